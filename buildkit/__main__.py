@@ -1,0 +1,5 @@
+"""`python -m buildkit`."""
+
+from buildkit.cli import main
+
+main()

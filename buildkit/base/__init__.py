@@ -1,0 +1,1 @@
+"""Errors, events, processes, files and locks."""

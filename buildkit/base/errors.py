@@ -1,0 +1,42 @@
+"""The errors that reach the user: each names its cause and its fix."""
+
+from collections.abc import Iterable
+
+
+class BuildkitError(Exception):
+    """`kind` is a stable word for programs; `details` join the top level of the JSON report."""
+
+    exit_code = 1
+
+    def __init__(self, kind: str, message: str, hint: str = "", **details: object) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.message = message
+        self.hint = hint
+        self.details = details
+
+
+class Failure(BuildkitError):
+    """The build or a check failed."""
+
+
+class UsageError(BuildkitError):
+    """The command line, the config or the environment is wrong."""
+
+    exit_code = 2
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A hint for a mistyped word: the nearest choice, or else all of them."""
+    import difflib
+
+    known = sorted(choices)
+    nearest = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known) or '(none)'}."
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, and how many were left out."""
+    listed = list(names)
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more

@@ -1,0 +1,64 @@
+"""How the steps say what they are doing, without knowing who listens."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from buildkit.base.secrets import redact
+
+
+class Event(NamedTuple):
+    label: str
+    text: str
+    time: float
+    fields: dict[str, object]
+
+
+class Task(NamedTuple):
+    """Something that is running now; `expected` is how many seconds it took the last time."""
+
+    name: str
+    started: float
+    expected: float | None = None
+
+
+class Events:
+    """Collects the events and the tools' output of one run, and passes events on as they happen."""
+
+    def __init__(
+        self,
+        on_event: Callable[[Event], None] = lambda event: None,
+        on_progress: Callable[[list[Task]], None] = lambda tasks: None,
+    ) -> None:
+        self._on_event = on_event
+        self._on_progress = on_progress
+        self.history: list[Event] = []
+        self.transcript: list[str] = []
+
+    def fresh(self) -> "Events":
+        """The same listeners with nothing collected, for the next of several runs."""
+        return Events(self._on_event, self._on_progress)
+
+    def say(self, label: str, text: str, **fields: object) -> None:
+        """One line for the user, such as `link  _C.so`. An empty label prints the text as it is."""
+        event = Event(label, redact(text), time.time(), fields)
+        self.history.append(event)
+        self._on_event(event)
+
+    def once(self, label: str, text: str) -> None:
+        if redact(text) not in self.texts(label):
+            self.say(label, text)
+
+    def warn(self, text: str) -> None:
+        self.once("warning", text)
+
+    def texts(self, label: str) -> list[str]:
+        return [event.text for event in self.history if event.label == label]
+
+    def log(self, text: str) -> None:
+        """A line for the build's full log only."""
+        self.transcript.append(redact(text))
+
+    def progress(self, tasks: list[Task]) -> None:
+        """What is running now; an empty list ends the display."""
+        self._on_progress(tasks)

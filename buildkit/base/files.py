@@ -1,0 +1,78 @@
+"""Writing files so that a reader, or the run after a crash, sees all of one or none of it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+TEMPORARY_SUFFIX = ".buildkit-tmp"
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
+    """A stream that becomes `path` when the block ends well. `durable` also survives a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{os.urandom(6).hex()}{TEMPORARY_SUFFIX}")
+    try:
+        with open(temporary, "xb") as stream:
+            yield stream
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
+        os.replace(temporary, path)
+    except BaseException as error:
+        temporary.unlink(missing_ok=True)
+        if isinstance(error, OSError) and error.filename in (None, str(temporary)):
+            error.filename = str(path)
+        raise
+    if durable:
+        sync_folder(path.parent)
+
+
+def write(path: Path, content: bytes | str, *, durable: bool = False) -> None:
+    with replacing(path, durable=durable) as stream:
+        stream.write(os.fsencode(content))
+
+
+def write_if_changed(path: Path, content: bytes | str) -> bool:
+    """Leaves an equal file alone, so that its mtime triggers nothing."""
+    with contextlib.suppress(FileNotFoundError):
+        if path.read_bytes() == os.fsencode(content):
+            return False
+    write(path, content)
+    return True
+
+
+def read_text(path: Path | str) -> str:
+    """A tool's output or a source file, which need not be valid UTF-8."""
+    return Path(path).read_text("utf-8", errors="replace")
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove_tree(folder: Path) -> None:
+    import shutil
+
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder)
+
+
+def remove_empty_parents(path: Path, *, below: Path) -> None:
+    with contextlib.suppress(OSError):
+        for folder in path.parents:
+            if folder == below:
+                return
+            folder.rmdir()
+
+
+def relative_to(path: str, folder: Path | str) -> str | None:
+    """`path` below `folder`, or None. Plain strings, as this runs for thousands of headers."""
+    prefix = f"{folder}/"
+    return path[len(prefix) :] if path.startswith(prefix) else None

@@ -1,0 +1,141 @@
+"""The one way in which buildkit starts a process: quiet, and never outliving buildkit."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from buildkit.base import reaper
+from buildkit.base.errors import Failure, UsageError
+
+Command = Sequence[str | Path]
+Stream = int | IO[str] | IO[bytes] | None
+
+_reapers: list["subprocess.Popen[bytes]"] = []
+
+
+class Finished(NamedTuple):
+    command: str
+    code: int
+    stdout: str
+    stderr: str
+
+    def check(self, kind: str, hint: str = "") -> "Finished":
+        """Replays the command and its output if it failed."""
+        if self.code:
+            output = (self.stdout + self.stderr).strip()
+            raise Failure(kind, f"`{self.command}` {describe_exit(self.code)}:\n{output}", hint)
+        return self
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+
+
+def quote(command: Command) -> str:
+    return shlex.join(map(str, command))
+
+
+@contextlib.contextmanager
+def supervised(*locks: int) -> Iterator[None]:
+    """If buildkit is killed in this block, the processes that it started in it are killed too.
+
+    The reaper inherits `locks`, so the next run waits until the last compiler is gone.
+    """
+    watcher = subprocess.Popen(
+        [sys.executable, "-I", "-S", reaper.__file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        pass_fds=locks,
+        start_new_session=True,
+    )
+    _reapers.append(watcher)
+    try:
+        yield
+    finally:
+        _reapers.remove(watcher)
+        watcher.communicate()
+
+
+@contextlib.contextmanager
+def started(
+    command: Command,
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: Stream = subprocess.DEVNULL,
+    stdout: Stream = subprocess.PIPE,
+    stderr: Stream = subprocess.PIPE,
+    grace: float = 0.5,
+) -> Iterator["subprocess.Popen[str]"]:
+    """A process for the length of the block. Unless it ended well, all that it started is then ended."""
+    try:
+        child = subprocess.Popen(
+            command,
+            cwd=cwd,
+            env=env,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            encoding="utf-8",
+            errors="surrogateescape",
+            start_new_session=True,
+        )
+    except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+        raise UsageError(
+            "missing-tool",
+            f"cannot run {command[0]}: {error.strerror} ({error.filename})",
+            "Install it, or correct its path.",
+        ) from error
+    watcher = _reapers[-1].stdin if _reapers else None
+    with child:
+        try:
+            if watcher:
+                os.write(watcher.fileno(), b"+%d\n" % child.pid)
+            yield child
+        finally:
+            if child.poll() != 0:
+                reaper.end_session(child.pid, grace)
+            if watcher:
+                os.write(watcher.fileno(), b"-%d\n" % child.pid)
+
+
+def run(
+    command: Command,
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    input: str = "",
+    timeout: float | None = None,
+) -> Finished:
+    with started(command, cwd=cwd, env=env, stdin=subprocess.PIPE) as child:
+        try:
+            stdout, stderr = child.communicate(input, timeout)
+        except subprocess.TimeoutExpired:
+            message = f"`{quote(command)}` gave no answer in {timeout:g} s"
+            raise Failure("timeout", message, "Run it by hand to see where it hangs.") from None
+    return Finished(quote(command), child.returncode, stdout, stderr)
+
+
+def stream(
+    command: Command,
+    on_line: Callable[[str], None],
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> Finished:
+    """Like `run`, with both streams merged into `stdout` and shown to `on_line` as they come."""
+    lines = []
+    with started(command, cwd=cwd, env=env, stderr=subprocess.STDOUT) as child:
+        assert child.stdout
+        for line in child.stdout:
+            lines.append(line)
+            on_line(line.rstrip("\n"))
+        child.wait()
+    return Finished(quote(command), child.returncode, "".join(lines), "")

@@ -1,0 +1,49 @@
+"""Ends what buildkit started, even when buildkit itself is killed.
+
+Every child leads a session of its own. Ninja gives each compiler a new process group, but no new
+session, so the session finds them all. Run as a script, this reads `+ID` and `-ID` lines from
+buildkit, and kills the sessions that are still open when the pipe closes.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+
+def members(session: int) -> list[int]:
+    """The live processes of a session."""
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb") as stat:
+            state, _parent, _group, owner = stat.read().rpartition(b")")[2].split()[:4]
+            if int(owner) == session and state != b"Z":
+                found.append(int(name))
+    return found
+
+
+def end_session(session: int, grace: float = 0.5) -> None:
+    """Asks first, so that compilers remove their temporary files; kills after `grace` seconds."""
+    deadline = time.monotonic() + grace
+    asked: set[int] = set()
+    while pids := members(session):
+        late = time.monotonic() > deadline
+        for pid in pids:
+            if late or pid not in asked:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL if late else signal.SIGTERM)
+        asked.update(pids)
+        time.sleep(0.01)
+
+
+def main() -> None:
+    sessions: set[int] = set()
+    for line in sys.stdin:
+        (sessions.add if line[0] == "+" else sessions.discard)(int(line[1:]))
+    for session in sessions:
+        end_session(session)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Keeps credentials out of everything that is printed or stored."""
+
+import re
+from collections.abc import Mapping
+
+MASK = "***"
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
+_TOKEN_ATTRIBUTE = re.compile(r"(?i)\b((?:bearer-token|token|password|header)=)[^|&\s\"']+")
+_SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|KEY|APIKEY|CREDENTIALS?|AUTH)(_|$)")
+# Shorter values, such as "1" or "true", would mask half of a log.
+_SHORTEST_SECRET = 6
+
+_known: set[str] = set()
+
+
+def learn(variables: Mapping[str, str]) -> None:
+    """From now on, mask the values of those variables whose names say that they are secret."""
+    _known.update(
+        value
+        for name, value in variables.items()
+        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name)
+    )
+
+
+def redact(text: str) -> str:
+    for secret in sorted(_known, key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    if "://" in text:
+        text = _TOKEN_ATTRIBUTE.sub(rf"\1{MASK}", _URL_CREDENTIALS.sub(MASK, text))
+    return text

@@ -1,0 +1,1 @@
+"""Reading ELF files, fat binaries and kernels."""

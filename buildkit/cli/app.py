@@ -1,0 +1,92 @@
+"""The `buildkit` group, and the one place that turns errors into exits."""
+
+import errno
+import importlib
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from buildkit import __version__
+from buildkit.base import secrets
+from buildkit.base.errors import BuildkitError, Failure, UsageError
+from buildkit.cli import commands, output
+from buildkit.cli.invocation import Invocation
+
+INTERRUPTED = 130
+
+
+class LazyGroup(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(path.stem for path in Path(commands.__file__).parent.glob("[a-z]*.py"))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "-C",
+    "directory",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Run as if started in this folder.",
+)
+@click.option("--config", type=click.Path(path_type=Path), help="Read this file instead of buildkit.toml.")
+@click.version_option(__version__, prog_name="buildkit")
+@click.pass_context
+def app(context: click.Context, directory: Path | None, config: Path | None) -> None:
+    """Rebuild, prove, install and pin GPU extension modules.
+
+    \b
+    Example:
+      buildkit rebuild _rocm_C
+    """
+    if directory:
+        os.chdir(directory)
+    context.obj = Invocation(config)
+
+
+def run() -> NoReturn:
+    secrets.learn(os.environ)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        sys.exit(app.main(prog_name="buildkit", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        hint = f"See `{context.command_path if context else 'buildkit'} --help`."
+        _fail(UsageError("usage", error.format_message(), hint))
+    except (KeyboardInterrupt, click.Abort):
+        _fail(Failure("interrupted", "interrupted", "Run the command again to continue."), INTERRUPTED)
+    except BuildkitError as error:
+        _fail(error)
+    except OSError as error:
+        _fail(explain_os_error(error))
+
+
+def explain_os_error(error: OSError) -> BuildkitError:
+    message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return UsageError("disk-full", message, "Free some space there (see `buildkit gc`) and run again.")
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return UsageError("permission", message, "Run as a user who may do that, on a writable mount.")
+    return UsageError("io", message, "Check that path and its disk, and run again.")
+
+
+def _fail(error: BuildkitError, code: int | None = None) -> NoReturn:
+    arguments = sys.argv[1:]
+    ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    output.show_error(error, as_json="--json" in ours)
+    sys.exit(code or error.exit_code)

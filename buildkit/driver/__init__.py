@@ -1,0 +1,1 @@
+"""CMake, hipify, Ninja and ccache."""

@@ -1,0 +1,1 @@
+"""The service's environment: the install transaction, the backups and the pin."""

@@ -1,0 +1,1 @@
+"""What Ninja runs around each compile. Imports nothing else of buildkit."""

@@ -1,0 +1,1 @@
+"""The frozen values that the steps hand on. No I/O."""

@@ -1,0 +1,1 @@
+"""What a rebuild has to do, and why."""

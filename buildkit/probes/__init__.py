@@ -1,0 +1,1 @@
+"""Scripts that the service's Python runs. They import nothing of buildkit."""

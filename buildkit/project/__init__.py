@@ -1,0 +1,1 @@
+"""Config, presets and the toolchain, resolved into a `Project`."""

@@ -1,0 +1,1 @@
+"""What `.buildkit/` holds: records and files."""

@@ -1,0 +1,21 @@
+# Sourced by the setup scripts.
+
+as_root() {
+  if [ "$(id -u)" -eq 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# need_packages NAME...: says which system packages are needed, and installs the missing ones.
+need_packages() {
+  local name missing=()
+  echo "system packages: $*" >&2
+  for name in "$@"; do
+    [ "$(dpkg-query -W -f='${db:Status-Status}' "$name" 2>/dev/null)" = installed ] || missing+=("$name")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  echo "installing with apt-get: ${missing[*]}" >&2
+  as_root apt-get update -qq
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+LLVM_PACKAGES=(clang-19 clang-tools-19 libclang-rt-19-dev lld-19 llvm-19)
+BUILD_PACKAGES=(ccache g++ git python3-dev python3-venv)
