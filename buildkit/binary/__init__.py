@@ -1,1 +1,1 @@
-"""Reading ELF files, fat binaries and kernels."""
+"""What is in a binary: ELF, fat binaries, kernels, and whether two hold the same code."""

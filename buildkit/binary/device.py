@@ -1,0 +1,89 @@
+"""The device code in a library: its archs and its kernels, or why it cannot be read."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from buildkit.binary import codeobject, cubin, elf, fatbin
+from buildkit.binary.elf import Elf, Malformed
+from buildkit.binary.pieces import stable_name, without_unit_id
+from buildkit.model.kernel import Kernel
+
+_READERS = {
+    ".hip_fatbin": fatbin.offload_images,
+    ".mc_fatbin": fatbin.offload_images,
+    ".nv_fatbin": fatbin.cuda_images,
+}
+_CUDA_MACHINE = 190
+_PTX_NOTES = re.compile(r"//.*|^\s*\.(file|loc)\b.*", re.MULTILINE)
+
+
+class Extra(NamedTuple):
+    """Device code that is no kernel: a variable, or an image that is known only as a whole, such as PTX."""
+
+    arch: str
+    name: str
+    code: str
+
+
+class DeviceCode(NamedTuple):
+    """With `unreadable` set, the rest is empty: a part of the archs would pass for all of them."""
+
+    archs: tuple[str, ...] = ()
+    unreadable: str | None = None
+    kernels: tuple[Kernel, ...] = ()
+    extras: tuple[Extra, ...] = ()
+
+
+def is_device_section(name: str) -> bool:
+    return name.endswith("fatbin")
+
+
+def read(path: Path) -> DeviceCode:
+    try:
+        library = elf.load(path)
+    except Malformed as error:
+        return DeviceCode(unreadable=error.message)
+    return read_elf(library)
+
+
+def read_elf(library: Elf) -> DeviceCode:
+    archs: set[str] = set()
+    kernels: list[Kernel] = []
+    extras: list[Extra] = []
+    sections = [section for section in library.sections if is_device_section(section.name)]
+    # Relocatable CUDA code stays in a section of its own beside the linked code that runs.
+    for section in [section for section in sections if section.name != "__nv_relfatbin"] or sections:
+        if section.name not in _READERS:
+            return DeviceCode(unreadable=f"{section.name}: the format is not known")
+        try:
+            for image in _READERS[section.name](library.content(section)):
+                archs.add(image.arch)
+                found, others = _read_image(image)
+                kernels += found
+                extras += (Extra(image.arch, stable_name(name), code) for name, code in others.items())
+        except Malformed as error:
+            return DeviceCode(unreadable=f"{section.name}: {error.message}")
+    if sections and not archs:
+        return DeviceCode(unreadable=f"{sections[0].name}: it holds no code")
+    kernels.sort(key=lambda kernel: (kernel.arch, kernel.name, kernel.code))
+    return DeviceCode(tuple(sorted(archs)), None, tuple(kernels), tuple(sorted(extras)))
+
+
+def _read_image(image: fatbin.Image) -> tuple[list[Kernel], dict[str, str]]:
+    if image.arch.startswith("compute_"):
+        text = _PTX_NOTES.sub("", bytes(image.data).rstrip(b"\0").decode(errors="replace"))
+        return [], {"PTX": xxhash.xxh3_64_hexdigest(without_unit_id(text).encode())}
+    if bytes(image.data[:2]) == b"BC" or image.arch.startswith("lto_"):
+        return [], {"bitcode": xxhash.xxh3_64_hexdigest(image.data)}
+    code = Elf(image.data)
+    kernels, others = (cubin if code.machine == _CUDA_MACHINE else codeobject).read(image.arch, code)
+    if not kernels:
+        # It may hold kernels that are marked in a way that we do not know.
+        functions = b"".join(
+            code.content(section) for section in code.sections if section.flags & elf.EXECUTE
+        )
+        others["functions"] = xxhash.xxh3_64_hexdigest(functions)
+    return kernels, others

@@ -1,0 +1,153 @@
+"""Which kernels differ between two builds, and how to say so."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from buildkit.base import process
+from buildkit.base.errors import UsageError, some
+from buildkit.base.units import plural
+from buildkit.binary.pieces import without_unit_id
+from buildkit.model.kernel import Kernel
+
+_FIGURES = {
+    "registers": "VGPRs",
+    "scalar_registers": "SGPRs",
+    "spills": "spills",
+    "scalar_spills": "SGPR spills",
+    "scratch": "scratch",
+    "lds": "LDS",
+}
+_CUDA_FIGURES = {**_FIGURES, "registers": "registers", "lds": "shared"}
+# Older demanglers do not know _Float16 and __bf16. A vendor type takes a substitution slot, so two
+# built-in types that no kernel uses stand in for them.
+_STAND_INS = {"DF16_": ("Dd", "decimal64", "_Float16"), "DF16b": ("De", "decimal128", "__bf16")}
+_INNERMOST = re.compile(r"<[^<>]*>")
+_FAMILIES_SHOWN = 3
+
+
+class Change(NamedTuple):
+    """`before` is None for a new kernel, and `after` for one that is gone."""
+
+    before: Kernel | None
+    after: Kernel | None
+
+    @property
+    def kernel(self) -> Kernel:
+        kernel = self.after or self.before
+        assert kernel
+        return kernel
+
+
+def diff(before: Iterable[Kernel], after: Iterable[Kernel]) -> list[Change]:
+    """A name may occur more than once, as each source file holds its own copy of a template."""
+    sides: dict[tuple[str, str], tuple[list[Kernel], list[Kernel]]] = {}
+    for side, kernels in enumerate((before, after)):
+        for kernel in kernels:
+            sides.setdefault((kernel.arch, without_unit_id(kernel.name)), ([], []))[side].append(kernel)
+    changes = []
+    for _, (old, new) in sorted(sides.items()):
+        unmatched = []
+        for kernel in new:
+            if twin := next((other for other in old if other.code == kernel.code), None):
+                old.remove(twin)
+            else:
+                unmatched.append(kernel)
+        changes += [Change(old.pop(0) if old else None, kernel) for kernel in unmatched]
+        changes += [Change(kernel, None) for kernel in old]
+    return changes
+
+
+def demangle(names: Iterable[str]) -> list[str]:
+    """In order. A name stays as it is if it is not mangled, or if binutils' c++filt is missing."""
+    mangled = list(names)
+    if not any(name.startswith("_Z") for name in mangled):
+        return mangled
+    text = "\n".join(name.replace("\n", " ") for name in mangled)
+    for code, (stand_in, _, _) in _STAND_INS.items():
+        text = text.replace(code, stand_in)
+    try:
+        text = process.run(["c++filt", "--no-recurse-limit"], input=text + "\n").check("demangle").stdout
+    except UsageError:
+        return mangled
+    for _, shown, real in _STAND_INS.values():
+        text = text.replace(shown, real)
+    plain = text.split("\n")
+    return [old if new.startswith("_Z") else new for old, new in zip(mangled, plain, strict=False)]
+
+
+def signature(demangled: str) -> str:
+    """Without the return type and the parameters: `ns::gemm<half, 4>`."""
+    name = demangled.replace("(anonymous namespace)::", "").removeprefix("void ")
+    depth = 0
+    for position, character in enumerate(name):
+        depth += (character == "<") - (character == ">")
+        if character == "(" and not depth:
+            return name[:position]
+    return name
+
+
+def family(demangled: str) -> str:
+    """The name that all instances of a template share: `ns::gemm`."""
+    name, replaced = signature(demangled), 1
+    while replaced:
+        name, replaced = _INNERMOST.subn("", name)
+    return name
+
+
+def figures(change: Change) -> str:
+    """The figures that moved, as `VGPRs 48 → 52`."""
+    if not change.before or not change.after:
+        return "new" if change.after else "removed"
+    labels = _CUDA_FIGURES if change.after.arch.startswith("sm_") else _FIGURES
+    pairs = (
+        (label, getattr(change.before, key), getattr(change.after, key)) for key, label in labels.items()
+    )
+    return ", ".join(f"{label} {old} → {new}" for label, old, new in pairs if old != new)
+
+
+def describe(
+    before: Sequence[Kernel], after: Sequence[Kernel], edited: Sequence[str] = ()
+) -> list[tuple[str, str]]:
+    """The labelled lines that `rebuild` prints. `edited` names the kernel sources that changed."""
+    if not before or not after:
+        return [("kernels", plural(len(after), "kernel"))] if before or after else []
+    changes = diff(before, after)
+    if not changes:
+        lines = [("kernels", f"none of {len(after)} changed")]
+        if edited:
+            archs = ", ".join(sorted({kernel.arch for kernel in after}))
+            cause = f"unless the edit was to host code or comments, a guard compiled it out for {archs}"
+            lines.append(("warning", f"{some(edited)} changed, but no device code did: {cause}"))
+        return lines
+
+    families: dict[str, list[Change]] = {}
+    for change, name in zip(changes, demangle(change.kernel.name for change in changes), strict=True):
+        families.setdefault(family(name) + ("<…>" if "<" in signature(name) else ""), []).append(change)
+    summaries = (f"{name} {figures(max(group, key=_weight))}".rstrip() for name, group in families.items())
+    total = len(after) + sum(change.after is None for change in changes)
+    lines = [("kernels", f"{len(changes)} of {total} changed: {some(summaries, _FAMILIES_SHOWN)}")]
+    for name, group in families.items():
+        if spilling := [change for change in group if _new_spills(change) > 0]:
+            worst = max(spilling, key=_new_spills)
+            detail = figures(worst) if worst.before else f"new, with {_new_spills(worst)} spilled"
+            lines.append(("warning", f"new spills in {plural(len(spilling), 'kernel')} of {name}: {detail}"))
+    return lines
+
+
+def _new_spills(change: Change) -> int:
+    def spilled(kernel: Kernel | None) -> int:
+        if kernel is None:
+            return 0
+        # A cubin states no spill count; spills are part of its stack frame.
+        return (kernel.scratch or 0) if kernel.spills is None else kernel.spills + (kernel.scalar_spills or 0)
+
+    return spilled(change.after) - spilled(change.before)
+
+
+def _weight(change: Change) -> tuple[int, int, int]:
+    """A family is summed up by its kernel that moved most."""
+    if not change.before or not change.after:
+        return (0, 0, 0)
+    registers = abs((change.after.registers or 0) - (change.before.registers or 0))
+    return (abs(_new_spills(change)), registers, len(figures(change)))

@@ -1,0 +1,20 @@
+"""A device kernel, as read from a binary."""
+
+import msgspec
+
+
+class Kernel(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A figure is None where the binary does not state it.
+
+    `code` hashes the kernel's instructions, descriptor, callees and constants, wherever they lie.
+    """
+
+    arch: str
+    name: str
+    code: str
+    registers: int | None = None
+    scalar_registers: int | None = None
+    spills: int | None = None
+    scalar_spills: int | None = None
+    scratch: int | None = None
+    lds: int | None = None
