@@ -1,0 +1,149 @@
+"""What a compile depended on: the files that it read, and those that it looked for in vain.
+
+Search order is not modelled. Every folder counts for every name, which can only err towards
+rebuilding.
+"""
+
+import os
+import re
+import stat
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from buildkit.launcher import files
+from buildkit.launcher.command import Command
+
+DIRECTIVE = re.compile(rb'#[ \t]*(?:include|import|embed)(_next)?\b[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|[\w\\/])')
+# The upper-case form finds wrapper macros, such as PYBIND11_HAS_INCLUDE(<optional>).
+PROBES = [
+    re.compile(word + rb'(_next|_NEXT)?_*\s*\(\s*(?:"([^"\n]+)"|<([^>\n]+)>)')
+    for word in (b"has_include", b"HAS_INCLUDE")
+]
+
+
+class Changed(Exception):
+    """An input was written or removed after the compile began."""
+
+
+@dataclass
+class Inputs:
+    reads: dict[str, str] = field(default_factory=dict)
+    absent: set[str] = field(default_factory=set)
+    present: set[str] = field(default_factory=set)  # Candidates that exist but were not read.
+
+
+class _Search:
+    """Looks names up as the preprocessor would, and remembers every answer."""
+
+    def __init__(self, folders: list[str]) -> None:
+        self.folders = folders
+        self.absent: set[str] = set()
+        self.found: set[str] = set()
+        self._modes: dict[str, int] = {}
+        self._parents: dict[tuple[str, str], str | None] = {}
+        self._everywhere: dict[str, list[str]] = {}
+
+    def include(self, name: str, beside: str | None, is_next: bool = False) -> list[str]:
+        """The candidates that exist. `beside` is the includer's folder, for a name in quotes."""
+        near = self._find(beside, name) if beside else None
+        if near and not is_next:
+            return [near]
+        if name not in self._everywhere:
+            self._everywhere[name] = [path for folder in self.folders if (path := self._find(folder, name))]
+        return self._everywhere[name]
+
+    def _find(self, folder: str, name: str) -> str | None:
+        inner, _, base = name.rpartition("/")
+        where = ("/" if name.startswith("/") else folder, inner)
+        if where not in self._parents:
+            self._parents[where] = self._descend(*where)
+        parent = self._parents[where]
+        if parent is None or not stat.S_ISREG(self._mode(path := f"{parent}/{base}")):
+            return None
+        self.found.add(path)
+        return path
+
+    def _descend(self, folder: str, inner: str) -> str | None:
+        for part in [".", *inner.split("/")]:
+            folder = files.normal_folder(f"{folder.rstrip('/')}/{part}")
+            if not stat.S_ISDIR(self._mode(folder)):
+                return None
+        return folder.rstrip("/")
+
+    def _mode(self, path: str) -> int:
+        if path not in self._modes:
+            try:
+                self._modes[path] = os.stat(path).st_mode
+            except (OSError, ValueError) as error:
+                self._modes[path] = 0
+                if isinstance(error, FileNotFoundError):
+                    self.absent.add(path)
+        return self._modes[path]
+
+
+def scan(command: Command, paths: Iterable[str], folders: list[str], known: Inputs | None = None) -> Inputs:
+    """`paths` are what the compiler listed. The part of them that `known` covers is not read again."""
+    known = known or Inputs()
+    listed = {command.absolute(path) for path in paths} | known.reads.keys()
+    names = {path.rpartition("/")[2] for path in listed}
+    search = _Search(folders)
+    reads = dict(known.reads)
+    probed: set[str] = set()
+    computed_in: set[str] = set()
+    for path in listed - known.reads.keys():
+        content = _read(path)
+        reads[path] = files.digest(content)
+        folder = os.path.dirname(path)
+        for is_next, quoted, angled in DIRECTIVE.findall(content):
+            name = os.fsdecode(quoted or angled)
+            if not name:
+                computed_in.add(folder)
+            elif name.rpartition("/")[2] in names:  # Otherwise no pass reached this line.
+                search.include(name, folder if quoted else None, bool(is_next))
+        for probe in PROBES:
+            for is_next, quoted, angled in probe.findall(content):
+                name = os.fsdecode(quoted or angled)
+                probed.update(search.include(name, folder if quoted else None, bool(is_next)))
+
+    # What no directive names came by a macro or by -include, under any name that leads to it.
+    unnamed = listed - search.found - known.reads.keys() - {command.absolute(command.source)}
+    for includers, targets in (({command.cwd}, unnamed), (computed_in, listed if computed_in else ())):
+        for name in _names_of(targets, {*folders, *includers}):
+            for folder in includers:
+                search.include(name, folder)
+
+    present = (search.found | known.present) - listed
+    digests = set(reads.values())
+    for path in present:
+        # `#pragma once` skips a link to, or a copy of, a file that was read, and may not list it.
+        if os.access(path, os.R_OK) and ((digest := files.digest_file(path)) in digests or path in probed):
+            reads[path] = digest
+    return Inputs(reads, search.absent | known.absent, present - reads.keys())
+
+
+def check_unchanged(paths: Iterable[str], since_ns: int) -> None:
+    """Call it after hashing: the digests are then those of what the compiler saw."""
+    for path in paths:
+        try:
+            status = os.lstat(path)
+            times = [status.st_ctime_ns]
+            if stat.S_ISLNK(status.st_mode):
+                times.append(os.stat(path).st_ctime_ns)
+        except OSError:
+            raise Changed(path) from None
+        # A time in the future comes from a file server's clock, and would never pass.
+        if any(since_ns < changed <= time.time_ns() for changed in times):
+            raise Changed(path)
+
+
+def _names_of(paths: Iterable[str], folders: set[str]) -> set[str]:
+    prefixes = [folder.rstrip("/") + "/" for folder in folders]
+    return {path.removeprefix(prefix) for path in paths for prefix in prefixes if path.startswith(prefix)}
+
+
+def _read(path: str) -> bytes:
+    try:
+        return files.read(path)
+    except FileNotFoundError:
+        raise Changed(path) from None

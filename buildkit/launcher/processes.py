@@ -1,0 +1,87 @@
+"""Starts compilers within a budget of processes that all running shims share."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+POLL_SECONDS = 0.01
+
+
+class Stopped(Exception):
+    """The compile has failed elsewhere, so this process was not started or not finished."""
+
+
+class Finished(NamedTuple):
+    code: int
+    stderr: bytes
+
+
+class Processes:
+    def __init__(self, folder: str, jobs: int, temporary: str) -> None:
+        self.jobs = max(1, jobs)
+        self.temporary = temporary
+        self._slots = os.path.join(folder, "slots")
+        # The compiler may be a link to ccache, which must not answer a second time.
+        self.environment = {**os.environ, "TMPDIR": temporary, "CCACHE_DISABLE": "1"}
+        self.environment.pop("CCACHE_NODISABLE", None)
+        self._children: set[subprocess.Popen[bytes]] = set()
+        self._guard = threading.Lock()
+        self._stopped = False
+
+    def ask(self, argv: list[str], **variables: str) -> tuple[int, str]:
+        """A quick question to a tool, outside the budget: its exit code, and both streams as text."""
+        done = subprocess.run(
+            argv,
+            env={**self.environment, "LC_ALL": "C", **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        return done.returncode, os.fsdecode(done.stdout)
+
+    def run(self, argv: list[str], **variables: str) -> Finished:
+        with self._slot():
+            with self._guard:
+                if self._stopped:
+                    raise Stopped
+                environment = {**self.environment, **variables}
+                child = subprocess.Popen(argv, env=environment, stderr=subprocess.PIPE)
+                self._children.add(child)
+            try:
+                stderr = child.communicate()[1]
+            except BaseException:
+                child.terminate()
+                raise
+            finally:
+                with self._guard:
+                    self._children.discard(child)
+        if self._stopped:
+            raise Stopped
+        if child.returncode < 0:
+            number = -child.returncode
+            cause = f"{signal.strsignal(number)} (signal {number})"
+            line = f"{os.path.basename(argv[0])}: error: unable to execute command: {cause}\n"
+            return Finished(128 + number, stderr + os.fsencode(line))
+        return Finished(child.returncode, stderr)
+
+    @contextlib.contextmanager
+    def _slot(self) -> Iterator[None]:
+        """One of `jobs` locks. A slot is held only while a process runs, so waiting cannot deadlock."""
+        os.makedirs(self._slots, exist_ok=True)
+        while not self._stopped:
+            for number in range(self.jobs):
+                with open(os.path.join(self._slots, str(number)), "ab") as slot:
+                    try:
+                        fcntl.flock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        continue
+                    yield
+                    return
+            time.sleep(POLL_SECONDS)
+        raise Stopped

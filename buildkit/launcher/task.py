@@ -1,0 +1,43 @@
+"""One compile as every method sees it, and what a method gives back."""
+
+import os
+from dataclasses import dataclass, field
+
+from buildkit.launcher.cache import Cache
+from buildkit.launcher.command import Command
+from buildkit.launcher.inputs import Inputs
+from buildkit.launcher.processes import Processes
+from buildkit.launcher.receipt import Method
+from buildkit.launcher.settings import Settings
+from buildkit.launcher.toolchain import Toolchain
+
+
+@dataclass(frozen=True)
+class Task:
+    settings: Settings
+    command: Command
+    toolchain: Toolchain
+    processes: Processes
+    cache: Cache
+    started_ns: int
+
+    def temporary(self, name: str) -> str:
+        return os.path.join(self.processes.temporary, name)
+
+
+@dataclass(frozen=True)
+class Made:
+    """An object that is now at the command's output."""
+
+    method: Method
+    stderr: bytes
+    inputs: Inputs
+    notes: list[str] = field(default_factory=list)
+
+
+class Failed(Exception):
+    """The compiler refused the source."""
+
+    def __init__(self, code: int, stderr: bytes) -> None:
+        self.code = code
+        self.stderr = stderr
