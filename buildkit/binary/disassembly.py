@@ -2,11 +2,14 @@
 
 import os
 import re
+import subprocess
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.base import process
+from buildkit.base.errors import UsageError
 
 _LINE = re.compile(r" *([0-9a-f]+):\t([0-9a-f ]+?) *\t(.*)")
 _PADDING = re.compile(r"(data16 |cs )*(nop[lw]?|int3|xchg +%ax,%ax)( |$)")
@@ -35,14 +38,21 @@ class Disassembly(NamedTuple):
     jumps: list[int]
 
 
+def _listing(path: Path) -> Iterator[str]:
+    """Line by line: the whole is many times the size of the code."""
+    command = ["objdump", "--disassemble", "--disassemble-zeroes", "--insn-width=15", str(path.absolute())]
+    with process.started(command, env={**os.environ, "LC_ALL": "C"}, stderr=subprocess.DEVNULL) as child:
+        yield from child.stdout or ()
+        if code := child.wait():
+            raise UsageError("disassemble", f"`{process.quote(command)}` {process.describe_exit(code)}")
+
+
 def disassemble(path: Path) -> Disassembly:
     """Without the padding between functions."""
-    command = ["objdump", "--disassemble", "--disassemble-zeroes", "--insn-width=15", str(path.absolute())]
-    listing = process.run(command, env={**os.environ, "LC_ALL": "C"}).check("disassemble").stdout
     found = Disassembly([], set(), [])
     held: dict[str, int] = {}
     recent: deque[str] = deque(maxlen=_TABLE_WINDOW)
-    for line in _LINE.finditer(listing):
+    for line in filter(None, map(_LINE.match, _listing(path))):
         address, code, text = int(line[1], 16), bytes.fromhex(line[2]), line[3]
         if _PADDING.match(text):
             continue

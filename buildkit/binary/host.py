@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.binary import device
+from buildkit.binary import device, unwind
 from buildkit.binary.disassembly import Disassembly, disassemble
-from buildkit.binary.elf import EXECUTE, NOTE, Elf, Section, Symbol, fields, rows
+from buildkit.binary.elf import EXECUTE, NOTE, Elf, Section, Symbol, rows
 from buildkit.binary.pieces import Layout, Link, Piece, without_unit_id
 
 X86_64 = 62
@@ -20,70 +20,30 @@ class HostCode(NamedTuple):
     functions: set[int]
 
 
-def is_compared(section: Section) -> bool:
-    return not (
-        section.type == NOTE or section.name.startswith(_DERIVED) or device.is_device_section(section.name)
-    )
-
-
 def read(path: Path, elf: Elf, symbols: list[Symbol]) -> HostCode:
-    listing = disassemble(path)
-    frames = dict(_frames(elf))
-    # Only data is cut where it is referred to: a jump into a function does not start another.
-    outline = Layout(elf, symbols, frames)
-    targets = (each.target for each in listing.instructions if isinstance(each.target, int))
-    referenced = {target for target in targets if not _is_code(outline, target)}
-    tables = listing.tables | set(_jump_tables(outline, listing))
-    referenced |= {*frames, *filter(None, frames.values())}
-    rough = Layout(elf, symbols, referenced)
-    offsets = {start: list(_table_entries(rough, start)) for start in tables & set(rough.starts)}
-    entries = (target for table in offsets.values() for _, target in table)
-    layout = Layout(elf, symbols, referenced | {entry for entry in entries if not _is_code(rough, entry)})
-
-    code: dict[int, tuple[list[bytes], list[Link]]] = {}
-    for address, raw, target in listing.instructions:
-        start = layout.start_of(address)
-        content, links = code.setdefault(start, ([], []))
-        content.append(raw)
-        if target is not None:
-            position = address - start
-            links.append(
-                Link(position, target, 0) if isinstance(target, str) else layout.link(position, target)
-            )
-
-    found = HostCode({}, set())
+    listing, frames = disassemble(path), list(unwind.frames(elf))
+    layout, tables = _cut(elf, symbols, listing, frames)
+    handlers = {frame.start: frame.handlers for frame in frames if frame.handlers}
+    pieces = dict(_functions(layout, listing))
+    functions = set(pieces)
+    for start in functions & handlers.keys():
+        table = handlers[start]
+        pieces[start].links.append(layout.link(-1, table))
+        pieces[table] = layout.data(table, _caught_types(layout, table))._replace(name="")
     for start in layout.starts:
         section = layout.section_at(start)
-        if not section or not is_compared(section):
-            continue
-        if start in code:
-            content, links = code[start]
-            if handlers := frames.get(start):
-                links.append(layout.link(-1, handlers))
-            found.pieces[start] = Piece(layout.name(start), b"".join(content), links)
-            found.functions.add(start)
-        elif not section.flags & EXECUTE:
-            caught = _caught_types(layout, start) if section.name == _EXCEPTIONS else ()
-            piece = layout.data(start, offsets.get(start, caught))
+        # The linker keeps the exception tables of inline functions whose copies it dropped.
+        if section and _is_compared(section) and not section.flags & EXECUTE and section.name != _EXCEPTIONS:
+            piece = layout.data(start, tables.get(start, ()))
             # nvcc writes a hash of the source's path into the kernel names that it registers.
             text = without_unit_id(piece.content.decode("latin-1"))
-            found.pieces[start] = piece._replace(content=text.encode("latin-1"))
-    return _linked_by_name(found, layout)
+            pieces[start] = piece._replace(content=text.encode("latin-1"))
+    return HostCode(_closed(pieces, layout), functions)
 
 
-def _linked_by_name(found: HostCode, layout: Layout) -> HostCode:
-    """A link to what is not compared becomes that section's name; padding that nothing uses is dropped."""
-    used = set()
-    for piece in found.pieces.values():
-        for index, (position, target, _) in enumerate(piece.links):
-            if isinstance(target, int) and target not in found.pieces:
-                section = layout.section_at(target)
-                pointer = layout.pointers.get(target)
-                name = pointer.symbol.name if pointer else section.name if section else ""
-                piece.links[index] = Link(position, name, 0)
-            used.add(target)
-    kept = {start: piece for start, piece in found.pieces.items() if any(piece) or start in used}
-    return HostCode(kept, found.functions)
+def _is_compared(section: Section) -> bool:
+    derived = section.type == NOTE or section.name.startswith(_DERIVED)
+    return not derived and not device.is_device_section(section.name)
 
 
 def _is_code(layout: Layout, address: int) -> bool:
@@ -91,17 +51,59 @@ def _is_code(layout: Layout, address: int) -> bool:
     return bool(section and section.flags & EXECUTE)
 
 
-def _frames(elf: Elf) -> Iterator[tuple[int, int]]:
-    """Each function's start and its exception table (or 0), from the unwind data, which `strip` keeps."""
-    for section in elf.sections:
-        data, offset = elf.content(section) if section.name == ".eh_frame" else memoryview(b""), 0
-        while offset + 4 <= len(data) and (length := fields("<I", data, offset)[0]):
-            common, distance, extra = fields("<Ii4xB", data, offset + 4)
-            if common:
-                here = section.address + offset
-                (table,) = fields("<i", data, offset + 17) if extra == 4 else (0,)
-                yield here + 8 + distance, here + 17 + table if table else 0
-            offset += 4 + length
+def _cut(
+    elf: Elf, symbols: list[Symbol], listing: Disassembly, frames: list[unwind.Frame]
+) -> tuple[Layout, dict[int, list[tuple[int, int]]]]:
+    """The pieces, and the entries of those that are tables of offsets."""
+    bounds = {address for frame in frames for address in frame}
+    outline = Layout(elf, symbols, bounds)
+    bounds |= {
+        each.handlers + unwind.handlers_size(outline.rest(each.handlers)) for each in frames if each.handlers
+    }
+    # Code that nothing describes starts after the padding of the function before it.
+    bounds |= {
+        *{outline.start_of(each.address): each.address for each in reversed(listing.instructions)}.values()
+    }
+    # Only data is cut where it is referred to: a jump into a function does not start another.
+    targets = {each.target for each in listing.instructions if isinstance(each.target, int)}
+    bounds |= {target for target in targets if not _is_code(outline, target)}
+    rough = Layout(elf, symbols, bounds)
+    starts = (listing.tables | set(_jump_tables(outline, listing))) & set(rough.starts)
+    tables = {start: list(_table_entries(rough, start)) for start in starts}
+    bounds |= {target for table in tables.values() for _, target in table if not _is_code(rough, target)}
+    return Layout(elf, symbols, bounds), tables
+
+
+def _functions(layout: Layout, listing: Disassembly) -> Iterator[tuple[int, Piece]]:
+    found: dict[int, tuple[bytearray, list[Link]]] = {}
+    for address, code, target in listing.instructions:
+        start = layout.start_of(address)
+        content, links = found.setdefault(start, (bytearray(), []))
+        content += code
+        if isinstance(target, str):
+            links.append(Link(address - start, target, 0))
+        elif target is not None:
+            links.append(layout.link(address - start, target))
+    for start, (content, links) in found.items():
+        section = layout.section_at(start)
+        if section and _is_compared(section):
+            # The C runtime's stubs point at an empty table, and so at whatever follows it.
+            slots = (layout.pointers.get(link.target) for link in links if isinstance(link.target, int))
+            is_stub = any(slot and slot.symbol.name.endswith("registerTMCloneTable") for slot in slots)
+            yield start, Piece(layout.name(start), bytes(content), [] if is_stub else links)
+
+
+def _closed(pieces: dict[int, Piece], layout: Layout) -> dict[int, Piece]:
+    """A link to what is not compared becomes a name; padding that nothing uses is dropped."""
+    used = set()
+    for piece in pieces.values():
+        for index, (position, target, _) in enumerate(piece.links):
+            used.add(target)
+            if isinstance(target, int) and target not in pieces:
+                section, pointer = layout.section_at(target), layout.pointers.get(target)
+                name = pointer.symbol.name if pointer else section.name if section else ""
+                piece.links[index] = Link(position, name, 0)
+    return {start: piece for start, piece in pieces.items() if any(piece) or start in used}
 
 
 def _jump_tables(layout: Layout, listing: Disassembly) -> Iterator[int]:
