@@ -15,6 +15,7 @@ SYMTAB, RELA, DYNAMIC, NOTE, NOBITS, REL, DYNSYM, RELR = 2, 4, 6, 7, 8, 9, 11, 1
 WRITE, ALLOC, EXECUTE = 1, 2, 4
 OBJECT, FUNCTION = 1, 2
 _NEEDED = 1
+_LOAD, _WRITABLE = 1, 2
 _EXTENDED_INDEX = 0xFFFF
 
 
@@ -125,6 +126,13 @@ class Elf:
                 start = offset + 12 + aligned(owner_size, 4)
                 yield bytes(part(data, offset + 12, owner_size)).rstrip(b"\0"), kind, part(data, start, size)
                 offset = start + aligned(size, 4)
+
+    def read_only_segments(self) -> Iterator[tuple[int, memoryview]]:
+        """The address and bytes of what a process holds exactly as the file does."""
+        table, count = fields("<32xQ16xH", self.data)
+        for kind, flags, offset, address, size in rows("<IIQQ8xQ16x", part(self.data, table, count * 56)):
+            if kind == _LOAD and not flags & _WRITABLE:
+                yield address, part(self.data, offset, size)
 
     def needed(self) -> list[str]:
         """The libraries that this one is linked against."""

@@ -1,1 +1,1 @@
-"""The seven gates."""
+"""The seven gates, from the edited source to the benchmark's results."""

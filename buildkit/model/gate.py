@@ -1,0 +1,46 @@
+"""What a gate found, and what a gated run leaves with its build."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+Status = Literal["pass", "fail", "unproven"]
+NAMES = ("source", "compile", "install", "ops", "process", "dispatch", "results")
+
+
+class Finding(NamedTuple):
+    status: Status
+    text: str
+    fix: str = ""
+
+
+class Gate(Struct, frozen=True):
+    number: int
+    name: str
+    status: Status
+    evidence: list[str]
+    hint: str = ""
+
+
+class Run(Struct, frozen=True):
+    """One `buildkit run`. `metrics` is empty unless `ok`: a run that failed a gate gives no figure."""
+
+    build: int
+    started: float
+    service: str
+    workload: str
+    ok: bool
+    gates: list[Gate]
+    metrics: dict[str, float]
+    # What went wrong outside the gates, such as a service that never got ready.
+    error: str | None = None
+
+
+def conclude(number: int, findings: Iterable[Finding]) -> Gate:
+    """A gate is as good as its worst finding; with none, it had nothing to judge."""
+    order: list[Status] = ["fail", "unproven", "pass"]
+    found = sorted(findings, key=lambda finding: order.index(finding.status))
+    status = found[0].status if found else "unproven"
+    fixes = dict.fromkeys(finding.fix for finding in found if finding.status == status and finding.fix)
+    return Gate(number, NAMES[number - 1], status, [finding.text for finding in found], " ".join(fixes))

@@ -1,0 +1,155 @@
+"""Gate 5: the live processes run the pinned bytes, or none is in the way of a benchmark."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from buildkit.base.errors import some
+from buildkit.model.gate import Finding
+from buildkit.verify import loaded, processes
+from buildkit.verify.loaded import Extension
+from buildkit.verify.processes import Process, Table
+
+_RESTART = "Restart the service, and recapture its graphs."
+_PERMISSION = "Run buildkit as the service's user, or as root."
+_TITLE = re.compile(r"(?!ray::)(\S+)::(EngineCore|Worker|DPCoordinator|APIServer)")
+_SPAWNED = "multiprocessing.spawn"
+# They keep a card open without computing on it.
+_MONITORS = re.compile(
+    r"(\S*/)?(nvidia-persistenced|nv-hostengine|nv-fabricmanager|dcgm-exporter|nvtop|\w+-smi)\b"
+)
+
+
+class Scene:
+    """The processes, and how to tell this package's services, engines and benchmark drivers among them."""
+
+    def __init__(self, extension: Extension, wanted: Sequence[str]) -> None:
+        """`wanted` are the libraries that a service must have loaded."""
+        self.table, self.extension, self.wanted = Table(), extension, wanted
+        package = os.path.basename(extension.package)
+        self._prefixes = {"VLLM", package.upper(), os.environ.get("VLLM_PROCESS_NAME_PREFIX")}
+        # Anchored at the program: an editor, a shell or buildkit itself may have these words as arguments.
+        program = r"(\S*python[\d.]* (-[a-zA-Z] )*)?(\S*/)?"
+        name = f"(vllm|{re.escape(package)})"
+        self._server = re.compile(rf"{program}{name}( serve|\.entrypoints\.(\S*server|cli\.main serve))\b")
+        self._driver = re.compile(rf"{program}({name}(\.entrypoints\.cli\.main)? bench\b|benchmark_\w+\.py)")
+
+    def running(self, pids: Sequence[int], port: int | None) -> Iterator[Finding]:
+        roots = [self.table.by_pid[pid] for pid in pids if pid in self.table.by_pid]
+        for pid in set(pids) - self.table.by_pid.keys():
+            yield Finding("fail", f"there is no process {pid}", "Start the service, and name its pid.")
+        if port:
+            sockets = processes.listening(port)
+            roots += (listeners := self.table.holding(sockets))
+            if not sockets:
+                yield Finding(
+                    "fail", f"nothing listens on port {port}", "Start the service, or correct the port."
+                )
+            elif sockets - {file for process in listeners for file in process.open_files or ()}:
+                yield Finding(
+                    "unproven", f"a process that we may not look at listens on port {port}", _PERMISSION
+                )
+        service = {process.pid: process for root in roots for process in self.table.tree(root)}
+        findings = list(self._orphans())
+        for process in self.table:
+            if verdict := loaded.judge(process, self.extension, any_copy=process.pid in service):
+                fix = {"pass": "", "fail": _RESTART, "unproven": _PERMISSION}[verdict.status]
+                findings.append(Finding(verdict.status, f"{process} {verdict.text}", fix))
+            elif process.mappings is None and (process.pid in service or self._is_service(process)):
+                findings.append(Finding("unproven", f"we may not look at {process}", _PERMISSION))
+        workers = [process for process in service.values() if self._is_engine(process)]
+        for process in dict.fromkeys([*roots, *workers]):
+            findings += self._lacks(process)
+        if not findings and not pids and not port:
+            fix = "Start the service and name it with --pid or --port, or pass --idle."
+            findings.append(Finding("unproven", "no process has the extension loaded", fix))
+        yield from findings
+
+    def idle(self, port: int | None, nodes: Sequence[str]) -> Iterator[Finding]:
+        stop = "Stop it yourself: buildkit stops nothing that it did not start."
+        findings = list(self._orphans())
+        sockets = processes.listening(port) if port else set()
+        # A script that calls buildkit may well be named like a benchmark.
+        callers = list(self.table.lineage(os.getppid()))
+        hidden = []
+        for process in self.table:
+            files = process.open_files or set()
+            held = sorted(file for node in nodes for file in fnmatch.filter(files, node))
+            reasons = {
+                "has the extension loaded": self._maps(process),
+                "belongs to a service": self._is_service(process),
+                "is a benchmark driver": self._driver.match(process.command) and process not in callers,
+                f"listens on port {port}": files & sockets,
+                f"holds {some(held)}": held and not _MONITORS.match(process.command),
+            }
+            if found := [reason for reason, applies in reasons.items() if applies]:
+                findings.append(Finding("fail", f"{process} {' and '.join(found)}", stop))
+            elif process.open_files is None:
+                hidden.append(process)
+        if sockets and not self.table.holding(sockets):
+            findings.append(
+                Finding("fail", f"port {port} is taken by a process that we may not look at", stop)
+            )
+        if not findings:
+            clear = ["no service", "no benchmark driver", *([f"port {port} is free"] if port else [])]
+            findings.append(
+                Finding("pass", ", ".join(clear + (["nothing seen holds the device"] if nodes else [])))
+            )
+        if suspects := [process for process in hidden if "python" in process.command.partition(" ")[0]]:
+            findings.append(
+                Finding("unproven", f"we may not look at {some(map(str, suspects))}", _PERMISSION)
+            )
+        yield from findings
+
+    def _lacks(self, process: Process) -> Iterator[Finding]:
+        """A launcher or an engine may leave the model to its children, but someone must hold it."""
+        tree = self.table.tree(process)
+        if any(member.mappings is None for member in tree):
+            return
+        held = {library for member in tree for library, _, _ in self.extension.copies(member)}
+        if missing := [os.path.basename(library) for library in self.wanted if library not in held]:
+            fix = "Look in the service's log for a failed import, and check which Python it runs."
+            copy = f"{process.link('cwd')}/{os.path.basename(self.extension.package)}"
+            if os.path.isdir(copy) and copy != self.extension.package:
+                fix = f"It may import {copy}, as it runs in that folder's parent: start it elsewhere. {fix}"
+            if len(self.wanted) > 1:
+                fix += " If it does not use that target, name those that it does: buildkit verify TARGET."
+            yield Finding("fail", f"{process} has not loaded {', '.join(missing)}", fix)
+
+    def _orphans(self) -> Iterator[Finding]:
+        for process in self.table:
+            spawned = _SPAWNED in process.command and self._maps(process)
+            is_ours = self._maps(process) or (
+                self._is_service(process) and not any(self.extension.copies(process))
+            )
+            if is_ours and (self._is_engine(process) or spawned) and not self._has_launcher(process):
+                fix = "End it yourself with `kill -9 PID`: it holds the card's memory."
+                yield Finding("fail", f"{process} is an orphan: the service that started it is gone", fix)
+
+    def _has_launcher(self, process: Process) -> bool:
+        """An orphan is adopted by init or by any subreaper, so the parent is judged by what it is."""
+        parent = self.table.by_pid.get(process.parent)
+        if parent is None:
+            # Parent 0 lives outside this container.
+            return process.parent == 0
+        if _TITLE.match(parent.command) or self._server.match(parent.command):
+            return True
+        if parent.mappings is None:
+            return "python" in parent.command
+        if parent.link("exe") != process.link("exe") or parent.session != process.session:
+            return False
+        files = (os.path.basename(mapping.path) for mapping in parent.mappings)
+        serves = processes.listening() & (parent.open_files or set())
+        return bool(serves or self._maps(parent) or "libtorch_python.so" in files)
+
+    def _maps(self, process: Process) -> bool:
+        return any(ours for _, _, ours in self.extension.copies(process))
+
+    def _is_engine(self, process: Process) -> bool:
+        title = _TITLE.match(process.command)
+        return bool(title and title[2] in ("EngineCore", "Worker"))
+
+    def _is_service(self, process: Process) -> bool:
+        title = _TITLE.match(process.command)
+        return bool(self._server.match(process.command) or (title and title[1] in self._prefixes))
