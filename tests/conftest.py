@@ -1,11 +1,10 @@
 """Fixtures that all tests share."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.workspace import ROOT, Workspace
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +13,34 @@ def hip_sdk(tmp_path_factory):
     sdk = tmp_path_factory.mktemp("sdk") / "rocm"
     subprocess.run([ROOT / "scripts/rig/hip-sdk", sdk], check=True)
     return sdk
+
+
+@pytest.fixture(scope="session")
+def accelerator_cache(tmp_path_factory):
+    """Shared, as on a user's machine, so that the accelerator is proven once and not once per test."""
+    return tmp_path_factory.mktemp("accelerator")
+
+
+@pytest.fixture
+def workspace(tmp_path, accelerator_cache):
+    """Makes a `Workspace`, with its options."""
+
+    def make(name="w", **options):
+        made = Workspace(tmp_path / name, **options)
+        made.work.mkdir(mode=0o700)
+        (made.work / "cache").symlink_to(accelerator_cache)
+        return made
+
+    return make
+
+
+@pytest.fixture
+def cpu(workspace):
+    """The tiny project's _C: plain C++, and the quickest to build."""
+    return workspace()
+
+
+@pytest.fixture
+def hip(workspace, hip_sdk):
+    """The tiny project's _rocm_C: two .cu files, through torch's hipify."""
+    return workspace(sdk=hip_sdk)

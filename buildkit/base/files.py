@@ -44,6 +44,19 @@ def write_if_changed(path: Path, content: bytes | str) -> bool:
     return True
 
 
+def clone(source: Path, target: Path) -> None:
+    """A durable copy with the source's mode, times and owner. A link is copied as a link."""
+    import shutil
+
+    shutil.copy2(source, target, follow_symlinks=False)
+    status = source.lstat()
+    with contextlib.suppress(PermissionError):
+        os.lchown(target, status.st_uid, status.st_gid)
+    if not target.is_symlink():
+        with open(target, "rb") as stream:
+            os.fsync(stream.fileno())
+
+
 def read_text(path: Path | str) -> str:
     """A tool's output or a source file, which need not be valid UTF-8."""
     return Path(path).read_text("utf-8", errors="replace")

@@ -1,15 +1,43 @@
 """What every command is given: the global options, and the way to the project."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import click
+
+if TYPE_CHECKING:
+    from buildkit.project.resolve import Request
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Invocation(NamedTuple):
     config: Path | None
 
+    def request(self, **flags: object) -> "Request":
+        """`flags` are named after config keys; None is one that was not given."""
+        from buildkit.project.resolve import Request
+
+        return Request(self.config, flags)
+
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object on standard output."
 )
+overwrite_option = click.option(
+    "--overwrite", is_flag=True, help="Replace installed files that someone has patched, keeping a copy."
+)
+
+
+def project_options(function: Function) -> Function:
+    """Flags that stand in for config keys. Pass them on to `Invocation.request`."""
+    for option in (
+        click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Run N compilers at once."),
+        click.option("--accelerate", type=click.Choice(["off", "exact", "kernels"]), help="How to compile."),
+        click.option("--python", metavar="PATH", help="The service's interpreter."),
+        click.option("--arch", metavar="ARCHS", help="The archs to build for, such as gfx936."),
+        click.option("--preset", metavar="NAME", help="A preset's name or file."),
+    ):
+        function = option(function)
+    return function

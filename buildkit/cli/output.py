@@ -42,10 +42,14 @@ def _show_event(event: Event) -> None:
 
 def print_json(report: Mapping[str, object]) -> None:
     """One object on one line. Paths and msgspec structs become plain JSON."""
+    sys.stdout.write(json.dumps(report, default=_plain) + "\n")
+    sys.stdout.flush()
+
+
+def _plain(value: object) -> object:
     import msgspec
 
-    sys.stdout.write(json.dumps(msgspec.to_builtins(report, enc_hook=str)) + "\n")
-    sys.stdout.flush()
+    return msgspec.to_builtins(value, enc_hook=str)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -65,6 +69,8 @@ def show_error(error: BuildkitError, *, as_json: bool) -> None:
     echo(labelled("error", message), err=True)
     if hint:
         echo(labelled("hint", hint), err=True)
+    if log := error.details.get("log"):
+        echo(labelled("log", str(log)), err=True)
     if as_json:
         print_json(
             {**error.details, "ok": False, "error": {"kind": error.kind, "message": message, "hint": hint}}

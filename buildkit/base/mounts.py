@@ -1,0 +1,43 @@
+"""What kind of disk a path is on."""
+
+import functools
+import os
+
+_REMOTE = (
+    *("nfs", "fuse", "cifs", "smb", "ceph", "lustre", "gpfs", "beegfs", "gluster", "9p", "virtiofs"),
+    *("afs", "wekafs", "panfs", "parastor", "vboxsf"),
+)
+# Rootless containers keep their own, local files on this one.
+_LOCAL_FUSE = ("fuse.fuse-overlayfs", "fuseblk")
+
+
+@functools.cache
+def _mounts() -> list[tuple[str, str]]:
+    """Mount points with a trailing slash and their types, innermost and latest first."""
+    with open("/proc/self/mounts", "rb") as table:
+        rows = [os.fsdecode(line).split(" ") for line in table]
+    mounts = [(row[1].replace("\\040", " ").rstrip("/") + "/", row[2]) for row in reversed(rows)]
+    return sorted(mounts, key=lambda mount: -len(mount[0]))
+
+
+def _kind(resolved: str) -> str:
+    return next((kind for point, kind in _mounts() if f"{resolved}/".startswith(point)), "unknown")
+
+
+def _is_remote_kind(kind: str) -> bool:
+    return kind.startswith(_REMOTE) and kind not in _LOCAL_FUSE
+
+
+def filesystem(path: os.PathLike[str] | str) -> str:
+    return _kind(os.path.realpath(path))
+
+
+def is_remote(path: os.PathLike[str] | str) -> bool:
+    """Whether another machine may change the files there behind this kernel's back."""
+    return _is_remote_kind(filesystem(path))
+
+
+@functools.cache
+def remote_points() -> tuple[str, ...]:
+    """Prefixes for `str.startswith`: the quick test for thousands of paths."""
+    return tuple(point for point, kind in _mounts() if _is_remote_kind(kind))

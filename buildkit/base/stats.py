@@ -1,0 +1,76 @@
+"""Stat signatures: the cheap sign that a file has not changed, on local and on network disks."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from buildkit.base import mounts
+
+# Mode, size, mtime, ctime and inode. ctime and inode catch an edit that keeps size and mtime.
+Signature = tuple[int, int, int, int, int]
+MISSING = (FileNotFoundError, NotADirectoryError)
+
+# A network disk is slow per request, not in total: keep many in flight.
+_REMOTE_THREADS = 32
+_AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = -100, 0x2000, 0x7FF
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def each(function: Callable[[Item], Result], items: Iterable[Item], *, remote: bool) -> list[Result]:
+    """`map`, side by side if the disk is remote."""
+    if not remote:
+        return [function(item) for item in items]
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(_REMOTE_THREADS)
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def signature(path: str, folder: int | None = None, *, remote: bool = False) -> Signature | None:
+    """Of what `path` leads to; None if nothing. `folder` is a descriptor that `path` is relative to."""
+    if remote and (fresh := _ask_server(path, folder)):
+        return fresh
+    try:
+        stat = os.stat(path, dir_fd=folder)
+    except (*MISSING, PermissionError):
+        return None
+    return stat.st_mode, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+
+
+def signatures(folder: str, names: Iterable[str]) -> list[Signature | None]:
+    """Of several entries of one folder, whose path is then looked up only once."""
+    remote = f"{folder}/".startswith(mounts.remote_points())
+    try:
+        descriptor = os.open(folder or "/", os.O_PATH | os.O_DIRECTORY)
+    except (*MISSING, PermissionError):
+        return [None for _ in names]
+    try:
+        return [signature(name, descriptor, remote=remote) for name in names]
+    finally:
+        os.close(descriptor)
+
+
+def _ask_server(path: str, folder: int | None) -> Signature | None:
+    """statx past the client's attribute cache, which hides what other hosts wrote."""
+    import ctypes
+    import struct
+
+    statx, reply = _statx(), ctypes.create_string_buffer(256)
+    base = _AT_FDCWD if folder is None else folder
+    if not statx or statx(base, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, reply):
+        return None
+    mode, inode, size, ctime, ctime_ns, mtime, mtime_ns = struct.unpack_from("28xH2xQQ48xqI4xqI", reply)
+    return mode, size, mtime * 10**9 + mtime_ns, ctime * 10**9 + ctime_ns, inode
+
+
+@functools.cache
+def _statx() -> Any:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), "statx", None)

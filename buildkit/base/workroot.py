@@ -1,0 +1,55 @@
+"""Where work dirs go: a local disk, in a folder that only this user can write to."""
+
+import os
+import stat
+
+from buildkit.base import mounts
+from buildkit.base.errors import UsageError
+
+# A vLLM work dir with its precompiled headers takes a few gigabytes, and tmpfs takes them from memory.
+_SMALLEST_TMPFS = 32 << 30
+
+
+def default() -> str:
+    """The same answer on every run, so it looks at the kind and size of a disk, not at its free space."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return choose(["/var/tmp", "/tmp", os.environ.get("TMPDIR", "/tmp"), home, "/dev/shm"])
+
+
+def choose(candidates: list[str]) -> str:
+    for parent in candidates:
+        if os.access(parent, os.W_OK | os.X_OK) and not mounts.is_remote(parent):
+            disk = os.statvfs(parent)
+            in_memory = mounts.filesystem(parent) in ("tmpfs", "ramfs")
+            if not in_memory or disk.f_blocks * disk.f_frsize >= _SMALLEST_TMPFS:
+                return os.path.join(parent, f"buildkit-{os.getuid()}")
+    raise UsageError(
+        "work-dir",
+        f"none of {', '.join(dict.fromkeys(candidates))} is a writable local disk with room for a build",
+        "Set work_dir in buildkit.toml, or BUILDKIT_WORK_DIR, to a folder on one.",
+    )
+
+
+def claim(root: str) -> str:
+    """Makes the folder, and refuses it if someone else could put code there. Returns its real path."""
+    os.makedirs(root, mode=0o700, exist_ok=True)
+    real = folder = os.path.realpath(root)
+    while folder != "/":
+        status = os.stat(folder)
+        # In a sticky parent such as /var/tmp, others can add folders but cannot replace ours.
+        guarded = folder != real and status.st_mode & stat.S_ISVTX
+        if status.st_uid not in (0, os.getuid()) or (_others_can_write(status) and not guarded):
+            raise UsageError(
+                "work-dir",
+                f"other users can write to {folder}, and so could change what is built in {root}",
+                "Set work_dir to a folder of your own, or take their access away: chown and chmod go-w.",
+            )
+        folder = os.path.dirname(folder)
+    return real
+
+
+def _others_can_write(status: os.stat_result) -> bool:
+    if status.st_mode & stat.S_IWOTH:
+        return True
+    # Many systems give each user a group of their own, with the user's number.
+    return bool(status.st_mode & stat.S_IWGRP) and status.st_gid not in (0, os.getuid())

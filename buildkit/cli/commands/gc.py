@@ -1,0 +1,45 @@
+"""`buildkit gc`."""
+
+import click
+
+from buildkit.base import units
+from buildkit.cli import output
+from buildkit.cli.invocation import Invocation, json_option
+from buildkit.workflows.collect import collect
+from buildkit.workflows.session import exclusive
+
+
+@click.command()
+@click.option(
+    "--keep",
+    type=click.IntRange(0),
+    default=10,
+    show_default=True,
+    help="Also keep this many of the latest builds.",
+)
+@click.option(
+    "--cache-gb",
+    type=click.FloatRange(0, 1e6),
+    default=2.0,
+    show_default=True,
+    help="Trim the accelerator's caches to this.",
+)
+@click.option("--dry-run", is_flag=True, help="Say which builds would go.")
+@json_option
+@click.pass_obj
+def command(invocation: Invocation, keep: int, cache_gb: float, dry_run: bool, as_json: bool) -> None:
+    """Free space. Pinned and named builds, and the backups, always stay.
+
+    \b
+    Example:
+      buildkit gc --keep 3
+    """
+    with exclusive(invocation.request(), output.events(), need_toolchain=False, whole_store=True) as session:
+        report = collect(session, keep=keep, cache_bytes=int(cache_gb * 1e9), dry_run=dry_run)
+    if as_json:
+        output.print_json(report)
+    else:
+        removed = (
+            f"{'would remove' if dry_run else 'removed'} {units.plural(len(report['removed']), 'build')}"
+        )
+        output.echo(f"{removed}, {units.size(report['freed_bytes'])} in all; {len(report['kept'])} kept")

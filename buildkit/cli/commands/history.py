@@ -1,0 +1,42 @@
+"""`buildkit history`."""
+
+import time
+
+import click
+
+from buildkit.base import units
+from buildkit.base.errors import some
+from buildkit.cli import output
+from buildkit.cli.invocation import Invocation, json_option
+from buildkit.workflows import history
+from buildkit.workflows.session import Session
+
+
+@click.command()
+@json_option
+@click.pass_obj
+def command(invocation: Invocation, as_json: bool) -> None:
+    """List the stored builds, newest first. * marks the pinned one.
+
+    \b
+    Example:
+      buildkit history
+    """
+    report = history.history(Session(invocation.request(), output.events(), need_toolchain=False))
+    if as_json:
+        return output.print_json(report)
+    rows = [
+        (
+            f"{'*' if build['pinned'] else ' '} {build['id']}",
+            ", ".join(build["names"]),
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(build["created"])),
+            " ".join(build["targets"]),
+            " ".join(build["archs"]),
+            units.duration(build["seconds"]),
+            some(build["changed"], 2),
+        )
+        for build in report["builds"]
+    ]
+    if not rows:
+        return output.echo("no builds yet: run `buildkit rebuild`")
+    return output.print_table(("  build", "name", "made", "targets", "archs", "took", "changed"), rows)

@@ -1,0 +1,102 @@
+"""`buildkit rebuild`."""
+
+from typing import Any
+
+import click
+
+from buildkit.base import units
+from buildkit.base.errors import some
+from buildkit.base.events import Events
+from buildkit.cli import output
+from buildkit.cli.invocation import Invocation, json_option, overwrite_option, project_options
+from buildkit.workflows.idle import Stamp
+
+
+@click.command()
+@click.argument("targets", nargs=-1, metavar="[TARGET]...")
+@click.option("--dry-run", is_flag=True, help="Say what would be rebuilt, why, and how long it would take.")
+@click.option("--force", is_flag=True, help="Compile every source again, past all caches.")
+@click.option(
+    "--clean", is_flag=True, help="Start from an empty build tree. Caches and fetched sources stay."
+)
+@click.option("--no-install", is_flag=True, help="Build and store, but leave the environment alone.")
+@overwrite_option
+@click.option("--name", metavar="NAME", help="Name the build, which also keeps it from gc.")
+@project_options
+@json_option
+@click.pass_obj
+def command(
+    invocation: Invocation,
+    /,
+    targets: tuple[str, ...],
+    dry_run: bool,
+    force: bool,
+    clean: bool,
+    no_install: bool,
+    overwrite: bool,
+    name: str | None,
+    as_json: bool,
+    **flags: object,
+) -> None:
+    """Build the checkout, prove it, install it and pin it.
+
+    \b
+    Example:
+      buildkit rebuild _rocm_C
+    """
+    events = output.events()
+    plain = not (dry_run or force or clean or no_install) and name is None
+    stamp = Stamp(str(invocation.config), targets, sorted(flags.items()))
+    report = _recall(stamp, events) if plain else None
+    if report is None:
+        from buildkit.workflows.rebuild import Options, rebuild
+
+        options = Options(targets, force, clean, not no_install, overwrite, name)
+        if dry_run:
+            from buildkit.workflows import status
+            from buildkit.workflows.session import Session
+
+            report = status.dry_run(
+                Session(invocation.request(**flags), events), list(targets), options.forced
+            )
+            if not as_json:
+                _show_forecast(report)
+        else:
+            report = rebuild(invocation.request(**flags), options, events, stamp)
+    if as_json:
+        output.print_json(report)
+
+
+def _recall(stamp: Stamp, events: Events) -> dict[str, Any] | None:
+    from buildkit.verify import stale
+
+    recalled = stamp.recall()
+    # To say which build an old process runs takes the store, and so the long way.
+    if not recalled or stale.warnings(**recalled[1]):
+        return None
+    report: dict[str, Any] = recalled[0]
+    for warning in report["warnings"]:
+        events.warn(warning)
+    events.say("", f"build {report['build']} is up to date")
+    return report
+
+
+def _show_forecast(report: dict[str, Any]) -> None:
+    def show(label: str, text: str) -> None:
+        output.echo(output.labelled(label, text))
+
+    for name, target in report["targets"].items():
+        if target["action"] != "none":
+            show(target["action"], f"{name}, because of: {some(target['reasons'])}")
+        if target["configure"]:
+            show("configure", "which may show that fewer, or more, sources need compiling")
+        if target["compile"]:
+            show("compile", some(target["compile"], 20))
+    if report["package_files"]:
+        show("install", some(report["package_files"], 20))
+    if report["up_to_date"]:
+        output.echo(f"build {report['build']} is up to date")
+    elif report["estimate_s"] is None:
+        output.echo("no earlier build tells how long this would take")
+    else:
+        output.echo(f"this would take about {units.duration(max(report['estimate_s'], 1))}")

@@ -1,0 +1,71 @@
+"""`buildkit show`."""
+
+import time
+from typing import Any
+
+import click
+
+from buildkit.base import units
+from buildkit.base.errors import some
+from buildkit.cli import output
+from buildkit.cli.invocation import Invocation, json_option
+from buildkit.workflows import history
+from buildkit.workflows.session import Session
+
+
+@click.command()
+@click.argument("build")
+@json_option
+@click.pass_obj
+def command(invocation: Invocation, build: str, as_json: bool) -> None:
+    """Show a build and its evidence. BUILD is an id or a name.
+
+    \b
+    Example:
+      buildkit show 12
+    """
+    session = Session(invocation.request(), output.events(), need_toolchain=False)
+    report = history.show(session, session.store.find(build))
+    if as_json:
+        output.print_json(report)
+    else:
+        for label, text in _lines(report):
+            if text:
+                output.echo(output.labelled(label, text))
+
+
+def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
+    title = [str(report["id"]), *report["names"], "(pinned)" if report["pinned"] else ""]
+    made = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(report["created"]))
+    commits = [f"{name} {report[name][:12]}" for name in ("head", "baseline") if report[name]]
+    lines = [
+        ("build", "  ".join(title).rstrip()),
+        (
+            "made",
+            f"{made} in {units.duration(report['seconds'])}  preset {report['preset']}  {report['python']}",
+        ),
+        ("source", "  ".join(commits)),
+        ("changed", some(report["changed"], 20)),
+    ]
+    for name, target in report["targets"].items():
+        remark = (
+            "stale" if name in report["stale"] else "" if name in report["built"] else "from an earlier build"
+        )
+        lines.append(("target", f"{name}  {' '.join(target['archs'])}  {remark}".rstrip()))
+        lines.append(("unproven", target["arch_unproven"]))
+        lines.append(("hipified", some(target["hipified"], 20)))
+        for unit in target["compiles"]:
+            took = units.duration(unit["seconds"]) if unit["outcome"] == "compiled" else ""
+            lines.append((unit["outcome"], f"{unit['source']}  {unit['method']}  {took}".rstrip()))
+        for path in target["libraries"]:
+            file = target["files"][path]
+            lines.append(
+                (
+                    "linked" if target["linked"] else "library",
+                    f"{path}  {units.size(file['size'])}  sha256 {file['sha256']}",
+                )
+            )
+        lines.append(("ops", some(target["ops"], 10)))
+    for path, sha256 in report["package_files"].items():
+        lines.append(("package", f"{path}  {f'sha256 {sha256[:12]}' if sha256 else 'deleted'}"))
+    return [*lines, *((name, report[name]) for name in ("patch", "log", "events"))]

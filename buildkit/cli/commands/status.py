@@ -1,0 +1,48 @@
+"""`buildkit status`."""
+
+import click
+
+from buildkit.base.errors import Failure, some
+from buildkit.cli import output
+from buildkit.cli.invocation import Invocation, json_option, project_options
+from buildkit.workflows import report, status
+from buildkit.workflows.session import Session
+
+
+@click.command()
+@project_options
+@json_option
+@click.pass_obj
+def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
+    """Compare what is edited, built and installed.
+
+    Exits with 1 unless the environment holds a build of the checkout as it is now.
+
+    \b
+    Example:
+      buildkit status
+    """
+    session = Session(invocation.request(**flags), output.events())
+    report.say_choices(session)
+    found = status.status(session)
+    if not as_json:
+        rows = [
+            (
+                name,
+                some(target["edited"], 3) or "no",
+                f"build {target['built']}" if target["built"] else "no",
+                f"build {found['build']}  sha256 {target['sha256'][:12]}" if target["installed"] else "no",
+            )
+            for name, target in found["targets"].items()
+        ]
+        if rows:
+            output.print_table(("target", "edited", "built", "installed"), rows)
+        if found["package_files"]:
+            against = found["baseline"] or "the installed package"
+            output.echo(f"differs from {against}: {some(found['package_files'])}")
+    if found["problems"]:
+        raise Failure("out-of-date", "; ".join(found["problems"]), "Run `buildkit rebuild`.", **found)
+    if as_json:
+        output.print_json(found)
+    else:
+        output.echo(f"build {found['build']} is installed, and is what the checkout gives")

@@ -1,0 +1,28 @@
+"""`buildkit use`."""
+
+import click
+
+from buildkit.cli import output
+from buildkit.cli.invocation import Invocation, json_option, overwrite_option
+from buildkit.workflows import switch
+from buildkit.workflows.session import exclusive
+
+
+@click.command()
+@click.argument("build")
+@overwrite_option
+@json_option
+@click.pass_obj
+def command(invocation: Invocation, build: str, overwrite: bool, as_json: bool) -> None:
+    """Install a stored build, by its id or name.
+
+    The next `rebuild` goes back to the checkout.
+
+    \b
+    Example:
+      buildkit use tile-64
+    """
+    with exclusive(invocation.request(), output.events(), need_toolchain=False) as session:
+        report = switch.use(session, session.store.find(build), overwrite=overwrite)
+    if as_json:
+        output.print_json(report)

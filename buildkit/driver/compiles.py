@@ -1,0 +1,123 @@
+"""Runs a target's commands through Ninja until nothing in them is stale, and says what happens."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from buildkit.base import units
+from buildkit.base.errors import Failure
+from buildkit.base.events import Task
+from buildkit.driver import commands, evidence, ninja, ninja_log, objects, reads
+from buildkit.driver.manifest import Edge, Manifest
+from buildkit.driver.origins import Origins
+from buildkit.driver.tree import Tree
+from buildkit.launcher import receipt
+from buildkit.launcher.receipt import Receipt
+
+_MOST_ROUNDS = 4
+_RETRY = "changed during the compile"
+
+
+class Compiler:
+    def __init__(self, tree: Tree, manifest: Manifest, jobs: int, expected: Mapping[str, float]) -> None:
+        """`expected` holds the seconds that each source took before."""
+        self._tree = tree
+        self._manifest = manifest
+        self._jobs = jobs
+        self._expected = expected
+        self._origins = Origins(tree)
+        self._units: dict[str, Edge] = {}
+        self.ran: dict[str, ninja_log.Entry] = {}
+        self.receipts: dict[str, Receipt] = {}
+
+    def source_of(self, edge: Edge) -> str:
+        return self._origins.name(self._manifest.absolute(edge.inputs[0]))
+
+    def run(self, targets: list[str], *, keep_going: bool = False) -> ninja.Result | None:
+        """Returns the Ninja call that failed, if one did."""
+        tree = self._tree
+        edges = [edge for edge in self._manifest.edges_for(targets) if not edge.is_hipify]
+        self._units = {edge.outputs[0]: edge for edge in edges if edge.is_compile}
+        others = [edge for edge in edges if not edge.is_compile]
+        commands.drop_stale(tree, others)
+        objects.drop_stale(tree, self._units.values())
+        if generators := [edge for edge in others if edge.is_custom]:
+            # In a call of their own, so that what they write is there before Ninja looks at it.
+            watched = reads.Reads(tree.project, tree.prints)
+            result = self._ninja([edge.outputs[0] for edge in generators], keep_going)
+            commands.note(tree, self._manifest, others, result, watched.keys())
+            if result.failures and not keep_going:
+                return result
+            objects.drop_stale(tree, self._units.values())
+        for _ in range(_MOST_ROUNDS):
+            result = self._ninja(targets, keep_going)
+            commands.note(tree, self._manifest, [edge for edge in others if not edge.is_custom], result)
+            if not result.failures:
+                self.receipts = objects.drop_stale(tree, self._units.values())
+                if len(self.receipts) == len(self._units):
+                    return None
+            elif not all(_RETRY in "".join(failed.lines) for failed in result.failures):
+                return result
+        stale = [self.source_of(edge) for output, edge in self._units.items() if output not in self.receipts]
+        hint = "Wait until whatever writes to its headers or its compiler has finished, and run again."
+        raise Failure("unsettled", f"what {', '.join(stale)} reads kept changing during the build", hint)
+
+    def _ninja(self, targets: list[str], keep_going: bool) -> ninja.Result:
+        tree = self._tree
+        with self._progress():
+            result = ninja.run(
+                tree, targets, jobs=self._jobs, keep_going=keep_going, on_finished=self._finished
+            )
+        self.ran |= result.ran
+        for edge in self._manifest.edges_for(targets):
+            if (entry := result.ran.get(edge.outputs[0])) and not edge.is_hipify:
+                label = "compile" if edge.is_compile else "generate" if edge.is_custom else "link"
+                name = self.source_of(edge) if edge.is_compile else os.path.basename(edge.outputs[0])
+                tree.step(label, name, result.started + entry.start / 1000, (entry.end - entry.start) / 1000)
+        return result
+
+    def _finished(self, description: str) -> None:
+        edge = self._units.get(description.partition(" object ")[2])
+        found = edge and receipt.load(self._tree.folder / edge.outputs[0])
+        if not (edge and found):
+            return
+        events, source = self._tree.events, self.source_of(edge)
+        words = [os.path.basename(edge.inputs[0]), " ".join(evidence.command_archs(self._tree.project, edge))]
+        cached = found.outcome == "cached"
+        words.append("from the cache" if cached else units.duration(found.seconds))
+        events.say(
+            "cached" if cached else "compile",
+            "  ".join(filter(None, words)),
+            source=source,
+            method=found.method,
+        )
+        for note in found.notes:
+            events.once("note", note)
+        if found.remote_error:
+            events.warn("the remote cache did not answer: building without it")
+
+    @contextlib.contextmanager
+    def _progress(self) -> Iterator[None]:
+        tree, done = self._tree, threading.Event()
+        by_path = {
+            self._manifest.absolute(output): self.source_of(edge) for output, edge in self._units.items()
+        }
+
+        def show() -> None:
+            while not done.wait(0.25):
+                running = [
+                    (by_path.get(path, Path(path).name), start)
+                    for path, start in receipt.running(tree.project.work.tools)
+                ]
+                tree.events.progress([Task(name, start, self._expected.get(name)) for name, start in running])
+
+        thread = threading.Thread(target=show, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            tree.events.progress([])

@@ -1,0 +1,79 @@
+"""Asks CMake's File API what the project installs, and which files the configure read."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+_CLIENT = "client-buildkit"
+_QUERIES = ("codemodel-v2", "cmakeFiles-v1", "cache-v2")
+_DEFAULT_COMPONENT = "Unspecified"
+
+
+class Component(Struct):
+    """An install component."""
+
+    name: str
+    # The CMake targets to build for it, each with the file that it makes, if any.
+    targets: dict[str, str | None] = {}
+    # The other files, and the folders with a trailing slash, that it installs.
+    copies: list[str] = []
+
+
+class Reply:
+    def __init__(self, build: Path) -> None:
+        self._build = build
+        self._folder = build / ".cmake/api/v1/reply"
+        index = self._load(max(self._folder.glob("index-*.json")).name)
+        self.cmake_root: str = index["cmake"]["paths"]["root"]
+        self._answers = {query: self._load(index["reply"][_CLIENT][query]["jsonFile"]) for query in _QUERIES}
+
+    def cmake_inputs(self) -> list[str]:
+        answer = self._answers["cmakeFiles-v1"]
+        paths = (entry["path"] for entry in answer["inputs"] if not entry.get("isCMake"))
+        return [os.path.normpath(os.path.join(answer["paths"]["source"], path)) for path in paths]
+
+    def cache(self) -> dict[str, str]:
+        return {entry["name"]: entry["value"] for entry in self._answers["cache-v2"]["entries"]}
+
+    def components(self) -> dict[str, Component]:
+        """By every name that a user may call one: its own, and those of the libraries in it."""
+        model = self._answers["codemodel-v2"]
+        configuration = model["configurations"][0]
+        targets = {target["id"]: target for target in configuration["targets"]}
+        found: dict[str, Component] = {}
+        for directory in configuration["directories"]:
+            for installer in self._load(directory["jsonFile"])["installers"]:
+                if installer.get("isForAllComponents"):
+                    continue
+                component = found.setdefault(installer["component"], Component(installer["component"]))
+                if target := targets.get(installer.get("targetId")):
+                    artifact = self._load(target["jsonFile"])["artifacts"][0]["path"]
+                    component.targets[target["name"]] = os.path.normpath(self._build / artifact)
+                elif installer["type"] in ("file", "directory"):
+                    for path in installer["paths"]:
+                        source = os.path.join(
+                            model["paths"]["source"], path["from"] if isinstance(path, dict) else path
+                        )
+                        component.copies.append(
+                            os.path.normpath(source) + "/" * (installer["type"] == "directory")
+                        )
+        for target in targets.values():
+            if target["name"] in found:
+                found[target["name"]].targets.setdefault(target["name"], None)
+        aliases = {name: component for component in found.values() for name in component.targets}
+        if _DEFAULT_COMPONENT in found and found[_DEFAULT_COMPONENT].targets:
+            del found[_DEFAULT_COMPONENT]
+        return aliases | found
+
+    def _load(self, name: str) -> Any:
+        return json.loads((self._folder / name).read_bytes())
+
+
+def request(build: Path) -> None:
+    folder = build / ".cmake/api/v1/query" / _CLIENT
+    folder.mkdir(parents=True, exist_ok=True)
+    for query in _QUERIES:
+        (folder / query).touch()

@@ -1,0 +1,93 @@
+"""Reads the build.ninja that CMake wrote, and derives the one that buildkit runs."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from buildkit import launcher
+from buildkit.base import files
+
+# Under another name, Ninja never reconfigures behind buildkit's back.
+DERIVED = "buildkit.ninja"
+# Empty while hipify is to run, and `true` once it has: its target is dirty in every Ninja call.
+SKIP_HIPIFY = "BUILDKIT_SKIP_HIPIFY"
+
+_STATEMENT = re.compile(r"^build ((?:[^$:\n]|\$.)+): (\S+)(.*)\n((?:  .*\n)*)", re.MULTILINE)
+_PATH = re.compile(r"(?:[^$ ]|\$.)+")
+_HIPIFY_CALL = re.compile(r'(?<=&& )("[^"]+"|\S+) ("[^"]*/hipify\.py"|\S*/hipify\.py)(?= .*-p )(?= .*-o )')
+
+
+class Edge(NamedTuple):
+    rule: str
+    # As Ninja spells them: relative to the build tree, or absolute.
+    outputs: list[str]
+    inputs: list[str]
+    variables: dict[str, str]
+
+    @property
+    def is_compile(self) -> bool:
+        """Whether it runs through the shim."""
+        return "_COMPILER__" in self.rule and "LAUNCHER" in self.variables
+
+    @property
+    def is_custom(self) -> bool:
+        return self.rule == "CUSTOM_COMMAND"
+
+    @property
+    def is_hipify(self) -> bool:
+        return self.is_custom and bool(_HIPIFY_CALL.search(self.variables["COMMAND"]))
+
+    def words(self, *names: str) -> list[str]:
+        text = " ".join(value for name, value in self.variables.items() if name in names or not names)
+        try:
+            return shlex.split(text)
+        except ValueError:
+            return text.split()
+
+
+class Manifest:
+    def __init__(self, build: Path) -> None:
+        self._build = build
+        self.text = os.fsdecode((build / "build.ninja").read_bytes())
+        self._producers: dict[str, Edge] = {}
+        for outputs, rule, inputs, body in _STATEMENT.findall(self.text):
+            assignments = (line.strip().partition(" = ") for line in body.splitlines())
+            variables = {name: _unescape(value) for name, _, value in assignments}
+            edge = Edge(rule, _paths(outputs), _paths(inputs), variables)
+            self._producers.update((self.absolute(output), edge) for output in edge.outputs)
+
+    def absolute(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self._build, path))
+
+    def makes(self, path: str) -> bool:
+        edge = self._producers.get(self.absolute(path))
+        return edge is not None and edge.rule != "phony"
+
+    def edges_for(self, targets: Iterable[str]) -> list[Edge]:
+        """Every command that these targets need."""
+        found: dict[str, Edge] = {}
+        pending = list(targets)
+        while pending:
+            edge = self._producers.get(self.absolute(pending.pop()))
+            if edge and edge.outputs[0] not in found:
+                found[edge.outputs[0]] = edge
+                pending += reversed(edge.inputs)
+        return [edge for edge in found.values() if edge.rule != "phony"]
+
+    def derive(self) -> None:
+        wrapper = shlex.quote(str(Path(launcher.__file__).with_name("hipify.py"))).replace("$", "$$")
+        text = _HIPIFY_CALL.sub(lambda call: f"$${SKIP_HIPIFY} {call[1]} {wrapper} {call[2]}", self.text)
+        files.write_if_changed(self._build / DERIVED, text)
+
+
+def _paths(text: str) -> list[str]:
+    # The variable spells each output of a custom command a second time, as an absolute path.
+    words = (word for word in _PATH.findall(text) if "${cmake_ninja_workdir}" not in word)
+    return [_unescape(word) for word in words if word not in ("|", "||", "|@")]
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\$([ :$])", r"\1", text) if "$" in text else text

@@ -1,0 +1,41 @@
+"""Byte-compiling with the service's Python, which is also the check for syntax errors."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from buildkit.base.errors import Failure
+from buildkit.model.project import Interpreter, Project
+from buildkit.project import interpreter
+
+
+def cached_forms(path: str, python: Interpreter) -> list[str]:
+    """Where Python may keep a file's bytecode: plain first, then for -O and -OO."""
+    if not path.endswith(".py"):
+        return []
+    folder, name = os.path.split(path[:-3])
+    return [
+        os.path.join(folder, "__pycache__", f"{name}.{python.cache_tag}{level}.pyc")
+        for level in ("", ".opt-1", ".opt-2")
+    ]
+
+
+def compile_all(project: Project, sources: Mapping[str, Path], folder: Path) -> dict[str, Path]:
+    """Compiles the Python files among `sources`, which are keyed by their path in the package."""
+    outputs = {path: folder / f"{number}.pyc" for number, path in enumerate(sources) if path.endswith(".py")}
+    jobs = [
+        {
+            "path": path,
+            "source": str(sources[path]),
+            "output": str(output),
+            "installed": str(project.installed / path),
+        }
+        for path, output in outputs.items()
+    ]
+    if jobs and (errors := interpreter.ask(project.python.executable, "bytecode", jobs, project.service_env)):
+        root = project.checkout / (project.package_dir or "")
+        lines = [
+            f"{os.path.relpath(root / error['path'])}:{error['line']}: {error['message']}" for error in errors
+        ]
+        raise Failure("syntax", "\n".join(lines), "Correct it and run again. Nothing was installed.")
+    return outputs

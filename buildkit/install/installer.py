@@ -1,0 +1,206 @@
+"""Makes the installed package the wheel plus one build, or the wheel alone."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+from buildkit.base import documents, files
+from buildkit.base.digests import ABSENT
+from buildkit.base.errors import Failure, some
+from buildkit.base.events import Events
+from buildkit.install import bytecode, transaction
+from buildkit.install.site import Site, digest_of
+from buildkit.install.transaction import Content
+from buildkit.model.record import File, PackageChange, Pin, Record
+from buildkit.store.builds import Store
+
+_LONGEST_HISTORY = 100
+
+
+class Installer:
+    def __init__(self, site: Site, store: Store, events: Events, *, overwrite: bool = False) -> None:
+        self._site = site
+        self._store = store
+        self._events = events
+        self._overwrite = overwrite
+        self._project = site.project
+
+    def holds(self, record: Record) -> bool:
+        """Whether the environment has this build pinned, whole and unshadowed."""
+        site, pin = self._site, self._site.pin
+        return (
+            pin is not None
+            and (pin.store, pin.build) == (self._store.id, record.id)
+            and not (site.interrupted() or site.drift() or site.originals.digests.keys() - pin.files.keys())
+            and not any(site.shadows(path) for target in record.targets.values() for path in target.libraries)
+        )
+
+    def check(self, changes: Mapping[str, PackageChange], *, by_content: bool) -> None:
+        """Finds what would stop the install of the package's files, before a long compile does."""
+        self._site.require_writable()
+        new = {
+            path: change.file
+            for path, change in changes.items()
+            if self._site.digest(path) != digest_of(change.file)
+        }
+        if not self._project.editable:
+            self._refuse_patches([path for path in new if self._is_patched(path, changes[path], by_content)])
+        with tempfile.TemporaryDirectory() as scratch:
+            checked = (
+                {path: change.file for path, change in changes.items()} if self._project.editable else new
+            )
+            bytecode.compile_all(self._project, self._stored(checked), Path(scratch))
+
+    def install(self, record: Record, *, going_back: bool = False) -> list[str]:
+        """Installs and pins a build, and returns the files that changed. `going_back` shortens the history."""
+        with self._site.locked():
+            site, before = self._site, self._site.pin
+            wanted: dict[str, File | None] = (
+                dict(record.outputs()) if self._project.editable else record.installs()
+            )
+            wanted |= dict.fromkeys(self._shadows(record, wanted))
+            new = {path: file for path, file in wanted.items() if site.digest(path) != digest_of(file)}
+            undone = [path for path in site.originals.digests if path not in wanted]
+            sources = [
+                path for path in new if path in record.package_changes and path not in record.outputs()
+            ]
+            patched = [
+                path
+                for path in sources
+                if self._is_patched(path, record.package_changes[path], not record.baseline)
+            ]
+            self._refuse_patches(
+                patched + [path for path in undone if self._was_edited(path) and not path.endswith(".so")]
+            )
+
+            ours = before and before.store == self._store.id
+            history = (
+                [*before.history, *([] if before.build == record.id else [before.build])]
+                if before and ours
+                else []
+            )
+            assert self._store.id
+            pin = Pin(
+                store=self._store.id,
+                build=record.id,
+                installed_at=time.time(),
+                files=wanted,
+                history=history[:-2] if going_back else history[-_LONGEST_HISTORY:],
+                environment=before.environment if before else os.urandom(8).hex(),
+                transaction=os.urandom(8).hex(),
+            )
+            changed = self._change(new, undone, pin.transaction, lambda: documents.save(site.pin_path, pin))
+            self._store.note_pin(pin, self._project.python.executable)
+            return changed
+
+    def restore(self) -> list[str]:
+        """Puts every original back and removes buildkit's folder. Returns the files that changed."""
+        site = self._site
+        if not site.folder.exists():
+            return []
+        with site.locked():
+            pin = site.pin
+            changed = self._change(
+                {}, list(site.originals.digests), "", lambda: site.pin_path.unlink(missing_ok=True)
+            )
+            if pin:
+                self._store.forget_pin(pin)
+            files.remove_tree(site.folder)
+            return changed
+
+    def _change(
+        self, new: dict[str, File | None], undone: list[str], id: str, commit: Callable[[], None]
+    ) -> list[str]:
+        site, originals, python = self._site, self._site.originals, self._project.python
+        reverted = [path for path in undone if site.digest(path) != originals.digests[path]]
+        changes: dict[str, Content | None] = {}
+        with tempfile.TemporaryDirectory() as scratch:
+            stored = self._stored(new)
+            compiled = bytecode.compile_all(self._project, stored, Path(scratch))
+            for path, file in new.items():
+                forms = bytecode.cached_forms(path, python)
+                changes |= dict.fromkeys(
+                    form for form in forms if os.path.lexists(self._project.installed / form)
+                )
+                changes[path] = Content(stored[path], file) if file else None
+                if path in compiled:
+                    compiled[path].chmod(0o644)
+                    changes[forms[0]] = Content(compiled[path])
+            for path in reverted:
+                copy = originals.checked_copy_of(path)
+                changes[path] = Content(copy) if copy else None
+                for form in bytecode.cached_forms(path, python):
+                    changes[form] = Content(kept) if (kept := originals.copy_of(form)).exists() else None
+            for path in [*new, *reverted]:
+                if self._was_edited(path):
+                    self._keep_edit(path)
+            originals.keep(new)
+            try:
+                transaction.apply(self._project.installed, changes, site.journal_path, id, commit)
+            finally:
+                site.settle()
+        originals.release(undone)
+        site.reload()
+        return sorted([*new, *reverted])
+
+    def _stored(self, wanted: Mapping[str, File | None]) -> dict[str, Path]:
+        for path, file in wanted.items():
+            if file and not self._store.objects.holds(file):
+                hint = "Check out that build's sources and run `buildkit rebuild`, which stores it again."
+                raise Failure("damaged", f"the stored copy of {path} is lost or damaged", hint)
+        return {path: self._store.objects.path(file.sha256) for path, file in wanted.items() if file}
+
+    def _was_edited(self, path: str) -> bool:
+        """Whether someone changed a file after buildkit had put it there."""
+        site = self._site
+        if path not in site.originals.digests:
+            return False
+        placed = digest_of(site.pin.files.get(path)) if site.pin else ABSENT
+        known = site.digest(path) in (ABSENT, placed, site.originals.digests[path])
+        return not (known or self._store.objects.has_copy_of(self._project.installed / path))
+
+    def _is_patched(self, path: str, change: PackageChange, by_content: bool) -> bool:
+        site = self._site
+        if path in site.originals.digests:
+            return self._was_edited(path)
+        if site.digest(path) == ABSENT or self._store.objects.has_copy_of(self._project.installed / path):
+            return False
+        if by_content:
+            return site.wheel.lists(path) and not site.wheel.wrote(path)
+        return site.digest(path) != change.baseline_digest
+
+    def _refuse_patches(self, paths: list[str]) -> None:
+        if paths and not self._overwrite:
+            raise Failure(
+                "patched",
+                f"in {self._project.installed}, {some(paths)} matches neither the baseline nor any build: "
+                "a vendor or a person has patched it",
+                "Carry that patch into the checkout, or correct baseline; or pass --overwrite, which keeps a copy.",
+            )
+
+    def _keep_edit(self, path: str) -> None:
+        copy = self._store.folder / "displaced" / time.strftime("%Y%m%d-%H%M%S") / path
+        files.write(copy, (self._project.installed / path).read_bytes(), durable=True)
+        self._events.warn(
+            f"{path} was changed in the environment after buildkit installed it: kept as {copy}"
+        )
+
+    def _shadows(self, record: Record, wanted: Collection[str]) -> list[str]:
+        """Files that would win the import over one of ours. Those that were moved aside once stay aside."""
+        site, found = self._site, []
+        for library in (path for target in record.targets.values() for path in target.libraries):
+            for rival in site.rivals(library):
+                if rival in wanted or site.original_digest(rival) == ABSENT:
+                    continue
+                if rival not in site.originals.digests:
+                    message = f"Python would import {self._project.installed / rival} instead of {library}"
+                    if not self._overwrite or (self._project.editable and rival.endswith(".py")):
+                        hint = (
+                            "Remove it; or pass --overwrite, which moves it to the backups until `restore`."
+                        )
+                        raise Failure("shadowed", message, hint)
+                    self._events.warn(f"{message}: moved it to the backups")
+                found.append(rival)
+        return found

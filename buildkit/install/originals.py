@@ -1,0 +1,122 @@
+"""Backups of the package's files as they were before buildkit touched them.
+
+The copies mirror the package, with their modes and times, so they can be told apart and put back
+even if the ledger is lost.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+from buildkit.base import digests, documents, files
+from buildkit.base.digests import ABSENT, Digests
+from buildkit.base.documents import Damaged
+from buildkit.base.errors import Failure
+from buildkit.install import bytecode
+from buildkit.install.wheel import Wheel
+from buildkit.model.project import Project
+
+
+class Ledger(Struct, frozen=True):
+    # The digest of the wheel's RECORD when the backups were made.
+    wheel: str
+    # Per file, the digest of its original; ABSENT for one that buildkit added.
+    files: dict[str, str]
+
+
+class Originals:
+    def __init__(
+        self, project: Project, folder: Path, wheel: Wheel, placed: dict[str, str], known: Digests
+    ) -> None:
+        """`placed` holds the digests that the pin expects."""
+        self._project = project
+        self._placed = placed
+        self._copies = folder / "originals"
+        self._ledger_path = folder / "originals.json"
+        self._wheel = wheel
+        known.note(self._ledger_path)
+        try:
+            ledger = documents.load(self._ledger_path, Ledger)
+        except Damaged:
+            ledger = None
+        self.was_damaged = ledger is None and (self._ledger_path.exists() or bool(placed))
+        self._saved = ledger
+        if ledger is None:
+            ledger = self._rediscover() if self.was_damaged else Ledger(wheel.digest, {})
+        # The backups that still stand for what the environment would hold without buildkit.
+        self.digests = {
+            path: digest
+            for path, digest in ledger.files.items()
+            if not self._was_reinstalled(path, ledger, known)
+        }
+        self.reinstalled = sorted(ledger.files.keys() - self.digests.keys())
+
+    def copy_of(self, path: str) -> Path:
+        return self._copies / path
+
+    def checked_copy_of(self, path: str) -> Path | None:
+        """The backup to put back; None if there was no such file."""
+        if self.digests[path] == ABSENT:
+            return None
+        copy = self.copy_of(path)
+        if not copy.exists() or digests.of_file(copy) != self.digests[path]:
+            hint = "Reinstall the package's wheel, and run this again."
+            raise Failure("damaged", f"the backup {copy} is lost or damaged", hint)
+        return copy
+
+    def keep(self, paths: Iterable[str]) -> None:
+        """Backs up the files that have no backup yet, with their bytecode."""
+        # An outdated backup leaves the ledger before a new one takes its place.
+        self._save()
+        for path in paths:
+            if path not in self.digests:
+                for name in [path, *bytecode.cached_forms(path, self._project.python)]:
+                    self._discard(name)
+                    if os.path.lexists(source := self._project.installed / name):
+                        self.copy_of(name).parent.mkdir(parents=True, exist_ok=True)
+                        files.clone(source, self.copy_of(name))
+                        files.sync_folder(self.copy_of(name).parent)
+                exists = self.copy_of(path).exists()
+                self.digests[path] = digests.of_file(self.copy_of(path)) if exists else ABSENT
+        self._save()
+
+    def release(self, paths: Iterable[str]) -> None:
+        """Drops the backups of files that are as they were again, and those that a wheel has outdated."""
+        for path in (released := list(paths)):
+            del self.digests[path]
+        self._save()
+        for path in [*released, *self.reinstalled]:
+            if path not in self.digests:
+                for name in [path, *bytecode.cached_forms(path, self._project.python)]:
+                    self._discard(name)
+
+    def _save(self) -> None:
+        ledger = Ledger(self._wheel.digest, dict(self.digests))
+        if ledger != self._saved:
+            documents.save(self._ledger_path, ledger)
+            self._saved = ledger
+
+    def _discard(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            self.copy_of(path).unlink()
+            files.remove_empty_parents(self.copy_of(path), below=self._copies)
+
+    def _was_reinstalled(self, path: str, ledger: Ledger, known: Digests) -> bool:
+        """Whether pip has since replaced or removed the file, which makes what it left the original."""
+        present = known.file(self._project.installed / path)
+        if ledger.wheel != self._wheel.digest:
+            return self._wheel.lists(path) or present == ABSENT
+        # The same wheel again: what buildkit left there is gone, and the wheel's own file is back.
+        return present != self._placed.get(path) and self._wheel.wrote(path)
+
+    def _rediscover(self) -> Ledger:
+        found = {
+            os.path.relpath(path, self._copies): digests.of_file(path)
+            for path in self._copies.rglob("*")
+            if path.is_file() and path.parent.name != "__pycache__"
+        }
+        added = {path: ABSENT for path in self._placed if not self._wheel.lists(path)}
+        return Ledger(self._wheel.digest, added | found)

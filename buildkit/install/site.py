@@ -1,0 +1,134 @@
+"""The service's environment as it is now. What is installed is checked, never remembered."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from buildkit.base import documents
+from buildkit.base.digests import ABSENT, Digests
+from buildkit.base.documents import Damaged
+from buildkit.base.errors import UsageError
+from buildkit.base.events import Events
+from buildkit.base.lock import locked
+from buildkit.install import transaction
+from buildkit.install.originals import Originals
+from buildkit.install.transaction import Journal
+from buildkit.install.wheel import Wheel
+from buildkit.model.project import Project
+from buildkit.model.record import File, Pin
+
+
+def digest_of(file: File | None) -> str:
+    return file.digest if file else ABSENT
+
+
+class Site:
+    def __init__(self, project: Project, known: Digests, events: Events) -> None:
+        self.project = project
+        self.folder = Path(project.python.site_packages, f".buildkit-{project.package}")
+        self.pin_path = self.folder / "pin.json"
+        self.journal_path = self.folder / "journal.json"
+        self.wheel = Wheel(project, known)
+        self._known = known
+        self._events = events
+        self.pin: Pin | None = None
+        self.reload()
+
+    def reload(self) -> None:
+        self._known.note(self.pin_path)
+        self.__dict__.pop("originals", None)
+        try:
+            self.pin, self.pin_damaged = documents.load(self.pin_path, Pin), False
+        except Damaged:
+            self.pin, self.pin_damaged = None, True
+
+    @functools.cached_property
+    def originals(self) -> Originals:
+        placed = {path: digest_of(file) for path, file in self.pin.files.items()} if self.pin else {}
+        return Originals(self.project, self.folder, self.wheel, placed, self._known)
+
+    def digest(self, path: str) -> str:
+        """Of a file in the installed package."""
+        return self._known.file(f"{self.project.installed}/{path}")
+
+    def original_digest(self, path: str) -> str:
+        """Of what would be there without buildkit."""
+        return self.originals.digests.get(path) or self.digest(path)
+
+    def drift(self) -> list[str]:
+        """The files that are no longer as the pin says."""
+        return (
+            [path for path, file in self.pin.files.items() if self.digest(path) != digest_of(file)]
+            if self.pin
+            else []
+        )
+
+    def interrupted(self) -> bool:
+        return bool(self._known.note(self.journal_path))
+
+    def rivals(self, library: str) -> list[str]:
+        """The paths that `import` would try before this one."""
+        module, dot, suffix = os.path.basename(library).partition(".")
+        suffixes = self.project.python.suffixes
+        if dot + suffix not in suffixes:
+            return []
+        earlier = ["/__init__.py", *suffixes[: suffixes.index(dot + suffix)]]
+        return [os.path.join(os.path.dirname(library), module + ending) for ending in earlier]
+
+    def shadows(self, library: str) -> list[str]:
+        return [path for path in self.rivals(library) if self.digest(path) != ABSENT]
+
+    def require_writable(self) -> None:
+        for folder in (self.project.installed, self.folder if self.folder.exists() else self.folder.parent):
+            if not os.access(folder, os.W_OK):
+                hint = (
+                    "Run as the environment's owner, on a writable mount; or build only, with --no-install."
+                )
+                raise UsageError("permission", f"{folder} is read-only for this user", hint)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The right to change the environment, with whatever an earlier run left half done put right."""
+        self.require_writable()
+        waiting = functools.partial(
+            self._events.say, "waiting", f"for another install in {self.project.installed}"
+        )
+        with locked(self.folder / "lock", waiting):
+            self.reload()
+            if self.journal_path.exists() or transaction.has_leftovers(self.project.installed):
+                outcome = "finished" if self.settle() else "undid"
+                self._events.say("repaired", f"{outcome} an install that was interrupted")
+            if self.pin_damaged:
+                documents.set_aside(self.pin_path)
+                self._events.say("repaired", f"{self.pin_path} was damaged: kept it as pin.json.damaged")
+                self.reload()
+            if self.originals.was_damaged:
+                self.originals.keep([])
+                self._events.say(
+                    "repaired", "the list of backups was damaged: made it again from the backups"
+                )
+                self.reload()
+            yield
+
+    def repair(self) -> None:
+        """Takes the lock only if there is something to put right."""
+        leftovers = self.interrupted() or transaction.has_leftovers(self.project.installed)
+        if leftovers or self.pin_damaged or self.originals.was_damaged:
+            with self.locked():
+                pass
+
+    def settle(self) -> bool:
+        """Ends the transaction in the journal, and says whether it had been committed."""
+        self.reload()
+        try:
+            journal = documents.load(self.journal_path, Journal)
+        except Damaged:
+            # The next install goes by content, and the originals are backed up elsewhere.
+            journal = None
+        # `restore` commits by removing the pin, so its transaction has no id.
+        committed = journal is not None and journal.id == (self.pin.transaction if self.pin else "")
+        package = Path(journal.package) if journal else self.project.installed
+        transaction.settle(package, self.journal_path, journal, committed=committed)
+        return committed

@@ -1,0 +1,83 @@
+"""The keys of buildkit.toml. Their descriptions become docs/configuration.md."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Accelerate = Literal["off", "exact", "kernels"]
+Value = str | bool | int | float
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Cache(Struct, frozen=True):
+    remote: Annotated[
+        str | None, _doc("The team's ccache storage: a `redis://` or `http://` URL, or a shared folder.")
+    ] = None
+
+
+class Service(Struct, frozen=True):
+    command: Annotated[str | None, _doc("The command that `run` and `compare` start.")] = None
+    port: Annotated[int | None, _doc("The port that it listens on.")] = None
+    ready: Annotated[str, _doc("The URL path that answers 200 once it is ready.")] = "/health"
+    directory: Annotated[
+        str | None, _doc("The folder that it starts in. A copy of the package there wins the import.")
+    ] = None
+    marker: Annotated[str, _doc("The word that starts a dispatch line in its log.")] = "DCU_KERNEL_DIAG"
+    marker_env: Annotated[str, _doc("The setting that switches those lines on.")] = "VLLM_DCU_KERNEL_DIAG=1"
+    timeout: Annotated[float, _doc("Seconds to wait for it to be ready.")] = 900
+
+
+class Results(Struct, frozen=True):
+    completed: Annotated[int | None, _doc("Requests that must complete.")] = None
+    max_failed: Annotated[int, _doc("Requests that may fail.")] = 0
+    output_tokens: Annotated[int | None, _doc("Output tokens that the run must total.")] = None
+    reference: Annotated[str | None, _doc("A results file whose generated text must be matched.")] = None
+
+
+class Config(Struct, frozen=True):
+    preset: Annotated[str | None, _doc("A built-in preset's name, or a preset file. Detected.")] = None
+    arch: Annotated[list[str], _doc("The archs to build for. Detected from the device.")] = []
+    sdk_root: Annotated[str | None, _doc("The SDK's folder. Detected.")] = None
+    python: Annotated[str | None, _doc("The service's interpreter. Detected.")] = None
+    package: Annotated[str | None, _doc("The Python package that holds the extension. Detected.")] = None
+    package_dir: Annotated[
+        str | None,
+        _doc("The package's sources in the checkout, if not `PACKAGE`, `src/PACKAGE` or `python/PACKAGE`."),
+    ] = None
+    install_prefix: Annotated[
+        str, _doc("The folder in site-packages that CMake's install destinations are relative to.")
+    ] = ""
+    targets: Annotated[
+        list[str], _doc("What to build when the command line names nothing. Else the last build's.")
+    ] = []
+    baseline: Annotated[
+        str | None, _doc("The git revision that the installed package was made from. Found from its version.")
+    ] = None
+    work_dir: Annotated[str | None, _doc("A folder on local disk for overlays, build trees and caches.")] = (
+        None
+    )
+    state_dir: Annotated[str | None, _doc("Where builds are kept, if not in `.buildkit/`.")] = None
+    exclude: Annotated[list[str], _doc("Paths to leave out of the overlay, as in `.gitignore`.")] = []
+    accelerate: Annotated[Accelerate, _doc("How to compile: see [acceleration](acceleration.md).")] = "exact"
+    jobs: Annotated[
+        int | None, _doc("Compilers to run at once. By default, what the cores and memory allow.")
+    ] = None
+    cmake_preset: Annotated[
+        str | None, _doc("A configure preset in the project's own `CMakePresets.json` to inherit from.")
+    ] = None
+    pass_env: Annotated[
+        list[str], _doc("More variables for the build to see, `*` allowed. A change in one rebuilds.")
+    ] = []
+    cmake: Annotated[
+        dict[str, Value | list[str]], _doc("CMake cache variables. They win over the preset's.")
+    ] = {}
+    env: Annotated[dict[str, Value], _doc("Variables for the build and for the service's Python.")] = {}
+    ops: Annotated[
+        dict[str, list[str]], _doc("Per target, the torch ops that its import must register.")
+    ] = {}
+    cache: Cache = Cache()
+    service: Service = Service()
+    results: Results = Results()

@@ -1,0 +1,73 @@
+"""The keys of a preset file: all that buildkit knows about a vendor.
+
+Text in `cmake` and `env` may hold `{sdk}`, `{compiler}`, `{python}`, `{arch}` (joined by `;`),
+`{arch_commas}`, `{arch_FORM}` for each of `arch.forms`, and `{env_NAME}` for a variable.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Sdk(Struct, frozen=True):
+    variables: Annotated[list[str], _doc("Variables that may name the SDK's folder.")] = []
+    folders: Annotated[list[str], _doc("Where else to look, `*` allowed; the highest version wins.")] = []
+    markers: Annotated[list[str], _doc("Paths in the folder, any of which shows that it is this SDK.")] = []
+    version_files: Annotated[list[str], _doc("Files whose first line holds its version.")] = []
+    script: Annotated[str | None, _doc("A script in the folder to source first, if it is there.")] = None
+    compilers: Annotated[list[str], _doc("Where the device compiler may be; the first found is used.")] = []
+    cmake: Annotated[str | None, _doc("The vendor's own command to run in place of `cmake`.")] = None
+
+
+class Arch(Struct, frozen=True):
+    pattern: Annotated[str, _doc("A regular expression for a valid arch.")]
+    example: Annotated[str, _doc("An arch to show in messages.")]
+    flag: Annotated[str, _doc("A regular expression that captures each arch in a compile command.")]
+    default: Annotated[
+        list[str], _doc("Used when the config names this preset and no arch is detected.")
+    ] = []
+    variable: Annotated[str | None, _doc("A variable in which the user may have named the archs.")] = None
+    lister: Annotated[list[str], _doc("A command that prints the devices' archs.")] = []
+    listed: Annotated[str, _doc("A regular expression that captures each arch in its output.")] = ""
+    spellings: Annotated[
+        list[tuple[str, str]], _doc("Pattern and replacement pairs that normalise an arch.")
+    ] = []
+    forms: Annotated[dict[str, tuple[str, str]], _doc("Pattern and replacement for each `{arch_FORM}`.")] = {}
+    compile_flags: Annotated[
+        list[str], _doc("What `doctor` passes to compile a kernel for one `{arch}`.")
+    ] = []
+
+
+class Device(Struct, frozen=True):
+    type: Annotated[str, _doc("torch's name for the device.")] = "cpu"
+    dispatch_key: Annotated[str, _doc("The key under which its kernels are registered.")] = "CPU"
+    imports: Annotated[list[str], _doc("Modules to import after torch, to enable the device.")] = []
+    nodes: Annotated[list[str], _doc("Its device files, `*` allowed.")] = []
+    lister: Annotated[list[str], _doc("A command that lists the cards.")] = []
+
+
+class Environment(Struct, frozen=True):
+    """Which of the user's variables the build sees, `*` allowed."""
+
+    inputs: Annotated[list[str], _doc("Variables that can change the code: a change rebuilds.")] = []
+    if_named: Annotated[
+        list[str], _doc("Variables that rebuild only if the project's CMake names them.")
+    ] = []
+    passed: Annotated[list[str], _doc("Variables that the build sees, and that never rebuild.")] = []
+
+
+class Preset(Struct, frozen=True):
+    description: Annotated[str, _doc("The vendor and SDK, for messages.")]
+    priority: Annotated[int, _doc("Detection tries the highest first.")] = 0
+    torch: Annotated[str | None, _doc("A regular expression for torch's `VERSION hip=… cuda=…`.")] = None
+    sdk: Sdk | None = None
+    arch: Arch | None = None
+    device: Device = Device()
+    environment: Environment = Environment()
+    cmake: Annotated[dict[str, str], _doc("CMake cache variables.")] = {}
+    env: Annotated[dict[str, str], _doc("Variables for the build and for the service's Python.")] = {}
+    notes: Annotated[list[str], _doc("Advice that `doctor` shows.")] = []

@@ -1,0 +1,112 @@
+"""A build, and the pin that says which build an environment holds. Both are stored: see docs/storage.md."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class File(Struct, frozen=True):
+    sha256: str
+    # The quick digest, by which files are compared with the checkout and the environment.
+    digest: str
+    size: int
+    executable: bool = False
+
+
+class Compile(Struct, frozen=True):
+    """One source of a target, by its path in the checkout."""
+
+    source: str
+    outcome: Literal["compiled", "cached", "untouched"]
+    # "plain", "exact" or "kernels": how the object was made, whenever that was.
+    method: str
+    archs: list[str]
+    # Of the last real compile, which may have been an earlier build's.
+    seconds: float
+    peak_bytes: int
+
+
+class Evidence(Struct, frozen=True):
+    hipified: list[str]
+    hipify_untouched: list[str]
+    compiles: list[Compile]
+    linked: bool
+    # Read from the binary; from the compile commands if `arch_unproven` says why it could not be.
+    archs: list[str]
+    arch_unproven: str | None
+    # The torch ops that importing the target registered, as `namespace::name`.
+    ops: list[str]
+
+    def sources(self, outcome: str) -> list[str]:
+        return [unit.source for unit in self.compiles if unit.outcome == outcome]
+
+
+class Target(Struct, frozen=True):
+    # By path, relative to the installed package.
+    files: dict[str, File]
+    # Those of `files` that are shared libraries, the target's own module first.
+    libraries: list[str]
+    # The stored `Inputs`: those outside the checkout, and the rest.
+    outside: str
+    inputs: str
+    evidence: Evidence
+
+
+class PackageChange(Struct, frozen=True):
+    """A file of the package that differs from the baseline. None stands for no file."""
+
+    file: File | None
+    baseline_digest: str | None
+
+
+class Step(Struct, frozen=True):
+    label: str
+    name: str
+    # Seconds from the start of the build.
+    start: float
+    seconds: float
+
+
+class Record(Struct, frozen=True):
+    id: int
+    created: float
+    preset: str
+    archs: list[str]
+    accelerate: str
+    python: str
+    package: str
+    head: str | None
+    # The commit that `package_changes` differ from; None if they were found by content.
+    baseline: str | None
+    targets: dict[str, Target]
+    package_changes: dict[str, PackageChange]
+    # One digest for all of the package's sources in the checkout.
+    package_digest: str
+    editable: bool
+    # What set this build off, the targets that were built for it, and those left with old inputs.
+    changed: list[str]
+    built: list[str]
+    stale: list[str]
+    timeline: list[Step]
+    seconds: float
+
+    def outputs(self) -> dict[str, File]:
+        return {path: file for target in self.targets.values() for path, file in target.files.items()}
+
+    def installs(self) -> dict[str, File | None]:
+        """Every file that the build puts in the package, or takes out of it."""
+        return {**{path: change.file for path, change in self.package_changes.items()}, **self.outputs()}
+
+
+class Pin(Struct, frozen=True):
+    # The store that `build` is a number in: another checkout may install here too.
+    store: str
+    build: int
+    installed_at: float
+    # What buildkit put in the package; None for a file that it deleted.
+    files: dict[str, File | None]
+    # The builds that were pinned before, oldest first.
+    history: list[int]
+    # Tells this environment from others that share the store.
+    environment: str
+    transaction: str

@@ -1,0 +1,89 @@
+"""Which of the package's files differ from the baseline, and so have to be installed."""
+
+import os
+from typing import NamedTuple
+
+from buildkit.base import digests, files
+from buildkit.base.digests import ABSENT
+from buildkit.base.errors import some
+from buildkit.install.site import Site
+from buildkit.model.record import PackageChange
+from buildkit.model.snapshot import Baseline, Snapshot
+from buildkit.store.builds import Store
+
+
+class PackagePlan(NamedTuple):
+    # Per file, its digest in the checkout and in the baseline; None stands for no file.
+    changes: dict[str, tuple[str | None, str | None]]
+    digest: str
+    baseline: str | None
+    # What the user should know about how the changes were found.
+    notes: list[str]
+    warnings: list[str]
+
+    def matches(self, recorded: dict[str, PackageChange]) -> bool:
+        return self.changes == {
+            path: (change.file.digest if change.file else None, change.baseline_digest)
+            for path, change in recorded.items()
+        }
+
+
+def digest(snapshot: Snapshot, package_dir: str | None) -> str:
+    sources = snapshot.below(package_dir) if package_dir else {}
+    return digests.of_names(f"{path} {entry.digest}" for path, entry in sources.items())
+
+
+def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None) -> PackagePlan:
+    project = site.project
+    whole = digest(snapshot, project.package_dir)
+    if project.package_dir is None:
+        return PackagePlan({}, whole, None, [], [])
+    sources = snapshot.below(project.package_dir)
+    if not (baseline and (baseline.installed or project.editable)):
+        if project.editable:
+            return PackagePlan({}, whole, None, [], [])
+        before = {path: site.original_digest(path) for path in sources}
+        changes: dict[str, tuple[str | None, str | None]] = {
+            path: (entry.digest, None if before[path] == ABSENT else before[path])
+            for path, entry in sources.items()
+            if entry.digest != before[path] and not (entry.ignored and _is_left_over(site, path))
+        }
+        why = (
+            snapshot.no_git
+            or f"no tag or commit matches the installed version, {project.python.package_version}"
+        )
+        note = f"no baseline ({why}): the package's files are compared by content, and none is deleted"
+        return PackagePlan(changes, whole, None, [note], [])
+
+    tracked = {
+        inside: value
+        for path, value in baseline.digests.items()
+        if (inside := files.relative_to(path, project.package_dir))
+    }
+    changes, unlike = {}, []
+    for path, entry in sources.items():
+        if entry.digest != tracked.get(path):
+            if not (entry.ignored and path not in tracked and _is_left_over(site, path)):
+                changes[path] = (entry.digest, tracked.get(path))
+        elif not project.editable and (original := site.original_digest(path)) != entry.digest:
+            if original != ABSENT and _was_copied_by_hand(site, store, path):
+                changes[path] = (entry.digest, entry.digest)
+            elif original != ABSENT or path.endswith(".py"):
+                unlike.append(path)
+    for path in tracked.keys() - sources.keys():
+        # A file that `exclude` names is missing from the snapshot, but was not deleted.
+        if not os.path.isfile(project.checkout / project.package_dir / path):
+            changes[path] = (None, tracked[path])
+    warning = f"the installed {project.package} is not {baseline.name}: it differs in {some(sorted(unlike))}"
+    return PackagePlan(dict(sorted(changes.items())), whole, baseline.commit, [], [warning] if unlike else [])
+
+
+def _is_left_over(site: Site, path: str) -> bool:
+    """An ignored file that the wheel has its own of, such as _version.py, was left by another build."""
+    return site.original_digest(path) != ABSENT
+
+
+def _was_copied_by_hand(site: Site, store: Store, path: str) -> bool:
+    """An edit that is in one of our builds, and that was put in the environment without buildkit."""
+    kept = site.originals.copy_of(path) if path in site.originals.digests else site.project.installed / path
+    return kept.exists() and store.objects.has_copy_of(kept) and not site.wheel.wrote(path)

@@ -1,0 +1,114 @@
+"""For each target: is there a stored build of exactly these inputs, and if not, what differs?"""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from buildkit.base import mounts, stats
+from buildkit.model.inputs import SOURCE_NAMES, Change, Inputs
+from buildkit.model.record import Record, Target
+from buildkit.plan.costs import Costs
+from buildkit.project.fingerprints import Fingerprints
+from buildkit.store.builds import Store
+
+
+class TargetPlan(NamedTuple):
+    name: str
+    # A stored build of the present inputs, and its id; None if the target has to be built.
+    reuse: tuple[int, Target] | None
+    # Against the pinned or else the latest build of the target, which is `previous`.
+    changes: list[Change]
+    previous: Target | None
+    # Why it has to be built, where `changes` do not say.
+    reason: str = ""
+
+
+class Planner:
+    def __init__(self, store: Store, prints: Fingerprints) -> None:
+        self._store = store
+        self._prints = prints
+
+    def plan(self, name: str, pinned: Record | None, *, forced: str = "") -> TargetPlan:
+        latest = pinned if pinned and name in pinned.targets else next(iter(self._records_of(name)), None)
+        if latest is None:
+            return TargetPlan(name, None, [], None, "never built")
+        previous = latest.targets[name]
+        changes = self.changes(previous)
+        if forced:
+            return TargetPlan(name, None, changes or [], previous, forced)
+        if changes == [] and self._is_whole(previous):
+            return TargetPlan(name, (latest.id, previous), [], previous)
+        reason = "" if changes else "its stored build is damaged"
+        return TargetPlan(name, self._find(name), changes or [], previous, reason)
+
+    def changes(self, target: Target) -> list[Change] | None:
+        """None if the list of its inputs is lost."""
+        inputs, outside = (self._store.objects.inputs(part) for part in (target.inputs, target.outside))
+        if inputs is None or outside is None:
+            return None
+        return self._prints.changes(inputs, settings=True) + self._prints.changes(outside)
+
+    def is_current(self, target: Target) -> bool:
+        return self.changes(target) == [] and self._is_whole(target)
+
+    def affected(self, plan: TargetPlan) -> tuple[list[str], bool]:
+        """The sources that would be compiled, and whether CMake would run first, which may affect them all."""
+        if plan.previous is None:
+            return [], True
+        parts = (
+            self._store.objects.inputs(part) or Inputs({})
+            for part in (plan.previous.inputs, plan.previous.outside)
+        )
+        readers = {key: int(mask, 16) for part in parts for key, mask in part.readers.items()}
+        # A new name in a folder almost never shadows a header, and a new source is not yet known here.
+        files = [
+            change.key
+            for change in plan.changes
+            if not change.key.endswith("/") and change.key != SOURCE_NAMES
+        ]
+        everything = bool(plan.reason) or any(key not in readers for key in files)
+        sources = [
+            unit.source
+            for number, unit in enumerate(plan.previous.evidence.compiles)
+            if everything or any(readers[key] >> number & 1 for key in files)
+        ]
+        return sources, any(change.key not in readers for change in plan.changes)
+
+    def _find(self, name: str) -> tuple[int, Target] | None:
+        records, objects = self._records_of(name), self._store.objects
+        # The few inputs in the checkout rule out nearly all, so those outside it are read last.
+        lists = stats.each(
+            objects.inputs,
+            [record.targets[name].inputs for record in records],
+            remote=mounts.is_remote(objects.folder),
+        )
+        for record, inputs in zip(records, lists, strict=True):
+            if (
+                inputs
+                and not self._prints.changes(inputs, settings=True)
+                and self.is_current(record.targets[name])
+            ):
+                return record.id, record.targets[name]
+        return None
+
+    def _records_of(self, name: str) -> list[Record]:
+        return [record for record in self._store.records if name in record.targets]
+
+    def _is_whole(self, target: Target) -> bool:
+        return all(map(self._store.objects.holds, target.files.values()))
+
+
+def estimate(sources: Iterable[str], configures: bool, costs: Costs, jobs: int | None) -> float:
+    times = [costs.seconds.get(source, 0) for source in sources]
+    compiling = max([sum(times) / (jobs or len(os.sched_getaffinity(0))), *times])
+    return compiling + costs.overhead + ((configures and costs.configure) or 0)
+
+
+def describe(changes: Iterable[Change]) -> list[str]:
+    """Files first. That their folders and the set of names changed with them goes without saying."""
+    unique = list({change.key: change for change in changes}.values())
+    direct = [change for change in unique if not change.key.endswith("/") and change.key != SOURCE_NAMES]
+    return [
+        change.subject + ("" if change.how == "changed" else f" ({change.how})")
+        for change in sorted(direct or unique, key=lambda change: (change.key[0] != ".", change.key))
+    ]

@@ -1,0 +1,130 @@
+"""The one function that gives an input's present digest, for both the decision and its explanation."""
+
+import functools
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable
+
+from buildkit.base import digests, files
+from buildkit.base.digests import ABSENT, Digests
+from buildkit.model.inputs import SOURCE_NAMES, Change, Inputs
+from buildkit.model.project import Project
+from buildkit.model.snapshot import SOURCE_SUFFIXES, Snapshot
+from buildkit.project import environment
+
+CPU = "/proc/cpuinfo"
+ACCELERATE = "=accelerate"
+# PATH differs from shell to shell. It changes the code only through what is found on it.
+_FOUND_ON_PATH = ("cc", "c++", "gcc", "g++", "as", "ld", "nvcc")
+
+
+class Fingerprints:
+    def __init__(self, project: Project, snapshot: Snapshot, known: Digests) -> None:
+        self._project = project
+        self.snapshot = snapshot
+        self._known = known
+        # The files of the checkout that were asked about.
+        self.consulted: set[str] = set()
+
+    def of(self, key: str) -> str:
+        if key[0] == "/":
+            if key == CPU:
+                return _cpu_features()
+            return self._known.folder(key[:-1] or "/") if key[-1] == "/" else self._known.file(key)
+        if key[0] == ".":
+            path = key[2:]
+            if key[-1] == "/":
+                names = self._folders.get(path)
+                return ABSENT if names is None else digests.of_names(names)
+            self.consulted.add(path)
+            entry = self.snapshot.files.get(path)
+            return entry.digest if entry else ABSENT
+        if key[0] == "$":
+            env = self._project.build_env
+            values = [f"{name}={env[name]}" for name in environment.matching(env, [key[1:]])]
+            return digests.of_names(values) if values else ABSENT
+        return self.settings.get(key, ABSENT)
+
+    def take(self, keys: Iterable[str]) -> dict[str, str]:
+        return {key: self.of(key) for key in keys}
+
+    def changes(self, inputs: Inputs, *, settings: bool = False) -> list[Change]:
+        """How things now differ from `inputs`. With `settings`, one that is new counts too."""
+        recorded = (dict.fromkeys(self.settings, ABSENT) if settings else {}) | inputs.digests
+        return [
+            Change(key, "added" if before == ABSENT else "removed" if now == ABSENT else "changed")
+            for key, before in recorded.items()
+            if (now := self.of(key)) != before
+        ]
+
+    @functools.cached_property
+    def settings(self) -> dict[str, str]:
+        """All that every build depends on, whatever it reads. Digests, so that no secret is stored."""
+        project, config, env = self._project, self._project.config, self._project.build_env
+        watched = [*project.preset.environment.inputs, *config.pass_env, *project.preset.env, *config.env]
+        passed = environment.matching(env, project.preset.environment.passed)
+        found = {name: shutil.which(name, path=env.get("PATH")) for name in _FOUND_ON_PATH}
+        for folder in env.get("PATH", "").split(os.pathsep):
+            self._known.note(folder)
+        values = {
+            "=preset": project.preset_name,
+            "=arch": " ".join(project.archs),
+            ACCELERATE: config.accelerate,
+            "=python": f"{project.python.executable} {project.python.version}",
+            "=torch": repr(project.python.torch),
+            "=cmake": self._known.file(project.toolchain.cmake),
+            "=cmake_preset": config.cmake_preset or "",
+            "=install_prefix": config.install_prefix,
+            SOURCE_NAMES: digests.of_names(
+                path for path in self.snapshot.files if path.endswith(SOURCE_SUFFIXES)
+            ),
+            **{f"={name} on PATH": os.path.realpath(path) for name, path in found.items() if path},
+            **{f"=cache variable {name}": value for name, value in project.cache_variables.items()},
+        }
+        for name in environment.matching(env, watched):
+            if name not in passed or name in config.pass_env:
+                values[f"=${name}"] = _without_repeats(env[name]) if name.endswith("PATH") else env[name]
+        return {key: digests.of_bytes(value) for key, value in values.items()}
+
+    def key_for(self, path: str) -> str | None:
+        """The key of a path that a tool read; None for what the build itself made."""
+        work = self._project.work
+        if (inside := files.relative_to(path, work.overlay)) is not None:
+            return f"./{inside}"
+        return None if path.startswith(f"{work.path}/") else path
+
+    def folder_keys(self, key: str) -> list[str]:
+        """The keys of a folder and of all that is below it."""
+        if key[0] == ".":
+            folders = [f"./{folder}" for folder in self._folders if folder.startswith(key[2:])]
+            return [key, *folders, *(f"./{path}" for path in self.snapshot.files if path.startswith(key[2:]))]
+        return [
+            os.path.join(folder, name)
+            for folder, _, names in os.walk(key)
+            for name in ["", *names]
+            if "__pycache__" not in folder
+        ]
+
+    @functools.cached_property
+    def _folders(self) -> dict[str, set[str]]:
+        folders: dict[str, set[str]] = defaultdict(set)
+        for path in self.snapshot.files:
+            while path:
+                path, slash, name = path.rpartition("/")
+                met = path + slash in folders
+                folders[path + slash].add(name)
+                if met:
+                    break
+        return folders
+
+
+def _without_repeats(search_path: str) -> str:
+    """Sourcing an SDK's script twice lengthens a search path and changes nothing."""
+    return os.pathsep.join(dict.fromkeys(search_path.split(os.pathsep)))
+
+
+def _cpu_features() -> str:
+    """The part of /proc/cpuinfo that can change code; the clock speeds in it never hold still."""
+    lines = files.read_text(CPU).splitlines()
+    return digests.of_names({line for line in lines if line.startswith(("flags", "Features", "model name"))})

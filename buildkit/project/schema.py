@@ -1,0 +1,63 @@
+"""Reads TOML into a struct, with errors that name the key."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import msgspec
+
+from buildkit.base.errors import UsageError, suggest
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Shape = TypeVar("Shape", bound=msgspec.Struct)
+Table = dict[str, Any]
+_LARGEST_FILE = 1 << 20
+
+
+def read_toml(path: Path) -> Table:
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise UsageError("config", f"{path} is over 1 MB, so it is no settings file", "Check the path.")
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (FileNotFoundError, IsADirectoryError):
+        raise UsageError("config", f"there is no file {path}", "Check the path.") from None
+    except UnicodeDecodeError:
+        raise UsageError("config", f"{path} is not UTF-8 text", "Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = 'Text goes in straight quotes, as in arch = "gfx936"; true and false are in lower case.'
+        raise UsageError("config", f"{path} is not valid TOML: {error}", hint) from None
+
+
+def convert(table: Table, shape: type[Shape], where: object) -> Shape:
+    _refuse_unknown_keys(table, shape, where)
+    try:
+        return msgspec.convert(table, shape, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at ")
+        key = re.sub(r"^\$\.|\[\.\.\.\]", "", place.strip("`"))
+        message = f"{where}: {key}: {problem}" if key else f"{where}: {problem}"
+        raise UsageError("config", message, _expected(shape, key)) from None
+
+
+def _expected(shape: type[msgspec.Struct], key: str) -> str:
+    for field in msgspec.structs.fields(shape):
+        if field.name == key and "enum" in (schema := msgspec.json.schema(field.type)):
+            return f"Choose from: {', '.join(schema['enum'])}."
+    return "Correct that value; the manual lists what each key takes."
+
+
+def _refuse_unknown_keys(table: Table, shape: type[msgspec.Struct], where: object, section: str = "") -> None:
+    for key, value in table.items():
+        if key not in shape.__struct_fields__:
+            raise UsageError(
+                "config", f"{where}: unknown key '{section}{key}'", suggest(key, shape.__struct_fields__)
+            )
+        declared = shape.__annotations__[key]
+        for kind in (declared, *get_args(declared)):
+            if isinstance(value, dict) and hasattr(kind, "__struct_fields__"):
+                _refuse_unknown_keys(value, kind, where, f"{section}{key}.")

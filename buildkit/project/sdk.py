@@ -1,0 +1,127 @@
+"""Finds the vendor's SDK and the environment that it sets, and picks the preset that fits."""
+
+import glob
+import os
+import re
+import sys
+from pathlib import Path
+
+from buildkit.base import files, process
+from buildkit.base.digests import Digests
+from buildkit.base.errors import UsageError
+from buildkit.model.preset import Preset, Sdk
+from buildkit.model.project import Choice, Torch
+from buildkit.project import presets
+from buildkit.project.facts import Facts, Learned
+
+_SHELL_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
+
+
+def detect_preset(sdk_root: str | None, torch: Torch | None, digests: Digests) -> Choice:
+    """Vendors pose as one another, so an SDK that is really there counts for more than torch's word."""
+    known = {name: presets.load(name, digests) for name in presets.names()}
+    ranked = sorted(known.items(), key=lambda item: -item[1].priority)
+    vendors = [(name, preset, preset.sdk) for name, preset in ranked if preset.sdk]
+    if sdk_root:
+        for name, _, sdk in vendors:
+            if _is_sdk(sdk_root, sdk, digests):
+                return Choice("preset", name, "from sdk_root")
+        raise UsageError(
+            "sdk", f"{sdk_root} is no SDK that buildkit knows", "Correct sdk_root, or name a preset."
+        )
+    found = {name: root for name, _, sdk in vendors if (root := search(sdk, digests))}
+    fitting = [
+        name for name, preset, _ in vendors if torch and re.search(preset.torch or "$^", torch.flavour)
+    ]
+    for name in fitting:
+        if name in found:
+            return Choice("preset", name, "torch and the SDK fit")
+    if fitting:
+        return Choice("preset", fitting[-1], "torch fits")
+    for name, root in found.items():
+        if root.origin.startswith("$") or not torch:
+            return Choice("preset", name, "its SDK is there")
+    return Choice("preset", ranked[-1][0], "torch is a CPU build" if torch else "no SDK found")
+
+
+def search(sdk: Sdk, digests: Digests) -> Choice | None:
+    # The path stays unresolved: parts of DTK go by the folder being named "dtk".
+    for variable in sdk.variables:
+        if (folder := os.environ.get(variable)) and _is_sdk(folder, sdk, digests):
+            return Choice("sdk_root", os.path.abspath(folder), f"${variable}")
+    for pattern in sdk.folders:
+        digests.note(os.path.dirname(pattern))
+        for folder in sorted(glob.glob(pattern), key=_version_order, reverse=True):
+            if _is_sdk(folder, sdk, digests):
+                return Choice("sdk_root", folder, "found")
+    return None
+
+
+def find(preset: Preset, sdk_root: str | None, digests: Digests) -> Choice | None:
+    if not preset.sdk:
+        return None
+    if sdk_root and not digests.note(sdk_root):
+        raise UsageError(
+            "sdk", f"sdk_root is {sdk_root}, which does not exist", "Correct it, or leave it out."
+        )
+    if found := Choice("sdk_root", sdk_root) if sdk_root else search(preset.sdk, digests):
+        return found
+    places = ", ".join([*(f"${name}" for name in preset.sdk.variables), *preset.sdk.folders])
+    raise UsageError(
+        "sdk", f"{preset.description} was not found in {places}", "Set sdk_root in buildkit.toml."
+    )
+
+
+def version(root: str, sdk: Sdk) -> str | None:
+    for name in sdk.version_files:
+        if (path := Path(root, name)).is_file() and (
+            number := re.search(r"\d[\w.+-]*", files.read_text(path))
+        ):
+            return number[0]
+    return None
+
+
+def compiler(root: str, preset: Preset, digests: Digests) -> str | None:
+    assert preset.sdk
+    for name in preset.sdk.compilers:
+        if digests.note(path := os.path.join(root, name)):
+            return path
+    if not preset.sdk.compilers:
+        return None
+    raise UsageError(
+        "missing-compiler",
+        f"{preset.description} in {root} has no compiler: looked for {', '.join(preset.sdk.compilers)}",
+        "Install the SDK's compiler, correct sdk_root, or set the compiler under [cmake].",
+    )
+
+
+def sourced(script: Path, env: dict[str, str], facts: Facts) -> dict[str, str]:
+    """The variables that a shell script sets or changes."""
+
+    def learn() -> Learned:
+        # The trace names the scripts that this one sources in turn. It must see no arguments.
+        code = "PS4='+${BASH_SOURCE[0]}+ '; set -x; . \"$0\" >&2; set +x; "
+        code += f"exec {process.quote([sys.executable, '-ISc', _PRINT_ENVIRONMENT])}"
+        done = process.run(["bash", "--norc", "-c", code, script], env=env, cwd=script.parent, timeout=120)
+        if not done.stdout:
+            complaint = "\n".join(line for line in done.stderr.splitlines() if not line.startswith("+"))
+            message = f"{script} {process.describe_exit(done.code)}:\n{complaint}"
+            raise UsageError("sdk", message, "Source it by hand to see why.")
+        after = dict(item.split("=", 1) for item in done.stdout.split("\0") if "=" in item)
+        changed = {name: value for name, value in after.items() if env.get(name) != value}
+        scripts = {str(script), *re.findall(r"(?m)^\++(/[^+]+)\+ ", done.stderr)}
+        return {name: value for name, value in changed.items() if name not in _SHELL_OWN}, scripts
+
+    answer: dict[str, str] = facts.get("script", (str(script), sorted(env.items())), learn)
+    return answer
+
+
+_PRINT_ENVIRONMENT = "import sys; sys.stdout.buffer.write(open('/proc/self/environ', 'rb').read())"
+
+
+def _is_sdk(folder: str, sdk: Sdk, digests: Digests) -> bool:
+    return any(digests.note(os.path.join(folder, marker)) for marker in sdk.markers)
+
+
+def _version_order(folder: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", os.path.basename(folder))]

@@ -1,0 +1,183 @@
+"""The builds in `.buildkit/`, their names, and which environments have them pinned."""
+
+import contextlib
+import functools
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Struct
+
+from buildkit.base import documents, files, mounts, stats
+from buildkit.base.digests import Digests
+from buildkit.base.documents import Damaged
+from buildkit.base.errors import UsageError, suggest
+from buildkit.base.events import Events
+from buildkit.base.lock import locked
+from buildkit.model.record import Pin, Record
+from buildkit.store.objects import Objects
+
+RECORD, LOG, EVENTS, PATCH = "record.json", "build.log", "events.jsonl", "source.patch"
+_NAME = re.compile(r"(?!\d+$)\w[\w.+-]{0,63}")
+
+Shape = TypeVar("Shape")
+
+
+class Identity(Struct, frozen=True):
+    id: str
+
+
+class Name(Struct, frozen=True):
+    build: int
+
+
+class PinNote(Struct, frozen=True):
+    """A copy of an environment's pin, which tells `gc` and new containers what is in use."""
+
+    builds: list[int]
+    python: str
+    time: float
+
+
+class Store:
+    def __init__(self, folder: Path, known: Digests, events: Events) -> None:
+        self.folder = folder
+        self.objects = Objects(folder / "objects", known, events)
+        self.damaged: set[Path] = set()
+        self._known = known
+        self._events = events
+        self._remote = mounts.is_remote(folder)
+
+    @functools.cached_property
+    def id(self) -> str | None:
+        """None until the store is first written to."""
+        identity = self._load(self.folder / "store.json", Identity)
+        return identity.id if identity else None
+
+    def lock(self, *, shared: bool) -> contextlib.AbstractContextManager[int]:
+        """Every writer shares it, and `gc` has it alone."""
+        _ = self.id  # A newer format is refused before anything is written.
+        files.write_if_changed(self.folder / ".gitignore", "*\n")
+        waiting = functools.partial(
+            self._events.say, "waiting", f"for another buildkit that uses {self.folder}"
+        )
+        return locked(self.folder / "lock", waiting, shared=shared)
+
+    def establish(self, pin: Pin | None) -> None:
+        """Gives the store an identity, or back the one that it lost, as a pin that it made remembers it."""
+        if self.id is None:
+            known = pin and self._note_path(pin.environment).exists()
+            self.id = pin.store if pin and known else os.urandom(8).hex()
+            documents.save(self.folder / "store.json", Identity(self.id))
+            if self.damaged:
+                self.damaged.clear()
+                self._events.say("repaired", f"{self.folder}/store.json was damaged: wrote it again")
+
+    def set_damaged_aside(self) -> None:
+        while self.damaged:
+            with contextlib.suppress(FileNotFoundError):
+                documents.set_aside(path := self.damaged.pop())
+                self._events.say("repaired", f"{path} was damaged: kept it as {path.name}.damaged")
+
+    def build_folder(self, build: int) -> Path:
+        return self.folder / "builds" / str(build)
+
+    def ids(self) -> list[int]:
+        """Newest first, with those whose record is unfinished, damaged or collected."""
+        return sorted((int(name) for name in self._listing("builds") if name.isdecimal()), reverse=True)
+
+    def record(self, build: int) -> Record | None:
+        return self._load(self.build_folder(build) / RECORD, Record)
+
+    @functools.cached_property
+    def records(self) -> list[Record]:
+        """Newest first."""
+        return [record for record in stats.each(self.record, self.ids(), remote=self._remote) if record]
+
+    def add(self, make: Callable[[int], tuple[Record, Mapping[str, bytes]]]) -> Record:
+        """Stores a build under the next id. `make` gives the record for that id, and the files beside it."""
+        build = max(self.ids(), default=0) + 1
+        while True:
+            try:
+                # mkdir is atomic on a network disk too, so two containers never get one id.
+                self.build_folder(build).mkdir(parents=True)
+                break
+            except FileExistsError:
+                build += 1
+        record, attachments = make(build)
+        for name, content in attachments.items():
+            files.write(self.build_folder(build) / name, content)
+        documents.save(self.build_folder(build) / RECORD, record)
+        self.__dict__.pop("records", None)
+        return record
+
+    def find(self, word: str) -> Record:
+        """A build by its id or its name."""
+        names = self.names()
+        if not word.isdecimal() and word not in names:
+            hint = suggest(word, names) if names else "See `buildkit history`."
+            raise UsageError("unknown-build", f"no build is named '{word}'", hint)
+        build = int(word) if word.isdecimal() else names[word]
+        if record := self.record(build):
+            return record
+        if (path := self.build_folder(build) / RECORD) in self.damaged:
+            raise Damaged(path)
+        raise UsageError("unknown-build", f"there is no build {build}", "See `buildkit history`.")
+
+    def names(self) -> dict[str, int]:
+        found = {
+            name: self._load(self.folder / "names" / f"{name}.json", Name)
+            for name in self._documents("names")
+        }
+        return {name: target.build for name, target in sorted(found.items()) if target}
+
+    def name(self, name: str, build: int) -> None:
+        before = self.names().get(check_name(name), build)
+        documents.save(self.folder / "names" / f"{name}.json", Name(build))
+        moved = f" (it was build {before})" if before != build else ""
+        self._events.say("named", f"build {build} is '{name}'{moved}")
+
+    def pin_notes(self) -> list[PinNote]:
+        """Newest first."""
+        found = (self._load(self._note_path(name), PinNote) for name in self._documents("pins"))
+        return sorted(filter(None, found), key=lambda note: -note.time)
+
+    def note_pin(self, pin: Pin, python: str) -> None:
+        builds = [*pin.history[-1:], pin.build]
+        noted = self._load(path := self._note_path(pin.environment), PinNote)
+        if noted is None or noted.builds != builds:
+            self.set_damaged_aside()
+            documents.save(path, PinNote(builds, python, time.time()))
+
+    def forget_pin(self, pin: Pin) -> None:
+        self._note_path(pin.environment).unlink(missing_ok=True)
+
+    def _note_path(self, environment: str) -> Path:
+        return self.folder / "pins" / f"{environment}.json"
+
+    def _documents(self, folder: str) -> list[str]:
+        return [name.removesuffix(".json") for name in self._listing(folder) if name.endswith(".json")]
+
+    def _listing(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.folder / folder)
+        except FileNotFoundError:
+            return []
+
+    def _load(self, path: Path, shape: type[Shape]) -> Shape | None:
+        self._known.note(path)
+        try:
+            return documents.load(path, shape)
+        except Damaged:
+            self.damaged.add(path)
+            return None
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        hint = "Use up to 64 letters, digits and . _ + -, and not digits alone: those are ids."
+        raise UsageError("usage", f"'{name}' cannot be a build's name", hint)
+    return name

@@ -1,0 +1,70 @@
+"""Answers a rebuild that has nothing to do from stat alone, before anything slow is imported.
+
+A rebuild that finds nothing to do leaves a stamp: the signature of every file and folder that it
+looked at. The same command, in the same environment, with the same signatures, would find the same.
+"""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+from buildkit.base import cachefile, mounts, stats, workroot
+from buildkit.base.errors import BuildkitError
+from buildkit.base.stats import Signature
+
+# These differ between shells and between commands, and reach no build.
+_VOLATILE = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES")
+
+
+class Stamp:
+    def __init__(self, *command: object) -> None:
+        """`command` is all that the command line says."""
+        self._name = xxhash.xxh3_64_hexdigest(os.fsencode(repr((os.getcwd(), command))))
+        # The boot stands for the machine: its cards and its processor.
+        with open("/proc/sys/kernel/random/boot_id", "rb") as boot:
+            variables = sorted(item for item in os.environ.items() if item[0] not in _VOLATILE)
+            self._setting = xxhash.xxh3_128_hexdigest(boot.read() + os.fsencode(repr((variables, __file__))))
+
+    def recall(self) -> Any:
+        """What was left with the stamp, if it still holds."""
+        with contextlib.suppress(OSError, BuildkitError):
+            setting, folders, answer = cachefile.load(self._path()) or (None, [], None)
+            remote = mounts.remote_points()
+            near = [folder for folder in folders if not f"{folder[0]}/".startswith(remote)]
+            far = [folder for folder in folders if f"{folder[0]}/".startswith(remote)]
+            if (
+                setting == self._setting
+                and all(map(_holds, near))
+                and all(stats.each(_holds, far, remote=bool(far)))
+            ):
+                return answer
+        return None
+
+    def leave(self, seen: Mapping[str, Signature | None], answer: Any) -> None:
+        folders: dict[str, tuple[list[str], list[Signature | None]]] = {}
+        for path, signature in seen.items():
+            folder, name = os.path.split(os.path.join(os.getcwd(), path) if path[:1] != "/" else path)
+            names, signatures = folders.setdefault(folder, ([], []))
+            names.append(name or ".")
+            signatures.append(signature)
+        # In batches, so that one huge folder on a network disk is not left to one thread.
+        batches = [
+            (folder, names[start : start + 64], signatures[start : start + 64])
+            for folder, (names, signatures) in folders.items()
+            for start in range(0, len(names), 64)
+        ]
+        with contextlib.suppress(OSError, BuildkitError):
+            cachefile.save(self._path(), (self._setting, batches, answer))
+
+    def _path(self) -> str:
+        """Not in the config's work dir: finding that takes the imports that the stamp is there to save."""
+        root = workroot.claim(os.path.expanduser(os.environ.get("BUILDKIT_WORK_DIR") or workroot.default()))
+        return os.path.join(root, "idle", self._name)
+
+
+def _holds(batch: tuple[str, list[str], list[Signature | None]]) -> bool:
+    folder, names, signatures = batch
+    return stats.signatures(folder, names) == signatures

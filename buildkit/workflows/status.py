@@ -1,0 +1,125 @@
+"""Compares what is edited, what is built and what is installed. It changes nothing."""
+
+from typing import Any
+
+from buildkit.base.digests import ABSENT
+from buildkit.base.errors import some
+from buildkit.model.record import Record
+from buildkit.plan import costs
+from buildkit.plan.targets import TargetPlan, describe, estimate
+from buildkit.workflows import report
+from buildkit.workflows.session import Session
+from buildkit.workflows.survey import Survey, stored_build, survey
+
+
+def status(session: Session) -> dict[str, Any]:
+    site, pinned = session.site, session.pinned()
+    found = survey(session, [*session.project.config.targets, *(pinned.targets if pinned else ())])
+    session.digests.save()
+    problems = environment_problems(session, pinned)
+    changed = found.changed(session.project.package_dir) if pinned else []
+    if changed:
+        problems.append(f"edited since the pinned build: {some(changed)}")
+    problems += [f"{plan.name}: {plan.reason}" for plan in found.asked if plan.reason and not plan.reuse]
+    if pinned:
+        report.warn_of_old_processes(session, pinned)
+    return {
+        "ok": not problems,
+        "up_to_date": not problems,
+        "build": pinned.id if pinned else None,
+        "targets": {plan.name: _target_status(session, plan, pinned) for plan in found.asked},
+        "changed": changed,
+        "package_files": sorted(found.package.changes),
+        "baseline": found.baseline.name if found.baseline and found.package.baseline else None,
+        "interrupted": site.interrupted(),
+        "problems": problems,
+        "warnings": [*found.package.warnings, *session.events.texts("warning")],
+        "choices": {choice.key: choice.value for choice in session.project.choices},
+        "work_dir": str(session.project.work.path),
+    }
+
+
+def environment_problems(session: Session, pinned: Record | None) -> list[str]:
+    site = session.site
+    problems = ["an install was interrupted"] if site.interrupted() else []
+    if site.pin_damaged:
+        return [*problems, f"{site.pin_path} is damaged"]
+    if site.pin is None:
+        return [*problems, "no build is installed in this environment"]
+    if pinned is None:
+        whose = "has no readable record" if site.pin.store == session.store.id else "is another checkout's"
+        return [*problems, f"the installed build, {site.pin.build}, {whose}"]
+    if drift := site.drift():
+        problems.append(f"no longer installed as pinned: {some(drift)}")
+    for library in (path for target in pinned.targets.values() for path in target.libraries):
+        problems += [f"{shadow} is imported instead of {library}" for shadow in site.shadows(library)]
+    return problems
+
+
+def dry_run(session: Session, names: list[str], forced: str) -> dict[str, Any]:
+    """What `rebuild` would do."""
+    found = survey(session, names, forced=forced)
+    session.digests.save()
+    record = (
+        stored_build(session, found, found.stored_targets()) if found.asked and not found.to_build() else None
+    )
+    idle = record is not None and session.installer().holds(record)
+    targets = {plan.name: _target_forecast(session, found, plan) for plan in found.asked}
+    times = [target["estimate_s"] for target in targets.values()]
+    return {
+        "ok": True,
+        "dry_run": True,
+        "up_to_date": idle,
+        "build": record.id if record else None,
+        "targets": targets,
+        "package_files": [
+            path
+            for path, (digest, _) in found.package.changes.items()
+            if session.site.digest(path) != (digest or ABSENT)
+        ],
+        "changed": found.changed(session.project.package_dir),
+        "stale": found.stale,
+        "estimate_s": None if None in times or not targets else round(sum(times), 1),
+    }
+
+
+def _target_forecast(session: Session, found: Survey, plan: TargetPlan) -> dict[str, Any]:
+    if plan.reuse:
+        installed = all(
+            session.site.digest(path) == file.digest for path, file in plan.reuse[1].files.items()
+        )
+        reasons = [] if installed else [f"build {plan.reuse[0]} had the same inputs"]
+        return {
+            "action": "none" if installed else "reinstall",
+            "reasons": reasons,
+            "compile": [],
+            "configure": False,
+            "estimate_s": 0,
+        }
+    sources, configures = found.planner.affected(plan)
+    known = costs.learn(session.store.records, [plan.name])
+    return {
+        "action": "build",
+        "reasons": [*filter(None, [plan.reason]), *describe(plan.changes)],
+        "compile": sources,
+        "configure": configures,
+        "estimate_s": round(estimate(sources, configures, known, session.project.config.jobs), 1)
+        if plan.previous
+        else None,
+    }
+
+
+def _target_status(session: Session, plan: TargetPlan, pinned: Record | None) -> dict[str, Any]:
+    target = pinned.targets.get(plan.name) if pinned else None
+    intact = target is not None and all(
+        session.site.digest(path) == file.digest for path, file in target.files.items()
+    )
+    main = next(iter(target.libraries or target.files)) if target else None
+    return {
+        "edited": describe(plan.changes),
+        "built": plan.reuse[0] if plan.reuse else None,
+        "installed": str(session.project.installed / main) if main and intact else None,
+        "current": intact and not plan.changes,
+        "sha256": target.files[main].sha256 if target and main else None,
+        "archs": target.evidence.archs if target else [],
+    }

@@ -1,0 +1,95 @@
+"""Scan and plan: what a rebuild would do now. `rebuild`, `--dry-run`, `status` and the gates share it."""
+
+from typing import NamedTuple
+
+from buildkit.model.record import Record, Target
+from buildkit.model.snapshot import Baseline, Snapshot
+from buildkit.plan import package
+from buildkit.plan.package import PackagePlan
+from buildkit.plan.targets import Planner, TargetPlan, describe
+from buildkit.project.fingerprints import Fingerprints
+from buildkit.source import baseline as baselines
+from buildkit.source.scan import Scan
+from buildkit.workflows.session import Session
+
+
+class Survey(NamedTuple):
+    scan: Scan
+    prints: Fingerprints
+    planner: Planner
+    baseline: Baseline | None
+    head: str | None
+    pinned: Record | None
+    asked: list[TargetPlan]
+    # The pinned targets that were not asked for, and those of them whose inputs have changed.
+    carried: dict[str, Target]
+    stale: list[str]
+    package: PackagePlan
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.scan.snapshot
+
+    def to_build(self) -> list[str]:
+        return [plan.name for plan in self.asked if not plan.reuse]
+
+    def stored_targets(self) -> dict[str, Target]:
+        return self.carried | {plan.name: plan.reuse[1] for plan in self.asked if plan.reuse}
+
+    def is_recorded_in(self, record: Record, targets: dict[str, Target]) -> bool:
+        """Whether a record is the build of these targets and the checkout's package."""
+        return (
+            _identities(record.targets) == _identities(targets)
+            and (record.package_digest, record.baseline) == (self.package.digest, self.package.baseline)
+            and self.package.matches(record.package_changes)
+        )
+
+    def changed(self, package_dir: str | None) -> list[str]:
+        """In words, how the checkout differs from the pinned build."""
+        recorded = self.pinned.package_changes if self.pinned else {}
+        before = {path: change.file and change.file.digest for path, change in recorded.items()}
+        now = {path: digest for path, (digest, _) in self.package.changes.items()}
+        edited = sorted({path for path, _ in before.items() ^ now.items()})
+        if self.pinned and not edited and self.pinned.package_digest != self.package.digest:
+            edited = [""]
+        inputs = describe(change for plan in self.asked for change in plan.changes)
+        return list(dict.fromkeys([*inputs, *(f"{package_dir}/{path}" for path in edited)]))
+
+
+def survey(session: Session, names: list[str], scan: Scan | None = None, *, forced: str = "") -> Survey:
+    """With no names, and none in the config, the targets are those of the last build."""
+    project, store = session.project, session.store
+    scan = scan or session.scan()
+    prints = Fingerprints(project, scan.snapshot, session.digests)
+    planner = Planner(store, prints)
+    baseline, head = baselines.find(project, scan.repository)
+    pinned = session.pinned()
+    last = pinned or _last_pinned(session)
+    names = names or project.config.targets
+    if not names and (latest := last or next(iter(store.records), None)):
+        names = list(latest.targets)
+    asked = [planner.plan(name, pinned, forced=forced) for name in dict.fromkeys(names)]
+    carried = {name: target for name, target in last.targets.items() if name not in names} if last else {}
+    stale = [name for name, target in carried.items() if not planner.is_current(target)]
+    if not pinned:
+        # Into another environment, only what would be built the same there is brought along.
+        carried, stale = {name: target for name, target in carried.items() if name not in stale}, []
+    plan = package.plan(session.site, store, scan.snapshot, baseline)
+    return Survey(scan, prints, planner, baseline, head, pinned, asked, carried, stale, plan)
+
+
+def stored_build(session: Session, found: Survey, targets: dict[str, Target]) -> Record | None:
+    """Reinstalling a build keeps its id."""
+    if found.pinned and found.is_recorded_in(found.pinned, targets):
+        return found.pinned
+    return next((record for record in session.store.records if found.is_recorded_in(record, targets)), None)
+
+
+def _last_pinned(session: Session) -> Record | None:
+    """What a container that is gone had installed."""
+    notes = (note for note in session.store.pin_notes() if note.python == session.project.python.executable)
+    return next(filter(None, (session.store.record(note.builds[-1]) for note in notes)), None)
+
+
+def _identities(targets: dict[str, Target]) -> dict[str, object]:
+    return {name: (target.files, target.inputs, target.outside) for name, target in targets.items()}

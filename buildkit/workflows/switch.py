@@ -1,0 +1,90 @@
+"""Installing a stored build, the one before it, or none."""
+
+from typing import Any
+
+from buildkit.base import units
+from buildkit.base.errors import Failure, UsageError, some
+from buildkit.install import probe
+from buildkit.model.inputs import Inputs
+from buildkit.model.record import Record
+from buildkit.model.snapshot import Snapshot
+from buildkit.plan import package
+from buildkit.project.fingerprints import Fingerprints
+from buildkit.workflows import report
+from buildkit.workflows.session import Session
+
+
+def use(
+    session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False
+) -> dict[str, Any]:
+    """`session` must be exclusive."""
+    installer = session.installer(overwrite=overwrite)
+    idle = installer.holds(record)
+    if not idle or going_back:
+        require_usable(session, record)
+        report.say_installed(session, record, installer.install(record, going_back=going_back))
+    report.warn_of_old_processes(session, record)
+    session.events.say("", f"build {record.id} {'is pinned already' if idle else 'pinned'}")
+    targets = {
+        name: report.target_report(session, target, None, installed=True)
+        for name, target in record.targets.items()
+    }
+    return {
+        "ok": True,
+        "build": record.id,
+        "up_to_date": idle,
+        "targets": targets,
+        "warnings": session.events.texts("warning"),
+    }
+
+
+def rollback(session: Session, *, overwrite: bool = False) -> dict[str, Any]:
+    pin = session.site.pin
+    if not (pin and pin.store == session.store.id and pin.history):
+        hint = "`buildkit restore` puts back the files from before buildkit, and `buildkit use` installs any build."
+        raise UsageError(
+            "no-earlier-build", "no build was pinned in this environment before the present one", hint
+        )
+    return use(session, session.store.find(str(pin.history[-1])), overwrite=overwrite, going_back=True)
+
+
+def restore(session: Session) -> dict[str, Any]:
+    changed = session.installer().restore()
+    if changed:
+        session.events.say("restore", some(f"{session.project.package}/{path}" for path in changed))
+    summary = f"{units.plural(len(changed), 'file')} restored" if changed else "nothing to restore"
+    session.events.say("", f"{summary}: {session.project.installed} is as it was without buildkit")
+    return {"ok": True, "restored": changed}
+
+
+def require_usable(session: Session, record: Record) -> None:
+    project = session.project
+    if record.package != project.package:
+        raise UsageError(
+            "unknown-build", f"build {record.id} is of the package {record.package}", "Choose another."
+        )
+    if (project.editable or (record.editable and not record.baseline)) and (
+        package.digest(session.scan().snapshot, project.package_dir) != record.package_digest
+    ):
+        raise Failure(
+            "editable",
+            f"build {record.id} was made with other Python files than the checkout has now, "
+            "and in an editable install those are your sources",
+            f"Check out that build's sources first: `buildkit show {record.id}` names its commit and patch.",
+        )
+    prints = Fingerprints(project, Snapshot({}, None), session.digests)
+    stored = {path: session.store.objects.path(file.sha256) for path, file in record.outputs().items()}
+    for name, target in record.targets.items():
+        outside = session.store.objects.inputs(target.outside)
+        changes = prints.changes(outside or Inputs({}))
+        whole = all(map(session.store.objects.holds, target.files.values()))
+        if whole and (outside is None or changes or record.python != project.python.executable):
+            # It was proven to load with another torch, SDK or Python, so it has to prove that again.
+            with probe.prober(project, with_torch=bool(project.python.torch)) as prober:
+                view = probe.make_view(project, stored, project.work.staging / ".view")
+                for library in target.libraries:
+                    prober.load(view, library)
+            if changes:
+                session.events.warn(
+                    f"{name} was built against other versions of {some(change.subject for change in changes)}"
+                )

@@ -1,0 +1,6 @@
+#pragma once
+
+constexpr int kBlockSize = 256;
+
+void launch_scale(float* values, float factor, int count);
+void launch_sum(const float* values, float* total, int count);

@@ -1,0 +1,3 @@
+#pragma once
+typedef cudaStream_t Stream;
+#define COMPAT MARK(30)

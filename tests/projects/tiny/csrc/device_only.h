@@ -1,0 +1,2 @@
+#pragma once
+#define WAVE MARK(20)

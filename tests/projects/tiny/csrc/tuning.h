@@ -1,0 +1,2 @@
+#pragma once
+#define TILE MARK(10)

@@ -1,0 +1,1 @@
+"""A package to install into."""

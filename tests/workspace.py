@@ -1,0 +1,197 @@
+"""A checkout, a service environment and a work dir in a temporary folder, and the real command to run there."""
+
+import base64
+import compileall
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PROJECTS = ROOT / "tests/projects"
+BUILDKIT = [sys.executable, "-m", "buildkit"]
+_MARK = re.compile(rb"(.)\xa1\xed\x5e", re.DOTALL)
+
+
+def marks_in(path):
+    """The n of every MARK(n) in a binary."""
+    return {match[0] for match in _MARK.findall(Path(path).read_bytes())}
+
+
+def contents(folder, *, times=False):
+    """Every file below a folder, byte for byte."""
+    return {
+        str(path.relative_to(folder)): (
+            path.read_bytes(),
+            path.stat().st_mode,
+            times and path.stat().st_mtime_ns,
+        )
+        for path in Path(folder).rglob("*")
+        if path.is_file()
+    }
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+class Workspace:
+    """`sdk` gives the rocm preset and the target _rocm_C; without it, the cpu preset and _C."""
+
+    def __init__(
+        self, root, *, sdk=None, accelerate="exact", project=PROJECTS / "tiny", package="tiny", git=True
+    ):
+        self.root, self.package = root, package
+        self.checkout, self.outside, self.work = root / "checkout", root / "outside", root / "work"
+        self.target = "_rocm_C" if sdk else "_C"
+        shutil.copytree(project, self.checkout, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / "scripts/demo-project/cmake", self.checkout / "cmake", dirs_exist_ok=True)
+        shutil.copytree(PROJECTS / "outside", self.outside)
+        shutil.copytree(self.checkout / package, root / "wheel" / package)
+        self.python = root / "service/bin/python"
+        self.site = Path(sysconfig.get_path("platlib", vars={"platbase": root / "service"}))
+        self.installed = self.site / package
+        self.new_environment()
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(root),
+            "BUILDKIT_WORK_DIR": str(self.work),
+            "CCACHE_DIR": str(root / "ccache"),
+        }
+        self.settings = {"python": str(self.python), "accelerate": accelerate, "targets": [self.target]}
+        self.settings |= (
+            {"preset": "rocm", "sdk_root": str(sdk), "arch": ["gfx90a"]} if sdk else {"preset": "cpu"}
+        )
+        self.configure(cmake={"OUTSIDE": str(self.outside)})
+        if git:
+            self.git("init", "-q", "-b", "main")
+            self.write(".git/info/exclude", "buildkit.toml\n")
+            self.commit()
+            self.git("tag", "v1.0")
+
+    def new_environment(self):
+        """As a new container has it: the wheel, and the torch of the tests' own environment."""
+        shutil.rmtree(self.root / "service", ignore_errors=True)
+        venv.create(self.root / "service", symlinks=True)
+        (self.site / "torch.pth").write_text(sysconfig.get_path("platlib"))
+        self.install_wheel()
+
+    def install_wheel(self, version="1.0"):
+        """Does with root/wheel what pip does with a wheel, in a fraction of the time."""
+        for record in self.site.glob(f"{self.package}-*.dist-info/RECORD"):
+            for line in record.read_text().splitlines():
+                (self.site / line.partition(",")[0]).unlink(missing_ok=True)
+            shutil.rmtree(record.parent)
+        shutil.copytree(self.root / "wheel", self.site, dirs_exist_ok=True)
+        compileall.compile_dir(self.installed, quiet=2, force=True)
+        info = self.site / f"{self.package}-{version}.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {self.package}\nVersion: {version}\n")
+        rows = [
+            f"{path},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}\n"
+            for path, (data, _, _) in sorted(contents(self.root / "wheel").items())
+        ]
+        (info / "RECORD").write_text("".join(rows))
+
+    def make_editable(self):
+        shutil.rmtree(self.installed)
+        (self.site / f"{self.package}-1.0.dist-info/RECORD").write_text("")
+        (self.site / "editable.pth").write_text(str(self.checkout))
+        self.installed = self.checkout / self.package
+
+    def configure(self, **settings):
+        """Sets keys of buildkit.toml. A dict is merged into its table, and None removes a key."""
+        for key, value in settings.items():
+            self.settings[key] = self.settings.get(key, {}) | value if isinstance(value, dict) else value
+
+        def lines(table):
+            return [
+                f"{key} = {json.dumps(value)}"
+                for key, value in table.items()
+                if not isinstance(value, dict | None)
+            ]
+
+        tables = [
+            [f"[{name}]", *lines(table)] for name, table in self.settings.items() if isinstance(table, dict)
+        ]
+        self.write(
+            "buildkit.toml", "".join(f"{line}\n" for part in (lines(self.settings), *tables) for line in part)
+        )
+
+    def write(self, path, text):
+        (self.checkout / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.checkout / path).write_text(text)
+
+    def append(self, path, text):
+        self.write(path, (self.checkout / path).read_text() + text + "\n")
+
+    def edit(self, path, old, new):
+        text = (self.checkout / path).read_text()
+        assert old in text
+        self.write(path, text.replace(old, new))
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        done = subprocess.run(
+            ["git", *identity, *arguments], cwd=self.checkout, env=self.env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def commit(self):
+        self.git("add", "-A")
+        self.git("commit", "-qm", "change", "--allow-empty")
+
+    def start(self, *arguments, cwd=None, command=BUILDKIT, **env):
+        return subprocess.Popen(
+            [*command, *map(str, arguments)],
+            cwd=cwd or self.checkout,
+            env=self.env | env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def run(self, *arguments, code=0, **options):
+        """Runs buildkit, and checks its exit code. Upper-case options are environment variables."""
+        child = self.start(*arguments, **options)
+        stdout, stderr = child.communicate(timeout=900)
+        assert "Traceback" not in stderr, stderr
+        assert code is None or child.returncode == code, stdout + stderr
+        return subprocess.CompletedProcess(arguments, child.returncode, stdout, stderr)
+
+    def json(self, *arguments, **options):
+        """The --json report, with what went to standard error under "stderr"."""
+        done = self.run(*arguments, "--json", **options)
+        return json.loads(done.stdout) | {"stderr": done.stderr}
+
+    def rebuild(self, *arguments, **options):
+        """The report, with the keys of the default target at the top level too."""
+        report = self.json("rebuild", *arguments, **options)
+        return report.get("targets", {}).get(self.target, {}) | report
+
+    def library(self, target=None):
+        return self.installed / f"{target or self.target}.abi3.so"
+
+    def marks(self, target=None):
+        return marks_in(self.library(target))
+
+    def service(self, code):
+        """What the service's Python prints."""
+        done = subprocess.run(
+            [self.python, "-c", code], cwd="/", env=self.env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
