@@ -1,0 +1,167 @@
+"""Groups a build's failures by root cause, and counts the operators that each one blocks."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from buildkit.base.errors import some
+from buildkit.ops.bindings import Binding
+from buildkit.ops.catalogue import Catalogue, Category
+from buildkit.ops.diagnostics import Error
+
+# Whose fault a failure is, which is also the status of what it blocks.
+Scope = Literal["own error", "shared header", "toolchain", "link", "not built"]
+Status = Literal["compiled"] | Scope
+
+# The first that matches. Those marked True name something that is lacking, wherever it is asked for.
+_KINDS = [
+    ("missing header", True, r"file not found|No such file or directory|cannot open source file"),
+    ("out of memory", True, r"(?i)killed|out of memory|cannot allocate memory"),
+    ("compiler crash", False, r"(?i)internal compiler error|frontend command failed|segmentation fault"),
+    ("unsupported arch", True, r"invalid target ID|[Uu]nsupported (gpu|HIP gpu) architecture|device library"),
+    ("unsupported instruction", True, r"needs target feature|instruction|in asm|unknown builtin"),
+    ("resource limit", False, r"exceeds limit|too much (shared|local)|out of registers"),
+    ("undefined symbol", True, r"undefined (reference|symbol)|cannot find -l|unable to find library"),
+    ("undeclared name", True, r"undeclared|not (been )?declared|is undefined|unknown type|not name a type"),
+    ("missing member", True, r"no (type|template) named|no member|not a member"),
+    ("no matching overload", False, r"no matching|ambiguous|no instance of|no viable|no match for"),
+    ("redefinition", False, r"redefin|conflicting|multiple definition|duplicate symbol"),
+    ("failed assertion", False, r"static.assert|#error"),
+    ("type error", False, r"conver(t|sion)|invalid operands|incomplete type|cannot initialize"),
+    ("syntax error", False, r"expected|unterminated|stray"),
+]  # fmt: skip
+
+
+class Step(NamedTuple):
+    """A compile of `source`, or with no source, a link or a generator. Failed if it has `errors`."""
+
+    target: str
+    source: str
+    built: bool
+    errors: Sequence[Error] = ()
+
+
+class Cause(msgspec.Struct):
+    kind: str
+    scope: Scope
+    message: str
+    places: list[str] = []
+    included_via: list[str] = []
+    files: list[str] = []
+    blocks: list[str] = []
+    further_errors: int = 0
+
+
+class Item(msgspec.Struct, frozen=True):
+    """An operator or a source file. `causes` are ranks in the report's `causes`, from 1."""
+
+    name: str
+    target: str
+    category: Category
+    status: Status
+    reason: str
+    sources: list[str]
+    causes: list[int]
+
+
+class Target(msgspec.Struct, frozen=True):
+    name: str
+    built: bool
+
+
+class Compiled(msgspec.Struct, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    targets: list[Target]
+    causes: list[Cause]
+    ops: list[Item]
+    files: list[Item]
+
+
+def _root(step: Step, error: Error) -> tuple[object, Cause]:
+    """What two failures have in common if they are one, and that cause."""
+    file, message = error.place.file, error.message
+    kind, lacking = next(
+        ((k, lack) for k, lack, pattern in _KINDS if re.search(pattern, message)), ("other", False)
+    )
+    scope: Scope
+    if not step.source:
+        scope = "link" if step.target else "not built"
+    elif file == step.source or (not file and kind in ("resource limit", "unsupported instruction")):
+        scope = "own error"
+    else:
+        scope = "toolchain" if not file or os.path.isabs(file) else "shared header"
+    same = (scope, message) if lacking or not file else error.place
+    return same, Cause(kind, scope, message, included_via=[str(place) for place in error.chain])
+
+
+def _first_errors(steps: Sequence[Step]) -> list[tuple[Step, Error]]:
+    """Only the first counts, as later ones often follow from it. One that a macro repeats is the macro's."""
+    firsts = [(step, step.errors[0]) for step in steps if step.errors]
+    repeats = Counter((error.macro, error.message) for _, error in firsts)
+    return [
+        (
+            step,
+            error._replace(place=error.macro)
+            if error.macro and repeats[error.macro, error.message] > 1
+            else error,
+        )
+        for step, error in firsts
+    ]
+
+
+def analyse(
+    targets: Sequence[Target],
+    steps: Sequence[Step],
+    bindings: Mapping[str, Sequence[Binding]],
+    catalogue: Catalogue,
+) -> Compiled:
+    causes: dict[object, Cause] = {}
+    failed: dict[tuple[str, str], list[Cause]] = {}
+    for step, error in _first_errors(steps):
+        same, cause = _root(step, error)
+        cause = causes.setdefault(same, cause)
+        _add(cause.places, str(error.place))
+        _add(cause.files, step.source)
+        cause.further_errors = max(cause.further_errors, len({each[:2] for each in step.errors}) - 1)
+        failed.setdefault((step.target, step.source), []).append(cause)
+    unbuilt = {(step.target, step.source) for step in steps if not step.built}
+
+    def blockers(target: str, sources: Sequence[str]) -> list[Cause]:
+        found = [cause for source in sources for cause in failed.get((target, source), [])]
+        if not found and any((target, source) in unbuilt for source in sources):
+            return failed.get(("", ""), [])
+        return found
+
+    needs = [
+        (binding.name, target, list(dict.fromkeys(binding.defined_in + binding.registered_in)))
+        for target, found in bindings.items()
+        for binding in found
+    ]
+    for name, target, sources in needs:
+        for cause in blockers(target, sources) + failed.get((target, ""), []):
+            _add(cause.blocks, name)
+    ranked = sorted(causes.values(), key=lambda cause: (-len(cause.blocks), -len(cause.files), cause.places))
+
+    def item(name: str, target: str, sources: list[str], extra: Sequence[Cause] = ()) -> Item:
+        found = [*blockers(target, sources), *extra]
+        waiting = any((target, source) in unbuilt for source in sources)
+        status: Status = found[0].scope if found else "not built" if waiting else "compiled"
+        reason = f"{some(found[0].places, 1) or found[0].kind}: {found[0].message}" if found else status
+        ranks = sorted({ranked.index(cause) + 1 for cause in found})
+        return Item(name, target, catalogue.category(name, sources[0]), status, reason, sources, ranks)
+
+    return Compiled(
+        targets=list(targets),
+        causes=ranked,
+        ops=[item(name, target, sources, failed.get((target, ""), [])) for name, target, sources in needs],
+        files=[item(step.source, step.target, [step.source]) for step in steps if step.source],
+    )
+
+
+def _add(names: list[str], name: str) -> None:
+    if name and name not in names:
+        names.append(name)

@@ -1,0 +1,2 @@
+// Comes after rms_norm(x) { in a layer.
+float silu_and_mul(float x) { return x * x; }

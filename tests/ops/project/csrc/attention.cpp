@@ -1,0 +1,2 @@
+#include "reduce.h"
+float paged_attention(float x) { return reduce(x); }

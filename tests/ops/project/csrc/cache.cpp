@@ -1,0 +1,1 @@
+float swap_blocks(float x) { return -x; }

@@ -1,0 +1,2 @@
+#pragma once
+inline float widen(float x) { return x; }

@@ -1,0 +1,3 @@
+#pragma once
+#include "convert.h"
+inline float reduce(float x) { return widen(x) + 1; }
