@@ -30,8 +30,11 @@ class Cache:
         self.folder = folder
         self.recache = recache
 
+    def folder_of(self, kind: str) -> str:
+        return os.path.join(self.folder, kind)
+
     def path(self, kind: str, key: str) -> str:
-        return os.path.join(self.folder, kind, f"{VERSION}-{key}")
+        return os.path.join(self.folder_of(kind), f"{VERSION}-{key}")
 
     def get(self, kind: str, key: str) -> bytes | None:
         if self.recache:
@@ -46,7 +49,7 @@ class Cache:
 
     def put(self, kind: str, key: str, content: bytes) -> None:
         with contextlib.suppress(OSError):
-            os.makedirs(os.path.join(self.folder, kind), exist_ok=True)
+            os.makedirs(self.folder_of(kind), exist_ok=True)
             files.write(self.path(kind, key), files.digest(content).encode() + content)
 
     def touch(self, kind: str, key: str) -> None:

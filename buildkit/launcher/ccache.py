@@ -21,6 +21,7 @@ MARKER = b"\nbuildkit-inputs: "
 ATTEMPTS = 4
 REMOTE_ERROR = re.compile(rb"^(remote|secondary)_storage_(error|timeout)$", re.MULTILINE)
 TEMPORARY_NAME = re.compile(r"tmpxft_[0-9a-f_]+-\d+")
+VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "SOURCE_DATE_EPOCH")  # GCC lists none in a job.
 # Variables win over every config file. The rest of the user's settings are left as they are.
 FORCED = {
     "CCACHE_BASEDIR": "",
@@ -105,8 +106,8 @@ def _key(task: Task) -> str:
         command.flags,
         jobs,
         command.cwd.removeprefix(command.work_dir) if neutral else command.cwd,
-        list(map(command.portable, toolchain.folders)),
-        os.environ.get("SOURCE_DATE_EPOCH"),
+        sorted(map(command.portable, toolchain.folders)),
+        [os.environ.get(name) for name in VARIABLES],
     )
 
 

@@ -4,12 +4,14 @@ Search order is not modelled. Every folder counts for every name, which can only
 rebuilding.
 """
 
+import functools
 import os
 import re
 import stat
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from buildkit.launcher import files
 from buildkit.launcher.command import Command
@@ -82,49 +84,92 @@ class _Search:
         return self._modes[path]
 
 
-def scan(command: Command, paths: Iterable[str], folders: list[str], known: Inputs | None = None) -> Inputs:
-    """`paths` are what the compiler listed. The part of them that `known` covers is not read again."""
-    known = known or Inputs()
-    listed = {command.absolute(path) for path in paths} | known.reads.keys()
+class _Text(NamedTuple):
+    digest: str
+    includes: list[tuple[bytes, bytes, bytes]]  # `_next`, a name in quotes, a name in angle brackets
+    probes: list[tuple[bytes, bytes, bytes]]
+
+
+@functools.cache
+def digest(path: str) -> str:
+    """Each file is hashed once for all passes: `check_unchanged` makes that safe."""
+    return files.digest(_read(path))
+
+
+def have_digests(reads: dict[str, str]) -> bool:
+    try:
+        return all(digest(path) == expected for path, expected in reads.items())
+    except (OSError, Changed):
+        return False
+
+
+@functools.cache
+def _text(path: str) -> _Text:
+    content = _read(path)
+    probes = [found for probe in PROBES for found in probe.findall(content)]
+    return _Text(files.digest(content), DIRECTIVE.findall(content), probes)
+
+
+def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Inputs:
+    """`paths` are what the compiler listed."""
+    listed = {command.absolute(path) for path in paths}
     names = {path.rpartition("/")[2] for path in listed}
     search = _Search(folders)
-    reads = dict(known.reads)
+    reads = {}
     probed: set[str] = set()
     computed_in: set[str] = set()
-    for path in listed - known.reads.keys():
-        content = _read(path)
-        reads[path] = files.digest(content)
+    for path in listed:
+        reads[path], includes, probes = _text(path)
         folder = os.path.dirname(path)
-        for is_next, quoted, angled in DIRECTIVE.findall(content):
+        for is_next, quoted, angled in includes:
             name = os.fsdecode(quoted or angled)
             if not name:
                 computed_in.add(folder)
             elif name.rpartition("/")[2] in names:  # Otherwise no pass reached this line.
                 search.include(name, folder if quoted else None, bool(is_next))
-        for probe in PROBES:
-            for is_next, quoted, angled in probe.findall(content):
-                name = os.fsdecode(quoted or angled)
-                probed.update(search.include(name, folder if quoted else None, bool(is_next)))
+        for is_next, quoted, angled in probes:
+            probed.update(
+                search.include(os.fsdecode(quoted or angled), folder if quoted else None, bool(is_next))
+            )
 
     # What no directive names came by a macro or by -include, under any name that leads to it.
-    unnamed = listed - search.found - known.reads.keys() - {command.absolute(command.source)}
+    unnamed = listed - search.found - {command.absolute(command.source)}
     for includers, targets in (({command.cwd}, unnamed), (computed_in, listed if computed_in else ())):
         for name in _names_of(targets, {*folders, *includers}):
             for folder in includers:
                 search.include(name, folder)
 
-    present = (search.found | known.present) - listed
+    present = search.found - listed
     digests = set(reads.values())
     for path in present:
         # `#pragma once` skips a link to, or a copy of, a file that was read, and may not list it.
-        if os.access(path, os.R_OK) and ((digest := files.digest_file(path)) in digests or path in probed):
-            reads[path] = digest
-    return Inputs(reads, search.absent | known.absent, present - reads.keys())
+        if os.access(path, os.R_OK) and (path in probed or digest(path) in digests):
+            reads[path] = digest(path)
+    return Inputs(reads, search.absent, present - reads.keys())
 
 
-def check_unchanged(paths: Iterable[str], since_ns: int) -> None:
-    """Call it after hashing: the digests are then those of what the compiler saw."""
-    for path in paths:
+def weigh(text: bytes, beside: str, folders: list[str], limit: int) -> int:
+    """Roughly how many bytes `text` includes, whatever its conditions say. Stops counting at `limit`."""
+    search, seen, total = _Search(folders), set(), 0
+    queue = [(text, beside)]
+    for content, folder in queue:
+        for _, quoted, angled in DIRECTIVE.findall(content):
+            for path in search.include(os.fsdecode(quoted or angled), folder if quoted else None):
+                if path not in seen:
+                    seen.add(path)
+                    queue.append((_read(path), os.path.dirname(path)))
+                    total += len(queue[-1][0])
+                    if total >= limit:
+                        return total
+    return total
+
+
+def check_unchanged(found: Inputs, tools: dict[str, str], since_ns: int) -> None:
+    """Call it after hashing: the digests are then those of what the compiler saw.
+
+    `tools` were hashed before the compile, so a new ctime alone, as from a new hard link, can pass.
+    """
+    for path in [*found.reads, *found.present, *tools]:
         try:
             status = os.lstat(path)
             times = [status.st_ctime_ns]
@@ -133,7 +178,8 @@ def check_unchanged(paths: Iterable[str], since_ns: int) -> None:
         except OSError:
             raise Changed(path) from None
         # A time in the future comes from a file server's clock, and would never pass.
-        if any(since_ns < changed <= time.time_ns() for changed in times):
+        touched = any(since_ns < changed <= time.time_ns() for changed in times)
+        if touched and files.digest_file(path) != tools.get(path):
             raise Changed(path)
 
 

@@ -14,6 +14,7 @@ def compile(task: Task) -> Made:
     log = task.temporary("headers.log")
     passes = [job for job in toolchain.jobs if "-cc1" in job and "-dependency-file" in job]
     variables = {"CC_PRINT_HEADERS": "1", "CC_PRINT_HEADERS_FILE": log} if len(passes) > 1 else {}
+    files.remove(log)
     files.remove(command.depfile)
     done = task.processes.run([*command.via, *command.argv(toolchain.extra, command.depfile)], **variables)
     if done.code:

@@ -7,10 +7,13 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+Value = TypeVar("Value")
 
 POLL_SECONDS = 0.01
+KILLED = 128 + signal.SIGKILL  # Most often for want of memory, which a second try would not mend.
 
 
 class Stopped(Exception):
@@ -28,7 +31,7 @@ class Processes:
         self.temporary = temporary
         self._slots = os.path.join(folder, "slots")
         # The compiler may be a link to ccache, which must not answer a second time.
-        self.environment = {**os.environ, "TMPDIR": temporary, "CCACHE_DISABLE": "1"}
+        self.environment = {**os.environ, "TMPDIR": temporary, "CCACHE_DISABLE": "1", "PWD": os.getcwd()}
         self.environment.pop("CCACHE_NODISABLE", None)
         self._children: set[subprocess.Popen[bytes]] = set()
         self._guard = threading.Lock()
@@ -69,6 +72,40 @@ class Processes:
             line = f"{os.path.basename(argv[0])}: error: unable to execute command: {cause}\n"
             return Finished(128 + number, stderr + os.fsencode(line))
         return Finished(child.returncode, stderr)
+
+    def together(self, steps: Sequence[Callable[[], Value]]) -> list[Value]:
+        """Runs the steps side by side. The first to fail stops all processes, and its error is raised."""
+        results: dict[int, Value] = {}
+        errors: list[BaseException] = []
+
+        def attempt(index: int) -> None:
+            try:
+                results[index] = steps[index]()
+            except BaseException as error:
+                errors.append(error)
+                self._stop()
+
+        threads = [threading.Thread(target=attempt, args=[index]) for index in range(len(steps))]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        except BaseException:
+            self._stop()
+            raise
+        if errors:
+            raise min(errors, key=lambda error: isinstance(error, Stopped))
+        return [results[index] for index in range(len(steps))]
+
+    def resume(self) -> None:
+        self._stopped = False
+
+    def _stop(self) -> None:
+        with self._guard:
+            self._stopped = True
+            for child in self._children:
+                child.terminate()
 
     @contextlib.contextmanager
     def _slot(self) -> Iterator[None]:

@@ -78,12 +78,17 @@ def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
 
 def _make(task: Task) -> Made:
     command = task.command
-    made = plain.compile(task)
+    if task.settings.accelerate == "off":
+        made = plain.compile(task)
+    else:
+        from buildkit.launcher import accelerator  # A cache hit does not pay for this import.
+
+        made = accelerator.compile(task)
     if not task.toolchain.jobs:
         made.notes.append(
             f"{command.compiler} does not list its jobs, so its objects are not cached, "
             "and only the compiler itself and the headers in its depfile are watched"
         )
-    inputs.check_unchanged([*made.inputs.reads, *made.inputs.present, *task.toolchain.reads], task.started_ns)
+    inputs.check_unchanged(made.inputs, task.toolchain.reads, task.started_ns)
     depfile.write(command.depfile, command.target, sorted(map(command.portable, made.inputs.reads)))
     return made

@@ -20,6 +20,7 @@ class Task:
     processes: Processes
     cache: Cache
     started_ns: int
+    eager: bool = False  # Precompile and split however small the source is, as the proof needs.
 
     def temporary(self, name: str) -> str:
         return os.path.join(self.processes.temporary, name)
@@ -33,6 +34,10 @@ class Made:
     stderr: bytes
     inputs: Inputs
     notes: list[str] = field(default_factory=list)
+
+
+class Declined(Exception):
+    """Why a faster way does not apply. A slower one follows."""
 
 
 class Failed(Exception):

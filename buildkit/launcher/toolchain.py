@@ -85,7 +85,7 @@ def _list_driver(
     else:
         return
     toolchain.jobs = _jobs(listing)
-    toolchain.remarks = "".join(re.findall(r"^\S+: (?:warning|note): .*\n", listing, re.MULTILINE))
+    toolchain.remarks = "".join(re.findall(r"^\S+: \S*(?:warning|note): .*\n", listing, re.MULTILINE))
     programs += re.findall(r"^COLLECT_GCC=(.*)", listing, re.MULTILINE)
     others += re.findall(r"^(?:Configuration file:|Reading specs from) (.*)", listing, re.MULTILINE)
     if toolchain.family == "gcc":

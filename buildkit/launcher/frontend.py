@@ -1,0 +1,63 @@
+"""One of clang's -cc1 passes over the source, replayed on top of its precompiled header."""
+
+import itertools
+import os
+
+from buildkit.launcher import depfile, diagnostics, files, headers, inputs, preamble
+from buildkit.launcher.headers import Header
+from buildkit.launcher.task import Task
+from buildkit.launcher.toolchain import Job, without
+
+WORTH_PRECOMPILING = 1 << 20  # Bytes of headers.
+OUTPUTS = {"-emit-obj": 0, "-emit-llvm-bc": 0, "-o": 1, "-dependency-file": 1, "-fcuda-include-gpubinary": 1}
+
+
+def value(job: Job, option: str) -> str:
+    return job[job.index(option) + 1]
+
+
+class Pass:
+    def __init__(self, task: Task, job: Job) -> None:
+        self.task = task
+        self.action = "-emit-obj" if "-emit-obj" in job else "-emit-llvm-bc"
+        self.options = without(job[:-3], OUTPUTS)
+        self.language = job[-2]
+        self.stderr = b""
+        self.listed: list[str] = []
+        # A header holds absolute paths. This gives __FILE__ the relative ones of a plain compile.
+        self._front = [*self.options, f"-fmacro-prefix-map={os.getcwd()}/="]
+        self._header = self._precompile()
+
+    def emit(self, output: str, *action: str) -> None:
+        """Compiles the source. The messages of the latest call stand for the pass."""
+        header, listing = self._header, self.task.temporary(os.urandom(6).hex() + ".d")
+        argv = [*self._front, *action, "-dependency-file", listing, "-o", output]
+        if header:
+            argv += ["-include-pch", header.path + headers.SUFFIX, f"-preamble-bytes={header.end},1"]
+        done = self.task.processes.run([*argv, "-x", self.language, self.task.command.source])
+        self.stderr = diagnostics.check(self.task, done, header.stderr if header else b"")
+        listed = (path for path in depfile.read(listing) if not headers.is_ours(self.task, path))
+        self.listed = [*listed, *(header.listed if header else ())]
+
+    def _precompile(self) -> Header | None:
+        layers = worthwhile_layers(self.task, self.options)
+        ignored = ("-cuid=",)
+        base = without([word for word in self._front if not word.startswith(ignored)], {"-main-file-name": 1})
+        # Without timestamps, a header that was touched is still known to be included already.
+        base += ["-emit-pch", "-fpch-instantiate-templates", "-fno-pch-timestamp"]
+
+        def recipe(path: str, before: Header | None, listing: str) -> Job:
+            chain = ["-include-pch", before.path + headers.SUFFIX] if before else []
+            return [*base, *chain, "-dependency-file", listing, "-x", self.language, path]
+
+        return headers.precompile(self.task, layers, base, recipe)
+
+
+def worthwhile_layers(task: Task, job: Job) -> list[preamble.Layer]:
+    command, folders = task.command, task.toolchain.folders
+    own_folder = os.path.dirname(command.source) or "."
+    layers = preamble.layers(command, files.read(command.source), folders, own_folder)
+    forced = (f'#include "{name}"\n' for option, name in itertools.pairwise(job) if option == "-include")
+    text = os.fsencode("".join(forced)) + b"".join(layer.text for layer in layers)
+    heavy = task.eager or inputs.weigh(text, command.cwd, folders, WORTH_PRECOMPILING) >= WORTH_PRECOMPILING
+    return layers if heavy else []
