@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from buildkit.base.secrets import redact
+
 Status = Literal["pass", "fail", "unproven"]
 NAMES = ("source", "compile", "install", "ops", "process", "dispatch", "results")
 
@@ -43,4 +45,6 @@ def conclude(number: int, findings: Iterable[Finding]) -> Gate:
     found = sorted(findings, key=lambda finding: order.index(finding.status))
     status = found[0].status if found else "unproven"
     fixes = dict.fromkeys(finding.fix for finding in found if finding.status == status and finding.fix)
-    return Gate(number, NAMES[number - 1], status, [finding.text for finding in found], " ".join(fixes))
+    return Gate(
+        number, NAMES[number - 1], status, [redact(finding.text) for finding in found], " ".join(fixes)
+    )

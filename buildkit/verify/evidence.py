@@ -12,6 +12,7 @@ from typing import IO, cast
 from buildkit.base.errors import UsageError
 from buildkit.model.gate import Finding
 
+_BLOCK, _LONGEST_LINE = 1 << 22, 1 << 16
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -29,6 +30,12 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
         raise UsageError(
             "evidence", f"{path} is cut short or garbled: {error}", "Wait until it is written."
         ) from None
+
+
+def blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    """Whole lines, unless one is very long."""
+    while block := stream.read(_BLOCK):
+        yield block + stream.readline(_LONGEST_LINE)
 
 
 def too_old(what: object, when: float, installed_at: float) -> Finding:

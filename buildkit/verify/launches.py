@@ -80,7 +80,7 @@ def _judge_ops(total: Summary, wanted: Wanted) -> Iterator[Finding]:
         if calls:
             yield _by_expectation(f"{name} was called", Counter(dict(calls.items())), wanted.expect)
         else:
-            yield Finding("fail", f"{name} was never called", _EAGER)
+            yield Finding("fail", f"{name} was never called", f"Name the edited op with --kernel. {_EAGER}")
 
 
 def _judge_kernels(total: Summary, wanted: Wanted) -> Iterator[Finding]:
@@ -112,9 +112,9 @@ def _judge_kernels(total: Summary, wanted: Wanted) -> Iterator[Finding]:
         if finding.status == "unproven" and any(_meets(call, wanted.expect) for call in fallbacks):
             finding = finding._replace(status="fail", fix=_OTHER_SHAPE)
         yield finding
-    yield Finding(
-        "pass", plural(fallbacks.total(), "fallback") + (f": {_listed(fallbacks)}" if fallbacks else "")
-    )
+    if makers or wanted.ops:
+        shown = f": {_listed(fallbacks)}" if fallbacks else ""
+        yield Finding("pass", plural(fallbacks.total(), "fallback") + shown)
 
 
 def _never_launched(name: str, total: Summary, wanted: Wanted) -> str:

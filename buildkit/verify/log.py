@@ -13,7 +13,7 @@ from buildkit.base.units import plural
 from buildkit.model.gate import Finding
 from buildkit.verify import evidence
 
-_BLOCK, _LONGEST_LINE, _MOST_KINDS = 1 << 22, 1 << 16, 1000
+_MOST_KINDS = 1000
 # `12-25 13:04:59`, as vLLM stamps its lines. It starts with a literal, which is many times faster to find.
 _STAMP = re.compile(rb":(?<=\d\d-\d\d[ T]\d\d:)\d\d:\d\d")
 _FIELD = re.compile(r"""(\w+)=((?:\((?:[^()]|\([^()]*\))*\)|\[[^\]]*\]|"[^"]*"|'[^']*'|[^\s,])+)""")
@@ -91,7 +91,7 @@ def judge(
 
 def has_marker(path: Path, marker: str) -> bool:
     with evidence.opened(path) as stream:
-        return any(marker.encode() in block for block in _blocks(stream))
+        return any(marker.encode() in block for block in evidence.blocks(stream))
 
 
 def _equal(key: str, found: str, wanted: str) -> bool:
@@ -113,7 +113,7 @@ def _marker_lines(stream: IO[bytes], marker: str, installed_at: float) -> Iterat
         for at in (installed_at, time.time() + 86400)
     )
     state = "unstamped"
-    for block in _blocks(stream):
+    for block in evidence.blocks(stream):
         split = 0
         if state != "fresh":
             split = len(block)
@@ -129,9 +129,3 @@ def _marker_lines(stream: IO[bytes], marker: str, installed_at: float) -> Iterat
                 yield None
             state = "fresh" if split < len(block) else state
         yield from (match[1] for match in pattern.finditer(block, split))
-
-
-def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
-    """Whole lines, unless one is very long."""
-    while block := stream.read(_BLOCK):
-        yield block + stream.readline(_LONGEST_LINE)

@@ -133,7 +133,7 @@ class Scene:
         if parent is None:
             # Parent 0 lives outside this container.
             return process.parent == 0
-        if _TITLE.match(parent.command) or self._server.match(parent.command):
+        if _TITLE.match(parent.command) or self._server.match(parent.command) or self._maps(parent):
             return True
         if parent.mappings is None:
             return "python" in parent.command
@@ -141,7 +141,7 @@ class Scene:
             return False
         files = (os.path.basename(mapping.path) for mapping in parent.mappings)
         serves = processes.listening() & (parent.open_files or set())
-        return bool(serves or self._maps(parent) or "libtorch_python.so" in files)
+        return bool(serves or "libtorch_python.so" in files)
 
     def _maps(self, process: Process) -> bool:
         return any(ours for _, _, ours in self.extension.copies(process))

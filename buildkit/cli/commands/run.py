@@ -1,0 +1,48 @@
+"""`buildkit run`: a gated benchmark."""
+
+from typing import Any
+
+import click
+
+from buildkit.cli import gates, output
+from buildkit.cli.invocation import Invocation, json_option
+
+
+@click.command()
+@click.argument("workload", nargs=-1, required=True, metavar="-- WORKLOAD...")
+@gates.target_option
+@gates.gate_options(written=False)
+@json_option
+@click.pass_obj
+def command(invocation: Invocation, /, workload: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Start the service, run a workload against it, and judge all seven gates.
+
+    The service is `[service] command` in buildkit.toml. It is stopped afterwards, with all that it started,
+    and the evidence is kept with the build.
+
+    \b
+    Example:
+      buildkit run -- vllm bench serve --model /models/qwen --num-prompts 200
+    """
+    from buildkit.workflows import run
+    from buildkit.workflows.session import exclusive
+
+    options = gates.options_from(given)
+    with exclusive(invocation.request(), output.events(), need_toolchain=False) as session:
+        outcome = run.run(session, options, workload)
+    record, folder, failure = outcome
+    report = {
+        "build": record.build or None,
+        "gates": record.gates,
+        "metrics": record.metrics,
+        "folder": folder,
+    }
+    if not as_json:
+        gates.show(record.gates)
+    if failure:
+        failure.details |= report
+        raise failure
+    if as_json:
+        output.print_json({"ok": True, **report})
+    else:
+        output.echo(f"build {record.build}: {gates.summary(record.gates)}; the evidence is in {folder}")

@@ -1,0 +1,62 @@
+"""`buildkit verify`: the seven gates."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from buildkit.base.errors import UsageError
+from buildkit.cli import gates, output
+from buildkit.cli.invocation import Invocation, json_option
+
+
+@click.command()
+@click.argument("targets", nargs=-1, metavar="[TARGET]...")
+@click.option(
+    "--pid",
+    "pids",
+    type=click.IntRange(1),
+    metavar="PID",
+    multiple=True,
+    help="Gate 5: a service that must run it.",
+)
+@click.option("--port", type=click.IntRange(1, 65535), metavar="PORT", help="Gate 5: the service's port.")
+@click.option("--idle", is_flag=True, help="Gate 5: demand that nothing runs, and that the device is free.")
+@click.option(
+    "--log",
+    "logs",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    multiple=True,
+    help="Gate 6: the service's log, with marker lines.",
+)
+@gates.gate_options(written=True)
+@json_option
+@click.pass_obj
+def command(invocation: Invocation, /, as_json: bool, **given: Any) -> None:
+    """Prove that a request ran the code that was edited.
+
+    Seven gates run in order, up to the first failure: source, compile, install, ops, process, dispatch and
+    results. One that has nothing to judge is unproven. Nothing is changed, and no process is signalled.
+
+    \b
+    Example:
+      buildkit verify --port 8000 --log serve.log --results bench.json --require 7
+    """
+    from buildkit.workflows.session import Session
+    from buildkit.workflows.verify import verify
+
+    options = gates.options_from(given)
+    if options.idle and options.pids:
+        raise UsageError("usage", "--idle forbids the service that --pid demands", "Give one of them.")
+    if options.expect and not options.logs and not options.traces:
+        raise UsageError("usage", "--expect needs evidence to look in", "Add --log FILE or --trace FILE.")
+    found = verify(Session(invocation.request(), output.events(), need_toolchain=False), options)
+    report = {"build": found.record.id if found.record else None, "gates": found.gates}
+    if not as_json:
+        gates.show(found.gates)
+    if failure := found.failure(**report):
+        raise failure
+    if as_json:
+        output.print_json({"ok": True, **report})
+    else:
+        output.echo(f"build {report['build']}: {gates.summary(found.gates)}")

@@ -1,0 +1,96 @@
+"""The options and the report that `verify`, `run` and `compare` share."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from buildkit.base.errors import UsageError, suggest
+from buildkit.cli import output
+
+if TYPE_CHECKING:
+    from buildkit.model.gate import Gate
+    from buildkit.workflows.verify import Options
+
+_COLOURS = {"pass": "green", "fail": "red", "unproven": "yellow"}
+Command = Callable[..., None]
+
+target_option = click.option(
+    "--target", "targets", metavar="TARGET", multiple=True, help="Judge only this target of the build."
+)
+
+
+def gate_options(*, written: bool) -> Callable[[Command], Command]:
+    """`written` says that the evidence exists already."""
+    options = [
+        click.option(
+            "--op", "ops", metavar="NAME", multiple=True, help="Gate 4: an op that must have a kernel."
+        ),
+        click.option(
+            "--trace",
+            "traces",
+            type=click.Path(exists=written, path_type=Path),
+            multiple=True,
+            help="Gate 6: a torch profiler trace, or a folder of them.",
+        ),
+        click.option(
+            "--kernel",
+            "kernels",
+            metavar="NAME",
+            multiple=True,
+            help="Gate 6: a kernel that the trace must show. By default, one that the build changed.",
+        ),
+        click.option(
+            "--expect", metavar="KEY=VALUE", multiple=True, help="Gate 6: such as shape='(1, 4096)'."
+        ),
+        click.option(
+            "--results",
+            type=click.Path(exists=written, dir_okay=False, path_type=Path),
+            multiple=True,
+            help="Gate 7: what `vllm bench serve --save-result` wrote.",
+        ),
+        click.option(
+            "--require",
+            type=click.IntRange(0, 7),
+            default=0,
+            metavar="N",
+            help="Fail if gates 1 to N are unproven.",
+        ),
+    ]
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+def options_from(given: dict[str, Any]) -> "Options":
+    from buildkit.verify.launches import KEYS
+    from buildkit.workflows.verify import Options
+
+    expect = {}
+    for pair in given["expect"]:
+        key, _, value = pair.partition("=")
+        if not key.isidentifier() or not value:
+            raise UsageError(
+                "usage", f"--expect {pair} is no KEY=VALUE", "Write it as --expect shape='(1, 4096)'."
+            )
+        if given["traces"] and not given.get("logs", True) and key not in KEYS:
+            raise UsageError("usage", f"a trace has no field '{key}'", suggest(key, KEYS))
+        expect[key] = value
+    if given["kernels"] and not given["traces"]:
+        raise UsageError("usage", "--kernel needs a trace to look in", "Add --trace FILE.")
+    return Options(**{**given, "expect": expect})
+
+
+def show(gates: Sequence["Gate"], *, err: bool = False) -> None:
+    for gate in gates:
+        status = click.style(f"{gate.status:<8}", fg=_COLOURS[gate.status], bold=True)
+        head = f"{gate.number} {gate.name:<8}  {status}  "
+        lines = "\n".join(gate.evidence)
+        output.echo(head + lines.replace("\n", "\n" + " " * len(click.unstyle(head))), err=err)
+
+
+def summary(gates: Sequence["Gate"]) -> str:
+    unproven = [str(gate.number) for gate in gates if gate.status == "unproven"]
+    if not unproven:
+        return "all seven gates pass"
+    return f"no gate fails; {'gates' if len(unproven) > 1 else 'gate'} {', '.join(unproven)} unproven"

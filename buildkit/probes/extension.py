@@ -1,0 +1,78 @@
+"""Says which file `import` finds for each library, then loads each and says which ops have a kernel.
+
+Each answer is a line of its own, so that a crash while loading leaves the earlier ones.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import re
+import runpy
+import sys
+import traceback
+from typing import Any
+
+
+def answer(value: object) -> None:
+    print("\nbuildkit-answer", json.dumps(value), flush=True)
+
+
+def resolve(package: str, library: str) -> str | None:
+    """Without running the package's own code."""
+    top, *folders = package.split(".")
+    *inner, file = library.split("/")
+    module, dot, suffix = file.partition(".")
+    spec = importlib.util.find_spec(top)
+    locations = [
+        os.path.join(at, *folders, *inner) for at in (spec and spec.submodule_search_locations) or ()
+    ]
+    if dot + suffix not in importlib.machinery.EXTENSION_SUFFIXES:
+        return next(filter(os.path.exists, (os.path.join(folder, file) for folder in locations)), None)
+    spec = importlib.machinery.PathFinder.find_spec(module, locations)
+    return spec.origin if spec else None
+
+
+def inspect(path: str, module: str, key: str, loader: dict[str, Any]) -> dict[str, Any]:
+    before = loader["registered_ops"]()
+    try:
+        loader["load"](path, module)
+    except Exception as cause:
+        return {"error": f"{type(cause).__name__}: {cause}"}
+    ops = {}
+    for op in loader["registered_ops"]() - before:
+        table = sys.modules["torch"]._C._dispatch_dump_table(op)
+        line = re.search(rf"^{key}: .*\[([^\]]+)\]$", table, re.MULTILINE)
+        ops[op] = line[1] if line else ""
+    return {"ops": ops}
+
+
+def main() -> None:
+    question = json.load(sys.stdin)
+    if question["directory"]:
+        sys.path.insert(0, question["directory"])
+    found = {library: resolve(question["package"], library) for library in question["modules"]}
+    answer(found)
+    loader = runpy.run_path(os.path.join(os.path.dirname(__file__), "load.py"))
+    for name in question["imports"]:
+        importlib.import_module(name)
+    for library, module in question["modules"].items():
+        # Two variants of one library register the same ops, so each gets a process of its own.
+        if child := os.fork():
+            if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+                answer({"exit": code})
+            continue
+        try:
+            answer(inspect(found[library] or library, module, question["key"], loader))
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Gates 1 and 2: the pinned build is of this checkout, whole, and compiled for the wanted arch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from buildkit.base import digests
+from buildkit.base.errors import some
+from buildkit.base.units import plural
+from buildkit.binary import device
+from buildkit.driver.evidence import lacking
+from buildkit.install.site import Site
+from buildkit.model.gate import Finding
+from buildkit.model.record import Record, Target
+from buildkit.store.builds import Store
+from buildkit.verify.installed import REBUILD
+
+
+def unpinned(site: Site, store: Store) -> Finding:
+    """Why there is no build to judge."""
+    pin, folder = site.pin, site.project.installed
+    if site.interrupted():
+        return Finding("fail", f"an install in {folder} was interrupted, or is under way", REBUILD)
+    if site.pin_damaged:
+        return Finding("fail", f"{site.pin_path} is damaged", REBUILD)
+    if pin is None:
+        return Finding("fail", f"no build is pinned in {folder}", REBUILD)
+    if pin.store != store.id:
+        return Finding("fail", f"the build in {folder} was installed from another checkout", REBUILD)
+    return Finding("fail", f"the record of build {pin.build} is damaged or gone", REBUILD)
+
+
+def source(site: Site, record: Record, edited: Sequence[str] | None) -> Iterator[Finding]:
+    """`edited` is how the checkout differs from the build; None where a stored build is wanted as it is."""
+    if edited:
+        yield Finding("fail", f"the checkout differs from build {record.id}: {some(edited)}", REBUILD)
+    elif edited is None:
+        yield Finding("pass", f"build {record.id} is taken as it was stored, whatever the checkout holds")
+    else:
+        yield Finding("pass", f"the checkout equals the sources of build {record.id}")
+    if site.project.editable:
+        return
+    wrong, outputs = [], record.outputs()
+    changes = {path: change.file for path, change in record.package_changes.items() if path not in outputs}
+    for path, file in changes.items():
+        installed = site.project.installed / path
+        present = digests.sha256(installed) if installed.is_file() else None
+        if present != (file.sha256 if file else None):
+            wrong.append(f"{path} {'is still there' if not file else 'differs' if present else 'is missing'}")
+    if wrong:
+        count = f"{len(changes) - len(wrong)} of {plural(len(changes), 'changed package file')}"
+        yield Finding("fail", f"only {count} installed in {site.project.installed}: {some(wrong)}", REBUILD)
+    elif changes:
+        yield Finding("pass", f"{plural(len(changes), 'changed package file')} installed: {some(changes)}")
+
+
+def binary_of(site: Site, store: Store, target: Target, library: str) -> Path | None:
+    """A whole copy of a build's library: the installed one if it will do, as the store may be far away."""
+    file = target.files[library]
+    if site.digest(library) == file.digest:
+        return site.project.installed / library
+    return store.objects.path(file.sha256) if store.objects.holds(file) else None
+
+
+def compiled(
+    site: Site, store: Store, record: Record, targets: Mapping[str, Target], outdated: Sequence[str]
+) -> Iterator[Finding]:
+    """`outdated` are the settings, tools and outside files that have changed since the build."""
+    wanted = site.project.archs or record.archs
+    for name, target in targets.items():
+        proof = target.evidence
+        for outcome, text in (("compiled", "compiled"), ("cached", "took from the cache")):
+            if sources := proof.sources(outcome):
+                yield Finding("pass", f"{name}: {text} {some(sources)}")
+        if untouched := proof.sources("untouched"):
+            yield Finding(
+                "pass", f"{name}: kept {plural(len(untouched), 'object')} whose inputs were the same"
+            )
+        if target.libraries:
+            reused = "" if name in record.built else ", in the earlier build whose binary this is"
+            yield Finding("pass", f"{name}: {'linked' if proof.linked else 'needed no new link'}{reused}")
+        if grouped := [unit.source for unit in proof.compiles if unit.method == "kernels"]:
+            text = f'{name}: accelerate = "kernels" put {some(grouped)} together from groups of kernels'
+            yield Finding("pass", f"{text}; `buildkit audit` checks that against a plain compile")
+        commanded = sorted({arch for unit in proof.compiles for arch in unit.archs})
+        if commanded and (missing := lacking(wanted, commanded)):
+            yield Finding(
+                "fail", f"{name} was compiled for {', '.join(commanded)}, not for {some(missing)}", REBUILD
+            )
+        else:
+            yield from _archs(site, store, name, target, wanted, is_device_code=bool(commanded))
+        if not target.evidence.compiles:
+            yield Finding("pass", f"{name} compiles nothing")
+    if outdated:
+        yield Finding("fail", f"changed since build {record.id} was compiled: {some(outdated)}", REBUILD)
+
+
+def _archs(
+    site: Site, store: Store, name: str, target: Target, wanted: list[str], *, is_device_code: bool
+) -> Iterator[Finding]:
+    paths = [binary_of(site, store, target, library) for library in target.libraries]
+    if None in paths:
+        yield Finding("unproven", f"no whole copy of {name} is left to read its archs from", REBUILD)
+        return
+    found = [device.read(path) for path in paths if path]
+    archs = sorted({arch for code in found for arch in code.archs})
+    if reason := next((code.unreadable for code in found if code.unreadable), None):
+        yield Finding("unproven", f"the archs in {name} cannot be read: {reason}")
+    elif archs and (missing := lacking(wanted, archs)):
+        yield Finding("fail", f"the binary of {name} holds {', '.join(archs)}, not {some(missing)}", REBUILD)
+    elif archs:
+        count = plural(sum(len(code.kernels) for code in found), "kernel")
+        yield Finding("pass", f"{name}: the binary holds {', '.join(archs)} ({count})")
+    elif is_device_code:
+        yield Finding("unproven", f"{name} has no section of device code that buildkit knows")

@@ -1,0 +1,172 @@
+"""Gates 3 and 4: the service's Python finds the pinned file, can load it, and gets its ops."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from buildkit.base import digests, process
+from buildkit.base.errors import some, suggest
+from buildkit.base.units import plural
+from buildkit.binary import elf, kernels
+from buildkit.install import probe
+from buildkit.install.site import Site
+from buildkit.model.gate import Finding
+from buildkit.model.project import Project
+from buildkit.model.record import File, Record, Target
+from buildkit.project import advice, interpreter
+from buildkit.store.builds import Store
+
+REBUILD = "Run `buildkit rebuild`."
+_TIMEOUT_S = 600
+_KERNELS = {"kernel": "a {} kernel", "default backend kernel": "a kernel for every device, {} too"}
+_KERNELS["math kernel"] = _KERNELS["default backend kernel"]
+
+
+class Answers:
+    """What the probe says, in turn. If it dies instead, the answer is an `error` with its last words."""
+
+    def __init__(self, child: "subprocess.Popen[str]") -> None:
+        self._child = child
+
+    def next(self) -> dict[str, Any]:
+        said = []
+        for line in self._child.stdout or ():
+            if line.startswith(interpreter.ANSWER):
+                answer: dict[str, Any] = json.loads(line.removeprefix(interpreter.ANSWER))
+                if "exit" not in answer:
+                    return answer
+                break
+            said.append(line)
+        else:
+            answer = {"exit": self._child.wait()}
+        last_words = "".join(said).strip()[-4000:]
+        return {"error": f"Python {process.describe_exit(answer['exit'])}\n{last_words}".strip()}
+
+
+@contextlib.contextmanager
+def probing(project: Project, targets: Mapping[str, Target]) -> Iterator[Answers]:
+    """Started first, so that torch is imported while gates 1 to 3 are judged."""
+    libraries = [path for target in targets.values() for path in target.libraries]
+    modules = {path: f"{project.package}/{path}".rpartition("/")[0].replace("/", ".") for path in libraries}
+    with_torch = any(target.evidence.ops for target in targets.values()) or any(
+        _links_torch(project.installed / path) for path in libraries
+    )
+    question = {
+        "directory": project.service_dir and str(project.service_dir),
+        "package": project.package,
+        "modules": {
+            path: f"{parent}.{Path(path).name.partition('.')[0]}" for path, parent in modules.items()
+        },
+        "imports": ["torch", *project.preset.device.imports] if with_torch and project.python.torch else [],
+        "key": project.preset.device.dispatch_key,
+    }
+    command = interpreter.probe_command(project.python.executable, "extension")
+    folder, env = project.service_dir or Path("/"), project.service_env
+    with process.started(
+        command, cwd=folder, env=env, stdin=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as child:
+        assert child.stdin
+        with contextlib.suppress(BrokenPipeError), child.stdin:
+            json.dump(question, child.stdin)
+        watchdog = threading.Timer(_TIMEOUT_S, os.killpg, (child.pid, 9))
+        watchdog.start()
+        try:
+            yield Answers(child)
+        finally:
+            watchdog.cancel()
+
+
+def _links_torch(library: Path) -> bool:
+    try:
+        return any(name.startswith(("libtorch", "libc10")) for name in elf.load(library).needed())
+    except (OSError, elf.Malformed):
+        return False
+
+
+def install(
+    site: Site, store: Store, record: Record, targets: Mapping[str, Target], answers: Answers
+) -> Iterator[Finding]:
+    project, resolved = site.project, answers.next()
+    if "error" in resolved:
+        yield Finding("fail", resolved["error"], f"Check that {project.python.executable} works.")
+        return
+    where = f", started in {project.service_dir}," if project.service_dir else ""
+    for name, target in targets.items():
+        for path, file in target.files.items():
+            expected = project.installed / path
+            found = resolved.get(path, str(expected))
+            if not found or not os.path.isfile(found):
+                text = f"{project.python.executable}{where} finds {project.package}, but not its {path}"
+                yield Finding("fail", text, f"A reinstall of the wheel does that. {REBUILD}")
+            elif (sha256 := digests.sha256(found)) != file.sha256:
+                text = f"{found} is {_identify(site, store, path, found, sha256)}, not build {record.id}"
+                if os.path.realpath(found) == os.path.realpath(expected):
+                    yield Finding("fail", f"{text}: sha256 {sha256[:12]}, pinned {file.sha256[:12]}", REBUILD)
+                else:
+                    fix = "Remove that file, or start the service elsewhere."
+                    yield Finding("fail", f"{text}, and Python{where} imports it instead of {expected}", fix)
+            elif path in target.libraries:
+                yield Finding("pass", f"{found} has the pinned sha256 {sha256[:12]}")
+        if others := len(target.files) - len(target.libraries):
+            yield Finding("pass", f"{name}: checked {plural(others, 'other file')}")
+
+
+def _identify(site: Site, store: Store, path: str, found: str, sha256: str) -> str:
+    def holds(record: Record) -> bool:
+        outputs: Mapping[str, File] = record.outputs()
+        return any(file.sha256 == sha256 for file in outputs.values())
+
+    if builds := [str(record.id) for record in reversed(store.records) if holds(record)]:
+        return f"build {' or '.join(builds[:3])}"
+    if site.originals.digests.get(path) == digests.of_file(found):
+        return "the file from before buildkit"
+    return "no build that buildkit knows"
+
+
+def ops(
+    project: Project, targets: Mapping[str, Target], asked: Sequence[str], answers: Answers
+) -> Iterator[Finding]:
+    key = project.preset.device.dispatch_key
+    everything: dict[str, str] = {}
+    for name, target in targets.items():
+        registered: dict[str, str] = {}
+        for library in target.libraries:
+            answer = answers.next()
+            if error := answer.get("error"):
+                error = re.sub(
+                    r"(?<=undefined symbol: )_Z\w+", lambda name: kernels.demangle([name[0]])[0], error
+                )
+                yield Finding(
+                    "fail", f"{library} does not import: {error}", advice.for_failure(error, REBUILD)
+                )
+                return
+            registered |= answer["ops"]
+            yield Finding("pass", f"{library} imports, and registers {plural(len(answer['ops']), 'op')}")
+        yield from (_op(op, registered, key) for op in project.config.ops.get(name, []) if op not in asked)
+        everything |= registered
+    yield from (_op(op, everything, key) for op in asked)
+    if not any(target.libraries for target in targets.values()):
+        yield Finding("unproven", f"{some(targets)} has no library to import")
+
+
+def _op(wanted: str, registered: dict[str, str], key: str) -> Finding:
+    """`registered` gives each op's tag in the dispatcher's table for the device."""
+    matches = probe.match_op(wanted, sorted(registered))
+    if not matches:
+        return Finding(
+            "fail",
+            f"no op {wanted} is registered",
+            suggest(wanted, {op.split("::")[-1] for op in registered}),
+        )
+    if op := next((op for op in matches if registered[op] in _KERNELS), None):
+        return Finding("pass", f"{op} has {_KERNELS[registered[op]].format(key)}")
+    has = f"only a {tag}" if (tag := registered[matches[0]]) else "a schema"
+    return Finding(
+        "fail", f"{matches[0]} has {has}, but no {key} kernel", f"Register it with `impl` under {key}."
+    )

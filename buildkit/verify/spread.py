@@ -1,0 +1,46 @@
+"""The difference between two sets of measurements, and whether it is more than their noise."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+# Student's t for a two-sided 95% interval, by degrees of freedom.
+_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 10: 2.23, 15: 2.13, 30: 2.04}
+
+
+class Sample(Struct, frozen=True):
+    values: list[float]
+    mean: float
+    # The standard deviation; None for a single value.
+    deviation: float | None
+
+
+class Difference(Struct, frozen=True):
+    """`change` and its `margin` are percentages of `a`'s mean; None where they cannot be had."""
+
+    a: Sample
+    b: Sample
+    change: float | None
+    margin: float | None
+    within_noise: bool
+
+
+def _sample(values: Sequence[float]) -> Sample:
+    return Sample(
+        list(values), statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+    )
+
+
+def difference(first: Sequence[float], second: Sequence[float]) -> Difference:
+    """The margin is Welch's 95% interval. One run a side shows no noise, so nothing exceeds it."""
+    a, b = _sample(first), _sample(second)
+    change = 100 * (b.mean - a.mean) / a.mean if a.mean else None
+    if change is None or a.deviation is None or b.deviation is None:
+        return Difference(a, b, change, None, True)
+    x, y = a.deviation**2 / len(first), b.deviation**2 / len(second)
+    freedom = (x + y) ** 2 / (x**2 / (len(first) - 1) + y**2 / (len(second) - 1)) if x + y else 1
+    t = _T[max(degrees for degrees in _T if degrees <= freedom + 1e-9)]
+    margin = 100 * t * math.sqrt(x + y) / abs(a.mean)
+    return Difference(a, b, change, margin, abs(change) <= margin)
