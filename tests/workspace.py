@@ -14,6 +14,8 @@ import time
 import venv
 from pathlib import Path
 
+from buildkit.launcher.frontend import WORTH_PRECOMPILING
+
 ROOT = Path(__file__).parent.parent
 PROJECTS = ROOT / "tests/projects"
 BUILDKIT = [sys.executable, "-m", "buildkit"]
@@ -140,6 +142,25 @@ class Workspace:
         text = (self.checkout / path).read_text()
         assert old in text
         self.write(path, text.replace(old, new))
+
+    def wrap_compiler(self, script):
+        """Runs a line of shell before each compile, as the project's own launcher."""
+        (launcher := self.root / "launcher").write_text(f'#!/bin/sh\n{script}\nexec "$@"\n')
+        launcher.chmod(0o755)
+        self.configure(
+            cmake={f"CMAKE_{language}_COMPILER_LAUNCHER": str(launcher) for language in ("CXX", "HIP")}
+        )
+
+    @property
+    def hold(self):
+        """A command that waits while root/hold exists, and makes root/held to say so."""
+        return f"while [ -e '{self.root}/hold' ]; do touch '{self.root}/held'; sleep 0.05; done"
+
+    def make_headers_heavy(self):
+        """The accelerator leaves sources alone whose headers are not worth precompiling."""
+        (self.outside / "ballast.h").write_text(f"// {'x' * 200}\n" * (WORTH_PRECOMPILING // 200))
+        with (self.outside / "sdk.h").open("a") as header:
+            header.write("#include <ballast.h>\n")
 
     def git(self, *arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]

@@ -1,5 +1,6 @@
 """The errors that reach the user: each names its cause and its fix."""
 
+import errno
 from collections.abc import Iterable
 
 
@@ -40,3 +41,12 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     listed = list(names)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
+
+
+def from_os_error(error: OSError) -> BuildkitError:
+    message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return UsageError("disk-full", message, "Free some space there (see `buildkit gc`) and run again.")
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return UsageError("permission", message, "Run as a user who may do that, on a writable mount.")
+    return UsageError("io", message, "Check that path and its disk, and run again.")

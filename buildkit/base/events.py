@@ -39,6 +39,10 @@ class Events:
         """The same listeners with nothing collected, for the next of several runs."""
         return Events(self._on_event, self._on_progress)
 
+    def pass_on(self, event: Event) -> None:
+        """Shows an event that another `Events` collects."""
+        self._on_event(event)
+
     def say(self, label: str, text: str, **fields: object) -> None:
         """One line for the user, such as `link  _C.so`. An empty label prints the text as it is."""
         event = Event(label, redact(text), time.time(), fields)

@@ -8,7 +8,7 @@ _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
 _TOKEN_ATTRIBUTE = re.compile(r"(?i)\b((?:bearer-token|token|password|header)=)[^|&\s\"']+")
 _SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|KEY|APIKEY|CREDENTIALS?|AUTH)(_|$)")
 # Shorter values, such as "1" or "true", would mask half of a log.
-_SHORTEST_SECRET = 6
+_SHORTEST_SECRET = 8
 
 _known: set[str] = set()
 
@@ -22,9 +22,15 @@ def learn(variables: Mapping[str, str]) -> None:
     )
 
 
-def redact(text: str) -> str:
+def mask_known(text: str) -> str:
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
+    return text
+
+
+def redact(text: str) -> str:
+    """Also masks whatever looks like a credential in a URL."""
+    text = mask_known(text)
     if "://" in text:
         text = _TOKEN_ATTRIBUTE.sub(rf"\1{MASK}", _URL_CREDENTIALS.sub(MASK, text))
     return text

@@ -2,17 +2,19 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from buildkit.base import mounts
 
 # Mode, size, mtime, ctime and inode. ctime and inode catch an edit that keeps size and mtime.
 Signature = tuple[int, int, int, int, int]
+Batch = tuple[str, list[str], list[Signature | None]]
 MISSING = (FileNotFoundError, NotADirectoryError)
 
 # A network disk is slow per request, not in total: keep many in flight.
 _REMOTE_THREADS = 32
+_BATCH = 64
 _AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = -100, 0x2000, 0x7FF
 
 Item = TypeVar("Item")
@@ -54,6 +56,41 @@ def signatures(folder: str, names: Iterable[str]) -> list[Signature | None]:
         return [signature(name, descriptor, remote=remote) for name in names]
     finally:
         os.close(descriptor)
+
+
+def batched(seen: Mapping[str, Signature | None]) -> list[Batch]:
+    """Groups absolute paths by folder, in pieces, so that a huge folder is not left to one thread."""
+    folders: dict[str, tuple[list[str], list[Signature | None]]] = {}
+    for path, expected in seen.items():
+        folder, name = os.path.split(path)
+        names, found = folders.setdefault(folder, ([], []))
+        names.append(name or ".")
+        found.append(expected)
+    return [
+        (folder, names[start : start + _BATCH], found[start : start + _BATCH])
+        for folder, (names, found) in folders.items()
+        for start in range(0, len(names), _BATCH)
+    ]
+
+
+def differing(batches: list[Batch]) -> dict[str, Signature | None]:
+    """The paths whose signatures are no longer those in the batches, with their new ones."""
+
+    def check(batch: Batch) -> dict[str, Signature | None]:
+        folder, names, expected = batch
+        if (found := signatures(folder, names)) == expected:
+            return {}
+        return {
+            os.path.join(folder, name): now
+            for name, now, then in zip(names, found, expected, strict=True)
+            if now != then
+        }
+
+    remote = mounts.remote_points()
+    near = [batch for batch in batches if not f"{batch[0]}/".startswith(remote)]
+    far = [batch for batch in batches if f"{batch[0]}/".startswith(remote)]
+    results = [*map(check, near), *each(check, far, remote=bool(far))]
+    return {path: now for result in results for path, now in result.items()}
 
 
 def _ask_server(path: str, folder: int | None) -> Signature | None:

@@ -1,6 +1,5 @@
 """The `buildkit` group, and the one place that turns errors into exits."""
 
-import errno
 import importlib
 import os
 import signal
@@ -12,7 +11,7 @@ import click
 
 from buildkit import __version__
 from buildkit.base import secrets
-from buildkit.base.errors import BuildkitError, Failure, UsageError
+from buildkit.base.errors import BuildkitError, Failure, UsageError, from_os_error
 from buildkit.cli import commands, output
 from buildkit.cli.invocation import Invocation
 
@@ -73,16 +72,7 @@ def run() -> NoReturn:
     except BuildkitError as error:
         _fail(error)
     except OSError as error:
-        _fail(explain_os_error(error))
-
-
-def explain_os_error(error: OSError) -> BuildkitError:
-    message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return UsageError("disk-full", message, "Free some space there (see `buildkit gc`) and run again.")
-    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-        return UsageError("permission", message, "Run as a user who may do that, on a writable mount.")
-    return UsageError("io", message, "Check that path and its disk, and run again.")
+        _fail(from_os_error(error))
 
 
 def _fail(error: BuildkitError, code: int | None = None) -> NoReturn:

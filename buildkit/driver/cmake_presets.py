@@ -41,6 +41,15 @@ def cache_variables(project: Project, shim: Path, ninja: Path) -> dict[str, str]
     }
 
 
+def fetched_sources(project: Project) -> dict[str, str]:
+    """Cache variables that let another build tree use the sources that were fetched, and nothing built from them."""
+    folders = project.work.deps.glob("*-src")
+    return {
+        f"FETCHCONTENT_SOURCE_DIR_{folder.name.removesuffix('-src').upper()}": str(folder)
+        for folder in folders
+    }
+
+
 def write(project: Project, variables: dict[str, str]) -> None:
     document = _project_presets(project)
     configure: dict[str, Any] = {

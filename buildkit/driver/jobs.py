@@ -12,7 +12,7 @@ from buildkit.base.events import Events
 from buildkit.model.project import Project
 
 # Until a build has shown otherwise: vLLM's largest file takes 2.7 GB.
-_ASSUMED_PEAK = 3_000_000_000
+ASSUMED_PEAK = 3_000_000_000
 _SMALLEST_PEAK = 500_000_000
 
 
@@ -41,7 +41,7 @@ def capacity(root: Path = Path("/")) -> Capacity:
 
 
 def choose(project: Project, machine: Capacity, known_peak: int, events: Events) -> int:
-    peak = max(int(known_peak * 1.15), _SMALLEST_PEAK) if known_peak else _ASSUMED_PEAK
+    peak = max(int(known_peak * 1.15), _SMALLEST_PEAK) if known_peak else ASSUMED_PEAK
     fitting = max(machine.memory // peak, 1)
     reason = f"{units.size(machine.memory)} of memory is available, and a compile may take {units.size(peak)}"
     if given := project.config.jobs:

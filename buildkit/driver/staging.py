@@ -22,12 +22,11 @@ def stage(tree: Tree, name: str, component: Component) -> dict[str, Path]:
     process.stream(command, tree.events.log, env=tree.env | {"DESTDIR": str(root)}).check("stage")
 
     package = project.package.replace(".", "/")
+    prefix = project.config.install_prefix or package * project.preset.install_in_package
     staged, strays = {}, []
     for path in sorted(path for path in root.rglob("*") if path.is_file()):
         destination = os.path.relpath(path, f"{root}{cmake_presets.PREFIX}")
-        if inside := files.relative_to(
-            os.path.normpath(Path(project.config.install_prefix, destination)), package
-        ):
+        if inside := files.relative_to(os.path.normpath(Path(prefix, destination)), package):
             staged[inside] = path
         else:
             strays.append((destination, path))

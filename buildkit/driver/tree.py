@@ -10,6 +10,7 @@ from msgspec import Struct
 from buildkit.base import cachefile, files
 from buildkit.base.digests import Digests
 from buildkit.base.events import Events
+from buildkit.driver import remote_cache
 from buildkit.driver.file_api import Component
 from buildkit.model.inputs import UNSETTLED
 from buildkit.model.project import Project
@@ -69,6 +70,9 @@ class Tree:
             "LC_ALL": "C.UTF-8",
             "GIT_TERMINAL_PROMPT": "0",
             "GIT_CEILING_DIRECTORIES": str(project.work.path),
+            **remote_cache.environment(
+                project.config.cache.remote if project.toolchain.ccache else None, events
+            ),
         }
 
     def save(self) -> None:

@@ -34,7 +34,7 @@ class Installer:
             pin is not None
             and (pin.store, pin.build) == (self._store.id, record.id)
             and not (site.interrupted() or site.drift() or site.originals.digests.keys() - pin.files.keys())
-            and not any(site.shadows(path) for target in record.targets.values() for path in target.libraries)
+            and not any(site.shadows(path) for path in record.libraries())
         )
 
     def check(self, changes: Mapping[str, PackageChange], *, by_content: bool) -> None:
@@ -190,7 +190,7 @@ class Installer:
     def _shadows(self, record: Record, wanted: Collection[str]) -> list[str]:
         """Files that would win the import over one of ours. Those that were moved aside once stay aside."""
         site, found = self._site, []
-        for library in (path for target in record.targets.values() for path in target.libraries):
+        for library in record.libraries():
             for rival in site.rivals(library):
                 if rival in wanted or site.original_digest(rival) == ABSENT:
                     continue

@@ -21,7 +21,7 @@ from buildkit.model.project import Project
 
 
 class Ledger(Struct, frozen=True):
-    # The digest of the wheel's RECORD when the backups were made.
+    # The install of the wheel that the backups were made from.
     wheel: str
     # Per file, the digest of its original; ABSENT for one that buildkit added.
     files: dict[str, str]
@@ -45,7 +45,7 @@ class Originals:
         self.was_damaged = ledger is None and (self._ledger_path.exists() or bool(placed))
         self._saved = ledger
         if ledger is None:
-            ledger = self._rediscover() if self.was_damaged else Ledger(wheel.digest, {})
+            ledger = self._rediscover() if self.was_damaged else Ledger(wheel.stamp, {})
         # The backups that still stand for what the environment would hold without buildkit.
         self.digests = {
             path: digest
@@ -94,7 +94,7 @@ class Originals:
                     self._discard(name)
 
     def _save(self) -> None:
-        ledger = Ledger(self._wheel.digest, dict(self.digests))
+        ledger = Ledger(self._wheel.stamp, dict(self.digests))
         if ledger != self._saved:
             documents.save(self._ledger_path, ledger)
             self._saved = ledger
@@ -107,10 +107,12 @@ class Originals:
     def _was_reinstalled(self, path: str, ledger: Ledger, known: Digests) -> bool:
         """Whether pip has since replaced or removed the file, which makes what it left the original."""
         present = known.file(self._project.installed / path)
-        if ledger.wheel != self._wheel.digest:
-            return self._wheel.lists(path) or present == ABSENT
-        # The same wheel again: what buildkit left there is gone, and the wheel's own file is back.
-        return present != self._placed.get(path) and self._wheel.wrote(path)
+        another_install = ledger.wheel != self._wheel.stamp
+        if present == self._placed.get(path) != ABSENT:
+            return another_install and self._wheel.wrote(path)
+        if another_install:
+            return self._wheel.lists(path) == (present != ABSENT)
+        return self._wheel.wrote(path)
 
     def _rediscover(self) -> Ledger:
         found = {
@@ -119,4 +121,4 @@ class Originals:
             if path.is_file() and path.parent.name != "__pycache__"
         }
         added = {path: ABSENT for path in self._placed if not self._wheel.lists(path)}
-        return Ledger(self._wheel.digest, added | found)
+        return Ledger(self._wheel.stamp, added | found)

@@ -15,25 +15,28 @@ class Wheel:
     def __init__(self, project: Project, known: Digests) -> None:
         self._record = project.python.wheel_record
         self._installed = project.installed
-        self.digest = known.file(self._record) if self._record else ABSENT
+        signature = known.note(self._record) if self._record else None
+        # Tells one install of a wheel from the next. Container layers keep times to the second.
+        self.stamp = f"{known.file(self._record or '')} {signature[2] // 10**9}" if signature else ABSENT
 
     def lists(self, path: str) -> bool:
         return path in self._hashes
 
-    def wrote(self, path: str) -> bool:
-        """Whether a file of the package is there, as the wheel shipped it."""
-        file = self._installed / path
-        return self.lists(path) and file.is_file() and digests.sha256(file) == self._hashes[path]
+    def wrote(self, path: str, copy: Path | None = None) -> bool:
+        """Whether a file of the package, or a copy of it, is as the wheel shipped it."""
+        file = copy or self._installed / path
+        if not (self.lists(path) and file.is_file()):
+            return False
+        encoded = base64.urlsafe_b64encode(bytes.fromhex(digests.sha256(file))).decode().rstrip("=")
+        return self._hashes[path] == f"sha256={encoded}"
 
     @functools.cached_property
     def _hashes(self) -> dict[str, str]:
-        if not self._record or self.digest == ABSENT:
+        if not self._record or self.stamp == ABSENT:
             return {}
         package = os.path.relpath(self._installed, Path(self._record).parent.parent.resolve())
         return {
-            inside: base64.urlsafe_b64decode(row[1].removeprefix("sha256=") + "==").hex()
+            inside: row[1]
             for row in csv.reader(files.read_text(self._record).splitlines())
-            if len(row) > 1
-            and row[1].startswith("sha256=")
-            and (inside := files.relative_to(row[0], package))
+            if len(row) > 1 and (inside := files.relative_to(row[0], package))
         }

@@ -1,7 +1,7 @@
 """The keys of a preset file: all that buildkit knows about a vendor.
 
-Text in `cmake` and `env` may hold `{sdk}`, `{compiler}`, `{python}`, `{arch}` (joined by `;`),
-`{arch_commas}`, `{arch_FORM}` for each of `arch.forms`, and `{env_NAME}` for a variable.
+Text in `cmake` and `env` may hold `{sdk}`, `{compiler}`, `{python}`, `{python_include}`,
+`{site_packages}`, `{arch}` (joined by `;`), `{arch_commas}`, `{arch_FORM}` for each of `arch.forms`, and `{env_NAME}` for a variable.
 """
 
 from typing import Annotated
@@ -30,6 +30,9 @@ class Arch(Struct, frozen=True):
     default: Annotated[
         list[str], _doc("Used when the config names this preset and no arch is detected.")
     ] = []
+    optional: Annotated[
+        bool, _doc("Whether to go on without one, as the usual project has no device code.")
+    ] = False
     variable: Annotated[str | None, _doc("A variable in which the user may have named the archs.")] = None
     lister: Annotated[list[str], _doc("A command that prints the devices' archs.")] = []
     listed: Annotated[str, _doc("A regular expression that captures each arch in its output.")] = ""
@@ -40,6 +43,8 @@ class Arch(Struct, frozen=True):
     compile_flags: Annotated[
         list[str], _doc("What `doctor` passes to compile a kernel for one `{arch}`.")
     ] = []
+    kernel_file: Annotated[str, _doc("That kernel's file name.")] = "kernel.cu"
+    kernel: Annotated[str, _doc("Its source.")] = "__global__ void kernel(float* x) { x[threadIdx.x] *= 2; }"
 
 
 class Device(Struct, frozen=True):
@@ -60,6 +65,11 @@ class Environment(Struct, frozen=True):
     passed: Annotated[list[str], _doc("Variables that the build sees, and that never rebuild.")] = []
 
 
+class Need(Struct, frozen=True):
+    variable: Annotated[str, _doc("A variable of `env` that a service started by hand needs too.")]
+    otherwise: Annotated[str, _doc("What happens without it.")]
+
+
 class Preset(Struct, frozen=True):
     description: Annotated[str, _doc("The vendor and SDK, for messages.")]
     priority: Annotated[int, _doc("Detection tries the highest first.")] = 0
@@ -70,4 +80,11 @@ class Preset(Struct, frozen=True):
     environment: Environment = Environment()
     cmake: Annotated[dict[str, str], _doc("CMake cache variables.")] = {}
     env: Annotated[dict[str, str], _doc("Variables for the build and for the service's Python.")] = {}
+    install_in_package: Annotated[bool, _doc("Whether `install_prefix` is the package by default.")] = False
+    service_needs: Annotated[
+        list[Need],
+        _doc(
+            "Tables with `variable` and `otherwise`: `rebuild` warns if the variable is not set as in `env`."
+        ),
+    ] = []
     notes: Annotated[list[str], _doc("Advice that `doctor` shows.")] = []

@@ -25,6 +25,7 @@ class Interpreter(Struct, frozen=True):
     executable: str
     version: str
     site_packages: str
+    include: str
     search_path: list[str]
     # Those of extension modules, in the order in which `import` tries them.
     suffixes: list[str]

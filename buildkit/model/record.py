@@ -51,6 +51,11 @@ class Target(Struct, frozen=True):
     inputs: str
     evidence: Evidence
 
+    @property
+    def main(self) -> str:
+        """The file that stands for the target in reports."""
+        return next(iter(self.libraries or self.files))
+
 
 class PackageChange(Struct, frozen=True):
     """A file of the package that differs from the baseline. None stands for no file."""
@@ -92,6 +97,9 @@ class Record(Struct, frozen=True):
 
     def outputs(self) -> dict[str, File]:
         return {path: file for target in self.targets.values() for path, file in target.files.items()}
+
+    def libraries(self) -> list[str]:
+        return [path for target in self.targets.values() for path in target.libraries]
 
     def installs(self) -> dict[str, File | None]:
         """Every file that the build puts in the package, or takes out of it."""

@@ -86,4 +86,4 @@ def _is_left_over(site: Site, path: str) -> bool:
 def _was_copied_by_hand(site: Site, store: Store, path: str) -> bool:
     """An edit that is in one of our builds, and that was put in the environment without buildkit."""
     kept = site.originals.copy_of(path) if path in site.originals.digests else site.project.installed / path
-    return kept.exists() and store.objects.has_copy_of(kept) and not site.wheel.wrote(path)
+    return kept.exists() and store.objects.has_copy_of(kept) and not site.wheel.wrote(path, kept)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from buildkit.base import mounts, stats
-from buildkit.model.inputs import SOURCE_NAMES, Change, Inputs
+from buildkit.model.inputs import SOURCE_NAMES, Change
 from buildkit.model.record import Record, Target
 from buildkit.plan.costs import Costs
 from buildkit.project.fingerprints import Fingerprints
@@ -55,11 +55,7 @@ class Planner:
         """The sources that would be compiled, and whether CMake would run first, which may affect them all."""
         if plan.previous is None:
             return [], True
-        parts = (
-            self._store.objects.inputs(part) or Inputs({})
-            for part in (plan.previous.inputs, plan.previous.outside)
-        )
-        readers = {key: int(mask, 16) for part in parts for key, mask in part.readers.items()}
+        readers = self._readers(plan.previous)
         # A new name in a folder almost never shadows a header, and a new source is not yet known here.
         files = [
             change.key
@@ -73,6 +69,18 @@ class Planner:
             if everything or any(readers[key] >> number & 1 for key in files)
         ]
         return sources, any(change.key not in readers for change in plan.changes)
+
+    def reads(self, plans: list[TargetPlan], source: str) -> set[str] | None:
+        """The keys that a source's last compile read; None if it never was compiled."""
+        for target in (plan.previous for plan in plans if plan.previous):
+            for number, unit in enumerate(target.evidence.compiles):
+                if unit.source == source:
+                    return {key for key, mask in self._readers(target).items() if mask >> number & 1}
+        return None
+
+    def _readers(self, target: Target) -> dict[str, int]:
+        parts = filter(None, map(self._store.objects.inputs, (target.inputs, target.outside)))
+        return {key: int(mask, 16) for part in parts for key, mask in part.readers.items()}
 
     def _find(self, name: str) -> tuple[int, Target] | None:
         records, objects = self._records_of(name), self._store.objects

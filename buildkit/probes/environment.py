@@ -104,6 +104,7 @@ def main() -> None:
         "executable": sys.executable,
         "version": platform.python_version(),
         "site_packages": os.path.realpath(sysconfig.get_path("platlib")),
+        "include": sysconfig.get_path("include"),
         "search_path": sys.path,
         "suffixes": importlib.machinery.EXTENSION_SUFFIXES,
         "cache_tag": sys.implementation.cache_tag,

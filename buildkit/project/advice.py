@@ -52,6 +52,10 @@ _KNOWN = [
         "only DTK's clang knows gfx926, gfx928, gfx936 and gfx938.",
     ),
     (
+        r"dubious ownership",
+        "git distrusts a checkout that another user owns: git config --global --add safe.directory CHECKOUT.",
+    ),
+    (
         r"hipcc\s+wrapper",
         "CMake refuses hipcc as the HIP compiler. Take CMAKE_HIP_COMPILER out of [cmake], or name the SDK's clang++.",
     ),

@@ -28,11 +28,13 @@ def choose(
     found, origin = detect(arch)
     if found:
         return normalised(found, arch, origin), origin
+    if arch.optional:
+        return [], ""
     if preset_named and arch.default:
         return arch.default, "the preset's default"
     raise UsageError(
         "arch",
-        f"no {preset.description} device was found, so the arch is unknown",
+        f"no {preset.description} device told its arch, and buildkit does not guess",
         f'Name it: --arch {arch.example}, or arch = "{arch.example}" in buildkit.toml.',
     )
 

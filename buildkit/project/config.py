@@ -37,7 +37,7 @@ def variable_for(key: str) -> str:
 
 def load(config_file: Path | None, flags: Mapping[str, object]) -> Located:
     here = Path.cwd()
-    checkout, consulted = _find_checkout(here)
+    checkout, consulted = find_checkout(here)
     file = here / config_file.expanduser() if config_file else checkout / FILE_NAME
     consulted.append(file)
     found = bool(config_file) or file.exists()
@@ -68,7 +68,7 @@ def words(text: str) -> list[str]:
     return [word for word in re.split(r"[\s,;]+", text) if word]
 
 
-def _find_checkout(start: Path) -> tuple[Path, list[Path]]:
+def find_checkout(start: Path) -> tuple[Path, list[Path]]:
     """The nearest folder with a config file; else the outermost CMake project within the repository."""
     consulted: list[Path] = []
     outermost = None

@@ -14,11 +14,3 @@ def matching(names: Iterable[str], patterns: list[str]) -> list[str]:
 
 def only(env: Mapping[str, str], patterns: list[str]) -> dict[str, str]:
     return {name: env[name] for name in matching(env, patterns)}
-
-
-def ccache_remote(remote: str | None) -> dict[str, str]:
-    if not remote:
-        return {}
-    url = f"file:{remote}|umask=002" if remote.startswith("/") else remote
-    # ccache before 4.7 knows only the second name.
-    return {"CCACHE_REMOTE_STORAGE": url, "CCACHE_SECONDARY_STORAGE": url}

@@ -126,4 +126,7 @@ def _describe(executable: str, package: str, directory: Path | None, facts: Fact
         return answer, [executable, *answer.pop("consulted")]
 
     relevant = sorted(item for item in os.environ.items() if item[0].startswith(("PYTHON", "PYENV", "HOME")))
-    return msgspec.convert(facts.get("python", (executable, question, relevant), learn), Interpreter)
+    return msgspec.convert(
+        facts.get("python", (executable, question, relevant, Interpreter.__struct_fields__), learn),
+        Interpreter,
+    )

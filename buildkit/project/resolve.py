@@ -64,7 +64,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     own_env = vendor.env | {
         name: config.as_text(value, true="1", false="0") for name, value in settings.env.items()
     }
-    build_env = _let_through(preset, settings) | own_env | environment.ccache_remote(settings.cache.remote)
+    build_env = _let_through(preset, settings) | own_env
     preset_name = Path(chosen.value).stem.lower()
     project = Project(
         checkout=checkout,
@@ -123,6 +123,7 @@ def _vendor(preset: Preset, settings: Config, python: Interpreter, facts: Facts)
 
     wanted, origin = archs.choose(settings.arch, preset, preset_named=bool(settings.preset), detect=detect)
     values = {"sdk": root or "", "compiler": compiler or "", "python": python.executable}
+    values |= {"python_include": python.include, "site_packages": python.site_packages}
     values |= archs.forms(wanted, preset.arch)
     env = env | {name: presets.fill(text, values, visible | env) for name, text in preset.env.items()}
     variables = {name: presets.fill(text, values, visible | env) for name, text in preset.cmake.items()}

@@ -5,7 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from buildkit.base import cachefile, digests
+from buildkit.base import cachefile, digests, files, secrets
 from buildkit.base.errors import Failure, UsageError
 from buildkit.model.project import Project
 from buildkit.model.snapshot import Baseline, Snapshot
@@ -36,10 +36,12 @@ def patch(project: Project, repository: Repository, baseline: Baseline, snapshot
     """What `git apply` turns the baseline into the overlay with. git writes nothing in the checkout."""
     from git import GitError, Repo
 
+    config_file = files.relative_to(str(project.config_file), project.checkout)
     changed = [
         path
         for path, entry in snapshot.files.items()
-        if baseline.digests.get(path) != entry.digest and path != PRESETS
+        # The config may hold a cache's password, and the overlay's presets are buildkit's.
+        if baseline.digests.get(path) != entry.digest and path not in (PRESETS, config_file)
     ]
     changed += [
         path
@@ -86,7 +88,7 @@ def patch(project: Project, repository: Repository, baseline: Baseline, snapshot
                 ]
                 repo.git.execute(diff, env=env, output_stream=output)
                 output.seek(0)
-                return output.read()
+                return os.fsencode(secrets.mask_known(os.fsdecode(output.read())))
     except GitError as error:
         raise Failure(
             "git", f"git could not make the source patch: {error}", "Check the repository."

@@ -59,7 +59,7 @@ class Overlay:
             return self._copy(source / name, self.path(name), snapshot.files[name])
 
         frozen = dict(snapshot.files)
-        copied = stats.each(copy, outdated, remote=mounts.is_remote(source))
+        copied = stats.each(copy, outdated, remote=any(map(mounts.is_remote, (source, self._work.path))))
         for name, entry in zip(outdated, copied, strict=True):
             if entry:
                 frozen[name], ledger[name] = entry, (_version(entry), self._stamp(name))

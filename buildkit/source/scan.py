@@ -20,6 +20,8 @@ class Scan(NamedTuple):
     snapshot: Snapshot
     repository: git.Repository | None
     signatures: dict[str, Signature]
+    # The folders that were walked, as absolute paths.
+    folders: list[str]
 
 
 class _Listing(NamedTuple):
@@ -74,7 +76,8 @@ def scan(project: Project, digests: Digests, outputs: Collection[str] = ()) -> S
         for path, digest in hashed.items()
         if digest != ABSENT
     }
-    return Scan(Snapshot(files, no_git), repository, signatures)
+    folders = [f"{project.checkout}/{listing.folder}"[:-1] for listing in listings]
+    return Scan(Snapshot(files, no_git), repository, signatures, folders)
 
 
 def _hash(

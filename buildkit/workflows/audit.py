@@ -8,6 +8,7 @@ import msgspec
 from buildkit.base import digests, files, units
 from buildkit.base.errors import Failure, UsageError, some
 from buildkit.binary import compare
+from buildkit.driver import cmake_presets
 from buildkit.model.project import Project, WorkDir
 from buildkit.model.record import Target
 from buildkit.plan import costs
@@ -68,18 +69,13 @@ def audit(session: Session, names: list[str]) -> dict[str, Any]:
 def _plain(project: Project) -> Project:
     replace = msgspec.structs.replace
     scratch = project.work.path.with_name(f"{project.work.path.name}.audit")
-    # Fetched sources are shared by name; what is built from them is not.
-    fetched = {
-        f"FETCHCONTENT_SOURCE_DIR_{folder.name.removesuffix('-src').upper()}": str(folder)
-        for folder in project.work.deps.glob("*-src")
-    }
     return replace(
         project,
         work=WorkDir(scratch, scratch / "cache"),
         state_dir=scratch / "state",
         config=replace(project.config, accelerate="off"),
         toolchain=replace(project.toolchain, ccache=None),
-        cache_variables=fetched | project.cache_variables,
+        cache_variables=cmake_presets.fetched_sources(project) | project.cache_variables,
         build_env=project.build_env | {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1"},
     )
 

@@ -6,6 +6,7 @@ import msgspec
 
 from buildkit.model.record import Record
 from buildkit.store.builds import EVENTS, LOG, PATCH
+from buildkit.workflows import run
 from buildkit.workflows.session import Session
 
 
@@ -27,7 +28,7 @@ def show(session: Session, record: Record) -> dict[str, Any]:
             **msgspec.to_builtins(target.evidence),
             "compiled": target.evidence.sources("compiled"),
             "cached": target.evidence.sources("cached"),
-            "sha256": target.files[next(iter(target.libraries or target.files))].sha256,
+            "sha256": target.files[target.main].sha256,
             "libraries": target.libraries,
             "files": {
                 path: {
@@ -52,6 +53,7 @@ def show(session: Session, record: Record) -> dict[str, Any]:
         "package_files": {
             path: change.file and change.file.sha256 for path, change in record.package_changes.items()
         },
+        "runs": run.stored_runs(store, record.id),
         "timeline": msgspec.to_builtins(record.timeline),
         **{key: str(path) if path.exists() else None for key, path in attached.items()},
     }

@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from buildkit.base import cachefile, mounts, stats, workroot
+from buildkit.base import cachefile, stats, workroot
 from buildkit.base.errors import BuildkitError
 from buildkit.base.stats import Signature
 
@@ -31,31 +31,14 @@ class Stamp:
     def recall(self) -> Any:
         """What was left with the stamp, if it still holds."""
         with contextlib.suppress(OSError, BuildkitError):
-            setting, folders, answer = cachefile.load(self._path()) or (None, [], None)
-            remote = mounts.remote_points()
-            near = [folder for folder in folders if not f"{folder[0]}/".startswith(remote)]
-            far = [folder for folder in folders if f"{folder[0]}/".startswith(remote)]
-            if (
-                setting == self._setting
-                and all(map(_holds, near))
-                and all(stats.each(_holds, far, remote=bool(far)))
-            ):
+            setting, batches, answer = cachefile.load(self._path()) or (None, [], None)
+            if setting == self._setting and not stats.differing(batches):
                 return answer
         return None
 
     def leave(self, seen: Mapping[str, Signature | None], answer: Any) -> None:
-        folders: dict[str, tuple[list[str], list[Signature | None]]] = {}
-        for path, signature in seen.items():
-            folder, name = os.path.split(os.path.join(os.getcwd(), path) if path[:1] != "/" else path)
-            names, signatures = folders.setdefault(folder, ([], []))
-            names.append(name or ".")
-            signatures.append(signature)
-        # In batches, so that one huge folder on a network disk is not left to one thread.
-        batches = [
-            (folder, names[start : start + 64], signatures[start : start + 64])
-            for folder, (names, signatures) in folders.items()
-            for start in range(0, len(names), 64)
-        ]
+        here = os.getcwd()
+        batches = stats.batched({os.path.join(here, path): signature for path, signature in seen.items()})
         with contextlib.suppress(OSError, BuildkitError):
             cachefile.save(self._path(), (self._setting, batches, answer))
 
@@ -63,8 +46,3 @@ class Stamp:
         """Not in the config's work dir: finding that takes the imports that the stamp is there to save."""
         root = workroot.claim(os.path.expanduser(os.environ.get("BUILDKIT_WORK_DIR") or workroot.default()))
         return os.path.join(root, "idle", self._name)
-
-
-def _holds(batch: tuple[str, list[str], list[Signature | None]]) -> bool:
-    folder, names, signatures = batch
-    return stats.signatures(folder, names) == signatures

@@ -1,10 +1,12 @@
 """What `rebuild`, `use` and `watch` say about a build once it is installed."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from buildkit.base import units
 from buildkit.base.errors import some
+from buildkit.model.project import Project
 from buildkit.model.record import Evidence, Record, Target
 from buildkit.plan.targets import TargetPlan
 from buildkit.verify import stale
@@ -18,7 +20,7 @@ def target_report(
     session: Session, target: Target, fresh: Evidence | None, *, installed: bool
 ) -> dict[str, Any]:
     """`fresh` is the evidence of this run, if it built the target."""
-    main = next(iter(target.libraries or target.files))
+    main = target.main
     evidence = target.evidence
     return {
         "hipified": fresh.hipified if fresh else [],
@@ -104,7 +106,7 @@ def say_installed(session: Session, record: Record, changed: list[str]) -> None:
 def process_question(session: Session, record: Record) -> dict[str, Any]:
     """The arguments for `stale.warnings`, in plain types."""
     installed, pin = session.project.installed, session.site.pin
-    libraries = [str(installed / path) for target in record.targets.values() for path in target.libraries]
+    libraries = [str(installed / path) for path in record.libraries()]
     return {
         "pinned": libraries,
         "build": record.id,
@@ -123,16 +125,24 @@ def warn_of_old_processes(session: Session, record: Record) -> None:
         session.events.warn(warning)
 
 
-def warn_of_checkout_copy(session: Session, record: Record) -> None:
-    """`python -m` and `python -c` put the current folder first on the path."""
+def unmet_needs(project: Project) -> list[str]:
+    needs = ((need, project.own_env.get(need.variable)) for need in project.preset.service_needs)
+    return [
+        f"start the service with {need.variable}={value}, or {need.otherwise}"
+        for need, value in needs
+        if os.environ.get(need.variable) != value
+    ]
+
+
+def checkout_copies(session: Session, record: Record) -> list[str]:
+    """Warnings of libraries in the checkout: `python -m` and `python -c` look in the current folder first."""
     project = session.project
     if project.editable or not project.package_dir:
-        return
-    for library in (path for target in record.targets.values() for path in target.libraries):
-        for name in (*session.site.rivals(library), library):
-            if name.endswith(".so") and session.digests.note(
-                copy := project.checkout / project.package_dir / name
-            ):
-                session.events.warn(
-                    f"a service started in {project.checkout} would load {copy}, not this build"
-                )
+        return []
+    names = (name for library in record.libraries() for name in (*session.site.rivals(library), library))
+    copies = (project.checkout / project.package_dir / name for name in names if name.endswith(".so"))
+    return [
+        f"a service started in {project.checkout} would load {copy}, not this build"
+        for copy in copies
+        if session.digests.note(copy)
+    ]

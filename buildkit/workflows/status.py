@@ -9,7 +9,7 @@ from buildkit.plan import costs
 from buildkit.plan.targets import TargetPlan, describe, estimate
 from buildkit.workflows import report
 from buildkit.workflows.session import Session
-from buildkit.workflows.survey import Survey, stored_build, survey
+from buildkit.workflows.survey import Survey, survey, whole_stored_build
 
 
 def status(session: Session) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def environment_problems(session: Session, pinned: Record | None) -> list[str]:
         return [*problems, f"the installed build, {site.pin.build}, {whose}"]
     if drift := site.drift():
         problems.append(f"no longer installed as pinned: {some(drift)}")
-    for library in (path for target in pinned.targets.values() for path in target.libraries):
+    for library in pinned.libraries():
         problems += [f"{shadow} is imported instead of {library}" for shadow in site.shadows(library)]
     return problems
 
@@ -60,9 +60,7 @@ def dry_run(session: Session, names: list[str], forced: str) -> dict[str, Any]:
     """What `rebuild` would do."""
     found = survey(session, names, forced=forced)
     session.digests.save()
-    record = (
-        stored_build(session, found, found.stored_targets()) if found.asked and not found.to_build() else None
-    )
+    record = whole_stored_build(session, found)
     idle = record is not None and session.installer().holds(record)
     targets = {plan.name: _target_forecast(session, found, plan) for plan in found.asked}
     times = [target["estimate_s"] for target in targets.values()]
@@ -114,7 +112,7 @@ def _target_status(session: Session, plan: TargetPlan, pinned: Record | None) ->
     intact = target is not None and all(
         session.site.digest(path) == file.digest for path, file in target.files.items()
     )
-    main = next(iter(target.libraries or target.files)) if target else None
+    main = target.main if target else None
     return {
         "edited": describe(plan.changes),
         "built": plan.reuse[0] if plan.reuse else None,

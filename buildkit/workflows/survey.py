@@ -85,6 +85,15 @@ def stored_build(session: Session, found: Survey, targets: dict[str, Target]) ->
     return next((record for record in session.store.records if found.is_recorded_in(record, targets)), None)
 
 
+def whole_stored_build(session: Session, found: Survey) -> Record | None:
+    """The build of the checkout as it is, if it is stored with all its files."""
+    if not found.asked or found.to_build():
+        return None
+    record = stored_build(session, found, found.stored_targets())
+    changed = [change.file for change in record.package_changes.values() if change.file] if record else []
+    return record if all(map(session.store.objects.holds, changed)) else None
+
+
 def _last_pinned(session: Session) -> Record | None:
     """What a container that is gone had installed."""
     notes = (note for note in session.store.pin_notes() if note.python == session.project.python.executable)

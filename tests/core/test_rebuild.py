@@ -2,10 +2,14 @@
 
 import hashlib
 import json
+import os
+import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
-from tests.workspace import contents
+from tests.workspace import BUILDKIT, ROOT, contents
 
 GEMM, ATTENTION = "csrc/rocm/gemm.cu", "csrc/rocm/attention.cu"
 CMAKE = Path(sys.executable).with_name("cmake")
@@ -51,3 +55,187 @@ def test_an_edit_rebuilds_that_file_alone_and_a_third_run_does_nothing(hip):
     cleaned = hip.rebuild("--clean")
     assert (cleaned["compiled"], len(cleaned["cached"]), cleaned["build"]) == ([], 3, second["build"])
     assert len(hip.rebuild("--force")["compiled"]) == 3
+
+
+def test_several_targets_and_the_ones_left_behind(hip):
+    both = hip.json("rebuild", "_C", "_rocm_C")
+    assert both["targets"]["_C"]["archs"] == []
+    assert 3 in hip.marks("_C") and 1 in hip.marks("_rocm_C")
+
+    hip.edit("csrc/cpu/norm.cpp", "MARK(3)", "MARK(103)")
+    hip.append("README.md", "More words.")
+    other = hip.rebuild("_rocm_C")
+    assert (other["up_to_date"], other["stale"]) == (True, ["_C"])
+    assert "_C is stale" in other["stderr"]
+    status = hip.json("status", code=1)
+    assert status["targets"]["_C"]["edited"] == ["csrc/cpu/norm.cpp"]
+    assert status["targets"]["_rocm_C"]["current"]
+
+    assert hip.json("rebuild", "_C")["targets"]["_C"]["compiled"] == ["csrc/cpu/norm.cpp"]
+    assert 103 in hip.marks("_C") and 1 in hip.marks("_rocm_C")
+    assert hip.json("status")["ok"]
+
+
+def test_a_compile_error_names_the_line_of_the_cu_file_and_installs_nothing(hip):
+    hip.rebuild()
+    installed = contents(hip.installed)
+    hip.edit(GEMM, "out[2] = TILE;", "out[2] = TILE + typo;")
+    line = (hip.checkout / GEMM).read_text().splitlines().index("  out[2] = TILE + typo;") + 1
+    failed = hip.rebuild(code=1)
+    expected = f"{GEMM}:{line}:19: error: use of undeclared identifier 'typo'"
+    assert failed["error"]["kind"] == "compile" and expected in failed["error"]["message"]
+    assert f"\n{expected}\n   {line} |   out[2] = TILE + typo;" in failed["stderr"]
+    assert "gemm.hip:" not in failed["stderr"]
+    assert "gemm.hip:" in Path(failed["log"]).read_text()
+    assert contents(hip.installed) == installed
+
+
+def test_dry_run_says_what_and_why_and_changes_nothing(hip):
+    assert hip.json("rebuild", "--dry-run")["estimate_s"] is None
+    assert not (hip.checkout / ".buildkit").exists()
+    hip.rebuild()
+    assert hip.json("rebuild", "--dry-run")["up_to_date"]
+    hip.edit("csrc/tuning.h", "MARK(10)", "MARK(110)")
+    hip.write("tiny/ops.py", "VALUE = 2\n")
+    before = contents(hip.installed), contents(hip.checkout)
+    plan = hip.json("rebuild", "--dry-run")
+    target = plan["targets"]["_rocm_C"]
+    assert (target["reasons"], target["compile"], target["configure"]) == (["csrc/tuning.h"], [GEMM], False)
+    assert plan["package_files"] == ["ops.py"] and plan["estimate_s"] > 0
+    assert "this would take about" in hip.run("rebuild", "--dry-run").stdout
+    assert (contents(hip.installed), contents(hip.checkout)) == before
+
+
+def test_the_demo_registers_its_ops_from_the_pinned_file_with_nothing_configured(workspace, hip_sdk):
+    demo = workspace(project=ROOT / "scripts/demo-project", package="minivllm")
+    (demo.checkout / "buildkit.toml").unlink()
+    demo.env |= {"ROCM_PATH": str(hip_sdk), "VIRTUAL_ENV": str(demo.python.parent.parent)}
+    unknown = demo.json("rebuild", code=2)["error"]
+    assert unknown["kind"] == "arch" and "--arch" in unknown["hint"]
+
+    report = demo.json("rebuild", "--arch", "gfx906")
+    assert report["choices"] == {
+        "preset": "rocm",
+        "sdk_root": str(hip_sdk),
+        "arch": "gfx906",
+        "python": str(demo.python),
+        "package": "minivllm",
+    }
+    assert "preset rocm" in report["stderr"] and "2 ops registered" in report["stderr"]
+    loaded = "import torch, minivllm._rocm_C as m; print(m.__file__, torch.ops._rocm_C.scale.default.name())"
+    assert demo.service(loaded) == f"{report['targets']['_rocm_C']['installed']} _rocm_C::scale"
+
+    demo.write("buildkit.toml", 'arch = "gfx906"\n[ops]\n_rocm_C = ["scal"]\n')
+    missing = demo.json("rebuild", code=1)["error"]
+    assert (missing["kind"], missing["hint"]) == ("ops", "Did you mean 'scale'?")
+
+
+def test_the_projects_own_presets_launcher_and_include_keep_working(cpu):
+    launcher, calls = cpu.root / "my launcher", cpu.root / "calls"
+    launcher.write_text(f'#!/bin/sh\necho "$@" >> {calls}\nexec "$@"\n')
+    launcher.chmod(0o755)
+    variables = {"CMAKE_PROJECT_INCLUDE": "${sourceDir}/cmake/extra.cmake"}
+    own = {
+        "version": 6,
+        "configurePresets": [{"name": "mine", "generator": "Ninja", "cacheVariables": variables}],
+    }
+    cpu.write("CMakePresets.json", json.dumps(own))
+    cpu.write(
+        "cmake/extra.cmake",
+        f'add_compile_definitions(EXTRA=0x5EEDA168)\nset(CMAKE_CXX_COMPILER_LAUNCHER "{launcher}")\n',
+    )
+    text = 'a "b" ${sourceDir} $env{HOME} \\ #'
+    cpu.append("CMakeLists.txt", f'file(WRITE "{cpu.root}/text" "${{TEXT}}")')
+    cpu.configure(cmake_preset="mine", cmake={"TEXT": text})
+    overlay = Path(cpu.rebuild()["work_dir"]) / "src"
+    assert 0x68 in cpu.marks() and "norm.cpp" in calls.read_text()
+    assert (cpu.root / "text").read_text() == text
+    assert json.loads((cpu.checkout / "CMakePresets.json").read_text()) == own
+
+    def cmake(*arguments):
+        return subprocess.run(
+            [CMAKE, *arguments], cwd=overlay, check=True, capture_output=True, text=True
+        ).stdout
+
+    assert '"mine"' in cmake("--list-presets")
+    cmake("--preset", "buildkit")
+    cmake("--build", "--preset", "buildkit", "--target", "_C")
+
+
+def test_ccache_set_as_a_rule_launcher_cannot_hide_a_compile(cpu):
+    cpu.edit(
+        "CMakeLists.txt",
+        "extension(_C",
+        "set_property(GLOBAL PROPERTY RULE_LAUNCH_COMPILE ccache)\nextension(_C",
+    )
+    cpu.rebuild()
+    assert len(cpu.rebuild("--clean")["cached"]) == 2
+
+
+def test_fetched_dependencies_survive_clean(cpu):
+    (cpu.root / "dependency").mkdir()
+    (cpu.root / "dependency/extra.h").write_text("#define EXTRA MARK(105)\n")
+    archive = shutil.make_archive(cpu.root / "dependency", "gztar", cpu.root / "dependency")
+    cpu.append(
+        "CMakeLists.txt",
+        f"include(FetchContent)\nFetchContent_Declare(dep URL file://{archive})\nFetchContent_MakeAvailable(dep)\n"
+        "target_compile_options(_C PRIVATE -include ${dep_SOURCE_DIR}/extra.h)",
+    )
+    cpu.rebuild()
+    os.unlink(archive)
+    cpu.rebuild("--clean")
+    assert 105 in cpu.marks()
+    assert cpu.json("audit")["ok"]
+
+
+def test_without_ccache_it_builds_and_says_what_is_lost(cpu):
+    tools = cpu.root / "bin"
+    tools.mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if program.name != "ccache":
+            (tools / program.name).symlink_to(program)
+    cpu.env["PATH"] = str(tools)
+    assert "ccache is not installed" in cpu.rebuild()["stderr"]
+    cpu.write("csrc/unrelated.h", "#pragma once\n")
+    cpu.edit("csrc/cpu/norm.cpp", "MARK(3)", "MARK(103)")
+    assert cpu.rebuild()["compiled"] == ["csrc/cpu/norm.cpp"]
+    assert 103 in cpu.marks()
+
+
+def test_a_project_with_no_components_and_destinations_inside_its_package(cpu):
+    cpu.edit("CMakeLists.txt", "DESTINATION tiny COMPONENT ${name}", "DESTINATION .")
+    cpu.configure(targets=None)
+    assert 'install_prefix = "tiny"' in cpu.rebuild(code=1)["error"]["hint"]
+    cpu.configure(install_prefix="tiny")
+    assert cpu.rebuild()["installed"] == str(cpu.library())
+
+
+def test_a_library_finds_its_neighbour_through_origin(cpu):
+    cpu.write("csrc/helper.cpp", 'extern "C" int helper() { return 7; }\n')
+    cpu.append("csrc/cpu/norm.cpp", 'extern "C" int helper();\nextern "C" int use() { return helper(); }')
+    cpu.append(
+        "CMakeLists.txt",
+        "add_library(helper SHARED csrc/helper.cpp)\ninstall(TARGETS helper DESTINATION tiny/lib COMPONENT helper)\n"
+        "target_link_libraries(_C PRIVATE helper)\nset_target_properties(_C PROPERTIES INSTALL_RPATH $ORIGIN/lib)",
+    )
+    assert "libhelper.so: cannot open" in cpu.rebuild(code=1)["error"]["message"]
+    cpu.rebuild("helper")
+    cpu.rebuild("_C")
+    assert cpu.service("import ctypes, tiny._C as m; print(ctypes.CDLL(m.__file__).use())") == "7"
+
+
+def test_paths_with_spaces(workspace, hip_sdk):
+    spaced = workspace("my project", sdk=hip_sdk)
+    spaced.rebuild()
+    spaced.edit("csrc/cuda_compat.h", "MARK(30)", "MARK(130)")
+    assert spaced.rebuild()["compiled"] == [GEMM]
+    assert 130 in spaced.marks()
+
+
+def test_a_terminal_gets_a_progress_bar_that_knows_the_last_time(cpu):
+    cpu.wrap_compiler("sleep 1")
+    cpu.rebuild()
+    cpu.edit("csrc/cpu/norm.cpp", "MARK(3)", "MARK(103)")
+    on_terminal = f"import pty; pty.spawn({[*BUILDKIT, 'rebuild']!r})"
+    screen = cpu.run(command=[sys.executable, "-c", on_terminal], TERM="xterm", LANG="C.UTF-8").stdout
+    assert re.search(r"csrc/cpu/norm\.cpp .*━.* of about \d", screen)

@@ -2,14 +2,14 @@
 
 import click
 
-from buildkit.cli import output
+from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option, project_options
 from buildkit.workflows.audit import audit
 from buildkit.workflows.session import exclusive
 
 
 @click.command()
-@click.argument("targets", nargs=-1, metavar="[TARGET]...")
+@click.argument("targets", nargs=-1, metavar="[TARGET]...", shell_complete=completion.targets)
 @project_options
 @json_option
 @click.pass_obj

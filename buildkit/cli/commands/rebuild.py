@@ -7,13 +7,13 @@ import click
 from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.base.events import Events
-from buildkit.cli import output
+from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option, overwrite_option, project_options
 from buildkit.workflows.idle import Stamp
 
 
 @click.command()
-@click.argument("targets", nargs=-1, metavar="[TARGET]...")
+@click.argument("targets", nargs=-1, metavar="[TARGET]...", shell_complete=completion.targets)
 @click.option("--dry-run", is_flag=True, help="Say what would be rebuilt, why, and how long it would take.")
 @click.option("--force", is_flag=True, help="Compile every source again, past all caches.")
 @click.option(
@@ -49,7 +49,8 @@ def command(
     stamp = Stamp(str(invocation.config), targets, sorted(flags.items()))
     report = _recall(stamp, events) if plain else None
     if report is None:
-        from buildkit.workflows.rebuild import Options, rebuild
+        from buildkit.workflows.options import Options
+        from buildkit.workflows.rebuild import rebuild
 
         options = Options(targets, force, clean, not no_install, overwrite, name)
         if dry_run:
@@ -62,7 +63,7 @@ def command(
             if not as_json:
                 _show_forecast(report)
         else:
-            report = rebuild(invocation.request(**flags), options, events, stamp)
+            report = rebuild(invocation.request(**flags), options, events, stamp=stamp)
     if as_json:
         output.print_json(report)
 

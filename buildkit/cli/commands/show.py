@@ -1,33 +1,50 @@
 """`buildkit show`."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 import click
 
 from buildkit.base import units
 from buildkit.base.errors import some
-from buildkit.cli import output
+from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option
 from buildkit.workflows import history
 from buildkit.workflows.session import Session
 
 
 @click.command()
-@click.argument("build")
+@click.argument("build", shell_complete=completion.builds)
+@click.option(
+    "--html",
+    is_flag=False,
+    flag_value="",
+    metavar="[FILE]",
+    help="Write it as one page, by default beside its record.",
+)
 @json_option
 @click.pass_obj
-def command(invocation: Invocation, build: str, as_json: bool) -> None:
+def command(invocation: Invocation, build: str, html: str | None, as_json: bool) -> None:
     """Show a build and its evidence. BUILD is an id or a name.
 
     \b
     Example:
-      buildkit show 12
+      buildkit show 12 --html build-12.html
     """
     session = Session(invocation.request(), output.events(), need_toolchain=False)
-    report = history.show(session, session.store.find(build))
+    record = session.store.find(build)
+    report = history.show(session, record)
+    if html is not None:
+        from buildkit.cli import build_page
+        from buildkit.workflows.portrait import portray
+
+        report["html"] = Path(html or session.store.build_folder(record.id) / "build.html").absolute()
+        build_page.write(report["html"], portray(session, record), report["names"])
     if as_json:
         output.print_json(report)
+    elif html is not None:
+        output.echo(f"wrote {report['html']}")
     else:
         for label, text in _lines(report):
             if text:
@@ -68,4 +85,6 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         lines.append(("ops", some(target["ops"], 10)))
     for path, sha256 in report["package_files"].items():
         lines.append(("package", f"{path}  {f'sha256 {sha256[:12]}' if sha256 else 'deleted'}"))
+    for run in report["runs"]:
+        lines.append(("run", f"{'passed' if run.ok else 'failed'}  {run.workload}"))
     return [*lines, *((name, report[name]) for name in ("patch", "log", "events"))]

@@ -2,14 +2,14 @@
 
 import click
 
-from buildkit.cli import output
+from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option, overwrite_option
 from buildkit.workflows import switch
 from buildkit.workflows.session import exclusive
 
 
 @click.command()
-@click.argument("build")
+@click.argument("build", shell_complete=completion.builds)
 @overwrite_option
 @json_option
 @click.pass_obj

@@ -1,0 +1,49 @@
+"""`buildkit watch`."""
+
+from typing import Any
+
+import click
+
+from buildkit.base.errors import BuildkitError
+from buildkit.cli import completion, output
+from buildkit.cli.invocation import Invocation, overwrite_option, project_options
+from buildkit.workflows.options import Options
+from buildkit.workflows.watch import Watcher
+
+
+@click.command()
+@click.argument("targets", nargs=-1, metavar="[TARGET]...", shell_complete=completion.targets)
+@click.option(
+    "--poll", is_flag=True, help="Poll instead of using inotify, as is done anyway on a network disk."
+)
+@click.option("--exec", "after", metavar="CMD", help="Run this shell command after each good install.")
+@overwrite_option
+@project_options
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per build, as `rebuild` does.")
+@click.pass_obj
+def command(
+    invocation: Invocation,
+    /,
+    targets: tuple[str, ...],
+    poll: bool,
+    after: str | None,
+    overwrite: bool,
+    as_json: bool,
+    **flags: object,
+) -> None:
+    """Rebuild now, and then on every save, until Ctrl-C.
+
+    \b
+    Example:
+      buildkit watch _rocm_C --exec 'python bench_gemm.py'
+    """
+
+    def show(result: dict[str, Any] | BuildkitError) -> None:
+        if isinstance(result, BuildkitError):
+            output.show_error(result, as_json=as_json)
+        elif as_json:
+            output.print_json(result)
+
+    Watcher(invocation.request(**flags), Options(targets, overwrite=overwrite), output.events()).run(
+        show, after, poll=poll
+    )

@@ -1,0 +1,173 @@
+"""Rebuilds on every save, and cancels a compile that a save has made obsolete."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from buildkit.base import digests, files, process
+from buildkit.base.errors import BuildkitError, from_os_error
+from buildkit.base.events import Event, Events, Task
+from buildkit.model.snapshot import SOURCE_SUFFIXES
+from buildkit.project.resolve import Request
+from buildkit.source import selection
+from buildkit.source.saves import Saves
+from buildkit.workflows.options import Hooks, Options
+from buildkit.workflows.rebuild import rebuild
+from buildkit.workflows.session import Session
+from buildkit.workflows.survey import Survey
+
+_CMAKE_SUFFIXES = (".cmake", "CMakeLists.txt")
+_UNIT_SUFFIXES = (".cu", ".hip", ".c", ".cc", ".cpp", ".cxx", ".mlu")
+
+
+class _NothingNew(BaseException):
+    """The saves changed nothing that a build reads."""
+
+
+class _Obsolete(BaseException):
+    """Raised in the main thread, as Ctrl-C is, so that the same code ends the compilers."""
+
+
+class Watcher(Hooks):
+    def __init__(self, request: Request, options: Options, events: Events) -> None:
+        self._request, self._options, self._shown = request, options, events
+        self._project = Session(request, events).project
+        self._found: Survey | None = None
+        self._failed: dict[str, str] | None = None
+        self._saved: set[str] = set()
+        self._cancellable = False
+        self._choices: set[str] = set()
+
+    def run(
+        self, on_result: Callable[[dict[str, Any] | BuildkitError], None], command: str | None, *, poll: bool
+    ) -> NoReturn:
+        signal.signal(signal.SIGUSR1, self._cancel)
+        here = os.getcwd()
+        with Saves(self._project.checkout, self._matters, self._shown, poll=poll) as self._saves:
+            while True:
+                first = not self._saved
+                result = self._round(here)
+                if result is not None:
+                    on_result(result)
+                    if command and isinstance(result, dict) and (first or _is_news(result)):
+                        self._execute(command, result["build"])
+                    self._shown.fresh().say("watch", "waiting for a save")
+                self._saved = self._saves.wait()
+
+    def planned(self, session: Session, found: Survey, *, idle: bool) -> None:
+        self._project, self._found = session.project, found
+        root = f"{self._project.checkout}/"
+        watched = {
+            root + path: signature for path, signature in found.scan.signatures.items() if self._is_read(path)
+        }
+        others = [*found.scan.folders, str(self._project.config_file or f"{root}buildkit.toml")]
+        self._saves.expect(watched | {path: session.digests.seen.get(path) for path in others})
+        # A failure is tried again for a save, but not for a swap file or a log that came or went.
+        saved_source = any(self._is_read(path.removeprefix(root)) for path in self._saved)
+        if self._saved and (
+            (idle and self._failed is None) or (self._failed == self._essence() and not saved_source)
+        ):
+            raise _NothingNew
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        self._cancellable = True
+        try:
+            yield
+        finally:
+            self._cancellable = False
+
+    def _round(self, here: str) -> dict[str, Any] | BuildkitError | None:
+        try:
+            # The folder may have been replaced by another of its name.
+            os.chdir(here)
+            report = rebuild(
+                self._request, self._options, Events(self._on_event, self._on_progress), hooks=self
+            )
+        except _NothingNew:
+            return None
+        except _Obsolete:
+            self._shown.fresh().say("cancel", "a save has made the running compile obsolete: starting over")
+            return None
+        except (BuildkitError, OSError) as error:
+            self._failed = self._essence()
+            return from_os_error(error) if isinstance(error, OSError) else error
+        self._failed = None
+        return report
+
+    def _execute(self, command: str, build: int) -> None:
+        env = {**os.environ, "BUILDKIT_BUILD": str(build)}
+        # Its output goes to standard error, where it cannot break --json.
+        with (
+            process.supervised(),
+            process.started(["sh", "-c", command], env=env, stdout=sys.stderr, stderr=None) as child,
+        ):
+            if code := child.wait():
+                self._shown.fresh().warn(f"`{command}` {process.describe_exit(code)}")
+
+    def _matters(self, path: str, kind: str) -> bool:
+        project = self._project
+        name = files.relative_to(path, project.checkout)
+        if name is None:
+            return True
+        parts = name.split("/")
+        folders = ["/".join(parts[:depth]) for depth in range(1, len(parts) + (kind == "folder"))]
+        if any(map(selection.is_skipped_folder, folders)) or f"{path}/".startswith(f"{project.state_dir}/"):
+            return False
+        return not selection.is_junk(name) and (kind != "content" or self._is_read(name))
+
+    def _is_read(self, name: str) -> bool:
+        """Whether a change in this file's content may matter to a build."""
+        known = self._found and name in self._found.prints.consulted
+        return (
+            known
+            or name.startswith(f"{self._project.package_dir}/")
+            or name.endswith((*SOURCE_SUFFIXES, ".py", ".in", ".toml"))
+        )
+
+    def _essence(self) -> dict[str, str]:
+        sources = self._found.snapshot.files if self._found else {}
+        return {path: entry.digest for path, entry in sources.items() if self._is_read(path)}
+
+    def _on_event(self, event: Event) -> None:
+        if event.label == "using":
+            if event.text in self._choices:
+                return
+            self._choices.add(event.text)
+        self._shown.pass_on(event)
+
+    def _on_progress(self, tasks: list[Task]) -> None:
+        self._shown.progress(tasks)
+        if self._cancellable and tasks and any(self._outdates(path, tasks) for path in self._saves.pending()):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+
+    def _outdates(self, path: str, running: list[Task]) -> bool:
+        assert self._found
+        name = path.removeprefix(f"{self._project.checkout}/")
+        entry = self._found.snapshot.files.get(name)
+        with contextlib.suppress(OSError):
+            if entry is None or digests.of_file(path) == entry.digest:
+                return False
+        if name.endswith(_CMAKE_SUFFIXES):
+            return True
+        for task in running:
+            reads = self._found.planner.reads(self._found.asked, task.name)
+            # Before its first compile, a source may include any header.
+            may_read = name.endswith(SOURCE_SUFFIXES) and not name.endswith(_UNIT_SUFFIXES)
+            if name == task.name or (may_read if reads is None else f"./{name}" in reads):
+                return True
+        return False
+
+    def _cancel(self, *_: object) -> None:
+        if self._cancellable:
+            self._cancellable = False
+            raise _Obsolete
+
+
+def _is_news(report: dict[str, Any]) -> bool:
+    """A file that the command itself writes in the checkout must not set it off again."""
+    return bool(report["installed_files"] or any(target["linked"] for target in report["targets"].values()))

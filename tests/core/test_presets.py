@@ -1,0 +1,151 @@
+"""Each vendor's preset, on a folder shaped like its SDK. The compilers in them are the real clang and g++."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from buildkit.base.digests import Digests
+from buildkit.model.preset import Sdk
+from buildkit.project import sdk as sdks
+
+CMAKE = Path(sys.executable).with_name("cmake")
+
+
+def script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+
+
+def undecided(workspace, **env):
+    workspace.configure(preset=None, sdk_root=None, arch=None)
+    workspace.env |= {name: str(value) for name, value in env.items()}
+
+
+def cache_of(report):
+    presets = json.loads(Path(report["work_dir"], "src/CMakePresets.json").read_text())
+    return presets["configurePresets"][-1]["cacheVariables"]
+
+
+@pytest.fixture
+def dtk(tmp_path, hip_sdk):
+    root = shutil.copytree(hip_sdk, tmp_path / "dtk-26.04", symlinks=True)
+    (root / ".info/version").unlink()
+    (root / ".info/rocm_version").write_text("26.04\n")
+    clang = os.readlink(root / "lib/llvm/bin/clang++")
+    shutil.rmtree(root / "lib/llvm")
+    # Like DTK's, this compiler works only once env.sh has been sourced.
+    script(root / "dcc/bin/clang++", f'test -n "$HYHAL_PATH" && exec {clang} "$@"')
+    (root / "env.sh").write_text(
+        f'test $# = 0 || exit 1\necho loading\nexport HYHAL_PATH=/opt/hyhal PATH="{root}/bin:$PATH"\n'
+    )
+    return root
+
+
+def test_dtk_is_told_from_rocm_and_builds_with_its_script_compiler_and_launch_bound(hip, dtk):
+    undecided(hip, ROCM_PATH=dtk)
+    assert "--arch gfx936" in hip.rebuild(code=2)["error"]["hint"]
+    script(
+        dtk / "bin/rocminfo",
+        "echo '  Name:   Hygon C86'; echo '  Name:   gfx906'; echo '      Name:  amdgcn-amd-amdhsa--gfx906'",
+    )
+    report = hip.rebuild()
+    assert (report["choices"]["preset"], report["archs"]) == ("dtk", ["gfx906"])
+    assert "(26.04, $ROCM_PATH)  arch gfx906 (rocminfo)" in report["stderr"]
+    assert cache_of(report)["CMAKE_HIP_COMPILER"] == str(dtk / "dcc/bin/clang++")
+    assert "--gpu-max-threads-per-block=1024" in Path(report["work_dir"], "build/build.ninja").read_text()
+    assert 1 in hip.marks() and hip.rebuild()["up_to_date"]
+
+    with (dtk / "env.sh").open("a") as file:
+        file.write("export HIPFLAGS=-DTUNED\n")
+    assert "$HIPFLAGS" in hip.rebuild("--dry-run")["reasons"]
+
+
+def test_dtk_named_in_the_config_means_gfx936_which_upstream_clang_refuses(hip, dtk):
+    hip.configure(preset="dtk", sdk_root=str(dtk), arch=None)
+    report = hip.rebuild(code=1)
+    assert "arch gfx936 (the preset's default)" in report["stderr"]
+    assert "only DTK's clang knows" in report["error"]["hint"]
+
+
+def test_a_fat_binary_that_cannot_be_read_installs_with_its_arch_unproven(hip):
+    garble = "sed -i s/__CLANG_OFFLOAD_BUNDLE__/__OTHER_OFFLOAD_BUNDLE__/g $<TARGET_FILE:_rocm_C>"
+    hip.append("CMakeLists.txt", f"add_custom_command(TARGET _rocm_C POST_BUILD COMMAND {garble})")
+    report = hip.rebuild()
+    assert (
+        report["archs"] == ["gfx90a"] and report["arch_unproven"] and "is unproven" in report["warnings"][0]
+    )
+    assert 1 in hip.marks()
+
+
+def test_the_highest_versioned_folder_is_found_when_there_is_no_link(tmp_path):
+    for version in ("9.1", "26.04", "25.10"):
+        (tmp_path / f"dtk-{version}/dcc/bin").mkdir(parents=True)
+    (tmp_path / "dtk-99").mkdir()
+    places = Sdk(folders=[f"{tmp_path}/dtk", f"{tmp_path}/dtk-*"], markers=["dcc/bin"])
+    assert sdks.search(places, Digests(tmp_path / "index")).value == f"{tmp_path}/dtk-26.04"
+
+
+def test_cuda_spells_the_arch_as_cmake_and_torch_want_it(cpu):
+    script(cpu.root / "cuda/bin/nvcc", "exit 1")
+    script(cpu.root / "cuda/bin/nvidia-smi", "echo 9.0; echo 8.0")
+    cpu.append(
+        "CMakeLists.txt",
+        f'file(WRITE {cpu.root}/seen "${{CMAKE_CUDA_ARCHITECTURES}} $ENV{{TORCH_CUDA_ARCH_LIST}}")',
+    )
+    undecided(cpu, CUDA_HOME=cpu.root / "cuda")
+    assert cpu.rebuild()["choices"]["arch"] == "sm_80 sm_90"
+    assert (cpu.root / "seen").read_text() == "80;90 8.0;9.0"
+    assert cpu.json("status", "--arch", "9.0a", code=1)["choices"]["arch"] == "sm_90a"
+
+
+def test_maca_runs_its_own_cmake_and_proves_the_arch_from_mc_fatbin(cpu):
+    root = cpu.root / "maca"
+    script(root / "mxgpu_llvm/bin/mxcc", "exit 1")
+    script(
+        root / "tools/cu-bridge/tools/cmake_maca",
+        f'echo "$1 $CUCC_TARGETS $MACA_PATH" >> {cpu.root}/calls\nexec {CMAKE} "$@"',
+    )
+    (root / "Version.txt").write_text("Version:3.8.0.3-c600u\n")
+    entry = "maca-mxc-metax-macahca--xcore1000"
+    bundle = f'.ascii "__CLANG_OFFLOAD_BUNDLE__"; .quad 1, {56 + len(entry)}, 4, {len(entry)}; .ascii "{entry}code"'
+    cpu.append("csrc/cpu/norm.cpp", f'asm(R"(.pushsection .mc_fatbin,"a"; {bundle}; .popsection)");')
+    undecided(cpu, MACA_PATH=root)
+    assert cpu.rebuild(code=2)["error"]["kind"] == "arch"
+
+    report = cpu.rebuild("--arch", "xcore1000")
+    assert (report["choices"]["preset"], report["archs"]) == (
+        "maca",
+        ["xcore1000"],
+    ) and "3.8.0.3-c600u" in report["stderr"]
+    assert (cpu.root / "calls").read_text().splitlines() == [
+        f"{verb} xcore1000 {root}" for verb in ("-GNinja", "--install")
+    ]
+    assert "USE_PRECOMPILED_KERNEL=0" in report["warnings"][0]
+    assert cpu.rebuild("--arch", "xcore1000", USE_PRECOMPILED_KERNEL="0")["warnings"] == []
+    assert "holds only xcore1000" in cpu.rebuild("--arch", "xcore1500", code=1)["error"]["message"]
+
+
+def test_neuware_builds_a_plugin_with_no_device_code_into_its_package(cpu):
+    root = cpu.root / "neuware"
+    script(root / "bin/cncc", "exit 1")
+    (root / "version.txt").write_text("Neuware Version 4.4.3\n")
+    cpu.edit("CMakeLists.txt", "DESTINATION tiny COMPONENT ${name}", "DESTINATION ${CMAKE_INSTALL_PREFIX}")
+    cpu.edit("CMakeLists.txt", '"${PYTHON_HEADERS}"', "$ENV{PYTHON_INCLUDE_PATH}")
+    undecided(cpu, NEUWARE_HOME=root)
+    report = cpu.rebuild()
+    assert (report["choices"]["preset"], report["installed"]) == ("neuware", str(cpu.library()))
+    assert "(4.4.3, $NEUWARE_HOME)" in report["stderr"]
+
+
+def test_a_vendor_is_added_with_one_file(cpu, hip_sdk):
+    shutil.copy(Path(__file__).parents[2] / "docs/examples/vendor.toml", cpu.checkout)
+    cpu.append("CMakeLists.txt", f'file(WRITE {cpu.root}/seen "$ENV{{ACME_TARGETS}} ${{ROCM_PATH}}")')
+    cpu.configure(preset="vendor.toml", arch="gfx906;gfx90a")
+    cpu.env["ACME_HOME"] = str(hip_sdk)
+    cpu.rebuild()
+    assert (cpu.root / "seen").read_text() == f"gfx906,gfx90a {hip_sdk}"
