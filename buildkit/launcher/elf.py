@@ -8,7 +8,7 @@ from buildkit.launcher.task import Declined
 SECTION = struct.Struct("<IIQQQQIIQQ")
 SYMBOL = struct.Struct("<IBBHQQ")
 SYMTAB, NOBITS = 2, 8
-ALLOC = 2
+ALLOC, EXCLUDE = 2, 1 << 31
 
 
 class Section(NamedTuple):
@@ -56,6 +56,15 @@ def replace(image: bytes, old: Section, content: bytes) -> bytes:
     result = bytearray(image) + bytes(-len(image) % max(old.alignment, 1))
     struct.pack_into("<QQ", result, old.header_offset + 24, len(result), len(content))
     return bytes(result + content)
+
+
+def exclude(image: bytes, name: bytes) -> bytes:
+    """Tells the linker to drop the sections of this name."""
+    result = bytearray(image)
+    for each in sections(image):
+        if each.name == name:
+            struct.pack_into("<Q", result, each.header_offset + 8, each.flags | EXCLUDE)
+    return bytes(result)
 
 
 def symbols(image: bytes) -> dict[bytes, bytes]:

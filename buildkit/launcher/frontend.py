@@ -5,6 +5,7 @@ import os
 
 from buildkit.launcher import depfile, diagnostics, files, headers, inputs, preamble
 from buildkit.launcher.headers import Header
+from buildkit.launcher.processes import Reader
 from buildkit.launcher.task import Task
 from buildkit.launcher.toolchain import Job, without
 
@@ -28,13 +29,13 @@ class Pass:
         self._front = [*self.options, f"-fmacro-prefix-map={os.getcwd()}/="]
         self._header = self._precompile()
 
-    def emit(self, output: str, *action: str) -> None:
+    def emit(self, output: str, *action: str, read: Reader | None = None) -> None:
         """Compiles the source. The messages of the latest call stand for the pass."""
         header, listing = self._header, self.task.temporary(os.urandom(6).hex() + ".d")
         argv = [*self._front, *action, "-dependency-file", listing, "-o", output]
         if header:
             argv += ["-include-pch", header.path + headers.SUFFIX, f"-preamble-bytes={header.end},1"]
-        done = self.task.processes.run([*argv, "-x", self.language, self.task.command.source])
+        done = self.task.processes.run([*argv, "-x", self.language, self.task.command.source], read=read)
         self.stderr = diagnostics.check(self.task, done, header.stderr if header else b"")
         listed = (path for path in depfile.read(listing) if not headers.is_ours(self.task, path))
         self.listed = [*listed, *(header.listed if header else ())]

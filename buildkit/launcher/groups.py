@@ -35,7 +35,7 @@ def split(module: Module, group_bytes: int = GROUP_BYTES) -> list[list[bytes]]:
         for unit in units:
             groups[family, xxhash.xxh3_64_intdigest(unit[0]) % count] += unit
 
-    def position(name: bytes) -> int:
+    def position(name: bytes) -> float:
         return module.entities[name].position
 
     ordered = [sorted(roots, key=position) for roots in groups.values()]
@@ -50,7 +50,7 @@ def _units(module: Module) -> list[list[bytes]]:
     ):
         raise Declined("the device code calls through a pointer")
     defined = [name for name, entity in symbols.items() if _is_defined(entity.heading)]
-    kernels = [name for name in defined if b" amdgpu_kernel " in symbols[name].heading]
+    kernels = module.kernels()
     single = {*kernels, *module.used, *(name for name in defined if _is_single(module, name))}
     reached = set(module.reach(kernels, b"@"))
     roots = kernels + [name for name in defined if name not in reached and name in single]
@@ -82,8 +82,7 @@ def _is_single(module: Module, name: bytes) -> bool:
     heading = module.entities[name].heading
     if heading.startswith(b"define"):
         # The optimiser fits a function that stays a function to all of its callers.
-        attributes = (module.entities[each].text for each in re.findall(rb" (#\d+)", heading))
-        return any(b" noinline " in text for text in attributes)
+        return b" noinline " in module.attributes(name)
     variable = VARIABLE.match(heading)
     assert variable
     traits, kind = variable.groups()

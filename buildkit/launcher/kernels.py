@@ -6,7 +6,9 @@ import os
 import struct
 
 from buildkit.launcher import backend, elf, files, groups, ir
+from buildkit.launcher.callers import Callers
 from buildkit.launcher.frontend import Pass
+from buildkit.launcher.primers import SECTION, Primers
 from buildkit.launcher.task import Declined
 from buildkit.launcher.toolchain import Job
 
@@ -33,11 +35,15 @@ def compile(step: Pass) -> list[str]:
     """The objects to link in place of the pass's one. Raises Declined if the pass must be done whole."""
     task = step.task
     stem = task.temporary(os.urandom(6).hex())
-    step.emit(stem + ".ll", "-emit-llvm", *backend.UNOPTIMISED)
-    module = ir.Module(files.read(stem + ".ll"))
+    modules: list[ir.Module] = []
+    step.emit("-", "-emit-llvm", *backend.UNOPTIMISED, read=lambda blocks: modules.append(ir.Module(blocks)))
+    module = modules[0]
     parts = groups.split(module, 1) if task.eager else groups.split(module)
     if not parts:
         raise Declined("there is no device code")
+    callers = Callers(module, (root for roots in parts for root in roots))
+    primers = Primers(module)
+    parts = [roots + callers.stand_ins(roots) + primers.add_for(roots) for roots in parts]
 
     # The largest last, to be taken first.
     waiting = sorted(range(len(parts)), key=lambda i: sum(len(module.entities[n].text) for n in parts[i]))
@@ -60,7 +66,7 @@ def compile(step: Pass) -> list[str]:
         raise Declined("the back end gave a warning or an error, which only a whole compile can locate")
     paths = [f"{stem}-{index}.o" for index in range(len(parts))]
     for path, code in zip(paths, _with_one_note([made[index] for index in range(len(parts))]), strict=True):
-        files.write(path, code)
+        files.write(path, elf.exclude(code, SECTION))
     return paths
 
 

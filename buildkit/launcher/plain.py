@@ -16,7 +16,7 @@ def compile(task: Task) -> Made:
     variables = {"CC_PRINT_HEADERS": "1", "CC_PRINT_HEADERS_FILE": log} if len(passes) > 1 else {}
     files.remove(log)
     files.remove(command.depfile)
-    done = task.processes.run([*command.via, *command.argv(toolchain.extra, command.depfile)], **variables)
+    done = task.processes.run([*command.via, *command.argv(toolchain.extra, command.depfile)], variables)
     if done.code:
         raise Failed(*done)
 

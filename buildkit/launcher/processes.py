@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import signal
 import subprocess
@@ -12,6 +13,9 @@ from typing import NamedTuple, TypeVar
 
 Value = TypeVar("Value")
 
+Reader = Callable[[Iterator[bytes]], None]
+
+BLOCK_BYTES = 1 << 20
 POLL_SECONDS = 0.01
 KILLED = 128 + signal.SIGKILL  # Most often for want of memory, which a second try would not mend.
 
@@ -37,33 +41,47 @@ class Processes:
         self._guard = threading.Lock()
         self._stopped = False
 
-    def ask(self, argv: list[str], **variables: str) -> tuple[int, str]:
+    def ask(self, argv: list[str]) -> tuple[int, str]:
         """A quick question to a tool, outside the budget: its exit code, and both streams as text."""
         done = subprocess.run(
             argv,
-            env={**self.environment, "LC_ALL": "C", **variables},
+            env={**self.environment, "LC_ALL": "C"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
         return done.returncode, os.fsdecode(done.stdout)
 
-    def run(self, argv: list[str], **variables: str) -> Finished:
-        with self._slot():
+    def run(
+        self, argv: list[str], variables: dict[str, str] | None = None, read: Reader | None = None
+    ) -> Finished:
+        """`read` is given the standard output in blocks, as it comes."""
+        with (
+            self._slot(),
+            open(os.path.join(self.temporary, f"stderr-{threading.get_ident()}"), "w+b") as log,
+        ):
             with self._guard:
                 if self._stopped:
                     raise Stopped
-                environment = {**self.environment, **variables}
-                child = subprocess.Popen(argv, env=environment, stderr=subprocess.PIPE)
+                child = subprocess.Popen(
+                    argv,
+                    env={**self.environment, **(variables or {})},
+                    stdout=subprocess.PIPE if read else None,
+                    stderr=log,
+                )
                 self._children.add(child)
             try:
-                stderr = child.communicate()[1]
-            except BaseException:
-                child.terminate()
-                raise
+                if read and child.stdout:
+                    with contextlib.suppress(OSError):  # A larger pipe only saves waiting.
+                        fcntl.fcntl(child.stdout, fcntl.F_SETPIPE_SZ, BLOCK_BYTES)
+                    read(iter(functools.partial(child.stdout.read, BLOCK_BYTES // 4), b""))
+                child.wait()
             finally:
-                with self._guard:
+                with self._guard, child:
+                    child.terminate()
                     self._children.discard(child)
+            log.seek(0)
+            stderr = log.read()
         if self._stopped:
             raise Stopped
         if child.returncode < 0:

@@ -314,3 +314,41 @@ def test_kernels_falls_back_on_exact(work, statement, reason):
     work.configure("kernels", ccache=False)
     work.write("k.hip", KERNELS.replace("x[40] = 7;", statement))
     assert reason in assert_as_plain(work, "exact", work.hip(), "k.hip").notes[0]
+
+
+def test_a_group_sees_the_constants_that_other_kernels_pass(work):
+    work.configure("kernels", ccache=False)
+    start = """#include <runtime.h>
+    __device__ inline float helper(float x) { return x * x + 1; }
+    __device__ inline float sum(const float* x, int n, int step) {
+      float total = 0;
+      for (int i = 0; i < n; ++i) total = total * x[i * step] + 1;
+      return total;
+    }
+    """
+    work.write(
+        "k.hip", start + family("few", "x[0] = sum(x, 8, 2);") + family("many", "x[0] = sum(x, 40, 1);")
+    )
+    assert_as_plain(work, "kernels", work.hip(), "k.hip")
+
+
+def test_a_group_is_allocated_as_after_the_kernels_before_it(work):
+    work.configure("kernels", ccache=False)
+    start = """#include <runtime.h>
+    __device__ inline float helper(float x) { return x * x + 1; }
+    typedef float four __attribute__((ext_vector_type(4)));
+    """
+    products = """four *v = (four*)x + __builtin_amdgcn_workitem_id_x(), held[12], total = 0;
+    for (int i = 0; i < 12; ++i) held[i] = v[64 * i];
+    for (int j = 0; j < x[50]; ++j)
+      for (int i = 0; i < 12; ++i)
+        for (int k = 0; k < 4; ++k) total = __builtin_amdgcn_mfma_f32_4x4x1f32(held[i][k], x[j], total, 0, 0, 0);
+    *v = total;"""
+
+    def bounded(name, waves):
+        bounds = f"__attribute__((amdgpu_flat_work_group_size(1, 256), amdgpu_waves_per_eu({waves})))"
+        return family(name, products).replace("__global__", f"__global__ {bounds}", 1)
+
+    work.write("k.hip", start + bounded("roomy", 1) + bounded("tight", 5))
+    assert_as_plain(work, "kernels", work.hip(), "k.hip")
+    assert b"primer" not in work.root.joinpath("ours.o").read_bytes()
