@@ -1,10 +1,14 @@
 """Fixtures that all tests share."""
 
+import signal
 import subprocess
 
 import pytest
 
 from tests.workspace import ROOT, Workspace
+
+# A shell's background job ignores Ctrl-C, and so would every buildkit that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """A lock that dies with its holder."""
 
 import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Callable, Iterator
@@ -8,8 +9,13 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def locked(path: Path, on_wait: Callable[[], None], *, shared: bool = False) -> Iterator[int]:
-    """Holds the lock and yields its descriptor; `on_wait` is called first if someone else has it."""
+def locked(
+    path: Path, on_wait: Callable[[], None], *, shared: bool = False, optional: bool = False
+) -> Iterator[int]:
+    """Holds the lock and yields its descriptor; `on_wait` is called first if someone else has it.
+
+    Some network disks have no locks. An `optional` one is then done without.
+    """
     mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -20,6 +26,9 @@ def locked(path: Path, on_wait: Callable[[], None], *, shared: bool = False) -> 
             except BlockingIOError:
                 on_wait()
                 fcntl.flock(descriptor, mode)
+            except OSError as error:
+                if not (optional and error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)):
+                    raise OSError(error.errno, f"cannot be locked: {error.strerror}", str(path)) from None
             # The last holder may have removed the file, and a lock on that one excludes nobody.
             if path.exists() and os.path.samestat(os.fstat(descriptor), path.stat()):
                 yield descriptor

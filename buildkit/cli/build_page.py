@@ -48,6 +48,8 @@ def _chain(portrait: Portrait) -> Markup:
         source for proof in proofs for outcome in ("compiled", "cached") for source in proof.sources(outcome)
     ]
 
+    sizes = some(f"{path} ({units.size(file.size)})" for path, file in libraries)
+
     def seen(number: int) -> str:
         return next(iter(gates[number].evidence), "") if number in gates else "not judged"
 
@@ -62,7 +64,7 @@ def _chain(portrait: Portrait) -> Markup:
         (
             2,
             "built",
-            f"{some(compiled, 8) or 'no source'} → {some(f'{path} ({units.size(file.size)})' for path, file in libraries)}",
+            f"{some(compiled, 8) or 'no source'} → {sizes}",
         ),
         (3, "installed", some(f"{path} sha256 {file.sha256}" for path, file in libraries)),
         (5, "mapped", seen(5)),

@@ -27,8 +27,7 @@ def ensure(tree: Tree, shim: Path, adopt_rewritten: Callable[[], list[str]], exp
     project, state = tree.project, tree.state
     variables = cmake_presets.cache_variables(project, shim, tree.ninja)
     cmake_presets.write(project, variables)
-    summary = digests.of_bytes(repr(variables))
-    if _is_current(tree, summary):
+    if _is_current(tree, _summary(tree, variables)):
         return
 
     state.configured = None
@@ -57,22 +56,28 @@ def ensure(tree: Tree, shim: Path, adopt_rewritten: Callable[[], list[str]], exp
         keys.add(CPU)
     trace_file.unlink()
     state.configured = tree.fingerprint(keys, read_since=start) | tree.prints.settings
-    state.cache_variables, state.components = summary, reply.components()
+    state.summary, state.components = _summary(tree, variables), reply.components()
     tree.save()
     tree.events.say("configure", units.duration(tree.step("configure", "", start)))
 
 
-def _is_current(tree: Tree, cache_variables: str) -> bool:
+def _summary(tree: Tree, variables: dict[str, str]) -> str:
+    """What CMake was given and what it wrote, which also shows if someone has run it here by hand."""
+    written = [tree.known.file(tree.folder / name) for name in ("build.ninja", "CMakeFiles/rules.ninja")]
+    return digests.of_bytes(repr((variables, written)))
+
+
+def _is_current(tree: Tree, summary: str) -> bool:
     state = tree.state
-    if state.configured is None or state.cache_variables != cache_variables:
+    if state.configured is None or state.summary != summary:
         return False
     changes = tree.prints.changes(Inputs(state.configured), settings=True)
-    return all(change.key == ACCELERATE for change in changes) and (tree.folder / "build.ninja").exists()
+    return all(change.key == ACCELERATE for change in changes)
 
 
 def _run(tree: Tree, variables: dict[str, str], trace_file: Path) -> None:
     project = tree.project
-    command = [project.toolchain.cmake, "--preset", cmake_presets.NAME]
+    command = [project.toolchain.cmake, "-S", str(project.work.overlay), "--preset", cmake_presets.NAME]
     if project.preset.sdk and project.preset.sdk.cmake:
         # A vendor's wrapper may not know presets.
         command = [
@@ -91,7 +96,8 @@ def _run(tree: Tree, variables: dict[str, str], trace_file: Path) -> None:
         f"--trace-redirect={trace_file}",
     ]
     tree.events.log(f"$ {process.quote(command)}")
-    done = process.stream(command, tree.events.log, cwd=project.work.overlay, env=tree.env)
+    # Not in the overlay, where `python -c` would import the project's files and list its top folder.
+    done = process.stream(command, tree.events.log, cwd=tree.folder, env=tree.env)
     if done.code == 0:
         return
     output = done.stdout.replace(str(project.work.overlay), str(project.checkout))

@@ -67,12 +67,14 @@ def _entry(tree: Tree, origins: Origins, entry: dict[str, str], cuda_flags: list
         in_checkout(origin if word == source else copies.get(word, word))
         for word in shlex.split(entry["command"])
     )
+    # The editor's clang is not the SDK's, and would not find it.
+    words += [f"--rocm-path={project.toolchain.sdk}", "-nogpulib"] if "hip" in words else []
     arguments = [compiler, *(cuda_flags if origin != source else ()), *words]
     return {"directory": entry["directory"], "file": in_checkout(origin), "arguments": arguments}
 
 
 def _write_cuda_names(pairs: list[tuple[Path, Path]], folder: Path) -> list[str]:
-    macros = {}
+    macros: dict[str, str] = {}
     for before, after in (
         lines for source, generated in pairs for lines in _rewritten_lines(source, generated)
     ):

@@ -34,7 +34,7 @@ class Translation(Struct):
 class State(Struct):
     # What the last good configure read; None while there is none.
     configured: dict[str, str] | None = None
-    cache_variables: str = ""
+    summary: str = ""
     components: dict[str, Component] = {}
     translations: dict[str, Translation] = {}
     # For each link and custom command, by its first output, what it read.

@@ -95,7 +95,7 @@ class Site:
         waiting = functools.partial(
             self._events.say, "waiting", f"for another install in {self.project.installed}"
         )
-        with locked(self.folder / "lock", waiting):
+        with locked(self.folder / "lock", waiting, optional=True):
             self.reload()
             if self.journal_path.exists() or transaction.has_leftovers(self.project.installed):
                 outcome = "finished" if self.settle() else "undid"

@@ -1,7 +1,8 @@
 """The keys of a preset file: all that buildkit knows about a vendor.
 
 Text in `cmake` and `env` may hold `{sdk}`, `{compiler}`, `{python}`, `{python_include}`,
-`{site_packages}`, `{arch}` (joined by `;`), `{arch_commas}`, `{arch_FORM}` for each of `arch.forms`, and `{env_NAME}` for a variable.
+`{site_packages}`, `{arch}` (joined by `;`), `{arch_commas}`, `{arch_FORM}` for each of `arch.forms`,
+and `{env_NAME}` for a variable.
 """
 
 from typing import Annotated

@@ -28,15 +28,16 @@ def choose(
     found, origin = detect(arch)
     if found:
         return normalised(found, arch, origin), origin
-    if arch.optional:
-        return [], ""
-    if preset_named and arch.default:
-        return arch.default, "the preset's default"
-    raise UsageError(
-        "arch",
-        f"no {preset.description} device told its arch, and buildkit does not guess",
-        f'Name it: --arch {arch.example}, or arch = "{arch.example}" in buildkit.toml.',
-    )
+    return (arch.default, "the preset's default") if preset_named else ([], "")
+
+
+def require(found: list[str], preset: Preset) -> None:
+    if preset.arch and not (found or preset.arch.optional):
+        raise UsageError(
+            "arch",
+            f"no {preset.description} device told its arch, and buildkit does not guess",
+            f'Name it: --arch {preset.arch.example}, or arch = "{preset.arch.example}" in buildkit.toml.',
+        )
 
 
 def normalised(names: list[str], arch: Arch, origin: str) -> list[str]:

@@ -55,7 +55,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         chosen = sdk.detect_preset(settings.sdk_root, python.torch, known)
     preset = presets.load(chosen.value, known)
     try:
-        vendor = _vendor(preset, settings, python, facts)
+        vendor = _vendor(preset, settings, python, facts, need_arch=need_toolchain)
     except UsageError:
         if need_toolchain:
             raise
@@ -100,7 +100,9 @@ class _Vendor(NamedTuple):
     choices: list[Choice]
 
 
-def _vendor(preset: Preset, settings: Config, python: Interpreter, facts: Facts) -> _Vendor:
+def _vendor(
+    preset: Preset, settings: Config, python: Interpreter, facts: Facts, *, need_arch: bool
+) -> _Vendor:
     found = sdk.find(preset, settings.sdk_root, facts.digests)
     root, compiler, env = found.value if found else None, None, {}
     visible = _let_through(preset, settings)
@@ -122,6 +124,8 @@ def _vendor(preset: Preset, settings: Config, python: Interpreter, facts: Facts)
         return archs.from_devices(arch, root, visible | env, ask_torch, facts)
 
     wanted, origin = archs.choose(settings.arch, preset, preset_named=bool(settings.preset), detect=detect)
+    if need_arch:
+        archs.require(wanted, preset)
     values = {"sdk": root or "", "compiler": compiler or "", "python": python.executable}
     values |= {"python_include": python.include, "site_packages": python.site_packages}
     values |= archs.forms(wanted, preset.arch)

@@ -64,7 +64,7 @@ class Store:
         waiting = functools.partial(
             self._events.say, "waiting", f"for another buildkit that uses {self.folder}"
         )
-        return locked(self.folder / "lock", waiting, shared=shared)
+        return locked(self.folder / "lock", waiting, shared=shared, optional=shared)
 
     def establish(self, pin: Pin | None) -> None:
         """Gives the store an identity, or back the one that it lost, as a pin that it made remembers it."""

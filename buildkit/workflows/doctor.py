@@ -30,7 +30,7 @@ def examine(request: Request, events: Events) -> Iterator[Check]:
         return
     project = session.project
     checks = {
-        "sdk": checkup.sdk(project) if complete else (),
+        "sdk": checkup.sdk(project) if complete or project.toolchain.sdk else (),
         "compiler": checkup.compilers(project),
         "torch": checkup.torch_and_devices(project),
         "tools": checkup.tools(project),

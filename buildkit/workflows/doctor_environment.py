@@ -24,7 +24,8 @@ def machine(session: Session) -> Iterator[Check]:
     project, heard = session.project, Events()
     capacity = jobs.capacity()
     count = jobs.choose(project, capacity, 0, heard)
-    described = f"{units.size(capacity.memory)} available and {units.plural(capacity.cores, 'core')}: {units.plural(count, 'job')}"
+    cores = units.plural(capacity.cores, "core")
+    described = f"{units.size(capacity.memory)} available and {cores}: {units.plural(count, 'job')}"
     if capacity.memory < jobs.ASSUMED_PEAK or heard.texts("warning"):
         fix = "One vLLM file takes up to 2.7 GB: raise the container's limit, or lower jobs."
         yield Check("memory", "warning", described, fix)

@@ -47,7 +47,7 @@ def portray(session: Session, record: Record) -> Portrait:
         record,
         gates,
         judged,
-        earlier and earlier.id,
+        earlier.id if earlier else None,
         rows,
         files.read_text(patch) if patch.exists() else None,
     )

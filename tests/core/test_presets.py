@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import struct
+import subprocess
 import sys
 from pathlib import Path
 
@@ -112,7 +114,13 @@ def test_maca_runs_its_own_cmake_and_proves_the_arch_from_mc_fatbin(cpu):
     )
     (root / "Version.txt").write_text("Version:3.8.0.3-c600u\n")
     entry = "maca-mxc-metax-macahca--xcore1000"
-    bundle = f'.ascii "__CLANG_OFFLOAD_BUNDLE__"; .quad 1, {56 + len(entry)}, 4, {len(entry)}; .ascii "{entry}code"'
+    image = bytearray(
+        subprocess.check_output(f"g++ -xc++ -c /dev/null -o {root}/k.o && cat {root}/k.o", shell=True)
+    )
+    image[18] = 253  # MetaX's machine number
+    header = b"__CLANG_OFFLOAD_BUNDLE__" + struct.pack("<4Q", 1, 56 + len(entry), len(image), len(entry))
+    (root / "bundle").write_bytes(header + entry.encode() + image)
+    bundle = f'.incbin "{root}/bundle"'
     cpu.append("csrc/cpu/norm.cpp", f'asm(R"(.pushsection .mc_fatbin,"a"; {bundle}; .popsection)");')
     undecided(cpu, MACA_PATH=root)
     assert cpu.rebuild(code=2)["error"]["kind"] == "arch"

@@ -161,6 +161,12 @@ def test_the_projects_own_presets_launcher_and_include_keep_working(cpu):
     cmake("--preset", "buildkit")
     cmake("--build", "--preset", "buildkit", "--target", "_C")
 
+    # What is done there by hand does not reach the next build.
+    cmake("--preset", "buildkit", "-DCMAKE_CXX_FLAGS=-include absent.h")
+    cpu.edit("csrc/tuning.h", "MARK(10)", "MARK(110)")
+    cpu.rebuild()
+    assert 110 in cpu.marks()
+
 
 def test_ccache_set_as_a_rule_launcher_cannot_hide_a_compile(cpu):
     cpu.edit(

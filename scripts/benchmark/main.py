@@ -1,0 +1,46 @@
+"""buildkit against `cmake --build` and `cmake --install` with a warm ccache, on real vLLM 0.18.1."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import edit_loop
+import storage
+import table
+from checkout import Checkout, default_jobs
+
+CASES = {
+    case.__name__: case
+    for case in (
+        *(edit_loop.cold, edit_loop.idle, edit_loop.back, edit_loop.error, storage.team, storage.slow),
+        *(storage.large, storage.watch, edit_loop.skinny, edit_loop.attention, edit_loop.audit),
+    )
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("rig", type=Path)
+parser.add_argument(
+    "--cases", nargs="+", choices=CASES, default=list(CASES), help="the others need `cold` first"
+)
+parser.add_argument("--runs", type=int, default=3)
+parser.add_argument("--jobs", type=int, default=default_jobs())
+parser.add_argument(
+    "--keep", type=Path, metavar="DIR", help="work in this folder, and leave it for more cases"
+)
+parser.add_argument("--json", type=Path, metavar="FILE", default=Path(".rigs/bench.json"))
+given = parser.parse_args()
+
+with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+    checkout = Checkout(given.rig.resolve(), (given.keep or Path(scratch)).resolve(), given.jobs)
+    results = []
+    print(table.HEADER, flush=True)
+    given.json.parent.mkdir(exist_ok=True)
+    for name in given.cases:
+        for row in CASES[name](checkout, given.runs):
+            results.append(row.summary())
+            print(table.line(results[-1]), flush=True)
+            given.json.write_text(json.dumps({"jobs": given.jobs, "results": results}, indent=1))
+print(f"as JSON: {given.json}")
+sys.exit(not all(result["met"] for result in results))
