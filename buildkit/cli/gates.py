@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from buildkit.base.errors import UsageError, suggest
-from buildkit.cli import output
+from buildkit.cli import completion, output
 
 if TYPE_CHECKING:
     from buildkit.model.gate import Gate
@@ -18,7 +18,12 @@ _COLOURS = {"pass": "green", "fail": "red", "unproven": "yellow"}
 Command = Callable[..., None]
 
 target_option = click.option(
-    "--target", "targets", metavar="TARGET", multiple=True, help="Judge only this target of the build."
+    "--target",
+    "targets",
+    metavar="TARGET",
+    shell_complete=completion.targets,
+    multiple=True,
+    help="Judge only this target of the build.",
 )
 
 

@@ -124,7 +124,7 @@ class Scene:
                 self._is_service(process) and not any(self.extension.copies(process))
             )
             if is_ours and (self._is_engine(process) or spawned) and not self._has_launcher(process):
-                fix = "End it yourself with `kill -9 PID`: it holds the card's memory."
+                fix = "An orphan holds the card's memory until it gets `kill -9 PID`."
                 yield Finding("fail", f"{process} is an orphan: the service that started it is gone", fix)
 
     def _has_launcher(self, process: Process) -> bool:

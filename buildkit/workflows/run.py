@@ -20,7 +20,7 @@ from buildkit.model.config import Service
 from buildkit.model.gate import Finding, Run
 from buildkit.model.record import Record
 from buildkit.store.builds import Store
-from buildkit.verify import log, results, server
+from buildkit.verify import launches, log, results, server
 from buildkit.workflows.session import Session
 from buildkit.workflows.verify import Options, Verification
 
@@ -158,7 +158,8 @@ def _judge(found: Verification, options: Options, folder: Path, started: float) 
     """Gates 6 and 7, once the service has ended and so has written everything. Returns the figures."""
     service_log, marker = folder / "service.log", found.session.project.config.service.marker
     # Without a marker in the source, the log is no evidence either way.
-    if log.has_marker(service_log, marker) or (options.expect and not options.traces):
+    only_in_log = options.expect.keys() - (launches.KEYS if options.traces else ())
+    if only_in_log or log.has_marker(service_log, marker):
         options = options._replace(logs=[service_log])
     found.judge(6, lambda: _unwritten(options.traces, started) or found.dispatch(options, started))
     found.judge(7, lambda: _unwritten(options.results, started) or found.results(options, started))

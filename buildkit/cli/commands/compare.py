@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from buildkit.cli import gates, output
+from buildkit.cli import completion, gates, output
 from buildkit.cli.invocation import Invocation, json_option
 
 if TYPE_CHECKING:
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("a")
-@click.argument("b")
+@click.argument("a", shell_complete=completion.builds)
+@click.argument("b", shell_complete=completion.builds)
 @click.argument("workload", nargs=-1, required=True, metavar="-- WORKLOAD...")
 @click.option("--runs", type=click.IntRange(1, 1000), default=3, metavar="N", help="Runs of each build: 3.")
 @gates.target_option

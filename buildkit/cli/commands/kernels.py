@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from buildkit.base.units import plural
-from buildkit.cli import output
+from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option
 
 if TYPE_CHECKING:
@@ -24,8 +24,14 @@ _COLUMNS = {
 
 
 @click.command()
-@click.argument("build", required=False)
-@click.option("--diff", "other", metavar="BUILD", help="Show only what changed since this build.")
+@click.argument("build", required=False, shell_complete=completion.builds)
+@click.option(
+    "--diff",
+    "other",
+    metavar="BUILD",
+    shell_complete=completion.builds,
+    help="Show only what changed since this build.",
+)
 @click.option("--match", default="", metavar="TEXT", help="Only kernels with this in their name.")
 @json_option
 @click.pass_obj

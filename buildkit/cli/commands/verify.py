@@ -6,12 +6,12 @@ from typing import Any
 import click
 
 from buildkit.base.errors import UsageError
-from buildkit.cli import gates, output
+from buildkit.cli import completion, gates, output
 from buildkit.cli.invocation import Invocation, json_option
 
 
 @click.command()
-@click.argument("targets", nargs=-1, metavar="[TARGET]...")
+@click.argument("targets", nargs=-1, metavar="[TARGET]...", shell_complete=completion.targets)
 @click.option(
     "--pid",
     "pids",
