@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Callable
 
-from buildkit.launcher import cache, clang, files, frontend, gcc, kernels, plain, proof
-from buildkit.launcher.task import Declined, Made, Task
+from buildkit.launcher import clang, files, frontend, gcc, kernels, plain, proof
+from buildkit.launcher.task import MISREAD, Declined, Made, Task
 from buildkit.launcher.toolchain import without
 
 WITH_VALUE = dict.fromkeys(["-I", "-D", "-U", "-isystem", "-iquote", "-idirafter", "-include", "-x"], 1)
@@ -38,7 +38,7 @@ def compile(task: Task) -> Made:
     notes: list[str] = []
     try:
         made = _accelerate(task, notes)
-    except (Declined, OSError) as reason:
+    except (Declined, OSError, *MISREAD) as reason:
         notes = [f"compiled plainly: {reason}"]
         task.processes.resume()
         made = None
@@ -65,7 +65,7 @@ def _accelerate(task: Task, notes: list[str]) -> Made | None:
     if chosen is exact:
         proof.require(exact, method, is_hip)
     made = method(chosen)
-    cache.trim(task.cache.folder, cache.LIMIT_BYTES)
+    task.cache.tidy()
     return made
 
 

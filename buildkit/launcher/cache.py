@@ -20,6 +20,7 @@ Value = TypeVar("Value")
 KINDS = ("facts", "headers", "objects")
 LIMIT_BYTES = 10 << 30
 ABANDONED_SECONDS = 3600
+TIDY_SECONDS = 600
 DIGEST_LENGTH = 32
 
 
@@ -69,6 +70,11 @@ class Cache:
             value = learn()
             self.set_fact(key, value)
         return value
+
+    def tidy(self) -> None:
+        """Trims now and then, since listing a full cache takes a while."""
+        period = int(time.time() // TIDY_SECONDS)
+        self.remember(files.key("trimmed", period), lambda: trim(self.folder, LIMIT_BYTES))
 
 
 def trim(cache_dir: Path | str, limit_bytes: int) -> int:

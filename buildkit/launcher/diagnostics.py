@@ -36,7 +36,7 @@ def merge(stderr: bytes, source: str) -> bytes:
 
 def check(task: Task, done: Finished, earlier: bytes = b"") -> bytes:
     """The messages of a pass that worked. Only an error that is surely the source's fails the compile."""
-    if SUSPECT.search(done.stderr) or os.fsencode(task.cache.folder) in done.stderr:
+    if SUSPECT.search(done.stderr) or os.fsencode(task.cache.folder_of("headers")) in done.stderr:
         raise Declined("the compiler had trouble with a precompiled header")
     stderr = merge(earlier + done.stderr, task.command.source)
     if done.code == KILLED or (done.code == 1 and LOCATED_ERROR.search(stderr)):

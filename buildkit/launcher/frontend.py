@@ -42,14 +42,17 @@ class Pass:
 
     def _precompile(self) -> Header | None:
         layers = worthwhile_layers(self.task, self.options)
-        ignored = ("-cuid=",)
-        base = without([word for word in self._front if not word.startswith(ignored)], {"-main-file-name": 1})
+        base = without(
+            [word for word in self._front if not word.startswith("-cuid=")], {"-main-file-name": 1}
+        )
         # Without timestamps, a header that was touched is still known to be included already.
-        base += ["-emit-pch", "-fpch-instantiate-templates", "-fno-pch-timestamp"]
+        base += ["-emit-pch", "-fno-pch-timestamp"]
 
-        def recipe(path: str, before: Header | None, listing: str) -> Job:
+        def recipe(layer: preamble.Layer, before: Header | None, path: str, listing: str) -> Job:
             chain = ["-include-pch", before.path + headers.SUFFIX] if before else []
-            return [*base, *chain, "-dependency-file", listing, "-x", self.language, path]
+            # The project's own templates must wait for overloads that the source declares later.
+            early = [] if layer.in_project else ["-fpch-instantiate-templates"]
+            return [*base, *chain, *early, "-dependency-file", listing, "-x", self.language, path]
 
         return headers.precompile(self.task, layers, base, recipe)
 

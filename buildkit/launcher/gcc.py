@@ -40,7 +40,7 @@ def compile(task: Task) -> Made:
     # The last map that matches wins. This one gives __FILE__ the relative paths of a plain compile.
     base = [command.compiler, *task.toolchain.extra, *command.flags, f"-ffile-prefix-map={os.getcwd()}/="]
 
-    def recipe(path: str, _before: headers.Header | None, listing: str) -> Job:
+    def recipe(_layer: Layer, _before: headers.Header | None, path: str, listing: str) -> Job:
         return [*base, "-MD", "-MF", listing, "-c", "-x", "c++-header", path]
 
     key = files.key("compiled before", task.toolchain.digest(), command.cwd, base, layer.text.hex())

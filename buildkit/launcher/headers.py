@@ -33,8 +33,8 @@ class Header(NamedTuple):
     listed: list[str]
 
 
-# The command that compiles a header's text, given the header before it. It lacks only `-o`.
-Recipe = Callable[[str, Header | None, str], Job]
+# From a layer, the header before it, the path of its text and a depfile: the command, but for `-o`.
+Recipe = Callable[[Layer, Header | None, str, str], Job]
 
 
 def precompile(task: Task, layers: list[Layer], identity: Job, recipe: Recipe | None) -> Header | None:
@@ -45,7 +45,9 @@ def precompile(task: Task, layers: list[Layer], identity: Job, recipe: Recipe | 
     header: Header | None = None
     for layer in layers:
         before = header.path if header else None
-        key = files.key(task.toolchain.digest(), task.command.cwd, identity, layer.text.hex(), before)
+        key = files.key(
+            task.toolchain.digest(), task.command.cwd, identity, layer.text.hex(), layer.in_project, before
+        )
         record = task.cache.fact(key)
         if not (record and _holds(task, record)):
             for suffix in ("", SUFFIX) if record else ():
@@ -95,7 +97,7 @@ def _build(task: Task, layer: Layer, before: Header | None, recipe: Recipe) -> A
         undo.callback(files.remove, path)
         undo.callback(files.remove, path + SUFFIX)
         files.write(path, layer.text)
-        done = task.processes.run([*recipe(path, before, listing), "-o", path + SUFFIX])
+        done = task.processes.run([*recipe(layer, before, path, listing), "-o", path + SUFFIX])
         if done.code == KILLED:
             raise Failed(*done)
         if done.code:

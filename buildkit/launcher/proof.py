@@ -3,12 +3,13 @@
 import dataclasses
 import os
 import struct
+import time
 from collections.abc import Callable
 
 from buildkit.launcher import elf, files, plain, toolchain
 from buildkit.launcher.cache import Cache
 from buildkit.launcher.processes import KILLED
-from buildkit.launcher.task import Declined, Failed, Made, Task
+from buildkit.launcher.task import MISREAD, Declined, Failed, Made, Task
 
 HEADER = b"""#pragma once
 #ifdef __HIP__
@@ -49,8 +50,13 @@ def require(task: Task, method: Callable[[Task], Made], is_hip: bool) -> None:
     ignored = ("-I", "-D", "-U", "-W", "-isystem", "-g", "--offload-compress")
     flags = [word for word in toolchain.without(task.command.flags, INCLUDES) if not word.startswith(ignored)]
     key = files.key("proof", task.toolchain.digest(), task.settings.accelerate, is_hip, flags)
-    if fault := task.cache.remember(key, lambda: _fault(task, method, is_hip, flags)):
+    if task.cache.fact(key):
+        return
+    # A failure may have had a passing cause, such as a full disk, so it is kept for the day only.
+    today = files.key(key, time.time() // 86400)
+    if fault := task.cache.remember(today, lambda: _fault(task, method, is_hip, flags)):
         raise Declined(f"{task.command.compiler} failed the accelerator's self-test ({fault})")
+    task.cache.set_fact(key, True)
 
 
 def _fault(task: Task, method: Callable[[Task], Made], is_hip: bool, flags: list[str]) -> str:
@@ -75,7 +81,7 @@ def _fault(task: Task, method: Callable[[Task], Made], is_hip: bool, flags: list
             return made.notes[0] if made.notes else "it could not precompile a header"
         if _code(files.read(small.command.output)) != expected:
             return "its code differs from a plain compile's"
-    except Declined as reason:
+    except (Declined, *MISREAD) as reason:
         return str(reason)
     except Failed as failure:
         if failure.code == KILLED:

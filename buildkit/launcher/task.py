@@ -1,6 +1,7 @@
 """One compile as every method sees it, and what a method gives back."""
 
 import os
+import struct
 from dataclasses import dataclass, field
 
 from buildkit.launcher.cache import Cache
@@ -10,6 +11,9 @@ from buildkit.launcher.processes import Processes
 from buildkit.launcher.receipt import Method
 from buildkit.launcher.settings import Settings
 from buildkit.launcher.toolchain import Toolchain
+
+# What our readers raise on output of a form that they do not expect, such as a fork may give.
+MISREAD = (LookupError, ValueError, struct.error)
 
 
 @dataclass(frozen=True)

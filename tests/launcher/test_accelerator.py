@@ -159,6 +159,16 @@ def test_a_header_that_cannot_be_frozen_is_not_precompiled(hip):
     assert len(headers(hip)) == 2
 
 
+def test_an_overload_below_the_preamble_is_found_by_a_template_in_it(hip):
+    hip.write(
+        "own.h",
+        OWN + "struct Tag {};\ntemplate <class T> int pick(T) { return 1; }\n"
+        "template <class T> int relay(T tag) { return pick(tag); }\nint chosen() { return relay(Tag()); }\n",
+    )
+    hip.write("k.hip", SOURCE + "int pick(Tag) { return 2; }\n")
+    assert_as_plain(hip, "exact", hip.hip(), "k.hip")
+
+
 def test_debug_info_and_fast_math_are_accelerated(hip):
     hip.configure("kernels", ccache=False)
     made = assert_as_plain(hip, "exact", hip.hip(), "k.hip", "-ffast-math")
@@ -337,13 +347,17 @@ def test_a_group_is_allocated_as_after_the_kernels_before_it(work):
     start = """#include <runtime.h>
     __device__ inline float helper(float x) { return x * x + 1; }
     typedef float four __attribute__((ext_vector_type(4)));
+    typedef _Float16 halves __attribute__((ext_vector_type(4)));
+    struct alignas(16) Pair { halves xy[2]; };
     """
-    products = """four *v = (four*)x + __builtin_amdgcn_workitem_id_x(), held[12], total = 0;
-    for (int i = 0; i < 12; ++i) held[i] = v[64 * i];
+    products = """Pair *v = (Pair*)x + __builtin_amdgcn_workitem_id_x(), held[16];
+    four sum = 0;
+    for (int i = 0; i < 16; ++i) held[i] = v[64 * i];
     for (int j = 0; j < x[50]; ++j)
-      for (int i = 0; i < 12; ++i)
-        for (int k = 0; k < 4; ++k) total = __builtin_amdgcn_mfma_f32_4x4x1f32(held[i][k], x[j], total, 0, 0, 0);
-    *v = total;"""
+      for (int i = 0; i < 16; ++i)
+        for (int k = 0; k < 2; ++k)
+          sum = __builtin_amdgcn_mfma_f32_16x16x16f16(held[i].xy[k], held[(i + 1) % 16].xy[k], sum, 0, 0, 0);
+    *(four*)v = sum;"""
 
     def bounded(name, waves):
         bounds = f"__attribute__((amdgpu_flat_work_group_size(1, 256), amdgpu_waves_per_eu({waves})))"
