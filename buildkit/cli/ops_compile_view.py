@@ -8,7 +8,7 @@ from buildkit.cli.ops_report import Block, Cell, Heading, Line, Table, Tinted
 from buildkit.ops.catalogue import CATEGORIES
 from buildkit.ops.causes import Cause, Compiled, Scope
 
-_COLOURS = {"compiled": "green", "not built": "grey"}
+_COLOURS = {"compiled": "green", "not built": "grey", "no code": "grey"}
 _ALWAYS_SHOWN = ("compiled", "own error", "shared header")
 
 
@@ -16,7 +16,9 @@ def compiled(report: Compiled) -> list[Block]:
     # A project that registers nothing with torch is shown by its files.
     items = report.ops or report.files
     statuses = [
-        s for s in ("compiled", *get_args(Scope)) if s in _ALWAYS_SHOWN or any(i.status == s for i in items)
+        s
+        for s in ("compiled", *get_args(Scope), "no code")
+        if s in _ALWAYS_SHOWN or any(i.status == s for i in items)
     ]
     matrix: list[list[Cell]] = []
     for category in CATEGORIES:
@@ -39,6 +41,7 @@ def compiled(report: Compiled) -> list[Block]:
 def _cause(rank: int, cause: Cause) -> list[Block]:
     reach = f"blocks {plural(len(cause.blocks), 'operator')}"
     reach += f" in {plural(len(cause.files), 'file')}" if cause.files else ""
+    scope = "" if cause.scope == cause.kind else f" ({cause.scope})"
     further = f" (and {plural(cause.further_errors, 'later error')})" if cause.further_errors else ""
     details = {
         "at": some(cause.places, 3),
@@ -48,7 +51,7 @@ def _cause(rank: int, cause: Cause) -> list[Block]:
     }
     return [
         Heading(f"Cause {rank}"),
-        Line(f"cause {rank}", f"{reach}: {cause.kind} ({cause.scope})", "red"),
+        Line(f"cause {rank}", f"{reach}: {cause.kind}{scope}", "red"),
         Line("  message", cause.message + further),
         *(Line(f"  {label}", text) for label, text in details.items() if text),
     ]

@@ -57,7 +57,7 @@ def print_blocks(blocks: Sequence[Block]) -> None:
         if isinstance(block, Heading):
             output.echo("")
         elif isinstance(block, Line):
-            output.echo(output.labelled(block.label or " ", block.text, _ansi(block.colour)))
+            output.echo(output.labelled(block.label, block.text, _ansi(block.colour)))
         elif isinstance(block, Table):
             output.print_table(block.header, [[_styled(cell) for cell in row] for row in block.rows])
         elif isinstance(block, Listing):

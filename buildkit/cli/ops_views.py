@@ -13,9 +13,9 @@ from buildkit.ops.catalogue import CATEGORIES
 from buildkit.ops.colours import COLOURS, Peaks, Row
 from buildkit.ops.coverage import Coverage
 from buildkit.ops.kv import Measured, Traced
+from buildkit.ops.observations import Machine
 from buildkit.ops.regressions import Change
 from buildkit.ops.repro import Repro
-from buildkit.ops.workers import Machine
 
 _CHANGE_COLOURS = {"broke": "red", "fixed": "green", "faster": "green", "slower": "yellow"}
 _GATE_COLOURS = {"pass": "green", "fail": "red", "not run": "grey"}
@@ -156,9 +156,11 @@ def kv_traced(report: Traced) -> list[Block]:
 def acceptance(report: Acceptance) -> list[Block]:
     blocks: list[Block] = []
     for gate in report.gates:
-        blocks.append(Line(f"{gate.gate} {gate.status}", gate.name, _GATE_COLOURS[gate.status]))
+        blocks.append(Line(gate.status, f"{gate.gate} {gate.name}", _GATE_COLOURS[gate.status]))
         marked = [f"  {'✗' if text in gate.failures else '✓'} {text}" for text in gate.evidence]
         blocks += [Listing("\n".join(marked))] if marked else []
+    if report.accepted:
+        blocks.append(Line("accepted", "all four gates passed", "green"))
     details = ops_compile_view.compiled(report.compile) if report.compile else []
     if report.coverage:
         details += [Heading("Core operators"), *coverage(report.coverage)]

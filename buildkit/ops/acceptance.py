@@ -9,8 +9,8 @@ from buildkit.base.errors import some
 from buildkit.base.units import plural
 from buildkit.ops.causes import Compiled
 from buildkit.ops.coverage import Coverage
+from buildkit.ops.observations import Machine
 from buildkit.ops.plan import Devices
-from buildkit.ops.workers import Machine
 
 # Drivers keep some memory for themselves.
 _USABLE_MEMORY = 0.95

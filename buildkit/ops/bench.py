@@ -10,7 +10,8 @@ from buildkit.base.errors import some
 from buildkit.base.events import Events, Task
 from buildkit.ops.catalogue import Catalogue, Entry
 from buildkit.ops.colours import FAST
-from buildkit.ops.workers import Observation, Service, Workers
+from buildkit.ops.observations import Observation
+from buildkit.ops.workers import Service, Workers
 
 
 class Settings(NamedTuple):

@@ -16,30 +16,51 @@ _OWN_NAME = re.compile(r"#\s*define\s+TORCH_EXTENSION_NAME\s+(\w+)")
 
 
 class Binding(NamedTuple):
-    """`registered_in` and `defined_in` are source files. Code in a header has no `defined_in`."""
+    """An operator, the source files that register it, and those that hold its code, if any does."""
 
     name: str
     registered_in: list[str]
     defined_in: list[str]
 
 
-def find(target: str, sources: Mapping[str, str]) -> list[Binding]:
-    """`sources` maps each of the target's files to its text."""
-    code = {path: _COMMENT_OR_STRING.sub(lambda m: m[1] or " ", text) for path, text in sources.items()}
-    homes: dict[str, list[str]] = {}
-    for path, text in code.items():
-        for function in set(_DEFINITION.findall(text)):
-            homes.setdefault(function, []).append(path)
+class Unit(NamedTuple):
+    """A source file; and if it compiled, its object file and the symbols defined there, as `nm` lists them."""
+
+    text: str
+    object: bytes | None = None
+    symbols: str = ""
+
+
+def find(target: str, units: Mapping[str, Unit]) -> list[Binding]:
+    code = {path: _COMMENT_OR_STRING.sub(lambda m: m[1] or " ", unit.text) for path, unit in units.items()}
+    written = {path: set(_DEFINITION.findall(text)) for path, text in code.items()}
+
+    def defines(path: str, function: str) -> bool:
+        # Symbols show what the text hides: a function in a header, or one made by a macro.
+        symbols = units[path].symbols
+        return (
+            function in written[path]
+            or f"{len(function)}{function}" in symbols
+            or f" {function}\n" in symbols
+        )
+
     found: dict[str, Binding] = {}
     for path, text in code.items():
-        for name, function in _registrations(target, text):
+        built = units[path].object
+        for name, arguments in _registrations(target, text):
+            if built is not None and name.partition("::")[2].encode() not in built:
+                continue  # An `#if` took it out.
             binding = found.setdefault(name, Binding(name, [], []))
-            if path not in binding.registered_in:
-                binding.registered_in.append(path)
-            # A function of that name beside the registration hides those in other files.
-            places = [path] if path in homes.get(function, []) else homes.get(function, [])
-            binding.defined_in.extend(place for place in places if place not in binding.defined_in)
-    return list(found.values())
+            function = _FUNCTION.search(arguments)
+            if "[" in arguments or (function and function[1] in written[path]):
+                homes = [path]  # A lambda, or a function that hides any of its name in other files.
+            else:
+                homes = [other for other in units if function and defines(other, function[1])]
+                homes = [home for home in homes if function and function[1] in written[home]] or homes[:1]
+            binding.registered_in[:] = dict.fromkeys([*binding.registered_in, path])
+            binding.defined_in[:] = dict.fromkeys([*binding.defined_in, *homes])
+    # If the registering file did not compile, only having code shows that an operator is for this platform.
+    return [b for b in found.values() if b.defined_in or units[b.registered_in[0]].object is not None]
 
 
 def _registrations(target: str, text: str) -> Iterator[tuple[str, str]]:
@@ -50,5 +71,4 @@ def _registrations(target: str, text: str) -> Iterator[tuple[str, str]]:
         for name, rest in _REGISTRATION.findall(
             text, library.end(), following.start() if following else len(text)
         ):
-            function = _FUNCTION.search(rest)
-            yield f"{namespace}::{name}", function[1] if function else ""
+            yield f"{namespace}::{name}", rest

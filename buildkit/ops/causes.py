@@ -14,8 +14,8 @@ from buildkit.ops.catalogue import Catalogue, Category
 from buildkit.ops.diagnostics import Error
 
 # Whose fault a failure is, which is also the status of what it blocks.
-Scope = Literal["own error", "shared header", "toolchain", "link", "not built"]
-Status = Literal["compiled"] | Scope
+Scope = Literal["own error", "shared header", "missing header", "toolchain", "link", "not built"]
+Status = Literal["compiled", "no code"] | Scope
 
 # The first that matches. Those marked True name something that is lacking, wherever it is asked for.
 _KINDS = [
@@ -90,6 +90,8 @@ def _root(step: Step, error: Error) -> tuple[object, Cause]:
     scope: Scope
     if not step.source:
         scope = "link" if step.target else "not built"
+    elif kind == "missing header":
+        scope = "missing header"
     elif file == step.source or (not file and kind in ("resource limit", "unsupported instruction")):
         scope = "own error"
     else:
@@ -154,10 +156,19 @@ def analyse(
         ranks = sorted({ranked.index(cause) + 1 for cause in found})
         return Item(name, target, catalogue.category(name, sources[0]), status, reason, sources, ranks)
 
+    ops = [item(name, target, sources, failed.get((target, ""), [])) for name, target, sources in needs]
+    hollow = {(target, b.name) for target, found in bindings.items() for b in found if not b.defined_in}
     return Compiled(
         targets=list(targets),
         causes=ranked,
-        ops=[item(name, target, sources, failed.get((target, ""), [])) for name, target, sources in needs],
+        ops=[
+            msgspec.structs.replace(
+                op, status="no code", reason="no source of the target is seen to define it"
+            )
+            if (op.target, op.name) in hollow and op.status == "compiled"
+            else op
+            for op in ops
+        ],
         files=[item(step.source, step.target, [step.source]) for step in steps if step.source],
     )
 

@@ -11,7 +11,7 @@ import msgspec
 from buildkit.base.errors import some
 from buildkit.base.units import size
 from buildkit.ops.catalogue import Category, Entry
-from buildkit.ops.workers import Observation, Outcome
+from buildkit.ops.observations import Observation, Outcome
 
 Colour = Literal["green", "yellow", "red"]
 COLOURS: tuple[Colour, ...] = ("green", "yellow", "red")

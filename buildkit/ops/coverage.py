@@ -9,7 +9,7 @@ from buildkit.ops import colours
 from buildkit.ops.bench import Bench
 from buildkit.ops.catalogue import CATEGORIES, Category, Entry
 from buildkit.ops.colours import Peaks, Row
-from buildkit.ops.workers import Machine, Observation
+from buildkit.ops.observations import Machine, Observation
 
 
 class NotRun(msgspec.Struct, frozen=True):

@@ -13,7 +13,7 @@ from buildkit.ops import colours, coverage
 from buildkit.ops.bench import Bench
 from buildkit.ops.catalogue import Role
 from buildkit.ops.colours import Peaks, Row
-from buildkit.ops.workers import Machine
+from buildkit.ops.observations import Machine, Outcome
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -56,13 +56,16 @@ def measure(bench: Bench, contexts: Sequence[int]) -> Measured:
 
 def _fastest(bench: Bench, role: Role, peaks: Peaks, **sizes: int) -> Row:
     """Of the operators for this part of the step, the fastest that gives the right result."""
-    rows = []
+    rows, warning = [], bench.catalogue.patterns["fallback"]
     for entry in bench.catalogue.with_role(role):
         if bench.obstacle(entry) or bench.spec(entry)["dtype"] != bench.dtype:
             continue
-        seen = bench.run(entry, sizes=bench.sizes | sizes, strided=[], profile=False)
+        seen = bench.run(entry, sizes=bench.sizes | sizes, strided=[])
+        # A service replays its decode step as a graph, so the time to launch kernels from Python is left out.
+        if seen.right and seen.kernel_seconds and not colours.fallback(seen, warning):
+            seen.contiguous = Outcome("right", seconds=seen.kernel_seconds)
         if not bench.absence(entry, seen):
-            rows.append(colours.judge(entry, seen, peaks, bench.catalogue.patterns["fallback"]))
+            rows.append(colours.judge(entry, seen, peaks, warning))
     for row in rows:
         if row.seconds is None:
             bench.events.warn(f"{row.name} is left out: {row.reason}")

@@ -51,7 +51,7 @@ def script(bench: Bench, entry: Entry, row: Row) -> str:
         *(f"  {line}" for line in row.inputs),
         "",
         "Run this file with Python. It exits with 0 only if the result agrees with the reference.",
-        "The sizes, the call and the reference are in CASE, at the end.",
+        "The extension's path, the sizes, the call and the reference are in CASE, at the end.",
     ]
     header = textwrap.indent("\n".join(notes), "# ", lambda line: True)
     runner = (PROBES / "ops_case.py").read_text("utf-8")

@@ -16,6 +16,8 @@ import msgspec
 from buildkit import probes
 from buildkit.base import process
 from buildkit.base.errors import UsageError
+from buildkit.base.secrets import redact
+from buildkit.ops.observations import Machine, Observation
 
 PROBES = Path(probes.__file__).parent / "ops"
 # Importing a vendor's torch from a shared disk can take minutes.
@@ -32,59 +34,6 @@ class Service(NamedTuple):
     modules: Sequence[str] = ()
     device: str = ""
     timeout: float = 60.0
-
-
-class Card(msgspec.Struct, frozen=True):
-    name: str
-    memory: int
-
-
-class Machine(msgspec.Struct, frozen=True):
-    device: str
-    key: str
-    cards: list[Card]
-    torch: str
-    python: str
-    backend: str
-
-
-class Outcome(msgspec.Struct, frozen=True):
-    """Of one layout. `status` is right, wrong, missing, error, crash or hang."""
-
-    status: str
-    detail: str = ""
-    seconds: float | None = None
-
-
-class Observation(msgspec.Struct):
-    """What a worker reported about one operator, up to where it stopped."""
-
-    step: str = "start"
-    machine: Machine | None = None
-    error: str = ""
-    death: Outcome | None = None
-    healthy: bool = True
-    output: str = ""
-    loaded: list[str] = []
-    import_error: str = ""
-    registration: str = ""
-    contiguous: Outcome | None = None
-    strided: Outcome | None = None
-    contiguous_inputs: list[str] = []
-    strided_inputs: list[str] = []
-    bytes: float | None = None
-    flops: float = 0
-    unmeasured: str = ""
-    reached: list[str] = []
-    fallbacks: list[str] = []
-    kernels: list[str] = []
-    through_host: bool = False
-    scratch: int | None = None
-    half_scratch: int | None = None
-
-    @property
-    def right(self) -> bool:
-        return self.contiguous is not None and self.contiguous.status == "right"
 
 
 class Workers:
@@ -119,9 +68,7 @@ class Workers:
         if self._start().machine is None:
             return self._started
         was_used, self._used = self._used, True
-        seen = self._ask([{"profile": self._can_profile, **spec}] * self._ranks)
-        if seen.death or not seen.healthy:
-            self.close()
+        seen = self._ask([{**spec, "profile": self._can_profile}] * self._ranks)
         if seen.death and seen.step == "profile":
             self._can_profile = False
             return self.run(spec)
@@ -157,16 +104,12 @@ class Workers:
             with contextlib.suppress(BrokenPipeError):
                 os.write(child.stdin.fileno(), json.dumps(request).encode() + b"\n")
         ranks = [msgspec.convert(facts, Observation) for facts in self._listen()]
-        # The rank that died first explains the others' errors.
-        seen = min(
-            ranks, key=lambda rank: (not rank.death, not rank.error, not rank.contiguous or rank.right)
-        )
-        if self._backend and seen.contiguous and seen.contiguous.status in ("error", "missing"):
-            self.close()  # The ranks may be out of step.
-            return seen
-        if all(rank.right for rank in ranks) and not seen.death:
-            seen.contiguous = max((r.contiguous for r in ranks if r.contiguous), key=lambda o: o.seconds or 0)
-        seen.output = self._log.read().decode(errors="replace")
+        seen = min(ranks, key=_blame)
+        seen.output = redact(self._log.read().decode(errors="replace"))
+        # After an error in one rank, the ranks of a group may be out of step.
+        failed = any(rank.error or _raised(rank) for rank in ranks) and self._backend
+        if failed or any(rank.death or not rank.healthy for rank in ranks):
+            self.close()
         return seen
 
     def _listen(self) -> list[dict[str, Any]]:
@@ -201,6 +144,18 @@ class Workers:
                     if facts[rank].get("done"):
                         waiting.unregister(key.fileobj)
         return facts
+
+
+def _raised(rank: Observation) -> bool:
+    return rank.contiguous is not None and rank.contiguous.status in ("error", "missing")
+
+
+def _blame(rank: Observation) -> tuple[bool, bool, bool, bool, float]:
+    """Least for the rank that speaks for the group: a crash or an error explains why another hangs."""
+    crashed = rank.death is not None and rank.death.status == "crash"
+    wrong = rank.contiguous is not None and not rank.right
+    seconds = rank.contiguous.seconds if rank.contiguous else 0
+    return not crashed, not (rank.error or _raised(rank)), not rank.death, not wrong, -(seconds or 0)
 
 
 def _end(code: int) -> str:

@@ -9,7 +9,7 @@ from buildkit.ops.acceptance import Acceptance, Finding, Gate
 from buildkit.ops.catalogue import Catalogue
 from buildkit.ops.plan import GATES, Files, Operators, Plan
 from buildkit.verify import results
-from buildkit.workflows import checklist
+from buildkit.workflows import checklist, checklist_compile
 from buildkit.workflows.checklist import Options
 
 
@@ -60,8 +60,6 @@ def _operators(
     required = {entry.name for entry in core if agreed.core and entry.name in agreed.core}
     project = checklist.find_project(options, events)
     if project and agreed.compile:
-        from buildkit.workflows import checklist_compile
-
         report.compile = checklist_compile.compile_all(options.request, agreed.targets, catalogue, events)
         findings = acceptance.compiled([entry.name for entry in core], report.compile)
         if not all(finding.passed for finding in findings):

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from buildkit.base import files
+from buildkit.base import files, process
 from buildkit.base.errors import UsageError
 from buildkit.base.events import Event, Events
 from buildkit.driver import ninja
 from buildkit.driver.manifest import Edge
 from buildkit.model.project import Project
 from buildkit.ops import bindings, causes, diagnostics
-from buildkit.ops.bindings import Binding
+from buildkit.ops.bindings import Binding, Unit
 from buildkit.ops.catalogue import Catalogue
 from buildkit.ops.causes import Compiled, Step, Target
 from buildkit.plan.costs import Costs
@@ -60,7 +60,7 @@ def compile_all(request: Request, named: Sequence[str], catalogue: Catalogue, ev
         report = causes.analyse(
             [Target(name, all(step.built for step in steps[name])) for name in names],
             [step for name in names for step in steps[name]],
-            {name: _registered(builder, name, steps[name]) for name in names},
+            {name: _bindings(builder, name, steps[name]) for name in names},
             catalogue,
         )
         files.write(_report_path(builder.project), msgspec.json.encode(report))
@@ -115,30 +115,14 @@ def units(builder: Builder, name: str) -> dict[str, Edge]:
     return {builder.compiler.source_of(edge): edge for edge in builder.edges(name) if edge.is_compile}
 
 
-def declared(builder: Builder, name: str) -> list[Binding]:
-    """The operators that the target's sources name, whatever `#if` may stand around them."""
-    paths = {
-        source: builder.origins.in_overlay(builder.manifest.absolute(edge.inputs[0]))
-        for source, edge in units(builder, name).items()
-    }
-    texts = {source: files.read_text(path) for source, path in paths.items() if os.path.isfile(path)}
-    return bindings.find(name, texts)
-
-
-def _registered(builder: Builder, name: str, steps: Sequence[Step]) -> list[Binding]:
-    """Without those that the preprocessor took out: their names are not in the object that registers."""
-    edges, found = units(builder, name), declared(builder, name)
-    wanted = {source for binding in found for source in binding.registered_in}
-    objects = {
-        step.source: (builder.tree.folder / edges[step.source].outputs[0]).read_bytes()
-        for step in steps
-        if step.built and step.source in wanted
-    }
-
-    def is_there(binding: Binding) -> bool:
-        built = [objects[source] for source in binding.registered_in if source in objects]
-        if len(built) < len(binding.registered_in):
-            return bool(binding.defined_in)
-        return any(binding.name.partition("::")[2].encode() in code for code in built)
-
-    return list(filter(is_there, found))
+def _bindings(builder: Builder, name: str, steps: Sequence[Step]) -> list[Binding]:
+    built = {step.source for step in steps if step.built}
+    found = {}
+    for source, edge in units(builder, name).items():
+        path = builder.origins.in_overlay(builder.manifest.absolute(edge.inputs[0]))
+        found[source] = Unit(files.read_text(path) if os.path.isfile(path) else "")
+        if source in built:
+            output = builder.tree.folder / edge.outputs[0]
+            symbols = process.run(["nm", "--defined-only", output], env=builder.tree.env).stdout
+            found[source] = Unit(found[source].text, output.read_bytes(), symbols)
+    return bindings.find(name, found)

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from buildkit.base.errors import UsageError
@@ -39,3 +42,12 @@ def test_operators_are_chosen_by_name_pattern_or_category():
     assert names("rms_norm") == ["aten::rms_norm", "_C::rms_norm"]
     assert names("aten::silu", "_moe_C::moe_s*") == ["aten::silu.out", "_moe_C::moe_sum"]
     assert names("memory") == names("memory management")
+
+
+def test_the_example_in_the_manual_loads_with_the_helpers_that_it_uses(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/operators.md").read_text()
+    (path := tmp_path / "more.toml").write_text(manual.split("```toml")[1].split("```")[0])
+    catalogue = Catalogue([path])
+    recipe = catalogue.recipe(catalogue.entries["acme::swish"])
+    assert recipe["modules"] == ["acme._C"]
+    assert re.findall(r"def (\w+)", recipe["helpers"]) == ["sigmoid", "silu"]

@@ -6,7 +6,7 @@ from buildkit.ops import colours, regressions
 from buildkit.ops.catalogue import Catalogue
 from buildkit.ops.colours import Peaks, Row
 from buildkit.ops.coverage import Coverage
-from buildkit.ops.workers import Observation, Outcome
+from buildkit.ops.observations import Observation, Outcome
 
 CATALOGUE = Catalogue()
 PEAKS = Peaks(bandwidth=1e12, arithmetic=1e14)

@@ -40,6 +40,8 @@ def test_an_error_in_a_shared_header_is_named_once_and_ranked_first(project):
         "_C::fused_add_rms_norm": "shared header",
         "_C::silu_and_mul": "own error",
         "_C_cache_ops::swap_blocks": "compiled",
+        "_C::gelu_new": "compiled",
+        "_C::awq_gemm": "no code",
         "_extra::top_k": "compiled",
     }
     header, own = report["causes"]
@@ -54,7 +56,7 @@ def test_an_error_in_a_shared_header_is_named_once_and_ranked_first(project):
     )
 
     project.git("checkout", "csrc")
-    assert set(statuses(project.json("ops", "compile")).values()) == {"compiled"}
+    assert set(statuses(project.json("ops", "compile")).values()) == {"compiled", "no code"}
     assert contents(project.installed) == before
 
     # They compile, but the service does not have them.
@@ -108,7 +110,7 @@ MACRO = "{0}:3:1: error: expected ';'\nwarp.h:9:2: note: expanded from macro 'SH
 @pytest.mark.parametrize(
     ("output", "kind", "scope", "count"),
     [
-        ("{0}:1:10: fatal error: 'hipcub/hipcub.hpp' file not found", "missing header", "own error", 1),
+        ("{0}:1:10: fatal error: 'hipcub/hipcub.hpp' file not found", "missing header", "missing header", 1),
         ("{0}:4:2: error: use of undeclared identifier '__syncwarp'", "undeclared name", "own error", 1),
         ("{0}:4:2: error: expected expression", "syntax error", "own error", 2),
         ('{0}:4: error: identifier "foo" is undefined', "undeclared name", "own error", 1),
@@ -127,6 +129,6 @@ def test_two_files_that_fail_alike(output, kind, scope, count):
         causes.Step("_C", file, False, diagnostics.errors(output.format(file).splitlines(), Path.cwd()))
         for file in ("a.cu", "b.cu")
     ]
-    report = causes.analyse([], steps, {"_C": [Binding("_C::a", ["a.cu"], [])]}, Catalogue())
+    report = causes.analyse([], steps, {"_C": [Binding("_C::a", ["a.cu"], ["a.cu"])]}, Catalogue())
     assert [(cause.kind, cause.scope) for cause in report.causes] == [(kind, scope)] * count
     assert report.causes[0].blocks == ["_C::a"]

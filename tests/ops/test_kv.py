@@ -10,7 +10,7 @@ PATTERNS = Catalogue().patterns
 
 
 def test_a_decode_step_is_run_at_several_lengths(ops):
-    report = ops.json("kv", "--context", 1000, "--html", "kv.html", batch=2)
+    report = ops.json("kv", "--context", 1000, "--html", batch=2)
     assert [step["context"] for step in report["lengths"]] == [62, 250, 1000]
     last = report["lengths"][-1]
     # Keys and values of two sequences: 63 blocks of 16 tokens read, and one token read and written.
@@ -18,7 +18,7 @@ def test_a_decode_step_is_run_at_several_lengths(ops):
     read, write, rest = (last[part]["seconds"] for part in ("read", "write", "rest"))
     assert last["kv_share"] == pytest.approx((read + write) / (read + write + rest))
     assert last["peak_share"] == pytest.approx(last["bandwidth"] / report["peaks"]["bandwidth"])
-    assert (ops.folder / "kv.html").read_text().count("<circle") == 4
+    assert (ops.folder / "buildkit-ops.html").read_text().count("<circle") == 4
 
 
 def test_a_device_that_cannot_write_the_cache_gives_no_figure(ops):

@@ -21,7 +21,12 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _LONGEST_CONTEXT = 1 << 24
 
 _html_option = click.option(
-    "--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write the report as one page."
+    "--html",
+    is_flag=False,
+    flag_value="buildkit-ops.html",
+    metavar="[FILE]",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write the report as one page: buildkit-ops.html.",
 )
 _catalogue_option = click.option(
     "--catalogue",

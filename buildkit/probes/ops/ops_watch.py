@@ -73,13 +73,14 @@ def profiled(run: Callable[[], Any], synchronize: Callable[[], None], device: An
         if event.name() == "[memory]" and (event.device_type().name == "CPU") == (device.type == "cpu")
     ]
     on_device = [
-        event.name()
+        event
         for event in events
         if event.device_type().name != "CPU" and event.name() != "[memory]" and not event.is_user_annotation()
     ]
-    round_trip = all(any(way in name for name in on_device) for way in ("DtoH", "HtoD"))
+    round_trip = all(any(way in event.name() for event in on_device) for way in ("DtoH", "HtoD"))
     return {
-        "kernels": [name for name in on_device if not name.startswith("Memset")],
+        "kernels": [event.name() for event in on_device if not event.name().startswith("Memset")],
+        "kernel_seconds": sum(event.duration_ns() for event in on_device) / 1e9 or None,
         "through_host": round_trip or any(event.name() in _FALLBACK_STEPS for event in events),
         # Without an event, only torch's own allocators are known to have allocated nothing.
         "held": max(itertools.accumulate(changes, initial=0))

@@ -94,6 +94,7 @@ def attempt(case: ops_case.Case, layout: str) -> tuple[dict[str, Any], Any] | No
             warnings.simplefilter("always")
             value = scope["run"]()
         case.synchronize()
+        tell(step=layout)  # A sign of life: a slow operator is no hang.
         problem = case.mismatch(scope, value)
         seconds = None if problem else ops_case.best_time(case, scope)
     except Exception as error:

@@ -1,4 +1,4 @@
-# Six operators in vLLM's layout. registry.h stands in for torch's headers, which are slow to compile.
+# A few operators in vLLM's layout. registry.h stands in for torch's headers, which are slow to compile.
 cmake_minimum_required(VERSION 3.26)
 project(tiny LANGUAGES CXX)
 
