@@ -94,7 +94,7 @@ def _markup(block: Block) -> str:
 
 def _cell(cell: Cell) -> str:
     if isinstance(cell, list):
-        return page.join(page.badge(*item) for item in cell)
+        return page.tag("div", *(page.badge(*item) for item in cell), class_="badges") if cell else ""
     if isinstance(cell, Tinted):
         return page.badge(*cell)
     return page.tag("span", cell, class_="nowrap") if len(cell) < 16 else cell

@@ -36,6 +36,8 @@ tr:target { background: var(--panel); }
 .nowrap { white-space: nowrap; }
 .badge { display: inline-block; margin: 1px 4px 1px 0; padding: 0 .45rem; border-radius: 4px; font-size: 13px;
   white-space: nowrap; text-decoration: none; color: var(--tone); background: var(--fill); }
+.badges { min-width: 11rem; }
+.badges .badge { white-space: normal; overflow-wrap: anywhere; }
 .green { --tone: var(--green); --fill: var(--green-fill); }
 .yellow { --tone: var(--yellow); --fill: var(--yellow-fill); }
 .red { --tone: var(--red); --fill: var(--red-fill); }
