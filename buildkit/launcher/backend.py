@@ -8,7 +8,6 @@ from buildkit.launcher import files
 from buildkit.launcher.frontend import Pass
 from buildkit.launcher.toolchain import Job, without
 
-UNOPTIMISED = ("-disable-llvm-passes", "-emit-llvm-uselists")
 # Clang derives code generation options from these, but only when it parses source.
 NOT_IN_IR = re.compile(
     "-ffp-contract=fast$|-ffast-math|-funsafe-math|-menable-|-fapprox-func|-ffinite-math-only"

@@ -9,6 +9,7 @@ from buildkit.launcher.task import Declined, Failed, Made, Task
 from buildkit.launcher.toolchain import Job
 
 PLACEHOLDER = b"the fat binary comes later"
+UNOPTIMISED = ("-emit-llvm-bc", "-disable-llvm-passes", "-emit-llvm-uselists")
 FAT_BINARY = "-fcuda-include-gpubinary"
 
 
@@ -95,7 +96,7 @@ def _host(task: Task, job: Job, output: str) -> Pass:
     step, placeholder = Pass(task, job), task.temporary("placeholder")
     files.write(placeholder, PLACEHOLDER)
     if not backend.obstacle(job):
-        step.emit(output, "-emit-llvm-bc", *backend.UNOPTIMISED, FAT_BINARY, placeholder)
+        step.emit(output, *UNOPTIMISED, FAT_BINARY, placeholder)
         bitcode = files.read(output)
         if code := backend.generate(step, files.digest(bitcode), lambda: bitcode):
             files.write(output, code)

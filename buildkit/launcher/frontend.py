@@ -51,7 +51,8 @@ class Pass:
         def recipe(layer: preamble.Layer, before: Header | None, path: str, listing: str) -> Job:
             chain = ["-include-pch", before.path + headers.SUFFIX] if before else []
             # The project's own templates must wait for overloads that the source declares later.
-            early = [] if layer.in_project else ["-fpch-instantiate-templates"]
+            in_project = layer.in_project or "-include" in self.task.command.flags
+            early = [] if in_project else ["-fpch-instantiate-templates"]
             return [*base, *chain, *early, "-dependency-file", listing, "-x", self.language, path]
 
         return headers.precompile(self.task, layers, base, recipe)

@@ -66,8 +66,7 @@ class Module:
             raise Declined("named metadata refers to a kernel or a variable")
 
     def _add(self, position: float, text: bytes) -> None:
-        # The order of a constant's uses across functions cannot hold for a part of them.
-        if text.startswith((b"\n", b";", b"uselistorder")):
+        if text.startswith((b"\n", b";")):
             return
         if used := USED.match(text):
             members = {

@@ -36,7 +36,9 @@ def compile(step: Pass) -> list[str]:
     task = step.task
     stem = task.temporary(os.urandom(6).hex())
     modules: list[ir.Module] = []
-    step.emit("-", "-emit-llvm", *backend.UNOPTIMISED, read=lambda blocks: modules.append(ir.Module(blocks)))
+    step.emit(
+        "-", "-emit-llvm", "-disable-llvm-passes", read=lambda blocks: modules.append(ir.Module(blocks))
+    )
     module = modules[0]
     parts = groups.split(module, 1) if task.eager else groups.split(module)
     if not parts:
@@ -53,10 +55,8 @@ def compile(step: Pass) -> list[str]:
         with contextlib.suppress(IndexError):
             while True:
                 index = waiting.pop()
-                roots = parts[index]
-                if code := backend.generate(
-                    step, module.identity(roots), functools.partial(module.cut, roots)
-                ):
+                identity, cut = module.identity(parts[index]), functools.partial(module.cut, parts[index])
+                if code := backend.generate(step, identity, cut):
                     made[index] = code
                 else:
                     waiting.clear()
