@@ -75,7 +75,7 @@ def test_a_wrong_config_names_the_key_and_the_cause(resolved, clean):
         ("jobs = 0\n" + clean, "jobs is 0"),
         (clean.replace("gfx942", "sm_90"), "arch: 'sm_90' is no arch"),
         (clean.replace('"rocm"', '"rcom"'), "Did you mean 'rocm'?"),
-        (clean.replace('"rocm"', "“rocm”"), "line 1"),
+        (clean.replace('"rocm"', "“rocm”"), r"preset = \u201crocm"),
         (clean.encode("utf-16"), "Save it as UTF-8"),
         (clean.replace("service/bin", "gone/bin"), "gone/bin/python does not exist"),
         (re.sub('sdk_root = ".*"', 'sdk_root = "/nowhere"', clean), "sdk_root is /nowhere"),

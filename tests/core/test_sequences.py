@@ -34,6 +34,7 @@ SOURCES = [
 PLACES = ["csrc/tuning.h", "csrc/rocm/tuning.h", "csrc/device_only.h", "csrc/rocm/device_only.h"]
 MODULES = ["tiny/ops.py", "tiny/extra.py", "tiny/layers/linear.py", "tiny/more/deep.py"]
 MARKS = st.integers(100, 103)
+THEN_REBUILD = st.sampled_from([True, False])
 
 
 def sources(folder):
@@ -86,7 +87,7 @@ def test_any_sequence_of_changes_installs_what_a_clean_build_gives(workspace, hi
             which=st.integers(0, 20),
             mark=MARKS,
             times=st.sampled_from(["now", "old", "kept"]),
-            go=st.booleans(),
+            go=THEN_REBUILD,
         )
         def edit(self, which, mark, times, go):
             files = [
@@ -100,7 +101,7 @@ def test_any_sequence_of_changes_installs_what_a_clean_build_gives(workspace, hi
                 os.utime(path, ns=(before, before if times == "kept" else 10**18))
             self.stepped(go)
 
-        @rule(which=st.integers(0, 1), copy=st.booleans(), go=st.booleans())
+        @rule(which=st.integers(0, 1), copy=st.booleans(), go=THEN_REBUILD)
         def move_or_shadow_a_header(self, which, copy, go):
             pair = PLACES[2 * which : 2 * which + 2]
             source = next(iter(self.existing(pair)), None)
@@ -115,7 +116,7 @@ def test_any_sequence_of_changes_installs_what_a_clean_build_gives(workspace, hi
                 (self.w.checkout / source).unlink()
             self.stepped(go)
 
-        @rule(path=st.sampled_from([*PLACES, *MODULES, "csrc/cuda_compat.h"]), go=st.booleans())
+        @rule(path=st.sampled_from([*PLACES, *MODULES, "csrc/cuda_compat.h"]), go=THEN_REBUILD)
         def delete_or_bring_back(self, path, go):
             if self.existing([path]):
                 (self.w.checkout / path).unlink()
@@ -123,12 +124,12 @@ def test_any_sequence_of_changes_installs_what_a_clean_build_gives(workspace, hi
                 self.w.git("checkout", "v1.0", "--", "csrc", "tiny")
             self.stepped(go)
 
-        @rule(path=st.sampled_from(MODULES), value=MARKS, go=st.booleans())
+        @rule(path=st.sampled_from(MODULES), value=MARKS, go=THEN_REBUILD)
         def write_python(self, path, value, go):
             self.w.write(path, f"VALUE = {value}\n")
             self.stepped(go)
 
-        @rule(go=st.booleans())
+        @rule(go=THEN_REBUILD)
         def switch_branch(self, go):
             self.w.commit()
             self.w.git("checkout", "-q", "other" if "* main" in self.w.git("branch") else "main")
@@ -142,7 +143,7 @@ def test_any_sequence_of_changes_installs_what_a_clean_build_gives(workspace, hi
                     *({"accelerate": mode} for mode in ("off", "exact", "kernels")),
                 ]
             ),
-            go=st.booleans(),
+            go=THEN_REBUILD,
         )
         def configure(self, setting, go):
             self.w.configure(**setting)
@@ -150,7 +151,7 @@ def test_any_sequence_of_changes_installs_what_a_clean_build_gives(workspace, hi
 
         @rule(
             command=st.sampled_from([["rollback"], ["use", "1"], ["restore"], ["gc", "--keep", "1"], None]),
-            go=st.booleans(),
+            go=THEN_REBUILD,
         )
         def change_the_environment(self, command, go):
             if command:
