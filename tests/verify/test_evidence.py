@@ -62,7 +62,8 @@ def test_log_fields(tmp_path, expect, status):
 
 
 @pytest.mark.parametrize(
-    "content", [f"\ufeff{TAKEN}\r\n".encode(), gzip.compress(TAKEN.encode()), b"\xc3\x28\0" + TAKEN.encode()]
+    "content",
+    [f"\ufeff{TAKEN}\r\n".encode(), gzip.compress(TAKEN.encode(), mtime=0), b"\xc3\x28\0" + TAKEN.encode()],
 )
 def test_log_as_people_save_it(tmp_path, content):
     assert from_log(tmp_path / "log", content, dtype="float16")[0] == "pass"
