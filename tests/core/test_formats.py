@@ -1,0 +1,44 @@
+"""What a release stored opens, whole, in every later one. The samples are never regenerated."""
+
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from buildkit.base import documents
+from buildkit.install.originals import Ledger
+from buildkit.install.transaction import Journal
+from buildkit.model.gate import Run
+from buildkit.model.inputs import Inputs
+from buildkit.model.record import Pin, Record
+from buildkit.store.builds import Identity, Name, PinNote
+
+SHAPES = {
+    "inputs": Inputs,
+    "journal": Journal,
+    "name": Name,
+    "originals": Ledger,
+    "pin": Pin,
+    "pin-note": PinNote,
+    "record": Record,
+    "run": Run,
+    "store": Identity,
+}
+
+
+def holds(loaded, stored):
+    """A later release may add keys."""
+    if isinstance(stored, dict):
+        return all(holds(loaded[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(loaded) == len(stored) and all(map(holds, loaded, stored))
+    return loaded == stored
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_format_1_opens_whole(name):
+    path = Path(__file__).with_name("samples") / "format-1" / f"{name}.json"
+    stored = json.loads(path.read_text())
+    del stored["format"], stored["checksum"]
+    assert holds(msgspec.to_builtins(documents.load(path, SHAPES[name])), stored)
