@@ -33,6 +33,7 @@ def cold(checkout, runs):
     bare = checkout.bare_configure() + checkout.bare()
     seconds, report = checkout.rebuild()
     assert len(report["compiled"]) == 3
+    print(report["output"].partition("\n{")[0], file=sys.stderr)
     yield Row("cold build, exact", [bare], [seconds], 0.9)
 
 
