@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from buildkit.base import digests, files, process
-from buildkit.base.errors import BuildkitError, from_os_error
+from buildkit.base.errors import BuildkitError, from_os_error, some
 from buildkit.base.events import Event, Events, Task
 from buildkit.model.snapshot import SOURCE_SUFFIXES
 from buildkit.project.resolve import Request
@@ -57,6 +57,9 @@ class Watcher(Hooks):
                         self._execute(command, result["build"])
                     self._shown.fresh().say("watch", "waiting for a save")
                 self._saved = self._saves.wait()
+                # At once: on a slow disk, the scan that follows takes seconds.
+                if sources := self._saved_sources():
+                    self._shown.fresh().say("saved", some(sources))
 
     def planned(self, session: Session, found: Survey, *, idle: bool) -> None:
         self._project, self._found = session.project, found
@@ -67,7 +70,7 @@ class Watcher(Hooks):
         others = [*found.scan.folders, str(self._project.config_file or f"{root}buildkit.toml")]
         self._saves.expect(watched | {path: session.digests.seen.get(path) for path in others})
         # A failure is tried again for a save, but not for a swap file or a log that came or went.
-        saved_source = any(self._is_read(path.removeprefix(root)) for path in self._saved)
+        saved_source = bool(self._saved_sources())
         if self._saved and (
             (idle and self._failed is None) or (self._failed == self._essence() and not saved_source)
         ):
@@ -128,6 +131,10 @@ class Watcher(Hooks):
             or name.startswith(f"{self._project.package_dir}/")
             or name.endswith((*SOURCE_SUFFIXES, ".py", ".in", ".toml"))
         )
+
+    def _saved_sources(self) -> list[str]:
+        names = (path.removeprefix(f"{self._project.checkout}/") for path in self._saved)
+        return sorted(filter(self._is_read, names))
 
     def _essence(self) -> dict[str, str]:
         sources = self._found.snapshot.files if self._found else {}

@@ -5,6 +5,7 @@ import sys
 from checkout import ATTENTION, SKINNY, timed
 from table import Row
 
+COLD_SECONDS = "cold-seconds"
 KERNELS = ("--accelerate", "kernels")
 
 
@@ -31,6 +32,7 @@ def bare_compiling(checkout, source):
 
 def cold(checkout, runs):
     bare = checkout.bare_configure() + checkout.bare()
+    (checkout.folder / COLD_SECONDS).write_text(str(bare))
     seconds, report = checkout.rebuild()
     assert len(report["compiled"]) == 3
     print(report["output"].partition("\n{")[0], file=sys.stderr)
