@@ -15,6 +15,7 @@ LOCATED_ERROR = re.compile(rb":\d+:\d+: .*error: ")
 # Ways in which a precompiled header, rather than the source, can be at fault.
 SUSPECT = re.compile(
     rb"precompiled|PCH|AST file|internal compiler error|pragma (?:visibility )?pop|cannot open file"
+    rb"|in different modules"
 )
 
 

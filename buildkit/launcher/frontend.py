@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 
 from buildkit.launcher import depfile, diagnostics, files, headers, inputs, preamble
 from buildkit.launcher.headers import Header
@@ -10,6 +11,7 @@ from buildkit.launcher.task import Task
 from buildkit.launcher.toolchain import Job, without
 
 WORTH_PRECOMPILING = 1 << 20  # Bytes of headers.
+MODULES_ON = re.compile(r"-std=(c|gnu)\+\+2\w")
 OUTPUTS = {"-emit-obj": 0, "-emit-llvm-bc": 0, "-o": 1, "-dependency-file": 1, "-fcuda-include-gpubinary": 1}
 
 
@@ -27,6 +29,9 @@ class Pass:
         self.listed: list[str] = []
         # A header holds absolute paths. This gives __FILE__ the relative ones of a plain compile.
         self._front = [*self.options, f"-fmacro-prefix-map={os.getcwd()}/="]
+        if any(MODULES_ON.fullmatch(word) for word in job):
+            # With modules on, clang takes a __host__ and a __device__ overload in a header for one function.
+            self._front.append("-fno-cxx-modules")
         self._header = self._precompile()
 
     def emit(self, output: str, *action: str, read: Reader | None = None) -> None:

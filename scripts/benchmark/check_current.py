@@ -70,10 +70,10 @@ def unpack(checkout):
             source.write_text(BINDINGS.get(name, ""))
 
 
-def rebuild(checkout):
-    output = timed(checkout.command("rebuild", "_rocm_C", "_C_stable_libtorch", "--json"), env=checkout.env)[
-        1
-    ]
+def rebuild(checkout, *options):
+    output = timed(
+        checkout.command("rebuild", "_rocm_C", "_C_stable_libtorch", "--json", *options), env=checkout.env
+    )[1]
     shown, _, report = output.partition('{"ok"')
     print("$ buildkit rebuild _rocm_C _C_stable_libtorch\n" + shown, flush=True)
     return json.loads('{"ok"' + report)
@@ -82,7 +82,8 @@ def rebuild(checkout):
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
     checkout = Checkout(Path(sys.argv[1]).resolve(), Path(scratch), default_jobs())
     unpack(checkout)
-    first = rebuild(checkout)["targets"]
+    # Precompiling headers for seventy empty files would only take time.
+    first = rebuild(checkout, "--accelerate=off")["targets"]
     assert first["_C_stable_libtorch"]["ops"] == ["_C::rms_norm"] and first["_rocm_C"]["ops"] == [
         "_rocm_C::LLMM1"
     ]
@@ -97,5 +98,6 @@ with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
         second["_rocm_C"]["sha256"] != first["_rocm_C"]["sha256"]
         and not second["_C_stable_libtorch"]["linked"]
     )
+    assert "compiled plainly" not in (checkout.path / ".buildkit/builds/2/events.jsonl").read_text()
     assert rebuild(checkout)["up_to_date"]
 print("passed")

@@ -88,6 +88,18 @@ def test_exact_with_the_real_runtime_and_two_archs(work):
     assert (hit.outcome, hit.method, hit.reads, hit.absent) == ("cached", "exact", made.reads, made.absent)
 
 
+def test_exact_under_cxx20_keeps_host_and_device_overloads_apart(work):
+    work.configure("exact")
+    work.write("own.h", "#include <string>\n#include <vector>\n")
+    work.write(
+        "k.hip",
+        '#include "own.h"\n#include <hip/hip_runtime.h>\n#include <new>\n\n'
+        "__global__ void fill(int* x) { new (x) int(3); }\n"
+        'std::vector<std::u32string> names(int* x) { new (x) int(4); return {U"a"}; }\n',
+    )
+    assert not assert_as_plain(work, "exact", work.hip(headers=True), "k.hip", "-std=gnu++20").notes
+
+
 def test_headers_follow_content_not_time(hip):
     command = (hip.hip(), "k.hip")
     made = assert_as_plain(hip, "exact", *command)
