@@ -14,7 +14,6 @@ from buildkit.base.errors import Failure
 from buildkit.base.events import Task
 from buildkit.driver import cmake_presets
 from buildkit.model.project import Project, WorkDir
-from buildkit.model.snapshot import Snapshot
 from buildkit.project import advice
 from buildkit.source.overlay import Overlay
 from buildkit.workflows.session import Session
@@ -28,26 +27,35 @@ class _Place(NamedTuple):
     label: str
     path: Path
     sources: Path
-    scratch: Path
+    build: Path
 
 
 def bench_configure(session: Session, extra: list[Path], runs: int) -> dict[str, Any]:
     project = session.project
     snapshot = session.scan().snapshot
-    # In the checkout, nothing but the state folder may be written to.
-    homes = [("checkout", project.checkout, project.checkout / ".buildkit")]
-    homes += [
-        ("work dir", project.work.cache.parent, project.work.cache.parent),
-        *((str(path), path, path) for path in extra),
-    ]
     with process.supervised(), contextlib.ExitStack() as stack:
-        places, copy_seconds = [], []
-        for label, path, parent in homes:
+
+        def with_copy(label: str, path: Path, parent: Path) -> _Place:
             scratch = stack.enter_context(_scratch_in(parent))
-            copy_seconds.append(_copy(session, snapshot, scratch, label))
-            places.append(_Place(label, path, scratch / "src", scratch))
+            session.events.progress([Task(f"{label}: copying the sources", time.time())])
+            Overlay(WorkDir(scratch, scratch)).sync(project.checkout, snapshot, session.events)
+            return _Place(label, path, scratch / "src", scratch / "build")
+
+        start = time.monotonic()
+        work = with_copy("work dir", project.work.cache.parent, project.work.cache.parent)
+        overlay_seconds = time.monotonic() - start
+        # Nothing in the checkout but .buildkit/ may be written to. Where that allows it, the checkout itself
+        # is timed: on a slow disk each further folder in a path costs a request, so a copy would be slower.
+        state = project.checkout / ".buildkit"
+        if _writes_among_sources(project, work):
+            shared = with_copy("checkout", project.checkout, state)
+        else:
+            shared = _Place(
+                "checkout", project.checkout, project.checkout, stack.enter_context(_scratch_in(state))
+            )
+        places = [shared, work, *(with_copy(str(path), path, path) for path in extra)]
         mixed = _Place(
-            "sources there, build tree here", project.checkout, places[0].sources, places[1].scratch / "mixed"
+            "sources there, build tree here", project.checkout, shared.sources, work.build.with_name("mixed")
         )
         times: list[list[float]] = [[] for _ in (*places, mixed)]
         for run in range(runs + 1):
@@ -59,7 +67,7 @@ def bench_configure(session: Session, extra: list[Path], runs: int) -> dict[str,
         session.events.progress([])
         locations: list[dict[str, Any]] = [
             _summary(place, seconds[1:])
-            | {"filesystem": mounts.filesystem(place.scratch), "latency_ms": _latency(place.scratch)}
+            | {"filesystem": mounts.filesystem(place.build), "latency_ms": _latency(place.build)}
             for place, seconds in zip(places, times, strict=False)
         ]
     report: dict[str, Any] = {
@@ -68,7 +76,7 @@ def bench_configure(session: Session, extra: list[Path], runs: int) -> dict[str,
         "locations": locations,
         "mixed": _summary(mixed, times[-1][1:]),
         "ratio": round(locations[0]["median_s"] / locations[1]["median_s"], 2),
-        "overlay_s": round(copy_seconds[1], 2),
+        "overlay_s": round(overlay_seconds, 2),
         "files": len(snapshot.files),
     }
     return report | {"advice": advise(report)}
@@ -118,31 +126,40 @@ def _scratch_in(parent: Path) -> Iterator[Path]:
                 parent.rmdir()
 
 
-def _copy(session: Session, snapshot: Snapshot, scratch: Path, label: str) -> float:
-    """Even on the checkout's disk: a configure may write among its sources."""
-    start = time.time()
-    session.events.progress([Task(f"{label}: copying the sources", start)])
-    Overlay(WorkDir(scratch, scratch)).sync(session.project.checkout, snapshot, session.events)
-    return time.time() - start
+def _writes_among_sources(project: Project, place: _Place) -> bool:
+    def times() -> dict[Path, int]:
+        return {
+            path: path.lstat().st_mtime_ns
+            for path in place.sources.rglob("*")
+            if path.name != cmake_presets.FILE
+        }
+
+    before = times()
+    _configure(project, place)
+    return times() != before
 
 
 def _configure(project: Project, place: _Place) -> float:
-    build = place.scratch / "build"
-    files.remove_tree(build)
+    build = place.build
+    build.mkdir(exist_ok=True)
+    # What was fetched stays, so that only the warm-up downloads it.
+    for entry in build.glob("*"):
+        if entry.name != "_deps":
+            if entry.is_dir() and not entry.is_symlink():
+                files.remove_tree(entry)
+            else:
+                entry.unlink()
     variables = cmake_presets.fetched_sources(project) | project.cache_variables
-    variables |= {
-        "CMAKE_MAKE_PROGRAM": project.toolchain.ninja,
-        "FETCHCONTENT_BASE_DIR": str(place.scratch / "deps"),
-    }
+    variables["CMAKE_MAKE_PROGRAM"] = project.toolchain.ninja
     command = [project.toolchain.cmake, "-GNinja", "-S", str(place.sources), "-B", str(build)]
     if project.config.cmake_preset:
-        presets = place.sources / cmake_presets.PROJECT_FILE
-        files.write_if_changed(presets.with_name(cmake_presets.FILE), presets.read_bytes())
+        if place.sources != project.checkout:
+            presets = place.sources / cmake_presets.PROJECT_FILE
+            files.write_if_changed(presets.with_name(cmake_presets.FILE), presets.read_bytes())
         command += ["--preset", project.config.cmake_preset]
     start = time.monotonic()
-    done = process.run(
-        [*command, *(f"-D{name}={value}" for name, value in variables.items())], env=project.build_env
-    )
+    command += [f"-D{name}={value}" for name, value in variables.items()]
+    done = process.run(command, cwd=build, env=project.build_env)
     if done.code:
         message = f"CMake could not configure the project in {place.path}:\n{done.stderr.strip()}"
         raise Failure("configure", message, advice.for_failure(done.stderr, "Correct that and run again."))

@@ -15,6 +15,7 @@ CASES = {
     case.__name__: case
     for case in (
         *(edit_loop.cold, edit_loop.idle, edit_loop.back, edit_loop.error, storage.team, storage.slow),
+        storage.configure,
         *(storage.large, storage.watch, edit_loop.skinny, edit_loop.attention, edit_loop.audit),
     )
 }

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -30,20 +31,24 @@ main()
 """
 
 
-def slow(checkout, runs):
-    """Mounts slowfs over the checkout and the bare build tree, at 1 ms with no attribute cache."""
-    checkout.bare(), checkout.rebuild()
-    inside = [sys.executable, __file__, checkout.rig, checkout.folder, checkout.jobs, runs]
-    output = timed(
-        [ROOT / "scripts/rig/slowfs", checkout.shared, checkout.shared, 1000, *inside],
-        env=os.environ,
-        cwd="/",
-    )[1]
-    for row in json.loads(output.splitlines()[-1]):
+def behind_slowfs(case, checkout, runs):
+    """Runs a case with slowfs over the checkout and the bare build tree, at 1 ms with no attribute cache."""
+    inside = [sys.executable, __file__, case.__name__, checkout.rig, checkout.folder, checkout.jobs, runs]
+    mounting = [ROOT / "scripts/rig/slowfs", checkout.shared, checkout.shared, 1000]
+    for row in json.loads(timed([*mounting, *inside], env=os.environ, cwd="/")[1].splitlines()[-1]):
         yield Limit(*row) if isinstance(row[2], str) else Row(*row)
 
 
-def behind_slowfs(checkout, runs):
+def slow(checkout, runs):
+    checkout.bare(), checkout.rebuild()
+    yield from behind_slowfs(idle_and_overlay, checkout, runs)
+
+
+def configure(checkout, runs):
+    yield from behind_slowfs(against_hand_timing, checkout, runs)
+
+
+def idle_and_overlay(checkout, runs):
     def ours():
         seconds, report = checkout.rebuild()
         assert report["up_to_date"]
@@ -65,10 +70,16 @@ def behind_slowfs(checkout, runs):
         overlays.append(timed([sys.executable, "-c", FIRST_OVERLAY], env=env, cwd=checkout.path)[0])
         shutil.rmtree(work)
     yield Row("slow disk: first overlay against cp -a", [copying], overlays, 10)
+    shutil.rmtree(copy)
 
-    output = timed(checkout.command("bench", "configure", "--runs=1", "--json"), env=checkout.env)[1]
+
+def against_hand_timing(checkout, runs):
+    copy = shutil.copytree(
+        checkout.rig / "vllm", checkout.folder / "copy", ignore=shutil.ignore_patterns(".git")
+    )
+    output = timed(checkout.command("bench", "configure", f"--runs={runs}", "--json"), env=checkout.env)[1]
     reported = [place["median_s"] for place in json.loads(output.splitlines()[-1])["locations"]]
-    places = (("slow", checkout.path, checkout.shared / "by-hand"), ("local", copy, copy / "by-hand"))
+    places = (("slow", checkout.path, checkout.path / "by-hand"), ("local", copy, copy / "by-hand"))
     for (name, sources, tree), seconds in zip(places, reported, strict=True):
         by_hand = checkout.bare_configure(sources, tree)
         case = f"bench configure, {name}: {seconds:.1f} s, by hand {by_hand:.1f} s"
@@ -189,7 +200,5 @@ def watch(checkout, runs):
 
 
 if __name__ == "__main__":
-    from pathlib import Path
-
-    rig, folder, jobs, runs = sys.argv[1:]
-    print(json.dumps(list(behind_slowfs(Checkout(Path(rig), Path(folder), int(jobs)), int(runs)))))
+    case, rig, folder, jobs, runs = sys.argv[1:]
+    print(json.dumps(list(globals()[case](Checkout(Path(rig), Path(folder), int(jobs)), int(runs)))))

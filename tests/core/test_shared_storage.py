@@ -30,7 +30,10 @@ def test_bench_configure_reports_each_place_and_leaves_nothing(cpu):
     assert report["ratio"] == round(shared["median_s"] / work["median_s"], 2)
     assert contents(cpu.checkout) == before and not (cpu.checkout / ".buildkit").exists()
     assert not list(extra.iterdir()) and not list(cpu.work.glob("buildkit-bench-*"))
+
+    cpu.append("CMakeLists.txt", 'file(WRITE ${CMAKE_SOURCE_DIR}/generated.h "")')
     assert "█" in cpu.run("bench", "configure", "--runs", "1").stdout
+    assert not (cpu.checkout / "generated.h").exists()
 
 
 @pytest.mark.parametrize(
