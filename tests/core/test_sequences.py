@@ -4,7 +4,6 @@ The oracle is bare CMake in a new folder, with no cache and nothing of buildkit.
 runs it long, and SEQUENCE_SEED tries other sequences.
 """
 
-import contextlib
 import os
 import re
 import shutil
@@ -36,10 +35,6 @@ PLACES = ["csrc/tuning.h", "csrc/rocm/tuning.h", "csrc/device_only.h", "csrc/roc
 MODULES = ["tiny/ops.py", "tiny/extra.py", "tiny/layers/linear.py", "tiny/more/deep.py"]
 MARKS = st.integers(100, 103)
 THEN_REBUILD = st.sampled_from([True, False])
-
-
-class Enough(BaseException):
-    """Ends the run. Hypothesis would take an ordinary exception for a failure."""
 
 
 def sources(folder):
@@ -75,8 +70,6 @@ def test_any_sequence_of_changes_installs_what_a_clean_build_gives(workspace, hi
     class Session(RuleBasedStateMachine):
         @initialize(accelerate=st.sampled_from(["kernels", "exact", "off"]))
         def start(self, accelerate):
-            if tally["steps"] >= STEPS:
-                raise Enough
             self.w = workspace(f"w{next(numbers)}", sdk=hip_sdk, accelerate=accelerate)
             self.w.make_headers_heavy()
             self.w.git("branch", "other")
@@ -189,16 +182,21 @@ def test_any_sequence_of_changes_installs_what_a_clean_build_gives(workspace, hi
                 tally["failed as the clean build did"] += 1
                 assert report["error"]["kind"] == "compile" and contents(w.installed) == before
 
-    budget = settings(
-        max_examples=STEPS,
-        stateful_step_count=min(STEPS, 50),
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    with contextlib.suppress(Enough):
-        run_state_machine_as_test(seed(SEED)(Session), settings=budget)
+    for round_ in count():
+        run_state_machine_as_test(
+            seed(SEED * 1000 + round_)(Session),
+            settings=settings(
+                # Hypothesis starts each run with its simplest example, which is no sequence at all.
+                max_examples=2 if STEPS < 100 else 4,
+                stateful_step_count=min(STEPS, 50),
+                deadline=None,
+                database=None,
+                phases=[Phase.generate],
+                suppress_health_check=list(HealthCheck),
+            ),
+        )
+        if tally["steps"] >= STEPS:
+            break
     with capsys.disabled():
         print(f"\nsequences: {dict(tally)}, against {len(oracle)} clean builds")
-    assert tally["steps"] >= STEPS and tally["rebuilds"] > 1
+    assert tally["rebuilds"] >= STEPS // 4
