@@ -16,6 +16,9 @@ from checkout import CONSTANTS, SKINNY, Checkout, default_jobs, timed
 
 VERSION = "0.35.0"
 LLMM1, HEADER = "csrc/rocm/skinny_gemms_llmm1.cu", "csrc/rocm/skinny_gemms.cuh"
+# The configure generates dozens of attention sources around this header, a minute's compile each.
+ATTENTION_HEADER = "csrc/rocm/attention_kernels.cuh"
+NO_ATTENTION = "#define ATTN_ENTRY(name) void name()\n#define CALL_CUSTOM_LAUNCHER_OUT(...)\n"
 BINDINGS = {
     "csrc/rocm/torch_bindings.cpp": """
         #include <torch/library.h>
@@ -68,6 +71,7 @@ def unpack(checkout):
         name = str(source.relative_to(checkout.path))
         if name != LLMM1:
             source.write_text(BINDINGS.get(name, ""))
+    (checkout.path / ATTENTION_HEADER).write_text(NO_ATTENTION)
 
 
 def rebuild(checkout, *options):
