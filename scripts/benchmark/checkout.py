@@ -104,9 +104,9 @@ class Checkout:
             "CMAKE_INSTALL_PREFIX": self.folder / "bare-prefix",
         }
         command = [TOOLS / "cmake", "-GNinja", "-S", sources or self.path, "-B", tree or self.bare_tree]
-        return timed(
-            [*command, *(f"-D{name}={value}" for name, value in variables.items())], env=self.bare_env
-        )[0]
+        command += [f"-D{name}={value}" for name, value in variables.items()]
+        # From the checkout, as people do. It matters: `python -c` looks there first for every import.
+        return timed(command, env=self.bare_env, cwd=sources or self.path)[0]
 
     def bare(self, *, until=None):
         """`cmake --build`, and then `cmake --install`."""
