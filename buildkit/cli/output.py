@@ -13,7 +13,7 @@ from buildkit.base.secrets import redact
 from buildkit.cli.progress import Progress
 
 _LABEL_WIDTH = 9
-_COLOURS = {"error": "red", "warning": "yellow", "repaired": "yellow", "hint": "cyan"}
+_COLOURS = {"error": "red", "failing": "red", "warning": "yellow", "repaired": "yellow", "hint": "cyan"}
 
 _progress = Progress()
 

@@ -13,10 +13,11 @@ from buildkit.driver import commands, evidence, ninja, ninja_log, objects, reads
 from buildkit.driver.manifest import Edge, Manifest
 from buildkit.driver.origins import Origins
 from buildkit.driver.tree import Tree
-from buildkit.launcher import receipt
+from buildkit.launcher import diagnostics, receipt
 from buildkit.launcher.receipt import Receipt
 
 _MOST_ROUNDS = 4
+_POLL_S = 0.2
 _RETRY = "changed during the compile"
 
 
@@ -106,12 +107,16 @@ class Compiler:
         }
 
         def show() -> None:
-            while not done.wait(0.25):
+            while not done.wait(_POLL_S):
                 running = [
                     (by_path.get(path, Path(path).name), start)
                     for path, start in receipt.running(tree.project.work.tools)
                 ]
                 tree.events.progress([Task(name, start, self._expected.get(name)) for name, start in running])
+                # Ninja holds a compiler's output back until it ends, which can be a minute after the error.
+                errors = diagnostics.first_errors(str(tree.project.work.tools))
+                if errors and not tree.events.texts("failing"):
+                    tree.events.say("failing", Origins(tree).rewrite(errors[0]))
 
         thread = threading.Thread(target=show, daemon=True)
         thread.start()

@@ -3,6 +3,7 @@
 import os
 import re
 
+from buildkit.launcher import scratch
 from buildkit.launcher.processes import KILLED, Finished
 from buildkit.launcher.task import Declined, Failed, Task
 
@@ -10,12 +11,13 @@ SUMMARY = re.compile(
     rb"^(?:(\d+) warnings?)?(?: and )?(?:(\d+) errors?)? generated( when compiling for \S+)?\.\n",
     re.MULTILINE,
 )
+COLOUR = re.compile(rb"\x1b\[[\d;]*[mK]")
 INCLUDED = b"In file included from "
 LOCATED_ERROR = re.compile(rb":\d+:\d+: .*error: ")
 # Ways in which a precompiled header, rather than the source, can be at fault.
 SUSPECT = re.compile(
     rb"precompiled|PCH|AST file|internal compiler error|pragma (?:visibility )?pop|cannot open file"
-    rb"|in different modules"
+    rb"|in different modules|after instantiation"
 )
 
 
@@ -33,6 +35,16 @@ def merge(stderr: bytes, source: str) -> bytes:
         if count := sum(int(summary[column] or 0) for summary in summaries):
             counts.append(b"%d %s%s" % (count, noun, b"s" * (count > 1)))
     return b"%s%s generated%s.\n" % (text, b" and ".join(counts), summaries[-1][2])
+
+
+def first_errors(folder: str) -> list[str]:
+    """One line for each compiler that has met an error and is still running. `folder` holds the shim."""
+    found = []
+    for stderr in scratch.messages(folder):
+        lines = (line for line in COLOUR.sub(b"", stderr).split(b"\n")[:-1] if LOCATED_ERROR.search(line))
+        if (line := next(lines, None)) and not SUSPECT.search(stderr):
+            found.append(line.decode(errors="replace"))
+    return found
 
 
 def check(task: Task, done: Finished, earlier: bytes = b"") -> bytes:

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 
-from buildkit.launcher import depfile, diagnostics, files, headers, inputs, preamble
+from buildkit.launcher import depfile, diagnostics, files, headers, inputs, preamble, vtables
 from buildkit.launcher.headers import Header
 from buildkit.launcher.processes import Reader
 from buildkit.launcher.task import Task
@@ -40,27 +40,35 @@ class Pass:
         argv = [*self._front, *action, "-dependency-file", listing, "-o", output]
         if header:
             argv += ["-include-pch", header.path + headers.SUFFIX, f"-preamble-bytes={header.end},1"]
-        done = self.task.processes.run([*argv, "-x", self.language, self.task.command.source], read=read)
+        argv += ["-x", self.language, self.task.command.source]
+        done = self.task.processes.run(argv, read=read, public=not self.task.eager)
         self.stderr = diagnostics.check(self.task, done, header.stderr if header else b"")
         listed = (path for path in depfile.read(listing) if not headers.is_ours(self.task, path))
         self.listed = [*listed, *(header.listed if header else ())]
 
     def _precompile(self) -> Header | None:
-        layers = worthwhile_layers(self.task, self.options)
+        task = self.task
         base = without(
             [word for word in self._front if not word.startswith("-cuid=")], {"-main-file-name": 1}
         )
         # Without timestamps, a header that was touched is still known to be included already.
         base += ["-emit-pch", "-fno-pch-timestamp"]
 
+        def is_early(layer: preamble.Layer) -> bool:
+            # The project's own templates must wait for overloads that the source declares later.
+            return not (layer.in_project or "-include" in task.command.flags)
+
         def recipe(layer: preamble.Layer, before: Header | None, path: str, listing: str) -> Job:
             chain = ["-include-pch", before.path + headers.SUFFIX] if before else []
-            # The project's own templates must wait for overloads that the source declares later.
-            in_project = layer.in_project or "-include" in self.task.command.flags
-            early = [] if in_project else ["-fpch-instantiate-templates"]
+            early = ["-fpch-instantiate-templates"] if is_early(layer) else []
             return [*base, *chain, *early, "-dependency-file", listing, "-x", self.language, path]
 
-        return headers.precompile(self.task, layers, base, recipe)
+        header = None
+        for layer in worthwhile_layers(task, self.options):
+            if not (made := headers.precompile(task, layer, header, base, recipe)):
+                break
+            header = vtables.add_layer(task, made, base, recipe) if is_early(layer) else made
+        return header
 
 
 def worthwhile_layers(task: Task, job: Job) -> list[preamble.Layer]:

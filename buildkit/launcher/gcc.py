@@ -46,7 +46,7 @@ def compile(task: Task) -> Made:
     key = files.key("compiled before", task.toolchain.digest(), command.cwd, base, layer.text.hex())
     before = task.cache.fact(key)
     repeated = task.eager or (before is not None and inputs.have_digests(before))
-    header = headers.precompile(task, [layer], base, recipe if repeated else None)
+    header = headers.precompile(task, layer, None, base, recipe if repeated else None)
     if not header or header.stderr:
         made = plain.compile(task)
         own = (
@@ -66,7 +66,7 @@ def _compile_copy(task: Task, base: Job, header: headers.Header) -> Made:
     start = b'#include "%s"\n' % os.fsencode(header.path) + preamble.line_marker(command, source, header.end)
     files.write(copy, start + source[header.end :])
     argv = [*base, f"-ffile-prefix-map={copy}={command.source}", "-Winvalid-pch", "-MD", "-MF", listing]
-    done = task.processes.run([*argv, "-o", command.output, "-c", copy])
+    done = task.processes.run([*argv, "-o", command.output, "-c", copy], public=not task.eager)
     if diagnostics.INCLUDED in done.stderr or os.fsencode(folder) in done.stderr:
         # GCC's precompiled headers forget `#pragma GCC diagnostic`, and who included what.
         raise Declined(f"GCC has a message about a header of {os.path.basename(command.source)}")

@@ -37,35 +37,32 @@ class Header(NamedTuple):
 Recipe = Callable[[Layer, Header | None, str, str], Job]
 
 
-def precompile(task: Task, layers: list[Layer], identity: Job, recipe: Recipe | None) -> Header | None:
-    """As many layers as can be had. If one does not compile, the source's own compile will say why.
+def precompile(
+    task: Task, layer: Layer, before: Header | None, identity: Job, recipe: Recipe | None
+) -> Header | None:
+    """The layer on top of `before`. None if it does not compile: the source's own compile will say why.
 
-    Without a recipe, only headers that exist already are used.
+    Without a recipe, only a header that exists already is used.
     """
-    header: Header | None = None
-    for layer in layers:
-        before = header.path if header else None
-        key = files.key(
-            task.toolchain.digest(), task.command.cwd, identity, layer.text.hex(), layer.in_project, before
-        )
-        record = task.cache.fact(key)
-        if not (record and _holds(task, record)):
-            for suffix in ("", SUFFIX) if record else ():
-                files.remove(task.cache.path("headers", record["name"] + suffix))
-            record = _build(task, layer, header, recipe) if recipe else None
-            if not record:
-                break
-            task.cache.set_fact(key, record)
-        if not record["usable"]:
-            break
-        stderr, listed = (header.stderr, header.listed) if header else (b"", [])
-        header = Header(
-            task.cache.path("headers", record["name"]),
-            layer.end,
-            stderr + os.fsencode(record["stderr"]),
-            listed + record["listed"],
-        )
-    return header
+    command, below = task.command, before.path if before else None
+    key = files.key(task.toolchain.digest(), command.cwd, identity, layer.text.hex(), layer.in_project, below)
+    record = task.cache.fact(key)
+    if not (record and _holds(task, record)):
+        for suffix in ("", SUFFIX) if record else ():
+            files.remove(task.cache.path("headers", record["name"] + suffix))
+        record = _build(task, layer, before, recipe) if recipe else None
+        if not record:
+            return None
+        task.cache.set_fact(key, record)
+    if not record["usable"]:
+        return None
+    stderr, listed = (before.stderr, before.listed) if before else (b"", [])
+    return Header(
+        task.cache.path("headers", record["name"]),
+        layer.end,
+        stderr + os.fsencode(record["stderr"]),
+        listed + record["listed"],
+    )
 
 
 def is_ours(task: Task, path: str) -> bool:

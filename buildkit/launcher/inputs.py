@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -148,9 +148,9 @@ def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Inputs:
     return Inputs(reads, search.absent, present - reads.keys())
 
 
-def weigh(text: bytes, beside: str, folders: list[str], limit: int) -> int:
-    """Roughly how many bytes `text` includes, whatever its conditions say. Stops counting at `limit`."""
-    search, seen, total = _Search(folders), set(), 0
+def included(text: bytes, beside: str, folders: list[str]) -> Iterator[bytes]:
+    """The content of each file that `text` includes, directly or not, whatever its conditions say."""
+    search, seen = _Search(folders), set()
     queue = [(text, beside)]
     for content, folder in queue:
         for _, quoted, angled in DIRECTIVE.findall(content):
@@ -158,9 +158,16 @@ def weigh(text: bytes, beside: str, folders: list[str], limit: int) -> int:
                 if path not in seen:
                     seen.add(path)
                     queue.append((_read(path), os.path.dirname(path)))
-                    total += len(queue[-1][0])
-                    if total >= limit:
-                        return total
+                    yield queue[-1][0]
+
+
+def weigh(text: bytes, beside: str, folders: list[str], limit: int) -> int:
+    """Roughly how many bytes `text` includes. Stops counting at `limit`."""
+    total = 0
+    for content in included(text, beside, folders):
+        total += len(content)
+        if total >= limit:
+            break
     return total
 
 

@@ -16,7 +16,8 @@ def compile(task: Task) -> Made:
     variables = {"CC_PRINT_HEADERS": "1", "CC_PRINT_HEADERS_FILE": log} if len(passes) > 1 else {}
     files.remove(log)
     files.remove(command.depfile)
-    done = task.processes.run([*command.via, *command.argv(toolchain.extra, command.depfile)], variables)
+    argv = [*command.via, *command.argv(toolchain.extra, command.depfile)]
+    done = task.processes.run(argv, variables, public=not task.eager)
     if done.code:
         raise Failed(*done)
 

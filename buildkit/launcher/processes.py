@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from buildkit.launcher import scratch
+
 Value = TypeVar("Value")
 
 Reader = Callable[[Iterator[bytes]], None]
@@ -53,13 +55,19 @@ class Processes:
         return done.returncode, os.fsdecode(done.stdout)
 
     def run(
-        self, argv: list[str], variables: dict[str, str] | None = None, read: Reader | None = None
+        self,
+        argv: list[str],
+        variables: dict[str, str] | None = None,
+        read: Reader | None = None,
+        *,
+        public: bool = False,
     ) -> Finished:
-        """`read` is given the standard output in blocks, as it comes."""
-        with (
-            self._slot(),
-            open(os.path.join(self.temporary, f"stderr-{threading.get_ident()}"), "w+b") as log,
-        ):
+        """`read` is given the standard output in blocks, as it comes.
+
+        If the process is `public`, its errors are the user's own, and the driver may show them before it ends.
+        """
+        name = f"{scratch.PUBLIC_LOG if public else 'stderr-'}{threading.get_ident()}"
+        with self._slot(), open(os.path.join(self.temporary, name), "w+b") as log:
             with self._guard:
                 if self._stopped:
                     raise Stopped
@@ -82,6 +90,7 @@ class Processes:
                     self._children.discard(child)
             log.seek(0)
             stderr = log.read()
+            log.truncate(0)
         if self._stopped:
             raise Stopped
         if child.returncode < 0:

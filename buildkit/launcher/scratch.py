@@ -10,6 +10,7 @@ from buildkit.launcher import files
 
 RUNNING = "running"
 LABEL = "object"
+PUBLIC_LOG = "messages-"
 
 
 @contextlib.contextmanager
@@ -40,6 +41,16 @@ def in_use(folder: str) -> list[tuple[str, float]]:
     for path in filter(_is_held, _folders(folder)):
         with contextlib.suppress(FileNotFoundError):
             found.append((os.fsdecode(files.read(os.path.join(path, LABEL))), started_ns(path) / 1e9))
+    return found
+
+
+def messages(folder: str) -> list[bytes]:
+    """What the compilers of the users' own sources have said so far."""
+    found = []
+    for path in filter(_is_held, _folders(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            logs = sorted(name for name in os.listdir(path) if name.startswith(PUBLIC_LOG))
+            found += [files.read(os.path.join(path, name)) for name in logs]
     return found
 
 

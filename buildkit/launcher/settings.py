@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 # Part of every cache key. Raise it with any change to how an object or a cache entry is made.
-VERSION = 1
+VERSION = 2
 
 SHIM = "shim"
 PREFIX = "buildkit-launcher"

@@ -90,9 +90,10 @@ class Fingerprints:
     def key_for(self, path: str) -> str | None:
         """The key of a path that a tool read; None for what the build itself made."""
         work = self._project.work
-        if (inside := files.relative_to(path, work.overlay)) is not None:
-            return f"./{inside}"
-        return None if path.startswith(f"{work.path}/") else path
+        if not path.startswith(f"{work.path}/"):
+            return path
+        inside = files.relative_to(path, work.overlay)
+        return None if inside is None else f"./{inside}"
 
     def folder_keys(self, key: str) -> list[str]:
         """The keys of a folder and of all that is below it."""

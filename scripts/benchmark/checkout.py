@@ -67,12 +67,14 @@ class Checkout:
         identity = ["-c", "user.name=bench", "-c", "user.email=bench@example.invalid", "-c", "gc.auto=0"]
         timed(["git", *identity, *arguments], env=self.env, cwd=self.path)
 
-    def edit(self, source, value=None):
+    def edit(self, source, value=None, *, new_line=False):
         """Changes one line of a kernel, by default to something that no cache has seen."""
         value = value or f"{random.uniform(1, 9):.6f}e-6f"
         path = self.path / source
         text, count = re.subn(CONSTANTS[source], value, path.read_text(), count=1)
         assert count == 1
+        if new_line:  # It moves every `__LINE__` below, and so changes the host code.
+            text = text.replace(value, "\n" + value)
         path.write_text(text)
         return value
 
@@ -85,6 +87,11 @@ class Checkout:
         seconds, output = timed(command, env=self.env | env, until=until)
         report = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
         return seconds, report.get("targets", {}).get(TARGET, {}) | report | {"output": output}
+
+    def ask(self, *arguments):
+        """What a command that must succeed reports about the target."""
+        output = timed(self.command(*arguments, "--json"), env=self.env)[1]
+        return json.loads(output.splitlines()[-1])["targets"][TARGET]
 
     def bare_configure(self, sources=None, tree=None):
         sdk = self.rig / "rocm"

@@ -1,9 +1,10 @@
 """The edit loop, whole command against whole command. Each case yields rows of samples."""
 
 import sys
+import time
 
-from checkout import ATTENTION, SKINNY, timed
-from table import Row
+from checkout import ATTENTION, SKINNY
+from table import Limit, Row
 
 COLD_SECONDS = "cold-seconds"
 KERNELS = ("--accelerate", "kernels")
@@ -16,11 +17,11 @@ def in_turn(number, *steps):
     return [results[index] for index in order]
 
 
-def compiling(checkout, source, *options):
+def compiling(checkout, source, *options, new_line=False):
     """The seconds of a rebuild that must compile exactly that source, after an edit of its own."""
-    checkout.edit(source)
+    checkout.edit(source, new_line=new_line)
     seconds, report = checkout.rebuild(*options)
-    assert report["compiled"] == [source] and "compiled plainly" not in report["output"], report["output"]
+    assert report["compiled"] == [source] and "\nnote " not in report["output"], report["output"]
     print(report["output"].partition("\n{")[0], file=sys.stderr)
     return seconds
 
@@ -63,17 +64,24 @@ def skinny(checkout, runs):
     bare, exact, kernels = zip(*(in_turn(n, *steps) for n in range(runs)), strict=True)
     yield Row("one-line edit of skinny_gemms.cu, exact", bare, exact, 3)
     yield Row("one-line edit of skinny_gemms.cu, kernels", bare, kernels, 6)
+    moved = [compiling(checkout, SKINNY, *KERNELS, new_line=True) for _ in range(runs)]
+    yield Row("the same with a line added, kernels", bare, moved, None)
 
 
 def error(checkout, runs):
     def failing(run):
         checkout.edit(SKINNY, f"typo_{checkout.edit(SKINNY)[2:8]}")
-        return run(until="error: use of undeclared identifier")
+        start = time.perf_counter()
+        return run(until="error: use of undeclared identifier"), time.perf_counter() - start
 
-    steps = (lambda: failing(checkout.bare), lambda: failing(checkout.rebuild)[0])
-    samples = [in_turn(n, *steps) for n in range(runs)]
+    def ours(until):
+        return checkout.rebuild(until=until)[0]
+
+    samples = [in_turn(n, lambda: failing(checkout.bare), lambda: failing(ours)) for n in range(runs)]
     checkout.git("checkout", SKINNY)
-    yield Row("until a compile error is on screen", *zip(*samples, strict=True), 6)
+    shown, ended = ([[side[moment] for side in sides] for sides in samples] for moment in (0, 1))
+    yield Row("until a compile error is on screen", *zip(*shown, strict=True), 6)
+    yield Row("until that command has ended", *zip(*ended, strict=True), None)
 
 
 def back(checkout, runs):
@@ -96,16 +104,33 @@ def back(checkout, runs):
 
 
 def attention(checkout, runs):
-    """One bare run: it takes as long as a cold build."""
-    bare = bare_compiling(checkout, ATTENTION)
+    """One bare run, between ours: it takes as long as a cold build."""
     first = compiling(checkout, ATTENTION, *KERNELS)
     ours = [compiling(checkout, ATTENTION, *KERNELS) for _ in range(runs)]
+    bare = bare_compiling(checkout, ATTENTION)
+    ours += [compiling(checkout, ATTENTION, *KERNELS) for _ in range(runs)]
+    moved = compiling(checkout, ATTENTION, *KERNELS, new_line=True)
     yield Row("edit of attention.cu's reduce kernel, kernels", [bare], ours, 10)
+    yield Row("the same with a line added", [bare], [moved], None)
     yield Row("the first such edit, which makes every group", [bare], [first], None)
 
 
-def audit(checkout, runs):
-    """Of the build that the cases before it left. scripts/check-vllm --audit does so for `exact`."""
-    checkout.rebuild(*KERNELS)
-    print(timed(checkout.command("audit"), env=checkout.env)[1].splitlines()[-1])
-    yield from ()
+def audit_exact(checkout, runs):
+    yield _audit(checkout, "exact")
+
+
+def audit_kernels(checkout, runs):
+    yield _audit(checkout, "kernels")
+
+
+def _audit(checkout, mode):
+    """Of one more edit, on top of those that the cases before it left."""
+    checkout.edit(SKINNY)
+    build = checkout.rebuild("--accelerate", mode)[1]["build"]
+    methods = {unit["source"]: unit["method"] for unit in checkout.ask("show", build)["compiles"]}
+    assert methods[SKINNY] == mode, methods
+    found = checkout.ask("audit")
+    split = [source for source, method in methods.items() if method == "kernels"]
+    print(f"audit, {mode}: split into kernels: {', '.join(split) or 'none'}", file=sys.stderr)
+    case = f"audit, {mode}: {found['functions']} host functions, {found['kernels']} kernels"
+    return Limit(case, len(found["differences"] + found["unproven"]), "differ", 0)

@@ -11,12 +11,13 @@ import storage
 import table
 from checkout import Checkout, default_jobs
 
+# In the order in which each leaves the trees as the next needs them.
 CASES = {
     case.__name__: case
     for case in (
-        *(edit_loop.cold, edit_loop.idle, edit_loop.back, edit_loop.error, storage.team, storage.slow),
-        storage.configure,
-        *(storage.large, storage.watch, edit_loop.skinny, edit_loop.attention, edit_loop.audit),
+        *(edit_loop.cold, edit_loop.idle, edit_loop.back, edit_loop.error),
+        *(storage.team, storage.slow, storage.configure, storage.large, storage.watch),
+        *(edit_loop.skinny, edit_loop.audit_exact, edit_loop.attention, edit_loop.audit_kernels),
     )
 }
 

@@ -7,7 +7,10 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
+
+import pytest
 
 from tests.workspace import BUILDKIT, ROOT, contents
 
@@ -88,6 +91,25 @@ def test_a_compile_error_names_the_line_of_the_cu_file_and_installs_nothing(hip)
     assert "gemm.hip:" not in failed["stderr"]
     assert "gemm.hip:" in Path(failed["log"]).read_text()
     assert contents(hip.installed) == installed
+
+
+@pytest.mark.parametrize("accelerate", ["off", "exact"])
+def test_an_error_is_shown_while_the_compiler_still_runs(workspace, hip_sdk, accelerate):
+    hip = workspace(sdk=hip_sdk, accelerate=accelerate)
+    os.mkfifo(never := hip.root / "never.h")  # The compiler waits on it for ever.
+    hip.edit(GEMM, "out[2] = TILE;", "out[2] = TILE + typo;")
+    hip.append(GEMM, f'#include "{never}"')
+    line = (hip.checkout / GEMM).read_text().splitlines().index("  out[2] = TILE + typo;") + 1
+    with hip.start("rebuild") as child:
+        deadline = threading.Timer(120, child.terminate)
+        deadline.start()
+        try:
+            shown = next((text for text in child.stderr if "typo" in text), None)
+            assert shown == f"failing   {GEMM}:{line}:19: error: use of undeclared identifier 'typo'\n"
+            assert child.poll() is None
+        finally:
+            deadline.cancel()
+            child.terminate()
 
 
 def test_dry_run_says_what_and_why_and_changes_nothing(hip):

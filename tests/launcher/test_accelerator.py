@@ -8,7 +8,7 @@ import time
 import pytest
 
 from buildkit.binary.compare import compare
-from buildkit.launcher import cache, elf
+from buildkit.launcher import cache, elf, vtables
 
 SOURCE = """// Comments, conditions and macros belong to the preamble too.
 #include <runtime.h>
@@ -179,6 +179,39 @@ def test_an_overload_below_the_preamble_is_found_by_a_template_in_it(hip):
     )
     hip.write("k.hip", SOURCE + "int pick(Tag) { return 2; }\n")
     assert_as_plain(hip, "exact", hip.hip(), "k.hip")
+
+
+VIRTUAL = """template <class T> int helper() { return 1; }
+template <class T> struct Shape { virtual int area() { BODY } };
+struct Tag;
+struct Square : Shape<Tag> {};
+inline Shape<Tag>* square() { return new Square; }
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "below", "method", "layers"),
+    [
+        ("return 1;", "", "exact", 2),
+        ("return sizeof(T);", "struct Tag { int a, b; };", "exact", 1),
+        ("return 1;", "template <> int Shape<Tag>::area() { return 2; }", "exact", 1),
+        ("return 1;", 'int above;\n#include "own.h"', "exact", 1),
+        ("return helper<T>();", "template <> int helper<Tag>() { return 2; }", "plain", 2),
+    ],
+    ids=["early", "needs the source", "specialised", "specialised elsewhere", "its helper specialised"],
+)
+def test_virtual_members_of_a_large_library(work, body, below, method, layers):
+    work.configure("exact", ccache=False)
+    work.write("own.h", "template <>\nint Shape<Tag>::area();\n")
+    parts = [work.write(work.library / f"{n}.h", "") for n in range(vtables.WORTHWHILE)]
+    includes = "".join(f"#include <{part.name}>\n" for part in [*parts, work.library / "large.h"])
+    work.write(work.library / "shapes.h", includes + VIRTUAL.replace("BODY", body))
+    for value in (1, 2):
+        work.write(
+            "a.cpp", f"#include <shapes.h>\n{below}\nint f() {{ return square()->area() + {value}; }}\n"
+        )
+        assert_as_plain(work, method, ["clang++-19"], "a.cpp")
+        assert len(headers(work)) == layers
 
 
 def test_debug_info_and_fast_math_are_accelerated(hip):
