@@ -38,7 +38,8 @@ def claim(root: str) -> str:
         status = os.stat(folder)
         # In a sticky parent such as /var/tmp, others can add folders but cannot replace ours.
         guarded = folder != real and status.st_mode & stat.S_ISVTX
-        if status.st_uid not in (0, os.getuid()) or (_others_can_write(status) and not guarded):
+        trusted = status.st_uid in (0, os.getuid()) or (folder != real and _is_the_hosts(status.st_uid))
+        if not trusted or (_others_can_write(status) and not guarded):
             raise UsageError(
                 "work-dir",
                 f"other users can write to {folder}, and so could change what is built in {root}",
@@ -46,6 +47,13 @@ def claim(root: str) -> str:
             )
         folder = os.path.dirname(folder)
     return real
+
+
+def _is_the_hosts(owner: int) -> bool:
+    """In a rootless container, the host's root is one of the users that have no id there."""
+    with open("/proc/self/uid_map") as lines:
+        ranges = [[int(number) for number in line.split()] for line in lines]
+    return not any(first <= owner < first + count for first, _, count in ranges)
 
 
 def _others_can_write(status: os.stat_result) -> bool:

@@ -11,7 +11,7 @@ from buildkit.binary import compare
 from buildkit.driver import cmake_presets
 from buildkit.model.project import Project, WorkDir
 from buildkit.model.record import Target
-from buildkit.plan import costs
+from buildkit.plan.costs import Costs
 from buildkit.plan.targets import describe
 from buildkit.source.overlay import Overlay
 from buildkit.workflows import status
@@ -45,9 +45,8 @@ def audit(session: Session, names: list[str]) -> dict[str, Any]:
             raise Failure(
                 "edited", "a source was saved while it was being copied", "Run `buildkit rebuild` first."
             )
-        builder = Builder(
-            project, snapshot, session.digests, session.events, costs.learn(session.store.records, names)
-        )
+        # Accelerated compiles say nothing of a plain one's time or memory.
+        builder = Builder(project, snapshot, session.digests, session.events, Costs())
         neighbours = {path: project.installed / path for path in pinned.outputs()}
         clean = builder.build(names, neighbours)
         targets = {name: _compare(session, name, pinned.targets[name], clean[name]) for name in names}
