@@ -8,6 +8,7 @@ from buildkit.base.errors import UsageError
 
 # A vLLM work dir with its precompiled headers takes a few gigabytes, and tmpfs takes them from memory.
 _SMALLEST_TMPFS = 32 << 30
+_UNMAPPED_USER = 65534
 
 
 def default() -> str:
@@ -50,10 +51,11 @@ def claim(root: str) -> str:
 
 
 def _is_the_hosts(owner: int) -> bool:
-    """In a rootless container, the host's root is one of the users that have no id there."""
-    with open("/proc/self/uid_map") as lines:
-        ranges = [[int(number) for number in line.split()] for line in lines]
-    return not any(first <= owner < first + count for first, _, count in ranges)
+    """In a rootless container, all the host's other users, root among them, show as this one."""
+    if owner != _UNMAPPED_USER:
+        return False
+    with open("/proc/self/uid_map") as mapped:
+        return mapped.read().split() != ["0", "0", str(2**32 - 1)]
 
 
 def _others_can_write(status: os.stat_result) -> bool:

@@ -7,16 +7,15 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.core import faults
 from tests.workspace import BUILDKIT, contents, wait_for
 
 NORM = "csrc/cpu/norm.cpp"
-FAULTS = [sys.executable, Path(__file__).with_name("faults.py")]
 
 
 def visible(package):
@@ -45,7 +44,7 @@ def each_fault(workspace, kind, command, stride=1):
     """Runs the command from the same start with the fault at each step in turn, and yields how it ended."""
     saved = shutil.copytree(workspace.site, workspace.root / "saved")
     for step in itertools.count(1, stride):
-        done = workspace.run(kind, workspace.site, step, *command, command=FAULTS, code=None)
+        done = faults.run(workspace, *command, fault=faults.Fault(kind, str(workspace.site), step), code=None)
         if "fault injected" not in done.stderr:
             assert done.returncode == 0 and step > 15
             return
@@ -72,10 +71,10 @@ def test_a_kill_at_every_step_of_the_install(two_builds):
         assert all(data in (old.get(path), new.get(path)) for path, data in now.items())
         if now not in (old, new):
             mixed += 1
-            assert two_builds.json("status", code=1)["interrupted"]
-        report = two_builds.rebuild()
+            assert json.loads(faults.run(two_builds, "status", "--json", code=1).stdout)["interrupted"]
+        report = json.loads(faults.run(two_builds, "rebuild", "--json").stdout)
         assert visible(two_builds.installed) == new and (now in (old, new) or report["repaired"])
-        two_builds.run("restore")
+        faults.run(two_builds, "restore")
         assert contents(two_builds.site, times=True) == two_builds.original
     assert mixed > 3
 
@@ -83,7 +82,7 @@ def test_a_kill_at_every_step_of_the_install(two_builds):
 def test_a_kill_at_every_step_of_restore(two_builds):
     two_builds.run("use", "2")
     for _ in each_fault(two_builds, "kill", ["restore"]):
-        two_builds.run("restore")
+        faults.run(two_builds, "restore")
         assert contents(two_builds.site, times=True) == two_builds.original
 
 

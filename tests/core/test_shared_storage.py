@@ -79,6 +79,19 @@ def test_a_work_dir_that_others_can_write_to_is_refused(cpu):
         folder.chmod(0o700)
 
 
+def test_in_a_rootless_container_the_hosts_folders_may_lie_above_the_work_dir(cpu):
+    rootless = ["unshare", "--map-root-user", *BUILDKIT]
+    if os.getuid() == 0:  # For anyone else, the owner of / is such a stranger already.
+        cpu.root.parent.chmod(0o755)
+        os.chown(cpu.root.parent, 12345, 12345)
+        assert cpu.rebuild(code=2)["error"]["kind"] == "work-dir"
+    assert cpu.rebuild(command=rootless)["compiled"]
+    strangers = cpu.root.parent if os.getuid() == 0 else "/usr"
+    assert (
+        cpu.rebuild(command=rootless, code=2, BUILDKIT_WORK_DIR=str(strangers))["error"]["kind"] == "work-dir"
+    )
+
+
 @pytest.fixture
 def redis(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:

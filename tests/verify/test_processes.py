@@ -23,9 +23,10 @@ def stay(*words): print(*words or ["ready"], flush=True); time.sleep(600)
 
 @pytest.fixture(scope="module")
 def versions(tmp_path_factory):
-    """1 and 2 differ in code. 3 differs from 1 in a variable's value alone, and 1 and 3 have no build ID."""
+    """1 and 2 differ in code. 3 and 4 differ in a variable's value alone, and have no build ID."""
     folder = tmp_path_factory.mktemp("versions")
-    for number, (factor, value, build_id) in enumerate([(2, 1, "none"), (3, 1, "sha1"), (2, 5, "none")], 1):
+    kinds = [(2, 1, "sha1"), (3, 1, "sha1"), (4, 1, "none"), (4, 5, "none")]
+    for number, (factor, value, build_id) in enumerate(kinds, 1):
         source = f"int value = {value}; int scale(int x) {{ return x * {factor} + value; }}"
         command = [
             "gcc",
@@ -38,7 +39,7 @@ def versions(tmp_path_factory):
             folder / str(number),
         ]
         subprocess.run(command, input=source, text=True, check=True)
-    return {number: folder / str(number) for number in (1, 2, 3)}
+    return {number: folder / str(number) for number in (1, 2, 3, 4)}
 
 
 class Site:
@@ -128,8 +129,9 @@ def test_other_code_in_memory_fails_though_path_and_inode_match(site):
 
 
 def test_a_change_to_a_variable_alone_never_passes(site):
-    site.start()
     site.install(3)
+    site.start()
+    site.install(4)
     assert site.gate().status != "pass"
 
 
