@@ -9,6 +9,8 @@ from typing import Any
 from buildkit import __version__
 
 _MAKER = f"{__version__} {sys.version_info[:2]}".encode()
+# Later formats of marshal keep a table of every object written, which is larger than the file.
+_WITHOUT_REFERENCES = 2
 
 
 def _seal(payload: bytes) -> bytes:
@@ -31,5 +33,5 @@ def save(path: os.PathLike[str] | str, value: Any) -> None:
 
     from buildkit.base import files
 
-    payload = marshal.dumps(value)
+    payload = marshal.dumps(value, _WITHOUT_REFERENCES)
     files.write(Path(path), _seal(payload) + payload)

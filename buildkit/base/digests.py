@@ -53,6 +53,10 @@ def sha256(path: Path | str) -> str:
     return digest.hexdigest()
 
 
+def _index_key(path: str) -> int:
+    return xxhash.xxh3_64_intdigest(os.fsencode(path))
+
+
 class Digests:
     """Trusts stat only as git does: a file hashed within a tick of its last change is hashed again.
 
@@ -61,10 +65,11 @@ class Digests:
     """
 
     def __init__(self, index: Path) -> None:
-        self._index = index
+        self._index: Path | None = index
         saved = cachefile.load(index)
         self.was_damaged = saved is None and index.exists()
-        self._known: dict[str, tuple[Signature, str]] = saved or {}
+        # By a hash of the path: the signature, and then the digest.
+        self._known: dict[int, bytes] = saved or {}
         self._dirty = self.was_damaged
         self._skews: dict[str, int] = {}
         self.seen: dict[str, Signature | None] = {}
@@ -93,7 +98,7 @@ class Digests:
 
     def is_settled(self, path: str, signature: Signature) -> bool:
         """Whether any later change must give the file another signature."""
-        ctime = signature[3]
+        ctime = stats.unpack(signature).ctime_ns
         now = time.time_ns()
         for folder, skew in self._skews.items():
             if path.startswith(folder):
@@ -104,20 +109,20 @@ class Digests:
     def file(self, path: Path | str) -> str:
         """The digest of a regular file, or ABSENT."""
         signature = self.note(path)
-        if signature is None or not stat.S_ISREG(signature[0]):
+        if signature is None or not stat.S_ISREG(stats.unpack(signature).mode):
             return ABSENT
         return self.known_as(str(path), signature)
 
     def folder(self, path: str) -> str:
         """The digest of the names in a folder, or ABSENT."""
         signature = self.note(path)
-        if signature is None or not stat.S_ISDIR(signature[0]):
+        if signature is None or not stat.S_ISDIR(stats.unpack(signature).mode):
             return ABSENT
         return self.known_as(path, signature)
 
     def remembered(self, path: str, signature: Signature) -> str | None:
-        known = self._known.get(path)
-        return known[1] if known and known[0] == signature else None
+        known = self._known.get(_index_key(path), b"")
+        return known[len(signature) :].decode() if known.startswith(signature) else None
 
     def known_as(self, path: str, signature: Signature) -> str:
         """The digest of a path that the caller has just stat'ed."""
@@ -125,18 +130,23 @@ class Digests:
             return digest
         settled = self.is_settled(path, signature)
         try:
-            if stat.S_ISDIR(signature[0]):
+            if stat.S_ISDIR(stats.unpack(signature).mode):
                 digest = of_names(name for name in os.listdir(path) if name != "__pycache__")
             else:
                 digest = of_file(path)
         except stats.MISSING:
             return ABSENT
         if settled:
-            self._known[path] = (signature, digest)
+            self._known[_index_key(path)] = signature + digest.encode()
             self._dirty = True
         return digest
 
+    def close(self) -> None:
+        """Saves the index and frees its memory. Whatever is asked after this is hashed again."""
+        self.save()
+        self._known, self.seen, self._index = {}, {}, None
+
     def save(self) -> None:
-        if self._dirty:
+        if self._dirty and self._index:
             cachefile.save(self._index, self._known if len(self._known) < _MOST_ENTRIES else {})
             self._dirty = False

@@ -2,13 +2,17 @@
 
 import functools
 import os
+import struct
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, NewType, TypeVar
 
 from buildkit.base import mounts
 
 # Mode, size, mtime, ctime and inode. ctime and inode catch an edit that keeps size and mtime.
-Signature = tuple[int, int, int, int, int]
+# Packed, as a tuple takes three times the memory, and a checkout has tens of thousands.
+Signature = NewType("Signature", bytes)
+_LAYOUT = struct.Struct("<IQQQQ")
+_64_BITS = (1 << 64) - 1
 Batch = tuple[str, list[str], list[Signature | None]]
 MISSING = (FileNotFoundError, NotADirectoryError)
 
@@ -19,6 +23,23 @@ _AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = -100, 0x2000, 0x7FF
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+class Stat(NamedTuple):
+    mode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int
+
+
+def unpack(signature: Signature) -> Stat:
+    return Stat._make(_LAYOUT.unpack(signature))
+
+
+def _pack(mode: int, size: int, mtime_ns: int, ctime_ns: int, inode: int) -> Signature:
+    # A file can be dated before 1970, or centuries ahead.
+    return Signature(_LAYOUT.pack(mode, size, mtime_ns & _64_BITS, ctime_ns & _64_BITS, inode))
 
 
 def each(function: Callable[[Item], Result], items: Iterable[Item], *, remote: bool) -> list[Result]:
@@ -42,7 +63,7 @@ def signature(path: str, folder: int | None = None, *, remote: bool = False) -> 
         stat = os.stat(path, dir_fd=folder)
     except (*MISSING, PermissionError):
         return None
-    return stat.st_mode, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+    return _pack(stat.st_mode, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
 
 
 def signatures(folder: str, names: Iterable[str]) -> list[Signature | None]:
@@ -96,14 +117,13 @@ def differing(batches: list[Batch]) -> dict[str, Signature | None]:
 def _ask_server(path: str, folder: int | None) -> Signature | None:
     """statx past the client's attribute cache, which hides what other hosts wrote."""
     import ctypes
-    import struct
 
     statx, reply = _statx(), ctypes.create_string_buffer(256)
     base = _AT_FDCWD if folder is None else folder
     if not statx or statx(base, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, reply):
         return None
     mode, inode, size, ctime, ctime_ns, mtime, mtime_ns = struct.unpack_from("28xH2xQQ48xqI4xqI", reply)
-    return mode, size, mtime * 10**9 + mtime_ns, ctime * 10**9 + ctime_ns, inode
+    return _pack(mode, size, mtime * 10**9 + mtime_ns, ctime * 10**9 + ctime_ns, inode)
 
 
 @functools.cache

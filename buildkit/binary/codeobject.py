@@ -1,6 +1,5 @@
 """Reads the kernels of a code object from an offload bundle: AMD's format, which Hygon and MetaX follow."""
 
-import functools
 import re
 from collections.abc import Iterator
 
@@ -105,12 +104,18 @@ class _Code:
         for use in self._addresses:
             if self.layout.section_at(use[0]):
                 self._uses.setdefault(self.layout.start_of(use[0]), []).append(use)
-        self._piece = functools.cache(self._read_piece)
+        self._pieces: dict[int, Piece] = {}
 
     def digest(self, address: int) -> str:
         if not self.layout.section_at(address):
             raise Malformed("garbled: a symbol lies outside every section")
         return closure_digest(address, self._piece) + self._shared.hex()
+
+    def _piece(self, start: int) -> Piece:
+        """Not functools.cache, whose cycle would keep the whole library mapped."""
+        if start not in self._pieces:
+            self._pieces[start] = self._read_piece(start)
+        return self._pieces[start]
 
     def _read_piece(self, start: int) -> Piece:
         layout = self.layout

@@ -127,7 +127,9 @@ def _stamp(tree: Tree, edge: Edge, known: Translation, sources: list[str]) -> st
     """The overlay's times can be trusted, as only buildkit and CMake write there."""
     paths = [f"{known.source_folder}/{name}" for name in sorted(sources)]
     paths += [f"{known.output_folder}/{name}" for name in (*sorted(sources), *known.generated)]
-    times = [(path, found and found[1:3]) for path in paths for found in [stats.signature(path)]]
+    times = [
+        (path, found and stats.unpack(found)[1:3]) for path in paths for found in [stats.signature(path)]
+    ]
     return digests.of_bytes(
         repr((edge.variables["COMMAND"], times, tree.prints.take(sorted(tool_keys(tree, edge)))))
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
-from buildkit.base import cachefile, files
+from buildkit.base import cachefile, files, stats
 from buildkit.base.digests import Digests
 from buildkit.base.events import Events
 from buildkit.driver import remote_cache
@@ -93,6 +93,6 @@ class Tree:
         for key in taken:
             if key[0] == "/" and key[-1] != "/" and key != CPU:
                 signature = self.known.note(key)
-                if signature and read_since <= signature[3] / 1e9 <= time.time():
+                if signature and read_since <= stats.unpack(signature).ctime_ns / 1e9 <= time.time():
                     taken[key] = UNSETTLED
         return taken

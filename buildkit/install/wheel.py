@@ -6,7 +6,7 @@ import functools
 import os
 from pathlib import Path
 
-from buildkit.base import digests, files
+from buildkit.base import digests, files, stats
 from buildkit.base.digests import ABSENT, Digests
 from buildkit.model.project import Project
 
@@ -17,7 +17,9 @@ class Wheel:
         self._installed = project.installed
         signature = known.note(self._record) if self._record else None
         # Tells one install of a wheel from the next. Container layers keep times to the second.
-        self.stamp = f"{known.file(self._record or '')} {signature[2] // 10**9}" if signature else ABSENT
+        self.stamp = ABSENT
+        if signature:
+            self.stamp = f"{known.file(self._record or '')} {stats.unpack(signature).mtime_ns // 10**9}"
 
     def lists(self, path: str) -> bool:
         return path in self._hashes

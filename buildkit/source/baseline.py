@@ -108,13 +108,14 @@ def _revisions_of_version(project: Project) -> list[str]:
 
 
 def _digests(project: Project, repository: Repository, commit: str) -> dict[str, str]:
-    path = project.work.path.parent / "baseline"
+    paths, blobs = (project.work.path.parent / name for name in ("baseline", "blobs"))
     by_path: dict[str, str]
-    by_blob: dict[str, str]
-    saved_commit, by_path, by_blob = cachefile.load(path) or ("", {}, {})
+    saved_commit, by_path = cachefile.load(paths) or ("", {})
     if saved_commit != commit:
-        by_path, by_blob = _read_tree(repository, commit, by_blob)
-        cachefile.save(path, (commit, by_path, by_blob))
+        by_path.clear()
+        by_path, by_blob = _read_tree(repository, commit, cachefile.load(blobs) or {})
+        cachefile.save(blobs, by_blob)
+        cachefile.save(paths, (commit, by_path))
     return by_path
 
 

@@ -5,6 +5,8 @@ they avoid GitPython, whose import takes longer than they do.
 """
 
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,10 +41,12 @@ class Repository(NamedTuple):
         )
         return {path for path, name in asked.items() if f"./{name}" in hidden}
 
-    def tree(self, commit: str) -> list[tuple[str, str, str]]:
+    def tree(self, commit: str) -> Iterator[tuple[str, str, str]]:
         """The mode, blob and path of each of a commit's files in the checkout."""
-        rows = (row.split("\t", 1) for row in _split(_run(self.checkout, "ls-tree", "-r", "-z", commit)))
-        return [(about.split()[0], about.split()[2], path) for about, path in rows]
+        for row in re.finditer(
+            r"(\d+) \w+ (\w+)\t([^\0]+)", _run(self.checkout, "ls-tree", "-r", "-z", commit)
+        ):
+            yield row[1], row[2], row[3]
 
     def commits(self, revisions: list[str]) -> list[str | None]:
         """The commit that each revision names, if any."""

@@ -13,8 +13,8 @@ from buildkit.model.snapshot import Entry, Snapshot
 PRESETS = "CMakePresets.json"
 PROJECT_PRESETS = "CMakePresets.project.json"
 
-# Per file that buildkit put there: its digest, and its size, mtime and inode once written.
-_Ledger = dict[str, tuple[str, tuple[int, ...] | None]]
+# Per file that buildkit put there: its version, a space, and its stamp once written.
+_Ledger = dict[str, str]
 
 
 class Overlay:
@@ -36,19 +36,22 @@ class Overlay:
         ledger: _Ledger | None = cachefile.load(self._ledger_path)
         if ledger is None or not self._work.overlay.is_dir():
             if self._work.overlay.exists() or self._work.build.exists():
-                events.say("repaired", "the overlay or its index was damaged: starting the work dir afresh")
+                events.say(
+                    "repaired", "the overlay or its index was damaged or another version's: starting afresh"
+                )
             self.clear()
             ledger = {}
         gone = [name for name in ledger if name not in snapshot.files]
         outdated = [
             name
             for name, entry in snapshot.files.items()
-            if (held := ledger.get(name)) is None or held != (_version(entry), self._stamp(name))
+            if name not in ledger or ledger[name] != self._line(name, _version(entry))
         ]
         if not (gone or outdated):
             return snapshot
         # Noted first, so that after a kill every file that may be there is known to be ours.
-        cachefile.save(self._ledger_path, ledger | dict.fromkeys(outdated, ("", None)))
+        ledger.update(dict.fromkeys(outdated, ""))
+        cachefile.save(self._ledger_path, ledger)
         for name in gone:
             with contextlib.suppress(*stats.MISSING, IsADirectoryError):
                 self.path(name).unlink()
@@ -62,7 +65,7 @@ class Overlay:
         copied = stats.each(copy, outdated, remote=any(map(mounts.is_remote, (source, self._work.path))))
         for name, entry in zip(outdated, copied, strict=True):
             if entry:
-                frozen[name], ledger[name] = entry, (_version(entry), self._stamp(name))
+                frozen[name], ledger[name] = entry, self._line(name, _version(entry))
             else:
                 del frozen[name]
                 ledger.pop(name, None)
@@ -72,16 +75,17 @@ class Overlay:
     def adopt_rewritten(self) -> list[str]:
         """Accepts the files that CMake generated over ours, so that the next sync leaves them alone."""
         ledger: _Ledger = cachefile.load(self._ledger_path)
-        rewritten = [name for name, (_, stamp) in ledger.items() if stamp != self._stamp(name)]
+        lines = ((name, self._line(name, line.partition(" ")[0])) for name, line in ledger.items())
+        rewritten = {name: line for name, line in lines if line != ledger[name]}
         if rewritten:
-            cachefile.save(
-                self._ledger_path, ledger | {name: (ledger[name][0], self._stamp(name)) for name in rewritten}
-            )
-        return rewritten
+            cachefile.save(self._ledger_path, ledger | rewritten)
+        return list(rewritten)
 
-    def _stamp(self, name: str) -> tuple[int, ...] | None:
-        found = stats.signature(f"{self._work.overlay}/{PROJECT_PRESETS if name == PRESETS else name}")
-        return found and (found[1], found[2], found[4])
+    def _line(self, name: str, version: str) -> str:
+        """The stamp leaves out the ctime, which zeroing the access time changes."""
+        signature = stats.signature(f"{self._work.overlay}/{PROJECT_PRESETS if name == PRESETS else name}")
+        found = signature and stats.unpack(signature)
+        return f"{version} {found.size:x} {found.mtime_ns:x} {found.inode:x}" if found else f"{version} "
 
     def _copy(self, source: Path, copy: Path, entry: Entry) -> Entry | None:
         """The copy gets a fresh local mtime, whatever the source's says."""
@@ -96,7 +100,7 @@ class Overlay:
         with stream, open(copy, "wb") as target:
             digest = digests.copy(stream, target)
             os.fchmod(target.fileno(), 0o755 if entry.executable else 0o644)
-        return entry._replace(digest=digest)
+        return entry if digest == entry.digest else entry._replace(digest=digest)
 
 
 def _version(entry: Entry) -> str:

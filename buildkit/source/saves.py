@@ -126,5 +126,5 @@ class Saves(fs.FileSystemEventHandler):
             if expected is self._expected:
                 for path, now in changed.items():
                     before, expected[path] = expected[path], now
-                    replaced = not (before and now and before[4] == now[4])
+                    replaced = not (before and now and stats.unpack(before).inode == stats.unpack(now).inode)
                     self._hear(path, "folder" if replaced and not os.path.isfile(path) else "name")

@@ -37,7 +37,7 @@ def scan(project: Project, digests: Digests, outputs: Collection[str] = ()) -> S
     if remote:
         _read_server_clock(project, digests)
     listings = _walk(project, digests, remote)
-    paths = [listing.folder + name for listing in listings for name in listing.files]
+    paths = (listing.folder + name for listing in listings for name in listing.files)
     repository, no_git = None, None
     try:
         repository = git.open_repository(project.checkout, digests)
@@ -67,12 +67,12 @@ def scan(project: Project, digests: Digests, outputs: Collection[str] = ()) -> S
         path: signature
         for found in stats.each(stat_folder, listings, remote=remote)
         for path, signature in found
-        if stat.S_ISREG(signature[0])
-        and not selection.is_bulk_data(path, signature[1], ignored=path in ignored)
+        if stat.S_ISREG((status := stats.unpack(signature)).mode)
+        and not selection.is_bulk_data(path, status.size, ignored=path in ignored)
     }
     hashed = _hash(project, signatures, digests, remote)
     files = {
-        path: Entry(digest, bool(signatures[path][0] & stat.S_IXUSR), path in ignored)
+        path: Entry(digest, bool(stats.unpack(signatures[path]).mode & stat.S_IXUSR), path in ignored)
         for path, digest in hashed.items()
         if digest != ABSENT
     }
@@ -89,7 +89,7 @@ def _hash(
     }
     unknown = [path for path, digest in hashed.items() if not digest]
     for path in unknown:
-        if (size := signatures[path][1]) > selection.LARGEST_FILE:
+        if (size := stats.unpack(signatures[path]).size) > selection.LARGEST_FILE:
             message = f"{path} is {units.size(size)}, and the limit for a file is 1 GiB"
             raise UsageError("limit", message, "Name it under exclude in buildkit.toml.")
 

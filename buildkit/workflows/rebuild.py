@@ -43,21 +43,26 @@ def rebuild(
         made = (
             Made(stored, found, {}, is_new=False) if stored else make(session, found, options, hooks, started)
         )
-        record = made.record
+        record, is_new, built = made.record, made.is_new, bool(made.evidence)
         try:
             installed_files = _install(session, made, options)
-            looked = _look_again(session, made) if made.evidence else (session, made.found)
+            answer = _report(session, made.found, record, made.evidence, installed=options.install)
+            looked: tuple[Session, Survey] | None = (session, made.found)
+            if built:
+                # Two surveys of a large checkout at once would double the memory.
+                del found, made, looked
+                looked = _look_again(session, record, list(answer["targets"]))
             if idle:
                 events.say("", f"build {record.id} is up to date")
             else:
                 took = units.duration(time.time() - started)
                 events.say("", f"build {record.id} {'pinned' if options.install else 'stored'} in {took}")
         finally:
-            if made.is_new:
+            if is_new:
                 recording.store_logs(session, record)
-        if stamp and looked and options.install and (idle or made.evidence):
+        if stamp and looked and options.install and (idle or built):
             _leave_stamp(stamp, *looked, record)
-    return _report(session, made.found, record, made.evidence, installed=options.install) | {
+    return answer | {
         "up_to_date": idle,
         "superseded": looked is None,
         "installed_files": installed_files,
@@ -113,10 +118,9 @@ def _standing_warnings(session: Session, found: Survey, record: Record) -> list[
     ]
 
 
-def _look_again(session: Session, made: Made) -> tuple[Session, Survey] | None:
+def _look_again(session: Session, record: Record, names: list[str]) -> tuple[Session, Survey] | None:
     """None if something was saved during the build, which is then valid but no longer the latest."""
     time.sleep(_SETTLE_S)
-    record, names = made.record, [plan.name for plan in made.found.asked]
     try:
         later = session.renewed()
         again = survey(later, names)

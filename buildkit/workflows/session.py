@@ -25,8 +25,8 @@ class Session:
         self.site = Site(self.project, self.digests, events)
 
     def renewed(self) -> "Session":
-        """A new look at everything."""
-        self.digests.save()
+        """A new look at everything, which takes this one's place in memory."""
+        self.digests.close()
         return Session(self.request, self.events, need_toolchain=self._need_toolchain)
 
     def pinned(self) -> Record | None:

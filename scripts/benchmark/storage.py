@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from checkout import ROOT, TARGET, Checkout, timed
+from checkout import ROOT, SKINNY, TARGET, Checkout, timed
 from edit_loop import COLD_SECONDS, in_turn
 from table import Limit, Row
 
@@ -123,19 +123,17 @@ def large(checkout, runs):
             if "/.git" not in top and "/.buildkit" not in top
         )
 
+    def peak():
+        command = [sys.executable, "-c", OWN_PEAK, *big.command("rebuild", TARGET)[1:]]
+        return int(timed(command, env=big.env)[1].split()[-1]) * 1024
+
     def measure():
-        peaks = [
-            int(
-                timed([sys.executable, "-c", OWN_PEAK, *big.command("rebuild", TARGET)[1:]], env=big.env)[
-                    1
-                ].split()[-1]
-            )
-        ]
+        first = peak()
         big.rebuild()
         stamped = [big.rebuild()[0] for _ in range(3 * runs)]
         # Another environment makes the stamp useless, and the whole checkout is scanned.
         scanned = [big.rebuild(ROUND=str(number))[0] for number in range(runs)]
-        return count(), median(stamped), median(scanned), max(peaks) / 1e3
+        return count(), median(stamped), median(scanned), first
 
     files, stamped, scanned, _ = measure()
     skipped = shutil.ignore_patterns("copy-*", ".git", ".buildkit", "__pycache__", "vllm.egg-info")
@@ -148,7 +146,9 @@ def large(checkout, runs):
     big.git("add", "--force", "--all", "--", ".", ":!.buildkit")
     big.git("commit", "-qm", "Grow")
     big.git("tag", "-f", "v0.18.1")
-    more, slower, scanned_slower, peak = measure()
+    more, slower, scanned_slower, first = measure()
+    big.edit(SKINNY)
+    peaks = {"the first build": first, "a kernel's edit": peak()}
     growth = round(more / files, 1)
     yield Limit(f"{more:,} files: nothing to do, {slower:.2f} s", slower / stamped, "times as long", growth)
     yield Limit(
@@ -157,7 +157,8 @@ def large(checkout, runs):
         "times as long",
         growth,
     )
-    yield Limit(f"{more:,} files: buildkit's own peak memory", peak, "MB", 200)
+    for name, used in peaks.items():
+        yield Limit(f"{more:,} files: own peak memory in {name}", used / 1e6, "MB", 200)
     shutil.rmtree(big.folder)
 
 
