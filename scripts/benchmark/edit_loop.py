@@ -105,6 +105,7 @@ def back(checkout, runs):
 
 def attention(checkout, runs):
     """One bare run, between ours: it takes as long as a cold build."""
+    checkout.bare(), checkout.rebuild()
     first = compiling(checkout, ATTENTION, *KERNELS)
     ours = [compiling(checkout, ATTENTION, *KERNELS) for _ in range(runs)]
     bare = bare_compiling(checkout, ATTENTION)
