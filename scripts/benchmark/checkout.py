@@ -73,8 +73,8 @@ class Checkout:
         path = self.path / source
         text, count = re.subn(CONSTANTS[source], value, path.read_text(), count=1)
         assert count == 1
-        if new_line:  # It moves every `__LINE__` below, and so changes the host code.
-            text = text.replace(value, "\n" + value)
+        if new_line:  # Every `__LINE__` below moves, to where no cache has seen it.
+            text = text.replace(value, "\n" * random.randint(1, 1000) + value)
         path.write_text(text)
         return value
 

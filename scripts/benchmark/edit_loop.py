@@ -65,7 +65,7 @@ def skinny(checkout, runs):
     yield Row("one-line edit of skinny_gemms.cu, exact", bare, exact, 3)
     yield Row("one-line edit of skinny_gemms.cu, kernels", bare, kernels, 6)
     moved = [compiling(checkout, SKINNY, *KERNELS, new_line=True) for _ in range(runs)]
-    yield Row("the same with a line added, kernels", bare, moved, None)
+    yield Row("the same with lines added, kernels", bare, moved, None)
 
 
 def error(checkout, runs):
@@ -112,7 +112,7 @@ def attention(checkout, runs):
     ours += [compiling(checkout, ATTENTION, *KERNELS) for _ in range(runs)]
     moved = compiling(checkout, ATTENTION, *KERNELS, new_line=True)
     yield Row("edit of attention.cu's reduce kernel, kernels", [bare], ours, 10)
-    yield Row("the same with a line added", [bare], [moved], None)
+    yield Row("the same with lines added", [bare], [moved], None)
     yield Row("the first such edit, which makes every group", [bare], [first], None)
 
 
