@@ -14,6 +14,8 @@ SUMMARY = re.compile(
 COLOUR = re.compile(rb"\x1b\[[\d;]*[mK]")
 INCLUDED = b"In file included from "
 LOCATED_ERROR = re.compile(rb":\d+:\d+: .*error: ")
+# Not a warning, or a quoted line of source, that has the word in it.
+ERROR_LINE = re.compile(rb"^([^\s:][^:\n]*:\d+:\d+: (?:fatal )?error: .*)\n", re.MULTILINE)
 # Ways in which a precompiled header, rather than the source, can be at fault.
 SUSPECT = re.compile(
     rb"precompiled|PCH|AST file|internal compiler error|pragma (?:visibility )?pop|cannot open file"
@@ -41,9 +43,9 @@ def first_errors(folder: str) -> list[str]:
     """One line for each compiler that has met an error and is still running. `folder` holds the shim."""
     found = []
     for stderr in scratch.messages(folder):
-        lines = (line for line in COLOUR.sub(b"", stderr).split(b"\n")[:-1] if LOCATED_ERROR.search(line))
-        if (line := next(lines, None)) and not SUSPECT.search(stderr):
-            found.append(line.decode(errors="replace"))
+        error = b"error: " in stderr and ERROR_LINE.search(COLOUR.sub(b"", stderr))
+        if error and not SUSPECT.search(stderr):
+            found.append(error[1].decode(errors="replace"))
     return found
 
 

@@ -97,14 +97,14 @@ def test_a_compile_error_names_the_line_of_the_cu_file_and_installs_nothing(hip)
 def test_an_error_is_shown_while_the_compiler_still_runs(workspace, hip_sdk, accelerate):
     hip = workspace(sdk=hip_sdk, accelerate=accelerate)
     os.mkfifo(never := hip.root / "never.h")  # The compiler waits on it for ever.
-    hip.edit(GEMM, "out[2] = TILE;", "out[2] = TILE + typo;")
+    hip.edit(GEMM, "  out[2] = TILE;", "#warning this is no error: go on\n  out[2] = TILE + typo;")
     hip.append(GEMM, f'#include "{never}"')
     line = (hip.checkout / GEMM).read_text().splitlines().index("  out[2] = TILE + typo;") + 1
     with hip.start("rebuild") as child:
         deadline = threading.Timer(120, child.terminate)
         deadline.start()
         try:
-            shown = next((text for text in child.stderr if "typo" in text), None)
+            shown = next((text for text in child.stderr if text.startswith("failing")), None)
             assert shown == f"failing   {GEMM}:{line}:19: error: use of undeclared identifier 'typo'\n"
             assert child.poll() is None
         finally:
