@@ -9,12 +9,12 @@ from pathlib import Path
 from buildkit.base import units
 from buildkit.base.errors import Failure
 from buildkit.base.events import Task
+from buildkit.compile import diagnostics, receipt
+from buildkit.compile.receipt import Receipt
 from buildkit.driver import commands, evidence, ninja, ninja_log, objects, reads
 from buildkit.driver.manifest import Edge, Manifest
 from buildkit.driver.origins import Origins
 from buildkit.driver.tree import Tree
-from buildkit.launcher import diagnostics, receipt
-from buildkit.launcher.receipt import Receipt
 
 _MOST_ROUNDS = 4
 _POLL_S = 0.2

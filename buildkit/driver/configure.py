@@ -10,9 +10,9 @@ from pathlib import Path
 from buildkit.base import digests, files, process, units
 from buildkit.base.errors import Failure, UsageError
 from buildkit.base.events import Task
+from buildkit.compile import receipt
 from buildkit.driver import cmake_presets, evidence, file_api, reads, trace
 from buildkit.driver.tree import Tree
-from buildkit.launcher import receipt
 from buildkit.model.inputs import Inputs
 from buildkit.project import advice
 from buildkit.project.fingerprints import ACCELERATE, CPU

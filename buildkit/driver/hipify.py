@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.base import digests, files, stats
+from buildkit.compile.hipify import WITHOUT_TORCH
 from buildkit.driver import manifest, ninja
 from buildkit.driver.manifest import Edge
 from buildkit.driver.tree import Translation, Tree
-from buildkit.launcher.hipify import WITHOUT_TORCH
 
 _STATUSES = ("ok", "skipped, already hipified", "skipped, no changes", "skipped, no permissions")
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit import launcher
 from buildkit.base import files
+from buildkit.compile import hipify
 
 # Under another name, Ninja never reconfigures behind buildkit's back.
 DERIVED = "buildkit.ninja"
@@ -78,7 +78,7 @@ class Manifest:
         return [edge for edge in found.values() if edge.rule != "phony"]
 
     def derive(self) -> None:
-        wrapper = shlex.quote(str(Path(launcher.__file__).with_name("hipify.py"))).replace("$", "$$")
+        wrapper = shlex.quote(hipify.__file__).replace("$", "$$")
         text = _HIPIFY_CALL.sub(lambda call: f"$${SKIP_HIPIFY} {call[1]} {wrapper} {call[2]}", self.text)
         files.write_if_changed(self._build / DERIVED, text)
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from buildkit.compile import receipt
+from buildkit.compile.receipt import Receipt
 from buildkit.driver.manifest import Edge
 from buildkit.driver.origins import Origins
 from buildkit.driver.tree import Tree
-from buildkit.launcher import receipt
-from buildkit.launcher.receipt import Receipt
 
 _METHODS = {"off": ("plain",), "exact": ("plain", "exact"), "kernels": ("plain", "exact", "kernels")}
 

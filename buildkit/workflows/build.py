@@ -11,6 +11,7 @@ from buildkit.base.digests import Digests
 from buildkit.base.errors import UsageError, some, suggest
 from buildkit.base.events import Events
 from buildkit.binary import device, elf
+from buildkit.compile import settings
 from buildkit.driver import configure, editor, evidence, hipify, jobs, ninja, objects, staging
 from buildkit.driver.compiles import Compiler
 from buildkit.driver.file_api import Component
@@ -18,7 +19,6 @@ from buildkit.driver.manifest import Edge, Manifest
 from buildkit.driver.origins import Origins
 from buildkit.driver.tree import Tree
 from buildkit.install import probe
-from buildkit.launcher import settings
 from buildkit.model.inputs import Inputs
 from buildkit.model.kernel import Kernel
 from buildkit.model.project import Project

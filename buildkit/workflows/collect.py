@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.base import files
-from buildkit.launcher import cache
+from buildkit.compile import cache
 from buildkit.store.builds import RECORD
 from buildkit.workflows.session import Session
 

@@ -17,5 +17,9 @@ need_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
-LLVM_PACKAGES=(clang-19 clang-tools-19 libclang-rt-19-dev lld-19 llvm-19)
+# llvm_packages VERSION: what it takes to compile HIP with that clang.
+llvm_packages() {
+  echo "clang-$1 clang-tools-$1 libclang-rt-$1-dev lld-$1 llvm-$1"
+}
+
 BUILD_PACKAGES=(ccache g++ git python3-dev python3-venv)

@@ -1,0 +1,96 @@
+"""The accelerator's store: files named by key, written by rename, dropped least recently used first."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from buildkit.compile import files
+from buildkit.compile.settings import VERSION
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+Value = TypeVar("Value")
+
+KINDS = ("facts", "headers", "objects")
+LIMIT_BYTES = 10 << 30
+ABANDONED_SECONDS = 3600
+TIDY_SECONDS = 600
+DIGEST_LENGTH = 32
+
+
+class Cache:
+    """Any entry may vanish or be damaged at any time, and a failed write only costs speed."""
+
+    def __init__(self, folder: str, recache: bool) -> None:
+        self.folder = folder
+        self.recache = recache
+
+    def folder_of(self, kind: str) -> str:
+        return os.path.join(self.folder, kind)
+
+    def path(self, kind: str, key: str) -> str:
+        return os.path.join(self.folder_of(kind), f"{VERSION}-{key}")
+
+    def get(self, kind: str, key: str) -> bytes | None:
+        if self.recache:
+            return None
+        try:
+            entry = files.read(self.path(kind, key))
+        except OSError:
+            return None
+        self.touch(kind, key)
+        content = entry[DIGEST_LENGTH:]
+        return content if entry[:DIGEST_LENGTH] == files.digest(content).encode() else None
+
+    def put(self, kind: str, key: str, content: bytes) -> None:
+        with contextlib.suppress(OSError):
+            os.makedirs(self.folder_of(kind), exist_ok=True)
+            files.write(self.path(kind, key), files.digest(content).encode() + content)
+
+    def touch(self, kind: str, key: str) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.path(kind, key))
+
+    def fact(self, key: str) -> Any:
+        content = self.get("facts", key)
+        return None if content is None else json.loads(content)
+
+    def set_fact(self, key: str, value: object) -> None:
+        self.put("facts", key, json.dumps(value).encode())
+
+    def remember(self, key: str, learn: Callable[[], Value]) -> Value:
+        value: Value | None = self.fact(key)
+        if value is None:
+            value = learn()
+            self.set_fact(key, value)
+        return value
+
+    def tidy(self) -> None:
+        """Trims now and then, since listing a full cache takes a while."""
+        period = int(time.time() // TIDY_SECONDS)
+        self.remember(files.key("trimmed", period), lambda: trim(self.folder, LIMIT_BYTES))
+
+
+def trim(cache_dir: Path | str, limit_bytes: int) -> int:
+    """Deletes entries until the rest fit in `limit_bytes`, and returns the bytes freed."""
+    entries = []
+    for kind in KINDS:
+        with contextlib.suppress(FileNotFoundError), os.scandir(os.path.join(cache_dir, kind)) as listing:
+            for entry in listing:
+                with contextlib.suppress(FileNotFoundError):
+                    status = entry.stat()
+                    entries.append((status.st_mtime, status.st_size, entry.path))
+    excess = sum(size for _, size, _ in entries) - limit_bytes
+    freed = 0
+    for used, size, path in sorted(entries):
+        if freed < excess or (path.endswith(".partial") and used < time.time() - ABANDONED_SECONDS):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+                freed += size
+    return freed

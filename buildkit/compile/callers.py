@@ -1,0 +1,123 @@
+"""Stands in for the callers that a group of kernels lacks.
+
+Before it inlines a helper, LLVM fits it to the constants that all its callers pass. With fewer
+callers it would fit it more tightly, and the kernel would come out with other registers. So a group
+also gets stand-ins that pass the whole file's constants. They are never emitted, and cannot make
+code wrong: they only leave the optimiser with less to assume.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from buildkit.compile import files
+from buildkit.compile.ir import Module
+
+CALLEE = re.compile(rb'(@(?!llvm\.)(?:[-\w.$]+|"[^"]*"))\((.+)\)(?: #\d+)?(?:, !.*)?$', re.MULTILINE)
+ARGUMENT = re.compile(rb"(?:[^,(<\[{]|\((?:[^()]|\([^()]*\))*\)|<[^>]*>|\[[^\]]*\]|\{[^}]*\})+")
+LITERAL = re.compile(rb"-?\d[\w.+-]*|true|false")
+INTEGER = re.compile(rb"-?\d+")
+LOAD = re.compile(rb"(%\S+) = load [^,]*, ptr (%[-\w.]+)")
+STORE = re.compile(rb"store [^,]* (\S+), ptr (%[-\w.]+)")
+PARAMETER = re.compile(rb" (%[-\w.]+)[,)]")
+
+# The least and the greatest literal that a parameter receives, or None for anything else.
+Span = tuple[bytes, bytes] | None
+# An argument is a literal, the number of one of the caller's own parameters, or unknown.
+Argument = bytes | int | None
+
+
+class Example(NamedTuple):
+    start: bytes  # From `call` up to the callee.
+    types: list[bytes]
+
+
+class Callers:
+    def __init__(self, module: Module, roots: Iterable[bytes]) -> None:
+        self._module = module
+        self._examples: dict[bytes, Example] = {}
+        self._calls = {name: self._calls_in(name) for name in module.reach(roots, b"@")}
+        self._whole = self._spans(list(self._calls))
+
+    def stand_ins(self, roots: list[bytes]) -> list[bytes]:
+        """Adds to the module what this group needs, and returns the names."""
+        spans = self._spans(self._module.reach(roots, b"@"))
+        return [self._add(callee) for callee in sorted(spans) if spans[callee] != self._whole[callee]]
+
+    def _calls_in(self, name: bytes) -> set[tuple[bytes, tuple[Argument, ...]]]:
+        entity = self._module.entities[name]
+        text, calls = entity.text, set()
+        known = {} if b" amdgpu_kernel " in entity.heading else _passed_on(text, entity.heading)
+        for call in CALLEE.finditer(text, len(entity.heading)):
+            callee = self._module.entities.get(call[1])
+            if callee and callee.text.startswith(b"define "):
+                words = [argument.strip().rpartition(b" ") for argument in ARGUMENT.findall(call[2])]
+                values = (value if LITERAL.fullmatch(value) else known.get(value) for _, _, value in words)
+                calls.add((call[1], tuple(values)))
+                if call[1] not in self._examples and all(_is_simple(value) for _, _, value in words):
+                    start = text[text.rindex(b" call ", 0, call.start()) : call.start()]
+                    self._examples[call[1]] = Example(start, [kind for kind, _, _ in words])
+        return calls
+
+    def _spans(self, names: list[bytes]) -> dict[bytes, list[Span]]:
+        """What each function's parameters receive from the callers in `names`."""
+        spans: dict[bytes, list[Span]] = {}
+        calls = [(name, *call) for name in names for call in self._calls[name] if call[0] in self._examples]
+        changed = True
+        while changed:
+            changed = False
+            for caller, callee, arguments in calls:
+                own = spans.get(caller)
+                if own is None and any(isinstance(argument, int) for argument in arguments):
+                    continue
+                given = [_span(argument, own or []) for argument in arguments]
+                joined = list(map(_join, given, spans.get(callee, given)))
+                changed |= spans.get(callee) != joined
+                spans[callee] = joined
+        return spans
+
+    def _add(self, callee: bytes) -> bytes:
+        start, types = self._examples[callee]
+        parameters = [b"%s %%p%d" % (kind, number) for number, kind in enumerate(types)]
+        body = b""
+        for end in (0, 1):
+            arguments = (
+                b"%s %s" % (kind, span[end]) if span else parameter
+                for kind, parameter, span in zip(types, parameters, self._whole[callee], strict=False)
+            )
+            body += b" %s%s(%s)\n" % (start, callee, b", ".join(arguments))
+        name = b"@stand_in." + files.digest(body).encode()
+        heading = b"define available_externally void %s(%s)" % (name, b", ".join(parameters))
+        self._module.keep(name, heading + b" convergent noinline optnone {\n" + body + b"  ret void\n}\n")
+        return name
+
+
+def _is_simple(value: bytes) -> bool:
+    return value.startswith(b"%") or bool(LITERAL.fullmatch(value))
+
+
+def _passed_on(text: bytes, heading: bytes) -> dict[bytes, Argument]:
+    """The values that are a parameter, or a literal, read back from a variable that is set once."""
+    known: dict[bytes, Argument] = {name: n for n, name in enumerate(PARAMETER.findall(heading))}
+    stores = STORE.findall(text)
+    counts = Counter(place for _, place in stores)
+    held = {place: value for value, place in stores if counts[place] == 1}
+    for name, place in LOAD.findall(text):
+        value = held.get(place, b"")
+        known[name] = value if LITERAL.fullmatch(value) else known.get(value)
+    return known
+
+
+def _span(argument: Argument, own: list[Span]) -> Span:
+    if isinstance(argument, int):
+        return own[argument] if argument < len(own) else None
+    return None if argument is None else (argument, argument)
+
+
+def _join(first: Span, second: Span) -> Span:
+    if first == second:
+        return first
+    if first and second and all(map(INTEGER.fullmatch, first + second)):
+        return min(first + second, key=int), max(first + second, key=int)
+    return None

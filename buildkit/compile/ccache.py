@@ -1,0 +1,156 @@
+"""Puts ccache in front of a compile, and believes none of its hits without checking.
+
+ccache cannot see a header that has come to shadow another, nor a file saved while it hashes. So
+each result carries a marker line in its stored stderr: a digest of what was read and made, and
+the paths that were looked for in vain. A hit counts only if the marker is true here and now.
+"""
+
+import json
+import os
+import re
+import socket
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from buildkit.compile import depfile, files, inputs
+from buildkit.compile.settings import PREFIX, VERSION
+from buildkit.compile.task import Made, Task
+
+MARKER = b"\nbuildkit-inputs: "
+ATTEMPTS = 4
+REMOTE_ERROR = re.compile(rb"^(remote|secondary)_storage_(error|timeout)$", re.MULTILINE)
+TEMPORARY_NAME = re.compile(r"tmpxft_[0-9a-f_]+-\d+")
+VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "SOURCE_DATE_EPOCH")  # GCC lists none in a job.
+# Variables win over every config file. The rest of the user's settings are left as they are.
+FORCED = {
+    "CCACHE_BASEDIR": "",
+    "CCACHE_COMPILER": "",
+    "CCACHE_CPP2": "1",
+    "CCACHE_DEPEND": "1",
+    "CCACHE_DIRECT": "1",
+    "CCACHE_IGNOREHEADERS": "",
+    "CCACHE_IGNOREOPTIONS": "",
+    "CCACHE_NOHARDLINK": "1",
+    "CCACHE_NOHASHDIR": "1",
+    "CCACHE_PREFIX": PREFIX,
+    "CCACHE_PREFIX_CPP": "",
+    "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime",
+}
+OPPOSITES = {f"CCACHE_{name}" for name in ("CC", "NOCPP2", "NODEPEND", "NODIRECT", "HARDLINK", "HASHDIR")}
+
+
+@dataclass(frozen=True)
+class Result:
+    made: Made
+    cached: bool = False
+    remote_error: bool = False
+
+
+def compile(task: Task, folder: str, make: Callable[[], Made]) -> Result:
+    """`make` is called on a miss. `folder` holds the prefix script."""
+    key = _key(task)
+    recache = task.settings.recache
+    for attempt in range(ATTEMPTS):
+        made, code, stderr = _call(task, folder, key, recache, make)
+        if made:
+            return Result(made, remote_error=_remote_failed(task))
+        diagnostics, marked, marker = stderr.rpartition(MARKER)
+        if code or not marked:
+            break
+        stored = json.loads(marker.partition(b"\n")[0])
+        found = inputs.Inputs(_reads(task), set(map(task.command.absolute, stored["absent"])))
+        appeared = [path for path in stored["absent"] if os.path.exists(path)]
+        if not appeared and stored["digest"] == _digest(task, found):
+            made = Made(stored["method"], diagnostics, found, stored["notes"])
+            return Result(made, cached=True, remote_error=_remote_failed(task))
+        if appeared and attempt < ATTEMPTS - 2:
+            # Another key, so that trees with and without the new header do not evict each other.
+            key = files.key(key, appeared)
+        else:
+            recache = True
+    made = make()
+    reason = re.sub(r"://\S*@", "://", stderr.decode(errors="replace").strip().partition("\n")[0])
+    made.notes.append(f"ccache was not used: {reason or f'it exited with {code}'}")
+    return Result(made, remote_error=_remote_failed(task))
+
+
+def _reads(task: Task) -> dict[str, str]:
+    """What the restored depfile lists, as it is now."""
+    try:
+        paths = map(task.command.absolute, depfile.read(task.command.depfile))
+        return {path: files.digest_file(path) for path in paths}
+    except OSError:
+        return {}
+
+
+def _digest(task: Task, found: inputs.Inputs) -> str:
+    reads = sorted((task.command.portable(path), digest) for path, digest in found.reads.items())
+    return files.key(reads, files.digest_file(task.command.output))
+
+
+def _key(task: Task) -> str:
+    """All but the sources that shapes the object. The jobs show what wrappers and variables added."""
+    command, toolchain = task.command, task.toolchain
+    jobs = json.dumps([job[1:] for job in toolchain.jobs], ensure_ascii=False)
+    temporary = json.dumps(task.processes.temporary, ensure_ascii=False)[1:-1]
+    jobs = TEMPORARY_NAME.sub("", re.sub(re.escape(temporary) + '[^"]*', "", jobs))
+    for work_dir in (os.path.realpath(command.work_dir), command.work_dir):
+        jobs = jobs.replace(json.dumps(work_dir, ensure_ascii=False)[1:-1], "")
+    neutral = any("-ffile-prefix-map=" in flag for flag in toolchain.extra)
+    return files.key(
+        VERSION,
+        task.settings.accelerate,
+        toolchain.digest(),
+        command.via,
+        command.flags,
+        jobs,
+        command.cwd.removeprefix(command.work_dir) if neutral else command.cwd,
+        sorted(map(command.portable, toolchain.folders)),
+        [os.environ.get(name) for name in VARIABLES],
+    )
+
+
+def _call(
+    task: Task, folder: str, key: str, recache: bool, make: Callable[[], Made]
+) -> tuple[Made | None, int, bytes]:
+    """Runs ccache once. What was made, if it asked for a compile; its exit code; and its stderr."""
+    command = task.command
+    environment = {name: value for name, value in os.environ.items() if name not in OPPOSITES} | FORCED
+    environment["CCACHE_COMPILERCHECK"] = f"string:{key}"
+    environment["CCACHE_PATH"] = os.path.relpath(folder)  # CCACHE_PREFIX cannot hold a space.
+    environment["CCACHE_STATSLOG"] = task.temporary("ccache.stats")
+    environment["BUILDKIT_LAUNCHER_STDERR"] = task.temporary("compiler.stderr")
+    if recache:
+        environment.pop("CCACHE_NORECACHE", None)
+        environment["CCACHE_RECACHE"] = "1"
+    argv = [str(task.settings.ccache), *command.argv([], command.depfile)]
+    made = None
+    ours, theirs = socket.socketpair()
+    with ours, theirs, open(task.temporary("ccache.stderr"), "wb") as stderr:
+        try:
+            child = subprocess.Popen(argv, env=environment, stdin=theirs.fileno(), stderr=stderr)
+        except OSError as error:
+            return None, 127, str(error).encode()
+        theirs.close()
+        try:
+            while ours.recv(1):
+                made = make()
+                marker = {
+                    "digest": _digest(task, made.inputs),
+                    "absent": sorted(map(command.portable, made.inputs.absent)),
+                    "method": made.method,
+                    "notes": made.notes,
+                }
+                stored = made.stderr + MARKER + json.dumps(marker).encode() + b"\n"
+                files.write(environment["BUILDKIT_LAUNCHER_STDERR"], stored)
+                ours.sendall(b"0\n")
+        finally:
+            ours.close()  # After a failure, this makes the prefix script fail too.
+            child.wait()
+    return made, child.returncode, files.read(stderr.name)
+
+
+def _remote_failed(task: Task) -> bool:
+    log = task.temporary("ccache.stats")
+    return os.path.exists(log) and bool(REMOTE_ERROR.search(files.read(log)))

@@ -1,0 +1,202 @@
+"""What a compile depended on: the files that it read, and those that it looked for in vain.
+
+Search order is not modelled. Every folder counts for every name, which can only err towards
+rebuilding.
+"""
+
+import functools
+import os
+import re
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from buildkit.compile import files
+from buildkit.compile.command import Command
+
+DIRECTIVE = re.compile(rb'#[ \t]*(?:include|import|embed)(_next)?\b[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|[\w\\/])')
+# The upper-case form finds wrapper macros, such as PYBIND11_HAS_INCLUDE(<optional>).
+PROBES = [
+    re.compile(word + rb'(_next|_NEXT)?_*\s*\(\s*(?:"([^"\n]+)"|<([^>\n]+)>)')
+    for word in (b"has_include", b"HAS_INCLUDE")
+]
+
+
+class Changed(Exception):
+    """An input was written or removed after the compile began."""
+
+
+@dataclass
+class Inputs:
+    reads: dict[str, str] = field(default_factory=dict)
+    absent: set[str] = field(default_factory=set)
+    present: set[str] = field(default_factory=set)  # Candidates that exist but were not read.
+
+
+class _Search:
+    """Looks names up as the preprocessor would, and remembers every answer."""
+
+    def __init__(self, folders: list[str]) -> None:
+        self.folders = folders
+        self.absent: set[str] = set()
+        self.found: set[str] = set()
+        self._modes: dict[str, int] = {}
+        self._parents: dict[tuple[str, str], str | None] = {}
+        self._everywhere: dict[str, list[str]] = {}
+
+    def include(self, name: str, beside: str | None, is_next: bool = False) -> list[str]:
+        """The candidates that exist. `beside` is the includer's folder, for a name in quotes."""
+        near = self._find(beside, name) if beside else None
+        if near and not is_next:
+            return [near]
+        if name not in self._everywhere:
+            self._everywhere[name] = [path for folder in self.folders if (path := self._find(folder, name))]
+        return self._everywhere[name]
+
+    def _find(self, folder: str, name: str) -> str | None:
+        inner, _, base = name.rpartition("/")
+        where = ("/" if name.startswith("/") else folder, inner)
+        if where not in self._parents:
+            self._parents[where] = self._descend(*where)
+        parent = self._parents[where]
+        if parent is None or not stat.S_ISREG(self._mode(path := f"{parent}/{base}")):
+            return None
+        self.found.add(path)
+        return path
+
+    def _descend(self, folder: str, inner: str) -> str | None:
+        for part in [".", *inner.split("/")]:
+            folder = files.normal_folder(f"{folder.rstrip('/')}/{part}")
+            if not stat.S_ISDIR(self._mode(folder)):
+                return None
+        return folder.rstrip("/")
+
+    def _mode(self, path: str) -> int:
+        if path not in self._modes:
+            try:
+                self._modes[path] = os.stat(path).st_mode
+            except (OSError, ValueError) as error:
+                self._modes[path] = 0
+                if isinstance(error, FileNotFoundError):
+                    self.absent.add(path)
+        return self._modes[path]
+
+
+class _Text(NamedTuple):
+    digest: str
+    includes: list[tuple[bytes, bytes, bytes]]  # `_next`, a name in quotes, a name in angle brackets
+    probes: list[tuple[bytes, bytes, bytes]]
+
+
+@functools.cache
+def digest(path: str) -> str:
+    """Each file is hashed once for all passes: `check_unchanged` makes that safe."""
+    return files.digest(_read(path))
+
+
+def have_digests(reads: dict[str, str]) -> bool:
+    try:
+        return all(digest(path) == expected for path, expected in reads.items())
+    except (OSError, Changed):
+        return False
+
+
+@functools.cache
+def _text(path: str) -> _Text:
+    content = _read(path)
+    probes = [found for probe in PROBES for found in probe.findall(content)]
+    return _Text(files.digest(content), DIRECTIVE.findall(content), probes)
+
+
+def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Inputs:
+    """`paths` are what the compiler listed."""
+    listed = {command.absolute(path) for path in paths}
+    names = {path.rpartition("/")[2] for path in listed}
+    search = _Search(folders)
+    reads = {}
+    probed: set[str] = set()
+    computed_in: set[str] = set()
+    for path in listed:
+        reads[path], includes, probes = _text(path)
+        folder = os.path.dirname(path)
+        for is_next, quoted, angled in includes:
+            name = os.fsdecode(quoted or angled)
+            if not name:
+                computed_in.add(folder)
+            elif name.rpartition("/")[2] in names:  # Otherwise no pass reached this line.
+                search.include(name, folder if quoted else None, bool(is_next))
+        for is_next, quoted, angled in probes:
+            probed.update(
+                search.include(os.fsdecode(quoted or angled), folder if quoted else None, bool(is_next))
+            )
+
+    # What no directive names came by a macro or by -include, under any name that leads to it.
+    unnamed = listed - search.found - {command.absolute(command.source)}
+    for includers, targets in (({command.cwd}, unnamed), (computed_in, listed if computed_in else ())):
+        for name in _names_of(targets, {*folders, *includers}):
+            for folder in includers:
+                search.include(name, folder)
+
+    present = search.found - listed
+    digests = set(reads.values())
+    for path in present:
+        # `#pragma once` skips a link to, or a copy of, a file that was read, and may not list it.
+        if os.access(path, os.R_OK) and (path in probed or digest(path) in digests):
+            reads[path] = digest(path)
+    return Inputs(reads, search.absent, present - reads.keys())
+
+
+def included(text: bytes, beside: str, folders: list[str]) -> Iterator[bytes]:
+    """The content of each file that `text` includes, directly or not, whatever its conditions say."""
+    search, seen = _Search(folders), set()
+    queue = [(text, beside)]
+    for content, folder in queue:
+        for _, quoted, angled in DIRECTIVE.findall(content):
+            for path in search.include(os.fsdecode(quoted or angled), folder if quoted else None):
+                if path not in seen:
+                    seen.add(path)
+                    queue.append((_read(path), os.path.dirname(path)))
+                    yield queue[-1][0]
+
+
+def weigh(text: bytes, beside: str, folders: list[str], limit: int) -> int:
+    """Roughly how many bytes `text` includes. Stops counting at `limit`."""
+    total = 0
+    for content in included(text, beside, folders):
+        total += len(content)
+        if total >= limit:
+            break
+    return total
+
+
+def check_unchanged(found: Inputs, tools: dict[str, str], since_ns: int) -> None:
+    """Call it after hashing: the digests are then those of what the compiler saw.
+
+    `tools` were hashed before the compile, so a new ctime alone, as from a new hard link, can pass.
+    """
+    for path in [*found.reads, *found.present, *tools]:
+        try:
+            status = os.lstat(path)
+            times = [status.st_ctime_ns]
+            if stat.S_ISLNK(status.st_mode):
+                times.append(os.stat(path).st_ctime_ns)
+        except OSError:
+            raise Changed(path) from None
+        # A time in the future comes from a file server's clock, and would never pass.
+        touched = any(since_ns < changed <= time.time_ns() for changed in times)
+        if touched and files.digest_file(path) != tools.get(path):
+            raise Changed(path)
+
+
+def _names_of(paths: Iterable[str], folders: set[str]) -> set[str]:
+    prefixes = [folder.rstrip("/") + "/" for folder in folders]
+    return {path.removeprefix(prefix) for path in paths for prefix in prefixes if path.startswith(prefix)}
+
+
+def _read(path: str) -> bytes:
+    try:
+        return files.read(path)
+    except FileNotFoundError:
+        raise Changed(path) from None

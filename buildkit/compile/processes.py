@@ -1,0 +1,151 @@
+"""Starts compilers within a budget of processes that all running shims share."""
+
+import contextlib
+import fcntl
+import functools
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from buildkit.compile import scratch
+
+Value = TypeVar("Value")
+
+Reader = Callable[[Iterator[bytes]], None]
+
+BLOCK_BYTES = 1 << 20
+POLL_SECONDS = 0.01
+KILLED = 128 + signal.SIGKILL  # Most often for want of memory, which a second try would not mend.
+
+
+class Stopped(Exception):
+    """The compile has failed elsewhere, so this process was not started or not finished."""
+
+
+class Finished(NamedTuple):
+    code: int
+    stderr: bytes
+
+
+class Processes:
+    def __init__(self, folder: str, jobs: int, temporary: str) -> None:
+        self.jobs = max(1, jobs)
+        self.temporary = temporary
+        self._slots = os.path.join(folder, "slots")
+        # The compiler may be a link to ccache, which must not answer a second time.
+        self.environment = {**os.environ, "TMPDIR": temporary, "CCACHE_DISABLE": "1", "PWD": os.getcwd()}
+        self.environment.pop("CCACHE_NODISABLE", None)
+        self._children: set[subprocess.Popen[bytes]] = set()
+        self._guard = threading.Lock()
+        self._stopped = False
+
+    def ask(self, argv: list[str]) -> tuple[int, str]:
+        """A quick question to a tool, outside the budget: its exit code, and both streams as text."""
+        done = subprocess.run(
+            argv,
+            env={**self.environment, "LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        return done.returncode, os.fsdecode(done.stdout)
+
+    def run(
+        self,
+        argv: list[str],
+        variables: dict[str, str] | None = None,
+        read: Reader | None = None,
+        *,
+        public: bool = False,
+    ) -> Finished:
+        """`read` is given the standard output in blocks, as it comes.
+
+        If the process is `public`, its errors are the user's own, and the driver may show them before it ends.
+        """
+        name = f"{scratch.PUBLIC_LOG if public else 'stderr-'}{threading.get_ident()}"
+        with self._slot(), open(os.path.join(self.temporary, name), "w+b") as log:
+            with self._guard:
+                if self._stopped:
+                    raise Stopped
+                child = subprocess.Popen(
+                    argv,
+                    env={**self.environment, **(variables or {})},
+                    stdout=subprocess.PIPE if read else None,
+                    stderr=log,
+                )
+                self._children.add(child)
+            try:
+                if read and child.stdout:
+                    with contextlib.suppress(OSError):  # A larger pipe only saves waiting.
+                        fcntl.fcntl(child.stdout, fcntl.F_SETPIPE_SZ, BLOCK_BYTES)
+                    read(iter(functools.partial(child.stdout.read, BLOCK_BYTES // 4), b""))
+                child.wait()
+            finally:
+                with self._guard, child:
+                    child.terminate()
+                    self._children.discard(child)
+            log.seek(0)
+            stderr = log.read()
+            log.truncate(0)
+        if self._stopped:
+            raise Stopped
+        if child.returncode < 0:
+            number = -child.returncode
+            cause = f"{signal.strsignal(number)} (signal {number})"
+            line = f"{os.path.basename(argv[0])}: error: unable to execute command: {cause}\n"
+            return Finished(128 + number, stderr + os.fsencode(line))
+        return Finished(child.returncode, stderr)
+
+    def together(self, steps: Sequence[Callable[[], Value]]) -> list[Value]:
+        """Runs the steps side by side. The first to fail stops all processes, and its error is raised."""
+        results: dict[int, Value] = {}
+        errors: list[BaseException] = []
+
+        def attempt(index: int) -> None:
+            try:
+                results[index] = steps[index]()
+            except BaseException as error:
+                errors.append(error)
+                self._stop()
+
+        threads = [threading.Thread(target=attempt, args=[index]) for index in range(len(steps))]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        except BaseException:
+            self._stop()
+            raise
+        if errors:
+            raise min(errors, key=lambda error: isinstance(error, Stopped))
+        return [results[index] for index in range(len(steps))]
+
+    def resume(self) -> None:
+        self._stopped = False
+
+    def _stop(self) -> None:
+        with self._guard:
+            self._stopped = True
+            for child in self._children:
+                child.terminate()
+
+    @contextlib.contextmanager
+    def _slot(self) -> Iterator[None]:
+        """One of `jobs` locks. A slot is held only while a process runs, so waiting cannot deadlock."""
+        os.makedirs(self._slots, exist_ok=True)
+        while not self._stopped:
+            for number in range(self.jobs):
+                with open(os.path.join(self._slots, str(number)), "ab") as slot:
+                    try:
+                        fcntl.flock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        continue
+                    yield
+                    return
+            time.sleep(POLL_SECONDS)
+        raise Stopped

@@ -1,0 +1,97 @@
+"""What Ninja runs for each compile. Its exit code and stderr are a compiler's."""
+
+import dataclasses
+import os
+import resource
+import signal
+import sys
+import time
+from types import FrameType
+
+from buildkit.compile import ccache, depfile, files, inputs, plain, receipt, scratch, settings, toolchain
+from buildkit.compile.cache import Cache
+from buildkit.compile.command import Command, parse, split_via
+from buildkit.compile.processes import Processes
+from buildkit.compile.task import Failed, Made, Task
+
+
+def main(arguments: list[str]) -> int:
+    folder, *words = arguments
+    via, argv = split_via(words)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, _unwind)
+    try:
+        if not argv:
+            raise Failed(2, b"usage: shim [--via=WORD]... COMPILER ARGUMENT...\n")
+        chosen = settings.load(folder)
+        command = parse(via, argv, os.path.abspath(chosen.work_dir))
+        if command is None:
+            os.execvp((via or argv)[0], via + argv)
+        if command.absolute(command.source) in chosen.plain_sources:
+            chosen = dataclasses.replace(chosen, accelerate="off")
+        code, stderr = 0, _build(folder, chosen, command)
+    except Failed as failure:
+        code, stderr = failure.code, failure.stderr
+    except inputs.Changed as path:
+        code, stderr = 1, os.fsencode(f"buildkit: error: {path} changed during the compile; build again\n")
+    except OSError as error:
+        code, stderr = 1, os.fsencode(f"buildkit: error: cannot compile with {argv[0]}: {error}\n")
+    sys.stderr.buffer.write(stderr)
+    return code
+
+
+def _unwind(number: int, _frame: FrameType | None) -> None:
+    raise SystemExit(128 + number)
+
+
+def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
+    began = time.monotonic()
+    files.remove(command.output + receipt.SUFFIX)
+    with scratch.create(folder, command.absolute(command.output)) as temporary:
+        processes = Processes(folder, chosen.jobs, temporary)
+        cache = Cache(os.path.abspath(chosen.cache_dir), chosen.recache)
+        tools = toolchain.inspect(command, processes, cache)
+        task = Task(chosen, command, tools, processes, cache, scratch.started_ns(temporary))
+        try:
+            if chosen.ccache and tools.jobs:
+                result = ccache.compile(task, folder, lambda: _make(task))
+            else:
+                result = ccache.Result(_make(task))
+            made = result.made
+            receipt.save(
+                command.output,
+                receipt.Receipt(
+                    source=command.absolute(command.source),
+                    object_digest=files.digest_file(command.output),
+                    outcome="cached" if result.cached else "compiled",
+                    method=made.method,
+                    reads=made.inputs.reads | tools.reads,
+                    absent=sorted(made.inputs.absent.union(tools.absent)),
+                    seconds=round(time.monotonic() - began, 3),
+                    peak_bytes=resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024,
+                    remote_error=result.remote_error,
+                    notes=made.notes,
+                ),
+            )
+        except BaseException:
+            files.remove(command.output)
+            raise
+    return made.stderr
+
+
+def _make(task: Task) -> Made:
+    command = task.command
+    if task.settings.accelerate == "off":
+        made = plain.compile(task)
+    else:
+        from buildkit.compile import accelerator  # A cache hit does not pay for this import.
+
+        made = accelerator.compile(task)
+    if not task.toolchain.jobs:
+        made.notes.append(
+            f"{command.compiler} does not list its jobs, so its objects are not cached, "
+            "and only the compiler itself and the headers in its depfile are watched"
+        )
+    inputs.check_unchanged(made.inputs, task.toolchain.reads, task.started_ns)
+    depfile.write(command.depfile, command.target, sorted(map(command.portable, made.inputs.reads)))
+    return made

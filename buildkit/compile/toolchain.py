@@ -1,0 +1,197 @@
+"""What a compiler will do with a command: its jobs, the files that they use and the folders they search."""
+
+import itertools
+import os
+import re
+import shutil
+import time
+from dataclasses import dataclass, field
+
+from buildkit.compile import files
+from buildkit.compile.cache import Cache
+from buildkit.compile.command import Command
+from buildkit.compile.processes import Processes
+
+Job = list[str]
+
+WORD = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^\s"])+')
+QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
+ESCAPE = re.compile(r"\\(.)")
+SEARCH_OPTION = re.compile(r"-(I|iquote|idirafter|[a-z+-]*isystem(?:-after)?)(.*)", re.DOTALL)
+# Their values name outputs, or files that the depfile lists.
+NOT_TOOLS = {"-o", "-MD", "-MF", "-MT", "-dependency-file", "-main-file-name", "-dumpbase", "-include"}
+NOT_TOOLS |= {"-imacros", "--orig_src_file_name", "--orig_src_path_name", "-split-dwarf-file"}
+NOT_TOOLS |= {"-split-dwarf-output", "-coverage-notes-file", "-coverage-data-file", "-opt-record-file"}
+# The C library and its like do not shape code, and would keep machines from sharing a cache.
+SYSTEM_LIBRARY = re.compile(
+    r"/(usr/)?lib(64)?/([\w-]+-linux-gnu/)?(?!lib(LLVM|clang|lld|bfd|isl|mpfr|mpc))[^/]+"
+)
+SETTLED_NS = 2_000_000_000
+
+
+@dataclass
+class Toolchain:
+    family: str  # clang, gcc, nvcc or unknown
+    extra: list[str] = field(default_factory=list)  # Flags that keep the work dir out of the code.
+    jobs: list[Job] = field(default_factory=list)
+    remarks: str = ""  # What the driver itself said, such as a warning about a flag.
+    folders: list[str] = field(default_factory=list)
+    reads: dict[str, str] = field(default_factory=dict)
+    absent: list[str] = field(default_factory=list)
+
+    def digest(self) -> str:
+        return files.key(sorted(self.reads.values()))
+
+
+def inspect(command: Command, processes: Processes, cache: Cache) -> Toolchain:
+    key = files.key("family", command.compiler, files.signature(command.compiler))
+    toolchain = Toolchain(cache.remember(key, lambda: _family(command.compiler, processes)))
+    programs = [command.compiler, *filter(None, map(shutil.which, command.via[:1]))]
+    others = list(command.response_files)
+    if toolchain.family == "nvcc":
+        _list_nvcc(toolchain, command, processes, programs, others)
+    elif toolchain.family != "unknown":
+        _list_driver(toolchain, command, processes, programs, others)
+    programs += [job[0] for job in toolchain.jobs]
+    programs = sorted({command.absolute(path) for path in map(shutil.which, programs) if path})
+    others += _named_files(toolchain.jobs, command, processes.temporary)
+    others += _libraries(programs, processes, cache)
+    toolchain.reads = {path: _digest(path, cache) for path in map(command.absolute, programs + others)}
+    folders = (files.normal_folder(os.path.join(command.cwd, folder)) for folder in toolchain.folders)
+    toolchain.folders = list(dict.fromkeys(folders))
+    return toolchain
+
+
+def _family(compiler: str, processes: Processes) -> str:
+    if "Cuda compilation tools" in processes.ask([compiler, "--version"])[1]:
+        return "nvcc"
+    listing = processes.ask([compiler, "-###", "-E", "-x", "c", os.devnull])[1]
+    return "clang" if '"-cc1"' in listing else "gcc" if "COLLECT_GCC=" in listing else "unknown"
+
+
+def _list_driver(
+    toolchain: Toolchain, command: Command, processes: Processes, programs: list[str], others: list[str]
+) -> None:
+    work_dirs = dict.fromkeys([command.work_dir, os.path.realpath(command.work_dir)])
+    neutral = [f"-ffile-prefix-map={folder}=." for folder in work_dirs if "=" not in folder]
+    offloads = command.source.endswith((".hip", ".cu")) or not {"hip", "cuda"}.isdisjoint(command.flags)
+    if offloads and toolchain.family == "clang" and not any("cuid=" in flag for flag in command.flags):
+        neutral.append(f"-cuid={files.key(command.output)[:16]}")
+    for extra in (neutral, []):  # An old compiler lacks these flags.
+        code, listing = processes.ask([*command.argv(extra, command.depfile), "-###"])
+        if code == 0 and "error: " not in listing:
+            toolchain.extra = extra
+            break
+    else:
+        return
+    toolchain.jobs = _jobs(listing)
+    toolchain.remarks = "".join(re.findall(r"^\S+: \S*(?:warning|note): .*\n", listing, re.MULTILINE))
+    programs += re.findall(r"^COLLECT_GCC=(.*)", listing, re.MULTILINE)
+    others += re.findall(r"^(?:Configuration file:|Reading specs from) (.*)", listing, re.MULTILINE)
+    if toolchain.family == "gcc":
+        language = [] if "-x" in command.flags else ["-x", "c" if command.source.endswith(".c") else "c++"]
+        toolchain.folders = _gcc_folders([command.compiler, *command.flags, *language], processes)
+        return
+    for job in toolchain.jobs:
+        for word, following in itertools.pairwise(job):
+            if match := SEARCH_OPTION.fullmatch(word):
+                toolchain.folders.append(match[2] or following)
+    for target, folder in re.findall(r"^Target: (.*)\n.*\nInstalledDir: (.*)", listing, re.MULTILINE):
+        names = ("clang", "clang++", target, f"{target}-clang", f"{target}-clang++")
+        configs = (command.absolute(f"{folder}/{name}.cfg") for name in names)
+        toolchain.absent = [path for path in configs if not os.path.exists(path)]
+
+
+def _list_nvcc(
+    toolchain: Toolchain, command: Command, processes: Processes, programs: list[str], others: list[str]
+) -> None:
+    if re.fullmatch(r"[\w/.+-]+", command.work_dir):  # nvcc hands this to a shell, unquoted.
+        toolchain.extra = [f"-Xcompiler=-ffile-prefix-map={command.work_dir}=."]
+    code, listing = processes.ask([*command.argv(toolchain.extra, command.depfile), "--dryrun"])
+    variables: dict[str, str] = {}
+    for line in re.findall(r"^#\$ (.*)", listing if code == 0 else "", re.MULTILINE):
+        if assignment := re.fullmatch(r"(\w+)=(.*)", line):
+            variables[assignment[1]] = assignment[2]
+        elif not line.startswith(("-- ", "rm ")):
+            program, *words = _words(line)
+            program = re.sub(r"\$(\w+)", lambda name: variables.get(name[1], ""), program)
+            toolchain.jobs.append([shutil.which(program, path=variables.get("PATH")) or program, *words])
+    if "_HERE_" in variables:
+        programs.append(f"{variables['_HERE_']}/nvcc")
+        others += filter(os.path.isfile, [f"{variables['_HERE_']}/nvcc.profile"])
+    if os.path.isdir(bitcode := variables.get("NVVMIR_LIBRARY_DIR", "")):
+        others += [entry.path for entry in os.scandir(bitcode) if entry.is_file()]
+    if host := next((job for job in toolchain.jobs if "-E" in job), None):
+        toolchain.folders = _gcc_folders([word for word in host if word != command.source], processes)
+        listing = processes.ask([host[0], "-###", "-c", "-x", "c++", os.devnull])[1]
+        programs += [job[0] for job in _jobs(listing)]
+
+
+def _words(line: str) -> list[str]:
+    return [QUOTED.sub(lambda quoted: ESCAPE.sub(r"\1", quoted[1]), word) for word in WORD.findall(line)]
+
+
+def _jobs(listing: str) -> list[Job]:
+    lines = listing.split("\n")
+    return [
+        _words(line) for line in lines if line.startswith(" ") and line.strip() not in ("", "(in-process)")
+    ]
+
+
+def _gcc_folders(argv: list[str], processes: Processes) -> list[str]:
+    """Asks the preprocessor, since its own folders are in no job."""
+    argv = without(argv, {"-include": 1, "-imacros": 1, "-o": 1})
+    output = os.path.join(processes.temporary, "empty.i")
+    answer = processes.ask([*argv, "-E", "-v", os.devnull, "-o", output])[1]
+    searched = answer.partition("search starts here:")[2].partition("End of search list")[0]
+    missing = re.findall(r'^ignoring nonexistent directory "(.*)"', answer, re.MULTILINE)
+    return [*re.findall(r"^ (.*)", searched, re.MULTILINE), *missing]
+
+
+def without(job: Job, options: dict[str, int]) -> Job:
+    """`options` maps each option to drop to the number of its values."""
+    kept, skip = [], 0
+    for word in job:
+        if skip:
+            skip -= 1
+        elif word in options:
+            skip = options[word]
+        else:
+            kept.append(word)
+    return kept
+
+
+def _named_files(jobs: list[Job], command: Command, temporary: str) -> list[str]:
+    """Device bitcode, plugins, profiles and the project's own precompiled headers."""
+    named = set()
+    for job in jobs:
+        for before, word in itertools.pairwise(job):
+            if before == "-include":
+                named.add(word + ".gch")
+            elif before not in NOT_TOOLS and not word.startswith(("-D", "-ftime-trace", "-coverage")):
+                named.add(word.rpartition("=")[2] if word.startswith("-") else word)
+    named -= {command.source, command.output}
+    return [path for path in named if os.path.isfile(path) and not path.startswith(temporary)]
+
+
+def _libraries(programs: list[str], processes: Processes, cache: Cache) -> list[str]:
+    def learn() -> list[str]:
+        if not shutil.which("ldd"):
+            return []
+        listing = processes.ask(["ldd", *map(os.path.realpath, programs)])[1]
+        found = re.findall(r"=> (/.*) \(0x", listing)
+        return sorted({path for path in found if not SYSTEM_LIBRARY.fullmatch(path)})
+
+    loader = [os.environ.get(name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD")]
+    places = ["/etc/ld.so.cache", *(loader[0] or "").split(":"), *programs]
+    key = files.key("libraries", loader, [files.signature(path) for path in places if os.path.exists(path)])
+    libraries = cache.remember(key, learn)
+    return libraries if all(map(os.path.exists, libraries)) else learn()
+
+
+def _digest(path: str, cache: Cache) -> str:
+    """LLVM is hundreds of megabytes, so a file's digest is kept for as long as its signature holds."""
+    signature = files.signature(path)
+    if signature[-1] > time.time_ns() - SETTLED_NS:  # A second write could still get the same ctime.
+        return files.digest_file(path)
+    return cache.remember(files.key("digest", path, signature), lambda: files.digest_file(path))

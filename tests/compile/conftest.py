@@ -1,0 +1,114 @@
+"""A work dir in which the tests run the shim as Ninja would, on real compilers and a real ccache."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from buildkit.compile import receipt, settings
+
+# Enough of the HIP runtime for -nogpuinc, which saves two seconds a compile.
+RUNTIME = """#pragma once
+#define __global__ __attribute__((global))
+#define __device__ __attribute__((device))
+#define __shared__ __attribute__((shared))
+struct dim3 { unsigned x, y, z; };
+extern "C" int hipLaunchKernel(const void*, dim3, dim3, void**, unsigned long, struct ihipStream_t*);
+"""
+
+
+class WorkDir:
+    def __init__(self, root, name, sdk):
+        self.root, self.path, self.sdk = root, root / name, sdk
+        self.src, self.build = self.path / "src", self.path / "build"
+        self.library = root / "library"
+        self.cache = root / "cache"
+        self.object = self.build / "out.o"
+        self.log = root / "jobs.log"
+        self.environment = {name: value for name, value in os.environ.items() if "CCACHE" not in name}
+        self.environment["CCACHE_DIR"] = str(root / "ccache")
+        self.build.mkdir(parents=True)
+        if not self.library.exists():
+            self.write(self.library / "runtime.h", RUNTIME)
+            # The launcher precompiles by the size of what is included.
+            self.write(self.library / "large.h", RUNTIME.splitlines()[0] + "\n" + f"// {'.' * 9000}\n" * 1000)
+        self.configure()
+
+    def configure(self, accelerate="off", ccache=True, jobs=2, recache=False):
+        program = shutil.which("ccache") if ccache is True else ccache or None
+        chosen = settings.Settings(str(self.path), str(self.cache), program, accelerate, jobs, recache)
+        self.shim = settings.install(self.path / "launcher", chosen)
+
+    def write(self, name, text):
+        path = self.src / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+        return path
+
+    def script(self, name, body):
+        path = self.write(self.root / name, f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+        return path
+
+    def hip(self, *archs, headers=False):
+        flags = [f"--offload-arch={arch}" for arch in archs or ["gfx90a"]]
+        flags += [] if headers else ["-nogpuinc"]
+        return [self.sdk / "lib/llvm/bin/clang++", f"--rocm-path={self.sdk}", *flags, "-x", "hip"]
+
+    def command(self, compiler, source, *flags):
+        search = [f"-I{self.src}/first", f"-I{self.src}/include", "-isystem", self.library]
+        depend = ["-MD", "-MT", "out.o", "-MF", "out.o.d"]
+        return [
+            self.shim,
+            *compiler,
+            *search,
+            "-O2",
+            "-fPIC",
+            *flags,
+            *depend,
+            "-o",
+            "out.o",
+            "-c",
+            self.src / source,
+        ]
+
+    def start(self, *command, **options):
+        return subprocess.Popen(self.command(*command), cwd=self.build, env=self.environment, **options)
+
+    def run(self, *command):
+        return subprocess.run(
+            self.command(*command), cwd=self.build, env=self.environment, capture_output=True, text=True
+        )
+
+    def compile(self, *command):
+        done = self.run(*command)
+        assert done.returncode == 0, done.stderr
+        self.stderr = done.stderr
+        return receipt.load(self.object)
+
+    def plain(self, *command):
+        """What the same command gives with no cache and no accelerator: its result and its object."""
+        saved = self.shim.with_name(settings.SETTINGS).read_bytes()
+        self.configure(ccache=False)
+        done = self.run(*command)
+        self.shim.with_name(settings.SETTINGS).write_bytes(saved)
+        return done, self.object.read_bytes() if done.returncode == 0 else None
+
+    def counters(self):
+        listing = subprocess.check_output(["ccache", "--print-stats"], env=self.environment, text=True)
+        counts = dict(line.split("\t") for line in listing.splitlines())
+        return int(counts["direct_cache_hit"]), int(counts["cache_miss"])
+
+    def entries(self, kind, pattern="*"):
+        return set((self.cache / kind).glob(pattern))
+
+
+@pytest.fixture
+def new_work(tmp_path, hip_sdk):
+    return lambda name: WorkDir(tmp_path, name, hip_sdk)
+
+
+@pytest.fixture
+def work(new_work):
+    return new_work("work dir")
