@@ -14,7 +14,7 @@ import time
 import venv
 from pathlib import Path
 
-from buildkit.compile.frontend import WORTH_PRECOMPILING
+from buildkit.compile.methods.clang.frontend import WORTH_PRECOMPILING
 
 ROOT = Path(__file__).parent.parent
 PROJECTS = ROOT / "tests/projects"

@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from buildkit.compile import files
-from buildkit.compile.settings import VERSION
+from buildkit.compile import files, version
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -22,6 +21,8 @@ LIMIT_BYTES = 10 << 30
 ABANDONED_SECONDS = 3600
 TIDY_SECONDS = 600
 DIGEST_LENGTH = 32
+SETTLED_NS = 2_000_000_000
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
 class Cache:
@@ -35,7 +36,7 @@ class Cache:
         return os.path.join(self.folder, kind)
 
     def path(self, kind: str, key: str) -> str:
-        return os.path.join(self.folder_of(kind), f"{VERSION}-{key}")
+        return os.path.join(self.folder_of(kind), f"{version.digest()}-{key}")
 
     def get(self, kind: str, key: str) -> bytes | None:
         if self.recache:
@@ -44,7 +45,7 @@ class Cache:
             entry = files.read(self.path(kind, key))
         except OSError:
             return None
-        self.touch(kind, key)
+        touch(self.path(kind, key))
         content = entry[DIGEST_LENGTH:]
         return content if entry[:DIGEST_LENGTH] == files.digest(content).encode() else None
 
@@ -52,10 +53,6 @@ class Cache:
         with contextlib.suppress(OSError):
             os.makedirs(self.folder_of(kind), exist_ok=True)
             files.write(self.path(kind, key), files.digest(content).encode() + content)
-
-    def touch(self, kind: str, key: str) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(self.path(kind, key))
 
     def fact(self, key: str) -> Any:
         content = self.get("facts", key)
@@ -71,21 +68,38 @@ class Cache:
             self.set_fact(key, value)
         return value
 
+    def digest(self, path: str) -> str:
+        """For files of hundreds of megabytes: kept while the signature holds, but not across a power cut."""
+        signature = files.signature(path)
+        if signature[-1] > time.time_ns() - SETTLED_NS:  # A second write could still get the same ctime.
+            return files.digest_file(path)
+        key = files.key("digest", path, signature, files.read(BOOT_ID).hex())
+        return self.remember(key, lambda: files.digest_file(path))
+
     def tidy(self) -> None:
         """Trims now and then, since listing a full cache takes a while."""
         period = int(time.time() // TIDY_SECONDS)
         self.remember(files.key("trimmed", period), lambda: trim(self.folder, LIMIT_BYTES))
 
 
+def touch(path: str) -> None:
+    """Marks an entry as used, and with it the one whose name adds a suffix to its own."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
 def trim(cache_dir: Path | str, limit_bytes: int) -> int:
     """Deletes entries until the rest fit in `limit_bytes`, and returns the bytes freed."""
-    entries = []
+    found = {}
     for kind in KINDS:
         with contextlib.suppress(FileNotFoundError), os.scandir(os.path.join(cache_dir, kind)) as listing:
             for entry in listing:
                 with contextlib.suppress(FileNotFoundError):
-                    status = entry.stat()
-                    entries.append((status.st_mtime, status.st_size, entry.path))
+                    found[entry.path] = entry.stat()
+    entries = [
+        (max(status.st_mtime, found.get(os.path.splitext(path)[0], status).st_mtime), status.st_size, path)
+        for path, status in found.items()
+    ]
     excess = sum(size for _, size, _ in entries) - limit_bytes
     freed = 0
     for used, size, path in sorted(entries):

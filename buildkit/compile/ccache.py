@@ -13,9 +13,10 @@ import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from buildkit.compile import depfile, files, inputs
-from buildkit.compile.settings import PREFIX, VERSION
-from buildkit.compile.task import Made, Task
+from buildkit.compile import depfile, files, inputs, version
+from buildkit.compile.methods.api import Task
+from buildkit.compile.recording import Recorded
+from buildkit.compile.settings import PREFIX
 
 MARKER = b"\nbuildkit-inputs: "
 ATTEMPTS = 4
@@ -42,12 +43,12 @@ OPPOSITES = {f"CCACHE_{name}" for name in ("CC", "NOCPP2", "NODEPEND", "NODIRECT
 
 @dataclass(frozen=True)
 class Result:
-    made: Made
+    made: Recorded
     cached: bool = False
     remote_error: bool = False
 
 
-def compile(task: Task, folder: str, make: Callable[[], Made]) -> Result:
+def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Result:
     """`make` is called on a miss. `folder` holds the prefix script."""
     key = _key(task)
     recache = task.settings.recache
@@ -62,7 +63,7 @@ def compile(task: Task, folder: str, make: Callable[[], Made]) -> Result:
         found = inputs.Inputs(_reads(task), set(map(task.command.absolute, stored["absent"])))
         appeared = [path for path in stored["absent"] if os.path.exists(path)]
         if not appeared and stored["digest"] == _digest(task, found):
-            made = Made(stored["method"], diagnostics, found, stored["notes"])
+            made = Recorded(stored["method"], diagnostics, found, stored["notes"])
             return Result(made, cached=True, remote_error=_remote_failed(task))
         if appeared and attempt < ATTEMPTS - 2:
             # Another key, so that trees with and without the new header do not evict each other.
@@ -99,7 +100,7 @@ def _key(task: Task) -> str:
         jobs = jobs.replace(json.dumps(work_dir, ensure_ascii=False)[1:-1], "")
     neutral = any("-ffile-prefix-map=" in flag for flag in toolchain.extra)
     return files.key(
-        VERSION,
+        version.digest(),
         task.settings.accelerate,
         toolchain.digest(),
         command.via,
@@ -112,8 +113,8 @@ def _key(task: Task) -> str:
 
 
 def _call(
-    task: Task, folder: str, key: str, recache: bool, make: Callable[[], Made]
-) -> tuple[Made | None, int, bytes]:
+    task: Task, folder: str, key: str, recache: bool, make: Callable[[], Recorded]
+) -> tuple[Recorded | None, int, bytes]:
     """Runs ccache once. What was made, if it asked for a compile; its exit code; and its stderr."""
     command = task.command
     environment = {name: value for name, value in os.environ.items() if name not in OPPOSITES} | FORCED
@@ -137,7 +138,8 @@ def _call(
             while ours.recv(1):
                 made = make()
                 marker = {
-                    "digest": _digest(task, made.inputs),
+                    # An incomplete list of inputs vouches for no later hit.
+                    "digest": "" if made.incomplete else _digest(task, made.inputs),
                     "absent": sorted(map(command.portable, made.inputs.absent)),
                     "method": made.method,
                     "notes": made.notes,

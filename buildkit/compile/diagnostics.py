@@ -4,8 +4,8 @@ import os
 import re
 
 from buildkit.compile import scratch
+from buildkit.compile.methods.api import Declined, Failed, Task
 from buildkit.compile.processes import KILLED, Finished
-from buildkit.compile.task import Declined, Failed, Task
 
 SUMMARY = re.compile(
     rb"^(?:(\d+) warnings?)?(?: and )?(?:(\d+) errors?)? generated( when compiling for \S+)?\.\n",
@@ -19,17 +19,14 @@ ERROR_LINE = re.compile(rb"^([^\s:][^:\n]*:\d+:\d+: (?:fatal )?error: .*)\n", re
 # Ways in which a precompiled header, rather than the source, can be at fault.
 SUSPECT = re.compile(
     rb"precompiled|PCH|AST file|internal compiler error|pragma (?:visibility )?pop|cannot open file"
-    rb"|in different modules|after instantiation"
+    rb"|in different modules|buildkit misjudged"
 )
 
 
-def merge(stderr: bytes, source: str) -> bytes:
+def merge(stderr: bytes) -> bytes:
     """One summary for all parts of a pass, and paths as they were given: headers store absolute ones."""
     summaries = SUMMARY.findall(stderr)
     text = SUMMARY.sub(b"", stderr).replace(os.fsencode(os.getcwd() + "/"), b"")
-    # Clang counts the precompiled header as included from the top of the source.
-    names = (INCLUDED, re.escape(os.fsencode(source)))
-    text = re.sub(rb"%s%s:\d+:\n(?=(?:%s|\x1b\[1m)?(?:%s|<built-in>):)" % (names * 2), b"", text)
     if not summaries:
         return text
     counts = []
@@ -49,11 +46,11 @@ def first_errors(folder: str) -> list[str]:
     return found
 
 
-def check(task: Task, done: Finished, earlier: bytes = b"") -> bytes:
+def check(task: Task, done: Finished) -> bytes:
     """The messages of a pass that worked. Only an error that is surely the source's fails the compile."""
     if SUSPECT.search(done.stderr) or os.fsencode(task.cache.folder_of("headers")) in done.stderr:
         raise Declined("the compiler had trouble with a precompiled header")
-    stderr = merge(earlier + done.stderr, task.command.source)
+    stderr = merge(done.stderr)
     if done.code == KILLED or (done.code == 1 and LOCATED_ERROR.search(stderr)):
         raise Failed(done.code, os.fsencode(task.toolchain.remarks) + stderr)
     if done.code:

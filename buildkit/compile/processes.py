@@ -57,9 +57,8 @@ class Processes:
     def run(
         self,
         argv: list[str],
-        variables: dict[str, str] | None = None,
-        read: Reader | None = None,
         *,
+        read: Reader | None = None,
         public: bool = False,
     ) -> Finished:
         """`read` is given the standard output in blocks, as it comes.
@@ -73,7 +72,7 @@ class Processes:
                     raise Stopped
                 child = subprocess.Popen(
                     argv,
-                    env={**self.environment, **(variables or {})},
+                    env=self.environment,
                     stdout=subprocess.PIPE if read else None,
                     stderr=log,
                 )
@@ -125,6 +124,10 @@ class Processes:
             raise min(errors, key=lambda error: isinstance(error, Stopped))
         return [results[index] for index in range(len(steps))]
 
+    def alone(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Waits while another compile of this work dir is doing the work of that name."""
+        return self._lock_one_of([name])
+
     def resume(self) -> None:
         self._stopped = False
 
@@ -134,13 +137,16 @@ class Processes:
             for child in self._children:
                 child.terminate()
 
+    def _slot(self) -> contextlib.AbstractContextManager[None]:
+        """A slot is held only while a process runs, so waiting cannot deadlock."""
+        return self._lock_one_of([str(number) for number in range(self.jobs)])
+
     @contextlib.contextmanager
-    def _slot(self) -> Iterator[None]:
-        """One of `jobs` locks. A slot is held only while a process runs, so waiting cannot deadlock."""
+    def _lock_one_of(self, names: list[str]) -> Iterator[None]:
         os.makedirs(self._slots, exist_ok=True)
         while not self._stopped:
-            for number in range(self.jobs):
-                with open(os.path.join(self._slots, str(number)), "ab") as slot:
+            for name in names:
+                with open(os.path.join(self._slots, name), "ab") as slot:
                     try:
                         fcntl.flock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     except BlockingIOError:

@@ -12,10 +12,10 @@ from buildkit.compile import files, scratch
 if TYPE_CHECKING:
     from pathlib import Path
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".receipt"
 
-Method = Literal["plain", "exact", "kernels"]
+MethodName = Literal["plain", "exact", "kernels"]
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,15 @@ class Receipt:
     source: str
     object_digest: str
     outcome: Literal["compiled", "cached"]
-    method: Method
+    method: MethodName
     reads: dict[str, str]
     absent: list[str]
     seconds: float
     peak_bytes: int
     remote_error: bool
     notes: list[str]
+    # Why `reads` may lack a file. If so, the object is stale in every later run.
+    incomplete: str = ""
 
 
 def save(object_path: str, receipt: Receipt) -> None:

@@ -16,9 +16,6 @@ from buildkit.compile import files
 if TYPE_CHECKING:
     from pathlib import Path
 
-# Part of every cache key. Raise it with any change to how an object or a cache entry is made.
-VERSION = 2
-
 SHIM = "shim"
 PREFIX = "buildkit-launcher"
 SETTINGS = "settings.json"

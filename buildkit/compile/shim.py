@@ -8,11 +8,24 @@ import sys
 import time
 from types import FrameType
 
-from buildkit.compile import ccache, depfile, files, inputs, plain, receipt, scratch, settings, toolchain
+from buildkit.compile import (
+    ccache,
+    depfile,
+    files,
+    inputs,
+    receipt,
+    recording,
+    scratch,
+    self_test,
+    settings,
+    toolchain,
+)
 from buildkit.compile.cache import Cache
 from buildkit.compile.command import Command, parse, split_via
+from buildkit.compile.methods import plain
+from buildkit.compile.methods.api import Failed, Task
 from buildkit.compile.processes import Processes
-from buildkit.compile.task import Failed, Made, Task
+from buildkit.compile.recording import Recorded
 
 
 def main(arguments: list[str]) -> int:
@@ -53,10 +66,11 @@ def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
         tools = toolchain.inspect(command, processes, cache)
         task = Task(chosen, command, tools, processes, cache, scratch.started_ns(temporary))
         try:
-            if chosen.ccache and tools.jobs:
-                result = ccache.compile(task, folder, lambda: _make(task))
+            gap = self_test.recording_gap(task)
+            if chosen.ccache and tools.jobs and not gap:
+                result = ccache.compile(task, folder, lambda: _make(task, gap))
             else:
-                result = ccache.Result(_make(task))
+                result = ccache.Result(_make(task, gap))
             made = result.made
             receipt.save(
                 command.output,
@@ -71,6 +85,7 @@ def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
                     peak_bytes=resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024,
                     remote_error=result.remote_error,
                     notes=made.notes,
+                    incomplete=made.incomplete,
                 ),
             )
         except BaseException:
@@ -79,19 +94,26 @@ def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
     return made.stderr
 
 
-def _make(task: Task) -> Made:
+def _make(task: Task, gap: str) -> Recorded:
+    """`gap` says why this toolchain's inputs cannot all be known, if so."""
     command = task.command
-    if task.settings.accelerate == "off":
+    if task.settings.accelerate == "off" or gap:
         made = plain.compile(task)
     else:
         from buildkit.compile import accelerator  # A cache hit does not pay for this import.
 
         made = accelerator.compile(task)
-    if not task.toolchain.jobs:
+    recorded = recording.record(task, made)
+    recorded = recorded._replace(incomplete=gap or recorded.incomplete)
+    if recorded.incomplete:
+        made.notes.append(
+            f"{recorded.incomplete}, so its sources are compiled in every rebuild, with no cache"
+        )
+    elif not task.toolchain.jobs:
         made.notes.append(
             f"{command.compiler} does not list its jobs, so its objects are not cached, "
             "and only the compiler itself and the headers in its depfile are watched"
         )
-    inputs.check_unchanged(made.inputs, task.toolchain.reads, task.started_ns)
-    depfile.write(command.depfile, command.target, sorted(map(command.portable, made.inputs.reads)))
-    return made
+    inputs.check_unchanged(recorded.inputs, task.toolchain.reads, task.started_ns)
+    depfile.write(command.depfile, command.target, sorted(map(command.portable, recorded.inputs.reads)))
+    return recorded

@@ -4,7 +4,6 @@ import itertools
 import os
 import re
 import shutil
-import time
 from dataclasses import dataclass, field
 
 from buildkit.compile import files
@@ -26,7 +25,9 @@ NOT_TOOLS |= {"-split-dwarf-output", "-coverage-notes-file", "-coverage-data-fil
 SYSTEM_LIBRARY = re.compile(
     r"/(usr/)?lib(64)?/([\w-]+-linux-gnu/)?(?!lib(LLVM|clang|lld|bfd|isl|mpfr|mpc))[^/]+"
 )
-SETTLED_NS = 2_000_000_000
+# The options of one of clang's passes that say what it writes, each with the number of its values.
+PASS_OUTPUTS = {"-emit-obj": 0, "-emit-llvm-bc": 0, "-o": 1, "-fcuda-include-gpubinary": 1}
+PASS_OUTPUTS |= {"-dependency-file": 1, "-MT": 1, "-sys-header-deps": 0}
 
 
 @dataclass
@@ -34,8 +35,13 @@ class Toolchain:
     family: str  # clang, gcc, nvcc or unknown
     extra: list[str] = field(default_factory=list)  # Flags that keep the work dir out of the code.
     jobs: list[Job] = field(default_factory=list)
+    passes: list[Job] = field(default_factory=list)  # Those of clang's jobs that read the source.
+    language: str = ""  # As clang's `-x` names it. For GCC, "c++" or nothing.
     remarks: str = ""  # What the driver itself said, such as a warning about a flag.
     folders: list[str] = field(default_factory=list)
+    # Those of -iquote and of -I, as they are spelled and in the order in which they are searched.
+    quote_folders: list[str] = field(default_factory=list)
+    user_folders: list[str] = field(default_factory=list)
     reads: dict[str, str] = field(default_factory=dict)
     absent: list[str] = field(default_factory=list)
 
@@ -53,10 +59,11 @@ def inspect(command: Command, processes: Processes, cache: Cache) -> Toolchain:
     elif toolchain.family != "unknown":
         _list_driver(toolchain, command, processes, programs, others)
     programs += [job[0] for job in toolchain.jobs]
+    programs += [path for job in toolchain.jobs if "linker-wrapper" in job[0] for path in _wrapped(job[0])]
     programs = sorted({command.absolute(path) for path in map(shutil.which, programs) if path})
     others += _named_files(toolchain.jobs, command, processes.temporary)
     others += _libraries(programs, processes, cache)
-    toolchain.reads = {path: _digest(path, cache) for path in map(command.absolute, programs + others)}
+    toolchain.reads = {path: cache.digest(path) for path in map(command.absolute, programs + others)}
     folders = (files.normal_folder(os.path.join(command.cwd, folder)) for folder in toolchain.folders)
     toolchain.folders = list(dict.fromkeys(folders))
     return toolchain
@@ -88,18 +95,43 @@ def _list_driver(
     toolchain.remarks = "".join(re.findall(r"^\S+: \S*(?:warning|note): .*\n", listing, re.MULTILINE))
     programs += re.findall(r"^COLLECT_GCC=(.*)", listing, re.MULTILINE)
     others += re.findall(r"^(?:Configuration file:|Reading specs from) (.*)", listing, re.MULTILINE)
+    if not toolchain.jobs:
+        return
+    _list_own_folders(toolchain)
     if toolchain.family == "gcc":
+        is_cxx = os.path.basename(toolchain.jobs[0][0]) == "cc1plus" and "c++-header" not in command.flags
+        toolchain.language = "c++" if is_cxx else ""
         language = [] if "-x" in command.flags else ["-x", "c" if command.source.endswith(".c") else "c++"]
         toolchain.folders = _gcc_folders([command.compiler, *command.flags, *language], processes)
         return
-    for job in toolchain.jobs:
-        for word, following in itertools.pairwise(job):
-            if match := SEARCH_OPTION.fullmatch(word):
-                toolchain.folders.append(match[2] or following)
+    toolchain.passes = [job for job in toolchain.jobs if job[1:2] == ["-cc1"] and command.source == job[-1]]
+    toolchain.language = toolchain.passes[0][-2] if toolchain.passes else ""
+    toolchain.folders = [folder for job in toolchain.jobs for _, folder in _search_options(job)]
     for target, folder in re.findall(r"^Target: (.*)\n.*\nInstalledDir: (.*)", listing, re.MULTILINE):
         names = ("clang", "clang++", target, f"{target}-clang", f"{target}-clang++")
         configs = (command.absolute(f"{folder}/{name}.cfg") for name in names)
         toolchain.absent = [path for path in configs if not os.path.exists(path)]
+
+
+def _search_options(job: Job) -> list[tuple[str, str]]:
+    found = ((SEARCH_OPTION.fullmatch(word), following) for word, following in itertools.pairwise(job))
+    return [(match[1], match[2] or following) for match, following in found if match]
+
+
+def _list_own_folders(toolchain: Toolchain) -> None:
+    options = _search_options(toolchain.jobs[0])
+    # A folder that is also given as a system folder is searched as one.
+    system = {os.path.realpath(folder) for option, folder in options if "isystem" in option}
+    own = [(option, folder) for option, folder in options if os.path.realpath(folder) not in system]
+    toolchain.quote_folders = [folder for option, folder in own if option == "iquote"]
+    toolchain.user_folders = [folder for option, folder in own if option == "I"]
+
+
+def _wrapped(wrapper: str) -> list[str]:
+    """The programs that clang-linker-wrapper starts, which no job names."""
+    search_path = os.pathsep.join([os.path.dirname(os.path.realpath(wrapper)), os.environ.get("PATH", "")])
+    found = (shutil.which(name, path=search_path) for name in ("clang", "ld.lld", "clang-offload-bundler"))
+    return [path for path in found if path]
 
 
 def _list_nvcc(
@@ -148,6 +180,15 @@ def _gcc_folders(argv: list[str], processes: Processes) -> list[str]:
     return [*re.findall(r"^ (.*)", searched, re.MULTILINE), *missing]
 
 
+def value(job: Job, option: str) -> str:
+    return job[job.index(option) + 1]
+
+
+def listing_to(path: str) -> list[str]:
+    """Has one of clang's passes list all that it reads. From clang 21 on, the driver asks only the host's to."""
+    return ["-dependency-file", path, "-MT", "pass", "-sys-header-deps"]
+
+
 def without(job: Job, options: dict[str, int]) -> Job:
     """`options` maps each option to drop to the number of its values."""
     kept, skip = [], 0
@@ -187,11 +228,3 @@ def _libraries(programs: list[str], processes: Processes, cache: Cache) -> list[
     key = files.key("libraries", loader, [files.signature(path) for path in places if os.path.exists(path)])
     libraries = cache.remember(key, learn)
     return libraries if all(map(os.path.exists, libraries)) else learn()
-
-
-def _digest(path: str, cache: Cache) -> str:
-    """LLVM is hundreds of megabytes, so a file's digest is kept for as long as its signature holds."""
-    signature = files.signature(path)
-    if signature[-1] > time.time_ns() - SETTLED_NS:  # A second write could still get the same ctime.
-        return files.digest_file(path)
-    return cache.remember(files.key("digest", path, signature), lambda: files.digest_file(path))

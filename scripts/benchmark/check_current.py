@@ -1,107 +1,124 @@
-"""vLLM 0.35.0's own CMake and hipify scripts, unmodified, on the 0.18.1 rig's SDK and torch.
+"""Unmodified vLLM 0.35.0 on clang 22: every object accelerated, the same code as a plain build's, and how fast."""
 
-The rig lacks the ROCm libraries that most of its kernels need. So every source file is emptied but
-LLMM1's, and the bindings are replaced by one op each. The sdist has no git, which is checked too.
-"""
-
+import argparse
 import json
-import os
-import shutil
+import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from checkout import CONSTANTS, SKINNY, Checkout, default_jobs, timed
+import table
+from checkout import ATTENTION_HEADER, SKINNY_HEADER, TARGET, Checkout, default_jobs
 
-VERSION = "0.35.0"
-LLMM1, HEADER = "csrc/rocm/skinny_gemms_llmm1.cu", "csrc/rocm/skinny_gemms.cuh"
-# The configure generates dozens of attention sources around this header, a minute's compile each.
-ATTENTION_HEADER = "csrc/rocm/attention_kernels.cuh"
-NO_ATTENTION = "#define ATTN_ENTRY(name) void name()\n#define CALL_CUSTOM_LAUNCHER_OUT(...)\n"
-BINDINGS = {
-    "csrc/rocm/torch_bindings.cpp": """
-        #include <torch/library.h>
-        at::Tensor LLMM1(at::Tensor&, at::Tensor&, const int64_t);
-        TORCH_LIBRARY(_rocm_C, ops) { ops.def("LLMM1", &LLMM1); }
-    """,
-    "csrc/torch_bindings.cpp": """
-        #include <torch/csrc/stable/library.h>
-        STABLE_TORCH_LIBRARY_FRAGMENT(_C, ops) { ops.def("rms_norm(Tensor input) -> ()"); }
-    """,
-}
+from buildkit.binary.compare import compare
+
+# Each side has caches of its own, so these values are new to it.
+EDITS = {SKINNY_HEADER: "1.5e-6f", ATTENTION_HEADER: "2.5e-6f"}
+GOALS = [
+    ("exact", "cold", 1.2),
+    ("kernels", "cold", 1.2),
+    ("exact", SKINNY_HEADER, 1.8),
+    ("kernels", SKINNY_HEADER, 5),
+    ("kernels", ATTENTION_HEADER, 8),
+]
+CACHE_LIMIT_GB = 3
+IMPORT = "import torch, vllm._rocm_C; torch.ops._rocm_C.LLMM1, torch.ops._rocm_C.paged_attention"
 
 
-def unpack(checkout):
-    """Puts the new version in place of the rig's, in the checkout and in the environment."""
-    pip, folder = [checkout.rig / "venv/bin/python", "-m", "pip"], checkout.folder
-    timed(
-        [*pip, "install", "--no-deps", "--target", folder / "rust", "setuptools-rust", "semantic-version"],
-        env=os.environ,
-    )
-    env = {
-        **os.environ,
-        "PYTHONPATH": str(folder / "rust"),
-        "VLLM_TARGET_DEVICE": "empty",
-        "VLLM_VERSION_OVERRIDE": VERSION,
-    }
-    timed(
-        [
-            *pip,
-            "download",
-            "--no-deps",
-            "--no-binary=vllm",
-            "--no-build-isolation",
-            "-d",
-            folder,
-            f"vllm=={VERSION}",
-        ],
-        env=env,
-    )
-    subprocess.run(["tar", "--no-same-owner", "-xf", f"vllm-{VERSION}.tar.gz"], cwd=folder, check=True)
-    config = (checkout.path / "buildkit.toml").read_text() + '_C_stable_libtorch = ["rms_norm"]\n'
-    for old in (checkout.path, *checkout.site.glob("vllm*")):
-        shutil.rmtree(old)
-    (folder / f"vllm-{VERSION}").rename(checkout.path)
-    shutil.copytree(checkout.path / "vllm", checkout.site / "vllm")
-    (checkout.path / "buildkit.toml").write_text(config)
-    for source in (
-        path for path in checkout.path.glob("csrc/**/*") if path.suffix in (".cu", ".cpp", ".hip")
-    ):
-        name = str(source.relative_to(checkout.path))
-        if name != LLMM1:
-            source.write_text(BINDINGS.get(name, ""))
-    (checkout.path / ATTENTION_HEADER).write_text(NO_ATTENTION)
+def measure(checkout, case, build):
+    """Keeps the seconds beside the checkout. The processor's show whether the machine was quiet."""
+
+    def clocks():
+        return time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    if case in EDITS:
+        checkout.edit(case, EDITS[case])
+    start = clocks()
+    build()
+    wall, processor = (after - before for before, after in zip(start, clocks(), strict=True))
+    print(f"{checkout.folder.name}, {case}: {wall:.1f} s, and {processor:.1f} s of processor time", flush=True)
+    (checkout.folder / f"{Path(case).name}.json").write_text(json.dumps([wall, processor]))
 
 
-def rebuild(checkout, *options):
-    output = timed(
-        checkout.command("rebuild", "_rocm_C", "_C_stable_libtorch", "--json", *options), env=checkout.env
-    )[1]
-    shown, _, report = output.partition('{"ok"')
-    print("$ buildkit rebuild _rocm_C _C_stable_libtorch\n" + shown, flush=True)
-    return json.loads('{"ok"' + report)
+def seconds(checkout, case):
+    return json.loads((checkout.folder / f"{Path(case).name}.json").read_text())[0]
 
+
+def rebuild(checkout, mode):
+    report = checkout.rebuild("--accelerate", mode)[1]
+    print(report["output"].partition("\n{")[0], file=sys.stderr, flush=True)
+    assert report["archs"] == ["gfx90a"] and not report["arch_unproven"] and report["compiled"]
+
+
+def require_accelerated(checkout, mode):
+    build = checkout.rebuild("--accelerate", mode)[1]
+    assert build["up_to_date"]
+    units = [unit for unit in checkout.ask("show", build["build"])["compiles"] if unit["archs"]]
+    others = {unit["source"]: unit["method"] for unit in units if unit["method"] != mode}
+    print(f"{mode}: {len(units) - len(others)} of {len(units)} HIP objects; the others: {others}", flush=True)
+    assert units and "plain" not in others.values()
+    subprocess.run([checkout.python, "-c", IMPORT], cwd="/", check=True)
+
+
+def bare(side):
+    checkout = side("bare")
+    measure(checkout, "cold", lambda: (checkout.bare_configure(), checkout.bare()))
+    for header in EDITS:
+        measure(checkout, header, checkout.bare)
+
+
+def kernels(side):
+    checkout = side("kernels")
+    for case in ("cold", *EDITS):
+        measure(checkout, case, lambda: rebuild(checkout, "kernels"))
+    require_accelerated(checkout, "kernels")
+
+
+def exact(side):
+    checkout = side("exact")
+    checkout.edit(ATTENTION_HEADER, EDITS[ATTENTION_HEADER])  # So that both modes end on the same sources.
+    for case in ("cold", SKINNY_HEADER):
+        measure(checkout, case, lambda: rebuild(checkout, "exact"))
+    require_accelerated(checkout, "exact")
+
+
+def audit(side):
+    found = side("kernels").ask("audit")
+    print(f"audit, kernels: {found['status']}, {found['functions']} host functions, {found['kernels']} kernels")
+    assert found["status"] == "same"
+
+
+def agree(side):
+    """Audit's comparison between the two modes, which saves a second plain build."""
+    found = compare(*(side(mode).site / f"vllm/{TARGET}.abi3.so" for mode in ("exact", "kernels")))
+    print(f"exact against kernels: {found}")
+    assert found.same and found.kernels
+
+
+def figures(side):
+    rows = [
+        table.Row(f"{Path(case).name}, {mode}", [seconds(side("bare"), case)], [seconds(side(mode), case)], goal)
+        for mode, case, goal in GOALS
+    ]
+    for mode in ("exact", "kernels"):
+        size = sum(path.stat().st_size for path in side(mode).folder.glob("work/cache/*/*"))
+        rows.append(table.Limit(f"the accelerator's cache, {mode}", size / 1e9, "GB", CACHE_LIMIT_GB))
+    print(table.HEADER, *(table.line(row.summary()) for row in rows), sep="\n")
+    sys.exit(not all(row.summary()["met"] for row in rows))
+
+
+STEPS = {step.__name__: step for step in (bare, kernels, exact, audit, agree, figures)}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("rig", type=Path)
+parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
+parser.add_argument("--jobs", type=int, default=default_jobs())
+parser.add_argument("--keep", type=Path, metavar="DIR", help="work in this folder, and leave it for more steps")
+given = parser.parse_args()
 
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-    checkout = Checkout(Path(sys.argv[1]).resolve(), Path(scratch), default_jobs())
-    unpack(checkout)
-    # Precompiling headers for seventy empty files would only take time.
-    first = rebuild(checkout, "--accelerate=off")["targets"]
-    assert first["_C_stable_libtorch"]["ops"] == ["_C::rms_norm"] and first["_rocm_C"]["ops"] == [
-        "_rocm_C::LLMM1"
-    ]
-    assert first["_rocm_C"]["archs"] == ["gfx90a"] and not first["_rocm_C"]["arch_unproven"]
-    assert b"CCOB" in Path(first["_rocm_C"]["installed"]).read_bytes(), "the bundle is not compressed"
-
-    CONSTANTS[HEADER] = CONSTANTS[SKINNY]
-    checkout.edit(HEADER)
-    second = rebuild(checkout)["targets"]
-    assert (second["_rocm_C"]["hipified"], second["_rocm_C"]["compiled"]) == ([HEADER], [LLMM1])
-    assert (
-        second["_rocm_C"]["sha256"] != first["_rocm_C"]["sha256"]
-        and not second["_C_stable_libtorch"]["linked"]
-    )
-    assert "compiled plainly" not in (checkout.path / ".buildkit/builds/2/events.jsonl").read_text()
-    assert rebuild(checkout)["up_to_date"]
-print("passed")
+    folder = (given.keep or Path(scratch)).resolve()
+    for name in given.steps:
+        STEPS[name](lambda side: Checkout(given.rig.resolve(), folder / side, given.jobs))

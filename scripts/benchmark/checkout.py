@@ -16,6 +16,9 @@ TARGET = "_rocm_C"
 SKINNY, ATTENTION = "csrc/rocm/skinny_gemms.cu", "csrc/rocm/attention.cu"
 # A constant in LLGemm1_kernel, and one in the gfx9 paged_attention_ll4mi_reduce_kernel.
 CONSTANTS = {SKINNY: r"(?<=< K \? S\.x \+ S\.y : )[^)]+", ATTENTION: r"(?<=shared_global_exp_sum \+ )[^)]+"}
+# Where vLLM 0.35.0 has those kernels.
+SKINNY_HEADER, ATTENTION_HEADER = "csrc/rocm/skinny_gemms.cuh", "csrc/rocm/attention_kernels.cuh"
+CONSTANTS |= {SKINNY_HEADER: CONSTANTS[SKINNY], ATTENTION_HEADER: CONSTANTS[ATTENTION]}
 
 
 def timed(command, *, env, cwd=None, until=None):
@@ -94,7 +97,7 @@ class Checkout:
         return json.loads(output.splitlines()[-1])["targets"][TARGET]
 
     def bare_configure(self, sources=None, tree=None):
-        sdk = self.rig / "rocm"
+        sdk, config = self.rig / "rocm", (self.rig / "vllm/buildkit.toml").read_text()
         variables = {
             "CMAKE_BUILD_TYPE": "Release",
             "VLLM_TARGET_DEVICE": "rocm",
@@ -104,7 +107,7 @@ class Checkout:
             "CMAKE_HIP_COMPILER": sdk / "lib/llvm/bin/clang++",
             "CMAKE_HIP_PLATFORM": "amd",
             "CMAKE_HIP_COMPILER_ROCM_ROOT": sdk,
-            "CMAKE_HIP_FLAGS": f"--rocm-path={sdk} -isystem {sdk}/include",
+            "CMAKE_HIP_FLAGS": re.search(r'CMAKE_HIP_FLAGS = "(.*)"', config)[1],
             "CMAKE_HIP_ARCHITECTURES": "gfx90a",
             "CMAKE_HIP_COMPILER_LAUNCHER": "ccache",
             "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from buildkit.compile.task import Declined
+from buildkit.compile.methods.api import Declined
 
 # Strings are tokens too, so that nothing inside one is taken for a reference.
 # Each branch starts with a literal, which makes the search six times faster.
@@ -18,7 +18,12 @@ TOKEN = re.compile(
 NAME = re.compile(rb'(?:attributes |(?:define|declare) [^@\n]*)?([!#@$%](?:[-\w.$]+|"[^"]*"))')
 # Numbered in the order of the whole file, and without effect on the code.
 ANONYMOUS = re.compile(rb"[!#%]|@\d|@\.str(?:\.\d+)?$")
-COMMON = re.compile(rb"source_filename |target |![a-z]|%\d")
+COMMON = re.compile(rb"target |![a-z]|%\d")
+# Lists of the whole file's debug entries, and checksums: with them, any edit would change every group.
+WHOLE_FILE = re.compile(
+    rb', (?:(?:enums|retainedTypes|globals|imports): !\d+|checksumkind: \w+, checksum: "\w+")'
+)
+DEBUG_VARIABLE = re.compile(rb", !dbg (!\d+)")
 SOURCE_LOCATION = re.compile(rb", !srcloc !\d+$", re.MULTILINE)
 USED = re.compile(
     rb'(@llvm(?:\.compiler)?\.used = .*? global )\[(\d+) x (.*?)\] \[(.*)\], section "llvm.metadata"'
@@ -66,7 +71,7 @@ class Module:
             raise Declined("named metadata refers to a kernel or a variable")
 
     def _add(self, position: float, text: bytes) -> None:
-        if text.startswith((b"\n", b";")):
+        if text.startswith((b"\n", b";", b"source_filename ")):
             return
         if used := USED.match(text):
             members = {
@@ -86,6 +91,8 @@ class Module:
             raise Declined(f"the device code holds `{text[:40].decode(errors='replace').strip()}`")
         if b"!srcloc" in text:  # An offset into the source, which any edit above it shifts.
             text = SOURCE_LOCATION.sub(b"", text)
+        if text.startswith(b"!") and (b"!DICompileUnit(" in text or b"!DIFile(" in text):
+            text = WHOLE_FILE.sub(b"", text)
         parts = TOKEN.split(text)
         numbers = {token: number for number, token in enumerate(dict.fromkeys(parts[1::2]))}
         shape = xxhash.xxh3_128(b"\0".join(parts[::2]))
@@ -136,6 +143,13 @@ class Module:
         """A module of the roots and all that they need."""
         names = self._in_order(self.reach([*self._common, *roots]))
         text = b"".join(self.entities[name].text for name in names) + self._used_text(names)
+        variables = (self.entities[name].text for name in names if name.startswith(b"@"))
+        if described := [
+            node for each in variables if each[:1] == b"@" for node in DEBUG_VARIABLE.findall(each)
+        ]:
+            text = text.replace(
+                b"!DICompileUnit(", b"!DICompileUnit(globals: !{%s}, " % b", ".join(described), 1
+            )
         # Before LLVM 18, unnamed globals must be numbered without gaps.
         unnamed = [name for name in names if name.startswith(b"@") and name[1:].isdigit()]
         if numbers := {name: b"@%d" % number for number, name in enumerate(unnamed)}:

@@ -1,16 +1,16 @@
-"""One compile as every method sees it, and what a method gives back."""
+"""One compile as every method sees it, what a method offers, and what it gives back."""
 
 import os
 import struct
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from buildkit.compile.cache import Cache
 from buildkit.compile.command import Command
-from buildkit.compile.inputs import Inputs
 from buildkit.compile.processes import Processes
-from buildkit.compile.receipt import Method
+from buildkit.compile.receipt import MethodName
 from buildkit.compile.settings import Settings
-from buildkit.compile.toolchain import Toolchain
+from buildkit.compile.toolchain import Job, Toolchain
 
 # What our readers raise on output of a form that they do not expect, such as a fork may give.
 MISREAD = (LookupError, ValueError, struct.error)
@@ -24,20 +24,36 @@ class Task:
     processes: Processes
     cache: Cache
     started_ns: int
-    eager: bool = False  # Precompile and split however small the source is, as the proof needs.
+    # A self-test's source: small as it is, it is precompiled and split, and its errors are not the user's.
+    is_sample: bool = False
 
     def temporary(self, name: str) -> str:
         return os.path.join(self.processes.temporary, name)
+
+    def new_temporary(self, suffix: str = "") -> str:
+        return self.temporary(os.urandom(6).hex() + suffix)
 
 
 @dataclass(frozen=True)
 class Made:
     """An object that is now at the command's output."""
 
-    method: Method
+    method: MethodName
     stderr: bytes
-    inputs: Inputs
+    # The files that the compiler listed, or None if it gave no list, and the passes that it listed them for.
+    listed: list[str] | None
+    listed_passes: list[Job]
     notes: list[str] = field(default_factory=list)
+
+
+class Method(Protocol):
+    """A module. It neither records inputs nor knows of ccache."""
+
+    def takes(self, task: Task) -> bool:
+        """False if this is not its kind of compile, or there is nothing to gain."""
+
+    def compile(self, task: Task) -> Made:
+        """Raises Declined to leave the source to a slower method, and Failed if the source is at fault."""
 
 
 class Declined(Exception):

@@ -3,15 +3,15 @@
 LLVM's RegisterClassInfo remembers, from one function to the next, that a class of vector registers
 once had accumulator registers to spill into. After a kernel whose launch bounds allow those, later
 kernels are allocated differently. So a group gets a small function with the bounds of each kernel
-that precedes it in the file. These primers lie in a section that the linker drops.
+that precedes it in the file. These stand-ins lie in a section that the linker drops.
 """
 
 import re
 
 from buildkit.compile import files
-from buildkit.compile.ir import Module
+from buildkit.compile.methods.kernel_groups.ir import Module
 
-SECTION = b".text.primer"
+SECTION = b".text.stand_in"
 BOUNDS = re.compile(
     rb'"(?:amdgpu-(?:flat-work-group-size|waves-per-eu|num-vgpr)|target-(?:cpu|features))"="[^"]*"'
 )
@@ -29,7 +29,7 @@ next#:
 """
 
 
-class Primers:
+class AllocatorState:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._bounds: dict[bytes, bytes] = {}
@@ -38,7 +38,7 @@ class Primers:
             self._bounds[name] = b" ".join(BOUNDS.findall(module.attributes(name)))
             self._first.setdefault(self._bounds[name], module.entities[name].position)
 
-    def add_for(self, roots: list[bytes]) -> list[bytes]:
+    def stand_ins(self, roots: list[bytes]) -> list[bytes]:
         """Adds to the module what this group needs, and returns the names."""
         kernels = [(self._bounds[n], self._module.entities[n].position) for n in roots if n in self._bounds]
         return [
@@ -48,7 +48,7 @@ class Primers:
         ]
 
     def _add(self, bounds: bytes, position: float) -> bytes:
-        name = b"@primer." + files.digest(bounds).encode()
+        name = b"@stand_in." + files.digest(bounds).encode()
         text = b'define internal void %s(ptr addrspace(1) %%p) nounwind %s section "%s" {\n' % (
             name,
             bounds,

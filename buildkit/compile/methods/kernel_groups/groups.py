@@ -1,12 +1,13 @@
 """Decides which kernels are compiled together, so that an edit leaves most groups as they were."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import xxhash
 
-from buildkit.compile.ir import Module
-from buildkit.compile.task import Declined
+from buildkit.compile.methods import elf
+from buildkit.compile.methods.api import Declined
+from buildkit.compile.methods.kernel_groups.ir import Module
 
 GROUP_BYTES = 400_000  # Of IR: about a second of work, against a tenth for starting the compiler.
 SMALL_FAMILY = 10  # A family under a tenth of a group shares one with the other small ones.
@@ -17,10 +18,13 @@ MANGLED_SCOPE = re.compile(rb"@_ZN?L?")
 MANGLED_LENGTH = re.compile(rb"L?(\d+)")
 
 
-def split(module: Module, group_bytes: int = GROUP_BYTES) -> list[list[bytes]]:
-    """The roots of each group. Groups, and the roots in each, are in the order of the file."""
+def split(module: Module, left: set[bytes], group_bytes: int) -> list[list[bytes]]:
+    """The roots of each group. Groups, and the roots in each, are in the order of the file.
+
+    `left` are the functions and constants that are known to outlast the optimiser.
+    """
     families: dict[bytes, list[list[bytes]]] = defaultdict(list)
-    for unit in _units(module):
+    for unit in _units(module, left):
         families[_family(unit[0])].append(unit)
 
     def size(units: list[list[bytes]]) -> int:
@@ -39,23 +43,41 @@ def split(module: Module, group_bytes: int = GROUP_BYTES) -> list[list[bytes]]:
         return module.entities[name].position
 
     ordered = [sorted(roots, key=position) for roots in groups.values()]
-    return sorted(ordered, key=lambda roots: position(roots[-1]))
+    return sorted(ordered, key=lambda roots: position(roots[-1])) or [[]]
 
 
-def _units(module: Module) -> list[list[bytes]]:
+def left_in(module: Module, code: bytes) -> set[bytes]:
+    """The module's functions and variables, other than kernels, that a group's object holds."""
+    found = set()
+    for symbol in elf.symbols(code):
+        # The optimiser names a part or a variant of something after it, with a suffix.
+        while symbol and not (names := module.entities.keys() & {b"@" + symbol, b'@"%s"' % symbol}):
+            symbol = symbol.rpartition(b".")[0]
+        found |= names if symbol else set()
+    return {name for name in found.difference(module.kernels()) if not name.startswith(b"@stand_in.")}
+
+
+def _units(module: Module, left: set[bytes]) -> list[list[bytes]]:
     """Roots that must stay together, since they reach something of which there can be only one."""
     symbols = {name: entity for name, entity in module.entities.items() if name.startswith(b"@")}
-    if any(
-        INDIRECT_CALL.search(entity.text) for entity in symbols.values() if entity.text.startswith(b"define")
-    ):
+    if any(INDIRECT_CALL.search(each.text) for each in symbols.values() if each.text.startswith(b"define")):
         raise Declined("the device code calls through a pointer")
     defined = [name for name, entity in symbols.items() if _is_defined(entity.heading)]
     kernels = module.kernels()
-    single = {*kernels, *module.used, *(name for name in defined if _is_single(module, name))}
+    users = Counter(token for name in defined for token in symbols[name].tokens if token != name)
+    single = {
+        *kernels,
+        *module.used,
+        *left,
+        *(name for name in defined if _is_single(module, name, users[name])),
+    }
     reached = set(module.reach(kernels, b"@"))
     roots = kernels + [name for name in defined if name not in reached and name in single]
+    # Functions that stay functions are given their shared memory and their registers with regard to each other.
+    called = [name for name in defined if name in left and symbols[name].text.startswith(b"define")]
+    single.update(name for name in module.reach(called, b"@") if _is_shared_memory(symbols[name].heading))
 
-    leaders = {name: name for name in single}
+    leaders = {name: name for name in single} | dict.fromkeys(called, called[0] if called else b"")
 
     def leader(name: bytes) -> bytes:
         while leaders[name] != name:
@@ -78,7 +100,12 @@ def _is_defined(heading: bytes) -> bool:
     )
 
 
-def _is_single(module: Module, name: bytes) -> bool:
+def _is_shared_memory(heading: bytes) -> bool:
+    variable = VARIABLE.match(heading)
+    return bool(variable and b"addrspace(3)" in variable[1])
+
+
+def _is_single(module: Module, name: bytes, users: int) -> bool:
     heading = module.entities[name].heading
     if heading.startswith(b"define"):
         # The optimiser fits a function that stays a function to all of its callers.
@@ -86,8 +113,11 @@ def _is_single(module: Module, name: bytes) -> bool:
     variable = VARIABLE.match(heading)
     assert variable
     traits, kind = variable.groups()
-    if b"addrspace(3)" in traits:  # Shared memory belongs to each kernel anyway.
-        return False
+    if _is_shared_memory(heading):
+        # Each kernel has its own, but the optimiser fits it to all the functions that name it.
+        return users > 1
+    if b"private" in traits and b"unnamed_addr" not in traits:  # No symbol would show that it is left.
+        return True
     return kind == b"global" or b"externally_initialized" in traits or not COPYABLE.search(traits)
 
 

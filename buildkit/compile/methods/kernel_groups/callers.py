@@ -1,21 +1,21 @@
 """Stands in for the callers that a group of kernels lacks.
 
-Before it inlines a helper, LLVM fits it to the constants that all its callers pass. With fewer
-callers it would fit it more tightly, and the kernel would come out with other registers. So a group
-also gets stand-ins that pass the whole file's constants. They are never emitted, and cannot make
-code wrong: they only leave the optimiser with less to assume.
+LLVM fits a helper to the constants that all its callers pass, and inlines even a large one into its
+only caller. With fewer callers a kernel would come out differently. So for each helper that is also
+called elsewhere, a group gets a stand-in that calls it with the whole file's constants. Stand-ins are
+never emitted, and only leave the optimiser with less to assume.
 """
 
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from buildkit.compile import files
-from buildkit.compile.ir import Module
+from buildkit.compile.methods.kernel_groups.ir import Module
 
-CALLEE = re.compile(rb'(@(?!llvm\.)(?:[-\w.$]+|"[^"]*"))\((.+)\)(?: #\d+)?(?:, !.*)?$', re.MULTILINE)
+CALLEE = re.compile(rb'(@(?!llvm\.)(?:[-\w.$]+|"[^"]*"))\((.*)\)(?: #\d+)?(?:, !.*)?$', re.MULTILINE)
 ARGUMENT = re.compile(rb"(?:[^,(<\[{]|\((?:[^()]|\([^()]*\))*\)|<[^>]*>|\[[^\]]*\]|\{[^}]*\})+")
+PARAMETERS = re.compile(rb"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)")
 LITERAL = re.compile(rb"-?\d[\w.+-]*|true|false")
 INTEGER = re.compile(rb"-?\d+")
 LOAD = re.compile(rb"(%\S+) = load [^,]*, ptr (%[-\w.]+)")
@@ -28,22 +28,24 @@ Span = tuple[bytes, bytes] | None
 Argument = bytes | int | None
 
 
-class Example(NamedTuple):
-    start: bytes  # From `call` up to the callee.
-    types: list[bytes]
-
-
 class Callers:
-    def __init__(self, module: Module, roots: Iterable[bytes]) -> None:
-        self._module = module
-        self._examples: dict[bytes, Example] = {}
+    def __init__(self, module: Module, roots: Iterable[bytes], *, counted: bool) -> None:
+        """`counted` is whether the number of a helper's callers decides if it is inlined."""
+        self._module, self._counted = module, counted
+        self._starts: dict[bytes, bytes] = {}  # Of a call to each helper: from `call` up to its name.
         self._calls = {name: self._calls_in(name) for name in module.reach(roots, b"@")}
         self._whole = self._spans(list(self._calls))
 
     def stand_ins(self, roots: list[bytes]) -> list[bytes]:
         """Adds to the module what this group needs, and returns the names."""
-        spans = self._spans(self._module.reach(roots, b"@"))
-        return [self._add(callee) for callee in sorted(spans) if spans[callee] != self._whole[callee]]
+        names = self._module.reach(roots, b"@")
+        spans, others = self._spans(names), self._calls.keys() - set(names) if self._counted else ()
+        called_elsewhere = {callee for name in others for callee, _ in self._calls[name]}
+        return [
+            self._add(callee, spans[callee])
+            for callee in sorted(spans)
+            if spans[callee] != self._whole[callee] or callee in called_elsewhere
+        ]
 
     def _calls_in(self, name: bytes) -> set[tuple[bytes, tuple[Argument, ...]]]:
         entity = self._module.entities[name]
@@ -52,18 +54,18 @@ class Callers:
         for call in CALLEE.finditer(text, len(entity.heading)):
             callee = self._module.entities.get(call[1])
             if callee and callee.text.startswith(b"define "):
-                words = [argument.strip().rpartition(b" ") for argument in ARGUMENT.findall(call[2])]
-                values = (value if LITERAL.fullmatch(value) else known.get(value) for _, _, value in words)
-                calls.add((call[1], tuple(values)))
-                if call[1] not in self._examples and all(_is_simple(value) for _, _, value in words):
-                    start = text[text.rindex(b" call ", 0, call.start()) : call.start()]
-                    self._examples[call[1]] = Example(start, [kind for kind, _, _ in words])
+                words = (argument.rpartition(b" ")[2] for argument in ARGUMENT.findall(call[2]))
+                calls.add(
+                    (call[1], tuple(word if LITERAL.fullmatch(word) else known.get(word) for word in words))
+                )
+                if call[1] not in self._starts:
+                    self._starts[call[1]] = text[text.rindex(b" call ", 0, call.start()) : call.start()]
         return calls
 
     def _spans(self, names: list[bytes]) -> dict[bytes, list[Span]]:
         """What each function's parameters receive from the callers in `names`."""
         spans: dict[bytes, list[Span]] = {}
-        calls = [(name, *call) for name in names for call in self._calls[name] if call[0] in self._examples]
+        calls = [(name, *call) for name in names for call in self._calls[name]]
         changed = True
         while changed:
             changed = False
@@ -77,14 +79,17 @@ class Callers:
                 spans[callee] = joined
         return spans
 
-    def _add(self, callee: bytes) -> bytes:
-        start, types = self._examples[callee]
+    def _add(self, callee: bytes, own: list[Span]) -> bytes:
+        """`own` is what the group itself passes. Where that is all there is, the stand-in says nothing."""
+        start, types = self._starts[callee], _parameter_types(self._module.entities[callee].heading, callee)
         parameters = [b"%s %%p%d" % (kind, number) for number, kind in enumerate(types)]
         body = b""
         for end in (0, 1):
             arguments = (
-                b"%s %s" % (kind, span[end]) if span else parameter
-                for kind, parameter, span in zip(types, parameters, self._whole[callee], strict=False)
+                b"%s %s" % (kind, span[end]) if span else parameter if own_span else kind + b" undef"
+                for kind, parameter, span, own_span in zip(
+                    types, parameters, self._whole[callee], own, strict=False
+                )
             )
             body += b" %s%s(%s)\n" % (start, callee, b", ".join(arguments))
         name = b"@stand_in." + files.digest(body).encode()
@@ -93,8 +98,12 @@ class Callers:
         return name
 
 
-def _is_simple(value: bytes) -> bool:
-    return value.startswith(b"%") or bool(LITERAL.fullmatch(value))
+def _parameter_types(heading: bytes, name: bytes) -> list[bytes]:
+    """With the attributes that say how each is passed."""
+    listed = PARAMETERS.match(heading, heading.index(name) + len(name))
+    assert listed
+    types = (each.strip().rpartition(b" ")[0] for each in ARGUMENT.findall(listed[1]))
+    return [re.sub(rb" (?:noundef|returned)\b", b"", kind) for kind in types if kind]
 
 
 def _passed_on(text: bytes, heading: bytes) -> dict[bytes, Argument]:

@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from buildkit.compile.task import Declined
+from buildkit.compile.methods.api import Declined
 
 SECTION = struct.Struct("<IIQQQQIIQQ")
 SYMBOL = struct.Struct("<IBBHQQ")

@@ -1,0 +1,103 @@
+"""Replays the jobs of clang's driver on a precompiled opening, with the passes of a HIP source side by side."""
+
+import functools
+import os
+from collections.abc import Callable
+
+from buildkit.compile import diagnostics, files
+from buildkit.compile.methods import elf
+from buildkit.compile.methods.api import Declined, Failed, Made, Task
+from buildkit.compile.methods.clang import backend, jobs
+from buildkit.compile.methods.clang.frontend import Pass, worthwhile_opening
+from buildkit.compile.receipt import MethodName
+from buildkit.compile.toolchain import Job
+
+PLACEHOLDER = b"the fat binary comes later"
+UNOPTIMISED = ("-emit-llvm-bc", "-disable-llvm-passes", "-emit-llvm-uselists")
+
+
+def takes(task: Task) -> bool:
+    passes = task.toolchain.passes
+    if task.toolchain.language == "cuda":
+        raise Declined("of the device languages, only HIP is accelerated")
+    if task.toolchain.language == "c++" and passes:
+        return worthwhile_opening(task, passes[0]) is not None
+    return task.toolchain.language == "hip"
+
+
+def compile(task: Task) -> Made:
+    if task.toolchain.language == "hip":
+        return compile_hip(task, "exact", _whole)
+    job, *others = task.toolchain.jobs
+    if others or not jobs.is_replayable(job):
+        raise Declined(jobs.UNKNOWN)
+    step = Pass(task, job, worthwhile_opening(task, job))
+    _whole(step)
+    return _made(task, "exact", [step])
+
+
+def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass], list[str]]) -> Made:
+    """`compile_device` returns the files that take the place of a device pass's output."""
+    plan = jobs.plan(task)
+    start = worthwhile_opening(task, plan.host)
+    *devices, host = steps = [Pass(task, job, start) for job in task.toolchain.passes]
+
+    def device_code() -> None:
+        made = task.processes.together([functools.partial(compile_device, step) for step in devices])
+        outputs = {step.output: paths for step, paths in zip(devices, made, strict=True)}
+        for job in plan.packing:
+            _run_tool(jobs.with_files(job, outputs), devices)
+
+    task.processes.together([device_code, functools.partial(_host_code, host, plan)])
+    image = files.read(host.output)
+    if PLACEHOLDER in image:  # A source with no kernel and no device variable embeds nothing.
+        section = elf.section(image, plan.section)
+        ending = section.content.removeprefix(PLACEHOLDER)
+        if ending not in (b"", b"\0"):
+            raise Declined("the compiler does not embed the fat binary as it is")
+        files.write(host.output, elf.replace(image, section, files.read(plan.embedded) + ending))
+    elif any(section.name == plan.section for section in elf.sections(image)):
+        raise Declined("the compiler does not embed the fat binary as it is")
+    for job in plan.finishing:
+        _run_tool(job, steps)
+    return _made(task, method, steps)
+
+
+def _whole(step: Pass) -> list[str]:
+    step.emit(step.output, step.action)
+    return [step.output]
+
+
+def _host_code(step: Pass, plan: jobs.Plan) -> None:
+    """An edit inside a kernel seldom changes the host's IR, but only the front end can tell."""
+    task, placeholder = step.task, step.task.new_temporary()
+    files.write(placeholder, PLACEHOLDER)
+    if not any(map(backend.NOT_IN_IR.match, step.options)):
+        step.emit(step.output, *UNOPTIMISED, *plan.embedding(placeholder))
+        bitcode = files.read(step.output)
+        made = backend.generate(task, [*step.options, step.action], files.digest(bitcode), lambda: bitcode)
+        if made and not made.stderr:
+            files.write(step.output, made.code)
+            return
+    step.emit(step.output, step.action, *plan.embedding(placeholder))
+
+
+def _run_tool(job: Job, before: list[Pass]) -> None:
+    """Its messages follow those of the passes `before` it."""
+    task = before[0].task
+    done = task.processes.run(job)
+    if done.code == 1 and "lld" in os.path.basename(job[0]) and b"undefined " in done.stderr:
+        driver = os.path.basename(task.command.compiler)
+        summary = f"{driver}: error: amdgcn-link command failed with exit code 1 (use -v to see invocation)\n"
+        raise Failed(1, b"".join(step.stderr for step in before) + done.stderr + os.fsencode(summary))
+    before[-1].stderr += diagnostics.check(task, done)
+
+
+def _made(task: Task, method: MethodName, steps: list[Pass]) -> Made:
+    return Made(
+        method,
+        os.fsencode(task.toolchain.remarks) + b"".join(step.stderr for step in steps),
+        [path for step in steps for path in step.listed],
+        [step.job for step in steps],
+        [note for step in steps for note in step.notes][:1],
+    )

@@ -1,0 +1,117 @@
+"""One of clang's -cc1 passes over the source, replayed on top of its precompiled opening."""
+
+import itertools
+import os
+import re
+
+from buildkit.compile import depfile, diagnostics, files, inputs
+from buildkit.compile.methods.api import Task
+from buildkit.compile.methods.clang import lost_symbols
+from buildkit.compile.methods.precompiled import headers, opening
+from buildkit.compile.methods.precompiled.opening import Opening
+from buildkit.compile.processes import Reader
+from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, value, without
+
+WORTH_PRECOMPILING = 1 << 20  # Bytes of headers.
+MODULES_ON = re.compile(r"-std=(c|gnu)\+\+2\w")
+RELATIVE_MAP = re.compile(r"-fmacro-prefix-map=[^/]")
+# What names the source or its object, and would keep sources from sharing a header.
+OF_THE_SOURCE = ("-cuid=", "-object-file-name=", "-dwarf-debug-flags", "-record-command-line")
+
+
+class Pass:
+    def __init__(self, task: Task, job: Job, start: Opening | None) -> None:
+        self.task, self.job, self._opening = task, job, start
+        self.action = "-emit-obj" if "-emit-obj" in job else "-emit-llvm-bc"
+        self.output = value(job, "-o")
+        embedding = "-fembed-offload-object="
+        self.options = [word for word in without(job[:-3], PASS_OUTPUTS) if not word.startswith(embedding)]
+        self.stderr = b""
+        self.listed: list[str] = []
+        self.notes: list[str] = []
+
+    def emit(self, output: str, *action: str, read: Reader | None = None) -> None:
+        """Compiles the source. The messages of the latest call stand for the pass."""
+        task, start, listing = self.task, self._opening, self.task.new_temporary(".d")
+        header = self._header(start) if start else None
+        argv, remapped = self.options, {}
+        if start and header:
+            argv = [*self._with_header(), "-include-pch", header.path + headers.SUFFIX]
+            has_debug_info = any(word.startswith("-debug-info-kind=") for word in argv)
+            for path, text in opening.remainders(start, name_files=has_debug_info).items():
+                remapped[path] = task.new_temporary()
+                files.write(remapped[path], text)
+                argv += ["-remap-file", f"{path};{remapped[path]}"]
+        argv = [*argv, *action, *listing_to(listing), "-o", output, *self.job[-3:]]
+        done = task.processes.run(argv, read=read, public=not task.is_sample)
+        if start and header:
+            stderr = _relocate(os.fsencode(header.stderr) + done.stderr, header.path, start)
+            done = done._replace(stderr=stderr)
+        self.stderr = diagnostics.check(task, done)
+        ours = set(remapped.values())
+        listed = (
+            path for path in depfile.read(listing) if path not in ours and not headers.is_ours(task, path)
+        )
+        self.listed = [*listed, *remapped, *(header.listed if header else ())]
+
+    def _with_header(self) -> Job:
+        # A header holds absolute paths. This gives __builtin_FILE the relative ones of a plain compile.
+        options = [*self.options, f"-fmacro-prefix-map={os.getcwd()}/="]
+        if any(MODULES_ON.fullmatch(word) for word in options):
+            # With modules on, clang takes a __host__ and a __device__ overload in a header for one function.
+            options.append("-fno-cxx-modules")
+        return options
+
+    def _header(self, start: Opening) -> headers.Header | None:
+        task, language = self.task, self.job[-3:-1]
+        base = without(self._with_header(), {"-main-file-name": 1})
+        base = [word for word in base if not word.startswith(OF_THE_SOURCE)]
+        # Templates are not instantiated ahead: a later overload or specialisation may change what they mean.
+        # Without timestamps, a header that was touched is still known to be included already.
+        recipe = headers.Recipe(
+            lambda listing: [*base, "-E", "-w", *listing_to(listing), *language],
+            [*base, "-emit-pch", "-fno-pch-timestamp", *language],
+            lambda path, preprocessed: lost_symbols.find(task, base, language, path, preprocessed),
+        )
+        header = headers.get(task, start.text, recipe)
+        if header and (obstacle := header.obstacle or self._misfit(header, start)):
+            name = os.path.basename(task.command.source)
+            self.notes.append(f"the libraries that {name} includes are not precompiled: {obstacle}")
+            return None
+        return header
+
+    def _misfit(self, header: headers.Header, start: Opening) -> str:
+        command = self.task.command
+        own = [os.path.realpath(path) for path in header.listed if files.is_inside(path, command.work_dir)]
+        if not set(map(os.path.realpath, start.contents)).isdisjoint(own):
+            return "they include a header of the project that includes them"
+        if own and any(map(RELATIVE_MAP.match, self.options)):
+            return "a prefix map names a relative path"
+        return ""
+
+
+def worthwhile_opening(task: Task, job: Job) -> Opening | None:
+    start = opening.find(task)
+    forced = (f'#include "{name}"\n' for option, name in itertools.pairwise(job) if option == "-include")
+    text = os.fsencode("".join(forced)) + start.text
+    weight = inputs.weigh(text, task.command.cwd, task.toolchain.folders, WORTH_PRECOMPILING)
+    return start if weight >= WORTH_PRECOMPILING or (task.is_sample and text) else None
+
+
+def _relocate(stderr: bytes, path: str, start: Opening) -> bytes:
+    """Puts the lines of the source and its headers in place of the opening's."""
+
+    def chain(places: tuple[opening.Place, ...]) -> bytes:
+        return b"".join(diagnostics.INCLUDED + os.fsencode(f"{path}:{line}:\n") for path, line in places)
+
+    def position(match: re.Match[bytes]) -> bytes:
+        *outer, (path, line) = start.origin(int(match[2]))
+        return chain(tuple(outer)) + match[1] + os.fsencode(f"{path}:{line}:")
+
+    ours = re.escape(os.fsencode(path)) + rb":(\d+):"
+    # Clang counts the precompiled header as included from the top of the source.
+    top = rb"(?:%s[^\n]*\n)?" % diagnostics.INCLUDED
+    stderr = re.sub(
+        top + diagnostics.INCLUDED + ours + b"\n", lambda at: chain(start.origin(int(at[1]))), stderr
+    )
+    return re.sub(top + rb"((?:\x1b\[\d*m)*)" + ours, position, stderr)

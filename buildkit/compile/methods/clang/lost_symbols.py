@@ -1,0 +1,70 @@
+"""Checks that a precompiled header gives the symbols that its text does.
+
+Clang does not store which device variables a header's host code uses. Without that, a static or
+inline one is neither kept nor registered, and kernels are given its initial value as a constant.
+"""
+
+import functools
+import os
+import re
+from array import array
+from collections import Counter
+
+import xxhash
+
+from buildkit.compile import files
+from buildkit.compile.methods.api import Declined, Task
+from buildkit.compile.methods.clang.backend import FRONT_END
+from buildkit.compile.methods.precompiled.headers import SUFFIX
+from buildkit.compile.toolchain import Job, without
+
+SYMBOL = re.compile(
+    rb"^(?:@\S+ = [\w ()]*?(?:global|constant|alias) |define [^@]*@[^(]*|.* @__hipRegister\w+)", re.M
+)
+NUMBER = re.compile(rb"(?<=[@%.])\d+")
+FILE_MARKER = re.compile(rb'^# \d+ "(.*)".*\n', re.MULTILINE)
+
+
+def find(task: Task, options: Job, language: Job, path: str, preprocessed: bytes) -> str:
+    """What was lost, in words. It takes a second parse, unless each line has been through one already."""
+    if language[-1] != "hip":
+        return ""
+    key = files.key("checked lines", task.toolchain.digest(), without(options, FRONT_END))
+    lines = _lines(preprocessed)
+    with task.processes.alone(key):
+        checked = set(array("Q", task.cache.get("facts", key) or b""))
+        if lines <= checked:
+            return ""
+        starts = (["-include", path], ["-include-pch", path + SUFFIX])
+        expected, found = task.processes.together(
+            [functools.partial(_symbols, task, [*options, *start, *language]) for start in starts]
+        )
+        if expected != found:
+            names = re.findall(rb"@([^\s(]+)", b" ".join((expected - found) + (found - expected)))
+            return f"clang would lose track of {os.fsdecode(max(names, key=lambda name: b'hip' not in name))}"
+        task.cache.put("facts", key, array("Q", checked | lines).tobytes())
+    return ""
+
+
+def _lines(preprocessed: bytes) -> set[int]:
+    """A digest of each line together with the name of its file."""
+    _, *parts = FILE_MARKER.split(preprocessed)
+    seeds = map(xxhash.xxh3_64_intdigest, parts[::2])
+    return {
+        xxhash.xxh3_64_intdigest(line, seed)
+        for seed, text in zip(seeds, parts[1::2], strict=True)
+        for line in map(bytes.strip, text.split(b"\n"))
+        if line
+    }
+
+
+def _symbols(task: Task, argv: Job) -> Counter[bytes]:
+    """Those of an empty source. The host registers nothing unless it is given a fat binary."""
+    empty, output = task.new_temporary(), task.new_temporary(".ll")
+    files.write(empty, b"")
+    embed = [] if "-fcuda-is-device" in argv else ["-fcuda-include-gpubinary", empty]
+    if task.processes.run(
+        [*argv, os.devnull, *embed, "-w", "-emit-llvm", "-disable-llvm-passes", "-o", output]
+    ).code:
+        raise Declined("the libraries that the source includes do not compile by themselves")
+    return Counter(NUMBER.sub(b"", symbol) for symbol in SYMBOL.findall(files.read(output)))

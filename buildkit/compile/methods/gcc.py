@@ -1,0 +1,71 @@
+"""Compiles a C++ source with GCC on top of its precompiled opening.
+
+GCC cannot skip the opening in the source itself, so the libraries are included a second time.
+That is harmless if the preprocessor then gives the same text as without the header, which is checked.
+"""
+
+import functools
+import os
+
+from buildkit.compile import depfile, diagnostics, files, inputs
+from buildkit.compile.methods import plain
+from buildkit.compile.methods.api import Declined, Made, Task
+from buildkit.compile.methods.precompiled import headers, opening
+from buildkit.compile.toolchain import Job
+
+WORTH_PRECOMPILING = 8 << 20  # Bytes of headers: more than the standard library, less than torch.
+
+
+def takes(task: Task) -> bool:
+    command, toolchain = task.command, task.toolchain
+    if toolchain.family != "gcc" or toolchain.language != "c++":
+        return False
+    if {"-include", "-imacros"}.intersection(command.flags):  # GCC loads a header only ahead of all else.
+        return False
+    return inputs.weigh(_text(task), command.cwd, toolchain.folders, WORTH_PRECOMPILING) >= WORTH_PRECOMPILING
+
+
+def compile(task: Task) -> Made:
+    """GCC takes longer to write a header than to compile, so it waits until an opening comes again."""
+    command, text = task.command, _text(task)
+    base = [command.compiler, *task.toolchain.extra, *command.flags]
+    recipe = headers.Recipe(
+        lambda listing: [*base, "-E", "-w", "-MD", "-MF", listing, "-x", "c++"],
+        [*base, "-c", "-x", "c++-header"],
+    )
+    seen = files.key("opening", task.toolchain.digest(), command.cwd, base, text.hex())
+    header = headers.get(task, text, recipe, make=task.is_sample or bool(task.cache.fact(seen)))
+    if not header or header.stderr:
+        task.cache.set_fact(seen, True)
+        return plain.compile(task)
+    name, with_header = os.path.basename(command.source), [*base, "-include", header.path]
+    if header.obstacle:
+        raise Declined(f"the libraries that {name} includes cannot be precompiled: {header.obstacle}")
+    (expected, listed), (found, _) = task.processes.together(
+        [functools.partial(_preprocess, task, argv) for argv in (base, with_header)]
+    )
+    if found != expected:
+        raise Declined(f"{name} reads differently when its libraries have been included before")
+    argv = [*with_header, "-Winvalid-pch", "-o", command.output, "-c", command.source]
+    done = task.processes.run(argv, public=not task.is_sample)
+    if diagnostics.INCLUDED in done.stderr or b"<command-line>" in done.stderr:
+        # GCC's precompiled headers forget `#pragma GCC diagnostic`, and who included what.
+        raise Declined(f"GCC has a message about a header of {name}")
+    return Made("exact", diagnostics.check(task, done), listed, [])
+
+
+def _text(task: Task) -> bytes:
+    """Without the guards of the project's headers, which the source has to enter still."""
+    return b"".join(step.text for step in opening.find(task).steps if step.kind in ("library", "macros"))
+
+
+def _preprocess(task: Task, argv: Job) -> tuple[str, list[str]]:
+    """A digest of the lines that the compiler would parse, and the files that they came from."""
+    stem = task.new_temporary()
+    done = task.processes.run(
+        [*argv, "-E", "-P", "-w", "-MD", "-MF", stem + ".d", "-o", stem, task.command.source]
+    )
+    if done.code:
+        raise Declined("the source could not be preprocessed")
+    lines = filter(None, map(bytes.strip, files.read(stem).split(b"\n")))
+    return files.digest(b"\n".join(lines)), depfile.read(stem + ".d")

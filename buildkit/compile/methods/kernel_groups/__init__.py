@@ -1,0 +1,90 @@
+"""Compiles each device pass of a HIP source as groups of kernels: on all cores, and only those that changed."""
+
+import contextlib
+import functools
+import os
+import re
+
+from buildkit.compile import diagnostics, files
+from buildkit.compile.methods import clang, elf
+from buildkit.compile.methods.api import Declined, Made, Task
+from buildkit.compile.methods.clang import backend
+from buildkit.compile.methods.clang.backend import Generated
+from buildkit.compile.methods.clang.frontend import Pass
+from buildkit.compile.methods.kernel_groups import groups, ir, metadata
+from buildkit.compile.methods.kernel_groups.allocator import SECTION, AllocatorState
+from buildkit.compile.methods.kernel_groups.callers import Callers
+
+OPTIMISED = {"-O1", "-O2", "-O3", "-Os", "-Oz"}
+INLINE_ALL = {"-amdgpu-early-inline-all=true", "-amdgpu-function-calls=false"}
+UNLOCATED = re.compile(rb"^(\S*(?:warning|remark): \S*?)<unknown>:0:0: ", re.MULTILINE)
+
+
+def takes(task: Task) -> bool:
+    if task.settings.accelerate != "kernels" or task.toolchain.language != "hip":
+        return False
+    for job in task.toolchain.passes[:-1]:
+        if "-emit-obj" not in job:
+            raise Declined("the compiler leaves code generation to the linker")
+        # Only the optimiser makes each group's copy of a device function private to it.
+        if "-amdgpu-internalize-symbols" not in job or not OPTIMISED.intersection(job):
+            raise Declined("the device code is not optimised")
+    return True
+
+
+def compile(task: Task) -> Made:
+    return clang.compile_hip(task, "kernels", _compile_in_groups)
+
+
+def _compile_in_groups(step: Pass) -> list[str]:
+    task = step.task
+    modules: list[ir.Module] = []
+    step.emit(
+        "-", "-emit-llvm", "-disable-llvm-passes", read=lambda blocks: modules.append(ir.Module(blocks))
+    )
+    (module,) = modules
+    # Each group starts with its own copy of the functions and constants that it needs. Most are
+    # optimised away. One that is left must exist once, so all that reach it are compiled again, together.
+    left: set[bytes] = set()
+    while True:
+        parts = groups.split(module, left, 1 if task.is_sample else groups.GROUP_BYTES)
+        made = _generate(step, module, parts)
+        found = {name for each in made for name in groups.left_in(module, each.code)}
+        if (
+            found <= left
+            or groups.split(module, left | found, 1 if task.is_sample else groups.GROUP_BYTES) == parts
+        ):
+            break
+        left |= found
+    source = os.fsencode(task.command.source)
+    messages = b"".join(UNLOCATED.sub(lambda match: source + b": " + match[1], each.stderr) for each in made)
+    step.stderr = diagnostics.merge(step.stderr + messages)
+    objects = metadata.with_one_note([each.code for each in made])
+    paths = [task.new_temporary(".o") for _ in objects]
+    for path, code in zip(paths, objects, strict=True):
+        files.write(path, elf.exclude(code, SECTION))
+    return paths
+
+
+def _generate(step: Pass, module: ir.Module, parts: list[list[bytes]]) -> list[Generated]:
+    task, options = step.task, [*step.options, step.action]
+    callers = Callers(
+        module, (root for roots in parts for root in roots), counted=not set(options) >= INLINE_ALL
+    )
+    allocator = AllocatorState(module)
+    parts = [roots + callers.stand_ins(roots) + allocator.stand_ins(roots) for roots in parts]
+    # The largest last, to be taken first.
+    waiting = sorted(range(len(parts)), key=lambda i: sum(len(module.entities[n].text) for n in parts[i]))
+    made: dict[int, Generated] = {}
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                index = waiting.pop()
+                identity, cut = module.identity(parts[index]), functools.partial(module.cut, parts[index])
+                if not (generated := backend.generate(task, options, identity, cut)):
+                    raise Declined("the back end gave an error, which only a whole compile can locate")
+                made[index] = generated
+
+    task.processes.together([work] * min(task.processes.jobs, len(parts)))
+    return [made[index] for index in range(len(parts))]

@@ -1,0 +1,38 @@
+"""Finds out what a compile read, in the same way whichever method did it."""
+
+import functools
+from typing import NamedTuple
+
+from buildkit.compile import depfile, inputs
+from buildkit.compile.methods.api import Failed, Made, Task
+from buildkit.compile.receipt import MethodName
+from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, without
+
+
+class Recorded(NamedTuple):
+    method: MethodName
+    stderr: bytes
+    inputs: inputs.Inputs
+    notes: list[str]
+    # Why `inputs` may lack a file. Such an object must be neither cached nor skipped.
+    incomplete: str = ""
+
+
+def record(task: Task, made: Made) -> Recorded:
+    """A pass for which the method has no list is preprocessed once more, to get one."""
+    command = task.command
+    unlisted = [job for job in task.toolchain.passes if job not in made.listed_passes]
+    lists = task.processes.together([functools.partial(_preprocess, task, job) for job in unlisted])
+    listed = {command.source}.union(made.listed or (), *lists)
+    found = inputs.scan(command, listed, task.toolchain.folders, task.cache)
+    is_silent = made.listed is None and not unlisted and not command.source.endswith(".s")
+    incomplete = f"{(command.via or [command.compiler])[0]} wrote no depfile" if is_silent else ""
+    return Recorded(made.method, made.stderr, found, made.notes, incomplete)
+
+
+def _preprocess(task: Task, job: Job) -> list[str]:
+    listing = task.new_temporary(".d")
+    done = task.processes.run([*without(job, PASS_OUTPUTS), "-Eonly", "-w", *listing_to(listing)])
+    if done.code:
+        raise Failed(*done)
+    return depfile.read(listing)

@@ -1,0 +1,156 @@
+"""What each toolchain must show on a sample, once for each set of flags, before it is trusted."""
+
+import os
+import struct
+import time
+from collections.abc import Callable
+
+from buildkit.compile import files, recording, sample
+from buildkit.compile.methods import elf, plain
+from buildkit.compile.methods.api import MISREAD, Declined, Failed, Method, Task
+from buildkit.compile.processes import KILLED
+
+HEADERS = {
+    "library/blend.h": b"""#pragma once
+#ifdef __HIP__
+#define BOTH __attribute__((host, device))
+#else
+#define BOTH
+#endif
+template <class T> BOTH T blend(T a, T b, int n) { for (int i = 0; i < n; ++i) a = a * b + T(i); return a; }
+""",
+    # Enough of the runtime to do without its headers, which take seconds to parse.
+    "library/launch.h": b"""#pragma once
+struct dim3 { unsigned x, y, z; };
+extern "C" int hipLaunchKernel(const void*, dim3, dim3, void**, unsigned long, struct ihipStream_t*);
+""",
+    "own.h": b"""#pragma once
+#include <blend.h>
+inline BOTH float twice(float a) { return blend(a, 2.0f, 3); }
+inline const char* file() { return __FILE__; }
+""",
+}
+HOST = b"""#include "own.h"
+double on_host(double* values, int n) { return blend(values[0], values[1], n) + twice(float(n)); }
+const char* label() { return file(); }
+"""
+KERNELS = b"""template <class T> __attribute__((global)) void scale(T* values, int n) {
+  static __attribute__((shared)) T tile[64];
+  unsigned lane = __builtin_amdgcn_workitem_id_x();
+  tile[lane] = blend(values[lane], values[n], n) / values[1];
+  __builtin_amdgcn_s_barrier();
+  values[lane] = tile[63 - lane];
+}
+template __attribute__((global)) void scale(float*, int);
+template __attribute__((global)) void scale(int*, int);
+"""
+BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
+ENTRY_OFFSET = slice(16, 24)  # In a kernel descriptor: the distance to the code.
+
+
+def recording_gap(task: Task) -> str:
+    """Why the files that this compiler reads cannot all be known; empty if they can."""
+    if task.command.source.endswith(".s"):  # Nothing is preprocessed.
+        return ""
+    fault = _once(task, "recording", lambda: _recording_fault(task))
+    return fault and f"{task.command.compiler} failed the self-test of its depfile ({fault})"
+
+
+def require_same_code(task: Task, method: Method) -> None:
+    """Raises Declined unless `method` gives the code and the inputs of a plain compile."""
+    if fault := _once(task, method.compile.__module__, lambda: _method_fault(task, method)):
+        raise Declined(f"{task.command.compiler} failed the accelerator's self-test ({fault})")
+
+
+def _once(task: Task, subject: str, test: Callable[[], str]) -> str:
+    suffix = os.path.splitext(task.command.source)[1]
+    key = files.key("self-test", subject, task.toolchain.digest(), suffix, sample.flags(task))
+    if task.cache.fact(key):
+        return ""
+
+    def attempt() -> str:
+        try:
+            return test()
+        except (Declined, *MISREAD) as reason:
+            return str(reason)
+        except Failed as failure:
+            if failure.code == KILLED:
+                raise
+            return "a small source did not compile"
+        finally:
+            task.processes.resume()
+
+    # A failure may have had a passing cause, such as a full disk, so it is kept for the day only.
+    with task.processes.alone(key):
+        fault = task.cache.remember(files.key(key, time.time() // 86400), attempt)
+    if not fault:
+        task.cache.set_fact(key, True)
+    return fault
+
+
+def _recording_fault(task: Task) -> str:
+    def attempt(flags: list[str]) -> str:
+        small = sample.create(task, flags, b"", {})
+        missing = sample.unrecorded(small, recording.record(small, plain.compile(small)).inputs.reads)
+        return missing and f"it does not list {missing}"
+
+    try:
+        return attempt([*sample.flags(task), *["-nogpuinc"] * (task.toolchain.language == "hip")])
+    except Failed:  # An option may have lost its value, or the compiler may need a folder.
+        return attempt(task.command.flags)
+
+
+def _method_fault(task: Task, method: Method) -> str:
+    def reference(flags: list[str], text: bytes) -> Task:
+        small = sample.create(task, flags, text, HEADERS)
+        plain.compile(small)
+        return small
+
+    if task.toolchain.language != "hip":
+        small = reference(sample.flags(task), HOST)
+    else:
+        try:
+            small = reference([*sample.flags(task), "-nogpuinc"], b"#include <launch.h>\n" + HOST + KERNELS)
+        except Failed:  # A fork may launch its kernels in another way.
+            small = reference(task.command.flags, b"#include <hip/hip_runtime.h>\n" + HOST + KERNELS)
+    expected = _code(files.read(small.command.output))
+    files.remove(small.command.output)
+    made = method.compile(small)
+    if made.notes or made.method == "plain" or not os.listdir(small.cache.folder_of("headers")):
+        return made.notes[0] if made.notes else "it could not precompile a header"
+    if missing := sample.unrecorded(small, recording.record(small, made).inputs.reads):
+        return f"it does not list {missing}"
+    return (
+        ""
+        if _code(files.read(small.command.output)) == expected
+        else "its code differs from a plain compile's"
+    )
+
+
+def _code(image: bytes) -> list[object]:
+    """All that an object loads, apart from where it lies."""
+    found: list[object] = []
+    for section in sorted(elf.sections(image)):
+        if section.name == b".hip_fatbin" and section.content.startswith(BUNDLE):
+            for code_object in _code_objects(section.content):
+                found.append(elf.section(code_object, b".note").content.count(b".kd"))
+                found.append(
+                    {name: _unplaced(name, content) for name, content in elf.symbols(code_object).items()}
+                )
+        elif section.flags & elf.ALLOC:
+            found.append((section.name, section.content))
+    return found
+
+
+def _unplaced(name: bytes, content: bytes) -> bytes:
+    return content[: ENTRY_OFFSET.start] + content[ENTRY_OFFSET.stop :] if name.endswith(b".kd") else content
+
+
+def _code_objects(bundle: bytes) -> list[bytes]:
+    found, position = [], len(BUNDLE) + 8
+    for _ in range(struct.unpack_from("<Q", bundle, len(BUNDLE))[0]):
+        start, size, name_length = struct.unpack_from("<QQQ", bundle, position)
+        position += 24 + name_length
+        if size:
+            found.append(bundle[start : start + size])
+    return found
