@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterable
 
 from buildkit.base import files
@@ -12,6 +13,7 @@ from buildkit.model.inputs import Inputs
 
 _COMMAND_TEXT = ("COMMAND", "LINK_FLAGS", "LINK_LIBRARIES", "LINK_PATH", "PRE_LINK", "POST_BUILD")
 _LINK_LIST = re.compile(r"--dependency-file=(\S+\.link\.d)")
+_LINKER = re.compile(r"(?:-fuse-ld|--ld-path)=(\S+)")
 
 
 def drop_stale(tree: Tree, edges: Iterable[Edge]) -> None:
@@ -40,9 +42,22 @@ def _inputs(tree: Tree, manifest: Manifest, edge: Edge) -> set[str]:
     if "deps" in edge.variables or "DEP_FILE" in edge.variables:
         named += ninja.discovered_inputs(tree, edge.outputs[0])
     if (listed := _LINK_LIST.search(" ".join(words))) and (tree.folder / listed[1]).exists():
-        # One path a line. Linkers disagree on whether a space is escaped.
-        lines = files.read_text(tree.folder / listed[1]).splitlines()
-        named += (line.removesuffix("\\").strip().replace("\\ ", " ") for line in lines)
+        named += _listed_by_linker(files.read_text(tree.folder / listed[1]))
+    folders = [word[2:] for word in words if word.startswith("-L")]
+    if not listed:
+        libraries = [word[2:] for word in words if word.startswith("-l")]
+        named += (
+            f"{folder}/lib{name}.{kind}" for folder in folders for name in libraries for kind in ("a", "so")
+        )
+    for linker in _LINKER.findall(" ".join(edge.words("LANGUAGE_COMPILE_FLAGS", "LINK_FLAGS"))):
+        named.append(shutil.which(f"ld.{linker}", path=tree.env.get("PATH")) or linker)
     found = {path for path in map(manifest.absolute, named) if os.path.isfile(path)}
     # A library that appears in a search folder would be linked in place of a later one.
-    return found | {f"{manifest.absolute(word[2:])}/" for word in words if word.startswith("-L")}
+    return found | {f"{manifest.absolute(folder)}/" for folder in folders}
+
+
+def _listed_by_linker(text: str) -> set[str]:
+    """Goes by the empty rule that each input gets: mold's first rule is one line, with spaces unescaped."""
+    paths = {line[:-1] for line in text.splitlines() if line.endswith(":")}
+    # lld escapes as Make wants it, and the others do not.
+    return paths | {re.sub(r"\\([ #])|\$(\$)", r"\1\2", path) for path in paths}
