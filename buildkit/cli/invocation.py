@@ -36,7 +36,7 @@ def project_options(function: Function) -> Function:
         click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Run N compilers at once."),
         click.option("--accelerate", type=click.Choice(["off", "exact", "kernels"]), help="How to compile."),
         click.option("--python", metavar="PATH", help="The service's interpreter."),
-        click.option("--arch", metavar="ARCHS", help="The archs to build for, such as gfx936."),
+        click.option("--arch", metavar="ARCHS", help="The archs to build for, such as gfx936, or native."),
         click.option("--preset", metavar="NAME", help="A preset's name or file."),
     ):
         function = option(function)

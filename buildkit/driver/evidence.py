@@ -8,19 +8,24 @@ from buildkit.base import files
 from buildkit.base.errors import Failure
 from buildkit.driver.manifest import Edge
 from buildkit.model.project import Project
+from buildkit.project import compatibility
 
 _ARCH_LIST = re.compile(r"\s*set\s*\(\s*(\w*SUPPORTED_ARCH\w*)\s+(.*gfx.*)", re.IGNORECASE)
 
 
 def command_archs(project: Project, edge: Edge) -> list[str]:
     arch = project.preset.arch
-    return sorted(set(re.findall(arch.flag, edge.variables.get("FLAGS", "")))) if arch else []
+    if not arch:
+        return []
+    flags = edge.variables.get("FLAGS", "")
+    for pattern, replacement in arch.shorthands:
+        flags = re.sub(pattern, replacement, flags)
+    return sorted(set(re.findall(arch.flag, flags)))
 
 
 def lacking(wanted: list[str], present: Collection[str]) -> list[str]:
-    """Features such as `:xnack-` do not count, and sm_90a is code for an sm_90 card."""
-    names = {*present, *(re.sub(r"^(sm_\d+)[af]$", r"\1", name) for name in present)}
-    return [arch for arch in wanted if arch.partition(":")[0] not in names]
+    """Those of the wanted cards on which none of the present code runs."""
+    return [card for card in wanted if not any(compatibility.runs_on(code, card) for code in present)]
 
 
 def require(project: Project, present: Collection[str], where: str) -> None:
@@ -34,6 +39,8 @@ def require(project: Project, present: Collection[str], where: str) -> None:
 def unlisted_archs(project: Project, wanted: list[str]) -> tuple[str, str] | None:
     """The message and hint, if the project has a list of supported archs that lacks some of these."""
     overlay = project.work.overlay
+    # Only lists of gfx archs drop a name without a word.
+    wanted = [arch for arch in wanted if arch.startswith("gfx")]
     for path in [overlay / "CMakeLists.txt", *sorted(overlay.glob("cmake/*.cmake"))]:
         for number, line in enumerate(files.read_text(path).split("\n"), 1):
             if listed := _ARCH_LIST.match(line):
@@ -43,6 +50,14 @@ def unlisted_archs(project: Project, wanted: list[str]) -> tuple[str, str] | Non
                     return (
                         f"{listed[1]} at {place} does not list {missing}",
                         f"Add {missing} to that line, or use the vendor's fork of the project. "
-                        "Then check the kernels' own arch guards: they may compile to stubs for it.",
+                        "Then check the kernels' own arch guards: they may compile to stubs for it."
+                        + _how_to_hide(project),
                     )
     return None
+
+
+def _how_to_hide(project: Project) -> str:
+    arch = project.preset.arch
+    if not (arch and arch.selectors and len(project.archs) > 1):
+        return ""
+    return f" If it is an integrated GPU's, hide that with {arch.selectors[0]}, or name the other archs."

@@ -39,7 +39,7 @@ class Results(Struct, frozen=True):
 
 class Config(Struct, frozen=True):
     preset: Annotated[str | None, _doc("A built-in preset's name, or a preset file. Detected.")] = None
-    arch: Annotated[list[str], _doc("The archs to build for. Detected from the device.")] = []
+    arch: Annotated[list[str], _doc('The archs to build for, or [`"native"`](#archs). Detected.')] = []
     sdk_root: Annotated[str | None, _doc("The SDK's folder. Detected.")] = None
     python: Annotated[str | None, _doc("The service's interpreter. Detected.")] = None
     package: Annotated[str | None, _doc("The Python package that holds the extension. Detected.")] = None

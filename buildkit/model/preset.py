@@ -1,8 +1,8 @@
 """The keys of a preset file: all that buildkit knows about a vendor.
 
-Text in `cmake` and `env` may hold `{sdk}`, `{compiler}`, `{python}`, `{python_include}`,
+Text in `cmake`, `env` and `env_defaults` may hold `{sdk}`, `{compiler}`, `{python}`, `{python_include}`,
 `{site_packages}`, `{arch}` (joined by `;`), `{arch_commas}`, `{arch_FORM}` for each of `arch.forms`,
-and `{env_NAME}` for a variable.
+`{sdk_PART}` for each of `sdk.parts`, and `{env_NAME}` for a variable.
 """
 
 from typing import Annotated
@@ -14,14 +14,28 @@ def _doc(text: str) -> Meta:
     return Meta(description=text)
 
 
+class Part(Struct, frozen=True, forbid_unknown_fields=True):
+    """A folder of the SDK that lies in different places from one release to the next."""
+
+    folders: list[str]
+    holds: str
+
+
 class Sdk(Struct, frozen=True):
     variables: Annotated[list[str], _doc("Variables that may name the SDK's folder.")] = []
+    locator: Annotated[
+        list[str], _doc("A command that prints the folder, beside the service's Python or on `PATH`.")
+    ] = []
     folders: Annotated[list[str], _doc("Where else to look, `*` allowed; the highest version wins.")] = []
     markers: Annotated[list[str], _doc("Paths in the folder, any of which shows that it is this SDK.")] = []
     version_files: Annotated[list[str], _doc("Files whose first line holds its version.")] = []
     script: Annotated[str | None, _doc("A script in the folder to source first, if it is there.")] = None
     compilers: Annotated[list[str], _doc("Where the device compiler may be; the first found is used.")] = []
     cmake: Annotated[str | None, _doc("The vendor's own command to run in place of `cmake`.")] = None
+    parts: Annotated[
+        dict[str, Part],
+        _doc("Tables with `folders` and `holds`: `{sdk_PART}` is the first folder with that file, or empty."),
+    ] = {}
 
 
 class Arch(Struct, frozen=True):
@@ -36,11 +50,27 @@ class Arch(Struct, frozen=True):
     ] = False
     variable: Annotated[str | None, _doc("A variable in which the user may have named the archs.")] = None
     lister: Annotated[list[str], _doc("A command that prints the devices' archs.")] = []
-    listed: Annotated[str, _doc("A regular expression that captures each arch in its output.")] = ""
+    listed: Annotated[
+        str, _doc("A regular expression that captures each card's arch in its output, and then maybe its id.")
+    ] = ""
+    lister_reads: Annotated[list[str], _doc("Variables that change what it prints, `*` allowed.")] = []
+    selectors: Annotated[
+        list[str], _doc("Variables that pick among the listed cards, by number or id. The first set counts.")
+    ] = []
+    same_order: Annotated[
+        dict[str, str], _doc("Settings without which the runtime numbers the cards unlike the lister.")
+    ] = {}
     spellings: Annotated[
         list[tuple[str, str]], _doc("Pattern and replacement pairs that normalise an arch.")
     ] = []
     forms: Annotated[dict[str, tuple[str, str]], _doc("Pattern and replacement for each `{arch_FORM}`.")] = {}
+    suffixes: Annotated[
+        dict[str, str], _doc("Per form, what may follow an arch, and is handed on in that form alone.")
+    ] = {}
+    shorthands: Annotated[
+        list[tuple[str, str]],
+        _doc("Pattern and replacement pairs that spell flags out before `flag` reads them."),
+    ] = []
     compile_flags: Annotated[
         list[str], _doc("What `doctor` passes to compile a kernel for one `{arch}`.")
     ] = []
@@ -81,6 +111,9 @@ class Preset(Struct, frozen=True):
     environment: Environment = Environment()
     cmake: Annotated[dict[str, str], _doc("CMake cache variables.")] = {}
     env: Annotated[dict[str, str], _doc("Variables for the build and for the service's Python.")] = {}
+    env_defaults: Annotated[
+        dict[str, str], _doc("Like `env`, for variables that are not set already. An empty one is left out.")
+    ] = {}
     install_in_package: Annotated[bool, _doc("Whether `install_prefix` is the package by default.")] = False
     service_needs: Annotated[
         list[Need],

@@ -39,7 +39,7 @@ _KNOWN = [
     ),
     (
         r"Compatibility with CMake < 3\.5 has been removed",
-        'CMake 4 refuses that old cmake_minimum_required. Set CMAKE_POLICY_VERSION_MINIMUM = "3.5" under [cmake].',
+        'CMake 4 refuses that old cmake_minimum_required. Set CMAKE_POLICY_VERSION_MINIMUM = "3.5" under [env].',
     ),
     (
         r"cannot find ROCm device library",

@@ -1,6 +1,5 @@
 """`doctor`'s checks of the toolchain and the machine, made by really running things."""
 
-import glob
 import os
 import re
 import shutil
@@ -12,7 +11,7 @@ from buildkit.base import mounts, process, units
 from buildkit.base.errors import BuildkitError
 from buildkit.model.finding import Check
 from buildkit.model.project import Project
-from buildkit.project import advice, interpreter, presets
+from buildkit.project import advice, cards, interpreter, presets
 
 _OLDEST_CCACHE = (4, 5, 1)
 _ROOM = {"work dir": 5e9, "state": 1e9, "package": 0.5e9}
@@ -105,8 +104,7 @@ def torch_and_devices(project: Project) -> Iterator[Check]:
 
 def _devices(project: Project, seen: list[dict[str, str]]) -> Iterator[Check]:
     patterns = project.preset.device.nodes
-    nodes = [node for pattern in patterns for node in glob.glob(pattern)]
-    if closed := [node for node in nodes if not os.access(node, os.R_OK | os.W_OK)]:
+    if closed := [node for node in cards.nodes(project.preset) if not os.access(node, os.R_OK | os.W_OK)]:
         yield Check(
             "devices", "error", f"this user may not open {closed[0]}", "Join its group: see `ls -l` of it."
         )
@@ -114,8 +112,8 @@ def _devices(project: Project, seen: list[dict[str, str]]) -> Iterator[Check]:
         fix = f"Building needs none. To run, give the container {', '.join(patterns)}."
         yield Check("devices", "warning", "torch sees no device", fix)
     else:
-        cards = sorted({f"{card['name']} ({card['arch']})" for card in seen})
-        yield Check("devices", "ok", f"{units.plural(len(seen), 'card')}: {', '.join(cards)}")
+        kinds = sorted({f"{card['name']} ({card['arch']})" for card in seen})
+        yield Check("devices", "ok", f"{units.plural(len(seen), 'card')}: {', '.join(kinds)}")
         asked = {arch.partition(":")[0] for arch in project.archs}
         if others := sorted({card["arch"] for card in seen if card["arch"].startswith("gfx")} - asked):
             yield Check(

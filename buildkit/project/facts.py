@@ -7,6 +7,8 @@ from typing import Any
 from buildkit.base import cachefile, digests
 from buildkit.base.digests import Digests
 
+# Beside the work dirs of a checkout's presets.
+FOLDER_NAME = "facts"
 # The answer, in plain built-in types, and the paths that it depends on.
 Learned = tuple[Any, Iterable[str]]
 

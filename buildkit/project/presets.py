@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
+
 import buildkit
 from buildkit.base.digests import Digests
 from buildkit.base.errors import UsageError, suggest
@@ -36,10 +38,17 @@ def load(name: str, digests: Digests | None = None) -> Preset:
         raise UsageError("config", f"the preset {name} extends itself", "Correct its `extends` key.")
     merged: Table = {}
     for table in reversed(chain):
+        # A fork that lives in other folders is not what its parent's locator finds.
+        if isinstance(sdk := table.get("sdk"), dict) and "folders" in sdk:
+            sdk.setdefault("locator", [])
         _merge(merged, table)
     preset = schema.convert(merged, Preset, _path(name, Path()))
     _check_patterns(preset, name)
-    return preset
+    # The user's own value for a default has to reach the build.
+    inputs = [*preset.environment.inputs, *preset.env_defaults]
+    return msgspec.structs.replace(
+        preset, environment=msgspec.structs.replace(preset.environment, inputs=inputs)
+    )
 
 
 def fill(template: str, values: Mapping[str, str], env: Mapping[str, str]) -> str:
@@ -78,7 +87,7 @@ def _check_patterns(preset: Preset, name: str) -> None:
     patterns = [preset.torch or ""]
     if arch := preset.arch:
         patterns += [arch.pattern, arch.flag, arch.listed]
-        patterns += [pattern for pattern, _ in (*arch.spellings, *arch.forms.values())]
+        patterns += [pattern for pattern, _ in (*arch.spellings, *arch.shorthands, *arch.forms.values())]
     for pattern in patterns:
         try:
             re.compile(pattern)

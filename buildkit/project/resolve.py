@@ -13,10 +13,10 @@ from buildkit.base import digests, workroot
 from buildkit.base.digests import Digests
 from buildkit.base.errors import UsageError
 from buildkit.model.config import Config
-from buildkit.model.preset import Arch, Preset
+from buildkit.model.preset import Preset
 from buildkit.model.project import Choice, Interpreter, Project, Toolchain, WorkDir
-from buildkit.project import archs, config, environment, interpreter, presets, sdk
-from buildkit.project.facts import Facts
+from buildkit.project import archs, cards, config, environment, interpreter, presets, sdk
+from buildkit.project.facts import FOLDER_NAME, Facts
 
 
 class Request(NamedTuple):
@@ -35,7 +35,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     known = Digests(home / "index")
     for path in consulted:
         known.note(path)
-    facts = Facts(home / "facts", known)
+    facts = Facts(home / FOLDER_NAME, known)
 
     package = Choice("package", settings.package) if settings.package else interpreter.find_package(checkout)
     if not re.fullmatch(r"\w+(\.\w+)*", package.value):
@@ -52,7 +52,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     if settings.preset:
         chosen = Choice("preset", settings.preset)
     else:
-        chosen = sdk.detect_preset(settings.sdk_root, python.torch, known)
+        chosen = sdk.detect_preset(settings.sdk_root, python, facts)
     preset = presets.load(chosen.value, known)
     try:
         vendor = _vendor(preset, settings, python, facts, need_arch=need_toolchain)
@@ -61,9 +61,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
             raise
         vendor = _Vendor(None, None, [], {}, {}, [])
 
-    own_env = vendor.env | {
-        name: config.as_text(value, true="1", false="0") for name, value in settings.env.items()
-    }
+    own_env = vendor.env | _config_env(settings)
     build_env = _let_through(preset, settings) | own_env
     preset_name = Path(chosen.value).stem.lower()
     project = Project(
@@ -103,7 +101,7 @@ class _Vendor(NamedTuple):
 def _vendor(
     preset: Preset, settings: Config, python: Interpreter, facts: Facts, *, need_arch: bool
 ) -> _Vendor:
-    found = sdk.find(preset, settings.sdk_root, facts.digests)
+    found = sdk.find(preset, settings.sdk_root, python, facts)
     root, compiler, env = found.value if found else None, None, {}
     visible = _let_through(preset, settings)
     if root and preset.sdk:
@@ -113,26 +111,31 @@ def _vendor(
         compiler = _given_compiler(str(named[0]), visible | env) if any(named) else None
         compiler = compiler or sdk.compiler(root, preset, facts.digests)
 
-    def ask_torch() -> list[str]:
-        if not (python.torch and preset.torch and re.search(preset.torch, python.torch.flavour)):
-            return []
-        question = {"type": preset.device.type, "imports": preset.device.imports}
-        answer = interpreter.ask(python.executable, "devices", question, dict(os.environ) | env, timeout=120)
-        return [device["arch"] for device in answer["devices"]]
-
-    def detect(arch: Arch) -> tuple[list[str], str]:
-        return archs.from_devices(arch, root, visible | env, ask_torch, facts)
-
-    wanted, origin = archs.choose(settings.arch, preset, preset_named=bool(settings.preset), detect=detect)
+    service_env = dict(os.environ) | env | _config_env(settings)
+    names, origin = archs.choose(
+        settings.arch,
+        preset,
+        preset_named=bool(settings.preset),
+        detect=lambda: cards.find(preset, root, python, service_env, facts),
+    )
     if need_arch:
-        archs.require(wanted, preset)
+        archs.require(names, settings.arch, preset, service_env)
     values = {"sdk": root or "", "compiler": compiler or "", "python": python.executable}
     values |= {"python_include": python.include, "site_packages": python.site_packages}
-    values |= archs.forms(wanted, preset.arch)
+    values |= archs.forms(names, preset.arch)
+    values |= sdk.parts(root, preset.sdk, facts.digests) if root and preset.sdk else {}
+    for name, text in preset.env_defaults.items():
+        if name not in visible | env and (value := presets.fill(text, values, visible | env)):
+            env = env | {name: value}
     env = env | {name: presets.fill(text, values, visible | env) for name, text in preset.env.items()}
     variables = {name: presets.fill(text, values, visible | env) for name, text in preset.cmake.items()}
+    wanted = archs.without_suffixes(names, preset.arch)
     choices = [*([found] if found else []), *([Choice("arch", " ".join(wanted), origin)] if wanted else [])]
     return _Vendor(root, compiler, wanted, env, variables, choices)
+
+
+def _config_env(settings: Config) -> dict[str, str]:
+    return {name: config.as_text(value, true="1", false="0") for name, value in settings.env.items()}
 
 
 def _given_compiler(name: str, env: dict[str, str]) -> str:

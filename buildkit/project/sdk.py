@@ -3,22 +3,27 @@
 import glob
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
 from buildkit.base import files, process
 from buildkit.base.digests import Digests
-from buildkit.base.errors import UsageError
+from buildkit.base.errors import BuildkitError, UsageError
 from buildkit.model.preset import Preset, Sdk
-from buildkit.model.project import Choice, Torch
+from buildkit.model.project import Choice, Interpreter
 from buildkit.project import presets
 from buildkit.project.facts import Facts, Learned
 
 _SHELL_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
+_IN_A_USUAL_FOLDER = "found"
+# On its first run, rocm-sdk unpacks several gigabytes.
+_LOCATOR_TIMEOUT_S = 900
 
 
-def detect_preset(sdk_root: str | None, torch: Torch | None, digests: Digests) -> Choice:
+def detect_preset(sdk_root: str | None, python: Interpreter, facts: Facts) -> Choice:
     """Vendors pose as one another, so an SDK that is really there counts for more than torch's word."""
+    torch, digests = python.torch, facts.digests
     known = {name: presets.load(name, digests) for name in presets.names()}
     ranked = sorted(known.items(), key=lambda item: -item[1].priority)
     vendors = [(name, preset, preset.sdk) for name, preset in ranked if preset.sdk]
@@ -29,7 +34,7 @@ def detect_preset(sdk_root: str | None, torch: Torch | None, digests: Digests) -
         raise UsageError(
             "sdk", f"{sdk_root} is no SDK that buildkit knows", "Correct sdk_root, or name a preset."
         )
-    found = {name: root for name, _, sdk in vendors if (root := search(sdk, digests))}
+    found = {name: root for name, _, sdk in vendors if (root := _look_everywhere(sdk, python, facts)[0])}
     fitting = [
         name for name, preset, _ in vendors if torch and re.search(preset.torch or "$^", torch.flavour)
     ]
@@ -39,7 +44,7 @@ def detect_preset(sdk_root: str | None, torch: Torch | None, digests: Digests) -
     if fitting:
         return Choice("preset", fitting[-1], "torch fits")
     for name, root in found.items():
-        if root.origin.startswith("$") or not torch:
+        if root.origin != _IN_A_USUAL_FOLDER or not torch:
             return Choice("preset", name, "its SDK is there")
     return Choice("preset", ranked[-1][0], "torch is a CPU build" if torch else "no SDK found")
 
@@ -53,23 +58,70 @@ def search(sdk: Sdk, digests: Digests) -> Choice | None:
         digests.note(os.path.dirname(pattern))
         for folder in sorted(glob.glob(pattern), key=_version_order, reverse=True):
             if _is_sdk(folder, sdk, digests):
-                return Choice("sdk_root", folder, "found")
+                return Choice("sdk_root", folder, _IN_A_USUAL_FOLDER)
     return None
 
 
-def find(preset: Preset, sdk_root: str | None, digests: Digests) -> Choice | None:
+def _look_everywhere(sdk: Sdk, python: Interpreter, facts: Facts) -> tuple[Choice | None, str]:
+    """A variable, the locator, the usual folders: torch's own order. Also gives the locator's complaint."""
+    found = search(sdk, facts.digests)
+    if not sdk.locator or (found and found.origin != _IN_A_USUAL_FOLDER):
+        return found, ""
+    try:
+        located = _ask_locator(sdk, python, facts)
+    except BuildkitError as error:
+        return found, error.message
+    return (Choice("sdk_root", located, sdk.locator[0]) if located else found), ""
+
+
+def _ask_locator(sdk: Sdk, python: Interpreter, facts: Facts) -> str | None:
+    # pip puts it beside the service's Python, whose environment need not be active.
+    folders = [os.path.dirname(python.executable), *os.get_exec_path()]
+    for folder in folders:
+        facts.digests.note(folder)
+    if not (program := shutil.which(sdk.locator[0], path=os.pathsep.join(folders))):
+        return None
+    command = [program, *sdk.locator[1:]]
+
+    def learn() -> Learned:
+        done = process.run(command, cwd=Path("/"), timeout=_LOCATOR_TIMEOUT_S)
+        root = done.stdout.strip().rpartition("\n")[2]
+        if done.code:
+            problem = f"{process.describe_exit(done.code)}: {done.stderr.strip()[-500:]}"
+        elif not (os.path.isabs(root) and _is_sdk(root, sdk, facts.digests)):
+            problem = f"printed '{root}', which is no such SDK"
+        else:
+            return root, [program, root]
+        raise UsageError("sdk", f"`{process.quote(command)}` {problem}", "Run it by hand to see why.")
+
+    answer: str = facts.get("sdk", command, learn)
+    return answer
+
+
+def find(preset: Preset, sdk_root: str | None, python: Interpreter, facts: Facts) -> Choice | None:
     if not preset.sdk:
         return None
-    if sdk_root and not digests.note(sdk_root):
+    if sdk_root and not facts.digests.note(sdk_root):
         raise UsageError(
             "sdk", f"sdk_root is {sdk_root}, which does not exist", "Correct it, or leave it out."
         )
-    if found := Choice("sdk_root", sdk_root) if sdk_root else search(preset.sdk, digests):
+    if sdk_root:
+        return Choice("sdk_root", sdk_root)
+    found, complaint = _look_everywhere(preset.sdk, python, facts)
+    if found:
         return found
     places = ", ".join([*(f"${name}" for name in preset.sdk.variables), *preset.sdk.folders])
-    raise UsageError(
-        "sdk", f"{preset.description} was not found in {places}", "Set sdk_root in buildkit.toml."
-    )
+    message = f"{preset.description} was not found in {places}" + (f", and {complaint}" if complaint else "")
+    raise UsageError("sdk", message, "Set sdk_root in buildkit.toml.")
+
+
+def parts(root: str, sdk: Sdk, digests: Digests) -> dict[str, str]:
+    """The values of a preset's `{sdk_PART}` placeholders."""
+    values = {}
+    for name, part in sdk.parts.items():
+        folders = (os.path.join(root, folder) for folder in part.folders)
+        values[f"sdk_{name}"] = next((path for path in folders if digests.note(f"{path}/{part.holds}")), "")
+    return values
 
 
 def version(root: str, sdk: Sdk) -> str | None:

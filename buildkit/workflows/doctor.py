@@ -33,6 +33,7 @@ def examine(request: Request, events: Events) -> Iterator[Check]:
         "sdk": checkup.sdk(project) if complete or project.toolchain.sdk else (),
         "compiler": checkup.compilers(project),
         "torch": checkup.torch_and_devices(project),
+        "settings": environment.settings(session) if complete else (),
         "tools": checkup.tools(project),
         "disks": checkup.disks(project),
         "machine": environment.machine(session),

@@ -13,11 +13,19 @@ from buildkit.driver import jobs, remote_cache
 from buildkit.install import probe
 from buildkit.model.finding import Check
 from buildkit.plan import package as package_plan
+from buildkit.project import remarks
 from buildkit.source import baseline
 from buildkit.verify.loaded import Extension
 from buildkit.verify.service import Scene
 from buildkit.workflows import report, status
 from buildkit.workflows.session import Session
+
+
+def settings(session: Session) -> Iterator[Check]:
+    if spare := remarks.spare_archs(session.project, session.digests, session.pinned()):
+        yield spare
+    if flags := remarks.wheel_flags(session.project):
+        yield Check("note", "ok", flags)
 
 
 def machine(session: Session) -> Iterator[Check]:

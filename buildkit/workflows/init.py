@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from buildkit.base.digests import Digests
 from buildkit.base.errors import UsageError
 from buildkit.model.project import Project
-from buildkit.project import config
+from buildkit.project import archs, config, remarks
 from buildkit.project.resolve import Request, resolve
 
 _REMARKS = {
@@ -16,6 +17,7 @@ _REMARKS = {
     "python": "the service's interpreter",
     "package": "where the extension is installed",
 }
+_LIKE_THE_WHEEL = '# CMAKE_BUILD_TYPE = "RelWithDebInfo"  # -O2 -g, as the wheel is; otherwise -O3'
 
 
 def init(request: Request) -> dict[str, Any]:
@@ -23,15 +25,17 @@ def init(request: Request) -> dict[str, Any]:
     exists = UsageError("exists", f"{path} exists, and was left as it is", "Edit it, or remove it first.")
     if path.exists():
         raise exists
-    project, _ = resolve(request._replace(config_file=None), need_toolchain=False)
+    project, known = resolve(request._replace(config_file=None), need_toolchain=False)
     settings: dict[str, object] = {choice.key: choice.value for choice in project.choices}
     if project.archs:
         settings["arch"] = project.archs
-    missing = _missing(project)
+    arch = _arch(project, known)
+    written = settings | ({"arch": arch} if arch else {})
+    missing = {key: example for key, example in _missing(project).items() if key not in written}
     lines = ["# Every key is optional: buildkit detects what is left out."]
     for key, remark in _REMARKS.items():
-        if key in settings:
-            lines.append(f"{key} = {json.dumps(settings[key], ensure_ascii=False)}  # {remark}")
+        if key in written:
+            lines.append(f"{key} = {json.dumps(written[key], ensure_ascii=False)}  # {remark}")
         elif key in missing:
             lines.append(f"# {key} = {json.dumps(missing[key])}  # not detected: fill it in")
     lines += [
@@ -40,6 +44,7 @@ def init(request: Request) -> dict[str, Any]:
         '# accelerate = "kernels"  # recompile only the kernels that an edit changed',
         "",
         "# [cmake]  # cache variables",
+        *([_LIKE_THE_WHEEL] if remarks.wheel_flags(project) else []),
         "# [ops]  # what the import must register",
         '# _rocm_C = ["LLMM1"]',
     ]
@@ -48,7 +53,23 @@ def init(request: Request) -> dict[str, Any]:
             file.write("\n".join(lines) + "\n")
     except FileExistsError:
         raise exists from None
-    return {"ok": True, "path": str(path), "settings": settings, "missing": list(missing)}
+    native = arch == archs.NATIVE
+    if native and project.archs:
+        settings["arch"] = remarks.native_archs(project, known) or project.archs
+    return {"ok": True, "path": str(path), "settings": settings, "native": native, "missing": list(missing)}
+
+
+def _arch(project: Project, known: Digests) -> str | list[str]:
+    """`NATIVE` where there are cards, unless the user named archs, or the environment names another machine's."""
+    if not project.preset.arch:
+        return []
+    names, variable = archs.named(project.config.arch, project.preset.arch)
+    if names == [archs.NATIVE]:
+        return archs.NATIVE
+    if names and not variable:
+        return names
+    fits = remarks.is_for_these_cards(project.archs, remarks.native_archs(project, known))
+    return archs.NATIVE if fits else names or project.archs
 
 
 def _missing(project: Project) -> dict[str, object]:

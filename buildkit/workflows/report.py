@@ -9,6 +9,7 @@ from buildkit.base.errors import some
 from buildkit.model.project import Project
 from buildkit.model.record import Evidence, Record, Target
 from buildkit.plan.targets import TargetPlan
+from buildkit.project import remarks
 from buildkit.verify import stale
 from buildkit.workflows.session import Session
 
@@ -41,15 +42,20 @@ def say_choices(session: Session) -> None:
     version = {"sdk_root": project.toolchain.sdk_version, "package": project.python.package_version}
     described = []
     for choice in project.choices:
-        remarks = [
+        details = [
             version.get(choice.key),
             "editable" if choice.key == "package" and project.editable else None,
             choice.origin,
         ]
-        remark = ", ".join(filter(None, remarks))
+        remark = ", ".join(filter(None, details))
         described.append(f"{choice.key} {choice.value}" + (f" ({remark})" if remark else ""))
     session.events.once("using", "  ".join(described[:-2]))
     session.events.once("using", "  ".join(described[-2:]))
+    if spare := remarks.spare_archs(project, session.digests, session.pinned()):
+        session.events.once("note", f"{spare.message}. {spare.fix}")
+    # Until something is pinned, any figure that the user has is the wheel's.
+    if not session.site.pin and (flags := remarks.wheel_flags(project)):
+        session.events.once("note", flags)
 
 
 def say_kernels(session: Session, plan: TargetPlan, candidate: "Candidate") -> None:

@@ -12,15 +12,11 @@ import pytest
 
 from buildkit.base.digests import Digests
 from buildkit.model.preset import Sdk
+from buildkit.project import presets
 from buildkit.project import sdk as sdks
+from tests.workspace import script
 
 CMAKE = Path(sys.executable).with_name("cmake")
-
-
-def script(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
 
 
 def undecided(workspace, **env):
@@ -29,8 +25,8 @@ def undecided(workspace, **env):
 
 
 def cache_of(report):
-    presets = json.loads(Path(report["work_dir"], "src/CMakePresets.json").read_text())
-    return presets["configurePresets"][-1]["cacheVariables"]
+    written = json.loads(Path(report["work_dir"], "src/CMakePresets.json").read_text())
+    return written["configurePresets"][-1]["cacheVariables"]
 
 
 @pytest.fixture
@@ -40,6 +36,13 @@ def dtk(tmp_path, hip_sdk):
     (root / ".info/rocm_version").write_text("26.04\n")
     clang = os.readlink(root / "lib/llvm/bin/clang++")
     shutil.rmtree(root / "lib/llvm")
+    # As in 26.04, hip-lang is in hip/lib, and needs a package from lib64/cmake. That one's scripts are old.
+    shutil.move(root / "lib/cmake", root / "hip/lib/cmake")
+    shutil.copy(root / "lib/libamdhip64.so", root / "hip/lib", follow_symlinks=False)
+    with (root / "hip/lib/cmake/hip-lang/hip-lang-config.cmake").open("a") as file:
+        file.write("find_package(comgr REQUIRED)\n")
+    (root / "lib64/cmake/comgr").mkdir(parents=True)
+    (root / "lib64/cmake/comgr/comgr-config.cmake").write_text("cmake_minimum_required(VERSION 3.3)\n")
     # Like DTK's, this compiler works only once env.sh has been sourced.
     script(root / "dcc/bin/clang++", f'test -n "$HYHAL_PATH" && exec {clang} "$@"')
     (root / "env.sh").write_text(
@@ -69,6 +72,7 @@ def test_dtk_is_told_from_rocm_and_builds_with_its_script_compiler_and_launch_bo
 
 def test_dtk_named_in_the_config_means_gfx936_which_upstream_clang_refuses(hip, dtk):
     hip.configure(preset="dtk", sdk_root=str(dtk), arch=None)
+    assert "told its arch" in hip.rebuild("--arch", "native", code=2)["error"]["message"]
     report = hip.rebuild(code=1)
     assert "arch gfx936 (the preset's default)" in report["stderr"]
     assert "only DTK's clang knows" in report["error"]["hint"]
@@ -92,6 +96,23 @@ def test_the_highest_versioned_folder_is_found_when_there_is_no_link(tmp_path):
     assert sdks.search(places, Digests(tmp_path / "index")).value == f"{tmp_path}/dtk-26.04"
 
 
+def test_rocm_from_pip_is_found_by_its_command_beside_the_services_python(hip, hip_sdk):
+    root = shutil.copytree(hip_sdk, hip.site / "_rocm_sdk_devel", symlinks=True)
+    (root / "amdgcn").rename(root / "lib/llvm/amdgcn")
+    locator = hip.python.with_name("rocm-sdk")
+    script(locator, "echo 'install rocm[devel]' >&2; exit 1")
+    hip.configure(sdk_root=None)
+    assert "install rocm[devel]" in hip.rebuild(code=2)["error"]["message"]
+
+    script(locator, f'test "$*" = "path --root" && echo unpacking && echo {root}')
+    hip.append("CMakeLists.txt", f'file(WRITE {hip.root}/seen "$ENV{{CMAKE_POLICY_VERSION_MINIMUM}}")')
+    hip.configure(preset=None)
+    report = hip.rebuild(CMAKE_POLICY_VERSION_MINIMUM="3.10")
+    assert (report["choices"]["preset"], report["choices"]["sdk_root"]) == ("rocm", str(root))
+    assert 1 in hip.marks() and (hip.root / "seen").read_text() == "3.10"
+    assert presets.load("dtk").sdk.locator == []
+
+
 def test_cuda_spells_the_arch_as_cmake_and_torch_want_it(cpu):
     script(cpu.root / "cuda/bin/nvcc", "exit 1")
     script(cpu.root / "cuda/bin/nvidia-smi", "echo 9.0; echo 8.0")
@@ -110,7 +131,7 @@ def test_maca_runs_its_own_cmake_and_proves_the_arch_from_mc_fatbin(cpu):
     script(root / "mxgpu_llvm/bin/mxcc", "exit 1")
     script(
         root / "tools/cu-bridge/tools/cmake_maca",
-        f'echo "$1 $CUCC_TARGETS $MACA_PATH" >> {cpu.root}/calls\nexec {CMAKE} "$@"',
+        f'echo "$1 $CUCC_TARGETS $MACA_PATH $LD_LIBRARY_PATH" >> {cpu.root}/calls\nexec {CMAKE} "$@"',
     )
     (root / "Version.txt").write_text("Version:3.8.0.3-c600u\n")
     entry = "maca-mxc-metax-macahca--xcore1000"
@@ -131,7 +152,8 @@ def test_maca_runs_its_own_cmake_and_proves_the_arch_from_mc_fatbin(cpu):
         ["xcore1000"],
     ) and "3.8.0.3-c600u" in report["stderr"]
     assert (cpu.root / "calls").read_text().splitlines() == [
-        f"{verb} xcore1000 {root}" for verb in ("-GNinja", "--install")
+        f"{verb} xcore1000 {root} {root}/lib:{root}/ompi/lib:{root}/mxgpu_llvm/lib"
+        for verb in ("-GNinja", "--install")
     ]
     assert "USE_PRECOMPILED_KERNEL=0" in report["warnings"][0]
     assert cpu.rebuild("--arch", "xcore1000", USE_PRECOMPILED_KERNEL="0")["warnings"] == []

@@ -9,7 +9,7 @@ from buildkit.workflows.init import init
 
 @click.command()
 @click.option("--preset", metavar="NAME", help="A preset's name or file.")
-@click.option("--arch", metavar="ARCHS", help="The archs to build for, such as gfx936.")
+@click.option("--arch", metavar="ARCHS", help="The archs to build for, such as gfx936, or native.")
 @click.option("--python", metavar="PATH", help="The service's interpreter.")
 @json_option
 @click.pass_obj

@@ -1,0 +1,78 @@
+"""Settings that give a right build, but cost time or blur a measurement."""
+
+import re
+
+from buildkit.base import files, units
+from buildkit.base.digests import Digests
+from buildkit.model.finding import Check
+from buildkit.model.project import Project
+from buildkit.model.record import Record
+from buildkit.project import archs, cards, compatibility
+from buildkit.project.facts import FOLDER_NAME, Facts
+
+# CMake's own flags for GCC and clang.
+_FLAGS = {"release": "-O3", "relwithdebinfo": "-O2 -g", "minsizerel": "-Os", "debug": "-g"}
+_WHEEL_TYPE = "RelWithDebInfo"
+
+
+def native_archs(project: Project, known: Digests) -> list[str]:
+    """What `arch = "native"` would build for."""
+    preset = project.preset
+    if not preset.arch:
+        return []
+    facts = Facts(project.work.path.parent / FOLDER_NAME, known)
+    # On a machine with no card, torch would take seconds of every rebuild to say so.
+    ask_torch = bool(cards.nodes(preset))
+    found = cards.find(
+        preset, project.toolchain.sdk, project.python, project.service_env, facts, ask_torch=ask_torch
+    )
+    return archs.of_cards(found.visible, preset.arch)
+
+
+def is_for_these_cards(names: list[str], native: list[str]) -> bool:
+    """If not, the archs were named to build for another machine."""
+    return any(compatibility.runs_on(name, card) for name in names for card in native)
+
+
+def spare_archs(project: Project, known: Digests, latest: Record | None) -> Check | None:
+    """What `arch = "native"` would save, if the environment names more archs than the cards have."""
+    arch = project.preset.arch
+    if not arch or len(project.archs) < 2 or not (variable := archs.named(project.config.arch, arch)[1]):
+        return None
+    native = native_archs(project, known)
+    if len(native) >= len(project.archs) or not is_for_these_cards(project.archs, native):
+        return None
+    # A source is compiled once for each arch, and once for the host.
+    now, then = len(project.archs) + 1, len(native) + 1
+    saving = f"about {1 - then / now:.0%}"
+    if latest and latest.archs == project.archs:
+        compiles = (unit for target in latest.targets.values() for unit in target.evidence.compiles)
+        if seconds := sum(unit.seconds for unit in compiles if unit.archs):
+            saving += f" of {units.duration(seconds)}"
+    return Check(
+        "arch",
+        "warning",
+        f"${variable} names {len(project.archs)} archs, and the cards here need only {', '.join(native)}",
+        f'Set arch = "{archs.NATIVE}" in buildkit.toml: {then} compiler passes for each GPU source '
+        f"instead of {now}, which saves {saving}.",
+    )
+
+
+def wheel_flags(project: Project) -> str | None:
+    """A sentence, if the project's wheel is built with other flags than this build."""
+    setup = project.checkout / "setup.py"
+    ours = project.cache_variables.get("CMAKE_BUILD_TYPE", "")
+    if ours.lower() == _WHEEL_TYPE.lower() or not setup.is_file():
+        return None
+    if not re.search(rf"(?m)^[^#\n]*[\"'=]{_WHEEL_TYPE}[\"']", files.read_text(setup)):
+        return None
+    return (
+        f"buildkit builds {_described(ours)} and setup.py builds the wheel {_described(_WHEEL_TYPE)}, so a "
+        f'comparison with the wheel measures the flags too. CMAKE_BUILD_TYPE = "{_WHEEL_TYPE}" under [cmake] '
+        "matches it."
+    )
+
+
+def _described(build_type: str) -> str:
+    flags = _FLAGS.get(build_type.lower())
+    return f"{build_type} ({flags})" if flags else build_type or "with no build type"
