@@ -1,13 +1,14 @@
 """Reads the kernels of a code object from an offload bundle: AMD's format, which Hygon and MetaX follow."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
 import xxhash
 
-from buildkit.binary.elf import EXECUTE, OBJECT, WRITE, Elf, Malformed, fields
-from buildkit.binary.pieces import Layout, Piece, closure_digest
+from buildkit.binary.elf import ALLOC, EXECUTE, FUNCTION, OBJECT, SYMTAB, WRITE, Elf, Malformed, fields
+from buildkit.binary.pieces import Definition, Layout, Piece, closure_digest, stable_name
 from buildkit.model.kernel import Kernel
 
 _AMDGPU = 224
@@ -18,6 +19,12 @@ _ADDRESS = re.compile(rb"\xbe[\xbe\xbf]{0,4}(\x80).\xbf?(\x82)", re.DOTALL)
 _GETPC_OPCODES = (0x1C, 0x1F, 0x47)
 _LITERAL = 0xFF
 _ENTRY_OFFSET = slice(16, 24)
+# The file's id, and constants that the compiler made up: no program can tell one copy of them from two.
+# What they hold is in the hash of each kernel that uses them.
+_NOT_THE_PROGRAMS = re.compile(
+    r"__hip_cuid_|\.(str|L)|__const\.|switch\.table\.|llvm\.|__unnamed_|constinit\b"
+    r"|__(PRETTY_FUNCTION|FUNCTION|func)__\."
+)
 
 
 class _Metadata(msgspec.Struct, rename=lambda name: f".{name}"):
@@ -35,11 +42,12 @@ class _Metadata(msgspec.Struct, rename=lambda name: f".{name}"):
     share_memory_size: int | None = None
 
 
-def read(arch: str, elf: Elf) -> tuple[list[Kernel], dict[str, str]]:
-    """The kernels, and a hash of each variable that the host can reach."""
+def read(arch: str, elf: Elf) -> tuple[list[Kernel], list[Definition]]:
+    """The kernels, and each copy of a variable, a constant or a function that was not inlined."""
     code = _Code(elf)
     by_name = {symbol.name: symbol.address for symbol in elf.symbols() if symbol.section}
-    described = dict(_metadata(elf))
+    entries = list(_metadata(elf))
+    described = dict(entries)
     kernels = []
     for name in sorted({*described, *(name[:-3] for name in by_name if name.endswith(".kd"))}):
         if name not in by_name:
@@ -49,12 +57,38 @@ def read(arch: str, elf: Elf) -> tuple[list[Kernel], dict[str, str]]:
         del descriptor[_ENTRY_OFFSET]
         digest = xxhash.xxh3_64_hexdigest(code.digest(by_name[name]).encode() + descriptor + raw)
         kernels.append(_kernel(arch, digest, facts))
-    variables = {
-        symbol.name: code.digest(symbol.address)
-        for symbol in elf.symbols(exported=True)
-        if symbol.type == OBJECT and symbol.section and not symbol.name.endswith(".kd")
-    }
-    return kernels, variables
+    others = list(_definitions(elf, code, {kernel.name for kernel in kernels}))
+    for name, count in Counter(name for name, _ in entries).items():
+        others += [Definition("kernel entry", stable_name(name), "")] * (count if count > 1 else 0)
+    if not elf.of_type(SYMTAB):
+        others.append(Definition("unread", "stripped code", _digest_of(elf, ".text", ".rodata", ".data")))
+    elif not kernels and elf.machine != _AMDGPU:
+        # It may hold kernels that are marked in a way that we do not know.
+        text = (section.name for section in elf.sections if section.flags & EXECUTE)
+        others.append(Definition("image", "functions", _digest_of(elf, *text)))
+    return kernels, others
+
+
+def _definitions(elf: Elf, code: "_Code", kernels: set[str]) -> Iterator[Definition]:
+    exported = {(symbol.name, symbol.address) for symbol in elf.symbols(exported=True)}
+    for name, kind, _, index, address, size in elf.symbols():
+        if kind not in (OBJECT, FUNCTION) or not size or not 0 < index < len(elf.sections):
+            continue
+        flags = elf.at(index).flags
+        if flags & ALLOC and name.removesuffix(".kd") not in kernels and not _NOT_THE_PROGRAMS.match(name):
+            # The host can reach only what is exported.
+            digest = f"{code.digest(address)} {(name, address) in exported}"
+            yield Definition(
+                "function" if kind == FUNCTION else "variable" if flags & WRITE else "constant",
+                stable_name(name),
+                digest,
+            )
+
+
+def _digest_of(elf: Elf, *names: str) -> str:
+    return xxhash.xxh3_64_hexdigest(
+        b"".join(elf.content(each) for each in elf.sections if each.name in names)
+    )
 
 
 def _kernel(arch: str, code: str, facts: _Metadata) -> Kernel:

@@ -1,20 +1,25 @@
-"""Whether two libraries hold the same code, however differently it is laid out."""
+"""Whether two libraries, or two object files, hold the same code, however differently it is laid out."""
 
+import filecmp
+import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 
-from buildkit.base.errors import UsageError
-from buildkit.binary import device, elf, host, kernels
+from buildkit.base.errors import BuildkitError, UsageError
+from buildkit.binary import device, elf, host, kernels, link
+from buildkit.binary.device import Extra
 from buildkit.binary.elf import Elf
 from buildkit.binary.host import HostCode
 from buildkit.binary.pieces import stable_name
 
+Labels = tuple[str, str]
+
 
 class Comparison(msgspec.Struct):
-    """`functions` and `kernels` count what was compared, in the first library."""
+    """`functions` and `kernels` count what was compared, in the first file."""
 
     differences: list[str] = []
     unproven: list[str] = []
@@ -27,21 +32,30 @@ class Comparison(msgspec.Struct):
         return not self.differences and not self.unproven
 
 
-def compare(a: Path, b: Path) -> Comparison:
+def compare(a: Path, b: Path, labels: Labels = ("the first", "the second")) -> Comparison:
+    """`labels` are what the differences call the two files."""
     result = Comparison()
     first, second = elf.load(a), elf.load(b)
-    _compare_device(first, second, result)
-    result.differences += _only_in_one("needed library", first.needed(), second.needed())
-    result.differences += _only_in_one("exported symbol", _exports(first), _exports(second))
-    try:
-        _compare_host(a, first, b, second, result)
-    except UsageError as error:
-        if elf.code_digest(a) != elf.code_digest(b):
-            result.unproven.append(f"host code: {error.message}")
+    kernel_names = _compare_device(first, second, labels, result)
+    if not (first.is_unlinked and second.is_unlinked):
+        _compare_libraries(a, b, labels, kernel_names, result)
+        return result
+    if link.deferred_code(first) != link.deferred_code(second):
+        result.unproven.append("code that is left for the linker differs in its bytes, and cannot be read")
+    with tempfile.TemporaryDirectory(prefix="buildkit-") as folder:
+        try:
+            linked = link.alone(a, first, Path(folder, "a.so")), link.alone(b, second, Path(folder, "b.so"))
+        except BuildkitError as error:
+            if not filecmp.cmp(a, b, shallow=False):
+                result.unproven.append(f"host code: {error.message}")
+        else:
+            _compare_libraries(*linked, labels, kernel_names, result)
     return result
 
 
-def _compare_device(first: Elf, second: Elf, result: Comparison) -> None:
+def _compare_device(first: Elf, second: Elf, labels: Labels, result: Comparison) -> set[str]:
+    """Returns the names of the kernels."""
+
     def raw(library: Elf) -> list[memoryview]:
         return [library.content(each) for each in library.sections if device.is_device_section(each.name)]
 
@@ -49,46 +63,88 @@ def _compare_device(first: Elf, second: Elf, result: Comparison) -> None:
     if reason := old.unreadable or new.unreadable:
         if raw(first) != raw(second):
             result.unproven.append(f"device code differs in its bytes, and cannot be read ({reason})")
-        return
+        return set()
     result.kernels = len(old.kernels)
-    result.differences += _only_in_one("arch", list(old.archs), list(new.archs))
+    result.differences += _only_in_one("arch", old.archs, new.archs, labels)
     shared = set(old.archs) & set(new.archs)
     changes = [change for change in kernels.diff(old.kernels, new.kernels) if change.kernel.arch in shared]
     for change, name in zip(changes, kernels.demangle(each.kernel.name for each in changes), strict=True):
         detail = kernels.figures(change) or "its code differs"
         result.differences.append(f"kernel {kernels.signature(name)} ({change.kernel.arch}): {detail}")
-    # Whether a file's id is a variable at all depends on how the file was compiled.
-    extras = {each for each in set(old.extras) ^ set(new.extras) if each.name != "__hip_"}
-    for arch, name in sorted({(each.arch, each.name) for each in extras if each.arch in shared}):
-        if name == "bitcode":
-            result.unproven.append(f"the bitcode for {arch} differs in its bytes, and cannot be read")
-        else:
+    sides = [Counter(each for each in side.extras if each.arch in shared) for side in (old, new)]
+    _compare_extras(sides[0] - sides[1], sides[1] - sides[0], labels, result)
+    return {stable_name(kernel.name) for kernel in (*old.kernels, *new.kernels)}
+
+
+def _compare_extras(old: Counter[Extra], new: Counter[Extra], labels: Labels, result: Comparison) -> None:
+    """Each side has only what the other has no equal of."""
+    counts: dict[tuple[str, str, str], tuple[list[int], list[int]]] = {}
+    for side, extras in enumerate((old, new)):
+        for arch, kind, name, copies in extras.elements():
+            counts.setdefault((arch, kind, name), ([], []))[side].append(len(copies))
+    keys = sorted(counts)
+    for key, name in zip(keys, kernels.demangle(name for _, _, name in keys), strict=True):
+        (arch, kind, _), (before, after) = key, counts[key]
+        subject = f"device {kind} {name} ({arch})"
+        if kind == "unread":
+            result.unproven.append(f"the {name} for {arch} differs in its bytes, and cannot be read")
+        elif kind == "image" or sorted(before) == sorted(after):
             result.differences.append(f"device {name} ({arch}) differs")
+        elif (most := max(before + after)) > 1:
+            label, fewer = (labels[0], after) if most in before else (labels[1], before)
+            other = f", not {max(fewer)}" if fewer else ""
+            result.differences.append(f"{subject} has {most} copies in one code object of {label}{other}")
+        else:
+            result.differences.append(f"{subject} is missing from {labels[len(before) > len(after)]}")
 
 
-def _exports(library: Elf) -> list[str]:
-    return [stable_name(symbol.name) for symbol in library.symbols(exported=True) if symbol.section]
-
-
-def _only_in_one(what: str, first: list[str], second: list[str]) -> Iterator[str]:
-    for side, names in (("first", set(first) - set(second)), ("second", set(second) - set(first))):
-        yield from (f"{what} {name} is only in the {side}" for name in kernels.demangle(sorted(names)))
-
-
-def _compare_host(a: Path, first: Elf, b: Path, second: Elf, result: Comparison) -> None:
-    if {first.machine, second.machine} != {host.X86_64}:
-        raise UsageError("machine", "only x86-64 code can be compared apart from its addresses")
-    stripped = not (first.of_type(elf.SYMTAB) and second.of_type(elf.SYMTAB))
-    sides = [
-        host.read(path, each, each.symbols(exported=stripped)) for path, each in ((a, first), (b, second))
-    ]
+def _compare_libraries(a: Path, b: Path, labels: Labels, kernel_names: set[str], result: Comparison) -> None:
+    first, second = elf.load(a), elf.load(b)
+    result.differences += _only_in_one("needed library", first.needed(), second.needed(), labels)
+    result.differences += _only_in_one("exported symbol", _exports(first), _exports(second), labels)
+    try:
+        sides = _read_host(a, first, b, second)
+    except UsageError as error:
+        if elf.code_digest(a) != elf.code_digest(b):
+            result.unproven.append(f"host code: {error.message}")
+        return
     result.functions = len(sides[0].functions)
+    result.differences += _unregistered(sides, kernel_names, labels)
     odd = _unmatched(sides)
     found = sorted(
         {_describe(side, start) for side, starts in zip(sides, odd, strict=True) for start in starts}
     )
     names = kernels.demangle(name for _, name in found)
     result.differences += (text.replace("{}", name, 1) for (text, _), name in zip(found, names, strict=True))
+
+
+def _exports(library: Elf) -> list[str]:
+    names = (stable_name(symbol.name) for symbol in library.symbols(exported=True) if symbol.section)
+    # Whether a file's id is a variable at all depends on how the file was compiled.
+    return [name for name in names if name != "__hip_"]
+
+
+def _only_in_one(what: str, first: Iterable[str], second: Iterable[str], labels: Labels) -> Iterator[str]:
+    old, new = set(first), set(second)
+    for label, names in zip(labels, (old - new, new - old), strict=True):
+        yield from (f"{what} {name} is only in {label}" for name in kernels.demangle(sorted(names)))
+
+
+def _read_host(a: Path, first: Elf, b: Path, second: Elf) -> list[HostCode]:
+    if {first.machine, second.machine} != {host.X86_64}:
+        raise UsageError("machine", "only x86-64 code can be compared apart from its addresses")
+    stripped = not (first.of_type(elf.SYMTAB) and second.of_type(elf.SYMTAB))
+    return [
+        host.read(path, each, each.symbols(exported=stripped)) for path, each in ((a, first), (b, second))
+    ]
+
+
+def _unregistered(sides: list[HostCode], kernel_names: set[str], labels: Labels) -> Iterator[str]:
+    old, new = (Counter(map(stable_name, side.registered)) for side in sides)
+    for label, lacking in zip(labels, (sorted(new - old), sorted(old - new)), strict=True):
+        for mangled, name in zip(lacking, kernels.demangle(lacking), strict=True):
+            kind = "kernel" if mangled in kernel_names else "variable"
+            yield f"{kind} {kernels.signature(name)} is not registered by the host code of {label}"
 
 
 def _unmatched(sides: list[HostCode]) -> list[list[int]]:
@@ -138,7 +194,7 @@ def _describe(side: HostCode, start: int) -> tuple[str, str]:
     if start in side.functions:
         return "host function at {} differs", hex(start)
     users = (
-        piece.name for piece in side.pieces.values() if any(link.target == start for link in piece.links)
+        piece.name for piece in side.pieces.values() if any(each.target == start for each in piece.links)
     )
     user = next(filter(None, users), "")
     shown = "a table" if links else f"constant {content[:60]!r}".replace("{}", "{ }")

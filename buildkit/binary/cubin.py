@@ -4,8 +4,8 @@ import functools
 
 import xxhash
 
-from buildkit.binary.elf import ALLOC, FUNCTION, REL, RELA, Elf, fields, part
-from buildkit.binary.pieces import Link, Piece, closure_digest, stable_name
+from buildkit.binary.elf import ALLOC, EXECUTE, FUNCTION, REL, RELA, Elf, fields, part
+from buildkit.binary.pieces import Definition, Link, Piece, closure_digest, stable_name
 from buildkit.model.kernel import Kernel
 
 _IS_ENTRY = 0x10
@@ -17,7 +17,7 @@ _NUMBERED = {0x0A, 0x0F, 0x37}
 _SHARED_BANKS = (".nv.constant3", ".nv.constant4")
 
 
-def read(arch: str, elf: Elf) -> tuple[list[Kernel], dict[str, str]]:
+def read(arch: str, elf: Elf) -> tuple[list[Kernel], list[Definition]]:
     """The kernels, and a hash of the file's initialised variables."""
     index_of = {section.name: index for index, section in enumerate(elf.sections)}
     figures = {
@@ -63,9 +63,16 @@ def read(arch: str, elf: Elf) -> tuple[list[Kernel], dict[str, str]]:
         code = xxhash.xxh3_64_hexdigest(repr((own, shared, attributes, registers, scratch)).encode())
         lds = elf.at(index_of.get(f".nv.shared.{name}", 0)).size
         kernels.append(Kernel(arch, name, code, registers=registers, scratch=scratch, lds=lds))
-    return kernels, {
-        name: digest for name in (".nv.constant3", ".nv.global.init") for digest in digests(name)
-    }
+    others = [
+        Definition("image", name, digest)
+        for name in (".nv.constant3", ".nv.global.init")
+        for digest in digests(name)
+    ]
+    if not kernels:
+        # It may hold kernels that are marked in a way that we do not know.
+        text = b"".join(elf.content(section) for section in elf.sections if section.flags & EXECUTE)
+        others.append(Definition("image", "functions", xxhash.xxh3_64_hexdigest(text)))
+    return kernels, others
 
 
 def _attributes(elf: Elf, index: int) -> list[tuple[int, memoryview]]:

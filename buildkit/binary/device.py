@@ -8,7 +8,7 @@ import xxhash
 
 from buildkit.binary import codeobject, cubin, elf, fatbin
 from buildkit.binary.elf import Elf, Malformed
-from buildkit.binary.pieces import stable_name, without_unit_id
+from buildkit.binary.pieces import Definition, without_unit_id
 from buildkit.model.kernel import Kernel
 
 _READERS = {
@@ -21,11 +21,12 @@ _PTX_NOTES = re.compile(r"//.*|^\s*\.(file|loc)\b.*", re.MULTILINE)
 
 
 class Extra(NamedTuple):
-    """Device code that is no kernel: a variable, or an image that is known only as a whole, such as PTX."""
+    """Device code that is no kernel, with the hash of each copy that one image holds of it."""
 
     arch: str
+    kind: str
     name: str
-    code: str
+    copies: tuple[str, ...]
 
 
 class DeviceCode(NamedTuple):
@@ -63,7 +64,7 @@ def read_elf(library: Elf) -> DeviceCode:
                 archs.add(image.arch)
                 found, others = _read_image(image)
                 kernels += found
-                extras += (Extra(image.arch, stable_name(name), code) for name, code in others.items())
+                extras += _extras(image.arch, others)
         except Malformed as error:
             return DeviceCode(unreadable=f"{section.name}: {error.message}")
     if sections and not archs:
@@ -72,18 +73,18 @@ def read_elf(library: Elf) -> DeviceCode:
     return DeviceCode(tuple(sorted(archs)), None, tuple(kernels), tuple(sorted(extras)))
 
 
-def _read_image(image: fatbin.Image) -> tuple[list[Kernel], dict[str, str]]:
+def _read_image(image: fatbin.Image) -> tuple[list[Kernel], list[Definition]]:
     if image.arch.startswith("compute_"):
         text = _PTX_NOTES.sub("", bytes(image.data).rstrip(b"\0").decode(errors="replace"))
-        return [], {"PTX": xxhash.xxh3_64_hexdigest(without_unit_id(text).encode())}
+        return [], [Definition("image", "PTX", xxhash.xxh3_64_hexdigest(without_unit_id(text).encode()))]
     if bytes(image.data[:2]) == b"BC" or image.arch.startswith("lto_"):
-        return [], {"bitcode": xxhash.xxh3_64_hexdigest(image.data)}
+        return [], [Definition("unread", "bitcode", xxhash.xxh3_64_hexdigest(image.data))]
     code = Elf(image.data)
-    kernels, others = (cubin if code.machine == _CUDA_MACHINE else codeobject).read(image.arch, code)
-    if not kernels:
-        # It may hold kernels that are marked in a way that we do not know.
-        functions = b"".join(
-            code.content(section) for section in code.sections if section.flags & elf.EXECUTE
-        )
-        others["functions"] = xxhash.xxh3_64_hexdigest(functions)
-    return kernels, others
+    return (cubin if code.machine == _CUDA_MACHINE else codeobject).read(image.arch, code)
+
+
+def _extras(arch: str, definitions: list[Definition]) -> list[Extra]:
+    copies: dict[tuple[str, str], list[str]] = {}
+    for kind, name, code in definitions:
+        copies.setdefault((kind, name), []).append(code)
+    return [Extra(arch, kind, name, tuple(sorted(codes))) for (kind, name), codes in copies.items()]

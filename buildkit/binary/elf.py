@@ -13,7 +13,8 @@ from buildkit.base.errors import Failure
 MAGIC = b"\x7fELF"
 SYMTAB, RELA, DYNAMIC, NOTE, NOBITS, REL, DYNSYM, RELR = 2, 4, 6, 7, 8, 9, 11, 19
 WRITE, ALLOC, EXECUTE = 1, 2, 4
-OBJECT, FUNCTION = 1, 2
+OBJECT, FUNCTION, THREAD_LOCAL = 1, 2, 6
+_RELOCATABLE = 1
 _NEEDED = 1
 _LOAD, _WRITABLE = 1, 2
 _EXTENDED_INDEX = 0xFFFF
@@ -81,7 +82,8 @@ class Elf:
         if data[:6] != MAGIC + b"\x02\x01":
             raise Malformed("not a 64-bit little-endian ELF file")
         self.data = data
-        self.machine, table, count, names_index = fields("<18xH20xQ12xHH", data)
+        kind, self.machine, table, count, names_index = fields("<16xHH20xQ12xHH", data)
+        self.is_unlinked = kind == _RELOCATABLE
         if not table:
             raise Malformed("an ELF file without a section table")
         # With very many sections, the first one holds the numbers that overflow the header.

@@ -1,10 +1,11 @@
 """The host code and data of an x86-64 library, as pieces that hold no addresses."""
 
+import bisect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.binary import device, unwind
+from buildkit.binary import device, registration, unwind
 from buildkit.binary.disassembly import Disassembly, disassemble
 from buildkit.binary.elf import EXECUTE, NOTE, Elf, Section, Symbol, rows
 from buildkit.binary.pieces import Layout, Link, Piece, without_unit_id
@@ -18,6 +19,8 @@ _DERIVED = (".dyn", ".rel", ".hash", ".gnu.", ".eh_frame", ".plt", ".got.plt", "
 class HostCode(NamedTuple):
     pieces: dict[int, Piece]
     functions: set[int]
+    # The device names of the kernels and variables that it tells the runtime of.
+    registered: list[str]
 
 
 def read(path: Path, elf: Elf, symbols: list[Symbol]) -> HostCode:
@@ -38,7 +41,18 @@ def read(path: Path, elf: Elf, symbols: list[Symbol]) -> HostCode:
             # nvcc writes a hash of the source's path into the kernel names that it registers.
             text = without_unit_id(piece.content.decode("latin-1"))
             pieces[start] = piece._replace(content=text.encode("latin-1"))
-    return HostCode(_closed(pieces, layout), functions)
+    pieces = _closed(pieces, layout)
+    registered = []
+    for start in functions:
+        if names := registration.names(pieces[start], pieces):
+            registered += names
+            first, end = (
+                bisect.bisect_left(listing.instructions, address, key=lambda each: each.address)
+                for address in (start, start + layout.size(start))
+            )
+            instructions = (each.code for each in listing.instructions[first:end])
+            pieces[start] = registration.unordered(pieces[start], instructions, pieces)
+    return HostCode(pieces, functions, registered)
 
 
 def _is_compared(section: Section) -> bool:

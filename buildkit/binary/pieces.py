@@ -3,7 +3,7 @@
 import bisect
 import re
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import xxhash
 
@@ -27,7 +27,9 @@ _UNIT_ID = re.compile(
     r"(?<=__hip_)(cuid|fatbin|gpubin_handle)_[0-9a-f]+|\.(static|intern|llvm)\.[0-9a-f]+"
     r"|(?<=_GLOBAL__N__)[0-9a-f]{8}|(?<=_INTERNAL_)[0-9a-f]{8}|(?<=_cu_)[0-9a-f]{8}|tmpxft_[0-9a-f_]+"
 )
-_LABEL_NUMBER = re.compile(r"\.\d+\b|(?<=GCC_except_table)\d+")
+_LABEL_NUMBER = re.compile(r"\.\d+\b|(?<=GCC_except_table)\d+|(?<=__unnamed_)\d+")
+# Clang numbers a file's lambdas and unnamed types as it meets them.
+_UNNAMED_TYPE = re.compile(r"\d\$_\d+")
 
 
 class Link(NamedTuple):
@@ -46,12 +48,21 @@ class Piece(NamedTuple):
     links: list[Link]
 
 
+class Definition(NamedTuple):
+    """What an image of device code holds besides kernels. `code` is a hash that no address is part of."""
+
+    # An "image" is known only as a whole. So is what is "unread", whose bytes may differ for no reason.
+    kind: Literal["variable", "constant", "function", "kernel entry", "image", "unread"]
+    name: str
+    code: str
+
+
 def without_unit_id(text: str) -> str:
     return _UNIT_ID.sub("", text)
 
 
 def stable_name(name: str) -> str:
-    return _LABEL_NUMBER.sub("", without_unit_id(name))
+    return _UNNAMED_TYPE.sub("3$_0", _LABEL_NUMBER.sub("", without_unit_id(name)))
 
 
 class Layout:
