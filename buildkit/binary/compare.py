@@ -31,6 +31,12 @@ class Comparison(msgspec.Struct):
         """Nothing differs, and nothing had to be left out."""
         return not self.differences and not self.unproven
 
+    def add(self, other: "Comparison") -> None:
+        self.differences += other.differences
+        self.unproven += other.unproven
+        self.functions += other.functions
+        self.kernels += other.kernels
+
 
 def compare(a: Path, b: Path, labels: Labels = ("the first", "the second")) -> Comparison:
     """`labels` are what the differences call the two files."""

@@ -80,7 +80,7 @@ def _read_image(image: fatbin.Image) -> tuple[list[Kernel], list[Definition]]:
     if bytes(image.data[:2]) == b"BC" or image.arch.startswith("lto_"):
         return [], [Definition("unread", "bitcode", xxhash.xxh3_64_hexdigest(image.data))]
     code = Elf(image.data)
-    return (cubin if code.machine == _CUDA_MACHINE else codeobject).read(image.arch, code)
+    return (cubin.read if code.machine == _CUDA_MACHINE else codeobject.read)(image.arch, code)
 
 
 def _extras(arch: str, definitions: list[Definition]) -> list[Extra]:

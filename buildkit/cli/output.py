@@ -13,7 +13,14 @@ from buildkit.base.secrets import redact
 from buildkit.cli.progress import Progress
 
 _LABEL_WIDTH = 9
-_COLOURS = {"error": "red", "failing": "red", "warning": "yellow", "repaired": "yellow", "hint": "cyan"}
+_COLOURS = {
+    "error": "red",
+    "failing": "red",
+    "differs": "red",
+    "warning": "yellow",
+    "repaired": "yellow",
+    "hint": "cyan",
+}
 
 _progress = Progress()
 
@@ -30,9 +37,9 @@ def labelled(label: str, text: str, colour: str | None = None) -> str:
     return f"{click.style(label.ljust(_LABEL_WIDTH), fg=colour or _COLOURS.get(label), bold=True)} {text}"
 
 
-def events() -> Events:
+def events(*, progress: bool = True) -> Events:
     """An `Events` that shows itself on standard error."""
-    return Events(_show_event, _progress.show)
+    return Events(_show_event, _progress.show) if progress else Events(_show_event)
 
 
 def _show_event(event: Event) -> None:

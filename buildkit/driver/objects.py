@@ -43,6 +43,12 @@ def inputs(tree: Tree, found: Receipt, origins: Origins) -> dict[str, str]:
     return {key: found.reads.get(key) or tree.prints.of(key) for key in keys if key}
 
 
+def drop_accelerated(tree: Tree, edges: Iterable[Edge]) -> None:
+    for edge in edges:
+        if (found := receipt.load(tree.folder / edge.outputs[0])) and found.method != "plain":
+            drop(tree, [edge])
+
+
 def drop(tree: Tree, edges: Iterable[Edge]) -> None:
     for edge in edges:
         for output in edge.outputs:

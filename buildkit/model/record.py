@@ -1,5 +1,6 @@
 """A build, and the pin that says which build an environment holds. Both are stored: see docs/storage.md."""
 
+import hashlib
 from typing import Literal
 
 from msgspec import Struct
@@ -24,6 +25,9 @@ class Compile(Struct, frozen=True):
     # Of the last real compile, which may have been an earlier build's.
     seconds: float
     peak_bytes: int
+    # Of an accelerated object: its path in the build tree, and one digest for it and all its inputs.
+    object: str = ""
+    identity: str = ""
 
 
 class Evidence(Struct, frozen=True):
@@ -55,6 +59,15 @@ class Target(Struct, frozen=True):
     def main(self) -> str:
         """The file that stands for the target in reports."""
         return next(iter(self.libraries or self.files))
+
+    def accelerated(self) -> dict[str, Compile]:
+        """By identity. Release 0.2.0 recorded none, so there the target's content and inputs stand for it."""
+        whole = " ".join([self.inputs, self.outside, *(file.sha256 for file in self.files.values())])
+        return {
+            unit.identity or hashlib.sha256(f"{whole} {number}".encode()).hexdigest(): unit
+            for number, unit in enumerate(self.evidence.compiles)
+            if unit.method != "plain"
+        }
 
 
 class PackageChange(Struct, frozen=True):

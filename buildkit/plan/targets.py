@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from buildkit.base import mounts, stats
+from buildkit.base.errors import some
 from buildkit.model.inputs import SOURCE_NAMES, Change
 from buildkit.model.record import Record, Target
 from buildkit.plan.costs import Costs
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.store.builds import Store
+from buildkit.store.confirmations import Confirmations
 
 
 class TargetPlan(NamedTuple):
@@ -24,8 +26,9 @@ class TargetPlan(NamedTuple):
 
 
 class Planner:
-    def __init__(self, store: Store, prints: Fingerprints) -> None:
+    def __init__(self, store: Store, prints: Fingerprints, confirmations: Confirmations) -> None:
         self._store = store
+        self._confirmations = confirmations
         self._prints = prints
 
     def plan(self, name: str, pinned: Record | None, *, forced: str = "") -> TargetPlan:
@@ -36,9 +39,14 @@ class Planner:
         changes = self.changes(previous)
         if forced:
             return TargetPlan(name, None, changes or [], previous, forced)
-        if changes == [] and self._is_whole(previous):
+        distrusted = self._confirmations.distrusted(previous)
+        if changes == [] and self._is_whole(previous) and not distrusted:
             return TargetPlan(name, (latest.id, previous), [], previous)
         reason = "" if changes else "its stored build is damaged"
+        if distrusted:
+            reason = (
+                f"the accelerator once gave other code for {some(distrusted)}, which is now compiled plainly"
+            )
         return TargetPlan(name, self._find(name), changes or [], previous, reason)
 
     def changes(self, target: Target) -> list[Change] | None:
@@ -49,7 +57,11 @@ class Planner:
         return self._prints.changes(inputs, settings=True) + self._prints.changes(outside)
 
     def is_current(self, target: Target) -> bool:
-        return self.changes(target) == [] and self._is_whole(target)
+        return (
+            self.changes(target) == []
+            and self._is_whole(target)
+            and not self._confirmations.distrusted(target)
+        )
 
     def affected(self, plan: TargetPlan) -> tuple[list[str], bool]:
         """The sources that would be compiled, and whether CMake would run first, which may affect them all."""

@@ -54,7 +54,7 @@ class Store:
     @functools.cached_property
     def id(self) -> str | None:
         """None until the store is first written to."""
-        identity = self._load(self.folder / "store.json", Identity)
+        identity = self.load(self.folder / "store.json", Identity)
         return identity.id if identity else None
 
     def lock(self, *, shared: bool) -> contextlib.AbstractContextManager[int]:
@@ -90,7 +90,7 @@ class Store:
         return sorted((int(name) for name in self._listing("builds") if name.isdecimal()), reverse=True)
 
     def record(self, build: int) -> Record | None:
-        return self._load(self.build_folder(build) / RECORD, Record)
+        return self.load(self.build_folder(build) / RECORD, Record)
 
     @functools.cached_property
     def records(self) -> list[Record]:
@@ -129,8 +129,7 @@ class Store:
 
     def names(self) -> dict[str, int]:
         found = {
-            name: self._load(self.folder / "names" / f"{name}.json", Name)
-            for name in self._documents("names")
+            name: self.load(self.folder / "names" / f"{name}.json", Name) for name in self.documents("names")
         }
         return {name: target.build for name, target in sorted(found.items()) if target}
 
@@ -142,12 +141,12 @@ class Store:
 
     def pin_notes(self) -> list[PinNote]:
         """Newest first."""
-        found = (self._load(self._note_path(name), PinNote) for name in self._documents("pins"))
+        found = (self.load(self._note_path(name), PinNote) for name in self.documents("pins"))
         return sorted(filter(None, found), key=lambda note: -note.time)
 
     def note_pin(self, pin: Pin, python: str) -> None:
         builds = [*pin.history[-1:], pin.build]
-        noted = self._load(path := self._note_path(pin.environment), PinNote)
+        noted = self.load(path := self._note_path(pin.environment), PinNote)
         if noted is None or noted.builds != builds:
             self.set_damaged_aside()
             documents.save(path, PinNote(builds, python, time.time()))
@@ -155,25 +154,29 @@ class Store:
     def forget_pin(self, pin: Pin) -> None:
         self._note_path(pin.environment).unlink(missing_ok=True)
 
-    def _note_path(self, environment: str) -> Path:
-        return self.folder / "pins" / f"{environment}.json"
+    def watch(self, folder: str) -> None:
+        """Notes that the outcome of this run depends on which files a folder has."""
+        self._known.note(self.folder / folder)
 
-    def _documents(self, folder: str) -> list[str]:
+    def documents(self, folder: str) -> list[str]:
         return [name.removesuffix(".json") for name in self._listing(folder) if name.endswith(".json")]
 
-    def _listing(self, folder: str) -> list[str]:
-        try:
-            return os.listdir(self.folder / folder)
-        except FileNotFoundError:
-            return []
-
-    def _load(self, path: Path, shape: type[Shape]) -> Shape | None:
+    def load(self, path: Path, shape: type[Shape]) -> Shape | None:
         self._known.note(path)
         try:
             return documents.load(path, shape)
         except Damaged:
             self.damaged.add(path)
             return None
+
+    def _note_path(self, environment: str) -> Path:
+        return self.folder / "pins" / f"{environment}.json"
+
+    def _listing(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.folder / folder)
+        except FileNotFoundError:
+            return []
 
 
 def check_name(name: str) -> str:

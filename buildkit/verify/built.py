@@ -12,7 +12,12 @@ from buildkit.install.site import Site
 from buildkit.model.gate import Finding
 from buildkit.model.record import Record, Target
 from buildkit.store.builds import Store
+from buildkit.store.confirmations import Confirmations
 from buildkit.verify.installed import REBUILD
+
+PLAIN_REBUILD = (
+    "Run `buildkit rebuild`, which now compiles that source plainly. Please report the difference."
+)
 
 
 def unpinned(site: Site, store: Store) -> Finding:
@@ -79,8 +84,9 @@ def compiled(
             reused = "" if name in record.built else ", in the earlier build whose binary this is"
             yield Finding("pass", f"{name}: {'linked' if proof.linked else 'needed no new link'}{reused}")
         if grouped := [unit.source for unit in proof.compiles if unit.method == "kernels"]:
-            text = f'{name}: accelerate = "kernels" put {some(grouped)} together from groups of kernels'
-            yield Finding("pass", f"{text}; `buildkit audit` checks that against a plain compile")
+            yield Finding(
+                "pass", f'{name}: accelerate = "kernels" put {some(grouped)} together from groups of kernels'
+            )
         commanded = sorted({arch for unit in proof.compiles for arch in unit.archs})
         if commanded and (missing := lacking(wanted, commanded)):
             yield Finding(
@@ -92,6 +98,26 @@ def compiled(
             yield Finding("pass", f"{name} compiles nothing")
     if outdated:
         yield Finding("fail", f"changed since build {record.id} was compiled: {some(outdated)}", REBUILD)
+
+
+def confirmed(known: Confirmations, record: Record, targets: Mapping[str, Target]) -> Iterator[Finding]:
+    """An unconfirmed object passes: it was compiled as asked, and nothing speaks against it."""
+    for name, target in targets.items():
+        unconfirmed, differing = known.standing([target])
+        if differing:
+            yield Finding("fail", differs(record, differing), PLAIN_REBUILD)
+        if unconfirmed:
+            yield Finding(
+                "pass", f"{name}: unconfirmed: {some(unconfirmed)}; `buildkit audit --quick` checks that"
+            )
+        elif not differing and (count := len(target.accelerated())):
+            yield Finding(
+                "pass", f"{name}: a plain compile has confirmed {plural(count, 'accelerated object')}"
+            )
+
+
+def differs(record: Record, sources: Sequence[str]) -> str:
+    return f"build {record.id} is known to differ from a plain compile, in {some(sources)}"
 
 
 def _archs(

@@ -1,27 +1,61 @@
-"""Builds clean, uncached and unaccelerated in a scratch folder, and compares the code with the pinned build's."""
+"""Compares the pinned build's code with a plain compiler's: all of it, or the unconfirmed objects."""
 
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from buildkit.base import digests, files, units
-from buildkit.base.errors import Failure, UsageError, some
-from buildkit.binary import compare
-from buildkit.driver import cmake_presets
-from buildkit.model.project import Project, WorkDir
-from buildkit.model.record import Target
-from buildkit.plan.costs import Costs
-from buildkit.plan.targets import describe
-from buildkit.source.overlay import Overlay
-from buildkit.workflows import status
-from buildkit.workflows.build import Builder, Candidate
+from buildkit.base import units
+from buildkit.base.errors import BuildkitError, Failure, UsageError, some
+from buildkit.binary.compare import Comparison
+from buildkit.model.record import Record
+from buildkit.verify.built import PLAIN_REBUILD
+from buildkit.workflows import clean_build, standing, status
+from buildkit.workflows.confirm import Confirmer
 from buildkit.workflows.session import Session
-from buildkit.workflows.survey import survey
 
 
 def audit(session: Session, names: list[str]) -> dict[str, Any]:
-    """`session` must be exclusive."""
+    """Against a clean build. `session` must be exclusive."""
+    pinned, names = _pinned(session, names)
+    compared = clean_build.compare_with(session, pinned, names)
+    for name, result in compared.items():
+        _say(session, name, result)
+        for line in [*result.differences, *result.unproven][:20]:
+            session.events.say("", f"  {line}")
+    try:
+        # After a difference, this finds the sources that the accelerator got wrong, if it is at fault.
+        Confirmer(session, pinned, names).run(compared)
+    except Failure as error:
+        session.events.warn(f"not every object could be checked by itself: {error.message}")
+    compiled = {name: [unit.source for unit in pinned.targets[name].evidence.compiles] for name in names}
+    report = _report(session, pinned, compared, compiled)
+    if differing := [name for name, result in compared.items() if result.differences]:
+        hint = 'Run `buildkit rebuild --clean --force`; if this fails again, set accelerate = "off" and report it.'
+        message = f"{', '.join(differing)} of build {pinned.id} is not what a clean build gives"
+        raise Failure("audit", message, PLAIN_REBUILD if report["differing"] else hint, **report)
+    return report
+
+
+def quick(session: Session, names: list[str], *, again: bool = True) -> dict[str, Any]:
+    """Only the accelerated objects that are not confirmed. `session` must be exclusive."""
+    pinned, names = _pinned(session, names)
+    confirmer = Confirmer(session, pinned, names, again=again)
+    failure = None
+    try:
+        confirmer.run()
+    except BuildkitError as error:
+        failure = error
+    compared = {name: _all_known(session, pinned, name, confirmer.compared[name]) for name in names}
+    for name, result in compared.items():
+        _say(session, name, result, confirmer.compiled[name])
+    report = _report(session, pinned, compared, confirmer.compiled)
+    if failure := standing.failure(pinned, report["differing"]) or failure:
+        failure.details |= report
+        raise failure
+    return report
+
+
+def _pinned(session: Session, names: list[str]) -> tuple[Record, list[str]]:
     pinned = session.pinned()
     if problems := status.environment_problems(session, pinned):
         raise Failure("not-pinned", "; ".join(problems), "Run `buildkit rebuild` first.")
@@ -29,79 +63,43 @@ def audit(session: Session, names: list[str]) -> dict[str, Any]:
     if unknown := [name for name in names if name not in pinned.targets]:
         hint = f"It has {', '.join(pinned.targets)}."
         raise UsageError("unknown-target", f"build {pinned.id} has no target {some(unknown)}", hint)
-    found = survey(session, names or list(pinned.targets))
-    # How the pinned build was accelerated is the very thing in question.
-    changes = [change for plan in found.asked for change in plan.changes if change.subject != "accelerate"]
-    if changes:
-        message = f"the checkout is no longer what build {pinned.id} was made from: {some(describe(changes))}"
-        raise Failure("edited", message, "Run `buildkit rebuild` first, or undo that change.")
+    return pinned, list(dict.fromkeys(names or pinned.targets))
 
-    names = [plan.name for plan in found.asked]
-    project = _plain(session.project)
-    files.remove_tree(project.work.path)
-    try:
-        snapshot = Overlay(project.work).sync(project.checkout, found.snapshot, session.events)
-        if any(snapshot.files.get(path) != found.snapshot.files.get(path) for path in found.prints.consulted):
-            raise Failure(
-                "edited", "a source was saved while it was being copied", "Run `buildkit rebuild` first."
-            )
-        # Accelerated compiles say nothing of a plain one's time or memory.
-        builder = Builder(project, snapshot, session.digests, session.events, Costs())
-        neighbours = {path: project.installed / path for path in pinned.outputs()}
-        clean = builder.build(names, neighbours)
-        targets = {name: _compare(session, name, pinned.targets[name], clean[name]) for name in names}
-    finally:
-        files.remove_tree(project.work.path)
 
-    result = {"ok": True, "build": pinned.id, "targets": targets}
-    if differing := [name for name, target in targets.items() if target["differences"]]:
-        hint = 'Run `buildkit rebuild --clean --force`; if this fails again, set accelerate = "off" and report it.'
-        raise Failure(
-            "audit",
-            f"{', '.join(differing)} of build {pinned.id} is not what a clean build gives",
-            hint,
-            **result,
-        )
+def _all_known(session: Session, pinned: Record, name: str, now: Comparison) -> Comparison:
+    """With what earlier runs found, each line under the name of its source."""
+    result, known = Comparison(functions=now.functions, kernels=now.kernels), session.confirmations
+    for identity, unit in pinned.targets[name].accelerated().items():
+        if difference := known.difference(identity):
+            result.differences += (f"{unit.source}: {line}" for line in difference.differences)
+        else:
+            found = known.confirmation(identity)
+            reasons = found.unproven if found else ["it was not compiled plainly"]
+            result.unproven += (f"{unit.source}: {line}" for line in reasons)
     return result
 
 
-def _plain(project: Project) -> Project:
-    replace = msgspec.structs.replace
-    scratch = project.work.path.with_name(f"{project.work.path.name}.audit")
-    return replace(
-        project,
-        work=WorkDir(scratch, scratch / "cache"),
-        state_dir=scratch / "state",
-        config=replace(project.config, accelerate="off"),
-        toolchain=replace(project.toolchain, ccache=None),
-        cache_variables=cmake_presets.fetched_sources(project) | project.cache_variables,
-        build_env=project.build_env | {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1"},
-    )
+def _verdict(result: Comparison) -> str:
+    return "differs" if result.differences else "unproven" if result.unproven else "same"
 
 
-def _compare(session: Session, name: str, pinned: Target, clean: Candidate) -> dict[str, Any]:
-    differences = [
-        f"{path} is in only one of them" for path in sorted(pinned.files.keys() ^ clean.files.keys())
-    ]
-    unproven: list[str] = []
-    functions = kernels = 0
-    for path in sorted(pinned.files.keys() & clean.files.keys()):
-        if digests.sha256(clean.files[path]) != pinned.files[path].sha256 and path not in pinned.libraries:
-            differences.append(f"{path} has other contents")
-        elif path in pinned.libraries:
-            found = compare.compare(Path(session.project.installed, path), clean.files[path])
-            differences += found.differences
-            unproven += found.unproven
-            functions, kernels = functions + found.functions, kernels + found.kernels
-    verdict = "differs" if differences else "unproven" if unproven else "same"
-    counts = f"{units.plural(functions, 'host function')} and {units.plural(kernels, 'kernel')}"
-    session.events.say("audit", f"{name}: {verdict}  ({counts} compared)")
-    for line in [*differences, *unproven][:20]:
-        session.events.say("", f"  {line}")
-    return {
-        "status": verdict,
-        "differences": differences,
-        "unproven": unproven,
-        "functions": functions,
-        "kernels": kernels,
+def _say(session: Session, name: str, result: Comparison, compiled: list[str] | None = None) -> None:
+    counts = f"{units.plural(result.functions, 'host function')} and {units.plural(result.kernels, 'kernel')}"
+    detail = "nothing was compiled" if compiled == [] else f"{counts} compared"
+    session.events.say("audit", f"{name}: {_verdict(result)}  ({detail})")
+
+
+def _report(
+    session: Session, pinned: Record, compared: dict[str, Comparison], compiled: dict[str, list[str]]
+) -> dict[str, Any]:
+    targets = {
+        name: {
+            "status": _verdict(result),
+            **msgspec.structs.asdict(result),
+            "compiled": sorted(compiled[name]),
+            **standing.report(session, [pinned.targets[name]]),
+        }
+        for name, result in compared.items()
     }
+    overall = standing.report(session, [pinned.targets[name] for name in compared])
+    return {"ok": True, "build": pinned.id, "targets": targets, **overall}

@@ -1,8 +1,9 @@
 """From a synced overlay to proven targets: configure, hipify, compile, prove, stage and probe."""
 
+import dataclasses
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from buildkit.base.errors import UsageError, some, suggest
 from buildkit.base.events import Events
 from buildkit.binary import device, elf
 from buildkit.compile import settings
-from buildkit.driver import configure, editor, evidence, hipify, jobs, ninja, objects, staging
+from buildkit.driver import configure, editor, evidence, hipify, identity, jobs, ninja, objects, staging
 from buildkit.driver.compiles import Compiler
 from buildkit.driver.file_api import Component
 from buildkit.driver.manifest import Edge, Manifest
@@ -51,7 +52,9 @@ class Builder:
         costs: Costs,
         *,
         recache: bool = False,
+        plain_sources: Collection[str] = (),
     ) -> None:
+        """`plain_sources`, by their paths in the checkout, are not accelerated."""
         self.project, self.events, self._costs, self._recache = project, events, costs, recache
         self.tree = Tree(project, Fingerprints(project, snapshot, known), known, events)
         job_count = jobs.choose(project, jobs.capacity(), costs.peak_bytes, events)
@@ -59,6 +62,7 @@ class Builder:
         launch = settings.Settings(
             str(work.path), str(work.cache), project.toolchain.ccache, accelerate, job_count, recache
         )
+        self._launch, self._plain_sources = launch, plain_sources
         configure.ensure(
             self.tree, settings.install(work.tools, launch), Overlay(work).adopt_rewritten, costs.configure
         )
@@ -90,7 +94,10 @@ class Builder:
 
     def compile(self, names: list[str], *, keep_going: bool = False) -> ninja.Result | None:
         """hipify, compile and link. Returns the Ninja call that failed, if one did."""
-        goals = [goal for name in names for goal in self._goals(name)]
+        return self.make([goal for name in names for goal in self._goals(name)], keep_going=keep_going)
+
+    def make(self, goals: list[str], *, keep_going: bool = False) -> ninja.Result | None:
+        """The same for Ninja's own targets, such as objects."""
         edges = self.manifest.edges_for(goals)
         if self._recache:
             objects.drop(self.tree, [edge for edge in edges if not edge.is_hipify])
@@ -98,6 +105,7 @@ class Builder:
             if edge.is_hipify:
                 self._hipified |= hipify.run(self.tree, edge)
         self._say_hipified(edges)
+        self._keep_plain(edges)
         editor.write_compile_commands(self.tree, self.origins)
         return self.compiler.run(goals, keep_going=keep_going) if goals else None
 
@@ -133,6 +141,16 @@ class Builder:
             os.path.relpath(path, self.tree.folder) for path in component.copies if self.manifest.makes(path)
         ]
         return [*component.targets, *made]
+
+    def _keep_plain(self, edges: list[Edge]) -> None:
+        """After hipify, which tells the source that each compiled file came from."""
+        plain = [
+            edge for edge in edges if edge.is_compile and self.compiler.source_of(edge) in self._plain_sources
+        ]
+        if plain:
+            paths = [self.manifest.absolute(edge.inputs[0]) for edge in plain]
+            settings.install(self.project.work.tools, dataclasses.replace(self._launch, plain_sources=paths))
+            objects.drop_accelerated(self.tree, plain)
 
     def _command_archs(self, name: str) -> list[str]:
         found = (evidence.command_archs(self.project, edge) for edge in self.edges(name) if edge.is_compile)
@@ -214,7 +232,7 @@ class Builder:
 
     def _compile_evidence(self, edge: Edge) -> Compile:
         found, source = self.compiler.receipts[edge.outputs[0]], self.compiler.source_of(edge)
-        real = found.outcome == "compiled"
+        real, accelerated = found.outcome == "compiled", found.method != "plain"
         return Compile(
             source=source,
             outcome=found.outcome if edge.outputs[0] in self.compiler.ran else "untouched",
@@ -222,6 +240,8 @@ class Builder:
             archs=evidence.command_archs(self.project, edge),
             seconds=round(found.seconds if real else self._costs.seconds.get(source, 0), 2),
             peak_bytes=found.peak_bytes if real else self._costs.peak_bytes,
+            object=edge.outputs[0] if accelerated else "",
+            identity=identity.of_object(self.tree, edge, found) if accelerated else "",
         )
 
     def _inputs(self, name: str, edges: list[Edge]) -> Inputs:

@@ -40,6 +40,8 @@ def collect(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) -> 
         if path.is_file()
     ]
     doomed += [] if store.damaged else store.objects.unneeded(needed)
+    if not store.damaged:
+        doomed += session.confirmations.unneeded(record for record in store.records if record.id in kept)
     freed = sum(path.stat().st_size for path in doomed)
     if not dry_run:
         for path in doomed:

@@ -17,7 +17,7 @@ from buildkit.base.events import Events
 from buildkit.model.record import Pin, Record
 from buildkit.project.resolve import Request
 from buildkit.verify import spread
-from buildkit.workflows import run, switch
+from buildkit.workflows import run, standing, switch
 from buildkit.workflows.session import Session, exclusive
 from buildkit.workflows.verify import Options, Verification
 
@@ -29,6 +29,8 @@ class Comparison(NamedTuple):
     # Empty if a run failed: the runs stop there.
     metrics: dict[str, spread.Difference]
     failure: BuildkitError | None
+    # For "a" and for "b", the sources whose accelerated objects no plain compile has confirmed.
+    unconfirmed: dict[str, list[str]]
 
 
 def compare(
@@ -44,6 +46,7 @@ def compare(
     with _guardian(request) as guard, exclusive(request, events, need_toolchain=False) as session:
         a, b = (session.store.find(word) for word in words)
         _check(session, a, b, options)
+        unconfirmed = {side: _unconfirmed(session, record, options) for side, record in (("a", a), ("b", b))}
         original = session.site.pin
         guard(["use", str(original.build)] if original else ["restore"])
         try:
@@ -55,7 +58,7 @@ def compare(
                 outcomes.append(run.run(session, options, workload, against=other))
                 on_run(outcomes[-1])
                 if failure := outcomes[-1].failure:
-                    return Comparison(a.id, b.id, outcomes, {}, failure)
+                    return Comparison(a.id, b.id, outcomes, {}, failure, unconfirmed)
         finally:
             with _uninterrupted():
                 _put_back(session, original)
@@ -66,7 +69,7 @@ def compare(
         for name in figures[0]
         if all(name in each for each in figures)
     }
-    return Comparison(a.id, b.id, outcomes, metrics, None)
+    return Comparison(a.id, b.id, outcomes, metrics, None, unconfirmed)
 
 
 def _check(session: Session, a: Record, b: Record, options: Options) -> None:
@@ -83,6 +86,15 @@ def _check(session: Session, a: Record, b: Record, options: Options) -> None:
         idle.judge_idle()
         if failure := idle.failure(gates=idle.gates):
             raise failure
+
+
+def _unconfirmed(session: Session, record: Record, options: Options) -> list[str]:
+    """A build that is known to differ is refused."""
+    judged = (each for name, each in record.targets.items() if name in (options.targets or record.targets))
+    found = session.confirmations.standing(judged)
+    if failure := standing.failure(record, found.differing):
+        raise failure
+    return found.unconfirmed
 
 
 def _put_back(session: Session, original: Pin | None) -> None:

@@ -6,7 +6,7 @@ import msgspec
 
 from buildkit.model.record import Record
 from buildkit.store.builds import EVENTS, LOG, PATCH
-from buildkit.workflows import run
+from buildkit.workflows import run, standing
 from buildkit.workflows.session import Session
 
 
@@ -28,6 +28,7 @@ def show(session: Session, record: Record) -> dict[str, Any]:
             **msgspec.to_builtins(target.evidence),
             "compiled": target.evidence.sources("compiled"),
             "cached": target.evidence.sources("cached"),
+            **standing.report(session, [target]),
             "sha256": target.files[target.main].sha256,
             "libraries": target.libraries,
             "files": {
@@ -50,6 +51,7 @@ def show(session: Session, record: Record) -> dict[str, Any]:
         "build": record.id,
         **_summary(session, record, store.names()),
         "targets": targets,
+        **standing.report(session, record.targets.values()),
         "package_files": {
             path: change.file and change.file.sha256 for path, change in record.package_changes.items()
         },

@@ -66,7 +66,15 @@ def _build(session: Session, found: Survey, options: Options) -> tuple[Survey, d
             "ccache is not installed: --clean, a new container and older sources will all compile again"
         )
     known = costs.learn(session.store.records, found.to_build())
-    builder = Builder(project, found.snapshot, session.digests, events, known, recache=options.force)
+    builder = Builder(
+        project,
+        found.snapshot,
+        session.digests,
+        events,
+        known,
+        recache=options.force,
+        plain_sources=session.confirmations.plain_sources(),
+    )
     if not found.asked:
         found = survey(session, [builder.only_target()], found.scan)
     neighbours = {

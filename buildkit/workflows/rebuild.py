@@ -109,7 +109,15 @@ def _install(session: Session, made: Made, options: Options) -> list[str]:
 
 def _standing_warnings(session: Session, found: Survey, record: Record) -> list[str]:
     """Those that hold for as long as nothing changes."""
-    stale = [f"{name} is stale: its inputs have changed, and it was not asked for" for name in found.stale]
+    stale = []
+    for name in found.stale:
+        distrusted = session.confirmations.distrusted(record.targets[name])
+        why = (
+            f"the accelerator once gave other code for {some(distrusted)}"
+            if distrusted
+            else "its inputs have changed"
+        )
+        stale.append(f"{name} is stale: {why}, and it was not asked for")
     return [
         *found.package.warnings,
         *stale,

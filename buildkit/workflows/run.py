@@ -21,6 +21,7 @@ from buildkit.model.gate import Finding, Run
 from buildkit.model.record import Record
 from buildkit.store.builds import Store
 from buildkit.verify import launches, log, results, server
+from buildkit.workflows import standing
 from buildkit.workflows.session import Session
 from buildkit.workflows.verify import Options, Verification
 
@@ -64,9 +65,10 @@ def run(
         )
     for name, value in _SECRET_FLAG.findall(f"{service.command} {' '.join(workload)}"):
         secrets.learn({name: value})
-    found = Verification(session, options, against=against)
-    found.judge_build()
-    found.judge_idle()
+    found = _judge_before_start(session, options, against)
+    if found.record and not (found.failed or against) and _confirm(session, found.record, options):
+        # Gate 2 reports what was found, and the machine may have changed meanwhile.
+        found = _judge_before_start(session, options, against)
     folder, metrics, problem = None, {}, None
     if found.record and not found.failed:
         folder = _new_folder(session.store, found.record.id)
@@ -90,6 +92,30 @@ def run(
     if folder:
         documents.save(folder / _RUN, record)
     return Outcome(record, folder, failure)
+
+
+def _judge_before_start(session: Session, options: Options, against: Record | None) -> Verification:
+    found = Verification(session, options, against=against)
+    found.judge_build()
+    found.judge_idle()
+    return found
+
+
+def _confirm(session: Session, record: Record, options: Options) -> bool:
+    """Whether there was anything to try. A container that only serves may have nothing to compile with."""
+    names, known, project = list(options.targets or record.targets), session.confirmations, session.project
+    targets = [record.targets[name] for name in names]
+    tried = bool(known.unchecked(targets) and (project.toolchain.sdk or not project.preset.sdk))
+    if tried:
+        from buildkit.workflows.confirm import Confirmer
+
+        try:
+            Confirmer(session, record, names, again=False).run()
+        except BuildkitError as error:
+            session.events.warn(error.message)
+    if sources := known.standing(targets).unconfirmed:
+        session.events.warn(standing.unconfirmed(record.id, sources))
+    return tried
 
 
 def _new_folder(store: Store, build: int) -> Path:

@@ -1,18 +1,22 @@
 """What every command starts from: the project, its store and the service's environment."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 
 from buildkit.base import process
 from buildkit.base.events import Events
-from buildkit.base.lock import locked
+from buildkit.base.lock import is_locked, locked
 from buildkit.install.installer import Installer
 from buildkit.install.site import Site
+from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.project.resolve import Request, resolve
 from buildkit.source import scan
 from buildkit.store.builds import Store
+from buildkit.store.confirmations import Confirmations
+
+# Beside the work dir's lock, and shared by all who wait for that.
+_QUEUE = "queue"
 
 
 class Session:
@@ -22,6 +26,7 @@ class Session:
         self.request, self.events, self._need_toolchain = request, events, need_toolchain
         self.project, self.digests = resolve(request, need_toolchain=need_toolchain)
         self.store = Store(self.project.state_dir, self.digests, events)
+        self.confirmations = Confirmations(self.store)
         self.site = Site(self.project, self.digests, events)
 
     def renewed(self) -> "Session":
@@ -47,13 +52,20 @@ class Session:
 
 @contextlib.contextmanager
 def exclusive(
-    request: Request, events: Events, *, need_toolchain: bool = True, whole_store: bool = False
+    request: Request,
+    events: Events,
+    *,
+    need_toolchain: bool = True,
+    whole_store: bool = False,
+    patient: bool = False,
 ) -> Iterator[Session]:
-    """A session that has the work dir to itself, with what an earlier run left half done put right."""
+    """A session that has the work dir to itself, with what an earlier run left half done put right.
+
+    Work in the background gives way to whoever waits for it, unless that one is `patient`.
+    """
     session = Session(request, events, need_toolchain=need_toolchain)
-    waiting = functools.partial(events.say, "waiting", f"for another buildkit in {session.project.checkout}")
     with (
-        locked(session.project.work.path.parent / "lock", waiting) as lock,
+        _work_dir_lock(session.project, events, patient=patient) as lock,
         session.store.lock(shared=not whole_store),
         process.supervised(lock),
     ):
@@ -71,3 +83,22 @@ def exclusive(
         finally:
             with contextlib.suppress(OSError):
                 session.digests.save()
+
+
+def is_awaited(project: Project) -> bool:
+    """Whether another buildkit waits for the work dir."""
+    return is_locked(project.work.path.parent / _QUEUE)
+
+
+@contextlib.contextmanager
+def _work_dir_lock(project: Project, events: Events, *, patient: bool) -> Iterator[int]:
+    home = project.work.path.parent
+
+    def wait() -> None:
+        events.say("waiting", f"for another buildkit in {project.checkout}")
+        if not patient:
+            queue.enter_context(locked(home / _QUEUE, lambda: None, shared=True))
+
+    with contextlib.ExitStack() as queue, locked(home / "lock", wait) as lock:
+        queue.close()
+        yield lock

@@ -7,6 +7,7 @@ from buildkit.base.errors import some
 from buildkit.model.record import Record
 from buildkit.plan import costs
 from buildkit.plan.targets import TargetPlan, describe, estimate
+from buildkit.verify.built import differs
 from buildkit.workflows import report
 from buildkit.workflows.session import Session
 from buildkit.workflows.survey import Survey, survey, whole_stored_build
@@ -21,6 +22,9 @@ def status(session: Session) -> dict[str, Any]:
     if changed:
         problems.append(f"edited since the pinned build: {some(changed)}")
     problems += [f"{plan.name}: {plan.reason}" for plan in found.asked if plan.reason and not plan.reuse]
+    standing = session.confirmations.standing(pinned.targets.values() if pinned else ())
+    if pinned and standing.differing:
+        problems.insert(0, differs(pinned, standing.differing))
     if pinned:
         report.warn_of_old_processes(session, pinned)
     return {
@@ -28,6 +32,7 @@ def status(session: Session) -> dict[str, Any]:
         "up_to_date": not problems,
         "build": pinned.id if pinned else None,
         "targets": {plan.name: _target_status(session, plan, pinned) for plan in found.asked},
+        **standing._asdict(),
         "changed": changed,
         "package_files": sorted(found.package.changes),
         "baseline": found.baseline.name if found.baseline and found.package.baseline else None,
@@ -113,11 +118,13 @@ def _target_status(session: Session, plan: TargetPlan, pinned: Record | None) ->
         session.site.digest(path) == file.digest for path, file in target.files.items()
     )
     main = target.main if target else None
+    standing = session.confirmations.standing([target] if target else [])
     return {
         "edited": describe(plan.changes),
         "built": plan.reuse[0] if plan.reuse else None,
         "installed": str(session.project.installed / main) if main and intact else None,
-        "current": intact and not plan.changes,
+        "current": intact and not plan.changes and not standing.differing,
         "sha256": target.files[main].sha256 if target and main else None,
         "archs": target.evidence.archs if target else [],
+        **standing._asdict(),
     }

@@ -61,7 +61,7 @@ def survey(session: Session, names: list[str], scan: Scan | None = None, *, forc
     project, store = session.project, session.store
     scan = scan or session.scan()
     prints = Fingerprints(project, scan.snapshot, session.digests)
-    planner = Planner(store, prints)
+    planner = Planner(store, prints, session.confirmations)
     baseline, head = baselines.find(project, scan.repository)
     pinned = session.pinned()
     last = pinned or _last_pinned(session)
@@ -80,9 +80,17 @@ def survey(session: Session, names: list[str], scan: Scan | None = None, *, forc
 
 def stored_build(session: Session, found: Survey, targets: dict[str, Target]) -> Record | None:
     """Reinstalling a build keeps its id."""
-    if found.pinned and found.is_recorded_in(found.pinned, targets):
+    distrusted = session.confirmations.distrusted
+
+    def is_it(record: Record) -> bool:
+        # A plain compile may give the same library again, and its record must then say how it was made.
+        return found.is_recorded_in(record, targets) and all(
+            distrusted(record.targets[name]) == distrusted(target) for name, target in targets.items()
+        )
+
+    if found.pinned and is_it(found.pinned):
         return found.pinned
-    return next((record for record in session.store.records if found.is_recorded_in(record, targets)), None)
+    return next(filter(is_it, session.store.records), None)
 
 
 def whole_stored_build(session: Session, found: Survey) -> Record | None:

@@ -10,7 +10,7 @@ from buildkit.model.record import Record
 from buildkit.model.snapshot import Snapshot
 from buildkit.plan import package
 from buildkit.project.fingerprints import Fingerprints
-from buildkit.workflows import report
+from buildkit.workflows import report, standing
 from buildkit.workflows.session import Session
 
 
@@ -24,6 +24,7 @@ def use(
         require_usable(session, record)
         report.say_installed(session, record, installer.install(record, going_back=going_back))
     report.warn_of_old_processes(session, record)
+    standing.warn_if_differing(session, record)
     session.events.say("", f"build {record.id} {'is pinned already' if idle else 'pinned'}")
     targets = {
         name: report.target_report(session, target, None, installed=True)
@@ -34,6 +35,7 @@ def use(
         "build": record.id,
         "up_to_date": idle,
         "targets": targets,
+        **standing.report(session, record.targets.values()),
         "warnings": session.events.texts("warning"),
     }
 

@@ -82,7 +82,13 @@ class Verification:
         with installed.probing(session.project, targets) as answers:
             edited, outdated = (None, []) if self._against else self._differences()
             self.judge(1, lambda: built.source(site, record, edited))
-            self.judge(2, lambda: built.compiled(site, store, record, targets, outdated))
+            self.judge(
+                2,
+                lambda: [
+                    *built.compiled(site, store, record, targets, outdated),
+                    *built.confirmed(session.confirmations, record, targets),
+                ],
+            )
             self.judge(3, lambda: installed.install(site, store, record, targets, answers))
             self.judge(4, lambda: installed.ops(session.project, targets, self.options.ops, answers))
 

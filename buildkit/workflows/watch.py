@@ -15,6 +15,7 @@ from buildkit.model.snapshot import SOURCE_SUFFIXES
 from buildkit.project.resolve import Request
 from buildkit.source import selection
 from buildkit.source.saves import Saves
+from buildkit.workflows import background
 from buildkit.workflows.options import Hooks, Options
 from buildkit.workflows.rebuild import rebuild
 from buildkit.workflows.session import Session
@@ -56,6 +57,8 @@ class Watcher(Hooks):
                     if command and isinstance(result, dict) and (first or _is_news(result)):
                         self._execute(command, result["build"])
                     self._shown.fresh().say("watch", "waiting for a save")
+                if self._finds_difference():
+                    continue
                 self._saved = self._saves.wait()
                 # At once: on a slow disk, the scan that follows takes seconds.
                 if sources := self._saved_sources():
@@ -101,6 +104,13 @@ class Watcher(Hooks):
             return from_os_error(error) if isinstance(error, OSError) else error
         self._failed = None
         return report
+
+    def _finds_difference(self) -> bool:
+        """Uses the time until the next save to confirm the build. The next round replaces one that differs."""
+        if self._failed is not None or self._found is None or self._saves.pending():
+            return False
+        names = [plan.name for plan in self._found.asked]
+        return background.confirm(self._request, names, self._shown.fresh(), self._saves.pending)
 
     def _execute(self, command: str, build: int) -> None:
         env = {**os.environ, "BUILDKIT_BUILD": str(build)}

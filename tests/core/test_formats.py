@@ -13,8 +13,11 @@ from buildkit.model.gate import Run
 from buildkit.model.inputs import Inputs
 from buildkit.model.record import Pin, Record
 from buildkit.store.builds import Identity, Name, PinNote
+from buildkit.store.confirmations import Confirmation, Difference
 
 SHAPES = {
+    "confirmation": Confirmation,
+    "difference": Difference,
     "inputs": Inputs,
     "journal": Journal,
     "name": Name,

@@ -199,6 +199,7 @@ def test_audit_passes_a_good_build_and_catches_what_no_input_shows(hip):
     hip.rebuild()
     good = hip.json("audit")["targets"]["_rocm_C"]
     assert (good["status"], good["kernels"]) == ("same", 3) and good["functions"] > 0
+    assert good["unconfirmed"] == []
 
     # A value that reaches the compiler through a shell, from a file that nothing names.
     hidden = hip.root / "hidden"
@@ -212,3 +213,4 @@ def test_audit_passes_a_good_build_and_catches_what_no_input_shows(hip):
     bad = hip.json("audit", code=1)
     (difference,) = bad["targets"]["_rocm_C"]["differences"]
     assert bad["error"]["kind"] == "audit" and "attention_kernel" in difference
+    assert bad["differing"] == [], "the accelerator is not at fault"

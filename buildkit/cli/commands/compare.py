@@ -39,6 +39,7 @@ def command(
     Example:
       buildkit compare baseline 12 --runs 5 -- vllm bench serve --model /models/qwen
     """
+    from buildkit.workflows import standing
     from buildkit.workflows.compare import compare
 
     options, events = gates.options_from(given), output.events()
@@ -54,7 +55,13 @@ def command(
         {"build": run.build, "ok": run.ok, "gates": run.gates, "metrics": run.metrics, "folder": folder}
         for run, folder, _ in found.runs
     ]
-    report = {"a": found.a, "b": found.b, "runs": listed, "metrics": found.metrics}
+    report = {
+        "a": found.a,
+        "b": found.b,
+        "runs": listed,
+        "metrics": found.metrics,
+        "unconfirmed": found.unconfirmed,
+    }
     if found.failure:
         found.failure.details |= report
         raise found.failure
@@ -62,6 +69,9 @@ def command(
         {gate.name for each in found.runs for gate in each.run.gates if gate.status == "unproven"}
     ):
         events.warn(f"these figures come from runs with unproven gates: {', '.join(unproven)}")
+    for build, sources in zip((found.a, found.b), found.unconfirmed.values(), strict=True):
+        if sources:
+            events.warn(standing.unconfirmed(build, sources))
     if as_json:
         output.print_json({"ok": True, **report})
         return

@@ -73,7 +73,8 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         lines.append(("hipified", some(target["hipified"], 20)))
         for unit in target["compiles"]:
             took = units.duration(unit["seconds"]) if unit["outcome"] == "compiled" else ""
-            lines.append((unit["outcome"], f"{unit['source']}  {unit['method']}  {took}".rstrip()))
+            words = [unit["source"], unit["method"], took, _standing(target, unit)]
+            lines.append((unit["outcome"], "  ".join(filter(None, words))))
         for path in target["libraries"]:
             file = target["files"][path]
             lines.append(
@@ -88,3 +89,11 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     for run in report["runs"]:
         lines.append(("run", f"{'passed' if run.ok else 'failed'}  {run.workload}"))
     return [*lines, *((name, report[name]) for name in ("patch", "log", "events"))]
+
+
+def _standing(target: dict[str, Any], unit: dict[str, Any]) -> str:
+    if unit["method"] == "plain":
+        return ""
+    if unit["source"] in target["differing"]:
+        return click.style("known to differ from a plain compile", fg="red")
+    return "unconfirmed" if unit["source"] in target["unconfirmed"] else "confirmed"

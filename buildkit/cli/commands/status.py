@@ -5,7 +5,7 @@ import click
 from buildkit.base.errors import Failure, some
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option, project_options
-from buildkit.workflows import report, status
+from buildkit.workflows import report, standing, status
 from buildkit.workflows.session import Session
 
 
@@ -40,6 +40,10 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
         if found["package_files"]:
             against = found["baseline"] or "the installed package"
             output.echo(f"differs from {against}: {some(found['package_files'])}")
+        if found["unconfirmed"]:
+            output.echo(
+                f"{standing.unconfirmed(found['build'], found['unconfirmed'])}; `buildkit audit --quick` does"
+            )
     if found["problems"]:
         raise Failure("out-of-date", "; ".join(found["problems"]), "Run `buildkit rebuild`.", **found)
     if as_json:
