@@ -42,7 +42,7 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
             output.echo(f"differs from {against}: {some(found['package_files'])}")
         if found["unconfirmed"]:
             output.echo(
-                f"{standing.unconfirmed(found['build'], found['unconfirmed'])}; `buildkit audit --quick` does"
+                f"{standing.unconfirmed(found['build'], found['unconfirmed'])}. Run `buildkit audit --quick`"
             )
     if found["problems"]:
         raise Failure("out-of-date", "; ".join(found["problems"]), "Run `buildkit rebuild`.", **found)
