@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from buildkit.compile import files
-from buildkit.compile.cache import Cache
 from buildkit.compile.command import Command
 
 DIRECTIVE = re.compile(rb'#[ \t]*(?:include|import|embed)(_next)?\b[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|[\w\\/])')
@@ -111,7 +110,7 @@ def _text(path: str) -> _Text:
     return _Text(files.digest(content), DIRECTIVE.findall(content), probes)
 
 
-def scan(command: Command, paths: Iterable[str], folders: list[str], cache: Cache) -> Inputs:
+def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Inputs:
     """`paths` are what the compiler listed."""
     listed = {command.absolute(path) for path in paths}
     names = {path.rpartition("/")[2] for path in listed}

@@ -18,6 +18,8 @@ Value = TypeVar("Value")
 Reader = Callable[[Iterator[bytes]], None]
 
 BLOCK_BYTES = 1 << 20
+# Compilers grow their heap by the gigabyte. In steps of 32 MB, on large pages, they run a little faster.
+LARGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432"
 POLL_SECONDS = 0.01
 KILLED = 128 + signal.SIGKILL  # Most often for want of memory, which a second try would not mend.
 
@@ -38,6 +40,7 @@ class Processes:
         self._slots = os.path.join(folder, "slots")
         # The compiler may be a link to ccache, which must not answer a second time.
         self.environment = {**os.environ, "TMPDIR": temporary, "CCACHE_DISABLE": "1", "PWD": os.getcwd()}
+        self.environment.setdefault("GLIBC_TUNABLES", LARGE_PAGES)
         self.environment.pop("CCACHE_NODISABLE", None)
         self._children: set[subprocess.Popen[bytes]] = set()
         self._guard = threading.Lock()

@@ -24,7 +24,7 @@ def record(task: Task, made: Made) -> Recorded:
     unlisted = [job for job in task.toolchain.passes if job not in made.listed_passes]
     lists = task.processes.together([functools.partial(_preprocess, task, job) for job in unlisted])
     listed = {command.source}.union(made.listed or (), *lists)
-    found = inputs.scan(command, listed, task.toolchain.folders, task.cache)
+    found = inputs.scan(command, listed, task.toolchain.folders)
     is_silent = made.listed is None and not unlisted and not command.source.endswith(".s")
     incomplete = f"{(command.via or [command.compiler])[0]} wrote no depfile" if is_silent else ""
     return Recorded(made.method, made.stderr, found, made.notes, incomplete)

@@ -43,7 +43,7 @@ class Compiler:
         self._units = {edge.outputs[0]: edge for edge in edges if edge.is_compile}
         others = [edge for edge in edges if not edge.is_compile]
         commands.drop_stale(tree, others)
-        objects.drop_stale(tree, self._units.values())
+        objects.drop_stale(tree, self._units.values(), self.ran)
         if generators := [edge for edge in others if edge.is_custom]:
             # In a call of their own, so that what they write is there before Ninja looks at it.
             watched = reads.Reads(tree.project, tree.prints)
@@ -51,12 +51,12 @@ class Compiler:
             commands.note(tree, self._manifest, others, result, watched.keys())
             if result.failures and not keep_going:
                 return result
-            objects.drop_stale(tree, self._units.values())
+            objects.drop_stale(tree, self._units.values(), self.ran)
         for _ in range(_MOST_ROUNDS):
             result = self._ninja(targets, keep_going)
             commands.note(tree, self._manifest, [edge for edge in others if not edge.is_custom], result)
             if not result.failures:
-                self.receipts = objects.drop_stale(tree, self._units.values())
+                self.receipts = objects.drop_stale(tree, self._units.values(), self.ran)
                 if len(self.receipts) == len(self._units):
                     return None
             elif not all(_RETRY in "".join(failed.lines) for failed in result.failures):
@@ -67,7 +67,7 @@ class Compiler:
 
     def _ninja(self, targets: list[str], keep_going: bool) -> ninja.Result:
         tree = self._tree
-        with self._progress():
+        with self._progress(show_first_error=not keep_going):
             result = ninja.run(
                 tree, targets, jobs=self._jobs, keep_going=keep_going, on_finished=self._finished
             )
@@ -100,7 +100,7 @@ class Compiler:
             events.warn("the remote cache did not answer: building without it")
 
     @contextlib.contextmanager
-    def _progress(self) -> Iterator[None]:
+    def _progress(self, *, show_first_error: bool) -> Iterator[None]:
         tree, done = self._tree, threading.Event()
         by_path = {
             self._manifest.absolute(output): self.source_of(edge) for output, edge in self._units.items()
@@ -115,7 +115,7 @@ class Compiler:
                 tree.events.progress([Task(name, start, self._expected.get(name)) for name, start in running])
                 # Ninja holds a compiler's output back until it ends, which can be a minute after the error.
                 errors = diagnostics.first_errors(str(tree.project.work.tools))
-                if errors and not tree.events.texts("failing"):
+                if show_first_error and errors and not tree.events.texts("failing"):
                     tree.events.say("failing", Origins(tree).rewrite(errors[0]))
 
         thread = threading.Thread(target=show, daemon=True)

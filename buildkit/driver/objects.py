@@ -1,7 +1,7 @@
 """Decides by content which objects are stale. Ninja goes by times, and by the files that it was told of."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from buildkit.compile import receipt
@@ -13,8 +13,11 @@ from buildkit.driver.tree import Tree
 _METHODS = {"off": ("plain",), "exact": ("plain", "exact"), "kernels": ("plain", "exact", "kernels")}
 
 
-def drop_stale(tree: Tree, edges: Iterable[Edge]) -> dict[str, Receipt]:
-    """Deletes each object that a compile now might not give, and returns the receipts of the others."""
+def drop_stale(tree: Tree, edges: Iterable[Edge], just_made: Container[str]) -> dict[str, Receipt]:
+    """Deletes each object that a compile now might not give, and returns the receipts of the others.
+
+    One whose inputs are not all known is good only for the run that has `just_made` it.
+    """
     present: dict[str, str] = {}
     exists: dict[str, bool] = {}
 
@@ -29,6 +32,8 @@ def drop_stale(tree: Tree, edges: Iterable[Edge]) -> dict[str, Receipt]:
         output = tree.folder / edge.outputs[0]
         found = receipt.load(output)
         allowed = found and found.method in _METHODS[tree.project.config.accelerate]
+        if found and found.incomplete and edge.outputs[0] not in just_made:
+            allowed = False
         if found and allowed and tree.known.file(output) == found.object_digest and holds(found):
             current[edge.outputs[0]] = found
         else:

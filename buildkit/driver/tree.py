@@ -15,7 +15,7 @@ from buildkit.driver.file_api import Component
 from buildkit.model.inputs import UNSETTLED
 from buildkit.model.project import Project
 from buildkit.model.record import Step
-from buildkit.project.fingerprints import CPU, Fingerprints
+from buildkit.project.fingerprints import BUILDKIT, CPU, Fingerprints
 
 
 class Translation(Struct):
@@ -32,6 +32,8 @@ class Translation(Struct):
 
 
 class State(Struct):
+    # The digest of the code that wrote all this, and the receipts.
+    buildkit: str = ""
     # What the last good configure read; None while there is none.
     configured: dict[str, str] | None = None
     summary: str = ""
@@ -52,7 +54,9 @@ class Tree:
         self.timeline: list[Step] = []
         self._state_path = self.folder / "buildkit.state"
         saved = cachefile.load(self._state_path)
-        self.state = msgspec.convert(saved, State) if saved else State()
+        if saved and saved.get("buildkit") != prints.settings[BUILDKIT]:
+            saved = None
+        self.state = msgspec.convert(saved, State) if saved else State(prints.settings[BUILDKIT])
         # Another version of Ninja deletes the log and so rebuilds everything: the tree keeps its own.
         self.ninja = self.folder / "buildkit-ninja"
         if not saved:

@@ -28,6 +28,8 @@ class Compile(Struct, frozen=True):
     # Of an accelerated object: its path in the build tree, and one digest for it and all its inputs.
     object: str = ""
     identity: str = ""
+    # Why some of the files that it read may be unknown. Such a build is never taken for up to date.
+    incomplete: str = ""
 
 
 class Evidence(Struct, frozen=True):
@@ -40,6 +42,10 @@ class Evidence(Struct, frozen=True):
     arch_unproven: str | None
     # The torch ops that importing the target registered, as `namespace::name`.
     ops: list[str]
+
+    @property
+    def incomplete(self) -> str:
+        return next((unit.incomplete for unit in self.compiles if unit.incomplete), "")
 
     def sources(self, outcome: str) -> list[str]:
         return [unit.source for unit in self.compiles if unit.outcome == outcome]

@@ -37,7 +37,7 @@ class Planner:
             return TargetPlan(name, None, [], None, "never built")
         previous = latest.targets[name]
         changes = self.changes(previous)
-        if forced:
+        if forced := forced or previous.evidence.incomplete:
             return TargetPlan(name, None, changes or [], previous, forced)
         distrusted = self._confirmations.distrusted(previous)
         if changes == [] and self._is_whole(previous) and not distrusted:
@@ -105,6 +105,7 @@ class Planner:
         for record, inputs in zip(records, lists, strict=True):
             if (
                 inputs
+                and not record.targets[name].evidence.incomplete
                 and not self._prints.changes(inputs, settings=True)
                 and self.is_current(record.targets[name])
             ):

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from buildkit.base import digests, files
 from buildkit.base.digests import ABSENT, Digests
+from buildkit.compile import version
 from buildkit.model.inputs import SOURCE_NAMES, Change, Inputs
 from buildkit.model.project import Project
 from buildkit.model.snapshot import SOURCE_SUFFIXES, Snapshot
@@ -15,6 +16,9 @@ from buildkit.project import environment
 
 CPU = "/proc/cpuinfo"
 ACCELERATE = "=accelerate"
+BUILDKIT = "=buildkit's version"
+# The code that makes a build and records what it read. An upgrade that changes it may mend either.
+_OWN_CODE = ("compile", "driver")
 # PATH differs from shell to shell. It changes the code only through what is found on it.
 _FOUND_ON_PATH = ("cc", "c++", "gcc", "g++", "as", "ld", "nvcc")
 
@@ -71,6 +75,7 @@ class Fingerprints:
             "=preset": project.preset_name,
             "=arch": " ".join(project.archs),
             ACCELERATE: config.accelerate,
+            BUILDKIT: " ".join(map(self._known.file, _own_sources())),
             "=python": f"{project.python.executable} {project.python.version}",
             "=torch": repr(project.python.torch),
             "=cmake": self._known.file(project.toolchain.cmake),
@@ -118,6 +123,11 @@ class Fingerprints:
                 if met:
                     break
         return folders
+
+
+def _own_sources() -> list[str]:
+    package = os.path.dirname(os.path.dirname(__file__))
+    return [path for room in _OWN_CODE for path in version.sources(f"{package}/{room}")]
 
 
 def _without_repeats(search_path: str) -> str:

@@ -87,6 +87,8 @@ def compiled(
             yield Finding(
                 "pass", f'{name}: accelerate = "kernels" put {some(grouped)} together from groups of kernels'
             )
+        if proof.incomplete:
+            yield Finding("unproven", f"{name} may have read files that are not watched: {proof.incomplete}")
         commanded = sorted({arch for unit in proof.compiles for arch in unit.archs})
         if commanded and (missing := lacking(wanted, commanded)):
             yield Finding(

@@ -242,6 +242,7 @@ class Builder:
             peak_bytes=found.peak_bytes if real else self._costs.peak_bytes,
             object=edge.outputs[0] if accelerated else "",
             identity=identity.of_object(self.tree, edge, found) if accelerated else "",
+            incomplete=found.incomplete,
         )
 
     def _inputs(self, name: str, edges: list[Edge]) -> Inputs:

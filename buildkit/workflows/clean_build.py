@@ -13,6 +13,7 @@ from buildkit.model.project import Project, WorkDir
 from buildkit.model.record import Record, Target
 from buildkit.plan.costs import Costs
 from buildkit.plan.targets import describe
+from buildkit.project.fingerprints import ACCELERATE, BUILDKIT
 from buildkit.source.overlay import Overlay
 from buildkit.workflows.build import Builder, Candidate
 from buildkit.workflows.session import Session
@@ -22,8 +23,10 @@ from buildkit.workflows.survey import Survey, survey
 def unedited(session: Session, pinned: Record, names: list[str]) -> Survey:
     """Fails unless these targets can be built again from what they were made from."""
     found = survey(session, names)
-    # How the pinned build was accelerated is the very thing in question.
-    changes = [change for plan in found.asked for change in plan.changes if change.subject != "accelerate"]
+    # How the pinned build was accelerated, and by which buildkit, is the very thing in question.
+    changes = [
+        change for plan in found.asked for change in plan.changes if change.key not in (ACCELERATE, BUILDKIT)
+    ]
     if changes:
         message = f"the checkout is no longer what build {pinned.id} was made from: {some(describe(changes))}"
         raise Failure("edited", message, "Run `buildkit rebuild` first, or undo that change.")

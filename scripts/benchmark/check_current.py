@@ -15,7 +15,7 @@ from checkout import ATTENTION_HEADER, SKINNY_HEADER, TARGET, Checkout, default_
 from buildkit.binary.compare import compare
 
 # Each side has caches of its own, so these values are new to it.
-EDITS = {SKINNY_HEADER: "1.5e-6f", ATTENTION_HEADER: "2.5e-6f"}
+EDITS = {ATTENTION_HEADER: "2.25e-6f", SKINNY_HEADER: "1.25e-6f"}
 GOALS = [
     ("exact", "cold", 1.2),
     ("kernels", "cold", 1.2),
@@ -38,7 +38,9 @@ def measure(checkout, case, build):
     start = clocks()
     build()
     wall, processor = (after - before for before, after in zip(start, clocks(), strict=True))
-    print(f"{checkout.folder.name}, {case}: {wall:.1f} s, and {processor:.1f} s of processor time", flush=True)
+    print(
+        f"{checkout.folder.name}, {case}: {wall:.1f} s, and {processor:.1f} s of processor time", flush=True
+    )
     (checkout.folder / f"{Path(case).name}.json").write_text(json.dumps([wall, processor]))
 
 
@@ -52,7 +54,10 @@ def rebuild(checkout, mode):
     assert report["archs"] == ["gfx90a"] and not report["arch_unproven"] and report["compiled"]
 
 
-def require_accelerated(checkout, mode):
+def accelerated(checkout, *cases):
+    mode = checkout.folder.name
+    for case in cases:
+        measure(checkout, case, lambda: rebuild(checkout, mode))
     build = checkout.rebuild("--accelerate", mode)[1]
     assert build["up_to_date"]
     units = [unit for unit in checkout.ask("show", build["build"])["compiles"] if unit["archs"]]
@@ -65,28 +70,46 @@ def require_accelerated(checkout, mode):
 def bare(side):
     checkout = side("bare")
     measure(checkout, "cold", lambda: (checkout.bare_configure(), checkout.bare()))
+
+
+def bare_edits(side):
+    """Left to itself, the bare build keeps the old code after a header's edit, for two reasons.
+
+    hipify copies the header only after Ninja has looked at it, so it takes two builds. And with
+    --offload-compress, ccache's direct mode finds no headers in the preprocessor's output.
+    """
+    checkout = side("bare")
+    checkout.bare_env["CCACHE_NODIRECT"] = "1"
+    library = checkout.bare_tree / f"{TARGET}.abi3.so"
     for header in EDITS:
-        measure(checkout, header, checkout.bare)
+        before = library.read_bytes()
+        measure(checkout, header, lambda: (checkout.bare(), checkout.bare()))
+        assert library.read_bytes() != before
 
 
 def kernels(side):
-    checkout = side("kernels")
-    for case in ("cold", *EDITS):
-        measure(checkout, case, lambda: rebuild(checkout, "kernels"))
-    require_accelerated(checkout, "kernels")
+    accelerated(side("kernels"), "cold")
+
+
+def kernels_edits(side):
+    accelerated(side("kernels"), *EDITS)
 
 
 def exact(side):
-    checkout = side("exact")
-    checkout.edit(ATTENTION_HEADER, EDITS[ATTENTION_HEADER])  # So that both modes end on the same sources.
-    for case in ("cold", SKINNY_HEADER):
-        measure(checkout, case, lambda: rebuild(checkout, "exact"))
-    require_accelerated(checkout, "exact")
+    # So that both modes end on the same sources.
+    side("exact").edit(ATTENTION_HEADER, EDITS[ATTENTION_HEADER])
+    accelerated(side("exact"), "cold")
+
+
+def exact_edits(side):
+    accelerated(side("exact"), SKINNY_HEADER)
 
 
 def audit(side):
     found = side("kernels").ask("audit")
-    print(f"audit, kernels: {found['status']}, {found['functions']} host functions, {found['kernels']} kernels")
+    print(
+        f"audit, kernels: {found['status']}, {found['functions']} host functions, {found['kernels']} kernels"
+    )
     assert found["status"] == "same"
 
 
@@ -99,7 +122,9 @@ def agree(side):
 
 def figures(side):
     rows = [
-        table.Row(f"{Path(case).name}, {mode}", [seconds(side("bare"), case)], [seconds(side(mode), case)], goal)
+        table.Row(
+            f"{Path(case).name}, {mode}", [seconds(side("bare"), case)], [seconds(side(mode), case)], goal
+        )
         for mode, case, goal in GOALS
     ]
     for mode in ("exact", "kernels"):
@@ -109,13 +134,18 @@ def figures(side):
     sys.exit(not all(row.summary()["met"] for row in rows))
 
 
-STEPS = {step.__name__: step for step in (bare, kernels, exact, audit, agree, figures)}
+STEPS = {
+    step.__name__: step
+    for step in (bare, kernels, exact, bare_edits, kernels_edits, exact_edits, audit, agree, figures)
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("rig", type=Path)
 parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
 parser.add_argument("--jobs", type=int, default=default_jobs())
-parser.add_argument("--keep", type=Path, metavar="DIR", help="work in this folder, and leave it for more steps")
+parser.add_argument(
+    "--keep", type=Path, metavar="DIR", help="work in this folder, and leave it for more steps"
+)
 given = parser.parse_args()
 
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:

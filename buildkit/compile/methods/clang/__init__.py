@@ -48,7 +48,7 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
         for job in plan.packing:
             _run_tool(jobs.with_files(job, outputs), devices)
 
-    task.processes.together([device_code, functools.partial(_host_code, host, plan)])
+    task.processes.together([device_code, lambda: _host_code(host, plan)])
     image = files.read(host.output)
     if PLACEHOLDER in image:  # A source with no kernel and no device variable embeds nothing.
         section = elf.section(image, plan.section)

@@ -5,9 +5,9 @@ import os
 import re
 
 from buildkit.compile import depfile, diagnostics, files, inputs
-from buildkit.compile.methods.api import Task
+from buildkit.compile.methods.api import Declined, Task
 from buildkit.compile.methods.clang import lost_symbols
-from buildkit.compile.methods.precompiled import headers, opening
+from buildkit.compile.methods.precompiled import headers, opening, pragmas
 from buildkit.compile.methods.precompiled.opening import Opening
 from buildkit.compile.processes import Reader
 from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, value, without
@@ -42,6 +42,8 @@ class Pass:
                 remapped[path] = task.new_temporary()
                 files.write(remapped[path], text)
                 argv += ["-remap-file", f"{path};{remapped[path]}"]
+        if "-disable-llvm-passes" in action:  # It frees memory for a back end that will not run.
+            argv = without(argv, {"-clear-ast-before-backend": 0})
         argv = [*argv, *action, *listing_to(listing), "-o", output, *self.job[-3:]]
         done = task.processes.run(argv, read=read, public=not task.is_sample)
         if start and header:
@@ -53,6 +55,10 @@ class Pass:
             path for path in depfile.read(listing) if path not in ours and not headers.is_ours(task, path)
         )
         self.listed = [*listed, *remapped, *(header.listed if header else ())]
+        if header and header.pushed_macros:  # Clang's precompiled headers forget those.
+            for path in set(map(task.command.absolute, self.listed)).difference(header.listed):
+                if names := pragmas.unpushed(files.read(path)).intersection(header.pushed_macros):
+                    raise Declined(f"{os.path.basename(path)} pops {min(names)}, which a library has pushed")
 
     def _with_header(self) -> Job:
         # A header holds absolute paths. This gives __builtin_FILE the relative ones of a plain compile.

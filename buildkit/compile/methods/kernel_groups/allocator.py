@@ -34,7 +34,7 @@ class AllocatorState:
         self._module = module
         self._bounds: dict[bytes, bytes] = {}
         self._first: dict[bytes, float] = {}  # Where each kind of bounds first occurs.
-        for name in module.kernels():
+        for name in module.kernels:
             self._bounds[name] = b" ".join(BOUNDS.findall(module.attributes(name)))
             self._first.setdefault(self._bounds[name], module.entities[name].position)
 

@@ -7,7 +7,7 @@ never emitted, and only leave the optimiser with less to assume.
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from buildkit.compile import files
@@ -21,6 +21,9 @@ INTEGER = re.compile(rb"-?\d+")
 LOAD = re.compile(rb"(%\S+) = load [^,]*, ptr (%[-\w.]+)")
 STORE = re.compile(rb"store [^,]* (\S+), ptr (%[-\w.]+)")
 PARAMETER = re.compile(rb" (%[-\w.]+)[,)]")
+SILENT = b"poison"  # An argument that tells the optimiser nothing.
+# LLVM makes variants of a large helper for the constants that it is given, and counts each one's callers.
+SPECIALISED_BYTES = 8000
 
 # The least and the greatest literal that a parameter receives, or None for anything else.
 Span = tuple[bytes, bytes] | None
@@ -39,12 +42,18 @@ class Callers:
     def stand_ins(self, roots: list[bytes]) -> list[bytes]:
         """Adds to the module what this group needs, and returns the names."""
         names = self._module.reach(roots, b"@")
-        spans, others = self._spans(names), self._calls.keys() - set(names) if self._counted else ()
-        called_elsewhere = {callee for name in others for callee, _ in self._calls[name]}
+        spans = self._spans(names)
+        elsewhere: dict[bytes, set[tuple[bytes, ...]]] = defaultdict(set)
+        for caller in self._calls.keys() - set(names) if self._counted else ():
+            for callee, arguments in self._calls[caller]:
+                given = (_span(argument, self._whole.get(caller, [])) for argument in arguments)
+                elsewhere[callee].add(
+                    tuple(span[0] if span and span[0] == span[1] else SILENT for span in given)
+                )
         return [
-            self._add(callee, spans[callee])
+            self._add(callee, spans[callee], elsewhere[callee])
             for callee in sorted(spans)
-            if spans[callee] != self._whole[callee] or callee in called_elsewhere
+            if spans[callee] != self._whole[callee] or elsewhere[callee]
         ]
 
     def _calls_in(self, name: bytes) -> set[tuple[bytes, tuple[Argument, ...]]]:
@@ -79,19 +88,23 @@ class Callers:
                 spans[callee] = joined
         return spans
 
-    def _add(self, callee: bytes, own: list[Span]) -> bytes:
-        """`own` is what the group itself passes. Where that is all there is, the stand-in says nothing."""
-        start, types = self._starts[callee], _parameter_types(self._module.entities[callee].heading, callee)
+    def _add(self, callee: bytes, own: list[Span], elsewhere: set[tuple[bytes, ...]]) -> bytes:
+        """`own` is what the group itself passes, and `elsewhere` the constants in each call from outside it."""
+        entity = self._module.entities[callee]
+        types = _parameter_types(entity.heading, callee)
         parameters = [b"%s %%p%d" % (kind, number) for number, kind in enumerate(types)]
+
+        def call(values: Iterable[bytes], attribute: bytes) -> bytes:
+            arguments = b", ".join(b"%s %s" % pair for pair in zip(types, values, strict=False))
+            return b" %s%s(%s)%s\n" % (self._starts[callee], callee, arguments, attribute)
+
         body = b""
         for end in (0, 1):
-            arguments = (
-                b"%s %s" % (kind, span[end]) if span else parameter if own_span else kind + b" undef"
-                for kind, parameter, span, own_span in zip(
-                    types, parameters, self._whole[callee], own, strict=False
-                )
-            )
-            body += b" %s%s(%s)\n" % (start, callee, b", ".join(arguments))
+            pairs = enumerate(zip(self._whole[callee], own, strict=True))
+            values = (whole[end] if whole else b"%%p%d" % n if mine else SILENT for n, (whole, mine) in pairs)
+            body += call(values, b" minsize")  # No variant of the helper is made for such a call.
+        if len(entity.text) > SPECIALISED_BYTES:
+            body += b"".join(call(values, b"") for values in sorted(elsewhere))
         name = b"@stand_in." + files.digest(body).encode()
         heading = b"define available_externally void %s(%s)" % (name, b", ".join(parameters))
         self._module.keep(name, heading + b" convergent noinline optnone {\n" + body + b"  ret void\n}\n")

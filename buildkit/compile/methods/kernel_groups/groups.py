@@ -54,7 +54,7 @@ def left_in(module: Module, code: bytes) -> set[bytes]:
         while symbol and not (names := module.entities.keys() & {b"@" + symbol, b'@"%s"' % symbol}):
             symbol = symbol.rpartition(b".")[0]
         found |= names if symbol else set()
-    return {name for name in found.difference(module.kernels()) if not name.startswith(b"@stand_in.")}
+    return {name for name in found.difference(module.kernels) if not name.startswith(b"@stand_in.")}
 
 
 def _units(module: Module, left: set[bytes]) -> list[list[bytes]]:
@@ -63,7 +63,7 @@ def _units(module: Module, left: set[bytes]) -> list[list[bytes]]:
     if any(INDIRECT_CALL.search(each.text) for each in symbols.values() if each.text.startswith(b"define")):
         raise Declined("the device code calls through a pointer")
     defined = [name for name, entity in symbols.items() if _is_defined(entity.heading)]
-    kernels = module.kernels()
+    kernels = module.kernels
     users = Counter(token for name in defined for token in symbols[name].tokens if token != name)
     single = {
         *kernels,

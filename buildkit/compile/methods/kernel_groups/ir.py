@@ -67,6 +67,8 @@ class Module:
         for name, entity in self.entities.items():
             if name.startswith(b"@") and b"$" + name[1:] in self.entities:
                 entity.tokens.append(b"$" + name[1:])  # A bare `comdat` names its owner.
+        defined = ((name, each) for name, each in self.entities.items() if each.text.startswith(b"define "))
+        self.kernels = [name for name, entity in defined if b" amdgpu_kernel " in entity.heading]
         if any(name.startswith(b"@") for name in self.reach(self._common)):
             raise Declined("named metadata refers to a kernel or a variable")
 
@@ -98,10 +100,6 @@ class Module:
         shape = xxhash.xxh3_128(b"\0".join(parts[::2]))
         shape.update(array("I", map(numbers.__getitem__, parts[1::2])).tobytes())
         self.entities[name] = Entity(position, text, shape.digest(), list(numbers))
-
-    def kernels(self) -> list[bytes]:
-        defined = ((name, each) for name, each in self.entities.items() if each.text.startswith(b"define "))
-        return [name for name, entity in defined if b" amdgpu_kernel " in entity.heading]
 
     def attributes(self, name: bytes) -> bytes:
         groups = re.findall(rb" (#\d+)", self.entities[name].heading)

@@ -29,6 +29,7 @@ class Header(NamedTuple):
     obstacle: str
     stderr: str
     listed: list[str]
+    pushed_macros: list[str]
     reads: dict[str, str]
     absent: list[str]
     digests: dict[str, str]  # Of those two files.
@@ -89,10 +90,11 @@ def _make(task: Task, text: bytes, recipe: Recipe) -> Header | None:
         if _run(task, [*recipe.preprocess(listing), path, "-o", output]) is None:
             return None
         listed = sorted({command.absolute(each) for each in depfile.read(listing)} - {path})
-        found = inputs.scan(command, [path, *listed], task.toolchain.folders, task.cache)
+        found = inputs.scan(command, [path, *listed], task.toolchain.folders)
         del found.reads[path]
         preprocessed, stderr = files.read(output), b""
-        obstacle = _obstacle(task, recipe, path, listed, preprocessed)
+        texts = {each: files.read(each) for each in listed}
+        obstacle, pushed = _obstacle(texts, preprocessed), sorted(pragmas.unpopped(list(texts.values())))
         if not obstacle:
             messages = _run(task, [*recipe.precompile, path, "-o", path + SUFFIX])
             if messages is None:
@@ -103,20 +105,14 @@ def _make(task: Task, text: bytes, recipe: Recipe) -> Header | None:
         digests = {each: task.cache.digest(each) for each in (path, path + SUFFIX) if not obstacle}
         if not obstacle:
             undo.pop_all()
-        return Header(path, obstacle, os.fsdecode(stderr), listed, found.reads, sorted(found.absent), digests)
+        absent = sorted(found.absent)
+        return Header(path, obstacle, os.fsdecode(stderr), listed, pushed, found.reads, absent, digests)
 
 
-def _obstacle(task: Task, recipe: Recipe, path: str, listed: list[str], preprocessed: bytes) -> str:
-    texts = [files.read(each) for each in listed]
-    for each, text in zip(listed, texts, strict=True):
+def _obstacle(texts: dict[str, bytes], preprocessed: bytes) -> str:
+    for path, text in texts.items():
         if frozen := FROZEN.search(text):
-            return f"{os.path.basename(each)} uses {frozen[0].decode()}"
-    if probe := pragmas.macro_stack_probe(texts):
-        probed = task.new_temporary(".h")
-        files.write(probed, b'#include "%s"\n%s' % (os.fsencode(path), probe))
-        if _run(task, [*recipe.preprocess(probed + ".d"), probed, "-o", probed + ".i"]) is None:
-            return "they leave `#pragma push_macro` in force"
-        preprocessed = files.read(probed + ".i")
+            return f"{os.path.basename(path)} uses {frozen[0].decode()}"
     pragma = pragmas.lasting(preprocessed)
     return f"they leave `#pragma {pragma}` in force" if pragma else ""
 

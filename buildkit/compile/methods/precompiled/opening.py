@@ -216,7 +216,7 @@ def _only_word(rest: bytes) -> bytes | None:
 
 
 def _first_word(directive: bytes) -> bytes:
-    return re.findall(rb"\w+", directive)[1]
+    return re.split(rb"\W+", directive)[2]
 
 
 def _guard_macro(directives: list[re.Match[bytes]]) -> bytes | None:

@@ -21,24 +21,27 @@ STACKS = [
     (rb"clang attribute (\w+\.)?push", rb"clang attribute (\w+\.)?pop", rb"clang attribute"),
     (rb"clang force_cuda_host_device begin", rb"clang force_cuda_host_device end", None),
 ]
-PUSHED_MACRO = re.compile(rb'push_macro\s*\(\s*\\?"(\w+)\\?"')
-STILL_PUSHED = b"buildkit_still_pushed"
+MACRO_STACK = re.compile(rb'(push|pop)_macro\s*\(\s*\\?"(\w+)')
 
 
-def macro_stack_probe(texts: list[bytes]) -> bytes:
-    """Lines to put after the opening, since push_macro leaves no trace of its own in preprocessed text."""
-    names = sorted({name for text in texts if b"push_macro" in text for name in PUSHED_MACRO.findall(text)})
-    probe = (
-        b'#undef NAME\n#define NAME 73219\n#pragma pop_macro("NAME")\n#ifndef NAME\n%s\n#endif\n'
-        % STILL_PUSHED
-    )
-    return b"".join((probe + b"buildkit_popped NAME\n").replace(b"NAME", name) for name in names)
+def unpopped(texts: list[bytes]) -> set[str]:
+    """The macros that one of these files pushes, and may leave for another to pop."""
+    return {name.decode() for text in texts for name in +_balance(text)}
+
+
+def unpushed(text: bytes) -> set[str]:
+    return {name.decode() for name in -_balance(text)}
+
+
+def _balance(text: bytes) -> Counter[bytes]:
+    counts: Counter[bytes] = Counter()
+    for action, name in MACRO_STACK.findall(text) if b"_macro" in text else ():
+        counts[name] += 1 if action == b"push" else -1
+    return counts
 
 
 def lasting(preprocessed: bytes) -> str | None:
-    """The first pragma that is unknown or never undone. The text must end in `macro_stack_probe`."""
-    if STILL_PUSHED in preprocessed or re.search(rb"buildkit_popped(?!\s+(?:#.*\s+)*73219\b)", preprocessed):
-        return "push_macro"
+    """The first pragma that is unknown or never undone."""
     depths: Counter[bytes] = Counter()
     opened: dict[bytes, bytes] = {}
     for match in PRAGMA.finditer(preprocessed):

@@ -1,0 +1,89 @@
+"""Compiles generated programs by every method, and holds each object against the bare compiler's."""
+
+import os
+import subprocess
+import traceback
+from collections import Counter
+from unittest import mock
+
+from buildkit.binary.compare import compare
+from buildkit.compile import accelerator, receipt, self_test, settings, shim
+from buildkit.compile.methods import gcc
+from buildkit.compile.methods.clang import frontend
+from buildkit.compile.methods.kernel_groups import groups
+from tests.compile.generated import programs
+
+# However small a program is, it is precompiled and each kernel is a group. No self-test shields a method.
+THRESHOLDS = [
+    (frontend, "WORTH_PRECOMPILING", 1),
+    (gcc, "WORTH_PRECOMPILING", 1),
+    (groups, "GROUP_BYTES", 1),
+    (accelerator.self_test, "require_same_code", lambda *_: None),
+    (self_test, "recording_gap", lambda _: ""),
+]
+
+
+class Runner:
+    def __init__(self, folder, clang, hip_flags):
+        """`clang` is a command, and `hip_flags` find its SDK."""
+        self.work, self.cache, self.clang, self.hip_flags = (
+            folder / "work",
+            folder / "cache",
+            clang,
+            hip_flags,
+        )
+        self.build = self.work / "build"
+        self.build.mkdir(parents=True)
+        self.methods, self.notes = Counter(), Counter()
+
+    def differences(self, seed, edits=1, patches=()):
+        """In words. `patches` are an object, a name and a value each, for the compiles only."""
+        found = []
+        for number, program in enumerate(programs.versions(seed, edits)):
+            for name, text in program.files().items():
+                (path := self.work / name).parent.mkdir(parents=True, exist_ok=True)
+                if not path.exists() or path.read_text() != text:
+                    path.write_text(text)
+            command = self._command(program)
+            bare = subprocess.run([*command, "-o", "bare.o"], cwd=self.build, capture_output=True, text=True)
+            assert bare.returncode == 0, f"seed {seed} does not compile: {bare.stderr}"
+            for mode in ("exact", "kernels") if program.language == "hip" else ("exact",):
+                found += (
+                    f"seed {seed}, edit {number}, {mode}: {each}"
+                    for each in self._check(command, mode, patches)
+                )
+        return found
+
+    def _command(self, program):
+        compiler = {
+            "hip": [*self.clang, *self.hip_flags, "-nogpuinc"],
+            "clang": self.clang[:1],
+            "gcc": ["g++"],
+        }
+        flags = [*program.flags, "-fPIC", "-w", "-isystem", str(self.work.parent / "library")]
+        return [*compiler[program.language], *flags, "-c", f"../src/{program.source}"]
+
+    def _check(self, command, mode, patches):
+        tools = self.work / "tools"
+        settings.install(tools, settings.Settings(str(self.work), str(self.cache), None, mode, 1))
+        # GCC precompiles an opening only when it meets it again.
+        for _ in range(2 if command[0] == "g++" else 1):
+            if code := self._in_fork([str(tools), *command, "-o", "ours.o"], [*THRESHOLDS, *patches]):
+                return [f"it exited with {code}"]
+        made = receipt.load(self.build / "ours.o")
+        self.methods[f"{mode} as {made.method}"] += 1
+        self.notes.update(made.notes)
+        comparison = compare(self.build / "ours.o", self.build / "bare.o")
+        return comparison.differences + comparison.unproven
+
+    def _in_fork(self, arguments, patches):
+        if child := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        try:
+            os.chdir(self.build)
+            for patch in patches:
+                mock.patch.object(*patch).start()
+            os._exit(shim.main(arguments))
+        finally:
+            traceback.print_exc()
+            os._exit(99)
