@@ -26,7 +26,13 @@ SYSTEM_LIBRARY = re.compile(
     r"/(usr/)?lib(64)?/([\w-]+-linux-gnu/)?(?!lib(LLVM|clang|lld|bfd|isl|mpfr|mpc))[^/]+"
 )
 # The options of one of clang's passes that say what it writes, each with the number of its values.
-PASS_OUTPUTS = {"-emit-obj": 0, "-emit-llvm-bc": 0, "-o": 1, "-fcuda-include-gpubinary": 1}
+PASS_OUTPUTS = {
+    "-emit-obj": 0,
+    "-emit-llvm-bc": 0,
+    "-emit-llvm-uselists": 0,
+    "-o": 1,
+    "-fcuda-include-gpubinary": 1,
+}
 PASS_OUTPUTS |= {"-dependency-file": 1, "-MT": 1, "-sys-header-deps": 0}
 
 

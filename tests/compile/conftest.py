@@ -1,6 +1,7 @@
 """A work dir in which the tests run the shim as Ninja would, on real compilers and a real ccache."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -8,6 +9,10 @@ import pytest
 
 from buildkit.compile import receipt, settings
 
+# Each is a compiler with the flags that it needs. `scripts/check-clang` gives others.
+CLANGS = os.environ.get("TEST_CLANGS", "clang++-19,clang++-22").split(",")
+# What a later clang needs to work with Debian's HIP 5.
+OLD_SDK = ["-mcode-object-version=5", "-D__AMDGCN_WAVEFRONT_SIZE=64", "-Wno-builtin-macro-redefined"]
 # Enough of the HIP runtime for -nogpuinc, which saves two seconds a compile.
 RUNTIME = """#pragma once
 #define __global__ __attribute__((global))
@@ -19,8 +24,8 @@ extern "C" int hipLaunchKernel(const void*, dim3, dim3, void**, unsigned long, s
 
 
 class WorkDir:
-    def __init__(self, root, name, sdk):
-        self.root, self.path, self.sdk = root, root / name, sdk
+    def __init__(self, root, name, clang):
+        self.root, self.path, self.clang = root, root / name, clang
         self.src, self.build = self.path / "src", self.path / "build"
         self.library = root / "library"
         self.cache = root / "cache"
@@ -54,7 +59,14 @@ class WorkDir:
     def hip(self, *archs, headers=False):
         flags = [f"--offload-arch={arch}" for arch in archs or ["gfx90a"]]
         flags += [] if headers else ["-nogpuinc"]
-        return [self.sdk / "lib/llvm/bin/clang++", f"--rocm-path={self.sdk}", *flags, "-x", "hip"]
+        return [*self.clang, *flags, "-x", "hip"]
+
+    def accepted(self, flags):
+        """Without those that this clang is too old for."""
+        asked = subprocess.run(
+            [*self.hip(), *flags.split(), "-###", "-c", os.devnull], capture_output=True, text=True
+        )
+        return [flag for flag in flags.split() if not re.search(f"error: un.*'{flag}'", asked.stderr)]
 
     def command(self, compiler, source, *flags):
         search = [f"-I{self.src}/first", f"-I{self.src}/include", "-isystem", self.library]
@@ -104,9 +116,28 @@ class WorkDir:
         return set((self.cache / kind).glob(pattern))
 
 
+def pytest_generate_tests(metafunc):
+    """A test that is about buildkit's own logic, not the compiler's, runs on the last clang only."""
+    if "clang" in metafunc.fixturenames:
+        names = CLANGS if metafunc.definition.get_closest_marker("every_clang") else CLANGS[-1:]
+        metafunc.parametrize(
+            "clang", names, indirect=True, ids=lambda name: os.path.basename(name.split()[0])
+        )
+
+
+def clang_command(name, sdk):
+    compiler, *flags = name.split()
+    return [shutil.which(compiler), *flags, f"--rocm-path={sdk}", *OLD_SDK]
+
+
 @pytest.fixture
-def new_work(tmp_path, hip_sdk):
-    return lambda name: WorkDir(tmp_path, name, hip_sdk)
+def clang(request, hip_sdk):
+    return clang_command(request.param, hip_sdk)
+
+
+@pytest.fixture
+def new_work(tmp_path, clang):
+    return lambda name: WorkDir(tmp_path, name, clang)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import pytest
 import xxhash
 
 from buildkit.compile import depfile, receipt
+from tests.workspace import wait_for
 
 GXX = ["g++"]
 SOURCE = '#include "value.h"\nint value() { return VALUE; }\nconst char* file() { return __FILE__; }\n'
@@ -34,13 +35,6 @@ def cxx(work):
     work.write("a.cpp", SOURCE)
     work.write("include/value.h", "#define VALUE 1\n")
     return work
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_receipt_names_the_sources_and_the_toolchain_by_content(cxx):
@@ -99,15 +93,21 @@ def test_a_path_in_a_macro_is_kept_and_not_shared(new_work):
         assert os.fsencode(work.src) in work.object.read_bytes()
 
 
-@pytest.mark.parametrize("via", [[], ["--via=env"]])
-def test_a_header_of_one_device_pass_counts(work, via):
+@pytest.mark.every_clang
+@pytest.mark.parametrize(
+    ("mode", "via"), [("off", ["--via=env"]), ("off", []), ("exact", []), ("kernels", [])]
+)
+def test_a_header_of_one_device_pass_counts(work, mode, via):
+    work.configure(mode)
     work.write("k.hip", KERNEL)
     work.write("old.h", "#define VALUE 1\n")
     work.write("new.h", "#define VALUE 2\n")
     compiler = [*via, *work.hip("gfx906", "gfx90a")]
     first = work.compile(compiler, "k.hip")
     assert {"../src/old.h", "../src/new.h"} <= set(depfile.read(str(work.build / "out.o.d")))
-    assert {"ocml.bc", "lld", "clang-offload-bundler"} <= {Path(path).name for path in first.reads}
+    names = {Path(path).name.removeprefix("ld.") for path in first.reads}
+    assert {"ocml.bc", "lld", "clang-offload-bundler"} <= names and not first.notes
+    assert work.compile(compiler, "k.hip").outcome == "cached"
     assert any("libLLVM" in path for path in first.reads)
     work.write("old.h", "#define VALUE 3\n")
     second = work.compile(compiler, "k.hip")
@@ -188,12 +188,12 @@ def test_only_new_content_makes_a_tool_changed_during_the_compile(cxx):
     assert "c++ changed during the compile" in cxx.run(wrapper('echo >> "$0"'), "a.cpp").stderr
 
 
-def test_replaced_device_bitcode_is_no_hit(work):
-    bitcode = shutil.copytree(work.sdk / "amdgcn/bitcode", work.root / "bitcode")
+def test_replaced_device_bitcode_is_no_hit(work, hip_sdk):
+    bitcode = shutil.copytree(hip_sdk / "amdgcn/bitcode", work.root / "bitcode")
     work.write("k.hip", "#include <runtime.h>\n__global__ void fill(int* out) { *out = 1; }\n")
     command = (work.hip(), "k.hip", f"--rocm-device-lib-path={bitcode}")
     assert [work.compile(*command).outcome for _ in range(2)] == ["compiled", "cached"]
-    shutil.copy(bitcode / "oclc_daz_opt_on.bc", bitcode / "oclc_daz_opt_off.bc")
+    shutil.copy(bitcode / "oclc_finite_only_on.bc", bitcode / "oclc_finite_only_off.bc")
     assert work.compile(*command).outcome == "compiled"
 
 
@@ -258,6 +258,29 @@ def test_a_compiler_that_lists_no_jobs_is_never_cached(cxx):
         assert made.outcome == "compiled" and "does not list its jobs" in made.notes[0]
 
 
+@pytest.mark.parametrize(
+    "listed", ["exit 1", "LIST | grep -v -e fcuda-is-device >&2; exit"], ids=["none", "the host's"]
+)
+def test_a_compiler_that_hides_its_device_passes_is_never_cached(work, listed):
+    compiler, *flags = work.hip()
+    listed = listed.replace("LIST", f'"{compiler}" "$@" 2>&1')
+    opaque = work.script("opaque", f'case "$*" in *"-###"*) {listed};; esac\nexec "{compiler}" "$@"')
+    work.configure("exact")
+    work.write("k.hip", KERNEL)
+    work.write("new.h", "#define VALUE 1\n")
+    for _ in range(2):
+        made = work.compile([opaque, *flags], "k.hip")
+        assert (made.outcome, made.method) == ("compiled", "plain")
+        assert "only a device pass reads" in made.incomplete and "in every rebuild" in made.notes[0]
+
+
+def test_a_launcher_that_leaves_no_depfile_is_never_cached(cxx):
+    careless = cxx.script("careless", '"$@" && rm out.o.d')
+    for _ in range(2):
+        made = cxx.compile([f"--via={careless}", *GXX], "a.cpp")
+        assert made.outcome == "compiled" and "wrote no depfile" in made.incomplete
+
+
 def test_other_commands_pass_through(work):
     assert subprocess.check_output([work.shim, "g++", "--version"]).startswith(b"g++")
     done = work.run(["/nowhere/g++"], "a.cpp")
@@ -294,7 +317,7 @@ def test_shims_share_one_job_budget(cxx):
     assert cxx.log.read_text().split() == ["in", "out"] * 3
 
 
-def test_cmake_and_ninja_rebuild_for_a_device_header(work):
+def test_cmake_and_ninja_rebuild_for_a_device_header(work, hip_sdk):
     work.write("k.hip", KERNEL)
     header = work.write("new.h", "#define VALUE 1\n")
     work.write(
@@ -305,11 +328,11 @@ def test_cmake_and_ninja_rebuild_for_a_device_header(work):
     variables = {
         "COMPILER": work.hip()[0],
         "COMPILER_LAUNCHER": work.shim,
-        "COMPILER_ROCM_ROOT": work.sdk,
+        "COMPILER_ROCM_ROOT": hip_sdk,
         "COMPILER_FORCED": "ON",
         "PLATFORM": "amd",
         "ARCHITECTURES": "gfx90a",
-        "FLAGS": f"--rocm-path={work.sdk} -nogpuinc -I{work.library}",
+        "FLAGS": " ".join([*work.clang[1:], "-nogpuinc", f"-I{work.library}"]),
     }
 
     def cmake(*arguments):

@@ -8,6 +8,7 @@ from buildkit.compile.methods.api import Declined
 SECTION = struct.Struct("<IIQQQQIIQQ")
 SYMBOL = struct.Struct("<IBBHQQ")
 SYMTAB, NOBITS = 2, 8
+OBJECT = 1
 ALLOC, EXCLUDE = 2, 1 << 31
 
 
@@ -67,12 +68,12 @@ def exclude(image: bytes, name: bytes) -> bytes:
     return bytes(result)
 
 
-def symbols(image: bytes) -> dict[bytes, bytes]:
-    """The content of each symbol that has any."""
+def symbols(image: bytes, kind: int | None = None) -> dict[bytes, bytes]:
+    """The content of each symbol that has any, or of those of one kind."""
     table, found = sections(image), {}
     for symtab in (each for each in table if each.type == SYMTAB):
-        for name, _, _, index, address, size in SYMBOL.iter_unpack(symtab.content):
-            if size and 0 < index < len(table):
+        for name, info, _, index, address, size in SYMBOL.iter_unpack(symtab.content):
+            if size and 0 < index < len(table) and kind in (None, info & 0xF):
                 start = address - table[index].address
                 found[_string(table[symtab.link].content, name)] = table[index].content[start : start + size]
     return found

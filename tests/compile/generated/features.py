@@ -33,6 +33,13 @@ def device_variable(pick, n, v):
     )
     start = pick(["inline", "static", "template <class = void>", None])
     setter = f"{start} void set_{n}(const float* from) {{ hipMemcpyToSymbol({name}, from, 16); }}"
+    setter = pick(
+        [
+            setter,
+            setter,
+            f"\n#ifndef __HIP_DEVICE_COMPILE__\n{setter}\n#else\nvoid set_{n}(const float*);\n#endif",
+        ]
+    )
     call = f"void call_{n}(const float* from) {{ set_{n}(from); }}\n"
     kernels = "".join(
         kernel(f"use_{n}_{i}", f"x[k] *= {name}[k & 3] + {v + i};") for i in range(pick([1, 2]))

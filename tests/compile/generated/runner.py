@@ -24,14 +24,9 @@ THRESHOLDS = [
 
 
 class Runner:
-    def __init__(self, folder, clang, hip_flags):
-        """`clang` is a command, and `hip_flags` find its SDK."""
-        self.work, self.cache, self.clang, self.hip_flags = (
-            folder / "work",
-            folder / "cache",
-            clang,
-            hip_flags,
-        )
+    def __init__(self, folder, clang):
+        """`clang` is a compiler, and the flags that it needs for HIP."""
+        self.work, self.cache, self.clang = folder / "work", folder / "cache", clang
         self.build = self.work / "build"
         self.build.mkdir(parents=True)
         self.methods, self.notes = Counter(), Counter()
@@ -56,7 +51,7 @@ class Runner:
 
     def _command(self, program):
         compiler = {
-            "hip": [*self.clang, *self.hip_flags, "-nogpuinc"],
+            "hip": [*self.clang, "-nogpuinc"],
             "clang": self.clang[:1],
             "gcc": ["g++"],
         }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from buildkit.compile import diagnostics, files
 from buildkit.compile.methods import elf
 from buildkit.compile.methods.api import Declined, Failed, Made, Task
-from buildkit.compile.methods.clang import backend, jobs
+from buildkit.compile.methods.clang import backend, jobs, lost_symbols
 from buildkit.compile.methods.clang.frontend import Pass, worthwhile_opening
 from buildkit.compile.receipt import MethodName
 from buildkit.compile.toolchain import Job
@@ -42,13 +42,19 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
     start = worthwhile_opening(task, plan.host)
     *devices, host = steps = [Pass(task, job, start) for job in task.toolchain.passes]
 
+    outputs: dict[str, list[str]] = {}
+
     def device_code() -> None:
         made = task.processes.together([functools.partial(compile_device, step) for step in devices])
-        outputs = {step.output: paths for step, paths in zip(devices, made, strict=True)}
+        outputs.update((step.output, paths) for step, paths in zip(devices, made, strict=True))
         for job in plan.packing:
             _run_tool(jobs.with_files(job, outputs), devices)
 
     task.processes.together([device_code, lambda: _host_code(host, plan)])
+    made = [files.read(path) for paths in outputs.values() for path in paths]
+    if start and lost_symbols.on_host(files.read(host.output), made):
+        steps[-1] = Pass(task, host.job, None)
+        _host_code(steps[-1], plan)
     image = files.read(host.output)
     if PLACEHOLDER in image:  # A source with no kernel and no device variable embeds nothing.
         section = elf.section(image, plan.section)
@@ -64,7 +70,7 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
 
 
 def _whole(step: Pass) -> list[str]:
-    step.emit(step.output, step.action)
+    step.emit(step.output, *step.action)
     return [step.output]
 
 
@@ -75,11 +81,11 @@ def _host_code(step: Pass, plan: jobs.Plan) -> None:
     if not any(map(backend.NOT_IN_IR.match, step.options)):
         step.emit(step.output, *UNOPTIMISED, *plan.embedding(placeholder))
         bitcode = files.read(step.output)
-        made = backend.generate(task, [*step.options, step.action], files.digest(bitcode), lambda: bitcode)
+        made = backend.generate(task, [*step.options, *step.action], files.digest(bitcode), lambda: bitcode)
         if made and not made.stderr:
             files.write(step.output, made.code)
             return
-    step.emit(step.output, step.action, *plan.embedding(placeholder))
+    step.emit(step.output, *step.action, *plan.embedding(placeholder))
 
 
 def _run_tool(job: Job, before: list[Pass]) -> None:

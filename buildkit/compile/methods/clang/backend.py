@@ -28,13 +28,23 @@ class Generated(NamedTuple):
 def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -> Generated | None:
     """`options` are the pass's, with its action. None after an error, which only the source can locate."""
     options = [word for word in without(options, FRONT_END) if not word.startswith(LOCATED)]
-    key = files.key(task.toolchain.digest(), options[1:], identity)
-    entry = task.cache.get("objects", key)
-    if entry is None:
-        stem = task.new_temporary()
+
+    def run(stem: str) -> Finished:
         files.write(stem + ".ir", ir())
         done = _run(task, options, stem + ".ir", stem + ".o")
         files.remove(stem + ".ir")
+        return done
+
+    return cached(task, [options[1:], identity], run)
+
+
+def cached(task: Task, identity: object, run: Callable[[str], Finished]) -> Generated | None:
+    """`run` is given a path, and writes its object to that path plus `.o`."""
+    key = files.key(task.toolchain.digest(), identity)
+    entry = task.cache.get("objects", key)
+    if entry is None:
+        stem = task.new_temporary()
+        done = run(stem)
         if done.code:
             return None
         entry = done.stderr.replace(b"\0", b"") + b"\0" + files.read(stem + ".o")

@@ -6,10 +6,11 @@ import re
 
 from buildkit.compile import depfile, diagnostics, files, inputs
 from buildkit.compile.methods.api import Declined, Task
-from buildkit.compile.methods.clang import lost_symbols
+from buildkit.compile.methods.clang import lost_symbols, remainder
+from buildkit.compile.methods.clang.remainder import Remainder
 from buildkit.compile.methods.precompiled import headers, opening, pragmas
 from buildkit.compile.methods.precompiled.opening import Opening
-from buildkit.compile.processes import Reader
+from buildkit.compile.processes import Finished, Reader
 from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, value, without
 
 WORTH_PRECOMPILING = 1 << 20  # Bytes of headers.
@@ -22,7 +23,7 @@ OF_THE_SOURCE = ("-cuid=", "-object-file-name=", "-dwarf-debug-flags", "-record-
 class Pass:
     def __init__(self, task: Task, job: Job, start: Opening | None) -> None:
         self.task, self.job, self._opening = task, job, start
-        self.action = "-emit-obj" if "-emit-obj" in job else "-emit-llvm-bc"
+        self.action = [word for word in job if word in ("-emit-obj", "-emit-llvm-bc", "-emit-llvm-uselists")]
         self.output = value(job, "-o")
         embedding = "-fembed-offload-object="
         self.options = [word for word in without(job[:-3], PASS_OUTPUTS) if not word.startswith(embedding)]
@@ -33,32 +34,40 @@ class Pass:
     def emit(self, output: str, *action: str, read: Reader | None = None) -> None:
         """Compiles the source. The messages of the latest call stand for the pass."""
         task, start, listing = self.task, self._opening, self.task.new_temporary(".d")
-        header = self._header(start) if start else None
-        argv, remapped = self.options, {}
-        if start and header:
-            argv = [*self._with_header(), "-include-pch", header.path + headers.SUFFIX]
-            has_debug_info = any(word.startswith("-debug-info-kind=") for word in argv)
-            for path, text in opening.remainders(start, name_files=has_debug_info).items():
-                remapped[path] = task.new_temporary()
-                files.write(remapped[path], text)
-                argv += ["-remap-file", f"{path};{remapped[path]}"]
-        if "-disable-llvm-passes" in action:  # It frees memory for a back end that will not run.
-            argv = without(argv, {"-clear-ast-before-backend": 0})
-        argv = [*argv, *action, *listing_to(listing), "-o", output, *self.job[-3:]]
-        done = task.processes.run(argv, read=read, public=not task.is_sample)
-        if start and header:
-            stderr = _relocate(os.fsencode(header.stderr) + done.stderr, header.path, start)
-            done = done._replace(stderr=stderr)
-        self.stderr = diagnostics.check(task, done)
-        ours = set(remapped.values())
-        listed = (
-            path for path in depfile.read(listing) if path not in ours and not headers.is_ours(task, path)
+
+        def run(options: Job) -> Finished:
+            if "-disable-llvm-passes" in action:  # It frees memory for a back end that will not run.
+                options = without(options, {"-clear-ast-before-backend": 0})
+            argv = [*options, *action, *listing_to(listing), "-o", output, *self.job[-3:]]
+            return task.processes.run(argv, read=read, public=not task.is_sample)
+
+        if not (start and (header := self._header(start))):
+            self.stderr, self.listed = diagnostics.check(task, run(self.options)), depfile.read(listing)
+            return
+        rest = remainder.write(task, start)
+        remapping = (word for pair in rest.remapped.items() for word in ("-remap-file", ";".join(pair)))
+        done = run([*self._with_header(), "-include-pch", header.path + headers.SUFFIX, *remapping])
+        stderr = _relocate(os.fsencode(header.stderr) + done.stderr, header.path, start)
+        self.stderr = diagnostics.check(task, done._replace(stderr=stderr))
+        self.listed = [*header.listed, *self._own_files(depfile.read(listing), header, start, rest)]
+        if not read and any(word.startswith("-debug-info-kind=") for word in self.options):
+            remainder.restore_checksums(output, start, rest)
+
+    def _own_files(
+        self, listed: list[str], header: headers.Header, start: Opening, rest: Remainder
+    ) -> set[str]:
+        """Those that the pass read beyond the header. They must show that it took up where the header ends."""
+        absolute = self.task.command.absolute
+        own = set(map(absolute, listed)).difference(
+            header.listed, [header.path, header.path + headers.SUFFIX]
         )
-        self.listed = [*listed, *remapped, *(header.listed if header else ())]
-        if header and header.pushed_macros:  # Clang's precompiled headers forget those.
-            for path in set(map(task.command.absolute, self.listed)).difference(header.listed):
-                if names := pragmas.unpushed(files.read(path)).intersection(header.pushed_macros):
-                    raise Declined(f"{os.path.basename(path)} pops {min(names)}, which a library has pushed")
+        if not own.issuperset(map(absolute, [*start.contents, *rest.steps])):
+            raise Declined("the compiler found other headers than buildkit did")
+        own.difference_update(map(absolute, [*rest.remapped.values(), *rest.steps]))
+        for path in own if header.pushed_macros else ():  # Clang's precompiled headers forget those.
+            if names := pragmas.unpushed(files.read(path)).intersection(header.pushed_macros):
+                raise Declined(f"{os.path.basename(path)} pops {min(names)}, which a library has pushed")
+        return own
 
     def _with_header(self) -> Job:
         # A header holds absolute paths. This gives __builtin_FILE the relative ones of a plain compile.
@@ -77,7 +86,7 @@ class Pass:
         recipe = headers.Recipe(
             lambda listing: [*base, "-E", "-w", *listing_to(listing), *language],
             [*base, "-emit-pch", "-fno-pch-timestamp", *language],
-            lambda path, preprocessed: lost_symbols.find(task, base, language, path, preprocessed),
+            lambda path, preprocessed: lost_symbols.on_device(task, base, language, path, preprocessed),
         )
         header = headers.get(task, start.text, recipe)
         if header and (obstacle := header.obstacle or self._misfit(header, start)):

@@ -1,4 +1,4 @@
-"""Checks that a precompiled header gives the symbols that its text does.
+"""Checks that a precompiled header has cost no device variable.
 
 Clang does not store which device variables a header's host code uses. Without that, a static or
 inline one is neither kept nor registered, and kernels are given its initial value as a constant.
@@ -13,21 +13,20 @@ from collections import Counter
 import xxhash
 
 from buildkit.compile import files
+from buildkit.compile.methods import elf
 from buildkit.compile.methods.api import Declined, Task
 from buildkit.compile.methods.clang.backend import FRONT_END
 from buildkit.compile.methods.precompiled.headers import SUFFIX
 from buildkit.compile.toolchain import Job, without
 
-SYMBOL = re.compile(
-    rb"^(?:@\S+ = [\w ()]*?(?:global|constant|alias) |define [^@]*@[^(]*|.* @__hipRegister\w+)", re.M
-)
+SYMBOL = re.compile(rb"^(?:@\S+ = [\w ()]*?(?:global|constant|alias) |define [^@]*@[^(]*)", re.MULTILINE)
 NUMBER = re.compile(rb"(?<=[@%.])\d+")
 FILE_MARKER = re.compile(rb'^# \d+ "(.*)".*\n', re.MULTILINE)
 
 
-def find(task: Task, options: Job, language: Job, path: str, preprocessed: bytes) -> str:
+def on_device(task: Task, options: Job, language: Job, path: str, preprocessed: bytes) -> str:
     """What was lost, in words. It takes a second parse, unless each line has been through one already."""
-    if language[-1] != "hip":
+    if "-fcuda-is-device" not in options:
         return ""
     key = files.key("checked lines", task.toolchain.digest(), without(options, FRONT_END))
     lines = _lines(preprocessed)
@@ -46,6 +45,13 @@ def find(task: Task, options: Job, language: Job, path: str, preprocessed: bytes
     return ""
 
 
+def on_host(host: bytes, devices: list[bytes]) -> bool:
+    """Whether the host's object may have a variable of the device code that it does not register by name."""
+    strings = b"".join(each.content for each in elf.sections(host) if each.name.startswith(b".rodata"))
+    names = (name for name in elf.symbols(host, elf.OBJECT) if not name.startswith(b"__hip_"))
+    return any(name + b"\0" not in strings and any(name in device for device in devices) for name in names)
+
+
 def _lines(preprocessed: bytes) -> set[int]:
     """A digest of each line together with the name of its file."""
     _, *parts = FILE_MARKER.split(preprocessed)
@@ -59,12 +65,8 @@ def _lines(preprocessed: bytes) -> set[int]:
 
 
 def _symbols(task: Task, argv: Job) -> Counter[bytes]:
-    """Those of an empty source. The host registers nothing unless it is given a fat binary."""
-    empty, output = task.new_temporary(), task.new_temporary(".ll")
-    files.write(empty, b"")
-    embed = [] if "-fcuda-is-device" in argv else ["-fcuda-include-gpubinary", empty]
-    if task.processes.run(
-        [*argv, os.devnull, *embed, "-w", "-emit-llvm", "-disable-llvm-passes", "-o", output]
-    ).code:
+    """Those of an empty source."""
+    output = task.new_temporary(".ll")
+    if task.processes.run([*argv, os.devnull, "-w", "-emit-llvm", "-disable-llvm-passes", "-o", output]).code:
         raise Declined("the libraries that the source includes do not compile by themselves")
     return Counter(NUMBER.sub(b"", symbol) for symbol in SYMBOL.findall(files.read(output)))

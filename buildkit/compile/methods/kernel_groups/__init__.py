@@ -11,13 +11,16 @@ from buildkit.compile.methods.api import Declined, Made, Task
 from buildkit.compile.methods.clang import backend
 from buildkit.compile.methods.clang.backend import Generated
 from buildkit.compile.methods.clang.frontend import Pass
-from buildkit.compile.methods.kernel_groups import groups, ir, metadata
+from buildkit.compile.methods.kernel_groups import groups, ir, lto, metadata
 from buildkit.compile.methods.kernel_groups.allocator import SECTION, AllocatorState
 from buildkit.compile.methods.kernel_groups.callers import Callers
 
 OPTIMISED = {"-O1", "-O2", "-O3", "-Os", "-Oz"}
 INLINE_ALL = {"-amdgpu-early-inline-all=true", "-amdgpu-function-calls=false"}
-UNLOCATED = re.compile(rb"^(\S*(?:warning|remark): \S*?)<unknown>:0:0: ", re.MULTILINE)
+# How clang words a message about IR. Without debug info, it knows no place.
+MESSAGE = re.compile(
+    rb"^(.*?(?:warning|remark): (?:\x1b\[\d*m)*)(?:<unknown>:0:0|(\S+:\d+:\d+)): ", re.MULTILINE
+)
 
 
 def takes(task: Task) -> bool:
@@ -25,7 +28,7 @@ def takes(task: Task) -> bool:
         return False
     for job in task.toolchain.passes[:-1]:
         if "-emit-obj" not in job:
-            raise Declined("the compiler leaves code generation to the linker")
+            lto.tools(task)
         # Only the optimiser makes each group's copy of a device function private to it.
         if "-amdgpu-internalize-symbols" not in job or not OPTIMISED.intersection(job):
             raise Declined("the device code is not optimised")
@@ -45,19 +48,17 @@ def _compile_in_groups(step: Pass) -> list[str]:
     (module,) = modules
     # Each group starts with its own copy of the functions and constants that it needs. Most are
     # optimised away. One that is left must exist once, so all that reach it are compiled again, together.
+    split = functools.partial(groups.split, module, group_bytes=1 if task.is_sample else groups.GROUP_BYTES)
     left: set[bytes] = set()
-    while True:
-        parts = groups.split(module, left, 1 if task.is_sample else groups.GROUP_BYTES)
-        made = _generate(step, module, parts)
-        found = {name for each in made for name in groups.left_in(module, each.code)}
-        if (
-            found <= left
-            or groups.split(module, left | found, 1 if task.is_sample else groups.GROUP_BYTES) == parts
-        ):
-            break
-        left |= found
+    parts, tried, made = split(left), None, []
+    while parts != tried:
+        made, tried = _generate(step, module, parts), parts
+        if found := {name for each in made for name in groups.left_in(module, each.code)} - left:
+            left |= found
+            parts = split(left)
     source = os.fsencode(task.command.source)
-    messages = b"".join(UNLOCATED.sub(lambda match: source + b": " + match[1], each.stderr) for each in made)
+    messages = b"".join(each.stderr for each in made)
+    messages = MESSAGE.sub(lambda match: b"%s: %s" % (match[2] or source, match[1]), messages)
     step.stderr = diagnostics.merge(step.stderr + messages)
     objects = metadata.with_one_note([each.code for each in made])
     paths = [task.new_temporary(".o") for _ in objects]
@@ -67,7 +68,7 @@ def _compile_in_groups(step: Pass) -> list[str]:
 
 
 def _generate(step: Pass, module: ir.Module, parts: list[list[bytes]]) -> list[Generated]:
-    task, options = step.task, [*step.options, step.action]
+    task, options = step.task, [*step.options, *step.action]
     callers = Callers(
         module, (root for roots in parts for root in roots), counted=not set(options) >= INLINE_ALL
     )
@@ -82,7 +83,10 @@ def _generate(step: Pass, module: ir.Module, parts: list[list[bytes]]) -> list[G
             while True:
                 index = waiting.pop()
                 identity, cut = module.identity(parts[index]), functools.partial(module.cut, parts[index])
-                if not (generated := backend.generate(task, options, identity, cut)):
+                generated = backend.generate(task, options, identity, cut)
+                if generated and "-emit-obj" not in step.action:
+                    generated = lto.generate(step, module, parts[index], generated)
+                if not generated:
                     raise Declined("the back end gave an error, which only a whole compile can locate")
                 made[index] = generated
 

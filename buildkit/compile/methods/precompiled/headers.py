@@ -61,10 +61,6 @@ def get(task: Task, text: bytes, recipe: Recipe, *, make: bool = True) -> Header
         return made
 
 
-def is_ours(task: Task, path: str) -> bool:
-    return files.is_inside(path, task.cache.folder_of("headers"))
-
-
 def _holds(task: Task, header: Header) -> bool:
     try:
         cache.touch(header.path)

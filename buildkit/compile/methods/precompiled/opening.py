@@ -37,7 +37,7 @@ class Place(NamedTuple):
 class Step(NamedTuple):
     """Directives of one file, from `start` to `end`, and the text that does their work in the opening."""
 
-    kind: Literal["library", "macros", "guard", "project header", "repeat"]
+    kind: Literal["library", "macros", "guard", "repeat"]
     stack: tuple[Place, ...]
     start: int
     end: int
@@ -68,39 +68,6 @@ def find(task: Task) -> Opening:
     reader.follow(task.command.source, ())
     last = max((number for number, step in enumerate(reader.steps) if step.kind == "library"), default=-1)
     return Opening(reader.steps[: last + 1], reader.contents)
-
-
-def remainders(opening: Opening, *, name_files: bool) -> dict[str, bytes]:
-    """For each file that has a part in the opening, a text that goes on from there, on the same lines.
-
-    What the opening has done is skipped the first time only, so a file may be included again.
-    With `name_files` the compiler takes no checksum of these texts for the files' own.
-    """
-    texts: dict[str, list[bytes]] = {}
-    positions: dict[str, int] = {}
-    for number, step in enumerate(opening.steps):
-        path, line = step.stack[-1]
-        content, done = opening.contents[path], b"BUILDKIT_STEP_%d" % number
-        original = content[step.start : step.end].removesuffix(b"\n") + b"\n"
-        here, after = (
-            b"#line %d%s\n" % (at, b" __FILE__" * name_files) for at in (line, line + original.count(b"\n"))
-        )
-        if step.kind == "guard":
-            macro = _first_word(original)
-            new = b"#if !defined(%s) || !defined(%s)\n#define %s\n" % (macro, done, macro)
-        elif step.kind == "project header":
-            # The next step lies in that header or after it. It shows that the compiler found the same file.
-            inner = len(opening.steps[number + 1].stack) > len(step.stack)
-            entered = b"#ifndef BUILDKIT_STEP_%d\n%s#endif\n" % (number + 1, MISJUDGED)
-            new = b"#define %s\n%s%s%s" % (done, here, original, entered * inner)
-        else:
-            new = b"#ifdef %s\n%s%s#endif\n" % (done, here, original)
-        texts.setdefault(path, []).append(content[positions.get(path, 0) : step.start] + new)
-        texts[path].append(b"#define %s\n%s" % (done, after))
-        positions[path] = step.end
-    return {
-        path: b"".join(parts) + opening.contents[path][positions[path] :] for path, parts in texts.items()
-    }
 
 
 class _Reader:
@@ -149,7 +116,6 @@ class _Reader:
             if condition is not None:
                 self.steps.append(Step("repeat", stack, *include.span(), condition))
             return condition is not None
-        self.steps.append(Step("project header", stack, *include.span(), b""))
         return ";" not in header and self.follow(header, stack)
 
     def _move(self, directives: list[re.Match[bytes]], stack: tuple[Place, ...]) -> None:
@@ -213,10 +179,6 @@ def _included_name(directive: re.Match[bytes]) -> bytes | None:
 def _only_word(rest: bytes) -> bytes | None:
     word = re.match(rb"[ \t]+(\w+)", rest)
     return word[1] if word and _skip_blank(rest, word.end()) == len(rest) else None
-
-
-def _first_word(directive: bytes) -> bytes:
-    return re.split(rb"\W+", directive)[2]
 
 
 def _guard_macro(directives: list[re.Match[bytes]]) -> bytes | None:

@@ -1,0 +1,47 @@
+"""Generated programs come out of every method as they do from the bare compiler.
+
+`PROGRAMS=1000 scripts/test tests/compile/generated -k agree` is the long run.
+"""
+
+import os
+
+import pytest
+
+from buildkit.compile.methods.clang import frontend, lost_symbols
+from buildkit.compile.methods.kernel_groups import callers, groups
+from buildkit.compile.methods.precompiled import pragmas
+from tests.compile.conftest import CLANGS, clang_command
+from tests.compile.generated.runner import Runner
+
+PROGRAMS = int(os.environ.get("PROGRAMS", "8"))
+BATCHES = 4
+WITH_HEADER = frontend.Pass._with_header
+
+# Each takes one safeguard out. With it goes a seed whose program then comes out wrong.
+FAULTS = {
+    "a device variable is lost": (0, (lost_symbols, "on_device", lambda *_: "")),
+    "templates are instantiated ahead": (
+        0,
+        (frontend.Pass, "_with_header", lambda self: [*WITH_HEADER(self), "-fpch-instantiate-templates"]),
+    ),
+    "a pragma is forgotten": (0, (pragmas, "lasting", lambda _: None)),
+    "each group has its own copy": (0, (groups, "left_in", lambda *_: set())),
+    "a helper is inlined in each group": (0, (callers.Callers, "stand_ins", lambda *_: [])),
+}
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_all_methods_agree_with_the_bare_compiler(tmp_path, hip_sdk, batch):
+    """The batches take turns with the compilers."""
+    runner = Runner(tmp_path, clang_command(CLANGS[batch % len(CLANGS)], hip_sdk))
+    assert [each for seed in range(batch, PROGRAMS, BATCHES) for each in runner.differences(seed)] == []
+    print(dict(runner.methods), dict(runner.notes))
+    assert runner.methods["exact as exact"] > runner.methods["exact as plain"]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_programs_show_a_fault(tmp_path, hip_sdk, fault):
+    seed, patch = FAULTS[fault]
+    runner = Runner(tmp_path, clang_command("clang++-22", hip_sdk))
+    found = runner.differences(seed, edits=0, patches=[patch])
+    assert found and not any("exited" in each for each in found)

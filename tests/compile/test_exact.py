@@ -1,0 +1,265 @@
+"""`exact` gives the code and the messages of a plain compile, or leaves it to one."""
+
+import os
+import signal
+
+import pytest
+
+from buildkit.compile import cache
+from tests.compile.checks import assert_as_plain, headers
+from tests.compile.conftest import RUNTIME
+from tests.workspace import wait_for
+
+SOURCE = """// Comments, conditions and macros belong to the opening too.
+#include <runtime.h>
+#if 1 /* a comment
+         of two lines */
+#include <large.h>
+#endif
+#define SCALE 3
+#include "own.h"
+#include "shared.h"
+
+#include "own.h"
+template <class T> __global__ void fill(T* out) { out[0] = scaled(out[1]) + SHARED; }
+template __global__ void fill(int*);
+template __global__ void fill(float*);
+const char* where(int i) { return here<int>(i); }
+"""
+OWN = """#pragma once
+template <class T> __device__ T scaled(T x) { return x * SCALE + 1; }
+template <class T> const char* origin(T, const char* file = __builtin_FILE()) { return file; }
+template <class T> const char* here(int i) { return i ? __FILE__ : origin(T()); }
+"""
+CXX = """#include <large.h>
+#include "own.h"
+static int counter = start();
+int next() { return ++counter + OWN; }
+const char* where(int i) { return i ? __FILE__ : here(); }
+"""
+CXX_OWN = "#pragma once\n#define OWN 1\nint start();\ninline const char* here() { return __FILE__; }\n"
+
+
+@pytest.fixture
+def hip(work):
+    work.configure("exact", ccache=False)
+    work.write("k.hip", SOURCE)
+    work.write("own.h", OWN)
+    work.write("include/shared.h", "#define SHARED 1\n")
+    return work
+
+
+@pytest.mark.every_clang
+def test_exact_with_the_real_runtime_and_two_archs(work):
+    work.configure("exact")
+    work.write(
+        "k.hip",
+        "#include <hip/hip_runtime.h>\n__constant__ float table[4];\n"
+        "__global__ void wave(float* x) { x[threadIdx.x] = sinf(x[0]) * table[threadIdx.x & 3]; }\n"
+        "void launch(float* x) { wave<<<1, 64>>>(x); }\n",
+    )
+    command = (work.hip("gfx906", "gfx90a", headers=True), "k.hip")
+    made = assert_as_plain(work, "exact", *command)
+    assert len(headers(work)) == 3 and not made.notes
+    hit = work.compile(*command)
+    assert (hit.outcome, hit.method, hit.reads, hit.absent) == ("cached", "exact", made.reads, made.absent)
+
+
+@pytest.mark.every_clang
+def test_exact_under_cxx20_keeps_host_and_device_overloads_apart(work):
+    work.configure("exact")
+    work.write("own.h", "#include <string>\n#include <vector>\n")
+    work.write(
+        "k.hip",
+        '#include "own.h"\n#include <hip/hip_runtime.h>\n#include <new>\n\n'
+        "__global__ void fill(int* x) { new (x) int(3); }\n"
+        'std::vector<std::u32string> names(int* x) { new (x) int(4); return {U"a"}; }\n',
+    )
+    assert not assert_as_plain(work, "exact", work.hip(headers=True), "k.hip", "-std=gnu++20").notes
+
+
+def test_headers_follow_content_not_time(hip):
+    command = (hip.hip(), "k.hip")
+    made = assert_as_plain(hip, "exact", *command)
+    assert {str(hip.src / "own.h"), str(hip.library / "large.h")} <= made.reads.keys()
+    assert not any(path.startswith(str(hip.cache)) for path in made.reads)
+    first, host_objects = headers(hip), hip.entries("objects")
+    assert (len(first), len(host_objects)) == (2, 1)
+
+    hip.write("k.hip", SOURCE.replace("out[1]", "out[2]"))
+    os.utime(hip.src / "own.h", (1e9, 1e9))
+    assert_as_plain(hip, "exact", *command)
+    assert (headers(hip), hip.entries("objects")) == (first, host_objects)
+
+    os.utime(hip.write("own.h", OWN.replace("+ 1", "+ 2")), (1e9, 1e9))
+    assert_as_plain(hip, "exact", *command)
+    assert headers(hip) == first
+
+    os.utime(hip.write(hip.library / "runtime.h", RUNTIME + "#define OFFSET 4\n"), (1e9, 1e9))
+    hip.write("k.hip", SOURCE + "int offset = OFFSET;\n")
+    assert_as_plain(hip, "exact", *command)
+    assert len(headers(hip) - first) == len(headers(hip)) == 2
+
+    for shadow, value in (("first/shared.h", 5), ("shared.h", 6)):
+        hip.write(shadow, f"#define SHARED {value}\n")
+        assert_as_plain(hip, "exact", *command)
+
+
+@pytest.mark.every_clang
+def test_warnings_are_those_of_a_plain_compile_every_time(hip):
+    hip.write(hip.library / "large.h", "#warning in the opening\n" + (hip.library / "large.h").read_text())
+    hip.write("own.h", "#warning in a header\n" + OWN)
+    hip.write("include/shared.h", "#define SHARED 1\ntemplate <class T> void idle() { T unused; }\n")
+    hip.write(
+        "k.hip", "\ufeff" + (SOURCE + "template void idle<int>();\n#warning below\n").replace("\n", "\r\n")
+    )
+    for _ in range(2):
+        assert_as_plain(hip, "exact", hip.hip(), "k.hip", "-Wall", "-Wno-unused-command-line-argument")
+        assert "in the opening" in hip.stderr and "below" in hip.stderr and headers(hip)
+
+
+@pytest.mark.every_clang
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("k.hip", SOURCE + "#ifdef __HIP_DEVICE_COMPILE__\nint broken = typo;\n#endif\n"),
+        ("own.h", OWN + "#ifndef __HIP_DEVICE_COMPILE__\nint broken = typo;\n#endif\n"),
+        ("k.hip", SOURCE + "__device__ int typo();\n__global__ void call(int* x) { *x = typo(); }\n"),
+    ],
+    ids=["source", "header", "link"],
+)
+def test_errors_are_those_of_a_plain_compile(hip, name, text):
+    hip.write(name, text)
+    ours, (theirs, _) = hip.run(hip.hip(), "k.hip"), hip.plain(hip.hip(), "k.hip")
+    assert ours.returncode == theirs.returncode == 1 and "typo" in ours.stderr
+    ours, theirs = (
+        [line for line in done.stderr.splitlines() if ">>>" not in line] for done in (ours, theirs)
+    )
+    assert ours == theirs and not hip.object.exists()
+
+
+def test_an_error_stops_the_other_passes(hip):
+    os.mkfifo(hip.src / "never.h")  # The device pass would wait on it for ever.
+    hip.write(
+        "k.hip", SOURCE + '#ifdef __HIP_DEVICE_COMPILE__\n#include "never.h"\n#else\n#error no\n#endif\n'
+    )
+    shim = hip.start(hip.hip(), "k.hip", start_new_session=True)
+    try:
+        assert shim.wait(60) == 1
+    finally:
+        with pytest.raises(ProcessLookupError):
+            os.killpg(shim.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("via", "flags", "reason"),
+    [
+        ([], ["-fgpu-rdc"], "-fgpu-rdc"),
+        ([], ["-Xclang", "-O1"], "-Xclang"),
+        (["--via=env"], [], "own launcher"),
+    ],
+)
+def test_what_is_unknown_is_compiled_plainly(hip, via, flags, reason):
+    made = hip.compile([*via, *hip.hip()], "k.hip", *flags)
+    assert made.method == "plain" and reason in made.notes[0] and not headers(hip)
+
+
+def test_a_compiler_that_does_not_run_the_jobs_it_lists_fails_the_self_test(hip):
+    compiler, *flags = hip.hip()
+    body = f'case "$*" in *"-###"*) exec "{compiler}" "$@";; *sample.o*) echo >> "{hip.log}";; esac\n'
+    fork = hip.script("fork", body + f'exec "{compiler}" "$@" -O0')
+    for _ in range(2):
+        made = hip.compile([fork, *flags], "k.hip")
+        assert made.method == "plain" and "self-test" in made.notes[0]
+    assert hip.log.read_text() == "\n" * 2  # Its depfile's test and the accelerator's, once each.
+
+
+def test_a_damaged_or_unusable_cache_costs_only_time(hip):
+    good = hip.compile(hip.hip(), "k.hip").object_digest
+    for kinds in (["headers", "objects"], ["facts"]):
+        for path in (path for kind in kinds for path in hip.entries(kind)):
+            content = path.read_bytes()
+            path.write_bytes(content[:-40] + bytes(40))
+        again = hip.compile(hip.hip(), "k.hip")
+        assert (again.method, again.object_digest) == ("exact", good)
+    hip.cache = hip.write("not a folder", "")
+    hip.configure("exact", ccache=False)
+    assert "compiled plainly" in assert_as_plain(hip, "plain", hip.hip(), "k.hip").notes[0]
+
+
+def test_kills_at_any_moment_leave_a_sound_cache(hip):
+    for kind, count in (("facts", 1), ("headers", 1), ("headers", 3), ("objects", 1)):
+        shim = hip.start(hip.hip(), "k.hip", start_new_session=True)
+        wait_for(lambda: len(hip.entries(kind)) >= count)  # noqa: B023
+        os.killpg(shim.pid, signal.SIGKILL)
+        shim.wait()
+    assert_as_plain(hip, "exact", hip.hip(), "k.hip")
+
+
+def test_trim_drops_the_least_recently_used(hip):
+    hip.compile(hip.hip(), "k.hip")
+    oldest, used = sorted(headers(hip))
+    for path in (oldest, oldest.with_suffix(""), used):  # A header's text tells when it was last used.
+        os.utime(path, (1e9, 1e9))
+    total = sum(path.stat().st_size for path in hip.cache.glob("*/*"))
+    assert cache.trim(hip.cache, total) == 0
+    assert cache.trim(hip.cache, total - 1000) > 0 and headers(hip) == {used}
+    assert_as_plain(hip, "exact", hip.hip(), "k.hip")
+    assert cache.trim(hip.cache, 0) > 0 and not list(hip.cache.glob("*/*"))
+
+
+@pytest.mark.parametrize("name", ["gcc", "clang"])
+def test_cxx_with_large_headers(work, name):
+    compiler = ["g++"] if name == "gcc" else work.clang[:1]
+    work.configure("exact", ccache=False)
+    work.write("own.h", CXX_OWN)
+    work.write("a.cpp", CXX)
+    assert_as_plain(work, "plain" if name == "gcc" else "exact", compiler, "a.cpp")
+    work.write("a.cpp", CXX + "#warning below\n")
+    made, first = assert_as_plain(work, "exact", compiler, "a.cpp"), headers(work)
+    assert first and {str(work.src / "own.h"), str(work.library / "large.h")} <= made.reads.keys()
+    assert not any("running" in path or str(work.cache) in path for path in made.reads)
+    os.utime(work.write("own.h", CXX_OWN.replace("OWN 1", "OWN 2")), (1e9, 1e9))
+    assert_as_plain(work, "exact", compiler, "a.cpp")
+    assert headers(work) == first
+    work.write("a.cpp", CXX + "int broken = typo;\n")
+    ours, (theirs, _) = work.run(compiler, "a.cpp"), work.plain(compiler, "a.cpp")
+    assert (ours.returncode, ours.stderr) == (1, theirs.stderr)
+
+
+@pytest.mark.every_clang
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--offload-new-driver --offload-compress",
+        "--no-offload-new-driver -Rpass-analysis=kernel-resource-usage -Xarch_device -ffast-math -Xarch_host -O1",
+        "-g -ffile-prefix-map=../src=/sources",
+        "-g -gz --offload-compress",
+    ],
+    ids=["new driver", "remarks", "debug info", "compressed"],
+)
+def test_everyday_flags(hip, flags):
+    assert not assert_as_plain(hip, "exact", hip.hip(), "k.hip", *hip.accepted(flags)).notes
+    assert headers(hip) and os.fsencode(hip.path) not in (hip.root / "ours.o").read_bytes()
+
+
+def test_a_forks_flag_for_parallel_jobs(hip):
+    compiler, *flags = hip.hip()
+    drop = 'for word; do shift; [ "$word" = -parallel-jobs=4 ] || set -- "$@" "$word"; done'
+    fork = hip.script("fork", f'{drop}\nexec "{compiler}" "$@"')
+    assert not assert_as_plain(hip, "exact", [fork, *flags], "k.hip", "-parallel-jobs=4").notes
+
+
+@pytest.mark.every_clang
+@pytest.mark.parametrize("mode", ["exact", "kernels"])
+def test_a_hip_source_with_no_kernel(work, mode):
+    work.configure(mode, ccache=False)
+    work.write("k.hip", "#include <large.h>\nint host() { return 1; }\n")
+    assert not assert_as_plain(work, mode, work.hip(), "k.hip").notes
+
+
+def test_small_cxx_is_left_alone(work):
+    work.configure("kernels")
+    work.write("a.cpp", "#include <runtime.h>\nint one() { return 1; }\n")
+    made = work.compile(["g++"], "a.cpp")
+    assert (made.method, made.notes, headers(work)) == ("plain", [], set())

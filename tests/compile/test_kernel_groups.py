@@ -1,0 +1,183 @@
+"""`kernels` gives the code of a plain compile, and compiles only the groups that changed."""
+
+import re
+import subprocess
+
+import pytest
+
+from tests.compile.checks import assert_as_plain, fat_binary
+from tests.compile.generated.programs import INLINE_ALL
+
+
+def family(name, statement):
+    """Kernels with enough IR to be a group of their own."""
+    body = "".join(f"  x[{i}] = helper(x[{i + 1}]) * T(N);\n" for i in range(30))
+    kernel = f"template <class T, int N> __global__ void {name}(T* x) {{\n{body}  {statement}\n}}\n"
+    return kernel + "".join(f"template __global__ void {name}<float, {n}>(float*);\n" for n in range(2, 6))
+
+
+START = "#include <runtime.h>\n__device__ inline float helper(float x) { return x * x + 1; }\n"
+SHARED = "static __shared__ T tile[64]; tile[int(x[0])] = x[2]; x[1] = tile[3];"
+KERNELS = (
+    START
+    + """__device__ __attribute__((noinline)) float apart(float x, int n) { return x * n; }
+__device__ int counter;
+__attribute__((constant)) float table[2];
+__device__ int only_for_the_host;
+"""
+)
+KERNELS += family("first", "x[40] = 7;")
+KERNELS += family(
+    "second", 'static __shared__ T tile[64]; tile[int(x[0])] = "abc"[int(x[2])]; x[1] = tile[3];'
+)
+KERNELS += family("third", "x[0] = apart(x[1], 2) + ++counter;") + family("fourth", "x[0] = apart(x[1], 3);")
+KERNELS += family("fifth", 'x[0] = table[1]; asm("v_mov_b32 %0, 1 ; !7" : "=v"(x[1]));')
+
+
+@pytest.mark.every_clang
+def test_kernels_recompiles_only_the_groups_that_changed(work):
+    work.configure("kernels", ccache=False)
+
+    def new_objects(text):
+        before = work.entries("objects")
+        work.write("k.hip", text)
+        assert_as_plain(work, "kernels", work.hip(), "k.hip")
+        return len(work.entries("objects") - before)
+
+    assert new_objects(KERNELS) >= 5
+    assert fat_binary((work.root / "ours.o").read_bytes()).count(b"amdhsa.kernels") == 1
+    # New lines, a new loop and a new string renumber what the later kernels refer to.
+    assert (
+        new_objects(KERNELS.replace("x[40] = 7;", '\nfor (int i = 0; i < x[0]; ++i) x[i] = "xyz"[i];\n')) == 1
+    )
+    assert new_objects(KERNELS.replace('"abc"', '"abd"')) == 1
+    assert new_objects(KERNELS.replace("%0, 1 ; !7", "%0, 2 ; !7")) == 1
+    assert new_objects(KERNELS.replace("x * x + 1", "x * x + 2")) >= 4
+    assert new_objects(KERNELS) == 0
+
+
+@pytest.mark.every_clang
+def test_kernels_with_the_real_runtime_printf_and_assert(work):
+    work.configure("kernels", ccache=False)
+    start = "#include <hip/hip_runtime.h>\n#include <cassert>\n"
+    start += "__device__ inline float helper(float x) { return sinf(x); }\n"
+    work.write("k.hip", start + family("loud", 'printf("%d\\n", N);') + family("strict", "assert(x[0] > 0);"))
+    assert_as_plain(work, "kernels", work.hip(headers=True), "k.hip")
+
+
+def test_a_call_through_a_pointer_falls_back_on_exact(work):
+    work.configure("kernels", ccache=False)
+    work.write("k.hip", KERNELS.replace("x[40] = 7;", "x[0] = (*reinterpret_cast<float (**)(float)>(x))(1);"))
+    assert "through a pointer" in assert_as_plain(work, "exact", work.hip(), "k.hip").notes[0]
+
+
+def test_a_back_end_warning_costs_no_group_and_is_repeated(work):
+    work.configure("kernels", ccache=False)
+    loop = "\n#pragma clang loop unroll(full)\nfor (int i = 0; x[i] > 0; i += x[i]) x[i + 1] = 1;"
+    work.write("k.hip", START + family("first", loop) + family("second", ""))
+    for _ in range(2):
+        assert work.compile(work.hip(), "k.hip").method == "kernels"
+        assert "k.hip: warning: loop not unrolled" in work.stderr
+    assert work.run(work.hip(), "k.hip", "-Werror=pass-failed").returncode == 1
+
+
+@pytest.mark.every_clang
+@pytest.mark.parametrize(
+    "flags", ["-g", "-gline-tables-only -ffast-math", "--offload-new-driver --offload-compress"]
+)
+def test_everyday_flags_keep_the_groups_of_an_edit_apart(work, flags):
+    work.configure("kernels", ccache=False)
+    command = (work.hip(), "k.hip", *work.accepted(flags))
+    text = START + family("first", "x[40] = 7;") + family("second", SHARED)
+    work.write("k.hip", text)
+    work.compile(*command)
+    before = work.entries("objects")
+    work.write("k.hip", text.replace("= 7;", "= 8;"))
+    assert not assert_as_plain(work, "kernels", *command).notes
+    assert 0 < len(work.entries("objects") - before) <= len(before) - 1
+
+
+def test_debug_info_and_remarks_name_the_kernels_lines(work):
+    work.configure("kernels", ccache=False)
+    work.write("k.hip", START + family("first", "") + family("second", SHARED))
+    command = (work.hip(), "k.hip", "-g", "-Rpass-analysis=kernel-resource-usage")
+    assert work.compile(*command).method == "kernels"
+    ours = work.stderr
+    (work.root / "device.o").write_bytes(fat_binary(work.object.read_bytes())[4096:])
+    plain = work.plain(*command)[0].stderr
+    found, expected = (
+        sorted(re.findall(r"^(\S+:\d+):\d+: (remark: .*)", text, re.M)) for text in (ours, plain)
+    )
+    assert found == expected and found
+    dump = ["llvm-dwarfdump-22", work.root / "device.o"]
+    subprocess.run([*dump, "--verify", "--quiet"], check=True)
+    assert 'DW_AT_name\t("tile")' in subprocess.check_output(dump, text=True)
+
+
+def test_sources_share_the_groups_that_they_have_in_common(work):
+    work.configure("kernels", ccache=False)
+    for name in ("one", "two"):
+        before = work.entries("objects")
+        work.write(f"{name}.hip", START + family("common", "") + family(name, ""))
+        assert_as_plain(work, "kernels", work.hip(), f"{name}.hip")
+    assert len(work.entries("objects") - before) < len(before)
+
+
+@pytest.mark.every_clang
+@pytest.mark.parametrize("inlining", [[], INLINE_ALL], ids=["calls", "all inlined"])
+def test_what_outlasts_the_optimiser_exists_once(work, inlining):
+    work.configure("kernels", ccache=False)
+    steps = "".join(f"a = a * x[k + {i}] / (x[{i}] + 2); " for i in range(150))
+    start = START + "static __device__ const int table[2] = {1, 2};\n"
+    start += "static __device__ float square(float a) { return a * a; }\n"
+    start += f"__device__ inline float large(float* x, int k) {{ float a = 1; {steps} return a * a; }}\n"
+    kernels = family("store", "*(const void**)x = table; ((const void**)x)[1] = (void*)square;")
+    kernels += family("match", "x[0] = *(const void**)x == table || ((const void**)x)[1] == (void*)square;")
+    for name in ("left", "right"):
+        kernels += family(name, "if (N == 2) x[0] = large(x, x[1]) + x[2];")
+    work.write("k.hip", start + kernels)
+    assert_as_plain(work, "kernels", work.hip(), "k.hip", *inlining)
+
+
+@pytest.mark.every_clang
+def test_a_group_sees_the_constants_that_other_kernels_pass(work):
+    work.configure("kernels", ccache=False)
+    start = """#include <runtime.h>
+    __device__ inline float helper(float x) { return x * x + 1; }
+    __device__ inline float sum(const float* x, int n, int step) {
+      float total = 0;
+      for (int i = 0; i < n; ++i) total = total * x[i * step] + 1;
+      return total;
+    }
+    """
+    work.write(
+        "k.hip", start + family("few", "x[0] = sum(x, 8, 2);") + family("many", "x[0] = sum(x, 40, 1);")
+    )
+    assert_as_plain(work, "kernels", work.hip(), "k.hip")
+
+
+@pytest.mark.every_clang
+def test_a_group_is_allocated_as_after_the_kernels_before_it(work):
+    work.configure("kernels", ccache=False)
+    start = """#include <runtime.h>
+    __device__ inline float helper(float x) { return x * x + 1; }
+    typedef float four __attribute__((ext_vector_type(4)));
+    typedef _Float16 halves __attribute__((ext_vector_type(4)));
+    struct alignas(16) Pair { halves xy[2]; };
+    """
+    products = """Pair *v = (Pair*)x + __builtin_amdgcn_workitem_id_x(), held[16];
+    four sum = 0;
+    for (int i = 0; i < 16; ++i) held[i] = v[64 * i];
+    for (int j = 0; j < x[50]; ++j)
+      for (int i = 0; i < 16; ++i)
+        for (int k = 0; k < 2; ++k)
+          sum = __builtin_amdgcn_mfma_f32_16x16x16f16(held[i].xy[k], held[(i + 1) % 16].xy[k], sum, 0, 0, 0);
+    *(four*)v = sum;"""
+
+    def bounded(name, waves):
+        bounds = f"__attribute__((amdgpu_flat_work_group_size(1, 256), amdgpu_waves_per_eu({waves})))"
+        return family(name, products).replace("__global__", f"__global__ {bounds}", 1)
+
+    work.write("k.hip", start + bounded("roomy", 1) + bounded("tight", 5))
+    assert_as_plain(work, "kernels", work.hip(), "k.hip")
+    assert b"stand_in" not in work.root.joinpath("ours.o").read_bytes()
