@@ -28,9 +28,10 @@ BOOT_ID = "/proc/sys/kernel/random/boot_id"
 class Cache:
     """Any entry may vanish or be damaged at any time, and a failed write only costs speed."""
 
-    def __init__(self, folder: str, recache: bool) -> None:
+    def __init__(self, folder: str, since_ns: int = 0) -> None:
+        """Entries from before `since_ns` count as missing."""
         self.folder = folder
-        self.recache = recache
+        self._since_ns = since_ns
 
     def folder_of(self, kind: str) -> str:
         return os.path.join(self.folder, kind)
@@ -39,9 +40,9 @@ class Cache:
         return os.path.join(self.folder_of(kind), f"{version.digest()}-{key}")
 
     def get(self, kind: str, key: str) -> bytes | None:
-        if self.recache:
-            return None
         try:
+            if self._since_ns and os.stat(self.path(kind, key)).st_mtime_ns < self._since_ns:
+                return None
             entry = files.read(self.path(kind, key))
         except OSError:
             return None

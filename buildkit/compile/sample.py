@@ -55,7 +55,7 @@ def create(task: Task, flags: list[str], text: bytes, headers: dict[str, bytes])
         target="sample.o",
     )
     tools = toolchain.inspect(command, task.processes, task.cache)
-    cache = Cache(f"{folder}/cache", recache=False)
+    cache = Cache(f"{folder}/cache")
     return dataclasses.replace(task, command=command, toolchain=tools, cache=cache, is_sample=True)
 
 

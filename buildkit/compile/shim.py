@@ -62,7 +62,9 @@ def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
     files.remove(command.output + receipt.SUFFIX)
     with scratch.create(folder, command.absolute(command.output)) as temporary:
         processes = Processes(folder, chosen.jobs, temporary)
-        cache = Cache(os.path.abspath(chosen.cache_dir), chosen.recache)
+        # A forced build trusts nothing older than itself, but its sources still share what they make.
+        since_ns = os.stat(os.path.join(folder, settings.SETTINGS)).st_mtime_ns if chosen.recache else 0
+        cache = Cache(os.path.abspath(chosen.cache_dir), since_ns)
         tools = toolchain.inspect(command, processes, cache)
         task = Task(chosen, command, tools, processes, cache, scratch.started_ns(temporary))
         try:

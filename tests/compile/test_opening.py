@@ -35,6 +35,17 @@ def test_sources_share_the_opening_of_a_kernel_header_through_its_edits(hip):
     assert len(first) == 2 and headers(hip) == first
 
 
+def test_a_forced_build_makes_each_header_anew_but_once(hip):
+    hip.write("k.hip", LIBRARIES + KERNEL + USE)
+    counts = []
+    for recache in (False, True, None):
+        if recache is not None:
+            hip.configure("exact", ccache=False, recache=recache)
+        hip.compile(hip.hip(), "k.hip")
+        counts.append(len(headers(hip)))
+    assert counts == [2, 4, 4]
+
+
 @pytest.mark.parametrize(
     ("header", "precompiled"),
     [

@@ -19,14 +19,14 @@ WITH_HEADER = frontend.Pass._with_header
 
 # Each takes one safeguard out. With it goes a seed whose program then comes out wrong.
 FAULTS = {
-    "a device variable is lost": (0, (lost_symbols, "on_device", lambda *_: "")),
+    "a device variable is lost": (1001, (lost_symbols, "on_device", lambda *_: "")),
     "templates are instantiated ahead": (
-        0,
+        325,
         (frontend.Pass, "_with_header", lambda self: [*WITH_HEADER(self), "-fpch-instantiate-templates"]),
     ),
-    "a pragma is forgotten": (0, (pragmas, "lasting", lambda _: None)),
-    "each group has its own copy": (0, (groups, "left_in", lambda *_: set())),
-    "a helper is inlined in each group": (0, (callers.Callers, "stand_ins", lambda *_: [])),
+    "a pragma is forgotten": (691, (pragmas, "lasting", lambda _: None)),
+    "each group has its own copy": (23, (groups, "left_in", lambda *_: set())),
+    "a helper is inlined in each group": (823, (callers.Callers, "stand_ins", lambda *_: [])),
 }
 
 
