@@ -232,7 +232,7 @@ def test_cxx_with_large_headers(work, name):
     "flags",
     [
         "--offload-new-driver --offload-compress",
-        "--no-offload-new-driver -Rpass-analysis=kernel-resource-usage -Xarch_device -ffast-math -Xarch_host -O1",
+        "--no-offload-new-driver -Rpass-analysis=kernel-resource-usage -Xarch_device -ffast-math -Xarch_host -DHOST",
         "-g -ffile-prefix-map=../src=/sources",
         "-g -gz --offload-compress",
     ],
