@@ -16,6 +16,7 @@ DERIVED = "buildkit.ninja"
 SKIP_HIPIFY = "BUILDKIT_SKIP_HIPIFY"
 
 _STATEMENT = re.compile(r"^build ((?:[^$:\n]|\$.)+): (\S+)(.*)\n((?:  .*\n)*)", re.MULTILINE)
+_HIP_RULE = "HIP_COMPILER__"
 _PATH = re.compile(r"(?:[^$ ]|\$.)+")
 _HIPIFY_CALL = re.compile(r'(?<=&& )("[^"]+"|\S+) ("[^"]*/hipify\.py"|\S*/hipify\.py)(?= .*-p )(?= .*-o )')
 
@@ -80,7 +81,10 @@ class Manifest:
     def derive(self) -> None:
         wrapper = shlex.quote(hipify.__file__).replace("$", "$$")
         text = _HIPIFY_CALL.sub(lambda call: f"$${SKIP_HIPIFY} {call[1]} {wrapper} {call[2]}", self.text)
-        files.write_if_changed(self._build / DERIVED, text)
+        # Ninja starts commands in the file's order. A HIP compile can use several cores, so those come last.
+        last = [found[0] for found in _STATEMENT.finditer(text) if found[2].startswith(_HIP_RULE)]
+        text = _STATEMENT.sub(lambda found: "" if found[2].startswith(_HIP_RULE) else found[0], text)
+        files.write_if_changed(self._build / DERIVED, "\n".join([text, *last]))
 
 
 def _paths(text: str) -> list[str]:

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from buildkit.compile import cache
+from buildkit.compile.methods.clang import lost_symbols
 from tests.compile.checks import assert_as_plain, headers
 from tests.compile.conftest import RUNTIME
 from tests.workspace import wait_for
@@ -83,13 +84,13 @@ def test_headers_follow_content_not_time(hip):
     made = assert_as_plain(hip, "exact", *command)
     assert {str(hip.src / "own.h"), str(hip.library / "large.h")} <= made.reads.keys()
     assert not any(path.startswith(str(hip.cache)) for path in made.reads)
-    first, host_objects = headers(hip), hip.entries("objects")
-    assert (len(first), len(host_objects)) == (2, 1)
+    first, objects = headers(hip), hip.entries("objects")
+    assert (len(first), len(objects)) == (2, 2)
 
     hip.write("k.hip", SOURCE.replace("out[1]", "out[2]"))
     os.utime(hip.src / "own.h", (1e9, 1e9))
     assert_as_plain(hip, "exact", *command)
-    assert (headers(hip), hip.entries("objects")) == (first, host_objects)
+    assert (headers(hip), len(hip.entries("objects") - objects)) == (first, 1), "the host's code is reused"
 
     os.utime(hip.write("own.h", OWN.replace("+ 1", "+ 2")), (1e9, 1e9))
     assert_as_plain(hip, "exact", *command)
@@ -103,6 +104,23 @@ def test_headers_follow_content_not_time(hip):
     for shadow, value in (("first/shared.h", 5), ("shared.h", 6)):
         hip.write(shadow, f"#define SHARED {value}\n")
         assert_as_plain(hip, "exact", *command)
+
+
+@pytest.mark.every_clang
+def test_an_edit_of_a_template_that_is_not_instantiated_generates_no_code(hip):
+    """Nor is the host's pass repeated for a string that both sides have."""
+    with_asm = """
+        const char* on_host() { return "text"; }
+        __attribute__((global)) void late(const char** out) { asm volatile("s_nop 0"); *out = "text"; }
+        """
+    found = []
+    for value in ("1", "1000"):
+        unused = f"template <class T> __attribute__((global)) void unused(T* out) {{ *out = {value}; }}\n"
+        hip.write("k.hip", SOURCE + unused + with_asm)
+        assert_as_plain(hip, "exact", hip.hip(), "k.hip")
+        found.append(hip.entries("objects"))
+    assert found[0] == found[1] and len(found[0]) == 2
+    assert not lost_symbols.on_host(hip.object.read_bytes(), [b".L.str"])
 
 
 @pytest.mark.every_clang

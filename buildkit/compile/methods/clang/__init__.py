@@ -27,12 +27,12 @@ def takes(task: Task) -> bool:
 
 def compile(task: Task) -> Made:
     if task.toolchain.language == "hip":
-        return compile_hip(task, "exact", _whole)
+        return compile_hip(task, "exact", _device_code)
     job, *others = task.toolchain.jobs
     if others or not jobs.is_replayable(job):
         raise Declined(jobs.UNKNOWN)
     step = Pass(task, job, worthwhile_opening(task, job))
-    _whole(step)
+    step.emit(step.output, *step.action)
     return _made(task, "exact", [step])
 
 
@@ -69,23 +69,28 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
     return _made(task, method, steps)
 
 
-def _whole(step: Pass) -> list[str]:
-    step.emit(step.output, *step.action)
+def _device_code(step: Pass) -> list[str]:
+    """An edit of a header's kernel changes the IR only of those sources that instantiate it."""
+    _by_way_of_ir(step, [], functools.partial(backend.identity, step.task, step.options))
     return [step.output]
 
 
 def _host_code(step: Pass, plan: jobs.Plan) -> None:
     """An edit inside a kernel seldom changes the host's IR, but only the front end can tell."""
-    task, placeholder = step.task, step.task.new_temporary()
-    files.write(placeholder, PLACEHOLDER)
+    files.write(placeholder := step.task.new_temporary(), PLACEHOLDER)
+    _by_way_of_ir(step, plan.embedding(placeholder), files.digest_file)
+
+
+def _by_way_of_ir(step: Pass, options: list[str], identity: Callable[[str], str]) -> None:
+    """Only a compile from the source can locate a message of the back end."""
     if not any(map(backend.NOT_IN_IR.match, step.options)):
-        step.emit(step.output, *UNOPTIMISED, *plan.embedding(placeholder))
-        bitcode = files.read(step.output)
-        made = backend.generate(task, [*step.options, *step.action], files.digest(bitcode), lambda: bitcode)
+        step.emit(step.output, *UNOPTIMISED, *options)
+        bitcode = functools.partial(files.read, step.output)
+        made = backend.generate(step.task, [*step.options, *step.action], identity(step.output), bitcode)
         if made and not made.stderr:
             files.write(step.output, made.code)
             return
-    step.emit(step.output, *step.action, *plan.embedding(placeholder))
+    step.emit(step.output, *step.action, *options)
 
 
 def _run_tool(job: Job, before: list[Pass]) -> None:

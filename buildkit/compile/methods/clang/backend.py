@@ -8,7 +8,7 @@ from typing import NamedTuple
 from buildkit.compile import files
 from buildkit.compile.methods.api import Task
 from buildkit.compile.processes import Finished
-from buildkit.compile.toolchain import Job, without
+from buildkit.compile.toolchain import Job, value, without
 
 # Clang derives code generation options from these, but only when it parses source.
 NOT_IN_IR = re.compile(
@@ -18,11 +18,33 @@ NOT_IN_IR = re.compile(
 FRONT_END = dict.fromkeys(["-D", "-U", "-I", "-isystem", "-iquote", "-idirafter", "-include"], 1)
 FRONT_END |= {"-internal-isystem": 1, "-internal-externc-isystem": 1, "-main-file-name": 1}
 LOCATED = ("-cuid=", "-fdebug-compilation-dir", "-fdebug-prefix-map", "-fcoverage-", "-fmacro-prefix-map=")
+SOURCE_LOCATION = re.compile(rb", !srcloc (!\d+)")
+NUMBERS = re.compile(rb"^(!\d+) = !\{i(?:32|64) \d+(?:, i(?:32|64) \d+)*\}$", re.MULTILINE)
 
 
 class Generated(NamedTuple):
     code: bytes
     stderr: bytes
+
+
+def identity(task: Task, options: Job, bitcode: str) -> str:
+    """Of a file of IR, without the source offsets that locate an `asm`: any edit above it shifts them."""
+    as_text = [
+        "-emit-llvm",
+        "-emit-llvm-uselists",
+        "-disable-llvm-passes",
+        "-o",
+        path := task.new_temporary(),
+    ]
+    if task.processes.run(
+        [*options[:2], "-triple", value(options, "-triple"), *as_text, "-x", "ir", bitcode]
+    ).code:
+        return files.digest_file(bitcode)
+    text = files.read(path).partition(b"\n")[2]  # The first line names the temporary file.
+    offsets = set(SOURCE_LOCATION.findall(text))
+    code, start, nodes = text.partition(b"\n!0 = ")
+    kept = NUMBERS.sub(lambda node: node[1] if node[1] in offsets else node[0], start + nodes)
+    return files.key(files.digest(code), files.digest(kept))
 
 
 def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -> Generated | None:

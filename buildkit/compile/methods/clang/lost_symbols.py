@@ -48,7 +48,8 @@ def on_device(task: Task, options: Job, language: Job, path: str, preprocessed: 
 def on_host(host: bytes, devices: list[bytes]) -> bool:
     """Whether the host's object may have a variable of the device code that it does not register by name."""
     strings = b"".join(each.content for each in elf.sections(host) if each.name.startswith(b".rodata"))
-    names = (name for name in elf.symbols(host, elf.OBJECT) if not name.startswith(b"__hip_"))
+    # Labels such as that of a string literal are the compiler's, and have the same names on both sides.
+    names = (name for name in elf.symbols(host, elf.OBJECT) if not name.startswith((b"__hip_", b".L")))
     return any(name + b"\0" not in strings and any(name in device for device in devices) for name in names)
 
 
