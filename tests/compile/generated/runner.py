@@ -8,7 +8,7 @@ from unittest import mock
 
 from buildkit.binary.compare import compare
 from buildkit.compile import accelerator, receipt, self_test, settings, shim
-from buildkit.compile.methods import gcc
+from buildkit.compile.methods import elf, gcc
 from buildkit.compile.methods.clang import frontend
 from buildkit.compile.methods.kernel_groups import groups
 from tests.compile.generated import programs
@@ -21,6 +21,10 @@ THRESHOLDS = [
     (accelerator.self_test, "require_same_code", lambda *_: None),
     (self_test, "recording_gap", lambda _: ""),
 ]
+
+
+def _device_code(path):
+    return tuple(each.content for each in elf.sections(path.read_bytes()) if each.name == b".hip_fatbin")
 
 
 class Runner:
@@ -51,7 +55,7 @@ class Runner:
 
     def _command(self, program):
         compiler = {
-            "hip": [*self.clang, "-nogpuinc"],
+            "hip": [*self.clang, "-nogpuinc", "-cuid=same"],
             "clang": self.clang[:1],
             "gcc": ["g++"],
         }
@@ -69,7 +73,12 @@ class Runner:
         self.methods[f"{mode} as {made.method}"] += 1
         self.notes.update(made.notes)
         comparison = compare(self.build / "ours.o", self.build / "bare.o")
-        return comparison.differences + comparison.unproven
+        found = comparison.differences + comparison.unproven
+        # Debug info names the work dir, which only the bare compiler spells out.
+        is_exact = made.method == "exact" and not any(word.startswith("-g") for word in command)
+        if is_exact and _device_code(self.build / "ours.o") != _device_code(self.build / "bare.o"):
+            found.append("the device code has other bytes")
+        return found
 
     def _in_fork(self, arguments, patches):
         if child := os.fork():
