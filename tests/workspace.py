@@ -2,6 +2,7 @@
 
 import base64
 import compileall
+import copy
 import hashlib
 import json
 import os
@@ -10,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import textwrap
 import time
 import venv
 from pathlib import Path
@@ -52,6 +54,24 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return value
+
+
+def repository(folder, **versions):
+    """A git repository with a commit and a tag for each version, which is a map of names to text."""
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    folder.mkdir(exist_ok=True)
+    subprocess.run([*git, "init", "-qb", "main"], check=True, capture_output=True)
+    for tag, files in versions.items():
+        for name, text in files.items():
+            (folder / name).write_text(text)
+        for command in (["add", "-A"], ["commit", "-qm", tag], ["tag", tag]):
+            subprocess.run([*git, *command], check=True)
+    return folder
+
+
+def as_ordinary_user(*command):
+    """Root's own files, without root's right to ignore their modes."""
+    return ["unshare", "--map-user=1000", "--map-group=1000", *(command or BUILDKIT)]
 
 
 class Workspace:
@@ -144,6 +164,9 @@ class Workspace:
     def append(self, path, text):
         self.write(path, (self.checkout / path).read_text() + text + "\n")
 
+    def cmake(self, text):
+        self.append("CMakeLists.txt", textwrap.dedent(text))
+
     def edit(self, path, old, new):
         text = (self.checkout / path).read_text()
         assert old in text
@@ -208,6 +231,20 @@ class Workspace:
         """The report, with the keys of the default target at the top level too."""
         report = self.json("rebuild", *arguments, **options)
         return report.get("targets", {}).get(self.target, {}) | report
+
+    def copy(self, part, name):
+        """`cp -a` of the checkout or of the service's environment, and a workspace that uses that copy."""
+        other = copy.copy(self)
+        other.settings = copy.deepcopy(self.settings)
+        subprocess.run(["cp", "-a", self.root / part, self.root / name], check=True)
+        if part == "checkout":
+            other.checkout = self.root / name
+        else:
+            other.python = self.root / name / "bin/python"
+            other.site = self.root / name / self.site.relative_to(self.root / part)
+            other.installed = other.site / self.package
+            other.env = self.env | {"BUILDKIT_PYTHON": str(other.python)}
+        return other
 
     def library(self, target=None):
         return self.installed / f"{target or self.target}.abi3.so"

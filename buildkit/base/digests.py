@@ -18,6 +18,7 @@ _CHUNK = 1 << 20
 # Timestamps are only as fine as the kernel's tick, or two seconds on some disks.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 _MOST_ENTRIES = 400_000
+_BOOT = 0
 
 
 def of_bytes(content: bytes | str) -> str:
@@ -70,6 +71,8 @@ class Digests:
         self.was_damaged = saved is None and index.exists()
         # By a hash of the path: the signature, and then the digest.
         self._known: dict[int, bytes] = saved or {}
+        if self._known.get(_BOOT) != (boot := stats.boot().encode()):
+            self._known = {_BOOT: boot}
         self._dirty = self.was_damaged
         self._skews: dict[str, int] = {}
         self.seen: dict[str, Signature | None] = {}

@@ -1,5 +1,6 @@
 """JSON files that hold users' data: each carries its format's version and a checksum."""
 
+import json
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,9 +24,12 @@ class Damaged(Failure):
 
 def encode(value: msgspec.Struct) -> bytes:
     fields = msgspec.to_builtins(value)
-    return msgspec.json.format(
-        msgspec.json.encode({"format": FORMAT, "checksum": _checksum(fields), **fields}), indent=1
-    )
+    document = {"format": FORMAT, "checksum": _checksum(fields), **fields}
+    try:
+        return msgspec.json.format(msgspec.json.encode(document), indent=1)
+    except UnicodeEncodeError:
+        # A file's name need not be UTF-8, and only this encoder can spell such a one.
+        return json.dumps(document, indent=1).encode()
 
 
 def save(path: Path, value: msgspec.Struct) -> None:
@@ -35,7 +39,9 @@ def save(path: Path, value: msgspec.Struct) -> None:
 def load(path: Path, shape: type[Shape]) -> Shape | None:
     """None if there is no such file."""
     try:
-        fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        fields = json.loads(path.read_bytes())
+        if not isinstance(fields, dict):
+            raise Damaged(path)
         version, checksum = fields.pop("format", None), fields.pop("checksum", None)
         if isinstance(version, int) and version > FORMAT:
             message = f"{path} has format {version}, and this buildkit reads up to {FORMAT}"
@@ -45,7 +51,7 @@ def load(path: Path, shape: type[Shape]) -> Shape | None:
         return msgspec.convert(fields, shape)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (ValueError, msgspec.ValidationError):
         raise Damaged(path) from None
 
 
@@ -55,4 +61,7 @@ def set_aside(path: Path) -> None:
 
 
 def _checksum(fields: dict[str, Any]) -> str:
-    return digests.of_bytes(msgspec.json.encode(fields, order="sorted"))
+    try:
+        return digests.of_bytes(msgspec.json.encode(fields, order="sorted"))
+    except UnicodeEncodeError:
+        return digests.of_bytes(json.dumps(fields, sort_keys=True))

@@ -1,9 +1,11 @@
 """How the steps say what they are doing, without knowing who listens."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from buildkit.base.errors import BuildkitError, from_os_error
 from buildkit.base.secrets import redact
 
 
@@ -29,7 +31,9 @@ class Events:
         self,
         on_event: Callable[[Event], None] = lambda event: None,
         on_progress: Callable[[list[Task]], None] = lambda tasks: None,
+        on_commit: Callable[[], None] = lambda: None,
     ) -> None:
+        self._on_commit = on_commit
         self._on_event = on_event
         self._on_progress = on_progress
         self.history: list[Event] = []
@@ -55,6 +59,20 @@ class Events:
 
     def warn(self, text: str) -> None:
         self.once("warning", text)
+
+    @contextlib.contextmanager
+    def optional(self, consequence: str) -> Iterator[None]:
+        """For work that is not worth a finished build or install: its failure is a warning."""
+        try:
+            yield
+        except (BuildkitError, OSError) as error:
+            self.warn(
+                f"{consequence}: {(from_os_error(error) if isinstance(error, OSError) else error).message}"
+            )
+
+    def committing(self) -> None:
+        """An install is about to become final."""
+        self._on_commit()
 
     def texts(self, label: str) -> list[str]:
         return [event.text for event in self.history if event.label == label]

@@ -75,11 +75,23 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def remove_tree(folder: Path) -> None:
+def remove_tree(path: Path | str) -> None:
+    """Whatever is there: a file or a link may have taken a folder's place."""
     import shutil
 
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(folder)
+    try:
+        os.unlink(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except IsADirectoryError:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(path)
+
+
+def below(folder: Path | str) -> Iterator[str]:
+    """Every file, link and folder, parents first."""
+    for top, folders, names in os.walk(folder):
+        yield from (f"{top}/{name}" for name in (*folders, *names))
 
 
 def remove_empty_parents(path: Path, *, below: Path) -> None:

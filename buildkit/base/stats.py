@@ -42,6 +42,13 @@ def _pack(mode: int, size: int, mtime_ns: int, ctime_ns: int, inode: int) -> Sig
     return Signature(_LAYOUT.pack(mode, size, mtime_ns & _64_BITS, ctime_ns & _64_BITS, inode))
 
 
+@functools.cache
+def boot() -> str:
+    """Changes when the machine restarts. After a power cut, a file may keep its stat and lose its content."""
+    with open("/proc/sys/kernel/random/boot_id") as stream:
+        return stream.read()
+
+
 def each(function: Callable[[Item], Result], items: Iterable[Item], *, remote: bool) -> list[Result]:
     """`map`, side by side if the disk is remote."""
     if not remote:

@@ -13,6 +13,7 @@ from buildkit.binary import device, elf, host, kernels, link
 from buildkit.binary.device import Extra
 from buildkit.binary.elf import Elf
 from buildkit.binary.host import HostCode
+from buildkit.binary.names import demangle, signature
 from buildkit.binary.pieces import stable_name
 
 Labels = tuple[str, str]
@@ -74,9 +75,9 @@ def _compare_device(first: Elf, second: Elf, labels: Labels, result: Comparison)
     result.differences += _only_in_one("arch", old.archs, new.archs, labels)
     shared = set(old.archs) & set(new.archs)
     changes = [change for change in kernels.diff(old.kernels, new.kernels) if change.kernel.arch in shared]
-    for change, name in zip(changes, kernels.demangle(each.kernel.name for each in changes), strict=True):
+    for change, name in zip(changes, demangle(each.kernel.name for each in changes), strict=True):
         detail = kernels.figures(change) or "its code differs"
-        result.differences.append(f"kernel {kernels.signature(name)} ({change.kernel.arch}): {detail}")
+        result.differences.append(f"kernel {signature(name)} ({change.kernel.arch}): {detail}")
     sides = [Counter(each for each in side.extras if each.arch in shared) for side in (old, new)]
     _compare_extras(sides[0] - sides[1], sides[1] - sides[0], labels, result)
     return {stable_name(kernel.name) for kernel in (*old.kernels, *new.kernels)}
@@ -89,7 +90,7 @@ def _compare_extras(old: Counter[Extra], new: Counter[Extra], labels: Labels, re
         for arch, kind, name, copies in extras.elements():
             counts.setdefault((arch, kind, name), ([], []))[side].append(len(copies))
     keys = sorted(counts)
-    for key, name in zip(keys, kernels.demangle(name for _, _, name in keys), strict=True):
+    for key, name in zip(keys, demangle(name for _, _, name in keys), strict=True):
         (arch, kind, _), (before, after) = key, counts[key]
         subject = f"device {kind} {name} ({arch})"
         if kind == "unread":
@@ -120,7 +121,7 @@ def _compare_libraries(a: Path, b: Path, labels: Labels, kernel_names: set[str],
     found = sorted(
         {_describe(side, start) for side, starts in zip(sides, odd, strict=True) for start in starts}
     )
-    names = kernels.demangle(name for _, name in found)
+    names = demangle(name for _, name in found)
     result.differences += (text.replace("{}", name, 1) for (text, _), name in zip(found, names, strict=True))
 
 
@@ -133,7 +134,7 @@ def _exports(library: Elf) -> list[str]:
 def _only_in_one(what: str, first: Iterable[str], second: Iterable[str], labels: Labels) -> Iterator[str]:
     old, new = set(first), set(second)
     for label, names in zip(labels, (old - new, new - old), strict=True):
-        yield from (f"{what} {name} is only in {label}" for name in kernels.demangle(sorted(names)))
+        yield from (f"{what} {name} is only in {label}" for name in demangle(sorted(names)))
 
 
 def _read_host(a: Path, first: Elf, b: Path, second: Elf) -> list[HostCode]:
@@ -148,9 +149,9 @@ def _read_host(a: Path, first: Elf, b: Path, second: Elf) -> list[HostCode]:
 def _unregistered(sides: list[HostCode], kernel_names: set[str], labels: Labels) -> Iterator[str]:
     old, new = (Counter(map(stable_name, side.registered)) for side in sides)
     for label, lacking in zip(labels, (sorted(new - old), sorted(old - new)), strict=True):
-        for mangled, name in zip(lacking, kernels.demangle(lacking), strict=True):
+        for mangled, name in zip(lacking, demangle(lacking), strict=True):
             kind = "kernel" if mangled in kernel_names else "variable"
-            yield f"{kind} {kernels.signature(name)} is not registered by the host code of {label}"
+            yield f"{kind} {signature(name)} is not registered by the host code of {label}"
 
 
 def _unmatched(sides: list[HostCode]) -> list[list[int]]:

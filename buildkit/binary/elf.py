@@ -1,6 +1,7 @@
 """Reads 64-bit little-endian ELF with `struct`: pyelftools takes seconds on a library's symbol tables."""
 
 import mmap
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -144,6 +145,11 @@ class Elf:
             for tag, value in rows("<qQ", self.content(section))
             if tag == _NEEDED
         ]
+
+    def init_functions(self) -> set[str]:
+        """Its `PyInit_` symbols, found without decoding the many others."""
+        tables = (self._strings(table.link) for table in self.of_type(DYNSYM))
+        return {name.decode() for table in tables for name in re.findall(rb"\0(PyInit_\w+)", table)}
 
     def _strings(self, index: int) -> bytes:
         return bytes(self.content(self.at(index)))

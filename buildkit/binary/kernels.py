@@ -1,12 +1,11 @@
 """Which kernels differ between two builds, and how to say so."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from buildkit.base import process
-from buildkit.base.errors import UsageError, some
+from buildkit.base.errors import some
 from buildkit.base.units import plural
+from buildkit.binary.names import demangle, family, signature
 from buildkit.binary.pieces import without_unit_id
 from buildkit.model.kernel import Kernel
 
@@ -19,10 +18,6 @@ _FIGURES = {
     "lds": "LDS",
 }
 _CUDA_FIGURES = {**_FIGURES, "registers": "registers", "lds": "shared"}
-# Older demanglers do not know _Float16 and __bf16. A vendor type takes a substitution slot, so two
-# built-in types that no kernel uses stand in for them.
-_STAND_INS = {"DF16_": ("Dd", "decimal64", "_Float16"), "DF16b": ("De", "decimal128", "__bf16")}
-_INNERMOST = re.compile(r"<[^<>]*>")
 _FAMILIES_SHOWN = 3
 
 
@@ -58,43 +53,6 @@ def diff(before: Iterable[Kernel], after: Iterable[Kernel]) -> list[Change]:
     return changes
 
 
-def demangle(names: Iterable[str]) -> list[str]:
-    """In order. A name stays as it is if it is not mangled, or if binutils' c++filt is missing."""
-    mangled = list(names)
-    if not any(name.startswith("_Z") for name in mangled):
-        return mangled
-    text = "\n".join(name.replace("\n", " ") for name in mangled)
-    for code, (stand_in, _, _) in _STAND_INS.items():
-        text = text.replace(code, stand_in)
-    try:
-        text = process.run(["c++filt", "--no-recurse-limit"], input=text + "\n").check("demangle").stdout
-    except UsageError:
-        return mangled
-    for _, shown, real in _STAND_INS.values():
-        text = text.replace(shown, real)
-    plain = text.split("\n")
-    return [old if new.startswith("_Z") else new for old, new in zip(mangled, plain, strict=False)]
-
-
-def signature(demangled: str) -> str:
-    """Without the return type and the parameters: `ns::gemm<half, 4>`."""
-    name = demangled.replace("(anonymous namespace)::", "").removeprefix("void ")
-    depth = 0
-    for position, character in enumerate(name):
-        depth += (character == "<") - (character == ">")
-        if character == "(" and not depth:
-            return name[:position]
-    return name
-
-
-def family(demangled: str) -> str:
-    """The name that all instances of a template share: `ns::gemm`."""
-    name, replaced = signature(demangled), 1
-    while replaced:
-        name, replaced = _INNERMOST.subn("", name)
-    return name
-
-
 def figures(change: Change) -> str:
     """The figures that moved, as `VGPRs 48 → 52`."""
     if not change.before or not change.after:
@@ -122,16 +80,30 @@ def describe(
         return lines
 
     families: dict[str, list[Change]] = {}
-    for change, name in zip(changes, demangle(change.kernel.name for change in changes), strict=True):
+    instances = dict(zip(changes, demangle(change.kernel.name for change in changes), strict=True))
+    for change, name in instances.items():
         families.setdefault(family(name) + ("<…>" if "<" in signature(name) else ""), []).append(change)
-    summaries = (f"{name} {figures(max(group, key=_weight))}".rstrip() for name, group in families.items())
+
+    def summary(name: str, group: list[Change]) -> str:
+        most, moved = max(group, key=_weight), [change for change in group if figures(change)]
+        if len(group) == 1 or not moved:
+            return f"{name} {figures(most)}".rstrip()
+        if len(moved) == len(group) and len(set(map(figures, group))) == 1:
+            return f"{name} {figures(most)} in all {len(group)}"
+        rest = f", and other figures in {len(moved) - 1} more of {len(group)}" if len(moved) > 1 else ""
+        return f"{name} {figures(most)} in {signature(instances[most])}{rest}"
+
+    summaries = (summary(name, group) for name, group in families.items())
     total = len(after) + sum(change.after is None for change in changes)
     lines = [("kernels", f"{len(changes)} of {total} changed: {some(summaries, _FAMILIES_SHOWN)}")]
     for name, group in families.items():
         if spilling := [change for change in group if _new_spills(change) > 0]:
             worst = max(spilling, key=_new_spills)
             detail = figures(worst) if worst.before else f"new, with {_new_spills(worst)} spilled"
-            lines.append(("warning", f"new spills in {plural(len(spilling), 'kernel')} of {name}: {detail}"))
+            where = f" in {signature(instances[worst])}" if len(group) > 1 else ""
+            lines.append(
+                ("warning", f"new spills in {plural(len(spilling), 'kernel')} of {name}: {detail}{where}")
+            )
     return lines
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from buildkit import __version__
-from buildkit.base import secrets
+from buildkit.base import debug, secrets
 from buildkit.base.errors import BuildkitError, Failure, UsageError, from_os_error
 from buildkit.cli import commands, output
 from buildkit.cli.invocation import Invocation
@@ -39,15 +39,24 @@ class LazyGroup(click.Group):
     help="Run as if started in this folder.",
 )
 @click.option("--config", type=click.Path(path_type=Path), help="Read this file instead of buildkit.toml.")
+@click.option(
+    "--debug",
+    "is_debug",
+    is_flag=True,
+    envvar="BUILDKIT_DEBUG",
+    help="Say why each thing is not reused, and show the errors that are handled in silence.",
+)
 @click.version_option(__version__, prog_name="buildkit")
 @click.pass_context
-def app(context: click.Context, directory: Path | None, config: Path | None) -> None:
+def app(context: click.Context, directory: Path | None, config: Path | None, is_debug: bool) -> None:
     """Rebuild, prove, install and pin GPU extension modules.
 
     \b
     Example:
       buildkit rebuild _rocm_C
     """
+    if is_debug:
+        debug.listen(lambda text: output.echo(output.labelled("debug", secrets.redact(text)), err=True))
     if directory:
         os.chdir(directory)
     context.obj = Invocation(config)

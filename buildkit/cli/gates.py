@@ -25,6 +25,9 @@ target_option = click.option(
     multiple=True,
     help="Judge only this target of the build.",
 )
+pinned_option = click.option(
+    "--pinned", is_flag=True, help="Judge the pinned build as it was stored, whatever the checkout holds."
+)
 
 
 def gate_options(*, written: bool) -> Callable[[Command], Command]:

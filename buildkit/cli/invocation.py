@@ -21,6 +21,10 @@ class Invocation(NamedTuple):
 
         return Request(self.config, flags)
 
+    def as_last_rebuild(self, **flags: object) -> "Request":
+        """For a command about what is installed, which needs the same environment and settings."""
+        return self.request(**flags)._replace(as_last_rebuild=True)
+
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object on standard output."

@@ -14,7 +14,7 @@ from buildkit.ops.colours import COLOURS, Peaks, Row
 from buildkit.ops.coverage import Coverage
 from buildkit.ops.kv import Measured, Traced
 from buildkit.ops.observations import Machine
-from buildkit.ops.regressions import Change
+from buildkit.ops.regressions import NOTABLE, Change
 from buildkit.ops.repro import Repro
 
 _CHANGE_COLOURS = {"broke": "red", "fixed": "green", "faster": "green", "slower": "yellow"}
@@ -83,7 +83,8 @@ def changes(found: Sequence[Change], old_file: str) -> list[Block]:
     for change in found:
         text = f"{change.name}: {change.before} → {change.after}; {change.reason}"
         blocks.append(Line(change.kind, text, _CHANGE_COLOURS.get(change.kind, "grey")))
-    return blocks if found else [*blocks, Line("same", f"nothing changed since {old_file}", "green")]
+    same = f"no colour changed since {old_file}, and no time of the same work by a factor of {NOTABLE}"
+    return blocks if found else [*blocks, Line("same", same, "green")]
 
 
 def repro(found: Repro) -> list[Block]:

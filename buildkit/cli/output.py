@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -40,6 +41,16 @@ def labelled(label: str, text: str, colour: str | None = None) -> str:
 def events(*, progress: bool = True) -> Events:
     """An `Events` that shows itself on standard error."""
     return Events(_show_event, _progress.show) if progress else Events(_show_event)
+
+
+def events_of_install() -> Events:
+    """For a command that ends with its install. A Ctrl-C that comes too late to stop it must not fail it."""
+
+    def ignore_interrupts() -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+
+    return Events(_show_event, _progress.show, ignore_interrupts)
 
 
 def _show_event(event: Event) -> None:

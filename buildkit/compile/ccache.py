@@ -109,6 +109,7 @@ def _key(task: Task) -> str:
         command.cwd.removeprefix(command.work_dir) if neutral else command.cwd,
         sorted(map(command.portable, toolchain.folders)),
         [os.environ.get(name) for name in VARIABLES],
+        sorted(map(command.portable, task.declared)),
     )
 
 

@@ -22,6 +22,8 @@ PROBES = [
     re.compile(word + rb'(_next|_NEXT)?_*\s*\(\s*(?:"([^"\n]+)"|<([^>\n]+)>)')
     for word in (b"has_include", b"HAS_INCLUDE")
 ]
+# The assembler's own ways to read a file, which no depfile lists.
+EMBEDS = re.compile(rb'\.inc(?:bin\b|lude\s+\\?")')
 
 
 class Changed(Exception):
@@ -88,6 +90,7 @@ class _Text(NamedTuple):
     digest: str
     includes: list[tuple[bytes, bytes, bytes]]  # `_next`, a name in quotes, a name in angle brackets
     probes: list[tuple[bytes, bytes, bytes]]
+    may_embed: bool
 
 
 @functools.cache
@@ -107,7 +110,11 @@ def have_digests(reads: dict[str, str]) -> bool:
 def _text(path: str) -> _Text:
     content = _read(path)
     probes = [found for probe in PROBES for found in probe.findall(content)]
-    return _Text(files.digest(content), DIRECTIVE.findall(content), probes)
+    return _Text(files.digest(content), DIRECTIVE.findall(content), probes, bool(EMBEDS.search(content)))
+
+
+def may_embed(paths: Iterable[str]) -> bool:
+    return any(_text(path).may_embed for path in paths)
 
 
 def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Inputs:
@@ -119,7 +126,7 @@ def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Inputs:
     probed: set[str] = set()
     computed_in: set[str] = set()
     for path in listed:
-        reads[path], includes, probes = _text(path)
+        reads[path], includes, probes, _ = _text(path)
         folder = os.path.dirname(path)
         for is_next, quoted, angled in includes:
             name = os.fsdecode(quoted or angled)

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from buildkit.compile import depfile, inputs
+from buildkit.compile import depfile, embedded, inputs
 from buildkit.compile.methods.api import Failed, Made, Task
 from buildkit.compile.receipt import MethodName
 from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, without
@@ -16,6 +16,8 @@ class Recorded(NamedTuple):
     notes: list[str]
     # Why `inputs` may lack a file. Such an object must be neither cached nor skipped.
     incomplete: str = ""
+    # Whether it read files past the preprocessor, which the accelerator's caches know nothing of.
+    has_hidden_inputs: bool = False
 
 
 def record(task: Task, made: Made) -> Recorded:
@@ -27,7 +29,12 @@ def record(task: Task, made: Made) -> Recorded:
     found = inputs.scan(command, listed, task.toolchain.folders)
     is_silent = made.listed is None and not unlisted and not command.source.endswith(".s")
     incomplete = f"{(command.via or [command.compiler])[0]} wrote no depfile" if is_silent else ""
-    return Recorded(made.method, made.stderr, found, made.notes, incomplete)
+    hidden = embedded.find(task, list(found.reads))
+    more = {path: inputs.digest(path) for path in (*hidden.paths, *task.declared) if path not in found.reads}
+    found.reads |= more
+    found.absent |= hidden.absent
+    has_hidden = bool(hidden.paths or hidden.unknown or more)
+    return Recorded(made.method, made.stderr, found, made.notes, incomplete or hidden.unknown, has_hidden)
 
 
 def _preprocess(task: Task, job: Job) -> list[str]:

@@ -40,6 +40,8 @@ class Settings:
     recache: bool = False
     # Absolute paths, as they are compiled, of the sources that the accelerator must leave alone.
     plain_sources: list[str] = field(default_factory=list)
+    # Per object, the files that the project says it depends on. All are absolute.
+    declared: dict[str, list[str]] = field(default_factory=dict)
 
 
 def install(folder: Path, settings: Settings) -> Path:

@@ -106,6 +106,10 @@ def _make(task: Task, gap: str) -> Recorded:
 
         made = accelerator.compile(task)
     recorded = recording.record(task, made)
+    if recorded.has_hidden_inputs and made.method != "plain":
+        made = plain.compile(task)
+        made.notes.append("compiled plainly: it depends on a file that the preprocessor does not read")
+        recorded = recording.record(task, made)
     recorded = recorded._replace(incomplete=gap or recorded.incomplete)
     if recorded.incomplete:
         made.notes.append(

@@ -6,6 +6,8 @@ from typing import Any
 
 from buildkit.base import files
 from buildkit.base.errors import UsageError, suggest
+from buildkit.compile.settings import SHIM
+from buildkit.driver import git_wrapper
 from buildkit.model.project import Project
 
 NAME = "buildkit"
@@ -14,20 +16,21 @@ FILE, PROJECT_FILE = "CMakePresets.json", "CMakePresets.project.json"
 PREFIX = "/site-packages"
 _LANGUAGES = ("C", "CXX", "CUDA", "HIP")
 _OLDEST_SCHEMA = 3
+_HOOKS = ("hook.cmake", "fetch.cmake")
 
 
-def cache_variables(project: Project, shim: Path, ninja: Path) -> dict[str, str]:
+def cache_variables(project: Project, ninja: Path) -> dict[str, str]:
     work, given = project.work, project.cache_variables
     launchers = [f"CMAKE_{language}_COMPILER_LAUNCHER" for language in _LANGUAGES]
     # A launcher in the environment, or in an inherited preset, is the project's own.
     unset = (
         [] if project.config.cmake_preset else [name for name in launchers if name not in project.build_env]
     )
-    hook = work.tools / "hook.cmake"
-    files.write_if_changed(hook, Path(__file__).with_name("hook.cmake").read_bytes())
+    hooks = [str(work.tools / name) for name in _HOOKS]
     includes = given.get("CMAKE_PROJECT_TOP_LEVEL_INCLUDES") or _inherited_includes(project)
     return {
         **(dict.fromkeys(unset, project.toolchain.ccache) if project.toolchain.ccache else {}),
+        **({"GIT_EXECUTABLE": str(git_wrapper.path_in(work.tools))} if project.toolchain.git else {}),
         "FETCHCONTENT_BASE_DIR": str(work.deps),
         "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
         "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
@@ -36,8 +39,9 @@ def cache_variables(project: Project, shim: Path, ninja: Path) -> dict[str, str]
         "CMAKE_INSTALL_PREFIX": PREFIX,
         # The hook asks for the linker's list itself, with more linkers than CMake would.
         "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",
-        "CMAKE_PROJECT_TOP_LEVEL_INCLUDES": ";".join(filter(None, [includes, str(hook)])),
-        "BUILDKIT_SHIM": str(shim),
+        "CMAKE_PROJECT_TOP_LEVEL_INCLUDES": ";".join(filter(None, [includes, *hooks])),
+        "BUILDKIT_SHIM": str(work.tools / SHIM),
+        "BUILDKIT_FETCHED": str(work.fetched),
     }
 
 
@@ -50,7 +54,9 @@ def fetched_sources(project: Project) -> dict[str, str]:
     }
 
 
-def write(project: Project, variables: dict[str, str]) -> None:
+def write(project: Project, variables: dict[str, str], env: dict[str, str]) -> None:
+    for name in _HOOKS:
+        files.write_if_changed(project.work.tools / name, Path(__file__).with_name(name).read_bytes())
     document = _project_presets(project)
     configure: dict[str, Any] = {
         "name": NAME,
@@ -58,7 +64,7 @@ def write(project: Project, variables: dict[str, str]) -> None:
         "generator": "Ninja",
         "binaryDir": _literal(str(project.work.build)),
         "cacheVariables": {name: _literal(value) for name, value in variables.items()},
-        "environment": {name: _literal(value) for name, value in project.own_env.items()},
+        "environment": {name: _literal(env[name]) for name in project.own_env},
     }
     if parent := project.config.cmake_preset:
         known = [preset.get("name") for preset in document.get("configurePresets", [])]

@@ -5,10 +5,10 @@ import re
 import shutil
 from collections.abc import Iterable
 
-from buildkit.base import files
-from buildkit.driver import ninja, objects, reads
+from buildkit.base import debug, files
+from buildkit.driver import ninja, ninja_log, objects, reads
 from buildkit.driver.manifest import Edge, Manifest
-from buildkit.driver.tree import Tree
+from buildkit.driver.tree import Made, Tree
 from buildkit.model.inputs import Inputs
 
 _COMMAND_TEXT = ("COMMAND", "LINK_FLAGS", "LINK_LIBRARIES", "LINK_PATH", "PRE_LINK", "POST_BUILD")
@@ -16,23 +16,63 @@ _LINK_LIST = re.compile(r"--dependency-file=(\S+\.link\.d)")
 _LINKER = re.compile(r"(?:-fuse-ld|--ld-path)=(\S+)")
 
 
-def drop_stale(tree: Tree, edges: Iterable[Edge]) -> None:
+def stale(tree: Tree, edges: Iterable[Edge]) -> set[str]:
+    """Those that might not give what they gave, or whose files are damaged, by their first outputs."""
+    found, generated = set(), tree.written.generated()
+    names = {edge.outputs[0] for edge in edges}
+    for name in names:
+        made = tree.state.made.get(name)
+        if (
+            made is None
+            or tree.prints.changes(Inputs(made.read))
+            or any(tree.known.file(path) != digest for path, digest in made.files.items())
+        ):
+            debug.say(f"{name} is to be made: it never was, or one of its files has changed")
+            found.add(name)
+    theirs = [path for path, makers in generated.items() if names.intersection(makers)]
+    return found.union(*(generated[path] for path in tree.written.damaged(theirs)))
+
+
+def drop_stale(tree: Tree, manifest: Manifest, edges: list[Edge]) -> None:
+    """A command goes with all that it wrote. The others are kept from running for a time alone."""
+    dropped, log = set[str](), ninja_log.read(tree.folder)
+    while more := tree.written.remove(
+        stale(tree, [edge for edge in edges if edge.outputs[0] not in dropped])
+    ):
+        dropped |= more
+        for name in more:
+            tree.state.made.pop(name, None)
+            if manifest.makes(name):
+                objects.drop(tree, manifest.edges_for([name])[:1])
+    if dropped:
+        tree.save()
     for edge in edges:
-        read = tree.state.made.get(edge.outputs[0])
-        if read is None or tree.prints.changes(Inputs(read)):
-            objects.drop(tree, [edge])
+        if edge.outputs[0] not in dropped and (entry := log.get(edge.outputs[0])):
+            made = tree.state.made[edge.outputs[0]]
+            given = [f"{tree.project.work.overlay}/{key[2:]}" for key in made.read if key.startswith("./")]
+            objects.backdate(
+                tree, [path for path in (*given, *made.files) if not manifest.makes(path)], entry
+            )
 
 
 def note(
     tree: Tree, manifest: Manifest, edges: Iterable[Edge], result: ninja.Result, observed: Iterable[str] = ()
 ) -> None:
     """Remembers the inputs of those commands that have just run. `observed` are keys that any may have read."""
+    answers = tree.git_answers()
     for edge in edges:
         if edge.outputs[0] in result.ran:
             paths = (path for path in _inputs(tree, manifest, edge) if not manifest.makes(path))
             keys = tree.keys_for(paths) | set(observed)
             keys |= reads.named_variables(tree.project, keys)
-            tree.state.made[edge.outputs[0]] = tree.fingerprint(keys, read_since=result.started)
+            read = tree.fingerprint(keys, read_since=result.started) | answers
+            own = [
+                path
+                for path in map(manifest.absolute, [*edge.needed, *edge.outputs])
+                if not tree.prints.key_for(path)
+            ]
+            held = {path: tree.known.file(path) for path in own}
+            tree.state.made[edge.outputs[0]] = Made(edge.command_digest, read, held)
     tree.save()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from buildkit.base.errors import Failure
 from buildkit.base.events import Task
 from buildkit.compile import diagnostics, receipt
 from buildkit.compile.receipt import Receipt
-from buildkit.driver import commands, evidence, ninja, ninja_log, objects, reads
+from buildkit.driver import commands, evidence, fetched, ninja, ninja_log, objects, reads, written
 from buildkit.driver.manifest import Edge, Manifest
 from buildkit.driver.origins import Origins
 from buildkit.driver.tree import Tree
@@ -19,6 +20,7 @@ from buildkit.driver.tree import Tree
 _MOST_ROUNDS = 4
 _POLL_S = 0.2
 _RETRY = "changed during the compile"
+_OF_A_TARGET = re.compile(r"/CMakeFiles/[^/]+\.(dir(/|$)|link\.d$)")
 
 
 class Compiler:
@@ -42,21 +44,20 @@ class Compiler:
         edges = [edge for edge in self._manifest.edges_for(targets) if not edge.is_hipify]
         self._units = {edge.outputs[0]: edge for edge in edges if edge.is_compile}
         others = [edge for edge in edges if not edge.is_compile]
-        commands.drop_stale(tree, others)
-        objects.drop_stale(tree, self._units.values(), self.ran)
-        if generators := [edge for edge in others if edge.is_custom]:
-            # In a call of their own, so that what they write is there before Ninja looks at it.
-            watched = reads.Reads(tree.project, tree.prints)
-            result = self._ninja([edge.outputs[0] for edge in generators], keep_going)
-            commands.note(tree, self._manifest, others, result, watched.keys())
-            if result.failures and not keep_going:
+        commands.drop_stale(tree, self._manifest, others)
+        current = objects.drop_stale(tree, self._manifest, self._units.values(), self.ran)
+        if any(edge.is_generator for edge in others):
+            if (result := self._generate(others, keep_going)).failures and not keep_going:
                 return result
-            objects.drop_stale(tree, self._units.values(), self.ran)
+            current = objects.drop_stale(tree, self._manifest, self._units.values(), self.ran)
+        log = ninja_log.read(tree.folder)
+        for name in current.keys() & log.keys():
+            objects.backdate(tree, current[name].reads, log[name])
         for _ in range(_MOST_ROUNDS):
             result = self._ninja(targets, keep_going)
             commands.note(tree, self._manifest, [edge for edge in others if not edge.is_custom], result)
             if not result.failures:
-                self.receipts = objects.drop_stale(tree, self._units.values(), self.ran)
+                self.receipts = objects.drop_stale(tree, self._manifest, self._units.values(), self.ran)
                 if len(self.receipts) == len(self._units):
                     return None
             elif not all(_RETRY in "".join(failed.lines) for failed in result.failures):
@@ -64,6 +65,39 @@ class Compiler:
         stale = [self.source_of(edge) for output, edge in self._units.items() if output not in self.receipts]
         hint = "Wait until whatever writes to its headers or its compiler has finished, and run again."
         raise Failure("unsettled", f"what {', '.join(stale)} reads kept changing during the build", hint)
+
+    def _generate(self, others: list[Edge], keep_going: bool) -> ninja.Result:
+        """In a call of their own, so that what they write is there before Ninja looks at it."""
+        tree, names = self._tree, [edge.outputs[0] for edge in others if edge.is_generator]
+        before = self._listing()
+        tree.state.unfinished = "a custom command did not finish"
+        tree.save()
+        watched = reads.Reads(tree.project, tree.prints)
+        result = self._ninja(names, keep_going)
+        observed = reads.with_left_out(watched.keys())
+        spans = {name: result.span(name) for name in names if name in result.ran or result.failures}
+        tree.written.note_commands(before, self._listing(), spans)
+        fetched.seal(tree)
+        tree.state.unfinished = ""
+        tree.prints.take(observed if result.failures else ())
+        commands.note(tree, self._manifest, others, result, observed)
+        return result
+
+    def _listing(self) -> written.Listing:
+        """Without what compiles and links write: a custom command may need a program that is built."""
+        tree, manifest = self._tree, self._manifest
+        built = {
+            manifest.absolute(path)
+            for edge in manifest.edges()
+            if not edge.is_custom and edge.rule != "phony"
+            for path in edge.outputs
+        }
+        found = written.listing(tree.project.work, tree.overlay.additions(tree.prints.snapshot))
+        return {
+            path: status
+            for path, status in found.items()
+            if path not in built and not _OF_A_TARGET.search(path)
+        }
 
     def _ninja(self, targets: list[str], keep_going: bool) -> ninja.Result:
         tree = self._tree

@@ -1,140 +1,174 @@
-"""Runs CMake when anything that it read has changed, and notes what it reads."""
+"""Runs CMake when anything that it read has changed, each time as if for the first time."""
 
-import contextlib
-import os
 import re
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from buildkit.base import digests, files, process, units
-from buildkit.base.errors import Failure, UsageError
+from buildkit.base import digests, process, units
+from buildkit.base.errors import BuildkitError, Failure, UsageError, some
 from buildkit.base.events import Task
-from buildkit.compile import receipt
-from buildkit.driver import cmake_presets, evidence, file_api, reads, trace
+from buildkit.driver import (
+    aside,
+    cmake_presets,
+    configure_inputs,
+    evidence,
+    fetched,
+    file_api,
+    reads,
+    written,
+)
+from buildkit.driver.manifest import Manifest
+from buildkit.driver.searches import Searches
+from buildkit.driver.trace import Download, Trace
 from buildkit.driver.tree import Tree
-from buildkit.model.inputs import Inputs
+from buildkit.model.inputs import Inputs, describe
 from buildkit.project import advice
-from buildkit.project.fingerprints import ACCELERATE, CPU
+from buildkit.project.fingerprints import ACCELERATE
 
-_TOOLS = re.compile(r"CMAKE_(\w+_COMPILER|LINKER|AR|RANLIB|STRIP)")
 _NO_COMPILER = re.compile(
     r"No CMAKE_\w+_COMPILER could|CMAKE_\w+_COMPILER not set|not a full path|Could not find (the )?compiler"
 )
+_COMPLAINT = re.compile(r"\b(error|fatal|FAILED)\b", re.IGNORECASE)
+_OUR_MESSAGE = "-- buildkit: "
 
 
-def ensure(tree: Tree, shim: Path, adopt_rewritten: Callable[[], list[str]], expected: float | None) -> None:
-    project, state = tree.project, tree.state
-    variables = cmake_presets.cache_variables(project, shim, tree.ninja)
-    cmake_presets.write(project, variables)
-    if _is_current(tree, _summary(tree, variables)):
-        return
-
-    state.configured = None
-    tree.save()
-    # A variable that is no longer given would stay in the cache. --fresh would take the objects too.
-    (tree.folder / "CMakeCache.txt").unlink(missing_ok=True)
-    for detected in tree.folder.glob("CMakeFiles/[0-9]*.[0-9]*.[0-9]*"):
-        files.remove_tree(detected)
-    file_api.request(tree.folder)
-    trace_file, start = tree.folder / "buildkit.trace", time.time()
-    tree.events.progress([Task("configure", start, expected)])
-    with _generated_files_remade(tree):
-        watched = reads.Reads(project, tree.prints)
-        try:
-            _run(tree, variables, trace_file)
-        finally:
-            tree.events.progress([])
-        keys = set(watched.keys())
-
-    reply = file_api.Reply(tree.folder)
-    tools = [path for name, path in reply.cache().items() if _TOOLS.fullmatch(name) and path.startswith("/")]
-    keys |= tree.keys_for([*reply.cmake_inputs(), *trace.paths(trace_file, reply.cmake_root), *tools])
-    keys |= {f"./{name}" for name in (*adopt_rewritten(), cmake_presets.FILE)}
-    keys |= reads.named_variables(project, keys)
-    if re.search(r"-m(arch|cpu|tune)=native", files.read_text(tree.folder / "build.ninja")):
-        keys.add(CPU)
-    trace_file.unlink()
-    state.configured = tree.fingerprint(keys, read_since=start) | tree.prints.settings
-    state.summary, state.components = _summary(tree, variables), reply.components()
-    tree.save()
-    tree.events.say("configure", units.duration(tree.step("configure", "", start)))
-
-
-def _summary(tree: Tree, variables: dict[str, str]) -> str:
-    """What CMake was given and what it wrote, which also shows if someone has run it here by hand."""
-    written = [tree.known.file(tree.folder / name) for name in ("build.ninja", "CMakeFiles/rules.ninja")]
-    return digests.of_bytes(repr((variables, written)))
-
-
-def _is_current(tree: Tree, summary: str) -> bool:
+def cause(tree: Tree) -> str:
+    """Why CMake has to run; empty if it need not. This changes nothing, so `--dry-run` asks it too."""
     state = tree.state
-    if state.configured is None or state.summary != summary:
-        return False
+    if state.configured is None:
+        return state.unfinished or "the build tree is new"
     changes = tree.prints.changes(Inputs(state.configured), settings=True)
-    return all(change.key == ACCELERATE for change in changes)
+    if changed := describe(change for change in changes if change.key != ACCELERATE):
+        return f"changed: {some(changed, 3)}"
+    if state.summary != _summary(tree):
+        return "buildkit's tools or folders have changed"
+    if tree.written.is_lost or tree.project.work.aside.exists():
+        return "the list of what it wrote is damaged"
+    hipified = {path for known in state.translations.values() for path in known.paths()}
+    if damaged := list(tree.written.damaged(tree.written.configured().keys() - hipified)):
+        return f"not as it wrote them: {some((Path(path).name for path in damaged), 3)}"
+    return state.unfinished
 
 
-def _run(tree: Tree, variables: dict[str, str], trace_file: Path) -> None:
-    project = tree.project
-    command = [project.toolchain.cmake, "-S", str(project.work.overlay), "--preset", cmake_presets.NAME]
+def ensure(tree: Tree, expected: float | None) -> None:
+    if not (reason := cause(tree)):
+        return
+    tree.prints.require_none_missed()
+    project, state, start = tree.project, tree.state, time.time()
+    state.configured, state.unfinished = None, "the last one did not finish"
+    tree.save()
+    tree.events.progress([Task("configure", start, expected)])
+    try:
+        fetched.check(tree)
+        keys = _run_until_downloaded(tree)
+    except BuildkitError:
+        tree.events.say("configure", f"failed  ({reason})")
+        raise
+    finally:
+        tree.events.progress([])
+        fetched.seal(tree)
+
+    rewritten = tree.overlay.adopt_rewritten()
+    keys |= {f"./{name}" for name in rewritten}
+    made = written.listing(project.work, tree.overlay.additions(tree.prints.snapshot))
+    aside.bring_back(
+        tree, Manifest(tree.folder), [*made, *(str(tree.overlay.path(name)) for name in rewritten)]
+    )
+    state.configured = tree.fingerprint(keys, read_since=start) | tree.git_answers() | tree.prints.settings
+    state.summary, state.unfinished = _summary(tree), ""
+    state.components = file_api.Reply(tree.folder).components()
+    tree.save()
+    tree.events.say("configure", f"{units.duration(tree.step('configure', '', start))}  ({reason})")
+
+
+def _summary(tree: Tree) -> str:
+    return digests.of_bytes(repr(cmake_presets.cache_variables(tree.project, tree.ninja)))
+
+
+def _run_until_downloaded(tree: Tree) -> set[str]:
+    """Returns the keys of what CMake looked at. For a download that fails, it gets the kept copy and runs again."""
+    project, placed = tree.project, set[Download]()
+    while True:
+        aside.clear(tree)
+        tree.overlay.restore_rewritten(project.checkout, tree.prints.snapshot)
+        fetched.put_in_place(tree, placed)
+        watched, searches, trace = reads.Reads(project, tree.prints), Searches(), Trace(project.work.overlay)
+        output = _run(tree, searches, trace_file := tree.folder / "buildkit.trace")
+        if trace_file.exists():
+            trace.load(trace_file, cmake_root := _cmake_root(trace_file))
+            trace.lookups.update(searches.lookups(cmake_root, tree.prints.disk))
+            trace_file.unlink()
+        if not (more := fetched.failed_but_kept(tree, trace.downloads) - placed):
+            break
+        placed |= more
+        tree.events.warn(
+            f"{some(Path(each.path).name for each in more)} was not downloaded: using the last copy"
+        )
+    keys = configure_inputs.keys(tree, trace, watched.keys(), succeeded=output is None)
+    if output is not None:
+        # So that `watch` knows what to wait for, and a file that was left out is noticed.
+        tree.prints.take(keys)
+        raise _failure(tree, output)
+    fetched.keep(tree, trace.downloads)
+    return keys
+
+
+def _cmake_root(trace_file: Path) -> str:
+    """From the trace, as a configure that fails gives no other answer."""
+    with trace_file.open(encoding="utf-8", errors="replace") as lines:
+        found = (re.search(r'"file":"([^"]*)/Modules/CMakeDetermineSystem\.cmake"', line) for line in lines)
+        return next((match[1] for match in found if match), "/no modules were run")
+
+
+def _run(tree: Tree, searches: Searches, trace_file: Path) -> list[str] | None:
+    """Returns what CMake printed, if it failed."""
+    project, lines = tree.project, []
+    variables = cmake_presets.cache_variables(project, tree.ninja)
+    cmake_presets.write(project, variables, tree.env)
+    file_api.request(tree.folder)
+    command = [project.toolchain.cmake, "-S", str(project.work.overlay)]
     if project.preset.sdk and project.preset.sdk.cmake:
         # A vendor's wrapper may not know presets.
-        command = [
-            project.toolchain.cmake,
+        command += [
             "-GNinja",
-            "-S",
-            str(project.work.overlay),
             "-B",
             str(tree.folder),
+            *(f"-D{name}={value}" for name, value in variables.items()),
         ]
-        command += [f"-D{name}={value}" for name, value in variables.items()]
-    command += [
-        "--no-warn-unused-cli",
-        "--trace-expand",
-        "--trace-format=json-v1",
-        f"--trace-redirect={trace_file}",
-    ]
+    else:
+        command += ["--preset", cmake_presets.NAME]
+    command += ["--no-warn-unused-cli", "--debug-find", "--trace-expand", "--trace-format=json-v1"]
+    command.append(f"--trace-redirect={trace_file}")
+
+    def on_line(line: str) -> None:
+        if not searches.takes(line):
+            lines.append(line)
+            tree.events.log(line)
+            if line.startswith(_OUR_MESSAGE):
+                tree.events.warn(line.removeprefix(_OUR_MESSAGE))
+
     tree.events.log(f"$ {process.quote(command)}")
     # Not in the overlay, where `python -c` would import the project's files and list its top folder.
-    done = process.stream(command, tree.events.log, cwd=tree.folder, env=tree.env)
-    if done.code == 0:
-        return
-    output = done.stdout.replace(str(project.work.overlay), str(project.checkout))
-    # The first error is the cause; with FetchContent, the cause is printed just before it.
-    lines = output.splitlines()
+    return lines if process.stream(command, on_line, cwd=tree.folder, env=tree.env).code else None
+
+
+def _failure(tree: Tree, output: list[str]) -> BuildkitError:
+    project = tree.project
+    lines = [line.replace(str(project.work.overlay), str(project.checkout)) for line in output]
     first = next(
         (number for number, line in enumerate(lines) if "CMake Error" in line), max(len(lines) - 30, 0)
     )
-    message = "CMake could not configure the project:\n" + "\n".join(lines[first:][:60]).strip()
+    # When a program that CMake ran has failed, its own words come before CMake's.
+    cause_ = [
+        line for line in lines[max(first - 40, 0) : first] if _COMPLAINT.search(line) and line[:3] != "-- "
+    ]
+    message = (
+        "CMake could not configure the project:\n" + "\n".join([*cause_[-8:], *lines[first:][:60]]).strip()
+    )
     if _NO_COMPILER.search(" ".join(message.split())):
-        raise UsageError("missing-compiler", message, advice.for_failure(message))
+        return UsageError("missing-compiler", message, advice.for_failure(message, "configure"))
     if "architectures" in message and (unlisted := evidence.unlisted_archs(project, project.archs)):
-        raise Failure("arch", *unlisted)
-    raise Failure("configure", message, advice.explain(message) or advice.for_failure(output))
-
-
-@contextlib.contextmanager
-def _generated_files_remade(tree: Tree) -> Iterator[None]:
-    """Removes the generated files that were compiled, as the new configure may no longer make them.
-
-    One that comes back the same gets its time back, so that nothing is recompiled for it.
-    """
-    translated = {
-        f"{translation.output_folder}/{name}"
-        for translation in tree.state.translations.values()
-        for name in (*translation.copies, *translation.generated)
-    }
-    receipts = (receipt.load(path.with_suffix("")) for path in tree.folder.rglob(f"*{receipt.SUFFIX}"))
-    compiled = {
-        path for found in receipts if found for path in found.reads if path.startswith(f"{tree.folder}/")
-    }
-    removed = {}
-    for path in compiled:
-        if os.path.isfile(path) and path not in translated:
-            removed[path] = (digests.of_file(path), os.stat(path).st_mtime_ns)
-            os.unlink(path)
-    yield
-    for path, (digest, mtime) in removed.items():
-        if os.path.isfile(path) and digests.of_file(path) == digest:
-            os.utime(path, ns=(mtime, mtime))
+        return Failure("arch", *unlisted)
+    return Failure(
+        "configure", message, advice.explain(message) or advice.for_failure("\n".join(lines), "configure")
+    )

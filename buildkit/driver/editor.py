@@ -41,7 +41,7 @@ def write_compile_commands(tree: Tree, origins: Origins) -> None:
         [str(theirs.stat().st_mtime_ns), *words, *(str(source) for source, _ in pairs)]
     )
     stamp = tree.folder / "buildkit.editor"
-    if ours.exists() and stamp.exists() and stamp.read_text() == version:
+    if ours.exists() and stamp.exists() and files.read_text(stamp) == version:
         return
     flags = _write_cuda_names(pairs, tree.project.state_dir / "editor") if pairs else []
     entries = [_entry(tree, origins, entry, flags) for entry in json.loads(theirs.read_bytes())]

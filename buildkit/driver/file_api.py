@@ -20,6 +20,8 @@ class Component(Struct):
     targets: dict[str, str | None] = {}
     # The other files, and the folders with a trailing slash, that it installs.
     copies: list[str] = []
+    # The files that install(SCRIPT) runs.
+    scripts: list[str] = []
 
 
 class Reply:
@@ -27,7 +29,6 @@ class Reply:
         self._build = build
         self._folder = build / ".cmake/api/v1/reply"
         index = self._load(max(self._folder.glob("index-*.json")).name)
-        self.cmake_root: str = index["cmake"]["paths"]["root"]
         self._answers = {query: self._load(index["reply"][_CLIENT][query]["jsonFile"]) for query in _QUERIES}
 
     def cmake_inputs(self) -> list[str]:
@@ -44,8 +45,11 @@ class Reply:
         configuration = model["configurations"][0]
         targets = {target["id"]: target for target in configuration["targets"]}
         found: dict[str, Component] = {}
+        scripts = []
         for directory in configuration["directories"]:
             for installer in self._load(directory["jsonFile"])["installers"]:
+                if script := installer.get("scriptFile"):
+                    scripts.append(os.path.normpath(os.path.join(model["paths"]["source"], script)))
                 if installer.get("isForAllComponents"):
                     continue
                 component = found.setdefault(installer["component"], Component(installer["component"]))
@@ -63,6 +67,8 @@ class Reply:
         for target in targets.values():
             if target["name"] in found:
                 found[target["name"]].targets.setdefault(target["name"], None)
+        for component in found.values():
+            component.scripts = scripts
         aliases = {name: component for component in found.values() for name in component.targets}
         if _DEFAULT_COMPONENT in found and found[_DEFAULT_COMPONENT].targets:
             del found[_DEFAULT_COMPONENT]

@@ -72,7 +72,13 @@ def run(tree: Tree, edge: Edge) -> dict[str, str]:
     for other in tree.state.translations.values():
         if other.output_folder == output:
             _remove(known, set(other.copies) - set(sources))
-    before = {name: _version(f"{output}/{name}") for name in known.generated}
+    # The script may trust what it finds there.
+    before = {name: digest for name, (digest, _) in known.digests.items()}
+    copied = {name: tree.known.file(f"{source}/{name}") for name in sources}
+    _remove(
+        known,
+        [name for name, digest in (copied | before).items() if tree.known.file(f"{output}/{name}") != digest],
+    )
     known.stamp, known.killed, known.copies = None, True, sources
     tree.save()
 
@@ -86,14 +92,16 @@ def run(tree: Tree, edge: Edge) -> dict[str, str]:
         tree.save()
         raise ninja.failure(result, "hipify")
     _remove(known, known.generated.keys() - generated.keys() - set(sources))
-    known.generated, changed = generated, {}
-    for name, origin in generated.items():
-        old, new = before.get(name), _version(f"{output}/{name}")
-        if old and new and old[0] == new[0]:
-            # A file of that name among the sources was copied over it, and it was written again.
-            os.utime(f"{output}/{name}", ns=(old[1], old[1]))
-        else:
-            changed[f"{output}/{name}"] = f"{source}/{origin}"
+    known.generated = generated
+    known.digests = {
+        name: (tree.known.file(f"{output}/{name}"), copied.get(origin, ""))
+        for name, origin in generated.items()
+    }
+    changed = {
+        f"{output}/{name}": f"{source}/{origin}"
+        for name, origin in generated.items()
+        if before.get(name) != known.digests[name][0]
+    }
     known.stamp = _stamp(tree, edge, known, sources)
     tree.save()
     tree.step("hipify", "", start)
@@ -124,19 +132,10 @@ def _generated(known: Translation, lines: list[Line], edge: Edge, tree: Tree) ->
 
 
 def _stamp(tree: Tree, edge: Edge, known: Translation, sources: list[str]) -> str:
-    """The overlay's times can be trusted, as only buildkit and CMake write there."""
-    paths = [f"{known.source_folder}/{name}" for name in sorted(sources)]
-    paths += [f"{known.output_folder}/{name}" for name in (*sorted(sources), *known.generated)]
-    times = [
-        (path, found and stats.unpack(found)[1:3]) for path in paths for found in [stats.signature(path)]
-    ]
-    return digests.of_bytes(
-        repr((edge.variables["COMMAND"], times, tree.prints.take(sorted(tool_keys(tree, edge)))))
-    )
-
-
-def _version(path: str) -> tuple[str, int] | None:
-    return (digests.of_file(path), os.stat(path).st_mtime_ns) if os.path.isfile(path) else None
+    paths = [*(f"{known.source_folder}/{name}" for name in sorted(sources)), *sorted(known.paths())]
+    contents = [(path, tree.known.file(path)) for path in paths]
+    tools = tree.prints.take(sorted(tool_keys(tree, edge)))
+    return digests.of_bytes(repr((edge.variables["COMMAND"], contents, tools)))
 
 
 def _remove(known: Translation, names: Iterable[str]) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.base import files
+from buildkit.base import digests, files
 from buildkit.compile import hipify
+from buildkit.driver.file_api import Component
 
 # Under another name, Ninja never reconfigures behind buildkit's back.
 DERIVED = "buildkit.ninja"
@@ -27,6 +28,8 @@ class Edge(NamedTuple):
     outputs: list[str]
     inputs: list[str]
     variables: dict[str, str]
+    # Those of `inputs` whose change makes it run again. The others only have to come first.
+    needed: list[str]
 
     @property
     def is_compile(self) -> bool:
@@ -40,6 +43,14 @@ class Edge(NamedTuple):
     @property
     def is_hipify(self) -> bool:
         return self.is_custom and bool(_HIPIFY_CALL.search(self.variables["COMMAND"]))
+
+    @property
+    def is_generator(self) -> bool:
+        return self.is_custom and not self.is_hipify
+
+    @property
+    def command_digest(self) -> str:
+        return digests.of_bytes(repr((self.rule, self.outputs, self.variables)))
 
     def words(self, *names: str) -> list[str]:
         text = " ".join(value for name, value in self.variables.items() if name in names or not names)
@@ -57,7 +68,7 @@ class Manifest:
         for outputs, rule, inputs, body in _STATEMENT.findall(self.text):
             assignments = (line.strip().partition(" = ") for line in body.splitlines())
             variables = {name: _unescape(value) for name, _, value in assignments}
-            edge = Edge(rule, _paths(outputs), _paths(inputs), variables)
+            edge = Edge(rule, _paths(outputs), _paths(inputs), variables, _paths(inputs.partition(" || ")[0]))
             self._producers.update((self.absolute(output), edge) for output in edge.outputs)
 
     def absolute(self, path: str) -> str:
@@ -66,6 +77,17 @@ class Manifest:
     def makes(self, path: str) -> bool:
         edge = self._producers.get(self.absolute(path))
         return edge is not None and edge.rule != "phony"
+
+    def edges(self) -> list[Edge]:
+        return list({edge.outputs[0]: edge for edge in self._producers.values()}.values())
+
+    def goals(self, component: Component) -> list[str]:
+        made = [os.path.relpath(path, self._build) for path in component.copies if self.makes(path)]
+        return [*component.targets, *made]
+
+    def declared(self, edge: Edge) -> list[str]:
+        """What a compile depends on besides its source, by OBJECT_DEPENDS."""
+        return [self.absolute(path) for path in edge.needed[1:]]
 
     def edges_for(self, targets: Iterable[str]) -> list[Edge]:
         """Every command that these targets need."""

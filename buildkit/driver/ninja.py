@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from buildkit.base import process
+from buildkit.base import files, process
 from buildkit.base.errors import Failure
 from buildkit.driver import manifest, ninja_log
 from buildkit.driver.origins import Origins
@@ -13,6 +13,8 @@ from buildkit.driver.tree import Tree
 from buildkit.project import advice
 
 _STATUS = "[ninja] "
+# Ninja counts from its own start, which comes a little after ours.
+_STARTUP_S = 0.1
 _FAILED = re.compile(r"FAILED: (?:\[code=\d+\] )?(.*?) ?$")
 _ERROR = re.compile(r"\b(error|Error|undefined reference)\b")
 
@@ -30,6 +32,12 @@ class Result(NamedTuple):
     ran: dict[str, ninja_log.Entry]
     failures: list[Failed]
     output: str
+
+    def span(self, name: str) -> tuple[float, float]:
+        """When a command ran. Of one that failed, Ninja keeps no times."""
+        if entry := self.ran.get(name):
+            return self.started + entry.start / 1000, self.started + entry.end / 1000 + _STARTUP_S
+        return self.started, time.time()
 
 
 def run(
@@ -76,13 +84,17 @@ def run(
         *targets,
     ]
     tree.events.log(f"$ {process.quote(command)}")
-    before, started = ninja_log.read(tree.folder), time.time()
+    if not (before := ninja_log.read(tree.folder)):
+        files.remove_tree(tree.folder / ".ninja_log")
+    started = time.time()
     ninja_env = tree.env | {"NINJA_STATUS": _STATUS, manifest.SKIP_HIPIFY: "true", **env}
     done = process.stream(command, on_line, cwd=tree.folder, env=ninja_env)
     if done.code and not failures:
         failures.append(
             Failed("", "ninja", [f"ninja {process.describe_exit(done.code)}", *done.stdout.splitlines()[-5:]])
         )
+    if not failures and (tree.folder / ".ninja_log").exists() and not ninja_log.is_readable(tree.folder):
+        raise Failure("ninja-log", "Ninja wrote a log that buildkit cannot read", "Upgrade buildkit.")
     return Result(started, ninja_log.since(before, ninja_log.read(tree.folder)), failures, done.stdout)
 
 
@@ -98,4 +110,4 @@ def failure(result: Result, kind: str, *, shown: bool = False) -> Failure:
     lines = [line for failed in result.failures for line in failed.lines]
     first = next(filter(_ERROR.search, lines), lines[-1] if lines else result.failures[0].outputs)
     message = f"{kind} failed: {first}" if shown else f"{kind} failed:\n" + "\n".join(lines[-20:])
-    return Failure(kind, message, advice.for_failure(result.output), diagnostics=lines)
+    return Failure(kind, message, advice.for_failure(result.output, kind), diagnostics=lines)

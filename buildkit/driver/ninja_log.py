@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.base.errors import Failure
-
 _HEADER = re.compile(rb"# ninja log v(\d{1,4})\n")
 _ENTRY = re.compile(rb"^(\d{1,12})\t(\d{1,12})\t(-?\d{1,20})\t([^\t\n]+)\t([0-9a-f]{1,16})\n", re.MULTILINE)
 _VERSIONS = range(5, 8)
@@ -23,13 +21,8 @@ class Entry(NamedTuple):
 def parse(content: bytes) -> dict[str, Entry]:
     """The last entry for each output. Like Ninja, this passes over a line that a kill cut short."""
     header = _HEADER.match(content)
-    if not header:
+    if not header or int(header[1]) not in _VERSIONS:
         return {}
-    if int(header[1]) not in _VERSIONS:
-        hint = "Run `buildkit rebuild --clean`; if that does not help, upgrade buildkit."
-        raise Failure(
-            "ninja-log", f".ninja_log has version {int(header[1])}, which buildkit cannot read", hint
-        )
     return {
         os.fsdecode(output): Entry(int(start), int(end), int(mtime), command.decode())
         for start, end, mtime, output, command in _ENTRY.findall(content)
@@ -39,6 +32,11 @@ def parse(content: bytes) -> dict[str, Entry]:
 def read(build: Path) -> dict[str, Entry]:
     path = build / ".ninja_log"
     return parse(path.read_bytes()) if path.exists() else {}
+
+
+def is_readable(build: Path) -> bool:
+    header = _HEADER.match((build / ".ninja_log").read_bytes())
+    return bool(header and int(header[1]) in _VERSIONS)
 
 
 def since(before: dict[str, Entry], after: dict[str, Entry]) -> dict[str, Entry]:

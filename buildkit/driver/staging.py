@@ -1,25 +1,39 @@
 """Has CMake install a target into an empty folder, so that only what this build made can be installed."""
 
 import os
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 from buildkit.base import files, process
 from buildkit.base.errors import Failure, some
 from buildkit.binary import elf
-from buildkit.driver import cmake_presets
+from buildkit.driver import cmake_presets, reads
 from buildkit.driver.file_api import Component
 from buildkit.driver.tree import Tree
 
 
-def stage(tree: Tree, name: str, component: Component) -> dict[str, Path]:
-    """The staged files, by their path in the package."""
+class Staged(NamedTuple):
+    # By their paths in the package.
+    files: dict[str, Path]
+    # What the install's own scripts and code read, by key.
+    read: dict[str, str]
+
+
+def stage(tree: Tree, name: str, component: Component) -> Staged:
     project = tree.project
     root = project.work.staging / name
     files.remove_tree(root)
     command = [project.toolchain.cmake, "--install", str(tree.folder), "--component", component.name]
     tree.events.log(f"$ {process.quote(command)}")
     # DESTDIR also catches a destination that is an absolute path.
-    process.stream(command, tree.events.log, env=tree.env | {"DESTDIR": str(root)}).check("stage")
+    watched, start = reads.Reads(project, tree.prints), time.time()
+    done = process.stream(command, tree.events.log, cwd=tree.folder, env=tree.env | {"DESTDIR": str(root)})
+    keys = {*reads.with_left_out(watched.keys()), *tree.keys_for(component.scripts)}
+    read = (
+        tree.fingerprint(keys | reads.named_variables(project, keys), read_since=start) | tree.git_answers()
+    )
+    done.check("stage", "Correct the project's install() rule or script that this names.")
 
     package = project.package.replace(".", "/")
     prefix = project.config.install_prefix or package * project.preset.install_in_package
@@ -40,7 +54,7 @@ def stage(tree: Tree, name: str, component: Component) -> dict[str, Path]:
         tree.events.warn(f"{outside}: left out")
     if not staged:
         raise Failure("stage", f"{name} installs no file", "Check the project's install() rule for it.")
-    return staged
+    return Staged(staged, read)
 
 
 def require_same_code(tree: Tree, component: Component, libraries: list[Path]) -> None:

@@ -1,8 +1,10 @@
 """A build tree, and what buildkit remembers about how its files were made."""
 
+import functools
+import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import msgspec
 from msgspec import Struct
@@ -10,12 +12,14 @@ from msgspec import Struct
 from buildkit.base import cachefile, files, stats
 from buildkit.base.digests import Digests
 from buildkit.base.events import Events
-from buildkit.driver import remote_cache
+from buildkit.driver import git_wrapper, remote_cache
 from buildkit.driver.file_api import Component
-from buildkit.model.inputs import UNSETTLED
+from buildkit.driver.written import Written
+from buildkit.model.inputs import UNSETTLED, is_about_names
 from buildkit.model.project import Project
 from buildkit.model.record import Step
 from buildkit.project.fingerprints import BUILDKIT, CPU, Fingerprints
+from buildkit.source.overlay import Overlay
 
 
 class Translation(Struct):
@@ -29,55 +33,109 @@ class Translation(Struct):
     # Relative to the two folders: the files that it copied, and each generated file's source.
     copies: list[str] = []
     generated: dict[str, str] = {}
+    # For each generated file, its digest and its source's.
+    digests: dict[str, tuple[str, str]] = {}
+
+    def paths(self) -> Iterator[str]:
+        return (f"{self.output_folder}/{name}" for name in (*self.copies, *self.generated))
+
+
+class Made(Struct):
+    """The last good run of a link or a custom command."""
+
+    command: str
+    # By key, what it read of the checkout and the machine.
+    read: dict[str, str]
+    # By path, its declared inputs and its outputs in the work dir.
+    files: dict[str, str]
 
 
 class State(Struct):
     # The digest of the code that wrote all this, and the receipts.
     buildkit: str = ""
+    ninja: str = ""
     # What the last good configure read; None while there is none.
     configured: dict[str, str] | None = None
+    # Set during a step that may leave files behind of which nothing is known.
+    unfinished: str = ""
     summary: str = ""
     components: dict[str, Component] = {}
     translations: dict[str, Translation] = {}
-    # For each link and custom command, by its first output, what it read.
-    made: dict[str, dict[str, str]] = {}
+    # By its first output.
+    made: dict[str, Made] = {}
 
 
 class Tree:
+    """Only looks, until `prepare` is called."""
+
     def __init__(self, project: Project, prints: Fingerprints, known: Digests, events: Events) -> None:
         self.project = project
         self.prints = prints
         self.known = known
         self.events = events
         self.folder = project.work.build
+        self.overlay = Overlay(project.work)
+        # Another version of Ninja deletes the log and so rebuilds everything: the tree keeps its own.
+        self.ninja = self.folder / "buildkit-ninja"
         self.started = time.time()
         self.timeline: list[Step] = []
         self._state_path = self.folder / "buildkit.state"
-        saved = cachefile.load(self._state_path)
-        if saved and saved.get("buildkit") != prints.settings[BUILDKIT]:
-            saved = None
-        self.state = msgspec.convert(saved, State) if saved else State(prints.settings[BUILDKIT])
-        # Another version of Ninja deletes the log and so rebuilds everything: the tree keeps its own.
-        self.ninja = self.folder / "buildkit-ninja"
-        if not saved:
-            if self.folder.exists():
-                events.say(
-                    "repaired", "the build tree's index was damaged or another version's: starting afresh"
-                )
-            files.remove_tree(self.folder)
-            self.folder.mkdir(parents=True)
-            shutil.copy(project.toolchain.ninja, self.ninja)
-            self.save()
-        self.env = project.build_env | {
+
+    @functools.cached_property
+    def state(self) -> State:
+        saved, version = cachefile.load(self._state_path), self.prints.settings[BUILDKIT]
+        return msgspec.convert(saved, State) if saved and saved.get("buildkit") == version else State(version)
+
+    @functools.cached_property
+    def written(self) -> Written:
+        return Written(self.project.work, self.known)
+
+    @functools.cached_property
+    def env(self) -> dict[str, str]:
+        project = self.project
+        folders = [
+            str(git_wrapper.path_in(project.work.tools).parent),
+            project.build_env.get("PATH", os.defpath),
+        ]
+        return project.build_env | {
             # Bytecode would hide a generator's edit if it kept its size within the second.
             "PYTHONDONTWRITEBYTECODE": "1",
             "LC_ALL": "C.UTF-8",
+            "PATH": os.pathsep.join(folders),
             "GIT_TERMINAL_PROMPT": "0",
             "GIT_CEILING_DIRECTORIES": str(project.work.path),
             **remote_cache.environment(
-                project.config.cache.remote if project.toolchain.ccache else None, events
+                project.config.cache.remote if project.toolchain.ccache else None, self.events
             ),
         }
+
+    def prepare(self) -> None:
+        project, work = self.project, self.project.work
+        if not self.state.ninja:
+            if self.folder.exists():
+                self.events.say(
+                    "repaired", "the build tree's index was damaged or another version's: starting afresh"
+                )
+            files.remove_tree(self.folder)
+            files.remove_tree(work.aside)
+            self.folder.mkdir(parents=True)
+        if self.known.file(self.ninja) != self.state.ninja or not os.access(self.ninja, os.X_OK):
+            files.remove_tree(self.ninja)
+            shutil.copy(project.toolchain.ninja, self.ninja)
+            self.state.ninja = self.known.file(self.ninja)
+            self.save()
+        if project.toolchain.git:
+            places = (
+                project.toolchain.git,
+                project.checkout,
+                work.overlay,
+                work.build,
+                work.fetched,
+                work.tools,
+            )
+            git_wrapper.install(git_wrapper.Places(*map(str, places)))
+        else:
+            files.remove_tree(git_wrapper.path_in(work.tools))
 
     def save(self) -> None:
         cachefile.save(self._state_path, msgspec.to_builtins(self.state))
@@ -95,8 +153,15 @@ class Tree:
         """The overlay is frozen, but a file outside it may have changed after the step read it."""
         taken = self.prints.take(keys)
         for key in taken:
-            if key[0] == "/" and key[-1] != "/" and key != CPU:
+            if key[0] == "/" and not is_about_names(key) and key != CPU:
                 signature = self.known.note(key)
                 if signature and read_since <= stats.unpack(signature).ctime_ns / 1e9 <= time.time():
                     taken[key] = UNSETTLED
         return taken
+
+    def git_answers(self) -> dict[str, str]:
+        """What the step that has just run was told about the checkout."""
+        answers, warnings = git_wrapper.heard(self.project.work.tools)
+        for warning in warnings:
+            self.events.warn(warning)
+        return answers

@@ -37,5 +37,5 @@ def compile_all(project: Project, sources: Mapping[str, Path], folder: Path) -> 
         lines = [
             f"{os.path.relpath(root / error['path'])}:{error['line']}: {error['message']}" for error in errors
         ]
-        raise Failure("syntax", "\n".join(lines), "Correct it and run again. Nothing was installed.")
+        raise Failure("syntax", "\n".join(lines), "Python cannot parse that line, so nothing was installed.")
     return outputs

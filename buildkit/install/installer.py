@@ -10,10 +10,11 @@ from buildkit.base import documents, files
 from buildkit.base.digests import ABSENT
 from buildkit.base.errors import Failure, some
 from buildkit.base.events import Events
-from buildkit.install import bytecode, transaction
+from buildkit.install import bytecode, imports, transaction
 from buildkit.install.site import Site, digest_of
 from buildkit.install.transaction import Content
 from buildkit.model.record import File, PackageChange, Pin, Record
+from buildkit.store import pins
 from buildkit.store.builds import Store
 
 _LONGEST_HISTORY = 100
@@ -26,13 +27,14 @@ class Installer:
         self._events = events
         self._overwrite = overwrite
         self._project = site.project
+        self.notes = pins.Notes(store, site.folder, site.project.python.executable)
 
     def holds(self, record: Record) -> bool:
         """Whether the environment has this build pinned, whole and unshadowed."""
         site, pin = self._site, self._site.pin
         return (
             pin is not None
-            and (pin.store, pin.build) == (self._store.id, record.id)
+            and site.has_pinned(self._store.id, record)
             and not (site.interrupted() or site.drift() or site.originals.digests.keys() - pin.files.keys())
             and not any(site.shadows(path) for path in record.libraries())
         )
@@ -57,9 +59,7 @@ class Installer:
         """Installs and pins a build, and returns the files that changed. `going_back` shortens the history."""
         with self._site.locked():
             site, before = self._site, self._site.pin
-            wanted: dict[str, File | None] = (
-                dict(record.outputs()) if self._project.editable else record.installs()
-            )
+            wanted = site.files_of(record)
             wanted |= dict.fromkeys(self._shadows(record, wanted))
             new = {path: file for path, file in wanted.items() if site.digest(path) != digest_of(file)}
             undone = [path for path in site.originals.digests if path not in wanted]
@@ -75,25 +75,33 @@ class Installer:
                 patched + [path for path in undone if self._was_edited(path) and not path.endswith(".so")]
             )
 
-            ours = before and before.store == self._store.id
-            history = (
-                [*before.history, *([] if before.build == record.id else [before.build])]
-                if before and ours
-                else []
-            )
-            assert self._store.id
-            pin = Pin(
-                store=self._store.id,
-                build=record.id,
-                installed_at=time.time(),
-                files=wanted,
-                history=history[:-2] if going_back else history[-_LONGEST_HISTORY:],
-                environment=before.environment if before else os.urandom(8).hex(),
-                transaction=os.urandom(8).hex(),
-            )
-            changed = self._change(new, undone, pin.transaction, lambda: documents.save(site.pin_path, pin))
-            self._store.note_pin(pin, self._project.python.executable)
-            return changed
+            pin = self._next_pin(record, wanted, going_back=going_back)
+
+            def commit() -> None:
+                imports.require_found(self._project, record)
+                self._events.committing()
+                documents.save(site.pin_path, pin)
+
+            with self.notes.changing(before, pin):
+                return self._change(new, undone, pin.transaction, commit)
+
+    def _next_pin(self, record: Record, wanted: dict[str, File | None], *, going_back: bool) -> Pin:
+        assert self._store.id
+        before, history, digests = self._site.pin, [], []
+        if before and before.store == self._store.id:
+            history, digests = [*before.history, before.build], before.digests
+            drop = 2 if going_back else int(self._site.has_pinned(self._store.id, record))
+            history, digests = history[: len(history) - drop], digests[: max(len(digests) - drop, 0)]
+        return Pin(
+            store=self._store.id,
+            build=record.id,
+            installed_at=time.time(),
+            files=wanted,
+            history=history[-_LONGEST_HISTORY:],
+            environment=before.environment if before else os.urandom(8).hex(),
+            transaction=os.urandom(8).hex(),
+            digests=[*digests[-_LONGEST_HISTORY:], record.digest],
+        )
 
     def restore(self) -> list[str]:
         """Puts every original back and removes buildkit's folder. Returns the files that changed."""
@@ -106,7 +114,7 @@ class Installer:
                 {}, list(site.originals.digests), "", lambda: site.pin_path.unlink(missing_ok=True)
             )
             if pin:
-                self._store.forget_pin(pin)
+                self.notes.forget(pin)
             files.remove_tree(site.folder)
             return changed
 
@@ -116,7 +124,7 @@ class Installer:
         site, originals, python = self._site, self._site.originals, self._project.python
         reverted = [path for path in undone if site.digest(path) != originals.digests[path]]
         changes: dict[str, Content | None] = {}
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             stored = self._stored(new)
             compiled = bytecode.compile_all(self._project, stored, Path(scratch))
             for path, file in new.items():
@@ -138,10 +146,18 @@ class Installer:
                     self._keep_edit(path)
             originals.keep(new)
             try:
-                transaction.apply(self._project.installed, changes, site.journal_path, id, commit)
-            finally:
-                site.settle()
-        originals.release(undone)
+                try:
+                    transaction.apply(self._project.installed, changes, site.journal_path, id, commit)
+                finally:
+                    site.settle()
+                originals.release(undone)
+            except OSError as error:
+                site.reload()
+                if not (site.pin and site.pin.transaction == id):
+                    raise
+                self._events.warn(
+                    f"installed, but clearing up failed ({error.strerror}): the next rebuild does that"
+                )
         site.reload()
         return sorted([*new, *reverted])
 

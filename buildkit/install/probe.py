@@ -5,21 +5,27 @@ import json
 import os
 import re
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from buildkit.base import files, process
+from buildkit.base import digests, files, process
 from buildkit.base.errors import Failure, suggest
+from buildkit.base.events import Events
+from buildkit.binary import elf, names
 from buildkit.model.project import Project
 from buildkit.project import advice, interpreter
 
+OTHER_COPY = "Remove that copy, or take its folder off LD_LIBRARY_PATH and LD_PRELOAD."
 _TIMEOUT_S = 600
 
 
 class Prober:
     """Gives each library a fresh process. The first is started at once, to import torch meanwhile."""
 
-    def __init__(self, project: Project, stack: contextlib.ExitStack, *, with_torch: bool) -> None:
+    def __init__(
+        self, project: Project, events: Events, stack: contextlib.ExitStack, *, with_torch: bool
+    ) -> None:
+        self._events = events
         self._project = project
         self._stack = stack
         self._imports = ["torch", *project.preset.device.imports] if with_torch else []
@@ -35,18 +41,24 @@ class Prober:
             assert self._warm.stdin
             print(json.dumps(self._imports), file=self._warm.stdin, flush=True)
 
-    def load(self, view: Path, library: str) -> list[str]:
-        """The ops that a library registers. `library` is its path in the package's `view`."""
+    def load(
+        self, view: Path, library: str, helpers: Collection[str], *, alone: bool = False
+    ) -> dict[str, str]:
+        """The schemas of the ops that a library registers. It and its `helpers` are paths in the package's `view`."""
         self.warm_up()
         child, self._warm = self._warm, None
         assert child
-        module = ".".join(
-            [self._project.package, *Path(library).parent.parts, Path(library).name.partition(".")[0]]
-        )
+        question = {
+            "path": str(view / library),
+            "module": self._module(library),
+            "installed": str(self._project.installed / library),
+            "others": [
+                [str(view / path), self._module(path)]
+                for path in ([] if alone else companions(view, library))
+            ],
+        }
         try:
-            output = child.communicate(
-                json.dumps({"path": str(view / library), "module": module}) + "\n", _TIMEOUT_S
-            )
+            output = child.communicate(json.dumps(question) + "\n", _TIMEOUT_S)
             answer = interpreter.read_answer(
                 process.Finished("", child.returncode, *output), self._project.python.executable
             )
@@ -57,16 +69,74 @@ class Prober:
         if error := answer["error"]:
             error = _demangled(error.replace(f"{view}/", ""))
             raise Failure(
-                "import", f"{library} was built but does not load: {error}", advice.for_failure(error)
+                "import",
+                f"{library} was built but does not load: {error}",
+                advice.for_failure(error, "import"),
             )
-        ops: list[str] = answer["ops"]
-        return ops
+        for clash in answer["clashes"]:
+            message = f"{library} and {clash['module']} each load alone, but not together: {clash['error']}"
+            if not clash["as_before"]:
+                raise Failure("import", message, advice.for_failure(message, "import"))
+            self._events.warn(f"{library} does not load together with {clash['module']}, and did not before")
+        if stray := other_copy(answer["mapped"], [view / path for path in helpers]):
+            raise Failure(
+                "shadowed", f"{library} loads {stray}, not the one that was built with it", OTHER_COPY
+            )
+        return dict(answer["schemas"])
+
+    def _module(self, library: str) -> str:
+        return ".".join(
+            [self._project.package, *Path(library).parent.parts, Path(library).name.partition(".")[0]]
+        )
 
 
 @contextlib.contextmanager
-def prober(project: Project, *, with_torch: bool) -> Iterator[Prober]:
+def prober(project: Project, events: Events, *, with_torch: bool) -> Iterator[Prober]:
     with contextlib.ExitStack() as stack:
-        yield Prober(project, stack, with_torch=with_torch)
+        yield Prober(project, events, stack, with_torch=with_torch)
+
+
+def companions(view: Path, library: str) -> list[str]:
+    """The package's other extensions, but for variants of one module, of which a service loads only one."""
+    own = _init_functions(view / library)
+    if own and f"PyInit_{Path(library).name.partition('.')[0]}" not in own:
+        return []
+    paths = (
+        os.path.relpath(f"{top}/{name}", view)
+        for top, _, listed in os.walk(view, followlinks=True)
+        for name in listed
+        if name.endswith(".so")
+    )
+    return sorted(
+        path
+        for path in paths
+        if path.partition(".")[0] != library.partition(".")[0]
+        and (
+            not (inits := _init_functions(view / path))
+            or f"PyInit_{Path(path).name.partition('.')[0]}" in inits
+        )
+        and (inits or not Path(path).name.startswith("lib"))
+    )
+
+
+def _init_functions(library: Path) -> set[str]:
+    try:
+        return elf.load(library).init_functions()
+    except (OSError, elf.Malformed):
+        return set()
+
+
+def other_copy(mapped: Iterable[str], libraries: Iterable[Path]) -> str | None:
+    """A loaded file that stands in for one of these helper libraries, and holds something else."""
+    ours: dict[str, set[str]] = {}
+    for path in libraries:
+        if path.name.startswith("lib"):
+            ours.setdefault(path.name.partition(".so")[0], set()).add(digests.of_file(path))
+    for file in mapped:
+        same = ours.get(os.path.basename(file).partition(".so")[0])
+        if same and os.path.isfile(file) and digests.of_file(file) not in same:
+            return file
+    return None
 
 
 def make_view(project: Project, candidates: Mapping[str, Path], folder: Path) -> Path:
@@ -78,9 +148,9 @@ def make_view(project: Project, candidates: Mapping[str, Path], folder: Path) ->
     for path, source in candidates.items():
         (package / path).parent.mkdir(parents=True, exist_ok=True)
         (package / path).symlink_to(source)
-    for made, folders, names in list(os.walk(folder)):
+    for made, folders, linked in list(os.walk(folder)):
         real = top / os.path.relpath(made, folder)
-        for name in set(os.listdir(real) if real.is_dir() else ()) - {*folders, *names}:
+        for name in set(os.listdir(real) if real.is_dir() else ()) - {*folders, *linked}:
             Path(made, name).symlink_to(real / name)
     return package
 
@@ -104,8 +174,6 @@ def require_ops(target: str, wanted: list[str], registered: list[str]) -> None:
 
 
 def _demangled(text: str) -> str:
-    from buildkit.binary import kernels
-
     for symbol in re.findall(r"undefined symbol: (_Z\w+)", text):
-        text = text.replace(symbol, f"{symbol}, which is {kernels.demangle([symbol])[0]}")
+        text = text.replace(symbol, f"{symbol}, which is {names.demangle([symbol])[0]}")
     return text

@@ -17,7 +17,7 @@ from buildkit.install.originals import Originals
 from buildkit.install.transaction import Journal
 from buildkit.install.wheel import Wheel
 from buildkit.model.project import Project
-from buildkit.model.record import File, Pin
+from buildkit.model.record import File, Pin, Record
 
 
 def digest_of(file: File | None) -> str:
@@ -64,6 +64,17 @@ class Site:
             if self.pin
             else []
         )
+
+    def files_of(self, record: Record) -> dict[str, File | None]:
+        """What installing it changes here. In an editable install, the Python files are the checkout's own."""
+        return dict(record.outputs()) if self.project.editable else record.installs()
+
+    def has_pinned(self, store: str | None, record: Record) -> bool:
+        """By content too: a copy of a checkout has the same store id, and gives the same ids to its builds."""
+        if not self.pin or (self.pin.store, self.pin.build) != (store, record.id):
+            return False
+        moved_aside = {rival: None for library in record.libraries() for rival in self.rivals(library)}
+        return moved_aside | self.pin.files == moved_aside | self.files_of(record)
 
     def interrupted(self) -> bool:
         return bool(self._known.note(self.journal_path))

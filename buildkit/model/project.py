@@ -32,6 +32,10 @@ class Interpreter(Struct, frozen=True):
     cache_tag: str
     torch: Torch | None
     package_folder: str | None
+    # Where it imports the package's libraries from, if that is another folder, as in some editable installs.
+    library_folder: str | None
+    # Whether more than a module's path decides which file is imported.
+    has_hooks: bool
     package_version: str | None
     # The installed distribution's RECORD file, and the commit that the distribution names.
     wheel_record: str | None
@@ -45,6 +49,7 @@ class Toolchain(Struct, frozen=True):
     cmake: str
     ninja: str
     ccache: str | None
+    git: str | None
 
 
 class WorkDir(Struct, frozen=True):
@@ -65,6 +70,16 @@ class WorkDir(Struct, frozen=True):
     @property
     def deps(self) -> Path:
         return self.path / "deps"
+
+    @property
+    def fetched(self) -> Path:
+        """Downloads as they arrived, before any patch."""
+        return self.path / "fetched"
+
+    @property
+    def aside(self) -> Path:
+        """What earlier builds made, while a configure runs without it."""
+        return self.path / "aside"
 
     @property
     def staging(self) -> Path:
@@ -95,7 +110,7 @@ class Project(Struct, frozen=True):
     package: str
     # The package's sources, relative to the checkout; None if the checkout has none.
     package_dir: str | None
-    # Where the service's Python finds the package.
+    # Where the service's Python finds the package's libraries; and its Python files, unless it is `editable`.
     installed: Path
     editable: bool
     state_dir: Path
@@ -108,3 +123,5 @@ class Project(Struct, frozen=True):
     service_env: dict[str, str]
     service_dir: Path | None
     choices: list[Choice]
+    # The flags that were taken from the last rebuild.
+    recalled: list[str] = []

@@ -42,6 +42,7 @@ class Evidence(Struct, frozen=True):
     arch_unproven: str | None
     # The torch ops that importing the target registered, as `namespace::name`.
     ops: list[str]
+    schemas: dict[str, str] = {}
 
     @property
     def incomplete(self) -> str:
@@ -120,6 +121,12 @@ class Record(Struct, frozen=True):
     def libraries(self) -> list[str]:
         return [path for target in self.targets.values() for path in target.libraries]
 
+    @property
+    def digest(self) -> str:
+        """Of what it installs. A copy of a store gives the same ids to other builds."""
+        listed = sorted((path, file.sha256 if file else "") for path, file in self.installs().items())
+        return hashlib.sha256(ascii(listed).encode()).hexdigest()
+
     def installs(self) -> dict[str, File | None]:
         """Every file that the build puts in the package, or takes out of it."""
         return {**{path: change.file for path, change in self.package_changes.items()}, **self.outputs()}
@@ -137,3 +144,5 @@ class Pin(Struct, frozen=True):
     # Tells this environment from others that share the store.
     environment: str
     transaction: str
+    # The digests of the builds in `history` and of `build`, as far back as they are known.
+    digests: list[str] = []

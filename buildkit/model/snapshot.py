@@ -22,11 +22,26 @@ class Snapshot(Struct, frozen=True):
     files: dict[str, Entry]
     # Why git could not be used; None if it could.
     no_git: str | None
+    # Ignored and bulky files that stay out of the overlay, and with a slash the folders that were not walked.
+    left_out: frozenset[str] = frozenset()
+    # Such files and folders that are in it all the same, as a build has looked for them.
+    looked_for: frozenset[str] = frozenset()
+    # Tracked files that a sparse checkout lacks. They are not deleted.
+    not_checked_out: frozenset[str] = frozenset()
+
+    def is_unwalked(self, path: str) -> bool:
+        """Whether it is such a folder, or lies in one."""
+        ends = (index + 1 for index, character in enumerate(path) if character == "/")
+        return any(path[:end] in self.left_out for end in ends)
 
     def below(self, folder: str) -> dict[str, Entry]:
         """The files in a folder, relative to it."""
         prefix = f"{folder}/"
-        return {path[len(prefix) :]: entry for path, entry in self.files.items() if path.startswith(prefix)}
+        return {
+            path[len(prefix) :]: entry
+            for path, entry in self.files.items()
+            if path.startswith(prefix) and path not in self.looked_for
+        }
 
 
 class Baseline(Struct, frozen=True):
@@ -36,4 +51,6 @@ class Baseline(Struct, frozen=True):
     commit: str
     # Whether the installed package was made from it. If not, it serves the source patch only.
     installed: bool
+    # Of its files as git checks them out; and as git stores them, where that differs, as by line endings.
     digests: dict[str, str]
+    as_stored: dict[str, str] = {}

@@ -13,7 +13,7 @@ from buildkit.ops.coverage import Coverage
 # A share of the roofline that moves by less than this factor may be the machine's noise.
 _NOISE = 1.5
 # Within one colour, a change of time is worth a line from this factor on.
-_NOTABLE = 2.0
+NOTABLE = 1.25
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -65,9 +65,9 @@ def _change(old: Row | None, new: Row, fast: float, same_work: bool) -> Change |
         return Change(new.name, "broke" if worse else "fixed", old.colour, new.colour, new.reason)
     if (old.status, new.status) == ("slow", "fallback"):
         return Change(new.name, "broke", old.colour, new.colour, new.reason)
-    if same_work and old.seconds and new.seconds and new.bound:
+    if same_work and old.seconds and new.seconds:
         ratio = new.seconds / old.seconds
-        if max(ratio, 1 / ratio) >= _NOTABLE:
-            reason = f"takes {ratio:.2g} times as long"
+        if max(ratio, 1 / ratio) >= NOTABLE:
+            reason = f"takes {ratio:.2g} times as long: {old.seconds * 1e6:.1f} → {new.seconds * 1e6:.1f} µs"
             return Change(new.name, "slower" if ratio > 1 else "faster", old.colour, new.colour, reason)
     return None

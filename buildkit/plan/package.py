@@ -60,20 +60,29 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
         for path, value in baseline.digests.items()
         if (inside := files.relative_to(path, project.package_dir))
     }
+
+    def forms(path: str) -> tuple[str | None, ...]:
+        """To git they are the same, and the wheel may have been made from either."""
+        return tracked.get(path), baseline.as_stored.get(f"{project.package_dir}/{path}", tracked.get(path))
+
+    def original(path: str) -> str | None:
+        return present if (present := site.original_digest(path)) in forms(path) else tracked.get(path)
+
     changes, unlike = {}, []
     for path, entry in sources.items():
-        if entry.digest != tracked.get(path):
+        if entry.digest not in forms(path):
             if not (entry.ignored and path not in tracked and _is_left_over(site, path)):
-                changes[path] = (entry.digest, tracked.get(path))
-        elif not project.editable and (original := site.original_digest(path)) != entry.digest:
-            if original != ABSENT and _was_copied_by_hand(site, store, path):
+                changes[path] = (entry.digest, original(path))
+        elif not project.editable and (present := site.original_digest(path)) not in forms(path):
+            if present != ABSENT and _was_copied_by_hand(site, store, path):
                 changes[path] = (entry.digest, entry.digest)
-            elif original != ABSENT or path.endswith(".py"):
+            elif present != ABSENT or path.endswith(".py"):
                 unlike.append(path)
     for path in tracked.keys() - sources.keys():
-        # A file that `exclude` names is missing from the snapshot, but was not deleted.
-        if not os.path.isfile(project.checkout / project.package_dir / path):
-            changes[path] = (None, tracked[path])
+        # A file that `exclude` names is missing from the snapshot too, but was not deleted.
+        name = f"{project.package_dir}/{path}"
+        if name not in snapshot.not_checked_out and not os.path.isfile(project.checkout / name):
+            changes[path] = (None, original(path))
     warning = f"the installed {project.package} is not {baseline.name}: it differs in {some(sorted(unlike))}"
     return PackagePlan(dict(sorted(changes.items())), whole, baseline.commit, [], [warning] if unlike else [])
 

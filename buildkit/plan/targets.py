@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from buildkit.base import mounts, stats
 from buildkit.base.errors import some
-from buildkit.model.inputs import SOURCE_NAMES, Change
+from buildkit.model.inputs import Change
 from buildkit.model.record import Record, Target
 from buildkit.plan.costs import Costs
 from buildkit.project.fingerprints import Fingerprints
@@ -63,25 +63,6 @@ class Planner:
             and not self._confirmations.distrusted(target)
         )
 
-    def affected(self, plan: TargetPlan) -> tuple[list[str], bool]:
-        """The sources that would be compiled, and whether CMake would run first, which may affect them all."""
-        if plan.previous is None:
-            return [], True
-        readers = self._readers(plan.previous)
-        # A new name in a folder almost never shadows a header, and a new source is not yet known here.
-        files = [
-            change.key
-            for change in plan.changes
-            if not change.key.endswith("/") and change.key != SOURCE_NAMES
-        ]
-        everything = bool(plan.reason) or any(key not in readers for key in files)
-        sources = [
-            unit.source
-            for number, unit in enumerate(plan.previous.evidence.compiles)
-            if everything or any(readers[key] >> number & 1 for key in files)
-        ]
-        return sources, any(change.key not in readers for change in plan.changes)
-
     def reads(self, plans: list[TargetPlan], source: str) -> set[str] | None:
         """The keys that a source's last compile read; None if it never was compiled."""
         for target in (plan.previous for plan in plans if plan.previous):
@@ -123,13 +104,3 @@ def estimate(sources: Iterable[str], configures: bool, costs: Costs, jobs: int |
     times = [costs.seconds.get(source, 0) for source in sources]
     compiling = max([sum(times) / (jobs or len(os.sched_getaffinity(0))), *times])
     return compiling + costs.overhead + ((configures and costs.configure) or 0)
-
-
-def describe(changes: Iterable[Change]) -> list[str]:
-    """Files first. That their folders and the set of names changed with them goes without saying."""
-    unique = list({change.key: change for change in changes}.values())
-    direct = [change for change in unique if not change.key.endswith("/") and change.key != SOURCE_NAMES]
-    return [
-        change.subject + ("" if change.how == "changed" else f" ({change.how})")
-        for change in sorted(direct or unique, key=lambda change: (change.key[0] != ".", change.key))
-    ]

@@ -6,24 +6,44 @@ import ast
 import glob
 import importlib.machinery
 import importlib.metadata
-import importlib.util
 import json
 import os
 import platform
 import re
+import runpy
 import site
 import sys
 import sysconfig
 from typing import Any
 
+origins = runpy.run_path(os.path.join(os.path.dirname(__file__), "origins.py"))
+finder = origins["Finder"]()
+
 
 def folder_of(package: str) -> str | None:
-    top, *rest = package.split(".")
-    spec = importlib.util.find_spec(top)
-    for location in (spec and spec.submodule_search_locations) or ():
-        if os.path.isdir(folder := os.path.join(location, *rest)):
-            return os.path.realpath(folder)
-    return None
+    file, folders = finder.find(package)
+    folder = os.path.dirname(file) if file and folders else next(filter(os.path.isdir, folders), None)
+    return os.path.realpath(folder) if folder else None
+
+
+def split_package(package: str, folder: str) -> tuple[str, str]:
+    """The folders that the package's Python files and its libraries are really imported from.
+
+    Of several, the first that is no site-packages wins for the Python files: a checkout is what gets edited.
+    """
+    site_packages = os.path.realpath(os.path.join(sysconfig.get_path("platlib"), *package.split(".")))
+    homes: dict[bool, list[str]] = {True: [], False: []}
+    for place in dict.fromkeys([folder, *map(os.path.realpath, finder.find(package)[1]), site_packages]):
+        for path in sorted(glob.glob(os.path.join(glob.escape(place), "**", "*.*"), recursive=True)):
+            inside = os.path.relpath(path, place)
+            origin = origins["module_of"](package, inside) and finder.origin(package, inside)
+            if origin:
+                home = origin.rsplit("/", inside.count("/") + 1)[0]
+                homes[origin.endswith(".py")].append(os.path.realpath(home))
+    sources = next(
+        (home for home in homes[True] if home != site_packages and folder == site_packages), folder
+    )
+    return sources, homes[False][0] if homes[False] and sources not in homes[False] else sources
 
 
 def constants(path: str) -> dict[str, Any]:
@@ -55,8 +75,11 @@ def distribution_of(package: str, folder: str) -> str | None:
 
 
 def describe_package(package: str, consulted: list[str]) -> dict[str, Any]:
-    folder = folder_of(package)
-    info = folder and distribution_of(package, folder)
+    folder = libraries = folder_of(package)
+    has_hooks = origins["has_hooks"]() or len(finder.find(package)[1]) > 1
+    if folder and has_hooks:
+        folder, libraries = split_package(package, folder)
+    info = libraries and distribution_of(package, libraries)
     stamped = constants(f"{folder}/_version.py") if folder else {}
     version, commit = stamped.get("__version__"), stamped.get("__commit_id__")
     if info:
@@ -69,6 +92,8 @@ def describe_package(package: str, consulted: list[str]) -> dict[str, Any]:
         consulted.append(f"{folder}/_version.py")
     return {
         "package_folder": folder,
+        "library_folder": libraries if libraries != folder else None,
+        "has_hooks": has_hooks,
         "package_version": version,
         "wheel_record": f"{info}/RECORD" if info else None,
         "commit": re.sub("^g", "", commit) if isinstance(commit, str) else None,
@@ -99,6 +124,7 @@ def main() -> None:
     ]
     for folder in sys.path:
         consulted += glob.glob(os.path.join(glob.escape(folder), "*.pth"))
+        consulted += glob.glob(os.path.join(glob.escape(folder), "*editable*.py"))
         consulted.append(os.path.join(folder, question["package"].split(".")[0], "__init__.py"))
     answer = {
         "executable": sys.executable,

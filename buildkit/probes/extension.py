@@ -6,8 +6,6 @@ Each answer is a line of its own, so that a crash while loading leaves the earli
 from __future__ import annotations
 
 import importlib
-import importlib.machinery
-import importlib.util
 import json
 import os
 import re
@@ -21,21 +19,6 @@ def answer(value: object) -> None:
     print("\nbuildkit-answer", json.dumps(value), flush=True)
 
 
-def resolve(package: str, library: str) -> str | None:
-    """Without running the package's own code."""
-    top, *folders = package.split(".")
-    *inner, file = library.split("/")
-    module, dot, suffix = file.partition(".")
-    spec = importlib.util.find_spec(top)
-    locations = [
-        os.path.join(at, *folders, *inner) for at in (spec and spec.submodule_search_locations) or ()
-    ]
-    if dot + suffix not in importlib.machinery.EXTENSION_SUFFIXES:
-        return next(filter(os.path.exists, (os.path.join(folder, file) for folder in locations)), None)
-    spec = importlib.machinery.PathFinder.find_spec(module, locations)
-    return spec.origin if spec else None
-
-
 def inspect(path: str, module: str, key: str, loader: dict[str, Any]) -> dict[str, Any]:
     before = loader["registered_ops"]()
     try:
@@ -47,16 +30,19 @@ def inspect(path: str, module: str, key: str, loader: dict[str, Any]) -> dict[st
         table = sys.modules["torch"]._C._dispatch_dump_table(op)
         line = re.search(rf"^{key}: .*\[([^\]]+)\]$", table, re.MULTILINE)
         ops[op] = line[1] if line else ""
-    return {"ops": ops}
+    return {"ops": ops, "mapped": loader["mapped_files"]()}
 
 
 def main() -> None:
     question = json.load(sys.stdin)
     if question["directory"]:
         sys.path.insert(0, question["directory"])
-    found = {library: resolve(question["package"], library) for library in question["modules"]}
+    origins, loader = (
+        runpy.run_path(f"{os.path.dirname(__file__)}/{name}.py") for name in ("origins", "load")
+    )
+    finder = origins["Finder"]()
+    found = {library: finder.origin(question["package"], library) for library in question["modules"]}
     answer(found)
-    loader = runpy.run_path(os.path.join(os.path.dirname(__file__), "load.py"))
     for name in question["imports"]:
         importlib.import_module(name)
     for library, module in question["modules"].items():

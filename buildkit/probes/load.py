@@ -11,12 +11,25 @@ import importlib
 import importlib.util
 import json
 import os
+import signal
 import sys
+import tempfile
+from typing import Any
+
+_PATIENCE_S = 120
 
 
 def registered_ops() -> set[str]:
     torch = sys.modules.get("torch")
     return set(torch._C._dispatch_get_all_op_names()) if torch else set()
+
+
+def schema_of(op: str) -> str:
+    name, _, overload = op.partition(".")
+    try:
+        return str(sys.modules["torch"]._C._get_schema(name, overload))
+    except RuntimeError:
+        return ""
 
 
 def load(path: str, module: str) -> None:
@@ -29,21 +42,58 @@ def load(path: str, module: str) -> None:
         loader.exec_module(importlib.util.module_from_spec(spec))
 
 
+def mapped_files() -> list[str]:
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        return sorted({line[line.index("/") : -1] for line in maps if ".so" in line and "/" in line})
+
+
+def failure_of(libraries: list[list[str]]) -> str:
+    """Loads them, each a path and a module, in a process of their own: a clash of ops aborts it."""
+    with tempfile.TemporaryFile() as said:
+        if not (child := os.fork()):
+            os.dup2(said.fileno(), 1)
+            os.dup2(said.fileno(), 2)
+            signal.alarm(_PATIENCE_S)
+            try:
+                for path, module in libraries:
+                    load(path, module)
+            except BaseException as cause:
+                os.write(2, os.fsencode(f"{type(cause).__name__}: {cause}"))
+                os._exit(1)
+            os._exit(0)
+        if not os.waitpid(child, 0)[1]:
+            return ""
+        said.seek(0)
+        return os.fsdecode(said.read()).partition("Exception raised from")[0].strip()[-1000:] or "it crashes"
+
+
+def clashes(question: dict[str, Any]) -> list[dict[str, Any]]:
+    """The other extensions that load alone, but not with this one."""
+    ours, others = [question["path"], question["module"]], question["others"]
+    if not others or not failure_of([ours, *others]) or failure_of([ours]):
+        return []
+    found = []
+    for other in others:
+        if (error := failure_of([other, ours])) and not failure_of([other]):
+            before = [question["installed"], question["module"]]
+            as_before = os.path.exists(before[0]) and failure_of([other, before]) and not failure_of([before])
+            found.append({"module": other[1], "error": error, "as_before": bool(as_before)})
+    return found
+
+
 def main() -> None:
     for module in json.loads(sys.stdin.readline()):
         importlib.import_module(module)
     before = registered_ops()
     question = json.loads(sys.stdin.readline())
-    error = None
+    answer: dict[str, Any] = {"error": None, "clashes": clashes(question)}
     try:
         load(question["path"], question["module"])
     except Exception as cause:
-        error = f"{type(cause).__name__}: {cause}"
-    print(
-        "\nbuildkit-answer",
-        json.dumps({"error": error, "ops": sorted(registered_ops() - before)}),
-        flush=True,
-    )
+        answer["error"] = f"{type(cause).__name__}: {cause}"
+    answer["schemas"] = {op: schema_of(op) for op in registered_ops() - before}
+    answer["mapped"] = mapped_files()
+    print("\nbuildkit-answer", json.dumps(answer), flush=True)
     # Tearing torch down takes a third of a second and proves nothing.
     os._exit(0)
 

@@ -2,7 +2,26 @@
 
 import re
 
+NO_DEVICE_CODE = "For a project with no device code, pass --preset cpu."
+_NO_NETWORK = (
+    r"Failed to clone repository|Could not resolve host|Each download failed|unable to access"
+    r"|file DOWNLOAD|File not found: |repository '\S+' does not exist"
+)
+
 _KNOWN = [
+    (
+        r"(GLIBCXX|CXXABI)_[\d.]+' not found",
+        "The service's Python loads an older libstdc++ than the compiler's, as conda's is. Update it "
+        "(conda install -c conda-forge libstdcxx-ng), or build with that environment's compiler: set CXX.",
+    ),
+    (
+        r"patch does not apply|patch failed|Hunk #\d+ FAILED|previously applied\) patch",
+        "A dependency's patch does not fit the version that is fetched. Correct the patch, or its GIT_TAG or URL.",
+    ),
+    (
+        r"same name and overload name multiple times|Only a single TORCH_LIBRARY",
+        "Two libraries define one op or namespace. Keep its `def` in one, and only add an `impl` in the other.",
+    ),
     (
         r"undefined symbol: rsmi_init",
         "A stub SMI library comes first on LD_LIBRARY_PATH. Put the driver's (/opt/hyhal/lib) before it.",
@@ -33,7 +52,7 @@ _KNOWN = [
     ),
     (r"No space left on device|Disk quota exceeded", "The disk is full. Run `buildkit gc`, or set work_dir."),
     (
-        r"Failed to clone repository|Could not resolve host|Each download failed|unable to access",
+        _NO_NETWORK,
         "CMake's FetchContent needs the network. Set a proxy, or point it at a local copy: "
         "a *_SRC_DIR variable such as TRITON_KERNELS_SRC_DIR, or FETCHCONTENT_SOURCE_DIR_<NAME> under [cmake].",
     ),
@@ -73,6 +92,17 @@ _KNOWN = [
         "The service's torch is a CPU build, or does not find its SDK. Check python and sdk_root.",
     ),
 ]
+# For a failure of no known kind.
+_BY_STEP = {
+    "configure": "Start at the file and line of the first error. The log has CMake's command and all that it printed.",
+    "hipify": "Look at the source that was translated last. The log has hipify's command and all that it printed.",
+    "compile": "Start at the first error: the others may follow from it. The log has the compiler's command.",
+    "import": "Look at the code that runs as the library loads: its module init, TORCH_LIBRARY blocks and globals.",
+}
+
+
+def is_about_network(output: str) -> bool:
+    return bool(re.search(_NO_NETWORK, " ".join(output.split())))
 
 
 def explain(output: str) -> str | None:
@@ -80,5 +110,5 @@ def explain(output: str) -> str | None:
     return next((advice for pattern, advice in _KNOWN if re.search(pattern, text)), None)
 
 
-def for_failure(output: str, otherwise: str = "Correct that and run again. Nothing was installed.") -> str:
-    return explain(output) or otherwise
+def for_failure(output: str, step: str) -> str:
+    return explain(output) or f"{_BY_STEP[step]} Nothing was installed."

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from buildkit.base.errors import UsageError
 from buildkit.model.preset import Arch, Preset
 from buildkit.project import environment
+from buildkit.project.advice import NO_DEVICE_CODE
 from buildkit.project.cards import Cards
 from buildkit.project.config import words
 
@@ -59,7 +60,7 @@ def require(found: list[str], given: list[str], preset: Preset, env: Mapping[str
             hint += " Or let that variable show a card."
         raise UsageError("arch", message, hint)
     if not arch.optional:
-        raise UsageError("arch", f"{message}, and buildkit does not guess", hint)
+        raise UsageError("arch", f"{message}, and buildkit does not guess", f"{hint} {NO_DEVICE_CODE}")
 
 
 def of_cards(told: list[str], arch: Arch) -> list[str]:

@@ -52,7 +52,7 @@ def compilers(project: Project) -> Iterator[Check]:
                 "compiler",
                 "error",
                 f"{tools.compiler} is the hipcc wrapper",
-                advice.for_failure("hipcc wrapper"),
+                advice.explain("hipcc wrapper") or "",
             )
         else:
             yield _compile(
@@ -73,7 +73,7 @@ def _compile(project: Project, command: list[str], file: str, source: str, what:
         return Check("compiler", "ok", f"{command[0]} compiles {what}")
     lines = done.stderr.strip().splitlines() or [process.describe_exit(done.code)]
     reason = next((line for line in lines if re.search("error|fatal", line)), lines[-1])
-    fix = advice.for_failure(done.stderr, "Check that the SDK is complete, and sdk_root right.")
+    fix = advice.explain(done.stderr) or "Check that the SDK is complete, and sdk_root right."
     return Check("compiler", "error", f"{command[0]} cannot compile {what}: {reason}", fix)
 
 
@@ -87,7 +87,7 @@ def torch_and_devices(project: Project) -> Iterator[Check]:
     try:
         answer = interpreter.ask(python.executable, "devices", question, project.service_env, timeout=120)
     except BuildkitError as error:
-        yield Check("torch", "error", error.message, advice.for_failure(error.message, error.hint))
+        yield Check("torch", "error", error.message, advice.explain(error.message) or error.hint)
         return
     abi = int(answer["cxx11_abi"])
     yield Check("torch", "ok", f"{python.torch.flavour}, _GLIBCXX_USE_CXX11_ABI={abi}")

@@ -1,18 +1,19 @@
 """The one function that gives an input's present digest, for both the decision and its explanation."""
 
 import functools
+import glob
 import os
 import shutil
-from collections import defaultdict
 from collections.abc import Iterable
 
-from buildkit.base import digests, files
+from buildkit.base import debug, digests, files, git_questions
 from buildkit.base.digests import ABSENT, Digests
+from buildkit.base.errors import Failure, some
 from buildkit.compile import version
-from buildkit.model.inputs import SOURCE_NAMES, Change, Inputs
+from buildkit.model.inputs import LOOKUP, SOURCE_NAMES, Change, Inputs
 from buildkit.model.project import Project
 from buildkit.model.snapshot import SOURCE_SUFFIXES, Snapshot
-from buildkit.project import environment
+from buildkit.project import environment, lookups
 
 CPU = "/proc/cpuinfo"
 ACCELERATE = "=accelerate"
@@ -30,8 +31,17 @@ class Fingerprints:
         self._known = known
         # The files of the checkout that were asked about.
         self.consulted: set[str] = set()
+        # Those that were asked about and are in the checkout, but not in the overlay.
+        self.missed: set[str] = set()
+        self.disk = lookups.Disk(known)
+        self._checkout = lookups.Checkout(project.checkout, snapshot, known)
+        self._answers: dict[str, str] = {}
 
     def of(self, key: str) -> str:
+        if key[0] == "!" or key == SOURCE_NAMES or (key[0] in "./" and LOOKUP in key):
+            if key not in self._answers:
+                self._answers[key] = self._work_out(key)
+            return self._answers[key]
         if key[0] == "/":
             if key == CPU:
                 return _cpu_features()
@@ -40,15 +50,22 @@ class Fingerprints:
             path = key[2:]
             if key[-1] == "/":
                 names = self._folders.get(path)
-                return ABSENT if names is None else digests.of_names(names)
+                return ABSENT if names is None else digests.of_names(name.rstrip("/") for name in names)
             self.consulted.add(path)
             entry = self.snapshot.files.get(path)
-            return entry.digest if entry else ABSENT
+            return entry.digest if entry else self.of(f".{LOOKUP}{glob.escape(path)}")
         if key[0] == "$":
             env = self._project.build_env
             values = [f"{name}={env[name]}" for name in environment.matching(env, [key[1:]])]
             return digests.of_names(values) if values else ABSENT
         return self.settings.get(key, ABSENT)
+
+    def require_none_missed(self) -> None:
+        if self.missed:
+            message = (
+                f"the build looks for {some(sorted(self.missed))}, which is not among the copied sources"
+            )
+            raise Failure("left-out", message, "Run `buildkit rebuild`, which copies it.")
 
     def take(self, keys: Iterable[str]) -> dict[str, str]:
         return {key: self.of(key) for key in keys}
@@ -56,11 +73,13 @@ class Fingerprints:
     def changes(self, inputs: Inputs, *, settings: bool = False) -> list[Change]:
         """How things now differ from `inputs`. With `settings`, one that is new counts too."""
         recorded = (dict.fromkeys(self.settings, ABSENT) if settings else {}) | inputs.digests
-        return [
-            Change(key, "added" if before == ABSENT else "removed" if now == ABSENT else "changed")
-            for key, before in recorded.items()
-            if (now := self.of(key)) != before
-        ]
+        changes = []
+        for key, before in recorded.items():
+            if (now := self.of(key)) != before:
+                debug.say(f"{key} was {before[:12]}, and is {now[:12]}")
+                how = "added" if before == ABSENT else "removed" if now == ABSENT else "changed"
+                changes.append(Change(key, how))
+        return changes
 
     @functools.cached_property
     def settings(self) -> dict[str, str]:
@@ -81,9 +100,6 @@ class Fingerprints:
             "=cmake": self._known.file(project.toolchain.cmake),
             "=cmake_preset": config.cmake_preset or "",
             "=install_prefix": config.install_prefix,
-            SOURCE_NAMES: digests.of_names(
-                path for path in self.snapshot.files if path.endswith(SOURCE_SUFFIXES)
-            ),
             **{f"={name} on PATH": os.path.realpath(path) for name, path in found.items() if path},
             **{f"=cache variable {name}": value for name, value in project.cache_variables.items()},
         }
@@ -100,6 +116,11 @@ class Fingerprints:
         inside = files.relative_to(path, work.overlay)
         return None if inside is None else f"./{inside}"
 
+    def lookup_key(self, folder: str, pattern: str) -> str | None:
+        """The key of a search for a glob pattern in a folder."""
+        key = self.key_for(os.path.join(folder, ""))
+        return key and f"{key[:-1]}{LOOKUP}{pattern}"
+
     def folder_keys(self, key: str) -> list[str]:
         """The keys of a folder and of all that is below it."""
         if key[0] == ".":
@@ -112,17 +133,32 @@ class Fingerprints:
             if "__pycache__" not in folder
         ]
 
+    def _work_out(self, key: str) -> str:
+        snapshot = self.snapshot
+        if key == SOURCE_NAMES:
+            return digests.of_names(path for path in snapshot.files if path.endswith(SOURCE_SUFFIXES))
+        if key[0] == "!":
+            if git_questions.reads_working_files(key):
+                self.consulted.update(snapshot.files)
+            return git_questions.digest(git_questions.ask(self._project.checkout, key))
+        folder, _, pattern = key.partition(LOOKUP)
+        if key[0] == "/":
+            found = set(self.disk.matches(f"{folder}/", pattern))
+        else:
+            found = set(self._checkout.matches(f"{folder}/"[2:], pattern))
+            missed = {
+                path
+                for path in found
+                if not (path in snapshot.files or path in self._folders or path in snapshot.looked_for)
+            }
+            self.missed |= missed
+            # What ran without them must run again once they are copied.
+            found |= {f"{LOOKUP}{path}" for path in missed}
+        return digests.of_names(found) if found else ABSENT
+
     @functools.cached_property
     def _folders(self) -> dict[str, set[str]]:
-        folders: dict[str, set[str]] = defaultdict(set)
-        for path in self.snapshot.files:
-            while path:
-                path, slash, name = path.rpartition("/")
-                met = path + slash in folders
-                folders[path + slash].add(name)
-                if met:
-                    break
-        return folders
+        return lookups.folders_of(self.snapshot.files)
 
 
 def _own_sources() -> list[str]:

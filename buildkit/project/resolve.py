@@ -15,7 +15,7 @@ from buildkit.base.errors import UsageError
 from buildkit.model.config import Config
 from buildkit.model.preset import Preset
 from buildkit.model.project import Choice, Interpreter, Project, Toolchain, WorkDir
-from buildkit.project import archs, cards, config, environment, interpreter, presets, sdk
+from buildkit.project import archs, cards, config, environment, interpreter, last_flags, presets, sdk
 from buildkit.project.facts import FOLDER_NAME, Facts
 
 
@@ -24,6 +24,8 @@ class Request(NamedTuple):
 
     config_file: Path | None = None
     flags: Mapping[str, object] = {}
+    # Whether the last rebuild's flags stand in for those that neither this nor a variable gives.
+    as_last_rebuild: bool = False
 
 
 def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, Digests]:
@@ -35,6 +37,14 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     known = Digests(home / "index")
     for path in consulted:
         known.note(path)
+    recalled = {
+        name: value
+        for name, value in last_flags.load(home, known).items()
+        if request.as_last_rebuild
+        and not (request.flags.get(name) or os.environ.get(config.variable_for(name)))
+    }
+    if recalled:
+        settings = config.load(request.config_file, {**request.flags, **recalled}).config
     facts = Facts(home / FOLDER_NAME, known)
 
     package = Choice("package", settings.package) if settings.package else interpreter.find_package(checkout)
@@ -44,10 +54,10 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     python, python_choice = interpreter.find(settings.python, package.value, checkout, service_dir, facts)
     package_dir = interpreter.package_sources(checkout, package.value, settings.package_dir)
     assert python.package_folder
-    installed = Path(python.package_folder)
-    editable = package_dir is not None and (checkout / package_dir).resolve() == installed
+    sources, installed = Path(python.package_folder), Path(python.library_folder or python.package_folder)
+    editable = package_dir is not None and (checkout / package_dir).resolve() == sources
     if not editable:
-        _refuse_other_checkout(installed, package.value, python)
+        _refuse_other_checkout(sources, package.value, python)
 
     if settings.preset:
         chosen = Choice("preset", settings.preset)
@@ -85,6 +95,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         service_env=dict(os.environ) | own_env,
         service_dir=service_dir,
         choices=[chosen, *vendor.choices, python_choice, package],
+        recalled=[f"--{name} {value}" for name, value in recalled.items()],
     )
     return project, known
 
@@ -184,6 +195,7 @@ def _toolchain(preset: Preset, vendor: _Vendor, env: dict[str, str]) -> Toolchai
         cmake=cmake,
         ninja=os.path.join(ninja.BIN_DIR, "ninja"),
         ccache=shutil.which("ccache", path=env.get("PATH")),
+        git=shutil.which("git", path=env.get("PATH")),
     )
 
 

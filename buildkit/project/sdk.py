@@ -13,6 +13,7 @@ from buildkit.base.errors import BuildkitError, UsageError
 from buildkit.model.preset import Preset, Sdk
 from buildkit.model.project import Choice, Interpreter
 from buildkit.project import presets
+from buildkit.project.advice import NO_DEVICE_CODE
 from buildkit.project.facts import Facts, Learned
 
 _SHELL_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
@@ -112,7 +113,7 @@ def find(preset: Preset, sdk_root: str | None, python: Interpreter, facts: Facts
         return found
     places = ", ".join([*(f"${name}" for name in preset.sdk.variables), *preset.sdk.folders])
     message = f"{preset.description} was not found in {places}" + (f", and {complaint}" if complaint else "")
-    raise UsageError("sdk", message, "Set sdk_root in buildkit.toml.")
+    raise UsageError("sdk", message, f"Set sdk_root in buildkit.toml. {NO_DEVICE_CODE}")
 
 
 def parts(root: str, sdk: Sdk, digests: Digests) -> dict[str, str]:

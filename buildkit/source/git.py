@@ -6,11 +6,11 @@ they avoid GitPython, whose import takes longer than they do.
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.base import process
+from buildkit.base import git_questions, process
 from buildkit.base.digests import Digests
 from buildkit.base.errors import BuildkitError
 
@@ -23,15 +23,43 @@ class Repository(NamedTuple):
     checkout: Path
     # The checkout's place in the repository: empty, or ending in a slash.
     prefix: str
+    # The files of git's own that say how it converts what it checks out.
+    rules: list[str]
 
-    def tracked(self) -> set[str]:
-        return _split(_run(self.checkout, "ls-files", "-z", "--recurse-submodules"))
+    def tracked(self) -> tuple[set[str], set[str]]:
+        """All tracked files, and those of them that git does not expect in a sparse checkout."""
+        rows = _split(_run(self.checkout, "ls-files", "-z", "-t", "--recurse-submodules"))
+        return {row[2:] for row in rows}, {row[2:] for row in rows if row[0] == "S"}
+
+    def staged_changes(self, commit: str) -> set[str]:
+        """The files in which the index differs from a commit."""
+        arguments = ("--cached", "--relative", "--name-only", "-z", commit)
+        return _split(_run(self.checkout, "diff-index", *arguments))
+
+    def converted(self, paths: list[str]) -> list[str]:
+        """Those whose bytes git may change as it checks them out, such as their line endings."""
+        setting = _run(self.checkout, "config", "--get", "core.autocrlf", also=1).strip().lower()
+        if setting not in ("", "false", "input"):
+            return paths
+        attributes = ("text", "crlf", "eol", "ident", "filter", "working-tree-encoding")
+        listing = _run(self.checkout, "check-attr", "-z", "--stdin", *attributes, input="\0".join(paths))
+        rows = re.finditer(r"([^\0]*)\0[^\0]*\0(?:unspecified|unset|([^\0]*))\0", listing)
+        return list(dict.fromkeys(row[1] for row in rows if row[2] is not None))
+
+    def check_out(self, commit: str, paths: list[str], scratch: str) -> Path:
+        """Writes some of a commit's files in a scratch folder, and returns the checkout's place there."""
+        env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_LFS_SKIP_SMUDGE": "1"}
+        whole = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
+        _run(self.checkout, *whole, "read-tree", commit, input="", also=0, **env)
+        arguments = ("checkout-index", "-z", "--stdin", f"--prefix={scratch}/files/")
+        _run(self.checkout, *whole, *arguments, input="\0".join(paths), also=0, **env)
+        return Path(scratch, "files", self.prefix)
 
     def ignored(self, paths: list[str]) -> set[str]:
         if not paths:
             return set()
         # git refuses to look behind a link, so those paths go by the link's own name.
-        links = {folder for folder in _folders(paths) if (self.checkout / folder).is_symlink()}
+        links = {folder for folder in folders(paths) if (self.checkout / folder).is_symlink()}
         asked = {
             path: min((link for link in links if path.startswith(f"{link}/")), default=path) for path in paths
         }
@@ -66,24 +94,22 @@ def open_repository(checkout: Path, digests: Digests) -> Repository:
         "logs/HEAD",
         "FETCH_HEAD",
         "info/exclude",
+        "info/attributes",
+        "config",
     )
     arguments = [word for name in state for word in ("--git-path", name)]
     prefix, *paths = _run(checkout, "rev-parse", "--show-prefix", *arguments).split("\n")[:-1]
+    paths = [os.path.normpath(checkout / path) for path in paths]
     for path in paths:
-        digests.note(os.path.normpath(checkout / path))
-    return Repository(checkout, prefix)
+        digests.note(path)
+    return Repository(checkout, prefix, [*paths[-2:], os.path.expanduser("~/.gitconfig")])
 
 
-def environment() -> dict[str, str]:
-    """Without what a hook or a wrapper may have set to point git at another repository."""
-    elsewhere = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-    env = {name: value for name, value in os.environ.items() if name not in elsewhere}
-    return env | {"GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C"}
-
-
-def _run(checkout: Path, *arguments: str, input: str = "", also: int = 0) -> str:
+def _run(checkout: Path, *arguments: str, input: str = "", also: int = 0, **env: str) -> str:
     try:
-        done = process.run(["git", *arguments], cwd=checkout, env=environment(), input=input)
+        done = process.run(
+            ["git", *arguments], cwd=checkout, env=git_questions.environment() | env, input=input
+        )
     except BuildkitError:
         raise Unusable("git is not installed") from None
     if done.code not in (0, also):
@@ -98,9 +124,9 @@ def _split(listing: str) -> set[str]:
     return set(filter(None, listing.split("\0")))
 
 
-def _folders(paths: list[str]) -> set[str]:
-    folders: set[str] = set()
+def folders(paths: Iterable[str]) -> set[str]:
+    found: set[str] = set()
     for path in paths:
-        while (path := path.rpartition("/")[0]) and path not in folders:
-            folders.add(path)
-    return folders
+        while (path := path.rpartition("/")[0]) and path not in found:
+            found.add(path)
+    return found

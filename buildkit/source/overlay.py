@@ -2,9 +2,16 @@
 
 import contextlib
 import os
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
 
 from buildkit.base import cachefile, digests, files, mounts, stats
+from buildkit.base.digests import ABSENT
+from buildkit.base.errors import Failure, some
 from buildkit.base.events import Events
 from buildkit.model.project import WorkDir
 from buildkit.model.snapshot import Entry, Snapshot
@@ -13,8 +20,14 @@ from buildkit.model.snapshot import Entry, Snapshot
 PRESETS = "CMakePresets.json"
 PROJECT_PRESETS = "CMakePresets.project.json"
 
-# Per file that buildkit put there: its version, a space, and its stamp once written.
-_Ledger = dict[str, str]
+
+class _Ledger(NamedTuple):
+    # Per file that buildkit put there: its version, its mtime and a hash of its stat, with spaces between.
+    lines: dict[str, str]
+    # The digests of those that CMake has written over.
+    rewritten: dict[str, str]
+    # The folders that were made although they hold no file.
+    folders: list[str]
 
 
 class Overlay:
@@ -25,73 +38,131 @@ class Overlay:
     def path(self, name: str) -> Path:
         return self._work.overlay / (PROJECT_PRESETS if name == PRESETS else name)
 
+    def is_usable(self) -> bool:
+        return self._load() is not None
+
     def clear(self) -> None:
         """The build tree goes too: it counts on the sources that CMake generated here."""
         self._ledger_path.unlink(missing_ok=True)
-        files.remove_tree(self._work.build)
-        files.remove_tree(self._work.overlay)
+        for folder in (self._work.build, self._work.aside, self._work.overlay):
+            files.remove_tree(folder)
 
     def sync(self, source: Path, snapshot: Snapshot, events: Events) -> Snapshot:
         """Copies what differs, and returns what the overlay then holds: a file may be saved meanwhile."""
-        ledger: _Ledger | None = cachefile.load(self._ledger_path)
-        if ledger is None or not self._work.overlay.is_dir():
+        if (ledger := self._load()) is None:
             if self._work.overlay.exists() or self._work.build.exists():
                 events.say(
                     "repaired", "the overlay or its index was damaged or another version's: starting afresh"
                 )
             self.clear()
-            ledger = {}
-        gone = [name for name in ledger if name not in snapshot.files]
-        outdated = [
+            ledger = _Ledger({}, {}, [])
+        return self._sync(source, snapshot, ledger)
+
+    def restore_rewritten(self, source: Path, snapshot: Snapshot) -> None:
+        """Puts the checkout's files back where CMake has written over them, even in a run that failed."""
+        ledger = self._load()
+        assert ledger
+        ledger.lines.update(dict.fromkeys(ledger.rewritten, ""))
+        now = self._sync(source, snapshot, ledger).files
+        if now is not snapshot.files and (
+            saved := sorted({name for name, _ in now.items() ^ snapshot.files.items()})
+        ):
+            raise Failure("edited", f"{some(saved)} was saved while it was being copied", "Run it again.")
+
+    def adopt_rewritten(self) -> list[str]:
+        """Accepts the files that CMake generated over ours, so that the next sync leaves them alone."""
+        ledger = self._load()
+        assert ledger
+        for name, line in ledger.lines.items():
+            version, mtime, _ = line.split(" ")
+            if (now := self._line(name, version)) != line:
+                digest = self._digest(name)
+                if now.split(" ")[1] != mtime or digest != version.removesuffix("x"):
+                    ledger.rewritten[name] = digest
+                ledger.lines[name] = self._line(name, version)
+        self._save(ledger)
+        return list(ledger.rewritten)
+
+    def additions(self, snapshot: Snapshot) -> Iterator[str]:
+        """The files and folders that a build has put there, parents first."""
+        root = f"{self._work.overlay}/"
+        folders = {os.path.dirname(path) for path in (*snapshot.files, *snapshot.looked_for)}
+        for folder in list(folders):
+            while (folder := os.path.dirname(folder)) not in folders and folder:
+                folders.add(folder)
+        for path in files.below(self._work.overlay):
+            name = path[len(root) :]
+            if not (name in snapshot.files or name in folders or name in (PRESETS, PROJECT_PRESETS)):
+                yield path
+
+    def _sync(self, source: Path, snapshot: Snapshot, ledger: _Ledger) -> Snapshot:
+        lines, folders = ledger.lines, sorted(path for path in snapshot.looked_for if path.endswith("/"))
+        gone = [name for name in lines if name not in snapshot.files]
+        doubted = [
             name
             for name, entry in snapshot.files.items()
-            if name not in ledger or ledger[name] != self._line(name, _version(entry))
+            if name not in lines or lines[name] != self._line(name, _version(entry))
         ]
-        if not (gone or outdated):
-            return snapshot
-        # Noted first, so that after a kill every file that may be there is known to be ours.
-        ledger.update(dict.fromkeys(outdated, ""))
-        cachefile.save(self._ledger_path, ledger)
+        for name in set(ledger.folders) - set(folders):
+            files.remove_empty_parents(self._work.overlay / name / "_", below=self._work.overlay)
+        outdated = [name for name in doubted if not self._is_intact(name, snapshot.files[name], ledger)]
+        if gone or outdated:
+            # Noted first, so that after a kill every file that may be there is known to be ours.
+            lines.update(dict.fromkeys(outdated, ""))
+            self._save(ledger)
         for name in gone:
             with contextlib.suppress(*stats.MISSING, IsADirectoryError):
                 self.path(name).unlink()
             files.remove_empty_parents(self.path(name), below=self._work.overlay)
-            del ledger[name]
+            del lines[name]
+            ledger.rewritten.pop(name, None)
 
         def copy(name: str) -> Entry | None:
             return self._copy(source / name, self.path(name), snapshot.files[name])
 
-        frozen = dict(snapshot.files)
+        frozen = dict(snapshot.files) if outdated else snapshot.files
         copied = stats.each(copy, outdated, remote=any(map(mounts.is_remote, (source, self._work.path))))
         for name, entry in zip(outdated, copied, strict=True):
+            ledger.rewritten.pop(name, None)
             if entry:
-                frozen[name], ledger[name] = entry, self._line(name, _version(entry))
+                frozen[name], lines[name] = entry, self._line(name, _version(entry))
             else:
-                del frozen[name]
-                ledger.pop(name, None)
-        cachefile.save(self._ledger_path, ledger)
-        return Snapshot(frozen, snapshot.no_git)
+                del frozen[name], lines[name]
+        for name in folders:
+            (self._work.overlay / name).mkdir(parents=True, exist_ok=True)
+        if gone or doubted or folders != ledger.folders:
+            self._save(ledger._replace(folders=folders))
+        return msgspec.structs.replace(snapshot, files=frozen)
 
-    def adopt_rewritten(self) -> list[str]:
-        """Accepts the files that CMake generated over ours, so that the next sync leaves them alone."""
-        ledger: _Ledger = cachefile.load(self._ledger_path)
-        lines = ((name, self._line(name, line.partition(" ")[0])) for name, line in ledger.items())
-        rewritten = {name: line for name, line in lines if line != ledger[name]}
-        if rewritten:
-            cachefile.save(self._ledger_path, ledger | rewritten)
-        return list(rewritten)
+    def _is_intact(self, name: str, entry: Entry, ledger: _Ledger) -> bool:
+        """By content, as watching reads changes a file's stat too. If so, its new stat is noted."""
+        if not ledger.lines.get(name, "").startswith(f"{_version(entry)} "):
+            return False
+        if self._digest(name) != ledger.rewritten.get(name, entry.digest):
+            return False
+        if name not in ledger.rewritten and os.access(self.path(name), os.X_OK) != entry.executable:
+            return False
+        ledger.lines[name] = self._line(name, _version(entry))
+        return True
+
+    def _digest(self, name: str) -> str:
+        """Leaves the file marked as unread."""
+        try:
+            digest = digests.of_file(path := self.path(name))
+        except (*stats.MISSING, IsADirectoryError, PermissionError):
+            return ABSENT
+        os.utime(path, ns=(0, path.stat().st_mtime_ns))
+        return digest
 
     def _line(self, name: str, version: str) -> str:
-        """The stamp leaves out the ctime, which zeroing the access time changes."""
         signature = stats.signature(f"{self._work.overlay}/{PROJECT_PRESETS if name == PRESETS else name}")
-        found = signature and stats.unpack(signature)
-        return f"{version} {found.size:x} {found.mtime_ns:x} {found.inode:x}" if found else f"{version} "
+        if signature is None:
+            return f"{version} - -"
+        return f"{version} {stats.unpack(signature).mtime_ns:x} {zlib.crc32(signature + stats.boot().encode()):x}"
 
     def _copy(self, source: Path, copy: Path, entry: Entry) -> Entry | None:
-        """The copy gets a fresh local mtime, whatever the source's says."""
-        if copy.is_dir():
-            files.remove_tree(copy)
-        copy.unlink(missing_ok=True)
+        """The copy gets a fresh local mtime, whatever the source's says, and is marked as unread."""
+        files.remove_tree(copy)
         try:
             stream = open(source, "rb", buffering=0)  # noqa: SIM115
         except (*stats.MISSING, IsADirectoryError):
@@ -99,8 +170,17 @@ class Overlay:
         copy.parent.mkdir(parents=True, exist_ok=True)
         with stream, open(copy, "wb") as target:
             digest = digests.copy(stream, target)
+            target.flush()
             os.fchmod(target.fileno(), 0o755 if entry.executable else 0o644)
+            os.utime(target.fileno(), ns=(0, os.fstat(target.fileno()).st_mtime_ns))
         return entry if digest == entry.digest else entry._replace(digest=digest)
+
+    def _load(self) -> _Ledger | None:
+        saved = cachefile.load(self._ledger_path)
+        return _Ledger(*saved) if isinstance(saved, tuple) and self._work.overlay.is_dir() else None
+
+    def _save(self, ledger: _Ledger) -> None:
+        cachefile.save(self._ledger_path, tuple(ledger))
 
 
 def _version(entry: Entry) -> str:

@@ -61,6 +61,9 @@ class Saves(fs.FileSystemEventHandler):
         """What the latest scan saw, for the polls to compare with."""
         self._expected = dict(signatures)
 
+    def expect_too(self, signatures: Mapping[str, Signature | None]) -> None:
+        self._expected = self._expected | dict(signatures)
+
     def pending(self) -> set[str]:
         with self._heard:
             return set(self._paths)

@@ -22,6 +22,8 @@ class Scan(NamedTuple):
     signatures: dict[str, Signature]
     # The folders that were walked, as absolute paths.
     folders: list[str]
+    # Those that could not be, and in which git neither tracks nor ignores anything.
+    unreadable: list[str]
 
 
 class _Listing(NamedTuple):
@@ -29,30 +31,43 @@ class _Listing(NamedTuple):
     folder: str
     files: list[str]
     folders: list[str]
+    unreadable: bool = False
 
 
-def scan(project: Project, digests: Digests, outputs: Collection[str] = ()) -> Scan:
-    """`outputs` are files that buildkit installed in the checkout, which are no sources."""
+def scan(
+    project: Project, digests: Digests, outputs: Collection[str] = (), looked_for: Collection[str] = ()
+) -> Scan:
+    """`outputs` are files that buildkit installed in the checkout. `looked_for` count whatever they are."""
     remote = mounts.is_remote(project.checkout)
     if remote:
         _read_server_clock(project, digests)
-    listings = _walk(project, digests, remote)
-    paths = (listing.folder + name for listing in listings for name in listing.files)
     repository, no_git = None, None
     try:
         repository = git.open_repository(project.checkout, digests)
-        tracked = repository.tracked()
+        tracked, sparse = repository.tracked()
         if not tracked:
             raise git.Unusable("git tracks no file here")
-        ignored = repository.ignored([path for path in paths if path not in tracked])
     except git.Unusable as reason:
-        repository, no_git, tracked, ignored = None, str(reason), set(), set()
+        repository, no_git, tracked, sparse = None, str(reason), set(), set()
+    listings = _walk(project, digests, remote, git.folders(tracked))
+    unreadable = [listing.folder for listing in listings if listing.unreadable]
+    paths = (listing.folder + name for listing in listings for name in listing.files)
+    try:
+        untracked = [*(path for path in paths if path not in tracked), *unreadable]
+        ignored = repository.ignored(untracked) if repository else set()
+    except git.Unusable as reason:
+        repository, no_git, ignored = None, str(reason), set()
+    left_out = {listing.folder for listing in listings if not (listing.files or listing.folders)} - {""}
 
     def is_wanted(path: str) -> bool:
         if path in tracked:
             return True
-        hidden = path in ignored and not selection.looks_like_source(path)
-        return not (hidden or path in outputs or selection.is_junk(path))
+        if path in outputs or selection.is_junk(path):
+            return False
+        if path.endswith(".so") or (path in ignored and not selection.looks_like_source(path)):
+            left_out.add(path)
+            return False
+        return True
 
     def stat_folder(listing: _Listing) -> list[tuple[str, Signature]]:
         names = [name for name in listing.files if is_wanted(listing.folder + name)]
@@ -63,21 +78,39 @@ def scan(project: Project, digests: Digests, outputs: Collection[str] = ()) -> S
             if signature
         ]
 
-    signatures = {
-        path: signature
-        for found in stats.each(stat_folder, listings, remote=remote)
-        for path, signature in found
-        if stat.S_ISREG((status := stats.unpack(signature)).mode)
-        and not selection.is_bulk_data(path, status.size, ignored=path in ignored)
-    }
+    signatures = {}
+    for found in stats.each(stat_folder, listings, remote=remote):
+        for path, signature in found:
+            if selection.is_bulk_data(
+                path, (status := stats.unpack(signature)).size, ignored=path in ignored
+            ):
+                left_out.add(path)
+            elif stat.S_ISREG(status.mode):
+                signatures[path] = signature
+    is_excluded, added = selection.excluder(project.config.exclude), set()
+    for path in looked_for:
+        if path not in signatures and path not in outputs and not is_excluded(path):
+            if present := digests.note(f"{project.checkout}/{path}"):
+                added.add(path)
+            if present and stat.S_ISREG(stats.unpack(present).mode):
+                signatures[path] = present
     hashed = _hash(project, signatures, digests, remote)
     files = {
         path: Entry(digest, bool(stats.unpack(signatures[path]).mode & stat.S_IXUSR), path in ignored)
         for path, digest in hashed.items()
         if digest != ABSENT
     }
-    folders = [f"{project.checkout}/{listing.folder}"[:-1] for listing in listings]
-    return Scan(Snapshot(files, no_git), repository, signatures, folders)
+    folders = [
+        f"{project.checkout}/{listing.folder}"[:-1]
+        for listing in listings
+        if not selection.is_skipped_folder(listing.folder[:-1])
+    ]
+    snapshot = Snapshot(
+        files, no_git, frozenset(left_out), frozenset(added), frozenset(sparse - files.keys())
+    )
+    return Scan(
+        snapshot, repository, signatures, folders, [path for path in unreadable if path not in ignored]
+    )
 
 
 def _hash(
@@ -105,31 +138,44 @@ def _hash(
         raise UsageError("permission", f"{error.filename} cannot be read", hint) from None
 
 
-def _walk(project: Project, digests: Digests, remote: bool) -> list[_Listing]:
+def _walk(project: Project, digests: Digests, remote: bool, tracked: set[str]) -> list[_Listing]:
+    """A folder that is skipped is listed as empty. None that has `tracked` files is skipped."""
     is_excluded = selection.excluder(project.config.exclude)
     ours = {f"{path}/" for path in (project.state_dir, project.work.cache.parent)}
 
     def list_folder(folder: str) -> _Listing:
         listing, path = _Listing(folder, [], []), f"{project.checkout}/{folder}"
+        may_skip = bool(folder) and folder[:-1] not in tracked
+        if may_skip and selection.is_skipped_folder(folder[:-1]):
+            return listing
         digests.note(path[:-1])
-        with contextlib.suppress(*stats.MISSING, PermissionError), os.scandir(path) as iterator:
-            entries = list(iterator)
-            if folder and selection.is_generated_folder([entry.name for entry in entries]):
-                return listing
-            for entry in entries:
-                child = folder + entry.name
-                if entry.is_symlink():
-                    # What a link leads to can come and go without a trace in this folder.
-                    digests.note(entry.path)
-                    if not os.path.exists(entry.path) or _leads_back(entry.path, project):
-                        continue
-                if not entry.is_dir():
-                    if not is_excluded(child):
-                        listing.files.append(entry.name)
-                elif not (
-                    selection.is_skipped_folder(child) or is_excluded(f"{child}/") or f"{entry.path}/" in ours
-                ):
-                    listing.folders.append(f"{child}/")
+        try:
+            # With the dot, it must also be possible to reach what is listed.
+            with os.scandir(f"{path}.") as iterator:
+                entries = list(iterator)
+        except stats.MISSING:
+            return listing
+        except PermissionError:
+            if may_skip and tracked:
+                return listing._replace(unreadable=True)
+            hint = "Make it readable, or name it under exclude in buildkit.toml."
+            raise UsageError("permission", f"{path[:-1]} cannot be listed", hint) from None
+        if may_skip and selection.is_generated_folder({entry.name for entry in entries}):
+            return listing
+        for entry in entries:
+            child, place = folder + entry.name, path + entry.name
+            if entry.is_symlink():
+                # What a link leads to can come and go without a trace in this folder.
+                digests.note(place)
+                if not os.path.exists(place) or _leads_back(place, project):
+                    continue
+            if not entry.is_dir():
+                if not is_excluded(child):
+                    listing.files.append(entry.name)
+            elif not (is_excluded(f"{child}/") or f"{place}/" in ours) and (
+                child in tracked or not selection.is_junk_folder(child)
+            ):
+                listing.folders.append(f"{child}/")
         return listing
 
     listings: list[_Listing] = []

@@ -7,32 +7,38 @@ from buildkit.model.snapshot import SOURCE_SUFFIXES
 
 MOST_FILES = 200_000
 LARGEST_FILE = 1 << 30
-# Weights and ignored files above this size are left out without a word.
-_LARGEST_DATA = 16 << 20
+# Weights and ignored files above this size are left out until a build looks for them.
+LARGEST_DATA = 16 << 20
 
 _SKIPPED_FOLDERS = re.compile(
-    r"(^|/)(\.git|\.hg|\.buildkit(-transaction)?|__pycache__|CMakeFiles|node_modules|\.tox|\.nox|\.eggs|\.cache|\.hypothesis"
-    r"|\.ipynb_checkpoints|\.\w+_cache|[^/]*\.egg-info)$|^(\.deps|build/(lib|temp|bdist)(\.[^/]*)?)$"
+    r"(^|/)(\.hg|CMakeFiles|node_modules|\.tox|\.nox|\.eggs|\.cache|\.hypothesis|\.ipynb_checkpoints|\.\w+_cache"
+    r"|[^/]*\.egg-info)$|^(\.deps|build/(lib|temp|bdist)(\.[^/]*)?)$"
 )
-_GENERATED_FOLDER_MARKS = frozenset(("CMakeCache.txt", "pyvenv.cfg", "conda-meta"))
-# Editors' droppings, installed outputs and buildkit's own files.
+_JUNK_FOLDERS = re.compile(r"(^|/)(\.git|\.buildkit(-transaction)?|__pycache__)$")
+# Editors' droppings and buildkit's own files.
 _JUNK = re.compile(
     r"(^|/)(\.git|CMakeCache\.txt|4913|\.#[^/]*|#[^/]*#|\.nfs[0-9a-f]+|\.fuse_hidden\w+|\.goutputstream-\w+"
     r"|\.DS_Store|compile_commands\.json|core(\.\d+)?)$"
-    r"|(~|\.sw[a-px]|\.py[co]|\.so|___jb_(tmp|old)___|\.buildkit-tmp)$"
+    r"|(~|\.sw[a-px]|\.py[co]|___jb_(tmp|old)___|\.buildkit-tmp)$"
 )
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz", ".npy", ".h5", ".whl")
 # vLLM's .gitignore hides *.hip and *_hip*, which catches real sources of every kind.
 _SOURCE_LIKE = (*SOURCE_SUFFIXES, ".py", ".pyi", ".in", ".jinja", ".json", ".yaml", ".yml", ".lds", ".map")
 
 
+def is_junk_folder(path: str) -> bool:
+    return bool(_JUNK_FOLDERS.search(path))
+
+
 def is_skipped_folder(path: str) -> bool:
-    return bool(_SKIPPED_FOLDERS.search(path))
+    return is_junk_folder(path) or bool(_SKIPPED_FOLDERS.search(path))
 
 
 def is_generated_folder(names: Collection[str]) -> bool:
-    """A build tree or a Python environment."""
-    return not _GENERATED_FOLDER_MARKS.isdisjoint(names)
+    """A build tree or a Python environment. One stray file does not make a folder either."""
+    is_build_tree = "CMakeCache.txt" in names and "CMakeFiles" in names
+    is_environment = "conda-meta" in names or ("pyvenv.cfg" in names and "bin" in names)
+    return (is_build_tree or is_environment) and "CMakeLists.txt" not in names
 
 
 def is_junk(path: str) -> bool:
@@ -44,7 +50,7 @@ def looks_like_source(path: str) -> bool:
 
 
 def is_bulk_data(path: str, size: int, *, ignored: bool) -> bool:
-    return size > _LARGEST_DATA and (
+    return size > LARGEST_DATA and (
         path.endswith(_WEIGHTS) or (ignored and not path.endswith(SOURCE_SUFFIXES))
     )
 

@@ -1,11 +1,10 @@
-"""The builds in `.buildkit/`, their names, and which environments have them pinned."""
+"""The builds in `.buildkit/`, and their names."""
 
 import contextlib
 import functools
 import os
 import re
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +20,7 @@ from buildkit.model.record import Pin, Record
 from buildkit.store.objects import Objects
 
 RECORD, LOG, EVENTS, PATCH = "record.json", "build.log", "events.jsonl", "source.patch"
+_LOOKED_FOR = "looked-for.json"
 _NAME = re.compile(r"(?!\d+$)\w[\w.+-]{0,63}")
 
 Shape = TypeVar("Shape")
@@ -34,12 +34,10 @@ class Name(Struct, frozen=True):
     build: int
 
 
-class PinNote(Struct, frozen=True):
-    """A copy of an environment's pin, which tells `gc` and new containers what is in use."""
+class LookedFor(Struct, frozen=True):
+    """Files and folders that a scan would leave out, and that a build has looked for."""
 
-    builds: list[int]
-    python: str
-    time: float
+    paths: list[str]
 
 
 class Store:
@@ -69,7 +67,7 @@ class Store:
     def establish(self, pin: Pin | None) -> None:
         """Gives the store an identity, or back the one that it lost, as a pin that it made remembers it."""
         if self.id is None:
-            known = pin and self._note_path(pin.environment).exists()
+            known = pin and any(name.startswith(pin.environment) for name in self.documents("pins"))
             self.id = pin.store if pin and known else os.urandom(8).hex()
             documents.save(self.folder / "store.json", Identity(self.id))
             if self.damaged:
@@ -97,8 +95,8 @@ class Store:
         """Newest first."""
         return [record for record in stats.each(self.record, self.ids(), remote=self._remote) if record]
 
-    def add(self, make: Callable[[int], tuple[Record, Mapping[str, bytes]]]) -> Record:
-        """Stores a build under the next id. `make` gives the record for that id, and the files beside it."""
+    def add(self, make: Callable[[int], Record]) -> Record:
+        """Stores a build under the next id. `make` gives the record for that id."""
         build = max(self.ids(), default=0) + 1
         while True:
             try:
@@ -107,9 +105,7 @@ class Store:
                 break
             except FileExistsError:
                 build += 1
-        record, attachments = make(build)
-        for name, content in attachments.items():
-            files.write(self.build_folder(build) / name, content)
+        record = make(build)
         documents.save(self.build_folder(build) / RECORD, record)
         self.__dict__.pop("records", None)
         return record
@@ -133,26 +129,34 @@ class Store:
         }
         return {name: target.build for name, target in sorted(found.items()) if target}
 
-    def name(self, name: str, build: int) -> None:
-        before = self.names().get(check_name(name), build)
-        documents.save(self.folder / "names" / f"{name}.json", Name(build))
-        moved = f" (it was build {before})" if before != build else ""
+    @contextlib.contextmanager
+    def naming(self, name: str, build: int) -> Iterator[None]:
+        """Names the build, and takes that back if the block fails."""
+        before, path = self.names().get(check_name(name)), self.folder / "names" / f"{name}.json"
+        self.set_damaged_aside()
+        documents.save(path, Name(build))
+        try:
+            yield
+        except BaseException:
+            documents.save(path, Name(before)) if before else path.unlink()
+            raise
+        moved = f" (it was build {before})" if before not in (None, build) else ""
         self._events.say("named", f"build {build} is '{name}'{moved}")
 
-    def pin_notes(self) -> list[PinNote]:
-        """Newest first."""
-        found = (self.load(self._note_path(name), PinNote) for name in self.documents("pins"))
-        return sorted(filter(None, found), key=lambda note: -note.time)
+    def unreplaced(self, folder: str) -> list[Path]:
+        """The damaged documents that were set aside there, and whose place no new one has taken."""
+        return [
+            path for path in (self.folder / folder).glob("*.damaged") if not path.with_suffix("").exists()
+        ]
 
-    def note_pin(self, pin: Pin, python: str) -> None:
-        builds = [*pin.history[-1:], pin.build]
-        noted = self.load(path := self._note_path(pin.environment), PinNote)
-        if noted is None or noted.builds != builds:
-            self.set_damaged_aside()
-            documents.save(path, PinNote(builds, python, time.time()))
+    def looked_for(self) -> list[str]:
+        found = self.load(self.folder / _LOOKED_FOR, LookedFor)
+        return found.paths if found else []
 
-    def forget_pin(self, pin: Pin) -> None:
-        self._note_path(pin.environment).unlink(missing_ok=True)
+    def note_looked_for(self, paths: list[str]) -> None:
+        known = self.looked_for()
+        self.set_damaged_aside()
+        documents.save(self.folder / _LOOKED_FOR, LookedFor(sorted({*known, *paths})))
 
     def watch(self, folder: str) -> None:
         """Notes that the outcome of this run depends on which files a folder has."""
@@ -168,9 +172,6 @@ class Store:
         except Damaged:
             self.damaged.add(path)
             return None
-
-    def _note_path(self, environment: str) -> Path:
-        return self.folder / "pins" / f"{environment}.json"
 
     def _listing(self, folder: str) -> list[str]:
         try:

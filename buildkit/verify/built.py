@@ -29,15 +29,21 @@ def unpinned(site: Site, store: Store) -> Finding:
         return Finding("fail", f"{site.pin_path} is damaged", REBUILD)
     if pin is None:
         return Finding("fail", f"no build is pinned in {folder}", REBUILD)
-    if pin.store != store.id:
+    if pin.store != store.id or store.record(pin.build):
         return Finding("fail", f"the build in {folder} was installed from another checkout", REBUILD)
     return Finding("fail", f"the record of build {pin.build} is damaged or gone", REBUILD)
 
 
-def source(site: Site, record: Record, edited: Sequence[str] | None) -> Iterator[Finding]:
+def source(site: Site, record: Record, edited: Sequence[str] | None, *, is_latest: bool) -> Iterator[Finding]:
     """`edited` is how the checkout differs from the build; None where a stored build is wanted as it is."""
     if edited:
-        yield Finding("fail", f"the checkout differs from build {record.id}: {some(edited)}", REBUILD)
+        as_stored = f"To judge build {record.id} as it was stored, add --pinned."
+        fix = (
+            f"{REBUILD} {as_stored}"
+            if is_latest
+            else f"{as_stored} `buildkit rebuild` goes back to the checkout."
+        )
+        yield Finding("fail", f"the checkout differs from build {record.id}: {some(edited)}", fix)
     elif edited is None:
         yield Finding("pass", f"build {record.id} is taken as it was stored, whatever the checkout holds")
     else:

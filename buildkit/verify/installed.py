@@ -13,8 +13,9 @@ from typing import Any
 from buildkit.base import digests, process
 from buildkit.base.errors import some, suggest
 from buildkit.base.units import plural
-from buildkit.binary import elf, kernels
-from buildkit.install import probe
+from buildkit.binary import elf
+from buildkit.binary.names import demangle
+from buildkit.install import imports, probe
 from buildkit.install.site import Site
 from buildkit.model.gate import Finding
 from buildkit.model.project import Project
@@ -96,6 +97,9 @@ def install(
     if "error" in resolved:
         yield Finding("fail", resolved["error"], f"Check that {project.python.executable} works.")
         return
+    yield from (
+        Finding("fail", text, "Install the package again.") for text in imports.misdirected(project, record)
+    )
     where = f", started in {project.service_dir}," if project.service_dir else ""
     for name, target in targets.items():
         for path, file in target.files.items():
@@ -139,11 +143,14 @@ def ops(
         for library in target.libraries:
             answer = answers.next()
             if error := answer.get("error"):
-                error = re.sub(
-                    r"(?<=undefined symbol: )_Z\w+", lambda name: kernels.demangle([name[0]])[0], error
-                )
+                error = re.sub(r"(?<=undefined symbol: )_Z\w+", lambda name: demangle([name[0]])[0], error)
+                yield Finding("fail", f"{library} does not import: {error}", advice.explain(error) or REBUILD)
+                return
+            if stray := probe.other_copy(
+                answer["mapped"], [project.installed / path for path in target.libraries]
+            ):
                 yield Finding(
-                    "fail", f"{library} does not import: {error}", advice.for_failure(error, REBUILD)
+                    "fail", f"{library} loads {stray}, not the one that was built with it", probe.OTHER_COPY
                 )
                 return
             registered |= answer["ops"]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from buildkit.base.errors import some
 from buildkit.base.units import plural
-from buildkit.binary import kernels
+from buildkit.binary.names import demangle, family, signature
 from buildkit.model.gate import Finding
 from buildkit.verify import evidence, trace
 from buildkit.verify.trace import Call, Summary
@@ -50,7 +50,7 @@ def judge(paths: Sequence[Path], wanted: Wanted, installed_at: float) -> list[Fi
             return [Finding("fail", f"{path} holds no trace", "Profile the workload, as with `--profile`.")]
         files += [file for file in inside if file.stat().st_mtime >= installed_at] or inside[-1:]
 
-    exact = {*wanted.changed, *map(_plain, kernels.demangle(wanted.changed))}
+    exact = {*wanted.changed, *map(_plain, demangle(wanted.changed))}
 
     def is_wanted(name: str) -> bool:
         return any(_is_named(name, each) for each in wanted.names) if wanted.names else _plain(name) in exact
@@ -104,10 +104,9 @@ def _judge_kernels(total: Summary, wanted: Wanted) -> Iterator[Finding]:
         by_call: Counter[Call | None] = Counter()
         for (_, call), count in launched.items():
             by_call[call] += count
-        names = kernels.demangle(sorted({kernel for kernel, _ in launched}))
-        finding = _by_expectation(
-            f"{some(map(kernels.signature, names), 3)} was launched", by_call, wanted.expect
-        )
+        meeting = {kernel for kernel, call in launched if call and _meets(call, wanted.expect)}
+        names = demangle(sorted(meeting if wanted.expect and meeting else {kernel for kernel, _ in launched}))
+        finding = _by_expectation(f"{some(map(signature, names), 3)} was launched", by_call, wanted.expect)
         # Launches without shapes leave it open, unless that shape was seen to take another path.
         if finding.status == "unproven" and any(_meets(call, wanted.expect) for call in fallbacks):
             finding = finding._replace(status="fail", fix=_OTHER_SHAPE)
@@ -120,13 +119,9 @@ def _judge_kernels(total: Summary, wanted: Wanted) -> Iterator[Finding]:
 def _never_launched(name: str, total: Summary, wanted: Wanted) -> str:
     if name:
         return f"{name} was never launched, among {plural(total.kernels.total(), 'kernel')} in the trace"
-    families = {kernels.family(each) for each in kernels.demangle(wanted.changed)}
+    families = {family(each) for each in demangle(wanted.changed)}
     text = f"no kernel that this build changed was launched: {some(sorted(families))}"
-    kin = [
-        kernels.signature(each)
-        for each in kernels.demangle(total.kernels)
-        if kernels.family(each) in families
-    ]
+    kin = [signature(each) for each in demangle(total.kernels) if family(each) in families]
     return text + (f"; only the unchanged {some(kin, 3)}" if kin else "")
 
 
@@ -170,7 +165,6 @@ def _plain(name: str) -> str:
 
 def _is_named(name: str, wanted: str) -> bool:
     """By the whole name, with or without its namespace, template arguments and parameters."""
-    if name.startswith("_Z"):
-        return wanted == _plain(name) or f"{len(wanted)}{wanted}" in name
-    forms = (_plain(form) for form in (name, kernels.signature(name), kernels.family(name)))
+    plain = demangle([_plain(name)])[0] if name.startswith("_Z") and "<" in wanted else name
+    forms = (_plain(form) for form in (name, signature(plain), family(plain)))
     return any(f"::{form}".endswith(f"::{_plain(wanted)}") for form in forms)

@@ -63,6 +63,15 @@ class Extension:
                     seen.add((mapping.path, mapping.inode))
                     yield library, mapping, (not match or match[1] == site) and process.shares(site)
 
+    def stand_ins(self, process: Process) -> Iterator[tuple[str, Mapping]]:
+        """Helper libraries from elsewhere. The loader finds one by its name, so LD_LIBRARY_PATH may give any copy."""
+        helpers = {_stem(path): path for path in self.libraries if os.path.basename(path).startswith("lib")}
+        seen = {mapping.path for _, mapping, ours in self.copies(process) if ours}
+        for mapping in process.mappings or ():
+            if _stem(mapping.path) in helpers and mapping.path not in seen:
+                seen.add(mapping.path)
+                yield helpers[_stem(mapping.path)], mapping
+
     @functools.cached_property
     def last_change(self) -> tuple[float, str]:
         """When a file that Python may import later last changed, and which."""
@@ -92,6 +101,9 @@ def judge(process: Process, extension: Extension, *, any_copy: bool = False) -> 
             verdicts.append(Verdict(process, "fail", f"runs another installation's {mapping.path}"))
     if not verdicts:
         return None
+    for library, mapping in extension.stand_ins(process):
+        verdict = _judge_library(process, mapping, library, extension)
+        verdicts.append(verdict._replace(text=f"{verdict.text}, from {mapping.path}"))
     if process.started < extension.installed_at and process.started + _TICK < extension.last_change[0]:
         text = f"started before {extension.last_change[1]} changed, so it runs a mix of Python files"
         verdicts.append(Verdict(process, "fail", text))
@@ -99,6 +111,10 @@ def judge(process: Process, extension: Extension, *, any_copy: bool = False) -> 
         if worst := next((verdict for verdict in verdicts if verdict.status == status), None):
             return worst
     return Verdict(process, "pass", f"runs the pinned {', '.join(verdict.text for verdict in verdicts)}")
+
+
+def _stem(path: str) -> str:
+    return os.path.basename(path).partition(".so")[0]
 
 
 def _judge_library(process: Process, mapping: Mapping, library: str, extension: Extension) -> Verdict:

@@ -62,8 +62,10 @@ class Process:
 
     @functools.cached_property
     def open_files(self) -> set[str] | None:
-        """None if we may not look."""
+        """None if we may not look. Without the right to read the links, the folder may still be listed."""
         try:
+            with contextlib.suppress(FileNotFoundError):
+                os.readlink(f"/proc/{self.pid}/exe")
             return set(filter(None, (self.link(f"fd/{fd}") for fd in os.listdir(f"/proc/{self.pid}/fd"))))
         except PermissionError:
             return None

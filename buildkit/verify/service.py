@@ -97,10 +97,9 @@ class Scene:
                 Finding("pass", ", ".join(clear + (["nothing seen holds the device"] if nodes else [])))
             )
         if suspects := [process for process in hidden if "python" in process.command.partition(" ")[0]]:
-            fix = (
-                "Another user's Python may hold the card. Run buildkit as root, or in a container of its own."
+            findings.append(
+                Finding("pass", f"not looked into, as another user's: {some(map(str, suspects))}")
             )
-            findings.append(Finding("unproven", f"we may not look at {some(map(str, suspects))}", fix))
         yield from findings
 
     def _lacks(self, process: Process) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """Streams a torch profiler trace, and ties each kernel launch to the op call that made it."""
 
+import itertools
 import re
 from array import array
 from collections import Counter
@@ -12,6 +13,7 @@ import msgspec
 
 from buildkit.base.errors import UsageError
 from buildkit.verify import evidence
+from buildkit.verify.mended_json import Mended
 
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds"\s*:\s*(\d+)')
 _HEAD = 1 << 20
@@ -58,14 +60,20 @@ class Summary(NamedTuple):
 
 
 def events(path: Path) -> Iterator[Event]:
-    with evidence.opened(path) as stream:
-        try:
-            for item in ijson.items(stream, "traceEvents.item", use_float=True):
-                if isinstance(item, dict) and item.get("ph") == "X":
-                    yield msgspec.convert(item, Event, strict=False)
-        except (ijson.JSONError, msgspec.ValidationError, UnicodeDecodeError) as error:
-            cause = str(error).splitlines()[0]
-            raise UsageError("evidence", f"{path} is no whole profiler trace: {cause}", _HINT) from None
+    """As it is, which is quicker; and from the first fault on, mended."""
+    count = 0
+    for mend in (False, True):
+        with evidence.opened(path) as stream:
+            items = ijson.items(Mended(stream) if mend else stream, "traceEvents.item", use_float=True)
+            try:
+                for item in itertools.islice(items, count, None):
+                    if isinstance(item, dict) and item.get("ph") == "X" and item.get("ts", 0) is not None:
+                        yield msgspec.convert(item | {"dur": item.get("dur") or 0}, Event, strict=False)
+                    count += 1
+                return
+            except (ijson.JSONError, msgspec.ValidationError, UnicodeDecodeError) as error:
+                cause = str(error).splitlines()[0]
+    raise UsageError("evidence", f"{path} is no whole profiler trace: {cause}", _HINT)
 
 
 class _Numbers:

@@ -55,6 +55,12 @@ def quick(session: Session, names: list[str], *, again: bool = True) -> dict[str
     return report
 
 
+def require_proof(report: dict[str, Any]) -> None:
+    if reasons := [reason for target in report["targets"].values() for reason in target["unproven"]]:
+        hint = 'Remove that cause and audit again. With accelerate = "off", no object needs confirming.'
+        raise Failure("audit", f"build {report['build']} is unproven: {some(reasons, 3)}", hint, **report)
+
+
 def _pinned(session: Session, names: list[str]) -> tuple[Record, list[str]]:
     pinned = session.pinned()
     if problems := status.environment_problems(session, pinned):

@@ -162,7 +162,7 @@ def _configure(project: Project, place: _Place) -> float:
     done = process.run(command, cwd=build, env=project.build_env)
     if done.code:
         message = f"CMake could not configure the project in {place.path}:\n{done.stderr.strip()}"
-        raise Failure("configure", message, advice.for_failure(done.stderr, "Correct that and run again."))
+        raise Failure("configure", message, advice.for_failure(done.stderr, "configure"))
     return time.monotonic() - start
 
 

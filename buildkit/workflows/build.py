@@ -24,10 +24,8 @@ from buildkit.model.inputs import Inputs
 from buildkit.model.kernel import Kernel
 from buildkit.model.project import Project
 from buildkit.model.record import Compile, Evidence
-from buildkit.model.snapshot import Snapshot
 from buildkit.plan.costs import Costs
 from buildkit.project.fingerprints import Fingerprints
-from buildkit.source.overlay import Overlay
 
 
 class Candidate(NamedTuple):
@@ -41,12 +39,12 @@ class Candidate(NamedTuple):
 
 
 class Builder:
-    """Configures when it is made. The overlay must hold `snapshot`, and the work dir must be locked."""
+    """Configures when it is made. The overlay must hold the snapshot of `prints`, and the work dir must be locked."""
 
     def __init__(
         self,
         project: Project,
-        snapshot: Snapshot,
+        prints: Fingerprints,
         known: Digests,
         events: Events,
         costs: Costs,
@@ -56,16 +54,17 @@ class Builder:
     ) -> None:
         """`plain_sources`, by their paths in the checkout, are not accelerated."""
         self.project, self.events, self._costs, self._recache = project, events, costs, recache
-        self.tree = Tree(project, Fingerprints(project, snapshot, known), known, events)
+        self.tree = Tree(project, prints, known, events)
+        self.tree.prepare()
         job_count = jobs.choose(project, jobs.capacity(), costs.peak_bytes, events)
         work, accelerate = project.work, project.config.accelerate
         launch = settings.Settings(
             str(work.path), str(work.cache), project.toolchain.ccache, accelerate, job_count, recache
         )
         self._launch, self._plain_sources = launch, plain_sources
-        configure.ensure(
-            self.tree, settings.install(work.tools, launch), Overlay(work).adopt_rewritten, costs.configure
-        )
+        settings.install(work.tools, launch)
+        configure.ensure(self.tree, costs.configure)
+        prints.require_none_missed()
         self.manifest = Manifest(work.build)
         self.manifest.derive()
         hipify.forget_others(self.tree, self.manifest)
@@ -105,7 +104,7 @@ class Builder:
             if edge.is_hipify:
                 self._hipified |= hipify.run(self.tree, edge)
         self._say_hipified(edges)
-        self._keep_plain(edges)
+        self._tell_the_shim([edge for edge in edges if edge.is_compile])
         editor.write_compile_commands(self.tree, self.origins)
         return self.compiler.run(goals, keep_going=keep_going) if goals else None
 
@@ -119,7 +118,7 @@ class Builder:
         with_torch = bool(
             torch and (torch.folder in self.manifest.text or any(map(project.config.ops.get, names)))
         )
-        with probe.prober(project, with_torch=with_torch) as prober:
+        with probe.prober(project, self.events, with_torch=with_torch) as prober:
             if project.config.accelerate != "off":
                 prober.warm_up()
             if failed := self.compile(names):
@@ -128,7 +127,7 @@ class Builder:
             staged = {name: staging.stage(self.tree, name, self.component(name)) for name in names}
             everything = {
                 **neighbours,
-                **{path: file for found in staged.values() for path, file in found.items()},
+                **{path: file for found in staged.values() for path, file in found.files.items()},
             }
             view = probe.make_view(project, everything, project.work.staging / ".view")
             candidates = {name: self._prove(name, staged[name], prober, view) for name in names}
@@ -136,20 +135,19 @@ class Builder:
         return candidates
 
     def _goals(self, name: str) -> list[str]:
-        component = self.component(name)
-        made = [
-            os.path.relpath(path, self.tree.folder) for path in component.copies if self.manifest.makes(path)
-        ]
-        return [*component.targets, *made]
+        return self.manifest.goals(self.component(name))
 
-    def _keep_plain(self, edges: list[Edge]) -> None:
+    def _tell_the_shim(self, edges: list[Edge]) -> None:
         """After hipify, which tells the source that each compiled file came from."""
-        plain = [
-            edge for edge in edges if edge.is_compile and self.compiler.source_of(edge) in self._plain_sources
-        ]
-        if plain:
-            paths = [self.manifest.absolute(edge.inputs[0]) for edge in plain]
-            settings.install(self.project.work.tools, dataclasses.replace(self._launch, plain_sources=paths))
+        absolute = self.manifest.absolute
+        plain = [edge for edge in edges if self.compiler.source_of(edge) in self._plain_sources]
+        declared = {
+            absolute(edge.outputs[0]): paths for edge in edges if (paths := self.manifest.declared(edge))
+        }
+        if plain or declared:
+            paths = [absolute(edge.inputs[0]) for edge in plain]
+            launch = dataclasses.replace(self._launch, plain_sources=paths, declared=declared)
+            settings.install(self.project.work.tools, launch)
             objects.drop_accelerated(self.tree, plain)
 
     def _command_archs(self, name: str) -> list[str]:
@@ -178,12 +176,14 @@ class Builder:
             rest = f"({some(map(os.path.basename, untouched))} untouched)" if untouched else ""
             self.events.say("hipify", "   ".join(filter(None, [done, rest])))
 
-    def _prove(self, name: str, files: dict[str, Path], prober: probe.Prober, view: Path) -> Candidate:
+    def _prove(self, name: str, staged: staging.Staged, prober: probe.Prober, view: Path) -> Candidate:
+        files, edges = staged.files, self.edges(name)
+        inputs = self._inputs(name, edges, staged.read)
+        self.tree.prints.require_none_missed()
         libraries = [path for path, file in files.items() if ".so" in file.suffixes and elf.is_elf(file)]
         libraries.sort(key=lambda path: Path(path).name.partition(".")[0] != name)
         staging.require_same_code(self.tree, self.component(name), [files[path] for path in libraries])
         archs, unproven, kernels = self._prove_archs(name, [files[path] for path in libraries])
-        edges = self.edges(name)
         linked = any(edge.outputs[0] in self.compiler.ran for edge in edges if "_LINKER__" in edge.rule)
         for path in libraries:
             shown = " ".join(archs) + (" (unproven)" if unproven else "")
@@ -193,7 +193,8 @@ class Builder:
             )
         if unproven:
             self.events.warn(f"the arch of {name} is unproven: {unproven}")
-        ops = sorted({op for path in libraries for op in prober.load(view, path)})
+        schemas = {op: text for path in libraries for op, text in prober.load(view, path, libraries).items()}
+        ops = sorted(schemas)
         probe.require_ops(name, self.project.config.ops.get(name, []), ops)
 
         units_ = [edge for edge in edges if edge.is_compile]
@@ -210,8 +211,9 @@ class Builder:
             archs=archs,
             arch_unproven=unproven,
             ops=ops,
+            schemas=schemas,
         )
-        return Candidate(files, libraries, self._inputs(name, edges), proof, kernels)
+        return Candidate(files, libraries, inputs, proof, kernels)
 
     def _prove_archs(
         self, name: str, libraries: list[Path]
@@ -245,20 +247,19 @@ class Builder:
             incomplete=found.incomplete,
         )
 
-    def _inputs(self, name: str, edges: list[Edge]) -> Inputs:
+    def _inputs(self, name: str, edges: list[Edge], installing: dict[str, str]) -> Inputs:
         tree = self.tree
         assert tree.state.configured
-        read, readers = tree.state.configured | tree.prints.settings, dict[str, int]()
+        read, readers = tree.state.configured | installing | tree.prints.settings, dict[str, int]()
         for number, edge in enumerate(edge for edge in edges if edge.is_compile):
             unit = objects.inputs(tree, self.compiler.receipts[edge.outputs[0]], self.origins)
             read |= unit
             readers |= {key: readers.get(key, 0) | 1 << number for key in unit}
         for edge in edges:
-            read |= (
-                tree.prints.take(hipify.tool_keys(tree, edge))
-                if edge.is_hipify
-                else tree.state.made.get(edge.outputs[0], {})
-            )
+            if edge.is_hipify:
+                read |= tree.prints.take(hipify.tool_keys(tree, edge))
+            elif made := tree.state.made.get(edge.outputs[0]):
+                read |= made.read
         for key in tree.keys_for(self.component(name).copies):
             read |= tree.prints.take(tree.prints.folder_keys(key) if key.endswith("/") else [key])
         return Inputs(read, {key: f"{mask:x}" for key, mask in readers.items()})

@@ -18,6 +18,7 @@ from buildkit.ops.bindings import Binding, Unit
 from buildkit.ops.catalogue import Catalogue
 from buildkit.ops.causes import Compiled, Step, Target
 from buildkit.plan.costs import Costs
+from buildkit.project.fingerprints import Fingerprints
 from buildkit.project.resolve import Request
 from buildkit.source.overlay import Overlay
 from buildkit.workflows import session
@@ -37,7 +38,9 @@ def configured(request: Request, events: Events) -> Iterator[Builder]:
         project = opened.project
         try:
             snapshot = Overlay(project.work).sync(project.checkout, opened.scan().snapshot, quiet)
-            yield Builder(project, snapshot, opened.digests, quiet, Costs())
+            yield Builder(
+                project, Fingerprints(project, snapshot, opened.digests), opened.digests, quiet, Costs()
+            )
         finally:
             files.write(project.work.path / "ops-compile.log", "\n".join(quiet.transcript) + "\n")
 

@@ -1,5 +1,7 @@
 """Builds clean, uncached and unaccelerated in a scratch folder, and compares the code with the pinned build's."""
 
+import os
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -7,14 +9,16 @@ import msgspec
 from buildkit.base import digests, files
 from buildkit.base.errors import Failure, some
 from buildkit.binary.compare import Comparison, compare
-from buildkit.driver import cmake_presets
 from buildkit.driver.plain_compiles import NO_CACHES
+from buildkit.model.inputs import describe
 from buildkit.model.project import Project, WorkDir
 from buildkit.model.record import Record, Target
+from buildkit.model.snapshot import Snapshot
 from buildkit.plan.costs import Costs
-from buildkit.plan.targets import describe
-from buildkit.project.fingerprints import ACCELERATE, BUILDKIT
+from buildkit.project import advice
+from buildkit.project.fingerprints import ACCELERATE, BUILDKIT, Fingerprints
 from buildkit.source.overlay import Overlay
+from buildkit.source.selection import LARGEST_DATA, LARGEST_FILE
 from buildkit.workflows.build import Builder, Candidate
 from buildkit.workflows.session import Session
 from buildkit.workflows.survey import Survey, survey
@@ -38,18 +42,54 @@ def compare_with(session: Session, pinned: Record, names: list[str]) -> dict[str
     found, project = unedited(session, pinned, names), _plain(session.project)
     files.remove_tree(project.work.path)
     try:
-        snapshot = Overlay(project.work).sync(project.checkout, found.snapshot, session.events)
-        if any(snapshot.files.get(path) != found.snapshot.files.get(path) for path in found.prints.consulted):
+        snapshot = Overlay(project.work).sync(project.checkout, _everything(session, found), session.events)
+        theirs = found.snapshot.files
+        if any(snapshot.files.get(path) != theirs[path] for path in found.prints.consulted if path in theirs):
             raise Failure(
                 "edited", "a source was saved while it was being copied", "Run `buildkit rebuild` first."
             )
-        # Accelerated compiles say nothing of a plain one's time or memory.
-        builder = Builder(project, snapshot, session.digests, session.events, Costs())
-        neighbours = {path: project.installed / path for path in pinned.outputs()}
-        clean = builder.build(names, neighbours)
-        return {name: _compare(session, pinned.targets[name], clean[name]) for name in names}
+        unproven, neighbours = [], {path: project.installed / path for path in pinned.outputs()}
+        try:
+            clean = _build(session, project, snapshot, names, neighbours)
+        except Failure as error:
+            if not (session.project.work.fetched.is_dir() and advice.is_about_network(error.message)):
+                raise
+            shutil.copytree(
+                session.project.work.fetched, project.work.fetched, symlinks=True, dirs_exist_ok=True
+            )
+            unproven = [
+                "the dependencies could not be fetched afresh, so both builds have the same downloads"
+            ]
+            clean = _build(session, project, snapshot, names, neighbours)
+        compared = {name: _compare(session, pinned.targets[name], clean[name]) for name in names}
+        for result in compared.values():
+            result.unproven += unproven
+        return compared
     finally:
         files.remove_tree(project.work.path)
+
+
+def _everything(session: Session, found: Survey) -> Snapshot:
+    """With the files that a rebuild leaves out, as far as they are small or tracked."""
+    checkout, repository = session.project.checkout, found.scan.repository
+    small = (
+        path
+        for path in found.snapshot.left_out
+        if os.path.isfile(checkout / path) and os.path.getsize(checkout / path) <= LARGEST_DATA
+    )
+    tracked = repository.tracked()[0] - found.snapshot.files.keys() if repository else ()
+    readable = (path for path in (*small, *tracked) if os.access(checkout / path, os.R_OK))
+    return session.scan(
+        path for path in readable if os.path.getsize(checkout / path) <= LARGEST_FILE
+    ).snapshot
+
+
+def _build(
+    session: Session, project: Project, snapshot: Snapshot, names: list[str], neighbours: dict[str, Path]
+) -> dict[str, Candidate]:
+    # Accelerated compiles say nothing of a plain one's time or memory.
+    prints = Fingerprints(project, snapshot, session.digests)
+    return Builder(project, prints, session.digests, session.events, Costs()).build(names, neighbours)
 
 
 def _plain(project: Project) -> Project:
@@ -61,7 +101,6 @@ def _plain(project: Project) -> Project:
         state_dir=scratch / "state",
         config=replace(project.config, accelerate="off"),
         toolchain=replace(project.toolchain, ccache=None),
-        cache_variables=cmake_presets.fetched_sources(project) | project.cache_variables,
         build_env=project.build_env | NO_CACHES,
     )
 

@@ -1,4 +1,4 @@
-"""Frees space: old builds, the files that only they held, and the accelerator's caches."""
+"""Frees space: old builds, the files that only they held, the work dirs of checkouts that are gone, and caches."""
 
 import contextlib
 import os
@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.base import files
+from buildkit.base.errors import some
 from buildkit.compile import cache
+from buildkit.store import pins
 from buildkit.store.builds import RECORD
+from buildkit.workflows import work_dirs
 from buildkit.workflows.session import Session
 
 
@@ -15,7 +18,7 @@ def collect(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) -> 
     """`session` must have the whole store to itself. The backups that `restore` needs are not in it."""
     store, pin = session.store, session.site.pin
     kept = {record.id for record in store.records[:keep]} | set(store.names().values())
-    kept |= {build for note in store.pin_notes() for build in note.builds}
+    kept |= {build for note in pins.notes(store) for build in note.builds}
     if pin and pin.store == store.id:
         kept |= {pin.build, *pin.history[-1:]}
     needed = set()
@@ -25,8 +28,11 @@ def collect(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) -> 
             needed |= {part for target in record.targets.values() for part in (target.inputs, target.outside)}
 
     # What a damaged record, name or pin stood for is unknown, so it may be any of them.
-    if store.damaged:
-        session.events.warn("some of the store is damaged, so no build is removed this time")
+    if doubtful := [*store.damaged, *store.unreplaced("names"), *store.unreplaced(pins.FOLDER)]:
+        session.events.warn(
+            f"{some(map(str, doubtful))} is damaged, so no build is removed. "
+            "If it is a name or a pin, give that again, or delete the .damaged file"
+        )
         kept = set(store.ids())
     unreadable = {
         build for build in store.ids() if (store.build_folder(build) / f"{RECORD}.damaged").exists()
@@ -39,11 +45,14 @@ def collect(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) -> 
         for path in sorted(folder.rglob("*"), key=lambda path: path.name != RECORD)
         if path.is_file()
     ]
-    doomed += [] if store.damaged else store.objects.unneeded(needed)
-    if not store.damaged:
+    doomed += [] if doubtful else store.objects.unneeded(needed)
+    if not doubtful:
         doomed += session.confirmations.unneeded(record for record in store.records if record.id in kept)
-    freed = sum(path.stat().st_size for path in doomed)
+    abandoned = work_dirs.abandoned(session.project)
+    freed = sum(path.stat().st_size for path in doomed) + sum(map(work_dirs.size, abandoned))
     if not dry_run:
+        for folder in abandoned:
+            files.remove_tree(folder)
         for path in doomed:
             path.unlink()
         for folder in folders:
@@ -57,6 +66,7 @@ def collect(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) -> 
         "dry_run": dry_run,
         "removed": sorted(removed),
         "kept": sorted(kept & {record.id for record in store.records}),
+        "work_dirs": list(map(str, abandoned)),
         "freed_bytes": freed,
     }
 

@@ -53,7 +53,7 @@ def compare(
             for number in range(2 * runs):
                 record, other = (b, a) if number % 2 else (a, b)
                 events.say("compare", f"run {number + 1} of {2 * runs}: build {record.id}")
-                session.installer().install(record)
+                switch.install(session, record)
                 session.site.reload()
                 outcomes.append(run.run(session, options, workload, against=other))
                 on_run(outcomes[-1])
@@ -107,9 +107,9 @@ def _put_back(session: Session, original: Pin | None) -> None:
     with site.locked():
         assert site.pin
         # So that `rollback` goes where it would have gone.
-        pin = msgspec.structs.replace(site.pin, history=original.history)
+        pin = msgspec.structs.replace(site.pin, history=original.history, digests=original.digests)
         documents.save(site.pin_path, pin)
-        session.store.note_pin(pin, session.project.python.executable)
+        session.installer().notes.write(pin)
     session.events.say("install", f"build {original.build} is pinned again")
 
 

@@ -99,7 +99,9 @@ class Confirmer:
         config = replace(project.config, accelerate="kernels" if "kernels" in methods else "exact")
         snapshot = Overlay(project.work).sync(project.checkout, found.snapshot, session.events)
         known = costs.learn(session.store.records, names)
-        builder = Builder(replace(project, config=config), snapshot, session.digests, session.events, known)
+        project = replace(project, config=config)
+        prints = Fingerprints(project, snapshot, session.digests)
+        builder = Builder(project, prints, session.digests, session.events, known)
         outputs = [unit.object for unit in self._pending.values() if builder.manifest.makes(unit.object)]
         if failed := builder.make(outputs):
             raise ninja.failure(failed, "compile", shown=True)

@@ -50,7 +50,7 @@ def machine(session: Session) -> Iterator[Check]:
 
 def sources(session: Session) -> Iterator[Check]:
     scan = session.scan()
-    found, _ = baseline.find(session.project, scan.repository)
+    found, _ = baseline.find(session.project, scan, session.digests)
     plan = package_plan.plan(session.site, session.store, scan.snapshot, found)
     if plan.notes:
         yield Check(
@@ -96,11 +96,11 @@ def package(session: Session) -> Iterator[Check]:
             )
             continue
         with (
-            probe.prober(project, with_torch=bool(project.python.torch)) as prober,
+            probe.prober(project, session.events, with_torch=bool(project.python.torch)) as prober,
             tempfile.TemporaryDirectory() as scratch,
         ):
             view = probe.make_view(project, {library: project.installed / library}, Path(scratch, "view"))
-            ops = prober.load(view, library)
+            ops = prober.load(view, library, ())
         yield Check("package", "ok", f"{library} loads, and registers {units.plural(len(ops), 'op')}")
     if project.package_dir and not project.editable:
         for copy in sorted(map(str, (project.checkout / project.package_dir).glob("*.so"))):

@@ -62,7 +62,6 @@ def show(session: Session, record: Record) -> dict[str, Any]:
 
 
 def _summary(session: Session, record: Record, names: dict[str, int]) -> dict[str, Any]:
-    pin = session.site.pin
     fields = (
         "id",
         "created",
@@ -80,5 +79,5 @@ def _summary(session: Session, record: Record, names: dict[str, int]) -> dict[st
     return {
         **{field: getattr(record, field) for field in fields},
         "names": [name for name, build in names.items() if build == record.id],
-        "pinned": bool(pin and (pin.store, pin.build) == (session.store.id, record.id)),
+        "pinned": session.site.has_pinned(session.store.id, record),
     }

@@ -11,8 +11,8 @@ from typing import Any
 
 import xxhash
 
-from buildkit.base import cachefile, stats, workroot
-from buildkit.base.errors import BuildkitError
+from buildkit.base import cachefile, debug, stats, workroot
+from buildkit.base.errors import BuildkitError, some
 from buildkit.base.stats import Signature
 
 # These differ between shells and between commands, and reach no build.
@@ -24,15 +24,18 @@ class Stamp:
         """`command` is all that the command line says."""
         self._name = xxhash.xxh3_64_hexdigest(os.fsencode(repr((os.getcwd(), command))))
         # The boot stands for the machine: its cards and its processor.
-        with open("/proc/sys/kernel/random/boot_id", "rb") as boot:
-            variables = sorted(item for item in os.environ.items() if item[0] not in _VOLATILE)
-            self._setting = xxhash.xxh3_128_hexdigest(boot.read() + os.fsencode(repr((variables, __file__))))
+        variables = sorted(item for item in os.environ.items() if item[0] not in _VOLATILE)
+        self._setting = xxhash.xxh3_128_hexdigest(os.fsencode(repr((stats.boot(), variables, __file__))))
 
     def recall(self) -> Any:
         """What was left with the stamp, if it still holds."""
         with contextlib.suppress(OSError, BuildkitError):
             setting, batches, answer = cachefile.load(self._path()) or (None, [], None)
-            if setting == self._setting and not stats.differing(batches):
+            if setting != self._setting:
+                debug.say("scanning: the last idle run, if there was one, had other variables")
+            elif differing := stats.differing(batches):
+                debug.say(f"scanning: {some(differing)} changed since the last idle run")
+            else:
                 return answer
         return None
 

@@ -4,9 +4,11 @@ import importlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from buildkit.base.errors import BuildkitError
+from buildkit.base.errors import BuildkitError, some
 from buildkit.model.record import Evidence, Record, Step, Target
 from buildkit.plan import costs
+from buildkit.project.fingerprints import Fingerprints
+from buildkit.source import left_out
 from buildkit.source.overlay import Overlay
 from buildkit.workflows import recording, report
 from buildkit.workflows.options import Hooks, Options
@@ -23,39 +25,55 @@ class Made(NamedTuple):
 
 
 def make(session: Session, found: Survey, options: Options, hooks: Hooks, started: float) -> Made:
-    project, overlay = session.project, Overlay(session.project.work)
+    """A build that looks for a file which the scan left out is given that file, and starts over."""
+    project, events, overlay = session.project, session.events, Overlay(session.project.work)
     if options.clean:
         overlay.clear()
-    frozen = overlay.sync(project.checkout, found.snapshot, session.events)
-    if frozen != found.snapshot:
-        scan = found.scan._replace(snapshot=frozen)
-        found = survey(session, list(options.targets), scan, forced=options.forced)
+    while True:
+        frozen = overlay.sync(project.checkout, found.snapshot, events)
+        if frozen != found.snapshot:
+            found = survey(
+                session, list(options.targets), found.scan._replace(snapshot=frozen), forced=options.forced
+            )
+        prints, logged = Fingerprints(project, frozen, session.digests), len(events.transcript)
+        try:
+            return _make(session, found, prints, options, hooks, started)
+        except BuildkitError as error:
+            wanted = prints.missed | left_out.named_in(events.transcript[logged:], project, frozen)
+            if not (new := sorted(wanted - set(session.store.looked_for()))):
+                hooks.failed(prints.consulted)
+                recording.store_failure(session, error)
+                raise
+        events.say("copying", f"{some(new)}: ignored or bulky, but the build looks for it")
+        session.store.note_looked_for(new)
+        found = survey(session, list(options.targets), forced=options.forced)
+
+
+def _make(
+    session: Session, found: Survey, prints: Fingerprints, options: Options, hooks: Hooks, started: float
+) -> Made:
     changes = recording.store_package(session, found)
     if options.install:
         session.installer(overwrite=options.overwrite).check(changes, by_content=not found.package.baseline)
 
-    with ThreadPoolExecutor(1) as background:
+    with recording.source_patch(session, found) as make_patch, ThreadPoolExecutor(1) as background:
         # The patch and the slow import are ready by the time the compiler is.
-        patch = background.submit(recording.source_patch, session, found)
+        patch = background.submit(make_patch)
         background.submit(importlib.import_module, "structlog")
-        try:
-            with hooks.building():
-                found, built, timeline = _build(session, found, options)
-        except BuildkitError as error:
-            if session.events.transcript:
-                error.details["log"] = recording.store_failure(session)
-            raise
+        with hooks.building():
+            found, built, timeline = _build(session, found, prints, options)
     targets = found.stored_targets() | built
     evidence = {name: target.evidence for name, target in built.items()}
     if record := stored_build(session, found, targets):
         return Made(record, found, evidence, is_new=False)
-    record = recording.store_record(
-        session, found, targets, changes, patch=patch.result(), timeline=timeline, started=started
-    )
+    record = recording.store_record(session, found, targets, changes, timeline=timeline, started=started)
+    recording.store_patch(session, record, patch.result)
     return Made(record, found, evidence, is_new=True)
 
 
-def _build(session: Session, found: Survey, options: Options) -> tuple[Survey, dict[str, Target], list[Step]]:
+def _build(
+    session: Session, found: Survey, prints: Fingerprints, options: Options
+) -> tuple[Survey, dict[str, Target], list[Step]]:
     if found.asked and not found.to_build():
         return found, {}, []
     from buildkit.workflows.build import Builder
@@ -68,7 +86,7 @@ def _build(session: Session, found: Survey, options: Options) -> tuple[Survey, d
     known = costs.learn(session.store.records, found.to_build())
     builder = Builder(
         project,
-        found.snapshot,
+        prints,
         session.digests,
         events,
         known,

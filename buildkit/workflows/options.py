@@ -24,6 +24,9 @@ class Hooks:
     def planned(self, session: Session, found: Survey, *, idle: bool) -> None:
         """Called before anything is said or changed."""
 
+    def failed(self, read: set[str]) -> None:
+        """`read` are those of the checkout's files that the configure and the custom commands read."""
+
     def building(self) -> contextlib.AbstractContextManager[None]:
         """Entered while CMake and Ninja run, which can be given up at any moment."""
         return contextlib.nullcontext()

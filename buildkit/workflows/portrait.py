@@ -6,6 +6,7 @@ from typing import NamedTuple
 from buildkit.base import files
 from buildkit.base.errors import Failure
 from buildkit.binary import kernels as kernel_diff
+from buildkit.binary.names import demangle, signature
 from buildkit.model.gate import Gate
 from buildkit.model.record import Record
 from buildkit.store.builds import PATCH
@@ -37,9 +38,9 @@ def portray(session: Session, record: Record) -> Portrait:
         with contextlib.suppress(Failure):
             before = kernels.of_target(session, earlier, name) if earlier else []
             changes += kernel_diff.diff(before, kernels.of_target(session, record, name))
-    names = kernel_diff.demangle(change.kernel.name for change in changes)
+    names = demangle(change.kernel.name for change in changes)
     rows = [
-        (kernel_diff.signature(name), change.kernel.arch, kernel_diff.figures(change))
+        (signature(name), change.kernel.arch, kernel_diff.figures(change))
         for name, change in zip(names, changes, strict=True)
     ]
     patch = session.store.build_folder(record.id) / PATCH

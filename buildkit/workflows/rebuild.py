@@ -1,16 +1,18 @@
 """One rebuild: scan, plan, build what has to be built, install and pin."""
 
+import contextlib
 import time
 from typing import Any
 
 from buildkit.base import units
 from buildkit.base.errors import BuildkitError, some
 from buildkit.base.events import Events
-from buildkit.install import probe
+from buildkit.install import imports, probe
 from buildkit.model.record import Evidence, Record
+from buildkit.project import last_flags
 from buildkit.project.resolve import Request
 from buildkit.store.builds import check_name
-from buildkit.workflows import recording, report
+from buildkit.workflows import recording, report, switch
 from buildkit.workflows.idle import Stamp
 from buildkit.workflows.make import Made, make
 from buildkit.workflows.options import Hooks, Options
@@ -91,15 +93,20 @@ def _install(session: Session, made: Made, options: Options) -> list[str]:
     for plan in made.found.asked:
         wanted = session.project.config.ops.get(plan.name, [])
         probe.require_ops(plan.name, wanted, record.targets[plan.name].evidence.ops)
-    if options.name:
-        session.store.name(options.name, record.id)
-    installer = session.installer(overwrite=options.overwrite)
-    if options.install and not installer.holds(record):
-        drift = session.site.drift()
-        changed = installer.install(record)
-        if drift:
-            session.events.say("repaired", f"{some(drift)} had been replaced or removed, as a reinstall does")
-        report.say_installed(session, record, changed)
+    with session.store.naming(options.name, record.id) if options.name else contextlib.nullcontext():
+        if options.install and not session.installer().holds(record):
+            drift = session.site.drift()
+            changed = switch.install(session, record, overwrite=options.overwrite)
+            if drift:
+                session.events.say(
+                    "repaired", f"{some(drift)} had been replaced or removed, as a reinstall does"
+                )
+            report.say_installed(session, record, changed)
+        elif options.install:
+            imports.require_found(session.project, record)
+    if options.install:
+        with session.events.optional("other commands will not know this one's flags"):
+            last_flags.save(session.project.work.path.parent, session.request.flags)
     for warning in _standing_warnings(session, made.found, record):
         session.events.warn(warning)
     if options.install:
@@ -132,9 +139,10 @@ def _look_again(session: Session, record: Record, names: list[str]) -> tuple[Ses
     try:
         later = session.renewed()
         again = survey(later, names)
-        later.digests.save()
-    except BuildkitError as error:
-        reason = error.message
+        with contextlib.suppress(OSError):
+            later.digests.save()
+    except (BuildkitError, OSError) as error:
+        reason = str(error)
     else:
         current = all(again.planner.is_current(record.targets[name]) for name in names)
         same_config = later.project.config == session.project.config

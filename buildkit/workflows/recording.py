@@ -1,14 +1,17 @@
 """Writes a build to the store: its files, record, source patch and logs."""
 
+import contextlib
 import io
 import time
+from collections.abc import Callable
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 from buildkit.base import files
+from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
 from buildkit.model.record import PackageChange, Record, Step, Target
-from buildkit.source import baseline
+from buildkit.source import patch
 from buildkit.source.overlay import Overlay
 from buildkit.store.builds import EVENTS, LOG, PATCH
 from buildkit.workflows.session import Session
@@ -42,10 +45,18 @@ def store_target(session: Session, candidate: "Candidate") -> Target:
     )
 
 
-def source_patch(session: Session, found: Survey) -> bytes | None:
+def source_patch(
+    session: Session, found: Survey
+) -> contextlib.AbstractContextManager[Callable[[], bytes | None]]:
     if not (found.scan.repository and found.baseline):
-        return None
-    return baseline.patch(session.project, found.scan.repository, found.baseline, found.snapshot)
+        return contextlib.nullcontext(lambda: None)
+    return patch.prepared(session.project, found.scan.repository, found.baseline, found.snapshot)
+
+
+def store_patch(session: Session, record: Record, make: Callable[[], bytes | None]) -> None:
+    with session.events.optional(f"build {record.id} has no source patch"):
+        if (content := make()) is not None:
+            files.write(session.store.build_folder(record.id) / PATCH, content)
 
 
 def store_record(
@@ -54,14 +65,13 @@ def store_record(
     targets: dict[str, Target],
     changes: dict[str, PackageChange],
     *,
-    patch: bytes | None,
     timeline: list[Step],
     started: float,
 ) -> Record:
     project = session.project
 
-    def make(build: int) -> tuple[Record, dict[str, bytes]]:
-        record = Record(
+    def make(build: int) -> Record:
+        return Record(
             id=build,
             created=time.time(),
             preset=project.preset_name,
@@ -81,20 +91,22 @@ def store_record(
             timeline=timeline,
             seconds=round(time.time() - started, 2),
         )
-        return record, {PATCH: patch} if patch is not None else {}
 
     return session.store.add(make)
 
 
 def store_logs(session: Session, record: Record) -> None:
     folder = session.store.build_folder(record.id)
-    files.write(folder / LOG, _transcript(session.events))
-    files.write(folder / EVENTS, _event_log(session.events, record.id))
+    with session.events.optional(f"build {record.id} has no log"):
+        files.write(folder / LOG, _transcript(session.events))
+        files.write(folder / EVENTS, _event_log(session.events, record.id))
 
 
-def store_failure(session: Session) -> str:
-    files.write(path := session.store.folder / FAILED_LOG, _transcript(session.events))
-    return str(path)
+def store_failure(session: Session, error: BuildkitError) -> None:
+    if session.events.transcript:
+        with session.events.optional("the log was not kept"):
+            files.write(path := session.store.folder / FAILED_LOG, _transcript(session.events))
+            error.details["log"] = str(path)
 
 
 def _transcript(events: Events) -> str:

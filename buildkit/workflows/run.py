@@ -66,7 +66,7 @@ def run(
     for name, value in _SECRET_FLAG.findall(f"{service.command} {' '.join(workload)}"):
         secrets.learn({name: value})
     found = _judge_before_start(session, options, against)
-    if found.record and not (found.failed or against) and _confirm(session, found.record, options):
+    if found.record and not (found.failed or found.as_stored) and _confirm(session, found.record, options):
         # Gate 2 reports what was found, and the machine may have changed meanwhile.
         found = _judge_before_start(session, options, against)
     folder, metrics, problem = None, {}, None

@@ -1,7 +1,7 @@
 """What every command starts from: the project, its store and the service's environment."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from buildkit.base import process
 from buildkit.base.events import Events
@@ -14,6 +14,7 @@ from buildkit.project.resolve import Request, resolve
 from buildkit.source import scan
 from buildkit.store.builds import Store
 from buildkit.store.confirmations import Confirmations
+from buildkit.workflows import work_dirs
 
 # Beside the work dir's lock, and shared by all who wait for that.
 _QUEUE = "queue"
@@ -25,6 +26,8 @@ class Session:
     def __init__(self, request: Request, events: Events, *, need_toolchain: bool = True) -> None:
         self.request, self.events, self._need_toolchain = request, events, need_toolchain
         self.project, self.digests = resolve(request, need_toolchain=need_toolchain)
+        if self.project.recalled:
+            events.once("using", f"{' '.join(self.project.recalled)}, as the last rebuild did")
         self.store = Store(self.project.state_dir, self.digests, events)
         self.confirmations = Confirmations(self.store)
         self.site = Site(self.project, self.digests, events)
@@ -37,17 +40,19 @@ class Session:
     def pinned(self) -> Record | None:
         """The build that the pin names, if it is this store's and its record can be read."""
         pin = self.site.pin
-        return self.store.record(pin.build) if pin and pin.store == self.store.id else None
+        record = self.store.record(pin.build) if pin and pin.store == self.store.id else None
+        return record if record and self.site.has_pinned(self.store.id, record) else None
 
     def installer(self, *, overwrite: bool = False) -> Installer:
         return Installer(self.site, self.store, self.events, overwrite=overwrite)
 
-    def scan(self) -> scan.Scan:
+    def scan(self, also: Iterable[str] = ()) -> scan.Scan:
+        """`also` are files to take, ignored or not."""
         project, pin = self.project, self.site.pin
         outputs = (
             {f"{project.package_dir}/{path}" for path in pin.files} if pin and project.editable else set()
         )
-        return scan.scan(project, self.digests, outputs)
+        return scan.scan(project, self.digests, outputs, [*self.store.looked_for(), *also])
 
 
 @contextlib.contextmanager
@@ -77,9 +82,15 @@ def exclusive(
             )
         session.store.establish(session.site.pin)
         session.site.repair()
+        work_dirs.claim(session.project)
+        if (pin := session.site.pin) and pin.store == session.store.id:
+            # This environment may be a copy, of which the store has not heard.
+            with contextlib.suppress(OSError):
+                session.installer().notes.write(pin)
         try:
             yield session
-            session.store.set_damaged_aside()
+            with events.optional("a damaged file is still in the store"):
+                session.store.set_damaged_aside()
         finally:
             with contextlib.suppress(OSError):
                 session.digests.save()

@@ -4,9 +4,13 @@ from typing import Any
 
 from buildkit.base.digests import ABSENT
 from buildkit.base.errors import some
+from buildkit.driver import forecast
+from buildkit.driver.tree import Tree
+from buildkit.install import imports
+from buildkit.model.inputs import describe
 from buildkit.model.record import Record
 from buildkit.plan import costs
-from buildkit.plan.targets import TargetPlan, describe, estimate
+from buildkit.plan.targets import TargetPlan, estimate
 from buildkit.verify.built import differs
 from buildkit.workflows import report
 from buildkit.workflows.session import Session
@@ -52,13 +56,14 @@ def environment_problems(session: Session, pinned: Record | None) -> list[str]:
     if site.pin is None:
         return [*problems, "no build is installed in this environment"]
     if pinned is None:
-        whose = "has no readable record" if site.pin.store == session.store.id else "is another checkout's"
+        is_lost = site.pin.store == session.store.id and not session.store.record(site.pin.build)
+        whose = "has no readable record" if is_lost else "is another checkout's"
         return [*problems, f"the installed build, {site.pin.build}, {whose}"]
     if drift := site.drift():
         problems.append(f"no longer installed as pinned: {some(drift)}")
     for library in pinned.libraries():
         problems += [f"{shadow} is imported instead of {library}" for shadow in site.shadows(library)]
-    return problems
+    return problems + imports.misdirected(session.project, pinned)
 
 
 def dry_run(session: Session, names: list[str], forced: str) -> dict[str, Any]:
@@ -67,7 +72,7 @@ def dry_run(session: Session, names: list[str], forced: str) -> dict[str, Any]:
     session.digests.save()
     record = whole_stored_build(session, found)
     idle = record is not None and session.installer().holds(record)
-    targets = {plan.name: _target_forecast(session, found, plan) for plan in found.asked}
+    targets = {plan.name: _target_forecast(session, found, plan, forced) for plan in found.asked}
     times = [target["estimate_s"] for target in targets.values()]
     return {
         "ok": True,
@@ -86,7 +91,7 @@ def dry_run(session: Session, names: list[str], forced: str) -> dict[str, Any]:
     }
 
 
-def _target_forecast(session: Session, found: Survey, plan: TargetPlan) -> dict[str, Any]:
+def _target_forecast(session: Session, found: Survey, plan: TargetPlan, forced: str) -> dict[str, Any]:
     if plan.reuse:
         installed = all(
             session.site.digest(path) == file.digest for path, file in plan.reuse[1].files.items()
@@ -97,16 +102,22 @@ def _target_forecast(session: Session, found: Survey, plan: TargetPlan) -> dict[
             "reasons": reasons,
             "compile": [],
             "configure": False,
+            "configure_cause": "",
             "estimate_s": 0,
         }
-    sources, configures = found.planner.affected(plan)
+    tree = Tree(session.project, found.prints, session.digests, session.events)
+    cause, sources = forecast.of_target(tree, plan.name, session.confirmations.plain_sources())
+    cause = forced if forced == "--clean" else cause
+    if sources is None or forced:
+        sources = [unit.source for unit in plan.previous.evidence.compiles] if plan.previous else []
     known = costs.learn(session.store.records, [plan.name])
     return {
         "action": "build",
         "reasons": [*filter(None, [plan.reason]), *describe(plan.changes)],
         "compile": sources,
-        "configure": configures,
-        "estimate_s": round(estimate(sources, configures, known, session.project.config.jobs), 1)
+        "configure": bool(cause),
+        "configure_cause": cause,
+        "estimate_s": round(estimate(sources, bool(cause), known, session.project.config.jobs), 1)
         if plan.previous
         else None,
     }

@@ -1,15 +1,19 @@
 """Scan and plan: what a rebuild would do now. `rebuild`, `--dry-run`, `status` and the gates share it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from buildkit.base.errors import some
+from buildkit.model.inputs import describe
 from buildkit.model.record import Record, Target
 from buildkit.model.snapshot import Baseline, Snapshot
 from buildkit.plan import package
 from buildkit.plan.package import PackagePlan
-from buildkit.plan.targets import Planner, TargetPlan, describe
+from buildkit.plan.targets import Planner, TargetPlan
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.source import baseline as baselines
 from buildkit.source.scan import Scan
+from buildkit.store import pins
 from buildkit.workflows.session import Session
 
 
@@ -62,7 +66,7 @@ def survey(session: Session, names: list[str], scan: Scan | None = None, *, forc
     scan = scan or session.scan()
     prints = Fingerprints(project, scan.snapshot, session.digests)
     planner = Planner(store, prints, session.confirmations)
-    baseline, head = baselines.find(project, scan.repository)
+    baseline, head = baselines.find(project, scan, session.digests)
     pinned = session.pinned()
     last = pinned or _last_pinned(session)
     names = names or project.config.targets
@@ -75,6 +79,7 @@ def survey(session: Session, names: list[str], scan: Scan | None = None, *, forc
         # Into another environment, only what would be built the same there is brought along.
         carried, stale = {name: target for name, target in carried.items() if name not in stale}, []
     plan = package.plan(session.site, store, scan.snapshot, baseline)
+    plan.warnings.extend(_unseen(session, scan, baseline))
     return Survey(scan, prints, planner, baseline, head, pinned, asked, carried, stale, plan)
 
 
@@ -102,9 +107,22 @@ def whole_stored_build(session: Session, found: Survey) -> Record | None:
     return record if all(map(session.store.objects.holds, changed)) else None
 
 
+def _unseen(session: Session, scan: Scan, baseline: Baseline | None) -> Iterator[str]:
+    """Warnings of what git knows of and the build will lack."""
+    if scan.unreadable:
+        yield f"{some(scan.unreadable)} cannot be listed, so the build sees nothing in it"
+    absent = {
+        path for path in scan.snapshot.not_checked_out if path.startswith(f"{session.project.package_dir}/")
+    }
+    if not (absent and scan.repository and baseline and baseline.installed):
+        return
+    if differing := sorted(absent & scan.repository.staged_changes(baseline.commit)):
+        yield f"{some(differing)} differs from {baseline.name}, but is outside the sparse checkout: not installed"
+
+
 def _last_pinned(session: Session) -> Record | None:
     """What a container that is gone had installed."""
-    notes = (note for note in session.store.pin_notes() if note.python == session.project.python.executable)
+    notes = (note for note in pins.notes(session.store) if note.python == session.project.python.executable)
     return next(filter(None, (session.store.record(note.builds[-1]) for note in notes)), None)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from buildkit.base import units
 from buildkit.base.errors import Failure, UsageError, some
-from buildkit.install import probe
+from buildkit.install import imports, probe, schemas
 from buildkit.model.inputs import Inputs
 from buildkit.model.record import Record
 from buildkit.model.snapshot import Snapshot
@@ -18,11 +18,15 @@ def use(
     session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False
 ) -> dict[str, Any]:
     """`session` must be exclusive."""
-    installer = session.installer(overwrite=overwrite)
-    idle = installer.holds(record)
-    if not idle or going_back:
+    idle = session.installer().holds(record)
+    if session.project.editable or not idle or going_back:
         require_usable(session, record)
-        report.say_installed(session, record, installer.install(record, going_back=going_back))
+    if not idle or going_back:
+        report.say_installed(
+            session, record, install(session, record, overwrite=overwrite, going_back=going_back)
+        )
+    else:
+        imports.require_found(session.project, record)
     report.warn_of_old_processes(session, record)
     standing.warn_if_differing(session, record)
     session.events.say("", f"build {record.id} {'is pinned already' if idle else 'pinned'}")
@@ -40,6 +44,18 @@ def use(
     }
 
 
+def install(
+    session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False
+) -> list[str]:
+    """Returns the files that changed."""
+    project = session.project
+    before = schemas.installed(project, None if session.site.drift() else session.pinned(), record)
+    changed = session.installer(overwrite=overwrite).install(record, going_back=going_back)
+    if warning := schemas.warning(before, record, project.service_env):
+        session.events.warn(warning)
+    return changed
+
+
 def rollback(session: Session, *, overwrite: bool = False) -> dict[str, Any]:
     pin = session.site.pin
     if not (pin and pin.store == session.store.id and pin.history):
@@ -47,7 +63,13 @@ def rollback(session: Session, *, overwrite: bool = False) -> dict[str, Any]:
         raise UsageError(
             "no-earlier-build", "no build was pinned in this environment before the present one", hint
         )
-    return use(session, session.store.find(str(pin.history[-1])), overwrite=overwrite, going_back=True)
+    record = session.store.find(str(pin.history[-1]))
+    if pin.digests[-2:-1] not in ([], [record.digest]):
+        message = f"the build {record.id} that was pinned before came from a copy of this checkout"
+        raise UsageError(
+            "no-earlier-build", message, "Run `buildkit rollback` there, or `buildkit use` here."
+        )
+    return use(session, record, overwrite=overwrite, going_back=True)
 
 
 def restore(session: Session) -> dict[str, Any]:
@@ -82,10 +104,10 @@ def require_usable(session: Session, record: Record) -> None:
         whole = all(map(session.store.objects.holds, target.files.values()))
         if whole and (outside is None or changes or record.python != project.python.executable):
             # It was proven to load with another torch, SDK or Python, so it has to prove that again.
-            with probe.prober(project, with_torch=bool(project.python.torch)) as prober:
+            with probe.prober(project, session.events, with_torch=bool(project.python.torch)) as prober:
                 view = probe.make_view(project, stored, project.work.staging / ".view")
                 for library in target.libraries:
-                    prober.load(view, library)
+                    prober.load(view, library, target.libraries)
             if changes:
                 session.events.warn(
                     f"{name} was built against other versions of {some(change.subject for change in changes)}"

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from buildkit.base.errors import Failure, UsageError, suggest
 from buildkit.install import probe
 from buildkit.model.gate import NAMES, Finding, Gate, conclude
-from buildkit.model.inputs import SOURCE_NAMES
+from buildkit.model.inputs import SOURCE_NAMES, describe
 from buildkit.model.record import Record
-from buildkit.plan.targets import describe
+from buildkit.plan import package
 from buildkit.verify import built, installed, launches, log, results
 from buildkit.verify.loaded import Extension
 from buildkit.verify.service import Scene
@@ -32,6 +32,8 @@ class Options(NamedTuple):
     expect: Mapping[str, str] = {}
     results: Sequence[Path] = ()
     require: int = 0
+    # Whether to take the pinned build as it was stored, whatever the checkout holds.
+    pinned: bool = False
 
 
 class Verification:
@@ -41,6 +43,7 @@ class Verification:
         """With `against`, a stored build is being compared with that one, and the checkout does not count."""
         self.session, self.options, self._against = session, options, against
         self.record = None if session.site.interrupted() else session.pinned()
+        self.as_stored = options.pinned or against is not None
         self.failed: Gate | None = None
         self._gates: dict[int, Gate] = {}
         self._idle: list[Finding] = []
@@ -80,8 +83,16 @@ class Verification:
             self.judge(1, lambda: [built.unpinned(site, store)])
             return
         with installed.probing(session.project, targets) as answers:
-            edited, outdated = (None, []) if self._against else self._differences()
-            self.judge(1, lambda: built.source(site, record, edited))
+            edited, outdated = (None, []) if self.as_stored else self._differences()
+            if self.options.pinned and session.project.editable:
+                # There, the Python files that run are the checkout's.
+                is_same = (
+                    package.digest(session.scan().snapshot, session.project.package_dir)
+                    == record.package_digest
+                )
+                edited = None if is_same else [f"{session.project.package_dir}/"]
+            is_latest = record.id == store.ids()[0]
+            self.judge(1, lambda: built.source(site, record, edited, is_latest=is_latest))
             self.judge(
                 2,
                 lambda: [
@@ -107,9 +118,7 @@ class Verification:
         project = self.session.project
         found = survey.survey(self.session, list(self._targets))
         changes = [change for plan in found.asked for change in plan.changes]
-        outside = [
-            change for change in changes if not change.key.startswith("./") and change.key != SOURCE_NAMES
-        ]
+        outside = [change for change in changes if change.key[0] not in ".!" and change.key != SOURCE_NAMES]
         inside = describe(change for change in changes if change not in outside)
         lost = [
             f"the list of inputs of {plan.name} is lost"
@@ -143,6 +152,8 @@ class Verification:
                     yield each.id, store.objects.path(file.sha256)
 
         others = [str(project.installed / path) for path in pin.files if path not in record.outputs()]
+        if project.python.library_folder:
+            others += map(str, Path(project.python.package_folder or "").rglob("*.py"))
         extension = Extension(paths, str(project.installed), pin.installed_at, known, others)
         # A target that was only carried along may be one that this service never loads.
         names = self.options.targets or project.config.targets or record.built or record.targets

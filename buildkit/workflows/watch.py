@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from buildkit.base import digests, files, process
 from buildkit.base.errors import BuildkitError, from_os_error, some
 from buildkit.base.events import Event, Events, Task
+from buildkit.driver import reads
 from buildkit.model.snapshot import SOURCE_SUFFIXES
 from buildkit.project.resolve import Request
 from buildkit.source import selection
@@ -39,6 +40,7 @@ class Watcher(Hooks):
         self._project = Session(request, events).project
         self._found: Survey | None = None
         self._failed: dict[str, str] | None = None
+        self._read_by_failures: set[str] = set()
         self._saved: set[str] = set()
         self._cancellable = False
         self._choices: set[str] = set()
@@ -78,6 +80,14 @@ class Watcher(Hooks):
             (idle and self._failed is None) or (self._failed == self._essence() and not saved_source)
         ):
             raise _NothingNew
+
+    def failed(self, read: set[str]) -> None:
+        """No stored build lists what a failed one read, and the fix may be in any of it."""
+        assert self._found
+        new = (read | reads.accessed(self._project, self._found.snapshot)) - self._read_by_failures
+        self._read_by_failures |= new
+        signatures = self._found.scan.signatures
+        self._saves.expect_too({f"{self._project.checkout}/{path}": signatures.get(path) for path in new})
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -129,18 +139,23 @@ class Watcher(Hooks):
             return True
         parts = name.split("/")
         folders = ["/".join(parts[:depth]) for depth in range(1, len(parts) + (kind == "folder"))]
+        if self._was_read(name):
+            return True
         if any(map(selection.is_skipped_folder, folders)) or f"{path}/".startswith(f"{project.state_dir}/"):
             return False
-        return not selection.is_junk(name) and (kind != "content" or self._is_read(name))
+        is_junk = selection.is_junk(name) or name.endswith(".so")
+        return not is_junk and (kind != "content" or self._is_read(name))
 
     def _is_read(self, name: str) -> bool:
         """Whether a change in this file's content may matter to a build."""
-        known = self._found and name in self._found.prints.consulted
         return (
-            known
+            self._was_read(name)
             or name.startswith(f"{self._project.package_dir}/")
             or name.endswith((*SOURCE_SUFFIXES, ".py", ".in", ".toml"))
         )
+
+    def _was_read(self, name: str) -> bool:
+        return name in self._read_by_failures or bool(self._found and name in self._found.prints.consulted)
 
     def _saved_sources(self) -> list[str]:
         names = (path.removeprefix(f"{self._project.checkout}/") for path in self._saved)
@@ -172,10 +187,10 @@ class Watcher(Hooks):
         if name.endswith(_CMAKE_SUFFIXES):
             return True
         for task in running:
-            reads = self._found.planner.reads(self._found.asked, task.name)
+            keys = self._found.planner.reads(self._found.asked, task.name)
             # Before its first compile, a source may include any header.
             may_read = name.endswith(SOURCE_SUFFIXES) and not name.endswith(_UNIT_SUFFIXES)
-            if name == task.name or (may_read if reads is None else f"./{name}" in reads):
+            if name == task.name or (may_read if keys is None else f"./{name}" in keys):
                 return True
         return False
 

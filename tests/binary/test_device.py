@@ -13,6 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from buildkit.binary import codeobject, device, elf, fatbin, kernels
+from buildkit.binary.names import demangle, family
+from buildkit.model.kernel import Kernel
 
 DATA = Path(__file__).parent / "data"
 SOURCE = """
@@ -36,7 +38,7 @@ AHEAD = """
 
 def changed(before, after):
     changes = kernels.diff(device.read(before).kernels, device.read(after).kernels)
-    return sorted(map(kernels.family, kernels.demangle(change.kernel.name for change in changes)))
+    return sorted(map(family, demangle(change.kernel.name for change in changes)))
 
 
 def section_of(library):
@@ -208,11 +210,24 @@ def test_description(compile_library, library):
     assert len(kernels.describe(tight, roomy)) == 1
 
 
+def test_a_figure_is_said_of_the_kernels_that_have_it():
+    def built(*registers):
+        return [
+            Kernel("gfx90a", f"_Z1kILi{n}EEvv", str(registers), count) for n, count in enumerate(registers)
+        ]
+
+    for after, said in (
+        ((38, 38, 38), "k<…> VGPRs 34 → 38 in all 3"),
+        ((34, 35, 38), "k<…> VGPRs 34 → 38 in k<2>, and other figures in 1 more of 3"),
+    ):
+        assert kernels.describe(built(34, 34, 34), built(*after)) == [("kernels", f"3 of 3 changed: {said}")]
+
+
 def test_demangle():
     names = ["_Z1kIDF16_EvPT_S1_", "plain_c", "_Znonsense", "_ZN12_GLOBAL__N_11kEPf"]
-    plain = kernels.demangle(names)
+    plain = demangle(names)
     assert plain[:3] == ["void k<_Float16>(_Float16*, _Float16*)", "plain_c", "_Znonsense"]
-    assert [kernels.family(name) for name in plain] == ["k", "plain_c", "_Znonsense", "k"]
+    assert [family(name) for name in plain] == ["k", "plain_c", "_Znonsense", "k"]
 
 
 @pytest.fixture(scope="module")

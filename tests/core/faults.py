@@ -19,7 +19,14 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         *(f"buildkit.cli.commands.{name}" for name in ("rebuild", "restore", "status", "use")),
-        *("buildkit.cli.app", "buildkit.workflows.rebuild", "git", __name__),
+        *(
+            "buildkit.cli.app",
+            "buildkit.workflows.rebuild",
+            "buildkit.workflows.build",
+            "git",
+            "structlog",
+            __name__,
+        ),
     ]
 )
 

@@ -194,5 +194,7 @@ def test_ptx_is_handed_to_torch_and_read_from_the_commands(nvidia, resolved):
         ("-O3 -arch=sm_90a", "compute_90 sm_90a"),
         ("-arch=compute_75", "compute_75"),
     ):
-        edge = Edge(outputs=["a.o"], rule="CUDA_COMPILER__a", inputs=["a.cu"], variables={"FLAGS": flags})
+        edge = Edge(
+            outputs=["a.o"], rule="CUDA_COMPILER__a", inputs=["a.cu"], variables={"FLAGS": flags}, needed=[]
+        )
         assert evidence.command_archs(project, edge) == expected.split()

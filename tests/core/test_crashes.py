@@ -16,6 +16,7 @@ from tests.core import faults
 from tests.workspace import BUILDKIT, contents, wait_for
 
 NORM = "csrc/cpu/norm.cpp"
+STRIDE = int(os.environ.get("FAULT_STRIDE", "15"))
 
 
 def visible(package):
@@ -92,7 +93,32 @@ def test_an_error_during_the_install_leaves_one_whole_build(two_builds, kind, co
     for done in each_fault(two_builds, kind, ["use", "2"], stride):
         pinned = json.loads((two_builds.site / ".buildkit-tiny/pin.json").read_text())["build"]
         assert visible(two_builds.installed) == {1: old, 2: new}[pinned]
-        assert done.returncode == code or (done.returncode, pinned) == (0, 2)
+        assert done.returncode == {1: code, 2: 0}[pinned]
+
+
+@pytest.mark.parametrize(("kind", "first"), [("kill", 1), ("full", 2), ("interrupt", 3)])
+@pytest.mark.parametrize("place", ["checkout/.buildkit", "work"])
+def test_a_fault_in_the_store_or_the_work_dir(cpu, place, kind, first):
+    """Each round is a new build, on what the faults before it have left. FAULT_STRIDE=1 tries every step."""
+    cpu.rebuild()
+    mark = 3
+    for step in itertools.count(first if STRIDE > 1 else 1, STRIDE):
+        cpu.edit(NORM, f"MARK({mark})", f"MARK({100 + step})")
+        cpu.write("tiny/ops.py", f"VALUE = {step}\n")
+        if step % 2:
+            cpu.cmake("# configure")
+        before, mark = visible(cpu.installed), 100 + step
+        fault = faults.Fault(kind, str(cpu.root / place), step)
+        done = faults.run(cpu, "rebuild", "--name", f"n{step}", fault=fault, code=None)
+        if done.returncode and kind != "kill":
+            assert visible(cpu.installed) == before, done.stderr
+        elif not done.returncode:
+            assert mark in cpu.marks()
+        if "fault injected" not in done.stderr:
+            assert done.returncode == 0 and step > 15
+            break
+        faults.run(cpu, "rebuild")
+        assert cpu.marks() == {mark, 4, 10, 40} and str(step) in (cpu.installed / "ops.py").read_text()
 
 
 def in_own_mounts(script):

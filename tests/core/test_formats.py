@@ -12,14 +12,16 @@ from buildkit.install.transaction import Journal
 from buildkit.model.gate import Run
 from buildkit.model.inputs import Inputs
 from buildkit.model.record import Pin, Record
-from buildkit.store.builds import Identity, Name, PinNote
+from buildkit.store.builds import Identity, LookedFor, Name
 from buildkit.store.confirmations import Confirmation, Difference
+from buildkit.store.pins import PinNote
 
 SHAPES = {
     "confirmation": Confirmation,
     "difference": Difference,
     "inputs": Inputs,
     "journal": Journal,
+    "looked-for": LookedFor,
     "name": Name,
     "originals": Ledger,
     "pin": Pin,

@@ -3,7 +3,6 @@
 import contextlib
 from pathlib import Path
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -41,9 +40,11 @@ def test_a_log_cut_at_any_byte_reads_as_its_whole_lines():
         assert ninja_log.parse(LOG[:end]) == ninja_log.parse(LOG[: LOG.rfind(b"\n", 0, end) + 1])
 
 
-def test_an_unknown_log_version_is_refused():
-    with pytest.raises(Failure, match="version 8"):
-        ninja_log.parse(LOG.replace(b"v7", b"v8", 1))
+def test_an_unknown_log_version_vouches_for_nothing(tmp_path):
+    (tmp_path / ".ninja_log").write_bytes(LOG)
+    assert ninja_log.is_readable(tmp_path) and ninja_log.read(tmp_path)
+    (tmp_path / ".ninja_log").write_bytes(LOG.replace(b"v7", b"v8", 1))
+    assert not ninja_log.is_readable(tmp_path) and not ninja_log.read(tmp_path)
 
 
 @seeded

@@ -153,7 +153,7 @@ def test_maca_runs_its_own_cmake_and_proves_the_arch_from_mc_fatbin(cpu):
     ) and "3.8.0.3-c600u" in report["stderr"]
     assert (cpu.root / "calls").read_text().splitlines() == [
         f"{verb} xcore1000 {root} {root}/lib:{root}/ompi/lib:{root}/mxgpu_llvm/lib"
-        for verb in ("-GNinja", "--install")
+        for verb in ("-S", "--install")
     ]
     assert "USE_PRECOMPILED_KERNEL=0" in report["warnings"][0]
     assert cpu.rebuild("--arch", "xcore1000", USE_PRECOMPILED_KERNEL="0")["warnings"] == []

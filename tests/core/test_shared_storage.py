@@ -161,8 +161,10 @@ def test_an_idle_run_starts_no_process_and_imports_nothing_slow(cpu):
 def test_weights_environments_and_build_trees_stay_out_of_the_overlay(cpu):
     for path in (
         "env/pyvenv.cfg",
+        "env/bin/python",
         "env/lib/a.py",
         "out/CMakeCache.txt",
+        "out/CMakeFiles/rules.ninja",
         "out/a.cpp",
         "data/big.txt",
         "notes.txt",

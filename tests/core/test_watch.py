@@ -9,6 +9,7 @@ import signal
 import threading
 
 import psutil
+import pytest
 
 from tests.workspace import BUILDKIT, ROOT, wait_for
 
@@ -117,6 +118,16 @@ def test_a_save_cancels_the_compile_that_reads_it_and_only_that(cpu):
         assert (restarted["targets"]["_C"]["compiled"], restarted["superseded"]) == ([NORM], True)
         assert queued["installed_files"] == ["ops.py"] and {103, 110} <= cpu.marks()
         assert sum(line.startswith("cancel") for line in watch.said) == 1
+
+
+@pytest.mark.parametrize("how", [[], ["--poll"]])
+def test_the_fix_of_a_file_that_only_a_failed_configure_has_read(cpu, how):
+    cpu.write("data/tile.txt", "none")
+    cpu.cmake('file(READ data/tile.txt tile)\nmath(EXPR tile "${tile}")')
+    with watching(cpu, *how) as watch:
+        assert watch.next()["error"]["kind"] == "configure"
+        cpu.write("data/tile.txt", "64")
+        assert watch.next()["ok"]
 
 
 def test_the_checkout_itself_is_replaced(cpu):

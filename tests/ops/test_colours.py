@@ -44,7 +44,8 @@ def test_colour_and_reason(seconds, facts, colour, reason):
 @pytest.mark.parametrize(
     ("before", "after", "kinds"),
     [
-        (judged(0.002), judged(0.0025), []),
+        (judged(0.002), judged(0.0023), []),
+        (judged(0.002), judged(0.0034), ["slower"]),
         (judged(0.002), judged(0.02), ["broke"]),
         (judged(0.0048), judged(0.0052), ["borderline"]),
         (judged(0.001), judged(0.004), ["slower"]),

@@ -120,6 +120,48 @@ def test_trace_verdicts(options, status, said):
     assert (found, said in text) == (status, True), text
 
 
+def trace_of(path, *launches_):
+    """Each launch is a kernel's name, and the shape of the call that made it."""
+    events = []
+    for number, (name, shape) in enumerate(launches_, 1):
+        shapes = {"Input Dims": [shape], "Input type": ["float"]}
+        for cat, title, more in (("cpu_op", "_k::scale", shapes), ("kernel", name, {})):
+            events.append(
+                {"ph": "X", "cat": cat, "name": title, "ts": 1, "args": {"External id": number, **more}}
+            )
+    path.write_text(json.dumps({"traceEvents": events}))
+    return path
+
+
+def test_a_kernel_is_known_by_its_whole_name_and_listed_by_its_own_shapes(tmp_path):
+    fused = (
+        "std::enable_if<((({0})>(0)))&&T<c10::Half>::exists, void>::type vllm::fused<c10::Half, {0}>(float*)"
+    )
+    launched = [("_Z14gemm_referencePci.kd", [1]), (fused.format(8), [8]), (fused.format(0), [3])]
+    path = trace_of(tmp_path / "trace.json", *launched)
+    assert from_trace(path, names=["gemm"])[0] == "fail"
+    assert from_trace(path, names=["gemm_reference"])[0] == "pass"
+    status, text = from_trace(path, names=["fused"], shape="8")
+    assert status == "pass" and text.startswith("vllm::fused<c10::Half, 8> was launched 1 time")
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        b'"name": "a\x01\n\tb", "pid": 1',
+        b'"name": "\xb2\xe2", "pid": 1',
+        b'"name": "say "hello" \\d", "pid": 1',
+        b'"name": "a", "dur": inf, "args": {"bandwidth": -nan, "list": [Infinity, 1]}',
+        b'"name": "a", "args": {"id": 18446744073709551615}',
+    ],
+)
+def test_one_bad_event_does_not_spoil_a_trace(tmp_path, event):
+    head, mark, tail = (DATA / "trace-cuda-h100.json").read_bytes().rpartition(b'"ph": "X",')
+    bad = b'"ph": "X", "cat": "user_annotation", "ts": 9e18, ' + event + b"}, {"
+    (tmp_path / "trace.json").write_bytes(head + bad + mark + tail)
+    assert mark and from_trace(tmp_path / "trace.json", changed=[FAST]) == from_trace(changed=[FAST])
+
+
 def test_on_the_cpu_an_op_is_its_kernel():
     path = DATA / "trace-vllm-cpu.json.gz"
     assert from_trace(path, ["rms_norm"], cpu=True, shape="(5, 576)")[0] == "pass"

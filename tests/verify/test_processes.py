@@ -168,6 +168,11 @@ def test_a_process_that_we_may_not_look_at_is_unproven(site):
     assert f"status='unproven', text='we may not look at pid {child.pid}" in said
     assert "'fail'" not in said and "'pass'" not in said
 
+    # That it is there says nothing of the card, and must not stop a benchmark.
+    code = code.replace(f"running([{child.pid}], None)", "idle(None, [])")
+    said = subprocess.check_output([*powerless, sys.executable, "-c", code], text=True)
+    assert "as another user's: " in said and "'unproven'" not in said
+
 
 def test_another_installation_counts_only_when_it_is_the_named_service(site, tmp_path):
     (tmp_path / "other/toy").mkdir(parents=True)

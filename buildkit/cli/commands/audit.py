@@ -14,6 +14,7 @@ from buildkit.cli.invocation import Invocation, json_option, project_options
 @click.option(
     "--quick", is_flag=True, help="Compile only the accelerated objects that no plain compile has confirmed."
 )
+@click.option("--strict", is_flag=True, help="Also fail if anything is unproven.")
 # What `watch` runs while it is idle.
 @click.option("--background", is_flag=True, hidden=True)
 @project_options
@@ -24,6 +25,7 @@ def command(
     /,
     targets: tuple[str, ...],
     quick: bool,
+    strict: bool,
     background: bool,
     as_json: bool,
     **flags: object,
@@ -44,12 +46,14 @@ def command(
         from buildkit.workflows.session import exclusive
 
         with exclusive(
-            invocation.request(**flags), output.events(progress=not background), patient=background
+            invocation.as_last_rebuild(**flags), output.events(progress=not background), patient=background
         ) as session:
             report = (
                 audit.quick(session, names, again=not background)
                 if quick or background
                 else audit.audit(session, names)
             )
+        if strict:
+            audit.require_proof(report)
         if as_json:
             output.print_json(report)

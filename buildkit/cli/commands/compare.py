@@ -50,7 +50,7 @@ def command(
         else:
             events.say("gates", gates.summary(outcome.run.gates))
 
-    found = compare(invocation.request(), events, (a, b), options, workload, runs, show_run)
+    found = compare(invocation.as_last_rebuild(), events, (a, b), options, workload, runs, show_run)
     listed = [
         {"build": run.build, "ok": run.ok, "gates": run.gates, "metrics": run.metrics, "folder": folder}
         for run, folder, _ in found.runs

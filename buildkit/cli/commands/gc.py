@@ -34,7 +34,9 @@ def command(invocation: Invocation, keep: int, cache_gb: float, dry_run: bool, a
     Example:
       buildkit gc --keep 3
     """
-    with exclusive(invocation.request(), output.events(), need_toolchain=False, whole_store=True) as session:
+    with exclusive(
+        invocation.as_last_rebuild(), output.events(), need_toolchain=False, whole_store=True
+    ) as session:
         report = collect(session, keep=keep, cache_bytes=int(cache_gb * 1e9), dry_run=dry_run)
     if as_json:
         output.print_json(report)
@@ -42,4 +44,6 @@ def command(invocation: Invocation, keep: int, cache_gb: float, dry_run: bool, a
         removed = (
             f"{'would remove' if dry_run else 'removed'} {units.plural(len(report['removed']), 'build')}"
         )
+        if count := len(report["work_dirs"]):
+            removed += f" and {units.plural(count, 'work dir')} whose checkout is gone"
         output.echo(f"{removed}, {units.size(report['freed_bytes'])} in all; {len(report['kept'])} kept")

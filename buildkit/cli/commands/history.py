@@ -22,7 +22,7 @@ def command(invocation: Invocation, as_json: bool) -> None:
     Example:
       buildkit history
     """
-    report = history.history(Session(invocation.request(), output.events(), need_toolchain=False))
+    report = history.history(Session(invocation.as_last_rebuild(), output.events(), need_toolchain=False))
     if as_json:
         return output.print_json(report)
     rows = [

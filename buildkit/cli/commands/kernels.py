@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from buildkit.base.units import plural
+from buildkit.binary.names import demangle, signature
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option
 
@@ -48,7 +49,7 @@ def command(invocation: Invocation, build: str | None, other: str | None, match:
     from buildkit.workflows import kernels as stored
     from buildkit.workflows.session import Session
 
-    session = Session(invocation.request(), output.events(), need_toolchain=False)
+    session = Session(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
     record, before = stored.choose(session, build), session.store.find(other) if other else None
     changes, total = [], 0
     for target in dict.fromkeys([*record.targets, *(before.targets if before else ())]):
@@ -56,7 +57,7 @@ def command(invocation: Invocation, build: str | None, other: str | None, match:
         old = stored.of_target(session, before, target) if before else []
         changes += [(target, change) for change in kernels.diff(old, found)]
         total += len(found)
-    names = kernels.demangle(change.kernel.name for _, change in changes)
+    names = demangle(change.kernel.name for _, change in changes)
     shown = [
         (target, name, change) for (target, change), name in zip(changes, names, strict=True) if match in name
     ]
@@ -77,7 +78,7 @@ def command(invocation: Invocation, build: str | None, other: str | None, match:
     rows = []
     for target, name, change in shown:
         note = f"  ({kernels.figures(change)})" if before and None in change else ""
-        rows.append([target, change.kernel.arch, *_cells(change), kernels.signature(name) + note])
+        rows.append([target, change.kernel.arch, *_cells(change), signature(name) + note])
     if rows:
         output.print_table(["target", "arch", *_COLUMNS.values(), "kernel"], rows)
     summary = f"build {record.id} has {plural(total, 'kernel')}"

@@ -44,7 +44,7 @@ def command(
     Example:
       buildkit rebuild _rocm_C
     """
-    events = output.events()
+    events = output.events_of_install()
     plain = not (dry_run or force or clean or no_install) and name is None
     stamp = Stamp(str(invocation.config), targets, sorted(flags.items()))
     report = _recall(stamp, events) if plain else None
@@ -90,7 +90,7 @@ def _show_forecast(report: dict[str, Any]) -> None:
         if target["action"] != "none":
             show(target["action"], f"{name}, because of: {some(target['reasons'])}")
         if target["configure"]:
-            show("configure", "which may show that fewer, or more, sources need compiling")
+            show("configure", f"({target['configure_cause']}), after which fewer or more sources may compile")
         if target["compile"]:
             show("compile", some(target["compile"], 20))
     if report["package_files"]:

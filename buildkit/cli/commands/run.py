@@ -11,6 +11,7 @@ from buildkit.cli.invocation import Invocation, json_option
 @click.command()
 @click.argument("workload", nargs=-1, required=True, metavar="-- WORKLOAD...")
 @gates.target_option
+@gates.pinned_option
 @gates.gate_options(written=False)
 @json_option
 @click.pass_obj
@@ -28,7 +29,7 @@ def command(invocation: Invocation, /, workload: tuple[str, ...], as_json: bool,
     from buildkit.workflows.session import exclusive
 
     options = gates.options_from(given)
-    with exclusive(invocation.request(), output.events(), need_toolchain=False) as session:
+    with exclusive(invocation.as_last_rebuild(), output.events(), need_toolchain=False) as session:
         outcome = run.run(session, options, workload)
     record, folder, failure = outcome
     report = {

@@ -32,7 +32,7 @@ def command(invocation: Invocation, build: str, html: str | None, as_json: bool)
     Example:
       buildkit show 12 --html build-12.html
     """
-    session = Session(invocation.request(), output.events(), need_toolchain=False)
+    session = Session(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
     record = session.store.find(build)
     report = history.show(session, record)
     if html is not None:

@@ -22,7 +22,7 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
     Example:
       buildkit status
     """
-    session = Session(invocation.request(**flags), output.events())
+    session = Session(invocation.as_last_rebuild(**flags), output.events())
     report.say_choices(session)
     found = status.status(session)
     if not as_json:

@@ -22,7 +22,7 @@ def command(invocation: Invocation, build: str, overwrite: bool, as_json: bool) 
     Example:
       buildkit use tile-64
     """
-    with exclusive(invocation.request(), output.events(), need_toolchain=False) as session:
+    with exclusive(invocation.as_last_rebuild(), output.events_of_install(), need_toolchain=False) as session:
         report = switch.use(session, session.store.find(build), overwrite=overwrite)
     if as_json:
         output.print_json(report)

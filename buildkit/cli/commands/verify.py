@@ -29,6 +29,7 @@ from buildkit.cli.invocation import Invocation, json_option
     multiple=True,
     help="Gate 6: the service's log, with marker lines.",
 )
+@gates.pinned_option
 @gates.gate_options(written=True)
 @json_option
 @click.pass_obj
@@ -50,7 +51,7 @@ def command(invocation: Invocation, /, as_json: bool, **given: Any) -> None:
         raise UsageError("usage", "--idle forbids the service that --pid demands", "Give one of them.")
     if options.expect and not options.logs and not options.traces:
         raise UsageError("usage", "--expect needs evidence to look in", "Add --log FILE or --trace FILE.")
-    found = verify(Session(invocation.request(), output.events(), need_toolchain=False), options)
+    found = verify(Session(invocation.as_last_rebuild(), output.events(), need_toolchain=False), options)
     report = {"build": found.record.id if found.record else None, "gates": found.gates}
     if not as_json:
         gates.show(found.gates)

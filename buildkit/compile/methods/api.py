@@ -27,6 +27,11 @@ class Task:
     # A self-test's source: small as it is, it is precompiled and split, and its errors are not the user's.
     is_sample: bool = False
 
+    @property
+    def declared(self) -> list[str]:
+        paths = self.settings.declared.get(self.command.absolute(self.command.output), [])
+        return [path for path in paths if os.path.isfile(path)]
+
     def temporary(self, name: str) -> str:
         return os.path.join(self.processes.temporary, name)
 

@@ -1,0 +1,72 @@
+"""Says which file `import` would load for each file of a package, without running the package's code.
+
+The finders themselves are asked, as an editable install may send each module somewhere else.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import json
+import os
+import sys
+
+_SUFFIXES = (*importlib.machinery.EXTENSION_SUFFIXES, ".py")
+# They come with setuptools and virtualenv, and only ever answer for distutils.
+_HARMLESS = ("_distutils_hack", "_virtualenv", "_frozen_importlib", "_frozen_importlib_external")
+
+
+def has_hooks() -> bool:
+    return any(getattr(finder, "__module__", "") not in _HARMLESS for finder in sys.meta_path)
+
+
+def module_of(package: str, path: str) -> str | None:
+    """None for a file that is no module."""
+    stem, dot, suffix = os.path.basename(path).partition(".")
+    parts = [*package.split("."), *filter(None, os.path.dirname(path).split("/")), stem]
+    if dot + suffix not in _SUFFIXES or not all(part.isidentifier() for part in parts):
+        return None
+    return ".".join(parts).removesuffix(".__init__")
+
+
+class Finder:
+    def __init__(self) -> None:
+        self._found: dict[str, tuple[str | None, list[str]]] = {}
+
+    def find(self, module: str) -> tuple[str | None, list[str]]:
+        """Its file, and the folders of its submodules."""
+        if module not in self._found:
+            parent = module.rpartition(".")[0]
+            folders = self.find(parent)[1] if parent else None
+            # A namespace package looks its parent up among the imported modules.
+            stand_in = type(sys)(parent)
+            stand_in.__path__ = folders or []
+            sys.modules.setdefault(parent, stand_in)
+            specs = (
+                finder.find_spec(module, folders) for finder in sys.meta_path if hasattr(finder, "find_spec")
+            )
+            spec = next(filter(None, specs), None)
+            origin = spec.origin if spec and spec.origin and os.path.isfile(spec.origin) else None
+            self._found[module] = origin, list((spec and spec.submodule_search_locations) or ())
+            if sys.modules[parent] is stand_in:
+                del sys.modules[parent]
+        return self._found[module]
+
+    def origin(self, package: str, path: str) -> str | None:
+        """Of a file that is no module, the first in the package's folders."""
+        if module := module_of(package, path):
+            return self.find(module)[0]
+        return next(filter(os.path.exists, (os.path.join(at, path) for at in self.find(package)[1])), None)
+
+
+def main() -> None:
+    question, finder = json.load(sys.stdin), Finder()
+    if question["directory"]:
+        sys.path.insert(0, question["directory"])
+    modules = [path for path in question["paths"] if module_of(question["package"], path)]
+    print(
+        "\nbuildkit-answer", json.dumps({path: finder.origin(question["package"], path) for path in modules})
+    )
+
+
+if __name__ == "__main__":
+    main()

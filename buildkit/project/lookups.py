@@ -1,0 +1,98 @@
+"""Which names match a pattern: what a glob, an `if(EXISTS)` or a `find_path` would see now."""
+
+import fnmatch
+import functools
+import glob
+import os
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from buildkit.base import stats
+from buildkit.base.digests import Digests
+from buildkit.model.snapshot import Snapshot
+
+_ESCAPED = re.compile(r"\[([*?\[])\]")
+
+
+def folders_of(paths: Iterable[str]) -> dict[str, set[str]]:
+    """The names in each folder. Folders end in a slash, as keys and as names, but for the top one."""
+    folders: dict[str, set[str]] = defaultdict(set)
+    for path in paths:
+        while path:
+            cut = path.rfind("/", 0, -1) + 1
+            path, name = path[:cut], path[cut:]
+            met = path in folders
+            folders[path].add(name)
+            if met:
+                break
+    return dict(folders)
+
+
+class Disk:
+    """Paths are absolute, and those of folders end in a slash."""
+
+    def __init__(self, known: Digests) -> None:
+        self._known = known
+        self._listings: dict[str, set[str]] = {}
+
+    def matches(self, folder: str, pattern: str) -> Iterator[str]:
+        part, _, rest = pattern.partition("/")
+        if part == "**":
+            yield from self.matches(folder, rest)
+            names, rest = self.subfolders(folder), pattern
+        elif glob.has_magic(_ESCAPED.sub("", part)):
+            accepts = re.compile(fnmatch.translate(part)).match
+            names = [name for name in self.listing(folder) if accepts(name.removesuffix("/"))]
+        else:
+            names = self.named(folder, _ESCAPED.sub(r"\1", part))
+        for name in names:
+            if not rest:
+                yield folder + name
+            elif name.endswith("/"):
+                yield from self.matches(folder + name, rest)
+
+    def named(self, folder: str, name: str) -> list[str]:
+        signature = self._known.note(folder + name)
+        return [name + "/" * stat.S_ISDIR(stats.unpack(signature).mode)] if signature else []
+
+    def subfolders(self, folder: str) -> list[str]:
+        names = (name for name in self.listing(folder) if name.endswith("/"))
+        return [name for name in names if not os.path.islink(folder + name[:-1])]
+
+    def listing(self, folder: str) -> set[str]:
+        if folder not in self._listings:
+            names = self._listings[folder] = set()
+            if self._known.note(folder[:-1] or "/") and os.path.isdir(folder) and os.access(folder, os.R_OK):
+                with os.scandir(folder) as entries:
+                    names.update(entry.name + "/" * entry.is_dir() for entry in entries)
+                names.discard("__pycache__/")
+        return self._listings[folder]
+
+
+class Checkout(Disk):
+    """As the scan saw it, with what it left out of the overlay. Paths are relative."""
+
+    def __init__(self, root: Path, snapshot: Snapshot, known: Digests) -> None:
+        super().__init__(known)
+        self._root, self._snapshot = f"{root}/", snapshot
+
+    def named(self, folder: str, name: str) -> list[str]:
+        return [form for form in (name, f"{name}/") if form in self.listing(folder)]
+
+    def subfolders(self, folder: str) -> list[str]:
+        """Build trees and environments are looked into only by their names."""
+        return [name for name in self._folders.get(folder, ()) if folder + name in self._folders]
+
+    def listing(self, folder: str) -> set[str]:
+        if folder in self._folders or not self._snapshot.is_unwalked(folder):
+            return self._folders.get(folder, set())
+        return super().listing(self._root + folder)
+
+    @functools.cached_property
+    def _folders(self) -> dict[str, set[str]]:
+        snapshot = self._snapshot
+        walked = (path for path in snapshot.files if not snapshot.is_unwalked(path))
+        return folders_of([*(walked if snapshot.looked_for else snapshot.files), *snapshot.left_out])

@@ -1,0 +1,1 @@
+echo 'int patched = MARK(51);' >> dep.h
