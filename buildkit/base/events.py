@@ -16,7 +16,7 @@ class Event(NamedTuple):
     fields: dict[str, object]
 
 
-class Task(NamedTuple):
+class Activity(NamedTuple):
     """Something that is running now; `expected` is how many seconds it took the last time."""
 
     name: str
@@ -30,7 +30,7 @@ class Events:
     def __init__(
         self,
         on_event: Callable[[Event], None] = lambda event: None,
-        on_progress: Callable[[list[Task]], None] = lambda tasks: None,
+        on_progress: Callable[[list[Activity]], None] = lambda tasks: None,
         on_commit: Callable[[], None] = lambda: None,
     ) -> None:
         self._on_commit = on_commit
@@ -81,6 +81,6 @@ class Events:
         """A line for the build's full log only."""
         self.transcript.append(redact(text))
 
-    def progress(self, tasks: list[Task]) -> None:
+    def progress(self, tasks: list[Activity]) -> None:
         """What is running now; an empty list ends the display."""
         self._on_progress(tasks)

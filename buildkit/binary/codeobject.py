@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 import xxhash
 
-from buildkit.binary.elf import ALLOC, EXECUTE, FUNCTION, OBJECT, SYMTAB, WRITE, Elf, Malformed, fields
+from buildkit.base.elf import ALLOC, EXECUTE, FUNCTION, OBJECT, SYMTAB, WRITE, Elf, Malformed, fields
 from buildkit.binary.pieces import Definition, Layout, Piece, closure_digest, stable_name
 from buildkit.model.kernel import Kernel
 

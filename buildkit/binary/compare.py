@@ -8,10 +8,11 @@ from pathlib import Path
 
 import msgspec
 
+from buildkit.base import elf
+from buildkit.base.elf import Elf
 from buildkit.base.errors import BuildkitError, UsageError
-from buildkit.binary import device, elf, host, kernels, link
+from buildkit.binary import device, host, kernels, link
 from buildkit.binary.device import Extra
-from buildkit.binary.elf import Elf
 from buildkit.binary.host import HostCode
 from buildkit.binary.names import demangle, signature
 from buildkit.binary.pieces import stable_name

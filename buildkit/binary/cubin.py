@@ -4,7 +4,7 @@ import functools
 
 import xxhash
 
-from buildkit.binary.elf import ALLOC, EXECUTE, FUNCTION, REL, RELA, Elf, fields, part
+from buildkit.base.elf import ALLOC, EXECUTE, FUNCTION, REL, RELA, Elf, fields, part
 from buildkit.binary.pieces import Definition, Link, Piece, closure_digest, stable_name
 from buildkit.model.kernel import Kernel
 

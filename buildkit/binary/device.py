@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import xxhash
 
-from buildkit.binary import codeobject, cubin, elf, fatbin
-from buildkit.binary.elf import Elf, Malformed
+from buildkit.base import elf
+from buildkit.base.elf import Elf, Malformed
+from buildkit.binary import codeobject, cubin, fatbin
 from buildkit.binary.pieces import Definition, without_unit_id
 from buildkit.model.kernel import Kernel
 

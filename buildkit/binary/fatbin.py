@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from buildkit.base.elf import Malformed, fields, part
 from buildkit.base.units import size as readable_size
-from buildkit.binary.elf import Malformed, fields, part
 
 # Per bundle or image, which is one translation unit. vLLM's largest is some 20 MB per arch.
 UNPACKED_LIMIT = 1_000_000_000

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from buildkit.base.elf import EXECUTE, NOTE, Elf, Section, Symbol, rows
 from buildkit.binary import device, registration, unwind
 from buildkit.binary.disassembly import Disassembly, disassemble
-from buildkit.binary.elf import EXECUTE, NOTE, Elf, Section, Symbol, rows
 from buildkit.binary.pieces import Layout, Link, Piece, without_unit_id
 
 X86_64 = 62

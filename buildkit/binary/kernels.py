@@ -21,7 +21,7 @@ _CUDA_FIGURES = {**_FIGURES, "registers": "registers", "lds": "shared"}
 _FAMILIES_SHOWN = 3
 
 
-class Change(NamedTuple):
+class KernelChange(NamedTuple):
     """`before` is None for a new kernel, and `after` for one that is gone."""
 
     before: Kernel | None
@@ -34,7 +34,7 @@ class Change(NamedTuple):
         return kernel
 
 
-def diff(before: Iterable[Kernel], after: Iterable[Kernel]) -> list[Change]:
+def diff(before: Iterable[Kernel], after: Iterable[Kernel]) -> list[KernelChange]:
     """A name may occur more than once, as each source file holds its own copy of a template."""
     sides: dict[tuple[str, str], tuple[list[Kernel], list[Kernel]]] = {}
     for side, kernels in enumerate((before, after)):
@@ -48,12 +48,12 @@ def diff(before: Iterable[Kernel], after: Iterable[Kernel]) -> list[Change]:
                 old.remove(twin)
             else:
                 unmatched.append(kernel)
-        changes += [Change(old.pop(0) if old else None, kernel) for kernel in unmatched]
-        changes += [Change(kernel, None) for kernel in old]
+        changes += [KernelChange(old.pop(0) if old else None, kernel) for kernel in unmatched]
+        changes += [KernelChange(kernel, None) for kernel in old]
     return changes
 
 
-def figures(change: Change) -> str:
+def figures(change: KernelChange) -> str:
     """The figures that moved, as `VGPRs 48 → 52`."""
     if not change.before or not change.after:
         return "new" if change.after else "removed"
@@ -79,12 +79,12 @@ def describe(
             lines.append(("warning", f"{some(edited)} changed, but no device code did: {cause}"))
         return lines
 
-    families: dict[str, list[Change]] = {}
+    families: dict[str, list[KernelChange]] = {}
     instances = dict(zip(changes, demangle(change.kernel.name for change in changes), strict=True))
     for change, name in instances.items():
         families.setdefault(family(name) + ("<…>" if "<" in signature(name) else ""), []).append(change)
 
-    def summary(name: str, group: list[Change]) -> str:
+    def summary(name: str, group: list[KernelChange]) -> str:
         most, moved = max(group, key=_weight), [change for change in group if figures(change)]
         if len(group) == 1 or not moved:
             return f"{name} {figures(most)}".rstrip()
@@ -107,7 +107,7 @@ def describe(
     return lines
 
 
-def _new_spills(change: Change) -> int:
+def _new_spills(change: KernelChange) -> int:
     def spilled(kernel: Kernel | None) -> int:
         if kernel is None:
             return 0
@@ -117,7 +117,7 @@ def _new_spills(change: Change) -> int:
     return spilled(change.after) - spilled(change.before)
 
 
-def _weight(change: Change) -> tuple[int, int, int]:
+def _weight(change: KernelChange) -> tuple[int, int, int]:
     """A family is summed up by its kernel that moved most."""
     if not change.before or not change.after:
         return (0, 0, 0)

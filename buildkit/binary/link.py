@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from buildkit.base import process
-from buildkit.binary.elf import THREAD_LOCAL, Elf, Symbol
+from buildkit.base.elf import THREAD_LOCAL, Elf, Symbol
 
 # Code that a later link would compile or unpack. A link of host code alone drops it.
 _DEFERRED = (".llvm.offloading", "__CLANG_OFFLOAD_BUNDLE__", ".gnu.lto_", ".llvm.lto")

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
-from buildkit.binary.elf import (
+from buildkit.base.elf import (
     ALLOC,
     FUNCTION,
     OBJECT,

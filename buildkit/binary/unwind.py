@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from buildkit.binary.elf import Elf, fields
+from buildkit.base.elf import Elf, fields
 
 _OMITTED = 0xFF
 

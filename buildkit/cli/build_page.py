@@ -8,7 +8,7 @@ from buildkit.base.errors import some
 from buildkit.cli import page
 from buildkit.cli.page import Markup, badge, tag
 from buildkit.model.record import Record
-from buildkit.workflows.portrait import Portrait
+from buildkit.verify.build_report import BuildReport
 
 _COLOURS = {"pass": "green", "fail": "red", "unproven": "yellow"}
 _STEP_COLOURS = {"compile": "--blue", "link": "--green", "hipify": "--yellow"}
@@ -16,23 +16,23 @@ _DIFF_COLOURS = {"+": "--green", "-": "--red", "@": "--blue"}
 _MOST_ROWS, _MOST_PATCH_LINES = 300, 5000
 
 
-def write(path: Path, portrait: Portrait, names: list[str]) -> None:
-    record = portrait.record
+def write(path: Path, report: BuildReport, names: list[str]) -> None:
+    record = report.record
     about = [_when(record.created), units.duration(record.seconds), f"preset {record.preset}", *record.archs]
     page.write(
         path,
         " ".join([f"{record.package} build {record.id}", *(f"({name})" for name in names)]),
         tag("p", " · ".join([*about, f"accelerate {record.accelerate}", record.python]), class_="dim"),
         tag("h2", "From the edit to the request"),
-        _chain(portrait),
+        _chain(report),
         tag("h2", "Gates"),
-        _gates(portrait),
+        _gates(report),
         tag("h2", "Timeline"),
         _timeline(record),
-        tag("h2", f"Kernels that differ from build {portrait.earlier}" if portrait.earlier else "Kernels"),
-        _kernels(portrait.kernels),
+        tag("h2", f"Kernels that differ from build {report.earlier}" if report.earlier else "Kernels"),
+        _kernels(report.kernels),
         tag("h2", "Patch"),
-        _patch(portrait.patch),
+        _patch(report.patch),
     )
 
 
@@ -40,12 +40,15 @@ def _when(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
-def _chain(portrait: Portrait) -> Markup:
-    record, gates = portrait.record, {gate.number: gate for gate in portrait.gates}
-    proofs = [target.evidence for name, target in record.targets.items() if name in record.built]
+def _chain(report: BuildReport) -> Markup:
+    record, gates = report.record, {gate.number: gate for gate in report.gates}
+    built = [target.evidence for name, target in record.targets.items() if name in record.built]
     libraries = [(path, record.outputs()[path]) for path in record.libraries()]
     compiled = [
-        source for proof in proofs for outcome in ("compiled", "cached") for source in proof.sources(outcome)
+        source
+        for evidence in built
+        for outcome in ("compiled", "cached")
+        for source in evidence.sources(outcome)
     ]
 
     sizes = some(f"{path} ({units.size(file.size)})" for path, file in libraries)
@@ -58,7 +61,7 @@ def _chain(portrait: Portrait) -> Markup:
         (
             2,
             "hipified",
-            some((source for proof in proofs for source in proof.hipified), 8)
+            some((source for evidence in built for source in evidence.hipified), 8)
             or "nothing was translated anew",
         ),
         (
@@ -87,8 +90,8 @@ def _status(status: str) -> Markup:
     return badge(status, _COLOURS[status])
 
 
-def _gates(portrait: Portrait) -> Markup:
-    if not portrait.gates:
+def _gates(report: BuildReport) -> Markup:
+    if not report.gates:
         return tag("p", "This build is not pinned, and `buildkit run` never judged it.", class_="dim")
     rows = [
         (
@@ -96,11 +99,9 @@ def _gates(portrait: Portrait) -> Markup:
             _status(gate.status),
             page.join([*(tag("p", line) for line in gate.evidence), tag("p", gate.hint, class_="dim")]),
         )
-        for gate in portrait.gates
+        for gate in report.gates
     ]
-    when = (
-        f"From the run of {_when(portrait.judged)}." if portrait.judged else "Judged when this page was made."
-    )
+    when = f"From the run of {_when(report.judged)}." if report.judged else "Judged when this page was made."
     return page.join([tag("p", when, class_="dim"), page.table(("gate", "", "evidence"), rows)])
 
 

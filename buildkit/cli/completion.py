@@ -26,7 +26,7 @@ def _store(context: click.Context) -> "Store | None":
     from buildkit.base.errors import BuildkitError
     from buildkit.base.events import Events
     from buildkit.project.resolve import Request
-    from buildkit.workflows.session import Session
+    from buildkit.session import Session
 
     # While completing, click parses the global options and does not act on them.
     given = context.find_root().params

@@ -12,7 +12,7 @@ from buildkit.cli import completion, output
 
 if TYPE_CHECKING:
     from buildkit.model.gate import Gate
-    from buildkit.workflows.verify import Options
+    from buildkit.verify.gates import GateOptions
 
 _COLOURS = {"pass": "green", "fail": "red", "unproven": "yellow"}
 Command = Callable[..., None]
@@ -70,9 +70,9 @@ def gate_options(*, written: bool) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-def options_from(given: dict[str, Any]) -> "Options":
+def options_from(given: dict[str, Any]) -> "GateOptions":
+    from buildkit.verify.gates import GateOptions
     from buildkit.verify.launches import KEYS
-    from buildkit.workflows.verify import Options
 
     expect = {}
     for pair in given["expect"]:
@@ -86,7 +86,7 @@ def options_from(given: dict[str, Any]) -> "Options":
         expect[key] = value
     if given["kernels"] and not given["traces"]:
         raise UsageError("usage", "--kernel needs a trace to look in", "Add --trace FILE.")
-    return Options(**{**given, "expect": expect})
+    return GateOptions(**{**given, "expect": expect})
 
 
 def show(gates: Sequence["Gate"], *, err: bool = False) -> None:

@@ -6,13 +6,13 @@ from buildkit.base.errors import some
 from buildkit.base.units import plural
 from buildkit.cli.ops_report import Block, Cell, Heading, Line, Table, Tinted
 from buildkit.ops.catalogue import CATEGORIES
-from buildkit.ops.causes import Cause, Compiled, Scope
+from buildkit.ops.causes import Cause, CompileReport, Scope
 
 _COLOURS = {"compiled": "green", "not built": "grey", "no code": "grey"}
 _ALWAYS_SHOWN = ("compiled", "own error", "shared header")
 
 
-def compiled(report: Compiled) -> list[Block]:
+def compiled(report: CompileReport) -> list[Block]:
     # A project that registers nothing with torch is shown by its files.
     items = report.ops or report.files
     statuses = [

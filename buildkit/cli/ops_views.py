@@ -14,7 +14,7 @@ from buildkit.ops.colours import COLOURS, Peaks, Row
 from buildkit.ops.coverage import Coverage
 from buildkit.ops.kv import Measured, Traced
 from buildkit.ops.observations import Machine
-from buildkit.ops.regressions import NOTABLE, Change
+from buildkit.ops.regressions import NOTABLE, ColourChange
 from buildkit.ops.repro import Repro
 
 _CHANGE_COLOURS = {"broke": "red", "fixed": "green", "faster": "green", "slower": "yellow"}
@@ -78,7 +78,7 @@ def coverage(report: Coverage) -> list[Block]:
     return blocks
 
 
-def changes(found: Sequence[Change], old_file: str) -> list[Block]:
+def changes(found: Sequence[ColourChange], old_file: str) -> list[Block]:
     blocks: list[Block] = [Heading(f"Against {old_file}")]
     for change in found:
         text = f"{change.name}: {change.before} → {change.after}; {change.reason}"

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from buildkit.base.events import Task
+from buildkit.base.events import Activity
 from buildkit.base.units import duration
 
 if TYPE_CHECKING:
@@ -21,12 +21,12 @@ _ANNOUNCE_AFTER_S = 2.0
 
 class Progress:
     def __init__(self) -> None:
-        self._tasks: list[Task] = []
-        self._announced: set[Task] = set()
+        self._tasks: list[Activity] = []
+        self._announced: set[Activity] = set()
         self._live: Live | None = None
         self._mutex = threading.RLock()
 
-    def show(self, tasks: list[Task]) -> None:
+    def show(self, tasks: list[Activity]) -> None:
         with self._mutex:
             self._tasks = tasks
             if not tasks:

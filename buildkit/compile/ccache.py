@@ -42,29 +42,29 @@ OPPOSITES = {f"CCACHE_{name}" for name in ("CC", "NOCPP2", "NODEPEND", "NODIRECT
 
 
 @dataclass(frozen=True)
-class Result:
+class CcacheResult:
     made: Recorded
     cached: bool = False
     remote_error: bool = False
 
 
-def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Result:
+def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> CcacheResult:
     """`make` is called on a miss. `folder` holds the prefix script."""
     key = _key(task)
     recache = task.settings.recache
     for attempt in range(ATTEMPTS):
         made, code, stderr = _call(task, folder, key, recache, make)
         if made:
-            return Result(made, remote_error=_remote_failed(task))
+            return CcacheResult(made, remote_error=_remote_failed(task))
         diagnostics, marked, marker = stderr.rpartition(MARKER)
         if code or not marked:
             break
         stored = json.loads(marker.partition(b"\n")[0])
-        found = inputs.Inputs(_reads(task), set(map(task.command.absolute, stored["absent"])))
+        found = inputs.Reads(_reads(task), set(map(task.command.absolute, stored["absent"])))
         appeared = [path for path in stored["absent"] if os.path.exists(path)]
         if not appeared and stored["digest"] == _digest(task, found):
             made = Recorded(stored["method"], diagnostics, found, stored["notes"])
-            return Result(made, cached=True, remote_error=_remote_failed(task))
+            return CcacheResult(made, cached=True, remote_error=_remote_failed(task))
         if appeared and attempt < ATTEMPTS - 2:
             # Another key, so that trees with and without the new header do not evict each other.
             key = files.key(key, appeared)
@@ -73,7 +73,7 @@ def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Result:
     made = make()
     reason = re.sub(r"://\S*@", "://", stderr.decode(errors="replace").strip().partition("\n")[0])
     made.notes.append(f"ccache was not used: {reason or f'it exited with {code}'}")
-    return Result(made, remote_error=_remote_failed(task))
+    return CcacheResult(made, remote_error=_remote_failed(task))
 
 
 def _reads(task: Task) -> dict[str, str]:
@@ -85,7 +85,7 @@ def _reads(task: Task) -> dict[str, str]:
         return {}
 
 
-def _digest(task: Task, found: inputs.Inputs) -> str:
+def _digest(task: Task, found: inputs.Reads) -> str:
     reads = sorted((task.command.portable(path), digest) for path, digest in found.reads.items())
     return files.key(reads, files.digest_file(task.command.output))
 

@@ -5,7 +5,7 @@ import re
 
 from buildkit.compile import scratch
 from buildkit.compile.methods.api import Declined, Failed, Task
-from buildkit.compile.processes import KILLED, Finished
+from buildkit.compile.processes import KILLED, JobResult
 
 SUMMARY = re.compile(
     rb"^(?:(\d+) warnings?)?(?: and )?(?:(\d+) errors?)? generated( when compiling for \S+)?\.\n",
@@ -46,7 +46,7 @@ def first_errors(folder: str) -> list[str]:
     return found
 
 
-def check(task: Task, done: Finished) -> bytes:
+def check(task: Task, done: JobResult) -> bytes:
     """The messages of a pass that worked. Only an error that is surely the source's fails the compile."""
     if SUSPECT.search(done.stderr) or os.fsencode(task.cache.folder_of("headers")) in done.stderr:
         raise Declined("the compiler had trouble with a precompiled header")

@@ -31,7 +31,7 @@ class Changed(Exception):
 
 
 @dataclass
-class Inputs:
+class Reads:
     reads: dict[str, str] = field(default_factory=dict)
     absent: set[str] = field(default_factory=set)
     present: set[str] = field(default_factory=set)  # Candidates that exist but were not read.
@@ -117,7 +117,7 @@ def may_embed(paths: Iterable[str]) -> bool:
     return any(_text(path).may_embed for path in paths)
 
 
-def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Inputs:
+def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Reads:
     """`paths` are what the compiler listed."""
     listed = {command.absolute(path) for path in paths}
     names = {path.rpartition("/")[2] for path in listed}
@@ -152,7 +152,7 @@ def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Inputs:
         # `#pragma once` skips a link to, or a copy of, a file that was read, and may not list it.
         if os.access(path, os.R_OK) and (path in probed or digest(path) in digests):
             reads[path] = digest(path)
-    return Inputs(reads, search.absent, present - reads.keys())
+    return Reads(reads, search.absent, present - reads.keys())
 
 
 def included(text: bytes, beside: str, folders: list[str]) -> Iterator[bytes]:
@@ -178,7 +178,7 @@ def weigh(text: bytes, beside: str, folders: list[str], limit: int) -> int:
     return total
 
 
-def check_unchanged(found: Inputs, tools: dict[str, str], since_ns: int) -> None:
+def check_unchanged(found: Reads, tools: dict[str, str], since_ns: int) -> None:
     """Call it after hashing: the digests are then those of what the compiler saw.
 
     `tools` were hashed before the compile, so a new ctime alone, as from a new hard link, can pass.

@@ -28,7 +28,7 @@ class Stopped(Exception):
     """The compile has failed elsewhere, so this process was not started or not finished."""
 
 
-class Finished(NamedTuple):
+class JobResult(NamedTuple):
     code: int
     stderr: bytes
 
@@ -63,7 +63,7 @@ class Processes:
         *,
         read: Reader | None = None,
         public: bool = False,
-    ) -> Finished:
+    ) -> JobResult:
         """`read` is given the standard output in blocks, as it comes.
 
         If the process is `public`, its errors are the user's own, and the driver may show them before it ends.
@@ -99,8 +99,8 @@ class Processes:
             number = -child.returncode
             cause = f"{signal.strsignal(number)} (signal {number})"
             line = f"{os.path.basename(argv[0])}: error: unable to execute command: {cause}\n"
-            return Finished(128 + number, stderr + os.fsencode(line))
-        return Finished(child.returncode, stderr)
+            return JobResult(128 + number, stderr + os.fsencode(line))
+        return JobResult(child.returncode, stderr)
 
     def together(self, steps: Sequence[Callable[[], Value]]) -> list[Value]:
         """Runs the steps side by side. The first to fail stops all processes, and its error is raised."""

@@ -12,7 +12,7 @@ from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, without
 class Recorded(NamedTuple):
     method: MethodName
     stderr: bytes
-    inputs: inputs.Inputs
+    inputs: inputs.Reads
     notes: list[str]
     # Why `inputs` may lack a file. Such an object must be neither cached nor skipped.
     incomplete: str = ""

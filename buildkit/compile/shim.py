@@ -72,7 +72,7 @@ def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
             if chosen.ccache and tools.jobs and not gap:
                 result = ccache.compile(task, folder, lambda: _make(task, gap))
             else:
-                result = ccache.Result(_make(task, gap))
+                result = ccache.CcacheResult(_make(task, gap))
             made = result.made
             receipt.save(
                 command.output,

@@ -37,7 +37,7 @@ PASS_OUTPUTS |= {"-dependency-file": 1, "-MT": 1, "-sys-header-deps": 0}
 
 
 @dataclass
-class Toolchain:
+class Compiler:
     family: str  # clang, gcc, nvcc or unknown
     extra: list[str] = field(default_factory=list)  # Flags that keep the work dir out of the code.
     jobs: list[Job] = field(default_factory=list)
@@ -55,9 +55,9 @@ class Toolchain:
         return files.key(sorted(self.reads.values()))
 
 
-def inspect(command: Command, processes: Processes, cache: Cache) -> Toolchain:
+def inspect(command: Command, processes: Processes, cache: Cache) -> Compiler:
     key = files.key("family", command.compiler, files.signature(command.compiler))
-    toolchain = Toolchain(cache.remember(key, lambda: _family(command.compiler, processes)))
+    toolchain = Compiler(cache.remember(key, lambda: _family(command.compiler, processes)))
     programs = [command.compiler, *filter(None, map(shutil.which, command.via[:1]))]
     others = list(command.response_files)
     if toolchain.family == "nvcc":
@@ -83,7 +83,7 @@ def _family(compiler: str, processes: Processes) -> str:
 
 
 def _list_driver(
-    toolchain: Toolchain, command: Command, processes: Processes, programs: list[str], others: list[str]
+    toolchain: Compiler, command: Command, processes: Processes, programs: list[str], others: list[str]
 ) -> None:
     work_dirs = dict.fromkeys([command.work_dir, os.path.realpath(command.work_dir)])
     neutral = [f"-ffile-prefix-map={folder}=." for folder in work_dirs if "=" not in folder]
@@ -124,7 +124,7 @@ def _search_options(job: Job) -> list[tuple[str, str]]:
     return [(match[1], match[2] or following) for match, following in found if match]
 
 
-def _list_own_folders(toolchain: Toolchain) -> None:
+def _list_own_folders(toolchain: Compiler) -> None:
     options = _search_options(toolchain.jobs[0])
     # A folder that is also given as a system folder is searched as one.
     system = {os.path.realpath(folder) for option, folder in options if "isystem" in option}
@@ -141,7 +141,7 @@ def _wrapped(wrapper: str) -> list[str]:
 
 
 def _list_nvcc(
-    toolchain: Toolchain, command: Command, processes: Processes, programs: list[str], others: list[str]
+    toolchain: Compiler, command: Command, processes: Processes, programs: list[str], others: list[str]
 ) -> None:
     if re.fullmatch(r"[\w/.+-]+", command.work_dir):  # nvcc hands this to a shell, unquoted.
         toolchain.extra = [f"-Xcompiler=-ffile-prefix-map={command.work_dir}=."]

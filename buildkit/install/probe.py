@@ -8,10 +8,10 @@ import subprocess
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from buildkit.base import digests, files, process
+from buildkit.base import digests, elf, files, process
 from buildkit.base.errors import Failure, suggest
 from buildkit.base.events import Events
-from buildkit.binary import elf, names
+from buildkit.binary import names
 from buildkit.model.project import Project
 from buildkit.project import advice, interpreter
 
@@ -19,7 +19,7 @@ OTHER_COPY = "Remove that copy, or take its folder off LD_LIBRARY_PATH and LD_PR
 _TIMEOUT_S = 600
 
 
-class Prober:
+class ImportCheck:
     """Gives each library a fresh process. The first is started at once, to import torch meanwhile."""
 
     def __init__(
@@ -91,9 +91,9 @@ class Prober:
 
 
 @contextlib.contextmanager
-def prober(project: Project, events: Events, *, with_torch: bool) -> Iterator[Prober]:
+def prober(project: Project, events: Events, *, with_torch: bool) -> Iterator[ImportCheck]:
     with contextlib.ExitStack() as stack:
-        yield Prober(project, events, stack, with_torch=with_torch)
+        yield ImportCheck(project, events, stack, with_torch=with_torch)
 
 
 def companions(view: Path, library: str) -> list[str]:

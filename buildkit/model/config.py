@@ -12,13 +12,13 @@ def _doc(text: str) -> Meta:
     return Meta(description=text)
 
 
-class Cache(Struct, frozen=True):
+class CacheConfig(Struct, frozen=True):
     remote: Annotated[
         str | None, _doc("The team's ccache storage: a `redis://` or `http://` URL, or a shared folder.")
     ] = None
 
 
-class Service(Struct, frozen=True):
+class ServiceConfig(Struct, frozen=True):
     command: Annotated[str | None, _doc("The command that `run` and `compare` start.")] = None
     port: Annotated[int | None, _doc("The port that it listens on.")] = None
     ready: Annotated[str, _doc("The URL path that answers 200 once it is ready.")] = "/health"
@@ -30,7 +30,7 @@ class Service(Struct, frozen=True):
     timeout: Annotated[float, _doc("Seconds to wait for it to be ready.")] = 900
 
 
-class Results(Struct, frozen=True):
+class ResultsConfig(Struct, frozen=True):
     completed: Annotated[int | None, _doc("Requests that must complete.")] = None
     max_failed: Annotated[int, _doc("Requests that may fail.")] = 0
     output_tokens: Annotated[int | None, _doc("Output tokens that the run must total.")] = None
@@ -78,6 +78,6 @@ class Config(Struct, frozen=True):
     ops: Annotated[
         dict[str, list[str]], _doc("Per target, the torch ops that its import must register.")
     ] = {}
-    cache: Cache = Cache()
-    service: Service = Service()
-    results: Results = Results()
+    cache: CacheConfig = CacheConfig()
+    service: ServiceConfig = ServiceConfig()
+    results: ResultsConfig = ResultsConfig()

@@ -84,7 +84,7 @@ class PackageChange(Struct, frozen=True):
     baseline_digest: str | None
 
 
-class Step(Struct, frozen=True):
+class TimelineStep(Struct, frozen=True):
     label: str
     name: str
     # Seconds from the start of the build.
@@ -112,7 +112,7 @@ class Record(Struct, frozen=True):
     changed: list[str]
     built: list[str]
     stale: list[str]
-    timeline: list[Step]
+    timeline: list[TimelineStep]
     seconds: float
 
     def outputs(self) -> dict[str, File]:

@@ -7,7 +7,7 @@ import msgspec
 
 from buildkit.base.errors import some
 from buildkit.base.units import plural
-from buildkit.ops.causes import Compiled
+from buildkit.ops.causes import CompileReport
 from buildkit.ops.coverage import Coverage
 from buildkit.ops.observations import Machine
 from buildkit.ops.plan import Devices
@@ -21,7 +21,7 @@ class Finding(NamedTuple):
     text: str
 
 
-class Gate(msgspec.Struct, frozen=True):
+class AcceptanceGate(msgspec.Struct, frozen=True):
     """`evidence` is all that was checked; `failures` is the part of it that failed."""
 
     gate: str
@@ -35,14 +35,16 @@ class Acceptance(msgspec.Struct):
     """`accepted` needs all four gates."""
 
     accepted: bool = False
-    gates: list[Gate] = []
-    compile: Compiled | None = None
+    gates: list[AcceptanceGate] = []
+    compile: CompileReport | None = None
     coverage: Coverage | None = None
 
 
-def conclude(gate: str, name: str, findings: Sequence[Finding]) -> Gate:
+def conclude(gate: str, name: str, findings: Sequence[Finding]) -> AcceptanceGate:
     failures = [finding.text for finding in findings if not finding.passed]
-    return Gate(gate, name, "fail" if failures else "pass", [finding.text for finding in findings], failures)
+    return AcceptanceGate(
+        gate, name, "fail" if failures else "pass", [finding.text for finding in findings], failures
+    )
 
 
 def devices(order: Devices, machine: Machine) -> list[Finding]:
@@ -69,7 +71,7 @@ def _is_model(name: str, ordered: str) -> bool:
     return f" {words[1]} " in f" {words[0]} "
 
 
-def compiled(core: Collection[str], report: Compiled) -> list[Finding]:
+def compiled(core: Collection[str], report: CompileReport) -> list[Finding]:
     built = [op for op in report.ops if op.name in core]
     blocked = [
         Finding(False, f"{op.name} does not compile: {op.reason}") for op in built if op.status != "compiled"

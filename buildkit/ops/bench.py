@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from buildkit.base import process
 from buildkit.base.errors import some
-from buildkit.base.events import Events, Task
-from buildkit.ops.catalogue import Catalogue, Entry
+from buildkit.base.events import Activity, Events
+from buildkit.ops.catalogue import Catalogue, Recipe
 from buildkit.ops.colours import FAST
 from buildkit.ops.observations import Observation
-from buildkit.ops.workers import Service, Workers
+from buildkit.ops.workers import Workers, WorkerSetup
 
 
-class Settings(NamedTuple):
+class BenchSettings(NamedTuple):
     """An empty or zero value stands for the device's default."""
 
     dtype: str = ""
@@ -27,8 +27,8 @@ class Settings(NamedTuple):
 class Bench:
     def __init__(
         self,
-        service: Service,
-        settings: Settings,
+        service: WorkerSetup,
+        settings: BenchSettings,
         catalogue: Catalogue,
         events: Events,
         stack: contextlib.ExitStack,
@@ -46,17 +46,17 @@ class Bench:
         self._unusable: dict[str, Observation] = {}
         self._loaded: dict[str, list[str]] = {}
 
-    def spec(self, entry: Entry, **sizes: int) -> dict[str, Any]:
+    def spec(self, entry: Recipe, **sizes: int) -> dict[str, Any]:
         dtype = self.dtype if self.dtype in entry.dtypes or not entry.dtypes else entry.dtypes[0]
         return {**self.catalogue.recipe(entry), "dtype": dtype, "sizes": self.sizes | sizes}
 
-    def obstacle(self, entry: Entry) -> str:
+    def obstacle(self, entry: Recipe) -> str:
         """Why the entry cannot be tried on this machine, if so."""
         if entry.keys and self.machine.key not in entry.keys:
             return f"it is not for {self.machine.key} devices"
         return entry.untested
 
-    def run(self, entry: Entry, **changes: Any) -> Observation:
+    def run(self, entry: Recipe, **changes: Any) -> Observation:
         """`changes` replace keys of the spec."""
         if entry.group and not self.backend:
             return Observation(
@@ -64,7 +64,7 @@ class Bench:
             )
         if entry.namespace in self._unusable:
             return self._unusable[entry.namespace]
-        self.events.progress([Task(entry.name, time.time())])
+        self.events.progress([Activity(entry.name, time.time())])
         seen = (self._group if entry.group else self._single).run(self.spec(entry) | changes)
         self._loaded[entry.namespace] = seen.loaded
         not_loaded = seen.registration == "undefined" and self.catalogue.modules.get(entry.namespace)
@@ -74,11 +74,11 @@ class Bench:
             self._unusable[entry.namespace] = seen
         return seen
 
-    def extensions(self, entry: Entry) -> list[str]:
+    def extensions(self, entry: Recipe) -> list[str]:
         """The files or modules that bring the operator; failing that, the first that should have."""
         return self._loaded.get(entry.namespace) or self.catalogue.modules.get(entry.namespace, [])[:1]
 
-    def absence(self, entry: Entry, seen: Observation) -> str:
+    def absence(self, entry: Recipe, seen: Observation) -> str:
         """Why an operator that does not exist here was not expected to, if so."""
         if seen.registration != "undefined" or seen.import_error:
             return ""
@@ -89,7 +89,9 @@ class Bench:
 
 
 @contextlib.contextmanager
-def opened(service: Service, settings: Settings, catalogue: Catalogue, events: Events) -> Iterator[Bench]:
+def opened(
+    service: WorkerSetup, settings: BenchSettings, catalogue: Catalogue, events: Events
+) -> Iterator[Bench]:
     with process.supervised(), contextlib.ExitStack() as stack:
         stack.callback(events.progress, [])
         yield Bench(service, settings, catalogue, events, stack)

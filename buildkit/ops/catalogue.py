@@ -21,7 +21,7 @@ _BUILT_IN = Path(__file__).with_name("catalogue.toml")
 _SNIPPETS = ("setup", "prepare", "call", "result", "reference", "bytes", "flops")
 
 
-class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     category: Category = "other"
     core: bool = False
@@ -70,7 +70,7 @@ class Catalogue:
     """The built-in file, with the user's laid over it key by key."""
 
     def __init__(self, extensions: Sequence[Path] = ()) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, Recipe] = {}
         self.modules: dict[str, list[str]] = {}
         self.patterns: dict[str, re.Pattern[str]] = {}
         self._sizes: dict[str, int] = {}
@@ -99,14 +99,14 @@ class Catalogue:
         for name, fields in file.ops.items():
             self.entries[name] = self._entry(name, fields, f'{path}: [ops."{name}"]')
 
-    def _entry(self, name: str, fields: dict[str, Any], where: str) -> Entry:
+    def _entry(self, name: str, fields: dict[str, Any], where: str) -> Recipe:
         like = str(fields.pop("like", name))
         if like != name and like not in self.entries:
             raise UsageError(
                 "catalogue", f"{where}: no operator {like} above it", suggest(like, self.entries)
             )
         inherited = msgspec.structs.asdict(self.entries[like]) if like in self.entries else {}
-        entry = documents.convert({**inherited, **fields, "name": name}, Entry, where, "catalogue")
+        entry = documents.convert({**inherited, **fields, "name": name}, Recipe, where, "catalogue")
         if not entry.operator and not entry.role.startswith("kv"):
             raise UsageError("catalogue", f"{where}: not an operator's name", 'Write "namespace::name".')
         if not entry.untested and not (entry.call and entry.reference):
@@ -131,7 +131,7 @@ class Catalogue:
             raise UsageError("usage", f"there is no size called {name}", suggest(name, self._sizes))
         return {**(self._cpu_sizes if key == "CPU" else self._sizes), **overrides}
 
-    def select(self, words: Sequence[str]) -> list[Entry]:
+    def select(self, words: Sequence[str]) -> list[Recipe]:
         """The operators that these names, patterns or categories stand for; with no words, all."""
         operators = [entry for entry in self.entries.values() if entry.operator]
         chosen: set[str] = set()
@@ -145,7 +145,7 @@ class Catalogue:
             chosen.update(found)
         return [entry for entry in operators if entry.name in chosen or not words]
 
-    def with_role(self, *roles: Role) -> list[Entry]:
+    def with_role(self, *roles: Role) -> list[Recipe]:
         return [entry for entry in self.entries.values() if entry.role in roles]
 
     def category(self, name: str, source: str = "") -> Category:
@@ -157,7 +157,7 @@ class Catalogue:
         )
         return next(found, "other")
 
-    def recipe(self, entry: Entry) -> dict[str, Any]:
+    def recipe(self, entry: Recipe) -> dict[str, Any]:
         """What the probe needs of an entry, with only the helpers that it uses."""
         recipe = {key: getattr(entry, key) for key in _SNIPPETS}
         used: set[str] = set()
@@ -175,7 +175,7 @@ class Catalogue:
         }
 
 
-def _matches(word: str, entry: Entry) -> bool:
+def _matches(word: str, entry: Recipe) -> bool:
     if word == "core":
         return entry.core
     plain = entry.name.partition(".")[0]

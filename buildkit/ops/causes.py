@@ -36,7 +36,7 @@ _KINDS = [
 ]  # fmt: skip
 
 
-class Step(NamedTuple):
+class BuildStep(NamedTuple):
     """A compile of `source`, or with no source, a link or a generator. Failed if it has `errors`."""
 
     target: str
@@ -68,20 +68,20 @@ class Item(msgspec.Struct, frozen=True):
     causes: list[int]
 
 
-class Target(msgspec.Struct, frozen=True):
+class TargetResult(msgspec.Struct, frozen=True):
     name: str
     built: bool
 
 
-class Compiled(msgspec.Struct, frozen=True, kw_only=True):
+class CompileReport(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
-    targets: list[Target]
+    targets: list[TargetResult]
     causes: list[Cause]
     ops: list[Item]
     files: list[Item]
 
 
-def _root(step: Step, error: Error) -> tuple[object, Cause]:
+def _root(step: BuildStep, error: Error) -> tuple[object, Cause]:
     """What two failures have in common if they are one, and that cause."""
     file, message = error.place.file, error.message
     kind, lacking = next(
@@ -100,7 +100,7 @@ def _root(step: Step, error: Error) -> tuple[object, Cause]:
     return same, Cause(kind, scope, message, included_via=[str(place) for place in error.chain])
 
 
-def _first_errors(steps: Sequence[Step]) -> list[tuple[Step, Error]]:
+def _first_errors(steps: Sequence[BuildStep]) -> list[tuple[BuildStep, Error]]:
     """Only the first counts, as later ones often follow from it. One that a macro repeats is the macro's."""
     firsts = [(step, step.errors[0]) for step in steps if step.errors]
     repeats = Counter((error.macro, error.message) for _, error in firsts)
@@ -116,11 +116,11 @@ def _first_errors(steps: Sequence[Step]) -> list[tuple[Step, Error]]:
 
 
 def analyse(
-    targets: Sequence[Target],
-    steps: Sequence[Step],
+    targets: Sequence[TargetResult],
+    steps: Sequence[BuildStep],
     bindings: Mapping[str, Sequence[Binding]],
     catalogue: Catalogue,
-) -> Compiled:
+) -> CompileReport:
     causes: dict[object, Cause] = {}
     failed: dict[tuple[str, str], list[Cause]] = {}
     for step, error in _first_errors(steps):
@@ -158,7 +158,7 @@ def analyse(
 
     ops = [item(name, target, sources, failed.get((target, ""), [])) for name, target, sources in needs]
     hollow = {(target, b.name) for target, found in bindings.items() for b in found if not b.defined_in}
-    return Compiled(
+    return CompileReport(
         targets=list(targets),
         causes=ranked,
         ops=[

@@ -10,7 +10,7 @@ import msgspec
 
 from buildkit.base.errors import some
 from buildkit.base.units import size
-from buildkit.ops.catalogue import Category, Entry
+from buildkit.ops.catalogue import Category, Recipe
 from buildkit.ops.observations import Observation, Outcome
 
 Colour = Literal["green", "yellow", "red"]
@@ -75,7 +75,7 @@ def fallback(seen: Observation, warning: re.Pattern[str]) -> str:
     return "its data goes to the CPU and back" if seen.through_host else ""
 
 
-def peaks(measured: Iterable[tuple[Entry, Observation]], warning: re.Pattern[str]) -> Peaks:
+def peaks(measured: Iterable[tuple[Recipe, Observation]], warning: re.Pattern[str]) -> Peaks:
     best: dict[str, float] = {}
     for entry, seen in measured:
         kind = entry.role.removesuffix(" peak")
@@ -85,7 +85,9 @@ def peaks(measured: Iterable[tuple[Entry, Observation]], warning: re.Pattern[str
     return Peaks(**{kind: rate for kind, rate in best.items() if rate})
 
 
-def judge(entry: Entry, seen: Observation, peaks: Peaks, warning: re.Pattern[str], fast: float = FAST) -> Row:
+def judge(
+    entry: Recipe, seen: Observation, peaks: Peaks, warning: re.Pattern[str], fast: float = FAST
+) -> Row:
     row = Row(entry.name, entry.category, registration=seen.registration, bytes=seen.bytes, flops=seen.flops)
     row.contiguous = seen.death if seen.death and seen.step == "contiguous" else seen.contiguous
     row.strided = seen.death if seen.death and seen.step == "strided" else seen.strided
@@ -101,7 +103,7 @@ def judge(entry: Entry, seen: Observation, peaks: Peaks, warning: re.Pattern[str
     return row
 
 
-def _add_measures(row: Row, entry: Entry, seen: Observation, peaks: Peaks) -> None:
+def _add_measures(row: Row, entry: Recipe, seen: Observation, peaks: Peaks) -> None:
     row.seconds = seen.contiguous.seconds if seen.contiguous else None
     # Where the profiler sees no device, each operator that is not taken apart counts as one launch.
     row.kernels = seen.kernels or seen.reached
@@ -127,7 +129,7 @@ def _spills(seen: Observation) -> bool:
 Verdict = tuple[Colour, str, str]
 
 
-def _broken(row: Row, entry: Entry, seen: Observation) -> Verdict | None:
+def _broken(row: Row, entry: Recipe, seen: Observation) -> Verdict | None:
     if seen.registration == "undefined":
         if seen.import_error:
             return "red", "missing", f"missing: its extension does not load: {seen.import_error}"
@@ -168,7 +170,7 @@ def _broken(row: Row, entry: Entry, seen: Observation) -> Verdict | None:
 
 
 def _second_best(
-    row: Row, entry: Entry, seen: Observation, warning: re.Pattern[str], fast: float
+    row: Row, entry: Recipe, seen: Observation, warning: re.Pattern[str], fast: float
 ) -> Verdict | None:
     share = f"; {_share(row)}" if row.efficiency else ""
     if how := fallback(seen, warning):
@@ -192,7 +194,7 @@ def _second_best(
     return None
 
 
-def _speed(row: Row, entry: Entry, seen: Observation, fast: float) -> Verdict:
+def _speed(row: Row, entry: Recipe, seen: Observation, fast: float) -> Verdict:
     if seen.bytes is None or (seen.unmeasured and seen.step != "profile"):
         return "yellow", "unproven", f"right, but it could not be measured: {seen.unmeasured}"
     if not row.bound:

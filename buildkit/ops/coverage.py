@@ -7,7 +7,7 @@ import msgspec
 
 from buildkit.ops import colours
 from buildkit.ops.bench import Bench
-from buildkit.ops.catalogue import CATEGORIES, Category, Entry
+from buildkit.ops.catalogue import CATEGORIES, Category, Recipe
 from buildkit.ops.colours import Peaks, Row
 from buildkit.ops.observations import Machine, Observation
 
@@ -31,7 +31,7 @@ class Coverage(msgspec.Struct, kw_only=True):
     not_run: list[NotRun] = []
 
 
-def survey(bench: Bench, entries: Sequence[Entry], required: Collection[str] = ()) -> Coverage:
+def measure(bench: Bench, entries: Sequence[Recipe], required: Collection[str] = ()) -> Coverage:
     """An operator in `required` is red if it does not exist, even where that could be by design."""
     warning = bench.catalogue.patterns["fallback"]
     yardsticks = bench.catalogue.with_role("bandwidth peak")
@@ -39,7 +39,7 @@ def survey(bench: Bench, entries: Sequence[Entry], required: Collection[str] = (
         yardsticks += bench.catalogue.with_role("arithmetic peak")
     if any(entry.group for entry in entries):
         yardsticks += bench.catalogue.with_role("link peak")
-    observed: dict[str, tuple[Entry, Observation]] = {}
+    observed: dict[str, tuple[Recipe, Observation]] = {}
     for entry in sorted([*yardsticks, *entries], key=lambda entry: entry.group):
         if entry.name not in observed and not _obstacle(bench, entry):
             observed[entry.name] = entry, bench.run(entry)
@@ -68,7 +68,7 @@ def survey(bench: Bench, entries: Sequence[Entry], required: Collection[str] = (
     return report
 
 
-def _obstacle(bench: Bench, entry: Entry) -> str:
+def _obstacle(bench: Bench, entry: Recipe) -> str:
     if entry.group and bench.ranks < 2 and (entry.role or entry.namespace != "c10d"):
         return "it needs two devices"
     return bench.obstacle(entry)

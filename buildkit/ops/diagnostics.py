@@ -18,7 +18,7 @@ _UNPLACED = re.compile(
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     """`file` is relative to the checkout, absolute if outside it, and empty if the tool named none."""
 
     file: str = ""
@@ -29,25 +29,25 @@ class Place(NamedTuple):
 
 
 class Error(NamedTuple):
-    place: Place
+    place: SourceLine
     message: str
     # The includes that lead to it, from the source file on.
-    chain: tuple[Place, ...] = ()
+    chain: tuple[SourceLine, ...] = ()
     # clang reports a macro's error where the macro is used, and names its definition in a note.
-    macro: Place | None = None
+    macro: SourceLine | None = None
 
 
 def errors(lines: Sequence[str], checkout: Path) -> list[Error]:
     """At least one: the command failed, whatever it printed. Relative paths start at the current folder."""
 
-    def place(match: re.Match[str]) -> Place:
+    def place(match: re.Match[str]) -> SourceLine:
         if match["file"].startswith("<"):  # <inline asm>, <unknown>
-            return Place()
+            return SourceLine()
         path = os.path.abspath(match["file"])
-        return Place(files.relative_to(path, checkout) or path, int(match["line"]))
+        return SourceLine(files.relative_to(path, checkout) or path, int(match["line"]))
 
     found: list[Error] = []
-    chain: list[Place] = []
+    chain: list[SourceLine] = []
     lines = [_COLOUR.sub("", line) for line in lines if line.strip()]
     for line in lines:
         if match := _INCLUDED.match(line):
@@ -60,7 +60,7 @@ def errors(lines: Sequence[str], checkout: Path) -> list[Error]:
             macro = place(match)
             found[-1] = found[-1] if os.path.isabs(macro.file) else found[-1]._replace(macro=macro)
         elif not re.match(r"\s*\d* \|", line) and (match := _UNPLACED.search(line)):
-            found.append(Error(Place(), match[1] or match[2]))
+            found.append(Error(SourceLine(), match[1] or match[2]))
         if re.match(_AT, line):
             chain = []
-    return found or [Error(Place(), lines[-1] if lines else "it failed and printed nothing")]
+    return found or [Error(SourceLine(), lines[-1] if lines else "it failed and printed nothing")]

@@ -16,7 +16,7 @@ from buildkit.ops.colours import Peaks, Row
 from buildkit.ops.observations import Machine, Outcome
 
 
-class Step(msgspec.Struct, frozen=True):
+class DecodeStep(msgspec.Struct, frozen=True):
     """One layer's decode step. `bandwidth` is that of the cache's reads and writes together."""
 
     context: int
@@ -34,13 +34,13 @@ class Measured(msgspec.Struct, frozen=True):
     dtype: str
     sizes: dict[str, int]
     peaks: Peaks
-    lengths: list[Step]
+    lengths: list[DecodeStep]
 
 
 def measure(bench: Bench, contexts: Sequence[int]) -> Measured:
     """One length is taken with a quarter and a sixteenth of itself."""
     lengths = sorted(set(contexts) if len(contexts) > 1 else {max(1, contexts[0] // n) for n in (16, 4, 1)})
-    peaks = coverage.survey(bench, bench.catalogue.with_role("bandwidth peak", "arithmetic peak")).peaks
+    peaks = coverage.measure(bench, bench.catalogue.with_role("bandwidth peak", "arithmetic peak")).peaks
     write = _fastest(bench, "kv write", peaks, tokens=bench.sizes["batch"])
     rest = _fastest(bench, "kv rest", peaks)
     steps = []
@@ -50,7 +50,7 @@ def measure(bench: Bench, contexts: Sequence[int]) -> Measured:
         moved = (read.bytes or 0) + (write.bytes or 0)
         of_peak = moved / seconds / peaks.bandwidth if peaks.bandwidth else None
         share = seconds / (seconds + (rest.seconds or 0))
-        steps.append(Step(context, share, moved, moved / seconds, of_peak, read, write, rest))
+        steps.append(DecodeStep(context, share, moved, moved / seconds, of_peak, read, write, rest))
     return Measured(bench.machine, bench.dtype, bench.sizes, peaks, steps)
 
 

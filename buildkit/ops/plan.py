@@ -47,7 +47,7 @@ class Stability(msgspec.Struct, forbid_unknown_fields=True):
     max_decline_percent: Positive = 5
 
 
-class Plan(msgspec.Struct, forbid_unknown_fields=True):
+class AcceptancePlan(msgspec.Struct, forbid_unknown_fields=True):
     format: Literal[1] = 1
     devices: Devices | None = None
     operators: Operators | None = None
@@ -59,8 +59,8 @@ class Plan(msgspec.Struct, forbid_unknown_fields=True):
 GATES = {"G1": "devices", "G2": "operators", "G3": "performance", "G4": "stability"}
 
 
-def read(path: Path, gates: list[str]) -> Plan:
-    plan = documents.convert(documents.read(path, "plan"), Plan, str(path), "plan")
+def read(path: Path, gates: list[str]) -> AcceptancePlan:
+    plan = documents.convert(documents.read(path, "plan"), AcceptancePlan, str(path), "plan")
     for gate in gates:
         if getattr(plan, GATES[gate]) is None:
             hint = "Add it as docs/operators.md shows, or choose the gates to run with --gate."

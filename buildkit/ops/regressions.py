@@ -16,7 +16,7 @@ _NOISE = 1.5
 NOTABLE = 1.25
 
 
-class Change(msgspec.Struct, frozen=True):
+class ColourChange(msgspec.Struct, frozen=True):
     """`before` and `after` are colours, or `absent`. Only `broke` is a regression."""
 
     name: str
@@ -37,7 +37,7 @@ def comparable(old: Coverage, new: Coverage) -> bool:
     return (old.dtype, old.sizes) == (new.dtype, new.sizes)
 
 
-def changes(old: Coverage, new: Coverage, asked: Collection[str] | None) -> list[Change]:
+def changes(old: Coverage, new: Coverage, asked: Collection[str] | None) -> list[ColourChange]:
     """`asked` names the operators of a partial run; after a full one, any that vanished counts."""
     before, after = {row.name: row for row in old.ops}, {row.name: row for row in new.ops}
     found = [
@@ -49,25 +49,25 @@ def changes(old: Coverage, new: Coverage, asked: Collection[str] | None) -> list
     for name, row in before.items():
         if name not in after and row.colour != "red" and (asked is None or name in asked):
             reason = reasons.get(name, "it is not in this run's catalogue")
-            found.append(Change(name, "broke", row.colour, "absent", reason))
+            found.append(ColourChange(name, "broke", row.colour, "absent", reason))
     return sorted(found, key=lambda change: change.kind != "broke")
 
 
-def _change(old: Row | None, new: Row, fast: float, same_work: bool) -> Change | None:
+def _change(old: Row | None, new: Row, fast: float, same_work: bool) -> ColourChange | None:
     if old is None:
-        return Change(new.name, "new", "absent", new.colour, new.reason)
+        return ColourChange(new.name, "new", "absent", new.colour, new.reason)
     if old.colour != new.colour:
         if {old.status, new.status} == {"fast", "slow"} and old.efficiency and new.efficiency:
             low, high = sorted([old.efficiency, new.efficiency])
             if low < fast <= high < low * _NOISE:
-                return Change(new.name, "borderline", old.colour, new.colour, new.reason)
+                return ColourChange(new.name, "borderline", old.colour, new.colour, new.reason)
         worse = COLOURS.index(new.colour) > COLOURS.index(old.colour)
-        return Change(new.name, "broke" if worse else "fixed", old.colour, new.colour, new.reason)
+        return ColourChange(new.name, "broke" if worse else "fixed", old.colour, new.colour, new.reason)
     if (old.status, new.status) == ("slow", "fallback"):
-        return Change(new.name, "broke", old.colour, new.colour, new.reason)
+        return ColourChange(new.name, "broke", old.colour, new.colour, new.reason)
     if same_work and old.seconds and new.seconds:
         ratio = new.seconds / old.seconds
         if max(ratio, 1 / ratio) >= NOTABLE:
             reason = f"takes {ratio:.2g} times as long: {old.seconds * 1e6:.1f} → {new.seconds * 1e6:.1f} µs"
-            return Change(new.name, "slower" if ratio > 1 else "faster", old.colour, new.colour, reason)
+            return ColourChange(new.name, "slower" if ratio > 1 else "faster", old.colour, new.colour, reason)
     return None

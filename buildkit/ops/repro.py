@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from buildkit.ops.bench import Bench
-from buildkit.ops.catalogue import Entry
+from buildkit.ops.catalogue import Recipe
 from buildkit.ops.colours import Row
 from buildkit.ops.coverage import Coverage
 from buildkit.ops.workers import PROBES
@@ -32,7 +32,7 @@ class Repro(NamedTuple):
     coverage: Coverage | None = None
 
 
-def script(bench: Bench, entry: Entry, row: Row) -> str:
+def script(bench: Bench, entry: Recipe, row: Row) -> str:
     """The code that found the failure, and the case as data: so it cannot run anything else."""
     machine = bench.machine
     spec = bench.spec(entry) | {

@@ -19,7 +19,7 @@ _PERIODS = 4
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 
 
-class Run(msgspec.Struct, frozen=True):
+class ServingRun(msgspec.Struct, frozen=True):
     """One result of `vllm bench serve`."""
 
     file: str
@@ -58,12 +58,12 @@ class Run(msgspec.Struct, frozen=True):
         return value
 
 
-def run_from(file: str, result: Mapping[str, Any]) -> Run:
+def run_from(file: str, result: Mapping[str, Any]) -> ServingRun:
     hint = "Give the results of `vllm bench serve --save-result` for a generating model."
-    return documents.convert({**result, "file": file}, Run, file, "results", hint)
+    return documents.convert({**result, "file": file}, ServingRun, file, "results", hint)
 
 
-def _failures(runs: Iterable[Run]) -> list[Finding]:
+def _failures(runs: Iterable[ServingRun]) -> list[Finding]:
     return [
         Finding(
             False, f"{run.file}: {run.completed} of {run.num_prompts} requests completed, {run.failed} failed"
@@ -73,7 +73,9 @@ def _failures(runs: Iterable[Run]) -> list[Finding]:
     ]
 
 
-def performance(agreed: Performance, baseline: Sequence[Run], candidate: Sequence[Run]) -> list[Finding]:
+def performance(
+    agreed: Performance, baseline: Sequence[ServingRun], candidate: Sequence[ServingRun]
+) -> list[Finding]:
     findings = []
     for level in agreed.concurrency:
         old, new = ([run for run in runs if run.max_concurrency == level] for runs in (baseline, candidate))
@@ -84,7 +86,7 @@ def performance(agreed: Performance, baseline: Sequence[Run], candidate: Sequenc
     return findings
 
 
-def _unequal_work(runs: Sequence[Run]) -> list[Finding]:
+def _unequal_work(runs: Sequence[ServingRun]) -> list[Finding]:
     for key in ("num_prompts", "total_input_tokens", "total_output_tokens"):
         least, *_, most = sorted(runs, key=lambda run: getattr(run, key))
         if getattr(least, key) < getattr(most, key) * (1 - _TOKEN_SLACK):
@@ -93,7 +95,7 @@ def _unequal_work(runs: Sequence[Run]) -> list[Finding]:
     return []
 
 
-def _gains(agreed: Performance, old: Sequence[Run], new: Sequence[Run]) -> list[Finding]:
+def _gains(agreed: Performance, old: Sequence[ServingRun], new: Sequence[ServingRun]) -> list[Finding]:
     """Several runs at one level count by their median."""
     before, after = (statistics.median(run.ttft(agreed.ttft) for run in runs) for runs in (old, new))
     was, now = (statistics.median(run.output_throughput for run in runs) for runs in (old, new))
@@ -119,7 +121,7 @@ def _within(what: str, gain: float, bound: Bound, better: str) -> Finding:
     )
 
 
-def stability(agreed: Stability, results: Sequence[Run]) -> list[Finding]:
+def stability(agreed: Stability, results: Sequence[ServingRun]) -> list[Finding]:
     runs = sorted(results, key=lambda run: run.start)
     if not runs:
         return [Finding(False, "there are no results")]
@@ -147,7 +149,7 @@ def stability(agreed: Stability, results: Sequence[Run]) -> list[Finding]:
     return findings
 
 
-def _cut_short(series: Sequence[Run]) -> list[Finding]:
+def _cut_short(series: Sequence[ServingRun]) -> list[Finding]:
     usual = statistics.median_high(run.total_output_tokens / run.completed for run in series)
     return [
         Finding(
@@ -158,7 +160,7 @@ def _cut_short(series: Sequence[Run]) -> list[Finding]:
     ]
 
 
-def _decline(series: Sequence[Run], allowed: float) -> list[Finding]:
+def _decline(series: Sequence[ServingRun], allowed: float) -> list[Finding]:
     """The first quarter against each later one, and against the last few runs, where a leak shows first."""
     if len(series) < 2:
         return [Finding(False, "one result cannot show whether it declines")]

@@ -26,7 +26,7 @@ _IMPORT_TIMEOUT_S = 300.0
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
-class Service(NamedTuple):
+class WorkerSetup(NamedTuple):
     """How to get at the device. An empty `device` means the first accelerator, or else the CPU."""
 
     python: str
@@ -39,7 +39,7 @@ class Service(NamedTuple):
 class Workers:
     """One process, or with a `backend`, the ranks of a process group. They start when first needed."""
 
-    def __init__(self, service: Service, ranks: int = 1, backend: str = "") -> None:
+    def __init__(self, service: WorkerSetup, ranks: int = 1, backend: str = "") -> None:
         self._service, self._ranks, self._backend = service, ranks, backend
         self._stack = contextlib.ExitStack()
         self._children: list[subprocess.Popen[str]] = []

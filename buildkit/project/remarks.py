@@ -4,7 +4,7 @@ import re
 
 from buildkit.base import files, units
 from buildkit.base.digests import Digests
-from buildkit.model.finding import Check
+from buildkit.doctor.check import Check
 from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.project import archs, cards, compatibility

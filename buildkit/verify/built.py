@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from buildkit.backends.ninja.archs import lacking
 from buildkit.base import digests
 from buildkit.base.errors import some
 from buildkit.base.units import plural
 from buildkit.binary import device
-from buildkit.driver.evidence import lacking
 from buildkit.install.site import Site
 from buildkit.model.gate import Finding
 from buildkit.model.record import Record, Target
@@ -78,24 +78,26 @@ def compiled(
     """`outdated` are the settings, tools and outside files that have changed since the build."""
     wanted = site.project.archs or record.archs
     for name, target in targets.items():
-        proof = target.evidence
+        evidence = target.evidence
         for outcome, text in (("compiled", "compiled"), ("cached", "took from the cache")):
-            if sources := proof.sources(outcome):
+            if sources := evidence.sources(outcome):
                 yield Finding("pass", f"{name}: {text} {some(sources)}")
-        if untouched := proof.sources("untouched"):
+        if untouched := evidence.sources("untouched"):
             yield Finding(
                 "pass", f"{name}: kept {plural(len(untouched), 'object')} whose inputs were the same"
             )
         if target.libraries:
             reused = "" if name in record.built else ", in the earlier build whose binary this is"
-            yield Finding("pass", f"{name}: {'linked' if proof.linked else 'needed no new link'}{reused}")
-        if grouped := [unit.source for unit in proof.compiles if unit.method == "kernels"]:
+            yield Finding("pass", f"{name}: {'linked' if evidence.linked else 'needed no new link'}{reused}")
+        if grouped := [unit.source for unit in evidence.compiles if unit.method == "kernels"]:
             yield Finding(
                 "pass", f'{name}: accelerate = "kernels" put {some(grouped)} together from groups of kernels'
             )
-        if proof.incomplete:
-            yield Finding("unproven", f"{name} may have read files that are not watched: {proof.incomplete}")
-        commanded = sorted({arch for unit in proof.compiles for arch in unit.archs})
+        if evidence.incomplete:
+            yield Finding(
+                "unproven", f"{name} may have read files that are not watched: {evidence.incomplete}"
+            )
+        commanded = sorted({arch for unit in evidence.compiles for arch in unit.archs})
         if commanded and (missing := lacking(wanted, commanded)):
             yield Finding(
                 "fail", f"{name} was compiled for {', '.join(commanded)}, not for {some(missing)}", REBUILD

@@ -10,10 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from buildkit.base import digests, process
+from buildkit.base import digests, elf, process
 from buildkit.base.errors import some, suggest
 from buildkit.base.units import plural
-from buildkit.binary import elf
 from buildkit.binary.names import demangle
 from buildkit.install import imports, probe
 from buildkit.install.site import Site

@@ -13,7 +13,7 @@ import msgspec
 
 from buildkit.base.errors import UsageError, some
 from buildkit.base.units import plural
-from buildkit.model.config import Results
+from buildkit.model.config import ResultsConfig
 from buildkit.model.gate import Finding
 from buildkit.verify import evidence
 
@@ -63,7 +63,7 @@ def metrics(result: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def judge(path: Path, agreed: Results, installed_at: float) -> list[Finding]:
+def judge(path: Path, agreed: ResultsConfig, installed_at: float) -> list[Finding]:
     written = path.stat().st_mtime
     results = [msgspec.convert(result, _Result) for result in read(path)]
     fresh = [result for result in results if _started(result, written) >= installed_at]
@@ -91,7 +91,7 @@ def _started(result: _Result, written: float) -> float:
     return min(written, ended - (result.duration if 0 <= result.duration < 1e8 else 0))
 
 
-def _counts(result: _Result, agreed: Results) -> Iterator[Finding]:
+def _counts(result: _Result, agreed: ResultsConfig) -> Iterator[Finding]:
     # Pooling runs state no failures, and an interrupted run does not count what it never sent.
     failed = max(result.failed or 0, (result.num_prompts or 0) - result.completed)
     errors = Counter(error.strip().splitlines()[-1][:200] for error in result.errors if error.strip())

@@ -13,9 +13,9 @@ from pathlib import Path
 from buildkit.base import files, process
 from buildkit.base.errors import Failure
 from buildkit.base.secrets import redact
-from buildkit.model.config import Service
+from buildkit.install.processes import Process, ProcessTable, listening
+from buildkit.model.config import ServiceConfig
 from buildkit.verify import evidence
-from buildkit.verify.processes import Process, Table, listening
 
 _SET_CHILD_SUBREAPER = 36
 # vLLM needs a few seconds to release the card and write its traces.
@@ -29,11 +29,11 @@ class Server:
 
     def processes(self) -> list[Process]:
         """All that descend from buildkit since the start: as a subreaper, it adopts those that detach."""
-        table = Table()
+        table = ProcessTable()
         roots = (each for each in table if each.parent == os.getpid() and each.pid not in self._others)
         return [member for root in roots for member in table.tree(root)]
 
-    def wait_until_ready(self, service: Service) -> None:
+    def wait_until_ready(self, service: ServiceConfig) -> None:
         deadline = time.monotonic() + service.timeout
         while not _answers(service):
             code = self.child.poll()
@@ -46,7 +46,7 @@ class Server:
                 raise self.failure(message, "Correct port or ready under [service], or raise timeout. ")
             time.sleep(0.1)
 
-    def require_own_port(self, service: Service) -> None:
+    def require_own_port(self, service: ServiceConfig) -> None:
         """Another process may have taken the port since it was seen to be free."""
         sockets = listening(service.port)
         if not any(sockets & (each.open_files or set()) for each in self.processes()):
@@ -75,7 +75,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(command: str, directory: Path, env: Mapping[str, str], log: Path) -> Iterator[Server]:
-    others = {each.pid for each in Table() if each.parent == os.getpid()}
+    others = {each.pid for each in ProcessTable() if each.parent == os.getpid()}
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with (
         open(log, "wb") as output,
@@ -96,7 +96,7 @@ def _mask_secrets(log: Path) -> None:
             masked.write(os.fsencode(redact(os.fsdecode(block))))
 
 
-def _answers(service: Service) -> bool:
+def _answers(service: ServiceConfig) -> bool:
     connection = http.client.HTTPConnection("localhost", service.port, timeout=5)
     try:
         if not service.ready:

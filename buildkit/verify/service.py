@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from buildkit.base.errors import some
+from buildkit.install import loaded, processes
+from buildkit.install.loaded import Extension
+from buildkit.install.processes import Process, ProcessTable
 from buildkit.model.gate import Finding
-from buildkit.verify import loaded, processes
-from buildkit.verify.loaded import Extension
-from buildkit.verify.processes import Process, Table
 
 _RESTART = "Restart the service, and recapture its graphs."
 _PERMISSION = "Run buildkit as the service's user, or as root."
@@ -21,12 +21,12 @@ _MONITORS = re.compile(
 )
 
 
-class Scene:
+class Services:
     """The processes, and how to tell this package's services, engines and benchmark drivers among them."""
 
     def __init__(self, extension: Extension, wanted: Sequence[str]) -> None:
         """`wanted` are the libraries that a service must have loaded."""
-        self.table, self.extension, self.wanted = Table(), extension, wanted
+        self.table, self.extension, self.wanted = ProcessTable(), extension, wanted
         package = os.path.basename(extension.package)
         self._prefixes = {"VLLM", package.upper(), os.environ.get("VLLM_PROCESS_NAME_PREFIX")}
         # Anchored at the program: an editor, a shell or buildkit itself may have these words as arguments.

@@ -17,7 +17,7 @@ class Sample(Struct, frozen=True):
     deviation: float | None
 
 
-class Difference(Struct, frozen=True):
+class MetricChange(Struct, frozen=True):
     """`change` and its `margin` are percentages of `a`'s mean; None where they cannot be had."""
 
     a: Sample
@@ -33,14 +33,14 @@ def _sample(values: Sequence[float]) -> Sample:
     )
 
 
-def difference(first: Sequence[float], second: Sequence[float]) -> Difference:
+def difference(first: Sequence[float], second: Sequence[float]) -> MetricChange:
     """The margin is Welch's 95% interval. One run a side shows no noise, so nothing exceeds it."""
     a, b = _sample(first), _sample(second)
     change = 100 * (b.mean - a.mean) / a.mean if a.mean else None
     if change is None or a.deviation is None or b.deviation is None:
-        return Difference(a, b, change, None, True)
+        return MetricChange(a, b, change, None, True)
     x, y = a.deviation**2 / len(first), b.deviation**2 / len(second)
     freedom = (x + y) ** 2 / (x**2 / (len(first) - 1) + y**2 / (len(second) - 1)) if x + y else 1
     t = _T[max(degrees for degrees in _T if degrees <= freedom + 1e-9)]
     margin = 100 * t * math.sqrt(x + y) / abs(a.mean)
-    return Difference(a, b, change, margin, abs(change) <= margin)
+    return MetricChange(a, b, change, margin, abs(change) <= margin)

@@ -22,7 +22,7 @@ _HINT = "Give a whole trace from torch.profiler, as .json or .json.gz."
 _EARLIEST_DATE = 1e15
 
 
-class Event(msgspec.Struct):
+class TraceEvent(msgspec.Struct):
     """A complete event. Times are microseconds."""
 
     name: str
@@ -59,7 +59,7 @@ class Summary(NamedTuple):
     selected: Counter[Call]
 
 
-def events(path: Path) -> Iterator[Event]:
+def events(path: Path) -> Iterator[TraceEvent]:
     """As it is, which is quicker; and from the first fault on, mended."""
     count = 0
     for mend in (False, True):
@@ -68,7 +68,7 @@ def events(path: Path) -> Iterator[Event]:
             try:
                 for item in itertools.islice(items, count, None):
                     if isinstance(item, dict) and item.get("ph") == "X" and item.get("ts", 0) is not None:
-                        yield msgspec.convert(item | {"dur": item.get("dur") or 0}, Event, strict=False)
+                        yield msgspec.convert(item | {"dur": item.get("dur") or 0}, TraceEvent, strict=False)
                     count += 1
                 return
             except (ijson.JSONError, msgspec.ValidationError, UnicodeDecodeError) as error:
@@ -125,12 +125,12 @@ def summarise(path: Path, is_wanted: Callable[[str], bool]) -> Summary:
     return summary._replace(started=_date(path, earliest))
 
 
-def _number(event: Event, key: str) -> int:
+def _number(event: TraceEvent, key: str) -> int:
     value = event.args.get(key)
     return value if isinstance(value, int) and 0 < value < 1 << 63 else 0
 
 
-def _call(event: Event) -> Call:
+def _call(event: TraceEvent) -> Call:
     dims, kinds = event.args.get("Input Dims"), event.args.get("Input type")
     if not isinstance(dims, list) or not isinstance(kinds, list):
         return Call(event.name, None)

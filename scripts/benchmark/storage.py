@@ -19,7 +19,7 @@ FIRST_OVERLAY = """
 from buildkit.base.events import Events
 from buildkit.project.resolve import Request
 from buildkit.source.overlay import Overlay
-from buildkit.workflows.session import Session
+from buildkit.session import Session
 session = Session(Request(), Events())
 Overlay(session.project.work).sync(session.project.checkout, session.scan().snapshot, session.events)
 """

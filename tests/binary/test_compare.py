@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from cmake import CMAKE_BIN_DIR
 
-from buildkit.binary import elf
+from buildkit.base import elf
 from buildkit.binary.compare import compare
 
 MAIN = """

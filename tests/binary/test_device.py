@@ -12,7 +12,8 @@ import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from buildkit.binary import codeobject, device, elf, fatbin, kernels
+from buildkit.base import elf
+from buildkit.binary import codeobject, device, fatbin, kernels
 from buildkit.binary.names import demangle, family
 from buildkit.model.kernel import Kernel
 

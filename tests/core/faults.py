@@ -21,8 +21,8 @@ FORKS.set_forkserver_preload(
         *(f"buildkit.cli.commands.{name}" for name in ("rebuild", "restore", "status", "use")),
         *(
             "buildkit.cli.app",
-            "buildkit.workflows.rebuild",
-            "buildkit.workflows.build",
+            "buildkit.rebuild.pipeline",
+            "buildkit.rebuild.check",
             "git",
             "structlog",
             __name__,

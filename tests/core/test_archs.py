@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
+from buildkit.backends.ninja import archs
+from buildkit.backends.ninja.graph import Edge
 from buildkit.base.errors import Failure, UsageError
 from buildkit.base.events import Events
-from buildkit.driver import evidence
-from buildkit.driver.manifest import Edge
+from buildkit.doctor.environment import settings
 from buildkit.project.resolve import Request, resolve
-from buildkit.workflows.doctor_environment import settings
-from buildkit.workflows.session import Session
+from buildkit.session import Session
 from tests.workspace import script
 
 NINE = "gfx90a;gfx942;gfx950;gfx1100;gfx1101;gfx1200;gfx1201;gfx1150;gfx1151"
@@ -171,14 +171,14 @@ def test_the_build_that_replaces_the_wheel_says_that_its_flags_differ(cpu):
     ],
 )
 def test_code_counts_for_the_cards_that_it_runs_on(code, runs, does_not_run):
-    assert evidence.lacking([*runs.split(), *does_not_run.split()], [code]) == does_not_run.split()
+    assert archs.lacking([*runs.split(), *does_not_run.split()], [code]) == does_not_run.split()
 
 
 def test_a_wrong_cuda_arch_is_refused_without_blaming_the_list_of_hip_archs(nvidia, resolved):
     project = resolved(arch="8.6 9.0")
     shutil.copytree(nvidia.checkout, project.work.overlay)
     with pytest.raises(Failure) as caught:
-        evidence.require(project, ["sm_80"], "it holds")
+        archs.require(project, ["sm_80"], "it holds")
     assert caught.value.message == "sm_90 was asked for, but it holds only sm_80"
 
 
@@ -197,4 +197,4 @@ def test_ptx_is_handed_to_torch_and_read_from_the_commands(nvidia, resolved):
         edge = Edge(
             outputs=["a.o"], rule="CUDA_COMPILER__a", inputs=["a.cu"], variables={"FLAGS": flags}, needed=[]
         )
-        assert evidence.command_archs(project, edge) == expected.split()
+        assert archs.command_archs(project, edge) == expected.split()

@@ -8,7 +8,7 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
-from buildkit.binary import elf
+from buildkit.base import elf
 from tests.workspace import contents
 
 NORM = "csrc/cpu/norm.cpp"

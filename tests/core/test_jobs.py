@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from buildkit.base.events import Events
-from buildkit.driver import jobs
+from buildkit.project import jobs
 
 GB = 10**9
 V2 = {

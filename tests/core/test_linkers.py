@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from buildkit.driver import commands
+from buildkit.backends.ninja import commands
 from tests.workspace import script
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from buildkit.backends.ninja import hipify, ninja_log
+from buildkit.backends.ninja.origins import line_map
 from buildkit.base.errors import Failure
-from buildkit.driver import hipify, ninja_log
-from buildkit.driver.origins import line_map
 
 SAMPLES = Path(__file__).with_name("samples")
 LOG = (SAMPLES / "vllm.ninja_log").read_bytes()

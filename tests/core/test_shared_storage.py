@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from buildkit.workflows.bench import advise
+from buildkit.doctor.configure_benchmark import advise
 from tests.workspace import BUILDKIT, ROOT, contents, wait_for
 
 

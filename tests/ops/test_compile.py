@@ -126,7 +126,7 @@ MACRO = "{0}:3:1: error: expected ';'\nwarp.h:9:2: note: expanded from macro 'SH
 )
 def test_two_files_that_fail_alike(output, kind, scope, count):
     steps = [
-        causes.Step("_C", file, False, diagnostics.errors(output.format(file).splitlines(), Path.cwd()))
+        causes.BuildStep("_C", file, False, diagnostics.errors(output.format(file).splitlines(), Path.cwd()))
         for file in ("a.cu", "b.cu")
     ]
     report = causes.analyse([], steps, {"_C": [Binding("_C::a", ["a.cu"], ["a.cu"])]}, Catalogue())

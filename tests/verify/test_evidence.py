@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from buildkit.base.errors import UsageError
-from buildkit.model.config import Results
+from buildkit.model.config import ResultsConfig
 from buildkit.model.gate import conclude
 from buildkit.verify import launches, log, results
 
@@ -179,7 +179,9 @@ def test_a_fresh_copy_of_old_evidence_is_still_old(tmp_path):
         "older than the install"
         in from_trace(tmp_path / "trace-cuda-h100.json", changed=[FAST], since=2e9)[1]
     )
-    assert "older than the install" in told(results.judge(tmp_path / "bench-c1.json", Results(), 2e9))[1]
+    assert (
+        "older than the install" in told(results.judge(tmp_path / "bench-c1.json", ResultsConfig(), 2e9))[1]
+    )
 
 
 def test_a_folder_of_traces_may_hold_one_without_ops(tmp_path):
@@ -208,7 +210,7 @@ def test_a_folder_of_traces_may_hold_one_without_ops(tmp_path):
     ],
 )
 def test_results(name, agreed, status, said):
-    found, text = told(results.judge(DATA / f"bench-{name}.json", Results(**agreed), 0))
+    found, text = told(results.judge(DATA / f"bench-{name}.json", ResultsConfig(**agreed), 0))
     assert (found, said in text) == (status, True), text
 
 
@@ -219,7 +221,7 @@ def test_appended_results_count_from_the_install_on(tmp_path):
         path.write_text(
             "\ufeff" + json.dumps(bad | {"date": date}) + "\r\n" + json.dumps(good | {"date": now}, indent=1)
         )
-        assert told(results.judge(path, Results(), time.time() - 60))[0] == status
+        assert told(results.judge(path, ResultsConfig(), time.time() - 60))[0] == status
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -236,4 +238,6 @@ def test_garbled_evidence_is_judged_or_refused(tmp_path, name, packed, data):
     content[place : None if cut else place + 2] = b"" if cut else data.draw(st.binary(max_size=4))
     (path := tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError) if cut else contextlib.suppress(UsageError):
-        from_trace(path, ["scale_fast"]) if name.startswith("trace") else results.judge(path, Results(), 0)
+        from_trace(path, ["scale_fast"]) if name.startswith("trace") else results.judge(
+            path, ResultsConfig(), 0
+        )

@@ -9,9 +9,9 @@ import time
 
 import pytest
 
+from buildkit.install import loaded, old_processes
 from buildkit.model.gate import conclude
-from buildkit.verify import loaded, stale
-from buildkit.verify.service import Scene
+from buildkit.verify.service import Services
 
 PRELUDE = """
 import ctypes, mmap, os, socket, sys, time
@@ -65,13 +65,13 @@ class Site:
         extension = loaded.Extension(
             libraries, str(self.package), self.installed_at, lambda _: self.versions.items()
         )
-        return Scene(extension, libraries)
+        return Services(extension, libraries)
 
     def gate(self, pids=(), port=None):
         return conclude(5, self.scene().running(pids, port))
 
     def warnings(self):
-        return stale.warnings(
+        return old_processes.warnings(
             [str(self.library)], 9, self.installed_at, known=lambda _: self.versions.items()
         )
 
@@ -241,5 +241,6 @@ def test_with_no_such_process_the_warning_imports_nothing(tmp_path):
         f"print(stale.warnings(['{tmp_path}/toy/_C.so'], 1, 0), sorted(set(sys.modules) - before))"
     )
     assert (
-        subprocess.check_output([sys.executable, "-c", code], text=True) == "[] ['buildkit.verify.stale']\n"
+        subprocess.check_output([sys.executable, "-c", code], text=True)
+        == "[] ['buildkit.install.old_processes']\n"
     )

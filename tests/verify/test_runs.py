@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.verify import processes, spread
+from buildkit.install import processes
+from buildkit.verify import spread
 from tests.workspace import contents, wait_for
 
 SERVE = Path(__file__).parent / "data/serve.py"
@@ -33,7 +34,9 @@ def served(cpu, port, alone):
 
 def survivors(workspace):
     mapping = (
-        each for each in processes.Table() if any(str(workspace.site) in m.path for m in each.mappings or ())
+        each
+        for each in processes.ProcessTable()
+        if any(str(workspace.site) in m.path for m in each.mappings or ())
     )
     return [str(process) for process in mapping]
 

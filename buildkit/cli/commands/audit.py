@@ -42,8 +42,8 @@ def command(
     # In the background, being ended for a save is no error.
     with contextlib.suppress(KeyboardInterrupt) if background else contextlib.nullcontext():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-        from buildkit.workflows import audit
-        from buildkit.workflows.session import exclusive
+        from buildkit.rebuild import audit
+        from buildkit.session import exclusive
 
         with exclusive(
             invocation.as_last_rebuild(**flags), output.events(progress=not background), patient=background

@@ -8,8 +8,8 @@ import click
 from buildkit.base import units
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option, project_options
-from buildkit.workflows.bench import bench_configure
-from buildkit.workflows.session import Session
+from buildkit.doctor.configure_benchmark import bench_configure
+from buildkit.session import Session
 
 _BAR_WIDTH = 24
 

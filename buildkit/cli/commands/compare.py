@@ -8,8 +8,8 @@ from buildkit.cli import completion, gates, output
 from buildkit.cli.invocation import Invocation, json_option
 
 if TYPE_CHECKING:
-    from buildkit.verify.spread import Difference, Sample
-    from buildkit.workflows.run import Outcome
+    from buildkit.verify.run import RunOutcome
+    from buildkit.verify.spread import MetricChange, Sample
 
 
 @click.command()
@@ -39,12 +39,12 @@ def command(
     Example:
       buildkit compare baseline 12 --runs 5 -- vllm bench serve --model /models/qwen
     """
-    from buildkit.workflows import standing
-    from buildkit.workflows.compare import compare
+    from buildkit.builds import unconfirmed
+    from buildkit.verify.compare import compare
 
     options, events = gates.options_from(given), output.events()
 
-    def show_run(outcome: "Outcome") -> None:
+    def show_run(outcome: "RunOutcome") -> None:
         if outcome.failure:
             gates.show(outcome.run.gates, err=True)
         else:
@@ -71,7 +71,7 @@ def command(
         events.warn(f"these figures come from runs with unproven gates: {', '.join(unproven)}")
     for build, sources in zip((found.a, found.b), found.unconfirmed.values(), strict=True):
         if sources:
-            events.warn(standing.unconfirmed(build, sources))
+            events.warn(unconfirmed.unconfirmed(build, sources))
     if as_json:
         output.print_json({"ok": True, **report})
         return
@@ -87,7 +87,7 @@ def _mean(sample: "Sample") -> str:
     return f"{sample.mean:.2f}" + ("" if sample.deviation is None else f" ± {sample.deviation:.2f}")
 
 
-def _change(name: str, difference: "Difference") -> list[str]:
+def _change(name: str, difference: "MetricChange") -> list[str]:
     if difference.change is None:
         return ["", ""]
     if difference.margin is None:

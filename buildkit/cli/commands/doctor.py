@@ -9,8 +9,7 @@ from buildkit.base.errors import Failure
 from buildkit.base.secrets import redact
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option, project_options
-from buildkit.model.finding import Check
-from buildkit.workflows import doctor
+from buildkit.doctor.check import Check
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
@@ -33,7 +32,7 @@ def command(invocation: Invocation, /, log: Path | None, as_json: bool, **flags:
       buildkit doctor
     """
     checks = []
-    for found in doctor.explain(log) if log else doctor.examine(invocation.request(**flags), output.events()):
+    for found in checks.explain(log) if log else checks.examine(invocation.request(**flags), output.events()):
         checks.append(check := Check(found.name, found.status, redact(found.message), redact(found.fix)))
         if not as_json:
             output.echo(

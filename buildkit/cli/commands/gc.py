@@ -3,10 +3,10 @@
 import click
 
 from buildkit.base import units
+from buildkit.builds.gc import free_space
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option
-from buildkit.workflows.collect import collect
-from buildkit.workflows.session import exclusive
+from buildkit.session import exclusive
 
 
 @click.command()
@@ -37,7 +37,7 @@ def command(invocation: Invocation, keep: int, cache_gb: float, dry_run: bool, a
     with exclusive(
         invocation.as_last_rebuild(), output.events(), need_toolchain=False, whole_store=True
     ) as session:
-        report = collect(session, keep=keep, cache_bytes=int(cache_gb * 1e9), dry_run=dry_run)
+        report = free_space(session, keep=keep, cache_bytes=int(cache_gb * 1e9), dry_run=dry_run)
     if as_json:
         output.print_json(report)
     else:

@@ -6,10 +6,10 @@ import click
 
 from buildkit.base import units
 from buildkit.base.errors import some
+from buildkit.builds import history
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option
-from buildkit.workflows import history
-from buildkit.workflows.session import Session
+from buildkit.session import Session
 
 
 @click.command()

@@ -4,7 +4,7 @@ import click
 
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option
-from buildkit.workflows.init import init
+from buildkit.doctor.init import init
 
 
 @click.command()

@@ -46,8 +46,8 @@ def command(invocation: Invocation, build: str | None, other: str | None, match:
       buildkit kernels --diff baseline --match LLGemm1
     """
     from buildkit.binary import kernels
-    from buildkit.workflows import kernels as stored
-    from buildkit.workflows.session import Session
+    from buildkit.builds import kernels as stored
+    from buildkit.session import Session
 
     session = Session(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
     record, before = stored.choose(session, build), session.store.find(other) if other else None

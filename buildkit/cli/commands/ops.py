@@ -15,7 +15,7 @@ from buildkit.cli.invocation import json_option
 
 if TYPE_CHECKING:
     from buildkit.cli.ops_report import Block
-    from buildkit.workflows.checklist import Options
+    from buildkit.ops.checklist import DeviceOptions
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _LONGEST_CONTEXT = 1 << 24
@@ -65,11 +65,11 @@ def _device_options(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def with_options(**given: Any) -> None:
-        from buildkit.ops.bench import Settings
-        from buildkit.workflows.checklist import Options
+        from buildkit.ops.bench import BenchSettings
+        from buildkit.ops.checklist import DeviceOptions
 
         take = given.pop
-        settings = Settings(
+        settings = BenchSettings(
             take("dtype") or "",
             dict(map(_size, take("sizes"))),
             take("ranks") or 0,
@@ -78,7 +78,7 @@ def _device_options(function: Callable[..., None]) -> Callable[..., None]:
         )
         config = click.get_current_context().obj.config
         where = [take(name) for name in ("python", "device", "imports", "catalogues", "timeout")]
-        function(options=Options._make([config, *where, settings]), **given)
+        function(options=DeviceOptions._make([config, *where, settings]), **given)
 
     return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_DEVICE_OPTIONS), with_options)
 
@@ -143,12 +143,12 @@ def compile_(
       buildkit ops compile _C _moe_C
     """
     from buildkit.cli import ops_compile_view
+    from buildkit.ops import compile_all
     from buildkit.ops.catalogue import Catalogue
     from buildkit.project.resolve import Request
-    from buildkit.workflows import checklist_compile
 
     request = Request(click.get_current_context().obj.config, {"jobs": jobs})
-    report = checklist_compile.compile_all(request, targets, Catalogue(catalogues), output.events())
+    report = compile_all.compile_all(request, targets, Catalogue(catalogues), output.events())
     failed = [target.name for target in report.targets if not target.built]
     hint = "Start with cause 1. `buildkit ops repro OP` writes what a vendor needs."
     failure = Failure("compile", f"{some(failed)} did not build", hint) if failed else None
@@ -162,7 +162,7 @@ def compile_(
 @_html_option
 @json_option
 def coverage(
-    names: Sequence[str], against: Path | None, options: "Options", html: Path | None, as_json: bool
+    names: Sequence[str], against: Path | None, options: "DeviceOptions", html: Path | None, as_json: bool
 ) -> None:
     """Run each operator, check it against a reference, and colour it.
 
@@ -174,9 +174,9 @@ def coverage(
       buildkit ops coverage --against before.json
     """
     from buildkit.cli import ops_views
-    from buildkit.workflows import checklist
+    from buildkit.ops import checklist
 
-    report, changes = checklist.survey(options, names, against, output.events())
+    report, changes = checklist.measure_coverage(options, names, against, output.events())
     blocks = ops_views.coverage(report) + (
         [] if changes is None else ops_views.changes(changes, str(against))
     )
@@ -196,7 +196,7 @@ def coverage(
 @_device_options
 @_html_option
 @json_option
-def repro(name: str, folder: Path | None, options: "Options", html: Path | None, as_json: bool) -> None:
+def repro(name: str, folder: Path | None, options: "DeviceOptions", html: Path | None, as_json: bool) -> None:
     """Write a standalone script for an operator, or its failing compile for the vendor.
 
     \b
@@ -204,9 +204,9 @@ def repro(name: str, folder: Path | None, options: "Options", html: Path | None,
       buildkit ops repro _C::rms_norm -o for-vendor
     """
     from buildkit.cli import ops_views
-    from buildkit.workflows import checklist_repro
+    from buildkit.ops import reproduce
 
-    found = checklist_repro.write(options, name, folder, output.events())
+    found = reproduce.write(options, name, folder, output.events())
     fields = {key: getattr(found, key) for key in ("name", "kind", "reason", "files")}
     _finish(f"Reproducing {found.name}", ops_views.repro(found), fields, as_json, html)
 
@@ -224,7 +224,7 @@ def repro(name: str, folder: Path | None, options: "Options", html: Path | None,
 @_html_option
 @json_option
 def kv(
-    contexts: Sequence[int], trace: Path | None, options: "Options", html: Path | None, as_json: bool
+    contexts: Sequence[int], trace: Path | None, options: "DeviceOptions", html: Path | None, as_json: bool
 ) -> None:
     """Measure the share of a decode step that goes to the paged KV cache.
 
@@ -233,17 +233,17 @@ def kv(
       buildkit ops kv --context 32768 --size batch=16
     """
     from buildkit.cli import ops_views
-    from buildkit.workflows import checklist_kv
+    from buildkit.ops import checklist
 
     if trace and contexts:
         raise UsageError(
             "usage", "a trace has its own context lengths", "Give --context or --trace, not both."
         )
     if trace:
-        traced = checklist_kv.from_trace(options, trace)
+        traced = checklist.kv_from_trace(options, trace)
         _finish("KV cache in a trace", ops_views.kv_traced(traced), traced, as_json, html)
     else:
-        measured = checklist_kv.measure(options, contexts or [32768], output.events())
+        measured = checklist.measure_kv(options, contexts or [32768], output.events())
         _finish("KV cache in a decode step", ops_views.kv_measured(measured), measured, as_json, html)
 
 
@@ -259,7 +259,9 @@ def kv(
 @_device_options
 @_html_option
 @json_option
-def accept(plan: Path, gates: Sequence[str], options: "Options", html: Path | None, as_json: bool) -> None:
+def accept(
+    plan: Path, gates: Sequence[str], options: "DeviceOptions", html: Path | None, as_json: bool
+) -> None:
     """Check a machine against an acceptance plan, stopping at the first gate that fails.
 
     \b
@@ -267,9 +269,9 @@ def accept(plan: Path, gates: Sequence[str], options: "Options", html: Path | No
       buildkit ops accept plan.toml --html acceptance.html
     """
     from buildkit.cli import ops_views
-    from buildkit.workflows import checklist_accept
+    from buildkit.ops import accept
 
-    report = checklist_accept.accept(options, plan, gates, output.events())
+    report = accept.accept(options, plan, gates, output.events())
     blocks = ops_views.acceptance(report)
     failure = None
     if failed := next((gate for gate in report.gates if gate.status == "fail"), None):

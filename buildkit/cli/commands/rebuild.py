@@ -9,7 +9,7 @@ from buildkit.base.errors import some
 from buildkit.base.events import Events
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option, overwrite_option, project_options
-from buildkit.workflows.idle import Stamp
+from buildkit.rebuild.idle import Stamp
 
 
 @click.command()
@@ -49,13 +49,13 @@ def command(
     stamp = Stamp(str(invocation.config), targets, sorted(flags.items()))
     report = _recall(stamp, events) if plain else None
     if report is None:
-        from buildkit.workflows.options import Options
-        from buildkit.workflows.rebuild import rebuild
+        from buildkit.rebuild.options import RebuildOptions
+        from buildkit.rebuild.pipeline import rebuild
 
-        options = Options(targets, force, clean, not no_install, overwrite, name)
+        options = RebuildOptions(targets, force, clean, not no_install, overwrite, name)
         if dry_run:
-            from buildkit.workflows import status
-            from buildkit.workflows.session import Session
+            from buildkit.rebuild import status
+            from buildkit.session import Session
 
             report = status.dry_run(
                 Session(invocation.request(**flags), events), list(targets), options.forced
@@ -69,11 +69,11 @@ def command(
 
 
 def _recall(stamp: Stamp, events: Events) -> dict[str, Any] | None:
-    from buildkit.verify import stale
+    from buildkit.install import old_processes
 
     recalled = stamp.recall()
     # To say which build an old process runs takes the store, and so the long way.
-    if not recalled or stale.warnings(**recalled[1]):
+    if not recalled or old_processes.warnings(**recalled[1]):
         return None
     report: dict[str, Any] = recalled[0]
     for warning in report["warnings"]:

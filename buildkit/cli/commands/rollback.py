@@ -2,10 +2,10 @@
 
 import click
 
+from buildkit.builds import switch
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option, overwrite_option
-from buildkit.workflows import switch
-from buildkit.workflows.session import exclusive
+from buildkit.session import exclusive
 
 
 @click.command()

@@ -25,8 +25,8 @@ def command(invocation: Invocation, /, workload: tuple[str, ...], as_json: bool,
     Example:
       buildkit run -- vllm bench serve --model /models/qwen --num-prompts 200
     """
-    from buildkit.workflows import run
-    from buildkit.workflows.session import exclusive
+    from buildkit.session import exclusive
+    from buildkit.verify import run
 
     options = gates.options_from(given)
     with exclusive(invocation.as_last_rebuild(), output.events(), need_toolchain=False) as session:

@@ -8,10 +8,10 @@ import click
 
 from buildkit.base import units
 from buildkit.base.errors import some
+from buildkit.builds import history
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option
-from buildkit.workflows import history
-from buildkit.workflows.session import Session
+from buildkit.session import Session
 
 
 @click.command()
@@ -37,10 +37,10 @@ def command(invocation: Invocation, build: str, html: str | None, as_json: bool)
     report = history.show(session, record)
     if html is not None:
         from buildkit.cli import build_page
-        from buildkit.workflows.portrait import portray
+        from buildkit.verify.build_report import report_on
 
         report["html"] = Path(html or session.store.build_folder(record.id) / "build.html").absolute()
-        build_page.write(report["html"], portray(session, record), report["names"])
+        build_page.write(report["html"], report_on(session, record), report["names"])
     if as_json:
         output.print_json(report)
     elif html is not None:

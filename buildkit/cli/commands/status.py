@@ -3,10 +3,11 @@
 import click
 
 from buildkit.base.errors import Failure, some
+from buildkit.builds import installed, unconfirmed
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option, project_options
-from buildkit.workflows import report, standing, status
-from buildkit.workflows.session import Session
+from buildkit.rebuild import status
+from buildkit.session import Session
 
 
 @click.command()
@@ -23,7 +24,7 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
       buildkit status
     """
     session = Session(invocation.as_last_rebuild(**flags), output.events())
-    report.say_choices(session)
+    installed.say_choices(session)
     found = status.status(session)
     if not as_json:
         rows = [
@@ -42,7 +43,7 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
             output.echo(f"differs from {against}: {some(found['package_files'])}")
         if found["unconfirmed"]:
             output.echo(
-                f"{standing.unconfirmed(found['build'], found['unconfirmed'])}. Run `buildkit audit --quick`"
+                f"{unconfirmed.unconfirmed(found['build'], found['unconfirmed'])}. Run `buildkit audit --quick`"
             )
     if found["problems"]:
         raise Failure("out-of-date", "; ".join(found["problems"]), "Run `buildkit rebuild`.", **found)

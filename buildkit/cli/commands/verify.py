@@ -43,8 +43,8 @@ def command(invocation: Invocation, /, as_json: bool, **given: Any) -> None:
     Example:
       buildkit verify --port 8000 --log serve.log --results bench.json --require 7
     """
-    from buildkit.workflows.session import Session
-    from buildkit.workflows.verify import verify
+    from buildkit.session import Session
+    from buildkit.verify.gates import verify
 
     options = gates.options_from(given)
     if options.idle and options.pids:

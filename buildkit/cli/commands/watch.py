@@ -7,8 +7,8 @@ import click
 from buildkit.base.errors import BuildkitError
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, overwrite_option, project_options
-from buildkit.workflows.options import Options
-from buildkit.workflows.watch import Watcher
+from buildkit.rebuild.options import RebuildOptions
+from buildkit.rebuild.watch import Watcher
 
 
 @click.command()
@@ -44,6 +44,6 @@ def command(
         elif as_json:
             output.print_json(result)
 
-    Watcher(invocation.request(**flags), Options(targets, overwrite=overwrite), output.events()).run(
+    Watcher(invocation.request(**flags), RebuildOptions(targets, overwrite=overwrite), output.events()).run(
         show, after, poll=poll
     )

@@ -10,7 +10,7 @@ from buildkit.compile.command import Command
 from buildkit.compile.processes import Processes
 from buildkit.compile.receipt import MethodName
 from buildkit.compile.settings import Settings
-from buildkit.compile.toolchain import Job, Toolchain
+from buildkit.compile.toolchain import Compiler, Job
 
 # What our readers raise on output of a form that they do not expect, such as a fork may give.
 MISREAD = (LookupError, ValueError, struct.error)
@@ -20,7 +20,7 @@ MISREAD = (LookupError, ValueError, struct.error)
 class Task:
     settings: Settings
     command: Command
-    toolchain: Toolchain
+    toolchain: Compiler
     processes: Processes
     cache: Cache
     started_ns: int

@@ -75,7 +75,7 @@ def _device_code(step: Pass) -> list[str]:
     return [step.output]
 
 
-def _host_code(step: Pass, plan: jobs.Plan) -> None:
+def _host_code(step: Pass, plan: jobs.HipJobs) -> None:
     """An edit inside a kernel seldom changes the host's IR, but only the front end can tell."""
     files.write(placeholder := step.task.new_temporary(), PLACEHOLDER)
     _by_way_of_ir(step, plan.embedding(placeholder), files.digest_file)

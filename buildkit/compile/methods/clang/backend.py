@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from buildkit.compile import files
 from buildkit.compile.methods.api import Task
-from buildkit.compile.processes import Finished
+from buildkit.compile.processes import JobResult
 from buildkit.compile.toolchain import Job, value, without
 
 # Clang derives code generation options from these, but only when it parses source.
@@ -51,7 +51,7 @@ def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -
     """`options` are the pass's, with its action. None after an error, which only the source can locate."""
     options = [word for word in without(options, FRONT_END) if not word.startswith(LOCATED)]
 
-    def run(stem: str) -> Finished:
+    def run(stem: str) -> JobResult:
         files.write(stem + ".ir", ir())
         done = _run(task, options, stem + ".ir", stem + ".o")
         files.remove(stem + ".ir")
@@ -60,7 +60,7 @@ def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -
     return cached(task, [options[1:], identity], run)
 
 
-def cached(task: Task, identity: object, run: Callable[[str], Finished]) -> Generated | None:
+def cached(task: Task, identity: object, run: Callable[[str], JobResult]) -> Generated | None:
     """`run` is given a path, and writes its object to that path plus `.o`."""
     key = files.key(task.toolchain.digest(), identity)
     entry = task.cache.get("objects", key)
@@ -75,7 +75,7 @@ def cached(task: Task, identity: object, run: Callable[[str], Finished]) -> Gene
     return Generated(code, stderr)
 
 
-def _run(task: Task, options: Job, path: str, output: str) -> Finished:
+def _run(task: Task, options: Job, path: str, output: str) -> JobResult:
     if not any(map(NOT_IN_IR.match, options)):
         return task.processes.run([*options, "-o", output, "-x", "ir", path])
     # So the IR is linked into an empty source, which takes bitcode only.

@@ -10,7 +10,7 @@ from buildkit.compile.methods.clang import lost_symbols, remainder
 from buildkit.compile.methods.clang.remainder import Remainder
 from buildkit.compile.methods.precompiled import headers, opening, pragmas
 from buildkit.compile.methods.precompiled.opening import Opening
-from buildkit.compile.processes import Finished, Reader
+from buildkit.compile.processes import JobResult, Reader
 from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, value, without
 
 WORTH_PRECOMPILING = 1 << 20  # Bytes of headers.
@@ -35,7 +35,7 @@ class Pass:
         """Compiles the source. The messages of the latest call stand for the pass."""
         task, start, listing = self.task, self._opening, self.task.new_temporary(".d")
 
-        def run(options: Job) -> Finished:
+        def run(options: Job) -> JobResult:
             if "-disable-llvm-passes" in action:  # It frees memory for a back end that will not run.
                 options = without(options, {"-clear-ast-before-backend": 0})
             argv = [*options, *action, *listing_to(listing), "-o", output, *self.job[-3:]]

@@ -12,7 +12,7 @@ FAT_BINARY, OFFLOAD_OBJECT = "-fcuda-include-gpubinary", "-fembed-offload-object
 UNKNOWN = "the compiler runs jobs that buildkit does not know"
 
 
-class Plan(NamedTuple):
+class HipJobs(NamedTuple):
     devices: list[Job]
     packing: list[Job]  # From the device passes' outputs to the file that the host embeds.
     host: Job
@@ -33,10 +33,10 @@ class Plan(NamedTuple):
         return [FAT_BINARY, path] if FAT_BINARY in self.host else [OFFLOAD_OBJECT + path]
 
 
-def plan(task: Task) -> Plan:
+def plan(task: Task) -> HipJobs:
     jobs, (*devices, host) = task.toolchain.jobs, task.toolchain.passes
     at = jobs.index(host)
-    found = Plan(devices, [job for job in jobs[:at] if job not in devices], host, jobs[at + 1 :])
+    found = HipJobs(devices, [job for job in jobs[:at] if job not in devices], host, jobs[at + 1 :])
     if not (
         devices
         and all(is_replayable(job) and "-fcuda-is-device" in job for job in devices)

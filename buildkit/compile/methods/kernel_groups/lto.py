@@ -8,7 +8,7 @@ from buildkit.compile.methods.clang import jobs
 from buildkit.compile.methods.clang.backend import Generated, cached
 from buildkit.compile.methods.clang.frontend import Pass
 from buildkit.compile.methods.kernel_groups.ir import Module
-from buildkit.compile.processes import Finished
+from buildkit.compile.processes import JobResult
 from buildkit.compile.toolchain import Job, value
 
 
@@ -29,7 +29,7 @@ def generate(step: Pass, module: Module, roots: list[bytes], bitcode: Generated)
             raise Declined("the linker decides what becomes of a function that is not inlined")
     linker = [word for word in linker if "lto-partitions=" not in word]
 
-    def run(stem: str) -> Finished:
+    def run(stem: str) -> JobResult:
         files.write(stem + ".bc", bitcode.code)
         renamed = {step.output: [stem + ".bc"], value(packer, "-o"): [stem + ".out"]}
         renamed[value(linker, "-o")] = [stem + ".hipfb"]

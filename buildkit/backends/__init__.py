@@ -1,0 +1,1 @@
+"""Build systems. `api` says what one must do, and `choose` picks it."""

@@ -1,0 +1,1 @@
+"""The backend for projects that CMake builds."""

@@ -1,0 +1,151 @@
+"""The `git` that a build runs. The overlay is no repository, so questions about it go to the checkout.
+
+It also keeps each clone, to stand in for the same clone on a day without network.
+"""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from buildkit.base import digests, files, git_questions
+
+_START = "import sys; sys.path += {!r}; from buildkit.backends.ninja.git_wrapper import main; sys.exit(main(sys.argv[1:]))"
+_LOG = "git.log"
+
+
+class Places(NamedTuple):
+    git: str
+    checkout: str
+    overlay: str
+    build: str
+    fetched: str
+    tools: str
+
+
+class Heard(NamedTuple):
+    # The digest of each answer, by its key.
+    answers: dict[str, str]
+    warnings: list[str]
+
+
+def path_in(tools: Path) -> Path:
+    return tools / "bin/git"
+
+
+def install(places: Places) -> None:
+    import xxhash
+
+    imports = [str(Path(__file__).parents[2]), str(Path(xxhash.__file__).parents[1])]
+    start = shlex.join([sys.executable, "-I", "-S", "-c", _START.format(imports), json.dumps(places)])
+    files.write_if_changed(script := path_in(Path(places.tools)), f'#!/bin/sh\nexec {start} "$@"\n')
+    script.chmod(0o755)
+    Path(places.tools, _LOG).unlink(missing_ok=True)
+
+
+def heard(tools: Path) -> Heard:
+    """What was asked since the last call."""
+    log, found = tools / _LOG, Heard({}, [])
+    for key, text in map(json.loads, log.read_text().splitlines() if log.exists() else ()):
+        if key:
+            found.answers[key] = text
+        else:
+            found.warnings.append(text)
+    log.unlink(missing_ok=True)
+    return found
+
+
+def main(words: list[str]) -> int:
+    places, arguments = Places(*json.loads(words[0])), words[1:]
+    folder, command = _where(arguments)
+    if command[:1] == ["clone"]:
+        return _clone(places, folder, command, arguments)
+    if (inside := _in_checkout(places, folder)) is None:
+        os.execv(places.git, [places.git, *arguments])
+    if git_questions.is_question(command):
+        relative = [word.replace(places.overlay, os.path.relpath(".", inside)) for word in command]
+        answer = git_questions.ask(
+            Path(places.checkout), key := git_questions.key(inside, relative), places.git
+        )
+        _note(places, key, git_questions.digest(answer))
+        shown = (
+            answer.stdout.replace(places.checkout, places.overlay)
+            if "--show-toplevel" in command
+            else answer.stdout
+        )
+        sys.stdout.buffer.write(os.fsencode(shown))
+        sys.stderr.buffer.write(os.fsencode(answer.stderr))
+        return answer.code
+    done = subprocess.run([places.git, *arguments], stderr=subprocess.PIPE)
+    sys.stderr.buffer.write(done.stderr)
+    if b"not a git repository" in done.stderr.lower():
+        _note(
+            places,
+            "",
+            f"the build ran `git {' '.join(command)}`, which failed: its copy of the sources is no repository",
+        )
+    return done.returncode
+
+
+def _where(arguments: list[str]) -> tuple[str, list[str]]:
+    """The folder that git will work in, and the command after git's own options."""
+    folder, rest = os.getcwd(), list(arguments)
+    while rest and rest[0].startswith("-"):
+        option, equals, value = rest.pop(0).partition("=")
+        if option in ("-C", "-c", "--git-dir", "--work-tree") and not equals and rest:
+            value = rest.pop(0)
+        if option in ("-C", "--git-dir"):
+            folder = os.path.normpath(os.path.join(folder, value))
+    return folder.removesuffix("/.git"), rest
+
+
+def _in_checkout(places: Places, folder: str) -> str | None:
+    """What the folder stands for. A plain build's tree lies in the checkout, so ours stands for its top."""
+    for root in (places.overlay, places.build):
+        if (inside := files.relative_to(f"{folder}/", root)) is not None:
+            parents = (Path(root, parent) for parent in (Path(inside), *Path(inside).parents))
+            if not any((parent / ".git").exists() for parent in parents):
+                return os.path.normpath(inside) if root == places.overlay else "."
+    return None
+
+
+def _clone(places: Places, folder: str, command: list[str], arguments: list[str]) -> int:
+    last = command[-1].rstrip("/")
+    names_none = ":" in last or os.path.exists(os.path.join(folder, last, ".git")) or last.endswith(".git")
+    target = os.path.join(folder, os.path.basename(last).removesuffix(".git") if names_none else last)
+    target = os.path.normpath(target)
+    is_new = not (os.path.exists(target) and os.listdir(target))
+    code = subprocess.run([places.git, *arguments]).returncode
+    if not (is_new and target.startswith(f"{os.path.dirname(places.fetched)}/")):
+        return code
+    kept = f"{places.fetched}/{digests.of_bytes(target)[:8]}-{digests.of_bytes(repr(command))[:16]}"
+    if code == 0 and os.path.isdir(target):
+        files.remove_tree(kept)
+        _copy(target, f"{kept}.part")
+        os.rename(f"{kept}.part", kept)
+    elif code and os.path.isdir(kept):
+        _copy(kept, target)
+        _note(places, "", f"`git clone` of {os.path.basename(target)} failed: using what was fetched before")
+        return 0
+    return code
+
+
+def _copy(source: str, target: str) -> None:
+    def copy(old: str, new: str) -> None:
+        # git never changes an object, and they are most of a clone.
+        if "/.git/objects/" in old:
+            os.link(old, new)
+        else:
+            shutil.copy2(old, new)
+
+    files.remove_tree(target)
+    shutil.copytree(source, target, symlinks=True, copy_function=copy)
+
+
+def _note(places: Places, key: str, text: str) -> None:
+    with open(f"{places.tools}/{_LOG}", "a") as log:
+        log.write(json.dumps([key, text]) + "\n")

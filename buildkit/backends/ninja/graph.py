@@ -1,0 +1,119 @@
+"""Reads the build.ninja that CMake wrote, and derives the one that buildkit runs."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from buildkit.backends.cmake.file_api import Component
+from buildkit.base import digests, files
+from buildkit.compile import hipify
+
+# Under another name, Ninja never reconfigures behind buildkit's back.
+DERIVED = "buildkit.ninja"
+# Empty while hipify is to run, and `true` once it has: its target is dirty in every Ninja call.
+SKIP_HIPIFY = "BUILDKIT_SKIP_HIPIFY"
+
+_STATEMENT = re.compile(r"^build ((?:[^$:\n]|\$.)+): (\S+)(.*)\n((?:  .*\n)*)", re.MULTILINE)
+_HIP_RULE = "HIP_COMPILER__"
+_PATH = re.compile(r"(?:[^$ ]|\$.)+")
+_HIPIFY_CALL = re.compile(r'(?<=&& )("[^"]+"|\S+) ("[^"]*/hipify\.py"|\S*/hipify\.py)(?= .*-p )(?= .*-o )')
+
+
+class Edge(NamedTuple):
+    rule: str
+    # As Ninja spells them: relative to the build tree, or absolute.
+    outputs: list[str]
+    inputs: list[str]
+    variables: dict[str, str]
+    # Those of `inputs` whose change makes it run again. The others only have to come first.
+    needed: list[str]
+
+    @property
+    def is_compile(self) -> bool:
+        """Whether it runs through the shim."""
+        return "_COMPILER__" in self.rule and "LAUNCHER" in self.variables
+
+    @property
+    def is_custom(self) -> bool:
+        return self.rule == "CUSTOM_COMMAND"
+
+    @property
+    def is_hipify(self) -> bool:
+        return self.is_custom and bool(_HIPIFY_CALL.search(self.variables["COMMAND"]))
+
+    @property
+    def is_generator(self) -> bool:
+        return self.is_custom and not self.is_hipify
+
+    @property
+    def command_digest(self) -> str:
+        return digests.of_bytes(repr((self.rule, self.outputs, self.variables)))
+
+    def words(self, *names: str) -> list[str]:
+        text = " ".join(value for name, value in self.variables.items() if name in names or not names)
+        try:
+            return shlex.split(text)
+        except ValueError:
+            return text.split()
+
+
+class Graph:
+    def __init__(self, build: Path) -> None:
+        self._build = build
+        self.text = os.fsdecode((build / "build.ninja").read_bytes())
+        self._producers: dict[str, Edge] = {}
+        for outputs, rule, inputs, body in _STATEMENT.findall(self.text):
+            assignments = (line.strip().partition(" = ") for line in body.splitlines())
+            variables = {name: _unescape(value) for name, _, value in assignments}
+            edge = Edge(rule, _paths(outputs), _paths(inputs), variables, _paths(inputs.partition(" || ")[0]))
+            self._producers.update((self.absolute(output), edge) for output in edge.outputs)
+
+    def absolute(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self._build, path))
+
+    def makes(self, path: str) -> bool:
+        edge = self._producers.get(self.absolute(path))
+        return edge is not None and edge.rule != "phony"
+
+    def edges(self) -> list[Edge]:
+        return list({edge.outputs[0]: edge for edge in self._producers.values()}.values())
+
+    def goals(self, component: Component) -> list[str]:
+        made = [os.path.relpath(path, self._build) for path in component.copies if self.makes(path)]
+        return [*component.targets, *made]
+
+    def declared(self, edge: Edge) -> list[str]:
+        """What a compile depends on besides its source, by OBJECT_DEPENDS."""
+        return [self.absolute(path) for path in edge.needed[1:]]
+
+    def edges_for(self, targets: Iterable[str]) -> list[Edge]:
+        """Every command that these targets need."""
+        found: dict[str, Edge] = {}
+        pending = list(targets)
+        while pending:
+            edge = self._producers.get(self.absolute(pending.pop()))
+            if edge and edge.outputs[0] not in found:
+                found[edge.outputs[0]] = edge
+                pending += reversed(edge.inputs)
+        return [edge for edge in found.values() if edge.rule != "phony"]
+
+    def derive(self) -> None:
+        wrapper = shlex.quote(hipify.__file__).replace("$", "$$")
+        text = _HIPIFY_CALL.sub(lambda call: f"$${SKIP_HIPIFY} {call[1]} {wrapper} {call[2]}", self.text)
+        # Ninja starts commands in the file's order. A HIP compile can use several cores, so those come last.
+        last = [found[0] for found in _STATEMENT.finditer(text) if found[2].startswith(_HIP_RULE)]
+        text = _STATEMENT.sub(lambda found: "" if found[2].startswith(_HIP_RULE) else found[0], text)
+        files.write_if_changed(self._build / DERIVED, "\n".join([text, *last]))
+
+
+def _paths(text: str) -> list[str]:
+    # The variable spells each output of a custom command a second time, as an absolute path.
+    words = (word for word in _PATH.findall(text) if "${cmake_ninja_workdir}" not in word)
+    return [_unescape(word) for word in words if word not in ("|", "||", "|@")]
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\$([ :$])", r"\1", text) if "$" in text else text

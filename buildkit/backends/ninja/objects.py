@@ -1,0 +1,101 @@
+"""Decides by content which objects are stale. Ninja goes by times, and by the files that it was told of."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Container, Iterable
+from pathlib import Path
+
+from buildkit.backends.ninja import ninja_log
+from buildkit.backends.ninja.graph import Edge, Graph
+from buildkit.backends.ninja.origins import Origins
+from buildkit.backends.ninja.tree import Tree
+from buildkit.base import debug, files
+from buildkit.compile import receipt
+from buildkit.compile.receipt import Receipt
+from buildkit.model.snapshot import SOURCE_SUFFIXES
+
+_TICK_NS = 1_000_000
+_METHODS = {"off": ("plain",), "exact": ("plain", "exact"), "kernels": ("plain", "exact", "kernels")}
+
+
+def drop_stale(
+    tree: Tree, graph: Graph, edges: Iterable[Edge], just_made: Container[str]
+) -> dict[str, Receipt]:
+    """Deletes each object that a compile now might not give, and returns the receipts of the others.
+
+    One whose inputs are not all known is good only for the run that has `just_made` it.
+    """
+    digest, exists = functools.cache(tree.known.file), functools.cache(os.path.lexists)
+    current = {}
+    for edge in edges:
+        name, output = edge.outputs[0], tree.folder / edge.outputs[0]
+        if (found := receipt.load(output)) is None:
+            reason = "it has no receipt"
+        else:
+            reason = "" if name in just_made else found.incomplete
+            reason = reason or why_stale(tree, graph, edge, found, digest, exists)
+        if found and not reason:
+            current[name] = found
+        else:
+            debug.say(f"{name} is to be compiled: {reason}")
+            files.remove_tree(output)
+    return current
+
+
+def why_stale(
+    tree: Tree,
+    graph: Graph,
+    edge: Edge,
+    found: Receipt,
+    digest: Callable[[str], str],
+    exists: Callable[[str], bool],
+) -> str:
+    if found.method not in _METHODS[tree.project.config.accelerate]:
+        return f"it was made by `{found.method}`"
+    if tree.known.file(tree.folder / edge.outputs[0]) != found.object_digest:
+        return "it is not what was compiled"
+    changed = (f"{path} has changed" for path, before in found.reads.items() if digest(path) != before)
+    appeared = (f"{path} has appeared" for path in found.absent if exists(path))
+    declared = (
+        f"{path} is declared"
+        for path in graph.declared(edge)
+        if path not in found.reads and os.path.isfile(path)
+    )
+    return next(itertools.chain(changed, appeared, declared), "")
+
+
+def backdate(tree: Tree, paths: Iterable[str], run: ninja_log.LogEntry) -> None:
+    """For files that hold what they held at that run, and that were only copied or generated again since."""
+    work = f"{tree.project.work.path}/"
+    for path in paths:
+        if (
+            path.startswith(work)
+            and os.path.isfile(path)
+            and (status := os.stat(path)).st_mtime_ns > run.mtime > 0
+        ):
+            os.utime(path, ns=(status.st_atime_ns, run.mtime - _TICK_NS))
+
+
+def inputs(tree: Tree, found: Receipt, origins: Origins) -> dict[str, str]:
+    """What a compile read, in terms of the checkout, and the folders in which a new file could shadow it."""
+    folders = {os.path.join(os.path.dirname(path), "") for path in found.absent}
+    # A folder's key stands for its sources, and an ignored file of another kind is not among them.
+    work = f"{tree.project.work.path}/"
+    others = (path for path in found.absent if path.startswith(work) and not path.endswith(SOURCE_SUFFIXES))
+    data = [path for path in others if "." in os.path.basename(path)]
+    keys = {origins.key(path) for path in (*found.reads, *folders, *data)} - {None}
+    return {key: found.reads.get(key) or tree.fingerprints.of(key) for key in keys if key}
+
+
+def drop_accelerated(tree: Tree, edges: Iterable[Edge]) -> None:
+    for edge in edges:
+        if (found := receipt.load(tree.folder / edge.outputs[0])) and found.method != "plain":
+            drop(tree, [edge])
+
+
+def drop(tree: Tree, edges: Iterable[Edge]) -> None:
+    for edge in edges:
+        for output in edge.outputs:
+            if not (path := Path(tree.folder, output)).is_dir():
+                path.unlink(missing_ok=True)

@@ -1,0 +1,171 @@
+"""Runs a target's commands through Ninja until nothing in them is stale, and says what happens."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from buildkit.backends.ninja import (
+    access_times,
+    archs,
+    commands,
+    kept_downloads,
+    ninja_log,
+    objects,
+    runner,
+    written,
+)
+from buildkit.backends.ninja.graph import Edge, Graph
+from buildkit.backends.ninja.origins import Origins
+from buildkit.backends.ninja.tree import Tree
+from buildkit.base import units
+from buildkit.base.errors import Failure
+from buildkit.base.events import Activity
+from buildkit.compile import diagnostics, receipt
+from buildkit.compile.receipt import Receipt
+
+_MOST_ROUNDS = 4
+_POLL_S = 0.2
+_RETRY = "changed during the compile"
+_OF_A_TARGET = re.compile(r"/CMakeFiles/[^/]+\.(dir(/|$)|link\.d$)")
+
+
+class Scheduler:
+    def __init__(self, tree: Tree, graph: Graph, jobs: int, expected: Mapping[str, float]) -> None:
+        """`expected` holds the seconds that each source took before."""
+        self._tree = tree
+        self._graph = graph
+        self._jobs = jobs
+        self._expected = expected
+        self._origins = Origins(tree)
+        self._units: dict[str, Edge] = {}
+        self.ran: dict[str, ninja_log.LogEntry] = {}
+        self.receipts: dict[str, Receipt] = {}
+
+    def source_of(self, edge: Edge) -> str:
+        return self._origins.name(self._graph.absolute(edge.inputs[0]))
+
+    def run(self, targets: list[str], *, keep_going: bool = False) -> runner.NinjaRun | None:
+        """Returns the Ninja call that failed, if one did."""
+        tree = self._tree
+        edges = [edge for edge in self._graph.edges_for(targets) if not edge.is_hipify]
+        self._units = {edge.outputs[0]: edge for edge in edges if edge.is_compile}
+        others = [edge for edge in edges if not edge.is_compile]
+        commands.drop_stale(tree, self._graph, others)
+        current = objects.drop_stale(tree, self._graph, self._units.values(), self.ran)
+        if any(edge.is_generator for edge in others):
+            if (result := self._generate(others, keep_going)).failures and not keep_going:
+                return result
+            current = objects.drop_stale(tree, self._graph, self._units.values(), self.ran)
+        log = ninja_log.read(tree.folder)
+        for name in current.keys() & log.keys():
+            objects.backdate(tree, current[name].reads, log[name])
+        for _ in range(_MOST_ROUNDS):
+            result = self._ninja(targets, keep_going)
+            commands.note(tree, self._graph, [edge for edge in others if not edge.is_custom], result)
+            if not result.failures:
+                self.receipts = objects.drop_stale(tree, self._graph, self._units.values(), self.ran)
+                if len(self.receipts) == len(self._units):
+                    return None
+            elif not all(_RETRY in "".join(failed.lines) for failed in result.failures):
+                return result
+        stale = [self.source_of(edge) for output, edge in self._units.items() if output not in self.receipts]
+        hint = "Wait until whatever writes to its headers or its compiler has finished, and run again."
+        raise Failure("unsettled", f"what {', '.join(stale)} reads kept changing during the build", hint)
+
+    def _generate(self, others: list[Edge], keep_going: bool) -> runner.NinjaRun:
+        """In a call of their own, so that what they write is there before Ninja looks at it."""
+        tree, names = self._tree, [edge.outputs[0] for edge in others if edge.is_generator]
+        before = self._listing()
+        tree.state.unfinished = "a custom command did not finish"
+        tree.save()
+        watched = access_times.ReadWatcher(tree.project, tree.fingerprints)
+        result = self._ninja(names, keep_going)
+        observed = access_times.with_left_out(watched.keys())
+        spans = {name: result.span(name) for name in names if name in result.ran or result.failures}
+        tree.written.note_commands(before, self._listing(), spans)
+        kept_downloads.seal(tree)
+        tree.state.unfinished = ""
+        tree.fingerprints.take(observed if result.failures else ())
+        commands.note(tree, self._graph, others, result, observed)
+        return result
+
+    def _listing(self) -> written.Listing:
+        """Without what compiles and links write: a custom command may need a program that is built."""
+        tree, graph = self._tree, self._graph
+        built = {
+            graph.absolute(path)
+            for edge in graph.edges()
+            if not edge.is_custom and edge.rule != "phony"
+            for path in edge.outputs
+        }
+        found = written.listing(tree.project.work, tree.overlay.additions(tree.fingerprints.snapshot))
+        return {
+            path: status
+            for path, status in found.items()
+            if path not in built and not _OF_A_TARGET.search(path)
+        }
+
+    def _ninja(self, targets: list[str], keep_going: bool) -> runner.NinjaRun:
+        tree = self._tree
+        with self._progress(show_first_error=not keep_going):
+            result = runner.run(
+                tree, targets, jobs=self._jobs, keep_going=keep_going, on_finished=self._finished
+            )
+        self.ran |= result.ran
+        for edge in self._graph.edges_for(targets):
+            if (entry := result.ran.get(edge.outputs[0])) and not edge.is_hipify:
+                label = "compile" if edge.is_compile else "generate" if edge.is_custom else "link"
+                name = self.source_of(edge) if edge.is_compile else os.path.basename(edge.outputs[0])
+                tree.step(label, name, result.started + entry.start / 1000, (entry.end - entry.start) / 1000)
+        return result
+
+    def _finished(self, description: str) -> None:
+        edge = self._units.get(description.partition(" object ")[2])
+        found = edge and receipt.load(self._tree.folder / edge.outputs[0])
+        if not (edge and found):
+            return
+        events, source = self._tree.events, self.source_of(edge)
+        words = [os.path.basename(edge.inputs[0]), " ".join(archs.command_archs(self._tree.project, edge))]
+        cached = found.outcome == "cached"
+        words.append("from the cache" if cached else units.duration(found.seconds))
+        events.say(
+            "cached" if cached else "compile",
+            "  ".join(filter(None, words)),
+            source=source,
+            method=found.method,
+        )
+        for note in found.notes:
+            events.once("note", note)
+        if found.remote_error:
+            events.warn("the remote cache did not answer: building without it")
+
+    @contextlib.contextmanager
+    def _progress(self, *, show_first_error: bool) -> Iterator[None]:
+        tree, done = self._tree, threading.Event()
+        by_path = {self._graph.absolute(output): self.source_of(edge) for output, edge in self._units.items()}
+
+        def show() -> None:
+            while not done.wait(_POLL_S):
+                running = [
+                    (by_path.get(path, Path(path).name), start)
+                    for path, start in receipt.running(tree.project.work.tools)
+                ]
+                tree.events.progress(
+                    [Activity(name, start, self._expected.get(name)) for name, start in running]
+                )
+                # Ninja holds a compiler's output back until it ends, which can be a minute after the error.
+                errors = diagnostics.first_errors(str(tree.project.work.tools))
+                if show_first_error and errors and not tree.events.texts("failing"):
+                    tree.events.say("failing", Origins(tree).rewrite(errors[0]))
+
+        thread = threading.Thread(target=show, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            tree.events.progress([])

@@ -1,0 +1,1 @@
+"""Stored builds: listing, installing and removing them."""

@@ -1,0 +1,113 @@
+"""Installing a stored build, the one before it, or none."""
+
+from typing import Any
+
+from buildkit.base import units
+from buildkit.base.errors import Failure, UsageError, some
+from buildkit.builds import installed, unconfirmed
+from buildkit.install import imports, package_changes, probe, schemas
+from buildkit.model.inputs import Inputs
+from buildkit.model.record import Record
+from buildkit.model.snapshot import Snapshot
+from buildkit.project.fingerprints import Fingerprints
+from buildkit.session import Session
+
+
+def use(
+    session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False
+) -> dict[str, Any]:
+    """`session` must be exclusive."""
+    idle = session.installer().holds(record)
+    if session.project.editable or not idle or going_back:
+        require_usable(session, record)
+    if not idle or going_back:
+        installed.say_installed(
+            session, record, install(session, record, overwrite=overwrite, going_back=going_back)
+        )
+    else:
+        imports.require_found(session.project, record)
+    installed.warn_of_old_processes(session, record)
+    unconfirmed.warn_if_differing(session, record)
+    session.events.say("", f"build {record.id} {'is pinned already' if idle else 'pinned'}")
+    targets = {
+        name: installed.target_report(session, target, None, installed=True)
+        for name, target in record.targets.items()
+    }
+    return {
+        "ok": True,
+        "build": record.id,
+        "up_to_date": idle,
+        "targets": targets,
+        **unconfirmed.report(session, record.targets.values()),
+        "warnings": session.events.texts("warning"),
+    }
+
+
+def install(
+    session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False
+) -> list[str]:
+    """Returns the files that changed."""
+    project = session.project
+    before = schemas.installed(project, None if session.site.drift() else session.pinned(), record)
+    changed = session.installer(overwrite=overwrite).install(record, going_back=going_back)
+    if warning := schemas.warning(before, record, project.service_env):
+        session.events.warn(warning)
+    return changed
+
+
+def rollback(session: Session, *, overwrite: bool = False) -> dict[str, Any]:
+    pin = session.site.pin
+    if not (pin and pin.store == session.store.id and pin.history):
+        hint = "`buildkit restore` puts back the files from before buildkit, and `buildkit use` installs any build."
+        raise UsageError(
+            "no-earlier-build", "no build was pinned in this environment before the present one", hint
+        )
+    record = session.store.find(str(pin.history[-1]))
+    if pin.digests[-2:-1] not in ([], [record.digest]):
+        message = f"the build {record.id} that was pinned before came from a copy of this checkout"
+        raise UsageError(
+            "no-earlier-build", message, "Run `buildkit rollback` there, or `buildkit use` here."
+        )
+    return use(session, record, overwrite=overwrite, going_back=True)
+
+
+def restore(session: Session) -> dict[str, Any]:
+    changed = session.installer().restore()
+    if changed:
+        session.events.say("restore", some(f"{session.project.package}/{path}" for path in changed))
+    summary = f"{units.plural(len(changed), 'file')} restored" if changed else "nothing to restore"
+    session.events.say("", f"{summary}: {session.project.installed} is as it was without buildkit")
+    return {"ok": True, "restored": changed}
+
+
+def require_usable(session: Session, record: Record) -> None:
+    project = session.project
+    if record.package != project.package:
+        raise UsageError(
+            "unknown-build", f"build {record.id} is of the package {record.package}", "Choose another."
+        )
+    if (project.editable or (record.editable and not record.baseline)) and (
+        package_changes.digest(session.scan().snapshot, project.package_dir) != record.package_digest
+    ):
+        raise Failure(
+            "editable",
+            f"build {record.id} was made with other Python files than the checkout has now, "
+            "and in an editable install those are your sources",
+            f"Check out that build's sources first: `buildkit show {record.id}` names its commit and patch.",
+        )
+    fingerprints = Fingerprints(project, Snapshot({}, None), session.digests)
+    stored = {path: session.store.objects.path(file.sha256) for path, file in record.outputs().items()}
+    for name, target in record.targets.items():
+        outside = session.store.objects.inputs(target.outside)
+        changes = fingerprints.changes(outside or Inputs({}))
+        whole = all(map(session.store.objects.holds, target.files.values()))
+        if whole and (outside is None or changes or record.python != project.python.executable):
+            # It was proven to load with another torch, SDK or Python, so it has to prove that again.
+            with probe.prober(project, session.events, with_torch=bool(project.python.torch)) as prober:
+                view = probe.make_view(project, stored, project.work.staging / ".view")
+                for library in target.libraries:
+                    prober.load(view, library, target.libraries)
+            if changes:
+                session.events.warn(
+                    f"{name} was built against other versions of {some(change.subject for change in changes)}"
+                )

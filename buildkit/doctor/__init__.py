@@ -1,0 +1,1 @@
+"""Setting up: `init`, `doctor` and the configure benchmark."""

@@ -1,0 +1,61 @@
+"""Looks for what will go wrong, before a long build finds it. Each finding has its fix."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from buildkit.base.errors import BuildkitError
+from buildkit.base.events import Events
+from buildkit.doctor import environment, toolchain
+from buildkit.doctor.check import Check
+from buildkit.project import advice
+from buildkit.project.resolve import Request
+from buildkit.session import Session
+
+_LONGEST_LINE = 1 << 16
+
+
+def examine(request: Request, events: Events) -> Iterator[Check]:
+    """A missing SDK or arch does not stop the checks that can do without it."""
+    session, complete = None, True
+    for need_toolchain in (True, False):
+        try:
+            session = Session(request, events, need_toolchain=need_toolchain)
+            break
+        except BuildkitError as error:
+            if complete:
+                yield Check(error.kind, "error", error.message, error.hint)
+            complete = False
+    if session is None:
+        return
+    project = session.project
+    checks = {
+        "sdk": toolchain.sdk(project) if complete or project.toolchain.sdk else (),
+        "compiler": toolchain.compilers(project),
+        "torch": toolchain.torch_and_devices(project),
+        "settings": environment.settings(session) if complete else (),
+        "tools": toolchain.tools(project),
+        "disks": toolchain.disks(project),
+        "machine": environment.machine(session),
+        "git": environment.sources(session),
+        "package": environment.package(session),
+        "leftovers": environment.leftovers(session),
+    }
+    for name, found in checks.items():
+        try:
+            yield from found
+        except BuildkitError as error:
+            yield Check(name, "error", error.message, error.hint)
+    yield from (Check("note", "ok", note) for note in project.preset.notes)
+
+
+def explain(log: Path) -> Iterator[Check]:
+    """The failures in a build's or a service's log that have a known cause, each once."""
+    seen = set()
+    with log.open(encoding="utf-8", errors="replace") as stream:
+        for line in iter(lambda: stream.readline(_LONGEST_LINE), ""):
+            if (fix := advice.explain(line)) and fix not in seen:
+                seen.add(fix)
+                yield Check("log", "error", re.sub(r"\x1b\[[\d;]*m", "", line).strip()[:300], fix)
+    if not seen:
+        yield Check("log", "ok", f"{log} has no failure that buildkit knows")

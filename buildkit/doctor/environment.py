@@ -1,0 +1,126 @@
+"""`doctor`'s checks of the checkout, the installed package and what earlier work left behind."""
+
+import glob
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from buildkit.base import units
+from buildkit.base.errors import some
+from buildkit.base.events import Events
+from buildkit.builds import installed
+from buildkit.doctor.check import Check
+from buildkit.install import package_changes as package_plan
+from buildkit.install import probe
+from buildkit.install.loaded import Extension
+from buildkit.project import jobs, remarks, remote_cache
+from buildkit.rebuild import status
+from buildkit.session import Session
+from buildkit.source import baseline
+from buildkit.verify.service import Services
+
+
+def settings(session: Session) -> Iterator[Check]:
+    if spare := remarks.spare_archs(session.project, session.digests, session.pinned()):
+        yield spare
+    if flags := remarks.wheel_flags(session.project):
+        yield Check("note", "ok", flags)
+
+
+def machine(session: Session) -> Iterator[Check]:
+    project, heard = session.project, Events()
+    capacity = jobs.capacity()
+    count = jobs.choose(project, capacity, 0, heard)
+    cores = units.plural(capacity.cores, "core")
+    described = f"{units.size(capacity.memory)} available and {cores}: {units.plural(count, 'job')}"
+    if capacity.memory < jobs.ASSUMED_PEAK or heard.texts("warning"):
+        fix = "One vLLM file takes up to 2.7 GB: raise the container's limit, or lower jobs."
+        yield Check("memory", "warning", described, fix)
+    else:
+        yield Check("memory", "ok", described)
+    if remote := project.config.cache.remote:
+        up = remote_cache.environment(remote, heard)
+        yield (
+            Check("cache", "ok", remote)
+            if up
+            else Check("cache", "warning", heard.texts("warning")[-1], "Check [cache] remote.")
+        )
+
+
+def sources(session: Session) -> Iterator[Check]:
+    scan = session.scan()
+    found, _ = baseline.find(session.project, scan, session.digests)
+    plan = package_plan.plan(session.site, session.store, scan.snapshot, found)
+    if plan.notes:
+        yield Check(
+            "git", "warning", plan.notes[0], "Make git usable here, and fetch the tags or set baseline."
+        )
+    else:
+        against = (
+            f"{len(plan.changes)} of the package's differ from {found.name}"
+            if found
+            else "no baseline is needed"
+        )
+        yield Check("git", "ok", f"{units.plural(len(scan.snapshot.files), 'file')}; {against}")
+    for warning in plan.warnings:
+        yield Check("git", "warning", warning, "Set baseline to the revision that it was made from.")
+
+
+def package(session: Session) -> Iterator[Check]:
+    project, site = session.project, session.site
+    kind = "editable" if project.editable else project.python.package_version or "no version"
+    yield Check("package", "ok", f"{project.package} ({kind}) in {project.installed}")
+    copies = {
+        os.path.realpath(Path(folder, *project.package.split("."))) for folder in project.python.search_path
+    }
+    for copy in sorted(copies - {str(project.installed)}):
+        if os.path.exists(f"{copy}/__init__.py"):
+            fix = "Uninstall it: a service with another PYTHONPATH or folder would import that one."
+            yield Check("package", "warning", f"another copy lies in {copy}", fix)
+    for warning in installed.unmet_needs(project):
+        yield Check("package", "warning", warning, "Export it in the shell that starts the service.")
+
+    pinned = session.pinned()
+    names = [*project.config.targets, *(pinned.targets if pinned else ())]
+    libraries = sorted(
+        {path.name for name in names for path in project.installed.glob(f"{glob.escape(name)}.*so")}
+    )
+    for library in libraries:
+        if shadows := site.shadows(library):
+            yield Check(
+                "package",
+                "error",
+                f"{shadows[0]} is imported instead of {library}",
+                "Remove the older of the two.",
+            )
+            continue
+        with (
+            probe.prober(project, session.events, with_torch=bool(project.python.torch)) as prober,
+            tempfile.TemporaryDirectory() as scratch,
+        ):
+            view = probe.make_view(project, {library: project.installed / library}, Path(scratch, "view"))
+            ops = prober.load(view, library, ())
+        yield Check("package", "ok", f"{library} loads, and registers {units.plural(len(ops), 'op')}")
+    if project.package_dir and not project.editable:
+        for copy in sorted(map(str, (project.checkout / project.package_dir).glob("*.so"))):
+            message = f"a service started in the checkout would load {copy}"
+            yield Check("package", "warning", message, "Remove it, or start the service in another folder.")
+
+
+def leftovers(session: Session) -> Iterator[Check]:
+    project, site = session.project, session.site
+    found = []
+    if site.pin or site.pin_damaged or site.interrupted():
+        problems = status.environment_problems(session, session.pinned())
+        found += [Check("leftovers", "warning", problem, "Run `buildkit rebuild`.") for problem in problems]
+    if abandoned := sorted(
+        path.name for path in project.installed.parent.glob(f"~{project.installed.name[1:]}*")
+    ):
+        found.append(
+            Check("leftovers", "warning", f"an interrupted pip left {some(abandoned)}", "Remove that.")
+        )
+    scene = Services(Extension([], str(project.installed), 0, lambda library: ()), [])
+    orphans = (finding for finding in scene.running([], None) if finding.status == "fail")
+    found += [Check("leftovers", "warning", orphan.text, orphan.fix) for orphan in orphans]
+    yield from found or [Check("leftovers", "ok", "none")]

@@ -1,1 +1,0 @@
-"""CMake, hipify, Ninja and ccache."""

@@ -1,0 +1,52 @@
+"""Warns of live processes that still run an older build. With none, it only reads each process's maps."""
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+
+def warnings(
+    pinned: "Iterable[str]",
+    build: int,
+    installed_at: float,
+    *,
+    package: str | None = None,
+    known: "Callable[[str], Iterable[tuple[int, os.PathLike[str]]]]" = lambda library: (),
+) -> list[str]:
+    """`pinned` holds the installed libraries' paths, and `package` is their package's folder.
+
+    `known` gives, for one of those paths, the stored builds' ids and files, to name the build that is run.
+    """
+    libraries = list(pinned)
+    package = package or (
+        os.path.commonpath([os.path.dirname(path) for path in libraries]) if libraries else ""
+    )
+    # Wherever in site-packages the old file was moved to, its name still starts as the module's does.
+    site = os.fsencode(os.path.dirname(package))
+    stems = [b"/%s." % os.fsencode(os.path.basename(path).partition(".")[0]) for path in libraries]
+    pids = (
+        [pid for pid in os.listdir("/proc") if pid.isdigit() and _maps_any(pid, site, stems)] if stems else []
+    )
+    if not pids:
+        return []
+
+    from buildkit.install import loaded, processes
+
+    extension = loaded.Extension(libraries, package, installed_at, known)
+    verdicts = (loaded.judge(process, extension) for process in processes.each(map(int, pids)))
+    return [
+        f"{verdict.process} {verdict.text}, not build {build}: restart it, and recapture its graphs"
+        for verdict in verdicts
+        if verdict and verdict.status == "fail"
+    ]
+
+
+def _maps_any(pid: str, site: bytes, stems: list[bytes]) -> bool:
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as stream:
+            maps = stream.read()
+    except OSError:
+        return False
+    return site in maps and any(stem in maps for stem in stems)

@@ -1,0 +1,142 @@
+"""The operator checklist on a device: finds the service's Python, then surveys or reproduces."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from buildkit.base.errors import UsageError, some
+from buildkit.base.events import Events
+from buildkit.model.project import Project
+from buildkit.ops import bench, coverage, kv, regressions, repro
+from buildkit.ops.bench import Bench, BenchSettings
+from buildkit.ops.catalogue import Catalogue, Recipe
+from buildkit.ops.coverage import Coverage, NotRun
+from buildkit.ops.regressions import ColourChange
+from buildkit.ops.workers import WorkerSetup
+from buildkit.project.resolve import Request, resolve
+from buildkit.verify import trace
+
+
+class DeviceOptions(NamedTuple):
+    """What the command line says about where and how to run operators."""
+
+    config_file: Path | None
+    python: str | None
+    device: str
+    imports: Sequence[str]
+    catalogues: Sequence[Path]
+    timeout: float
+    settings: BenchSettings
+
+    @property
+    def request(self) -> Request:
+        return Request(self.config_file, {"python": self.python})
+
+
+def find_project(options: DeviceOptions, events: Events) -> Project | None:
+    """None outside a checkout. With `--python`, also in one that cannot be resolved."""
+    try:
+        return resolve(options.request, need_toolchain=False)[0]
+    except UsageError as error:
+        if error.kind == "no-project" and not options.config_file:
+            return None
+        if not options.python or options.config_file or error.kind == "missing-python":
+            raise
+        events.warn(f"the checkout's settings are not used: {error.message}")
+        return None
+
+
+@contextlib.contextmanager
+def opened(
+    options: DeviceOptions, project: Project | None, catalogue: Catalogue, events: Events
+) -> Iterator[Bench]:
+    imports = [os.path.abspath(name) if name.endswith(".so") else name for name in options.imports]
+    if project:
+        wanted = project.preset.device
+        # Left to itself the probe would settle for the CPU, and a broken driver would look like a pass.
+        device = options.device or (wanted.type if project.preset.sdk else "")
+        imports = [*wanted.imports, *imports] if device.partition(":")[0] == wanted.type else imports
+        service = WorkerSetup(
+            project.python.executable, project.service_env, imports, device, options.timeout
+        )
+    else:
+        service = WorkerSetup(_interpreter(options.python), None, imports, options.device, options.timeout)
+    with bench.opened(service, options.settings, catalogue, events) as opened_bench:
+        yield opened_bench
+
+
+def _interpreter(given: str | None) -> str:
+    given = given or os.environ.get("BUILDKIT_PYTHON")
+    if found := shutil.which(os.path.expanduser(given or "python3")):
+        return found
+    if given:
+        hint = "Give --python the interpreter that runs the service."
+        raise UsageError("missing-python", f"the interpreter {given} does not exist or cannot be run", hint)
+    return sys.executable
+
+
+def measure_coverage(
+    options: DeviceOptions, words: Sequence[str], against: Path | None, events: Events
+) -> tuple[Coverage, list[ColourChange] | None]:
+    catalogue = Catalogue(options.catalogues)
+    entries = catalogue.select(words)
+    old = regressions.read(against) if against else None
+    project = find_project(options, events)
+    promised = _promised(project)
+    with opened(options, project, catalogue, events) as device:
+        report = coverage.measure(device, entries, required={*promised, *words})
+    for name in [] if words else sorted(promised - catalogue.entries.keys()):
+        report.not_run.append(NotRun(name, catalogue.category(name), "the catalogue has no recipe for it"))
+    if old is None:
+        return report, None
+    if old.machine and report.machine and old.machine.key != report.machine.key:
+        events.warn(f"{against} was taken on {old.machine.device}, and this run on {report.machine.device}")
+    elif old.sizes and not regressions.comparable(old, report):
+        events.warn(f"{against} was taken with other sizes or another dtype")
+    return report, regressions.changes(old, report, [entry.name for entry in entries] if words else None)
+
+
+def _promised(project: Project | None) -> set[str]:
+    """The operators that the config says must be registered."""
+    targets = project.config.ops if project else {}
+    return {
+        name if "::" in name else f"{target}::{name}" for target, names in targets.items() for name in names
+    }
+
+
+def reproduce(
+    options: DeviceOptions, project: Project | None, word: str, events: Events
+) -> tuple[Coverage, str]:
+    """Runs the operator now, so that the script holds what fails today."""
+    catalogue = Catalogue(options.catalogues)
+    entry = _only(catalogue.select([word]), word)
+    with opened(options, project, catalogue, events) as device:
+        report = coverage.measure(device, [entry], required=[entry.name])
+        if not report.ops:
+            message = f"{entry.name} cannot be run here: {report.not_run[0].reason}"
+            raise UsageError("not-run", message, "See `buildkit ops coverage` for those that can.")
+        return report, repro.script(device, entry, report.ops[0])
+
+
+def _only(entries: Sequence[Recipe], word: str) -> Recipe:
+    plain = [entry for entry in entries if entry.name == entry.operator] or entries
+    if len(plain) != 1:
+        raise UsageError(
+            "usage", f"{word} could be {some(entry.name for entry in plain)}", "Name one of them."
+        )
+    return plain[0]
+
+
+def measure_kv(options: DeviceOptions, contexts: Sequence[int], events: Events) -> kv.Measured:
+    catalogue = Catalogue(options.catalogues)
+    with opened(options, find_project(options, events), catalogue, events) as device:
+        return kv.measure(device, contexts)
+
+
+def kv_from_trace(options: DeviceOptions, path: Path) -> kv.Traced:
+    spans = (kv.Span(event.cat.lower(), event.name, event.ts, event.dur) for event in trace.events(path))
+    return kv.from_trace(spans, Catalogue(options.catalogues).patterns)

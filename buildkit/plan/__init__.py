@@ -1,1 +1,0 @@
-"""What a rebuild has to do, and why."""

@@ -1,0 +1,1 @@
+"""From the checkout to an installed build. Start at `pipeline`."""

@@ -1,0 +1,130 @@
+"""Scan and plan: what a rebuild would do now. `rebuild`, `--dry-run`, `status` and the gates share it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from buildkit.base.errors import some
+from buildkit.install import package_changes
+from buildkit.install.package_changes import PackagePlan
+from buildkit.model.inputs import describe
+from buildkit.model.record import Record, Target
+from buildkit.model.snapshot import Baseline, Snapshot
+from buildkit.project.fingerprints import Fingerprints
+from buildkit.rebuild.target_plan import Planner, TargetPlan
+from buildkit.session import Session
+from buildkit.source import baseline as baselines
+from buildkit.source.scan import Scan
+from buildkit.store import pins
+
+
+class Plan(NamedTuple):
+    scan: Scan
+    fingerprints: Fingerprints
+    planner: Planner
+    baseline: Baseline | None
+    head: str | None
+    pinned: Record | None
+    asked: list[TargetPlan]
+    # The pinned targets that were not asked for, and those of them whose inputs have changed.
+    carried: dict[str, Target]
+    stale: list[str]
+    package: PackagePlan
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.scan.snapshot
+
+    def to_build(self) -> list[str]:
+        return [plan.name for plan in self.asked if not plan.reuse]
+
+    def stored_targets(self) -> dict[str, Target]:
+        return self.carried | {plan.name: plan.reuse[1] for plan in self.asked if plan.reuse}
+
+    def is_recorded_in(self, record: Record, targets: dict[str, Target]) -> bool:
+        """Whether a record is the build of these targets and the checkout's package."""
+        return (
+            _identities(record.targets) == _identities(targets)
+            and (record.package_digest, record.baseline) == (self.package.digest, self.package.baseline)
+            and self.package.matches(record.package_changes)
+        )
+
+    def changed(self, package_dir: str | None) -> list[str]:
+        """In words, how the checkout differs from the pinned build."""
+        recorded = self.pinned.package_changes if self.pinned else {}
+        before = {path: change.file and change.file.digest for path, change in recorded.items()}
+        now = {path: digest for path, (digest, _) in self.package.changes.items()}
+        edited = sorted({path for path, _ in before.items() ^ now.items()})
+        if self.pinned and not edited and self.pinned.package_digest != self.package.digest:
+            edited = [""]
+        inputs = describe(change for plan in self.asked for change in plan.changes)
+        return list(dict.fromkeys([*inputs, *(f"{package_dir}/{path}" for path in edited)]))
+
+
+def plan_rebuild(session: Session, names: list[str], scan: Scan | None = None, *, forced: str = "") -> Plan:
+    """With no names, and none in the config, the targets are those of the last build."""
+    project, store = session.project, session.store
+    scan = scan or session.scan()
+    fingerprints = Fingerprints(project, scan.snapshot, session.digests)
+    planner = Planner(store, fingerprints, session.confirmations)
+    baseline, head = baselines.find(project, scan, session.digests)
+    pinned = session.pinned()
+    last = pinned or _last_pinned(session)
+    names = names or project.config.targets
+    if not names and (latest := last or next(iter(store.records), None)):
+        names = list(latest.targets)
+    asked = [planner.plan(name, pinned, forced=forced) for name in dict.fromkeys(names)]
+    carried = {name: target for name, target in last.targets.items() if name not in names} if last else {}
+    stale = [name for name, target in carried.items() if not planner.is_current(target)]
+    if not pinned:
+        # Into another environment, only what would be built the same there is brought along.
+        carried, stale = {name: target for name, target in carried.items() if name not in stale}, []
+    plan = package_changes.plan(session.site, store, scan.snapshot, baseline)
+    plan.warnings.extend(_unseen(session, scan, baseline))
+    return Plan(scan, fingerprints, planner, baseline, head, pinned, asked, carried, stale, plan)
+
+
+def stored_build(session: Session, found: Plan, targets: dict[str, Target]) -> Record | None:
+    """Reinstalling a build keeps its id."""
+    distrusted = session.confirmations.distrusted
+
+    def is_it(record: Record) -> bool:
+        # A plain compile may give the same library again, and its record must then say how it was made.
+        return found.is_recorded_in(record, targets) and all(
+            distrusted(record.targets[name]) == distrusted(target) for name, target in targets.items()
+        )
+
+    if found.pinned and is_it(found.pinned):
+        return found.pinned
+    return next(filter(is_it, session.store.records), None)
+
+
+def whole_stored_build(session: Session, found: Plan) -> Record | None:
+    """The build of the checkout as it is, if it is stored with all its files."""
+    if not found.asked or found.to_build():
+        return None
+    record = stored_build(session, found, found.stored_targets())
+    changed = [change.file for change in record.package_changes.values() if change.file] if record else []
+    return record if all(map(session.store.objects.holds, changed)) else None
+
+
+def _unseen(session: Session, scan: Scan, baseline: Baseline | None) -> Iterator[str]:
+    """Warnings of what git knows of and the build will lack."""
+    if scan.unreadable:
+        yield f"{some(scan.unreadable)} cannot be listed, so the build sees nothing in it"
+    absent = {
+        path for path in scan.snapshot.not_checked_out if path.startswith(f"{session.project.package_dir}/")
+    }
+    if not (absent and scan.repository and baseline and baseline.installed):
+        return
+    if differing := sorted(absent & scan.repository.staged_changes(baseline.commit)):
+        yield f"{some(differing)} differs from {baseline.name}, but is outside the sparse checkout: not installed"
+
+
+def _last_pinned(session: Session) -> Record | None:
+    """What a container that is gone had installed."""
+    notes = (note for note in pins.notes(session.store) if note.python == session.project.python.executable)
+    return next(filter(None, (session.store.record(note.builds[-1]) for note in notes)), None)
+
+
+def _identities(targets: dict[str, Target]) -> dict[str, object]:
+    return {name: (target.files, target.inputs, target.outside) for name, target in targets.items()}

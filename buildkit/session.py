@@ -1,0 +1,115 @@
+"""What every command starts from: the project, its store and the service's environment."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from buildkit.base import process
+from buildkit.base.events import Events
+from buildkit.base.lock import is_locked, locked
+from buildkit.install.installer import Installer
+from buildkit.install.site import Site
+from buildkit.model.project import Project
+from buildkit.model.record import Record
+from buildkit.project import work_dirs
+from buildkit.project.resolve import Request, resolve
+from buildkit.source import scan
+from buildkit.store.builds import Store
+from buildkit.store.confirmations import Confirmations
+
+# Beside the work dir's lock, and shared by all who wait for that.
+_QUEUE = "queue"
+
+
+class Session:
+    """By itself it changes nothing but caches in the work dir. To change more, use `exclusive`."""
+
+    def __init__(self, request: Request, events: Events, *, need_toolchain: bool = True) -> None:
+        self.request, self.events, self._need_toolchain = request, events, need_toolchain
+        self.project, self.digests = resolve(request, need_toolchain=need_toolchain)
+        if self.project.recalled:
+            events.once("using", f"{' '.join(self.project.recalled)}, as the last rebuild did")
+        self.store = Store(self.project.state_dir, self.digests, events)
+        self.confirmations = Confirmations(self.store)
+        self.site = Site(self.project, self.digests, events)
+
+    def renewed(self) -> "Session":
+        """A new look at everything, which takes this one's place in memory."""
+        self.digests.close()
+        return Session(self.request, self.events, need_toolchain=self._need_toolchain)
+
+    def pinned(self) -> Record | None:
+        """The build that the pin names, if it is this store's and its record can be read."""
+        pin = self.site.pin
+        record = self.store.record(pin.build) if pin and pin.store == self.store.id else None
+        return record if record and self.site.has_pinned(self.store.id, record) else None
+
+    def installer(self, *, overwrite: bool = False) -> Installer:
+        return Installer(self.site, self.store, self.events, overwrite=overwrite)
+
+    def scan(self, also: Iterable[str] = ()) -> scan.Scan:
+        """`also` are files to take, ignored or not."""
+        project, pin = self.project, self.site.pin
+        outputs = (
+            {f"{project.package_dir}/{path}" for path in pin.files} if pin and project.editable else set()
+        )
+        return scan.scan(project, self.digests, outputs, [*self.store.looked_for(), *also])
+
+
+@contextlib.contextmanager
+def exclusive(
+    request: Request,
+    events: Events,
+    *,
+    need_toolchain: bool = True,
+    whole_store: bool = False,
+    patient: bool = False,
+) -> Iterator[Session]:
+    """A session that has the work dir to itself, with what an earlier run left half done put right.
+
+    Work in the background gives way to whoever waits for it, unless that one is `patient`.
+    """
+    session = Session(request, events, need_toolchain=need_toolchain)
+    with (
+        _work_dir_lock(session.project, events, patient=patient) as lock,
+        session.store.lock(shared=not whole_store),
+        process.supervised(lock),
+    ):
+        if events.texts("waiting"):
+            session = session.renewed()
+        if session.digests.was_damaged:
+            events.say(
+                "repaired", "the index of file digests was damaged or another version's: hashing again"
+            )
+        session.store.establish(session.site.pin)
+        session.site.repair()
+        work_dirs.claim(session.project)
+        if (pin := session.site.pin) and pin.store == session.store.id:
+            # This environment may be a copy, of which the store has not heard.
+            with contextlib.suppress(OSError):
+                session.installer().notes.write(pin)
+        try:
+            yield session
+            with events.optional("a damaged file is still in the store"):
+                session.store.set_damaged_aside()
+        finally:
+            with contextlib.suppress(OSError):
+                session.digests.save()
+
+
+def is_awaited(project: Project) -> bool:
+    """Whether another buildkit waits for the work dir."""
+    return is_locked(project.work.path.parent / _QUEUE)
+
+
+@contextlib.contextmanager
+def _work_dir_lock(project: Project, events: Events, *, patient: bool) -> Iterator[int]:
+    home = project.work.path.parent
+
+    def wait() -> None:
+        events.say("waiting", f"for another buildkit in {project.checkout}")
+        if not patient:
+            queue.enter_context(locked(home / _QUEUE, lambda: None, shared=True))
+
+    with contextlib.ExitStack() as queue, locked(home / "lock", wait) as lock:
+        queue.close()
+        yield lock

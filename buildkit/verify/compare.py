@@ -1,0 +1,137 @@
+"""Two stored builds, alternated through `run`, with the original pin put back whatever happens."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from buildkit.base import documents, process
+from buildkit.base.errors import BuildkitError, UsageError
+from buildkit.base.events import Events
+from buildkit.builds import switch, unconfirmed
+from buildkit.model.record import Pin, Record
+from buildkit.project.resolve import Request
+from buildkit.session import Session, exclusive
+from buildkit.verify import run, spread
+from buildkit.verify.gates import GateOptions, Verification
+
+
+class BuildComparison(NamedTuple):
+    a: int
+    b: int
+    runs: list[run.RunOutcome]
+    # Empty if a run failed: the runs stop there.
+    metrics: dict[str, spread.MetricChange]
+    failure: BuildkitError | None
+    # For "a" and for "b", the sources whose accelerated objects no plain compile has confirmed.
+    unconfirmed: dict[str, list[str]]
+
+
+def compare(
+    request: Request,
+    events: Events,
+    words: tuple[str, str],
+    options: GateOptions,
+    workload: Sequence[str],
+    runs: int,
+    on_run: Callable[[run.RunOutcome], None],
+) -> BuildComparison:
+    outcomes: list[run.RunOutcome] = []
+    with _guardian(request) as guard, exclusive(request, events, need_toolchain=False) as session:
+        a, b = (session.store.find(word) for word in words)
+        _check(session, a, b, options)
+        unconfirmed = {side: _unconfirmed(session, record, options) for side, record in (("a", a), ("b", b))}
+        original = session.site.pin
+        guard(["use", str(original.build)] if original else ["restore"])
+        try:
+            for number in range(2 * runs):
+                record, other = (b, a) if number % 2 else (a, b)
+                events.say("compare", f"run {number + 1} of {2 * runs}: build {record.id}")
+                switch.install(session, record)
+                session.site.reload()
+                outcomes.append(run.run(session, options, workload, against=other))
+                on_run(outcomes[-1])
+                if failure := outcomes[-1].failure:
+                    return BuildComparison(a.id, b.id, outcomes, {}, failure, unconfirmed)
+        finally:
+            with _uninterrupted():
+                _put_back(session, original)
+                guard([])
+    figures = [outcome.run.metrics for outcome in outcomes]
+    metrics = {
+        name: spread.difference([each[name] for each in figures[::2]], [each[name] for each in figures[1::2]])
+        for name in figures[0]
+        if all(name in each for each in figures)
+    }
+    return BuildComparison(a.id, b.id, outcomes, metrics, None, unconfirmed)
+
+
+def _check(session: Session, a: Record, b: Record, options: GateOptions) -> None:
+    """All that can be refused is refused before anything is installed."""
+    run.check_service(session.project.config.service)
+    original = session.pinned()
+    if session.site.pin and not original:
+        message = "the pinned build is not in this checkout's store, so it could not be put back"
+        raise UsageError("unknown-build", message, "Run `buildkit rebuild` or `buildkit restore` first.")
+    for record in filter(None, (a, b, original)):
+        switch.require_usable(session, record)
+    if original:
+        idle = Verification(session, options)
+        idle.judge_idle()
+        if failure := idle.failure(gates=idle.gates):
+            raise failure
+
+
+def _unconfirmed(session: Session, record: Record, options: GateOptions) -> list[str]:
+    """A build that is known to differ is refused."""
+    judged = (each for name, each in record.targets.items() if name in (options.targets or record.targets))
+    found = session.confirmations.standing(judged)
+    if failure := unconfirmed.failure(record, found.differing):
+        raise failure
+    return found.unconfirmed
+
+
+def _put_back(session: Session, original: Pin | None) -> None:
+    site = session.site
+    site.reload()
+    if original is None:
+        session.installer().restore()
+        return
+    session.installer().install(session.store.find(str(original.build)))
+    with site.locked():
+        assert site.pin
+        # So that `rollback` goes where it would have gone.
+        pin = msgspec.structs.replace(site.pin, history=original.history, digests=original.digests)
+        documents.save(site.pin_path, pin)
+        session.installer().notes.write(pin)
+    session.events.say("install", f"build {original.build} is pinned again")
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A second Ctrl-C waits until the block is over."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def _guardian(request: Request) -> Iterator[Callable[[list[str]], None]]:
+    """A shell that outlives a kill -9 of buildkit, and then runs the command that it was last told."""
+    config = ["--config", str(request.config_file)] if request.config_file else []
+    script = 'while read -r line; do last=$line; done; [ -z "$last" ] || exec "$@" $last'
+    command = ["sh", "-c", script, "sh", sys.executable, "-m", "buildkit", "-C", os.getcwd(), *config]
+    quiet = subprocess.DEVNULL
+    with process.started(command, cwd=Path("/"), stdin=subprocess.PIPE, stdout=quiet, stderr=quiet) as child:
+        try:
+            yield lambda arguments: print(*arguments, file=child.stdin, flush=True)
+        finally:
+            child.communicate()

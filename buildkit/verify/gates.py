@@ -1,0 +1,211 @@
+"""The seven gates, in order, up to the first that fails."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from buildkit.base.errors import Failure, UsageError, suggest
+from buildkit.builds import kernels
+from buildkit.install import package_changes, probe
+from buildkit.install.loaded import Extension
+from buildkit.model.gate import NAMES, Finding, Gate, conclude
+from buildkit.model.inputs import SOURCE_NAMES, describe
+from buildkit.model.record import Record
+from buildkit.rebuild import plan
+from buildkit.session import Session
+from buildkit.verify import built, installed, launches, log, results
+from buildkit.verify.service import Services
+
+
+class GateOptions(NamedTuple):
+    """What the gates are given to judge."""
+
+    targets: Sequence[str] = ()
+    ops: Sequence[str] = ()
+    pids: Sequence[int] = ()
+    port: int | None = None
+    idle: bool = False
+    logs: Sequence[Path] = ()
+    traces: Sequence[Path] = ()
+    kernels: Sequence[str] = ()
+    expect: Mapping[str, str] = {}
+    results: Sequence[Path] = ()
+    require: int = 0
+    # Whether to take the pinned build as it was stored, whatever the checkout holds.
+    pinned: bool = False
+
+
+class Verification:
+    """Gates are judged one by one. After a failure, `judge` does nothing."""
+
+    def __init__(self, session: Session, options: GateOptions, *, against: Record | None = None) -> None:
+        """With `against`, a stored build is being compared with that one, and the checkout does not count."""
+        self.session, self.options, self._against = session, options, against
+        self.record = None if session.site.interrupted() else session.pinned()
+        self.as_stored = options.pinned or against is not None
+        self.failed: Gate | None = None
+        self._gates: dict[int, Gate] = {}
+        self._idle: list[Finding] = []
+        pinned = self.record.targets if self.record else {}
+        for name in options.targets if pinned else ():
+            if name not in pinned:
+                raise UsageError(
+                    "unknown-target", f"the pinned build has no target '{name}'", suggest(name, pinned)
+                )
+        self._targets = {name: pinned[name] for name in options.targets or pinned if name in pinned}
+
+    @property
+    def gates(self) -> list[Gate]:
+        why = f"not run: gate {self.failed.number} failed" if self.failed else "not run"
+        numbers = range(1, len(NAMES) + 1)
+        return [self._gates.get(number) or conclude(number, [Finding("unproven", why)]) for number in numbers]
+
+    def judge(self, number: int, look: Callable[[], Iterable[Finding]]) -> None:
+        if self.failed is None:
+            gate = self._gates[number] = conclude(number, look())
+            if gate.status == "fail" or (gate.status == "unproven" and number <= self.options.require):
+                self.failed = gate
+
+    def failure(self, **details: object) -> Failure | None:
+        if not (gate := self.failed):
+            return None
+        outcome = "failed" if gate.status == "fail" else "is unproven, and required"
+        return Failure(
+            "gate", f"gate {gate.number} ({gate.name}) {outcome}: {gate.evidence[0]}", gate.hint, **details
+        )
+
+    def judge_build(self) -> None:
+        """Gates 1 to 4."""
+        session, record, targets = self.session, self.record, self._targets
+        site, store = session.site, session.store
+        if record is None:
+            self.judge(1, lambda: [built.unpinned(site, store)])
+            return
+        with installed.probing(session.project, targets) as answers:
+            edited, outdated = (None, []) if self.as_stored else self._differences()
+            if self.options.pinned and session.project.editable:
+                # There, the Python files that run are the checkout's.
+                is_same = (
+                    package_changes.digest(session.scan().snapshot, session.project.package_dir)
+                    == record.package_digest
+                )
+                edited = None if is_same else [f"{session.project.package_dir}/"]
+            is_latest = record.id == store.ids()[0]
+            self.judge(1, lambda: built.source(site, record, edited, is_latest=is_latest))
+            self.judge(
+                2,
+                lambda: [
+                    *built.compiled(site, store, record, targets, outdated),
+                    *built.confirmed(session.confirmations, record, targets),
+                ],
+            )
+            self.judge(3, lambda: installed.install(site, store, record, targets, answers))
+            self.judge(4, lambda: installed.ops(session.project, targets, self.options.ops, answers))
+
+    def judge_idle(self) -> None:
+        project = self.session.project
+        port = self.options.port or project.config.service.port
+        self._idle = [] if self.failed else list(self._services().idle(port, project.preset.device.nodes))
+        self.judge(5, lambda: self._idle)
+
+    def judge_running(self, pids: Sequence[int], port: int | None) -> None:
+        before = [finding._replace(text=f"before the start: {finding.text}") for finding in self._idle]
+        self.judge(5, lambda: [*before, *self._services().running(pids, port)])
+
+    def _differences(self) -> tuple[list[str], list[str]]:
+        """How the checkout differs from the pinned build, and how all its other inputs do."""
+        project = self.session.project
+        found = plan.plan_rebuild(self.session, list(self._targets))
+        changes = [change for plan in found.asked for change in plan.changes]
+        outside = [change for change in changes if change.key[0] not in ".!" and change.key != SOURCE_NAMES]
+        inside = describe(change for change in changes if change not in outside)
+        lost = [
+            f"the list of inputs of {plan.name} is lost"
+            for plan in found.asked
+            if plan.previous and found.planner.changes(plan.previous) is None
+        ]
+        edited = [*inside, *found._replace(asked=[]).changed(project.package_dir), *lost]
+        # A container that only serves may have no SDK to compare with.
+        return list(dict.fromkeys(edited)), describe(
+            outside
+        ) if project.toolchain.sdk or not project.preset.sdk else []
+
+    def _services(self) -> Services:
+        project, store, pin, record = (
+            self.session.project,
+            self.session.store,
+            self.session.site.pin,
+            self.record,
+        )
+        assert pin and record
+        paths = {
+            str(project.installed / path): path
+            for target in self._targets.values()
+            for path in target.libraries
+        }
+
+        def known(library: str) -> Iterator[tuple[int, Path]]:
+            # The build that was pinned last is the likeliest, among several with one binary.
+            for each in [*filter(None, map(store.record, pin.history[-1:])), *store.records]:
+                if file := each.outputs().get(paths[library]):
+                    yield each.id, store.objects.path(file.sha256)
+
+        others = [str(project.installed / path) for path in pin.files if path not in record.outputs()]
+        if project.python.library_folder:
+            others += map(str, Path(project.python.package_folder or "").rglob("*.py"))
+        extension = Extension(paths, str(project.installed), pin.installed_at, known, others)
+        # A target that was only carried along may be one that this service never loads.
+        names = self.options.targets or project.config.targets or record.built or record.targets
+        own = (self._targets[name].libraries[:1] for name in names if name in self._targets)
+        return Services(extension, [str(project.installed / path) for libraries in own for path in libraries])
+
+    def dispatch(self, options: GateOptions, since: float) -> Iterator[Finding]:
+        """Evidence from before `since` proves nothing."""
+        service = self.session.project.config.service
+        for path in options.logs:
+            yield from log.judge(path, service.marker, options.expect, since, service.marker_env)
+        if options.traces:
+            yield from launches.judge(options.traces, self._wanted(options), since)
+        if not options.logs and not options.traces:
+            fix = f"Give --log with {service.marker} lines, or --trace."
+            yield Finding("unproven", "there is no marker line or trace to judge", fix)
+
+    def _wanted(self, options: GateOptions) -> launches.Wanted:
+        assert self.record
+        config = self.session.project.config
+        on_cpu = not any(
+            target.evidence.archs or target.evidence.arch_unproven for target in self._targets.values()
+        )
+        changed: list[str] = []
+        if not options.kernels and not on_cpu:
+            with contextlib.suppress(Failure):
+                changed = kernels.changed(self.session, self.record, self._targets, self._against)
+        ops = options.ops or [op for name in self._targets for op in config.ops.get(name, [])]
+        expect = {key: value for key, value in options.expect.items() if key in launches.KEYS}
+        names = self._qualified(options.kernels) if on_cpu else options.kernels
+        return launches.Wanted(names, changed, self._qualified(ops), on_cpu, expect)
+
+    def _qualified(self, ops: Sequence[str]) -> list[str]:
+        """As a trace names the extension's ops: `rms_norm` must not pass for `aten::rms_norm`."""
+        own = [op for target in self._targets.values() for op in target.evidence.ops]
+        return [(probe.match_op(op, own) or [op])[0].partition(".")[0] for op in ops]
+
+    def results(self, options: GateOptions, since: float) -> Iterator[Finding]:
+        for path in options.results:
+            yield from results.judge(path, self.session.project.config.results, since)
+        if not options.results:
+            yield Finding("unproven", "there are no results to judge", "Give --results.")
+
+
+def verify(session: Session, options: GateOptions) -> Verification:
+    found = Verification(session, options)
+    found.judge_build()
+    if options.idle:
+        found.judge_idle()
+    else:
+        found.judge_running(options.pids, options.port)
+    since = session.site.pin.installed_at if session.site.pin else 0
+    found.judge(6, lambda: found.dispatch(options, since))
+    found.judge(7, lambda: found.results(options, since))
+    return found
