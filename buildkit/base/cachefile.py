@@ -1,37 +1,42 @@
 """Files that only save time: quick to read, and as good as missing when damaged."""
 
 import marshal
-import os
 import sys
-import zlib
+from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from buildkit import __version__
 
-_MAKER = f"{__version__} {sys.version_info[:2]}".encode()
+_MAKER = xxhash.xxh64_intdigest(f"{__version__} {sys.version_info[:2]}".encode())
+_SEAL_LENGTH = 16
 # Later formats of marshal keep a table of every object written, which is larger than the file.
 _WITHOUT_REFERENCES = 2
 
 
-def _seal(payload: bytes) -> bytes:
-    return zlib.crc32(payload, zlib.crc32(_MAKER)).to_bytes(4, "little")
-
-
-def load(path: os.PathLike[str] | str) -> Any:
-    """What was saved; None if it is missing, damaged or another version's."""
+def read(path: Path | str, maker: int = 0) -> bytes | None:
+    """None if it is missing, damaged or another maker's."""
     try:
         with open(path, "rb") as stream:
-            seal, payload = stream.read(4), stream.read()
-    except FileNotFoundError:
+            seal, content = stream.read(_SEAL_LENGTH), stream.read()
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    return marshal.loads(payload) if payload and seal == _seal(payload) else None
+    return content if seal == xxhash.xxh3_128_digest(content, maker) else None
 
 
-def save(path: os.PathLike[str] | str, value: Any) -> None:
-    """`value` is made of plain built-in types."""
-    from pathlib import Path
-
+def write(path: Path | str, content: bytes, maker: int = 0) -> None:
     from buildkit.base import files
 
-    payload = marshal.dumps(value, _WITHOUT_REFERENCES)
-    files.write(Path(path), _seal(payload) + payload)
+    files.write(path, xxhash.xxh3_128_digest(content, maker) + content)
+
+
+def load(path: Path | str) -> Any:
+    """What this version of buildkit and of Python saved, or None."""
+    content = read(path, _MAKER)
+    return marshal.loads(content) if content else None
+
+
+def save(path: Path | str, value: Any) -> None:
+    """`value` is made of plain built-in types."""
+    write(path, marshal.dumps(value, _WITHOUT_REFERENCES), _MAKER)

@@ -1,4 +1,4 @@
-"""Reads 64-bit little-endian ELF with `struct`: pyelftools takes seconds on a library's symbol tables."""
+"""Reads 64-bit little-endian ELF with `struct`: a general ELF library takes seconds on a library's symbol tables."""
 
 import mmap
 import re
@@ -13,7 +13,8 @@ from buildkit.base.errors import Failure
 
 MAGIC = b"\x7fELF"
 SYMTAB, RELA, DYNAMIC, NOTE, NOBITS, REL, DYNSYM, RELR = 2, 4, 6, 7, 8, 9, 11, 19
-WRITE, ALLOC, EXECUTE = 1, 2, 4
+WRITE, ALLOC, EXECUTE, EXCLUDE = 1, 2, 4, 1 << 31
+SECTION_HEADER_SIZE = 64
 OBJECT, FUNCTION, THREAD_LOCAL = 1, 2, 6
 _RELOCATABLE = 1
 _NEEDED = 1
@@ -37,6 +38,7 @@ class Section(NamedTuple):
     size: int
     link: int
     info: int
+    alignment: int
 
 
 class Symbol(NamedTuple):
@@ -84,12 +86,12 @@ class Elf:
             raise Malformed("not a 64-bit little-endian ELF file")
         self.data = data
         kind, self.machine, table, count, names_index = fields("<16xHH20xQ12xHH", data)
-        self.is_unlinked = kind == _RELOCATABLE
+        self.is_unlinked, self.section_table = kind == _RELOCATABLE, table
         if not table:
             raise Malformed("an ELF file without a section table")
         # With very many sections, the first one holds the numbers that overflow the header.
         many, far_index = fields("<32xQI", data, table)
-        headers = list(rows("<IIQQQQII16x", part(data, table, (count or many) * 64)))
+        headers = list(rows("<IIQQQQIIQ8x", part(data, table, (count or many) * SECTION_HEADER_SIZE)))
         self.sections = [Section("", *header[1:]) for header in headers]
         names = self._strings(far_index if names_index == _EXTENDED_INDEX else names_index)
         self.sections = [Section(_string(names, header[0]), *header[1:]) for header in headers]

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +12,13 @@ TEMPORARY_SUFFIX = ".buildkit-tmp"
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, durable: bool = False, executable: bool = False) -> Iterator[BinaryIO]:
     """A stream that becomes `path` when the block ends well. `durable` also survives a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{os.urandom(6).hex()}{TEMPORARY_SUFFIX}")
     try:
-        with open(temporary, "xb") as stream:
+        mode = 0o777 if executable else 0o666
+        with open(temporary, "xb", opener=functools.partial(os.open, mode=mode)) as stream:
             yield stream
             if durable:
                 stream.flush()
@@ -31,8 +33,8 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
         sync_folder(path.parent)
 
 
-def write(path: Path, content: bytes | str, *, durable: bool = False) -> None:
-    with replacing(path, durable=durable) as stream:
+def write(path: Path | str, content: bytes | str, *, durable: bool = False, executable: bool = False) -> None:
+    with replacing(Path(path), durable=durable, executable=executable) as stream:
         stream.write(os.fsencode(content))
 
 
@@ -58,6 +60,11 @@ def clone(source: Path, target: Path) -> None:
             os.fsync(stream.fileno())
 
 
+def read(path: Path | str) -> bytes:
+    with open(path, "rb", buffering=0) as stream:
+        return stream.readall()
+
+
 def read_text(path: Path | str) -> str:
     """A tool's output or a source file, which need not be valid UTF-8."""
     return Path(path).read_text("utf-8", errors="replace")
@@ -75,15 +82,20 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def remove_tree(path: Path | str) -> None:
-    """Whatever is there: a file or a link may have taken a folder's place."""
-    import shutil
+def remove(path: Path | str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
 
+
+def remove_tree(path: Path | str) -> None:
+    """Whatever is there, if anything: a file, a link or a whole folder."""
     try:
         os.unlink(path)
     except (FileNotFoundError, NotADirectoryError):
         return
     except IsADirectoryError:
+        import shutil
+
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(path)
 

@@ -5,13 +5,13 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from buildkit.base import offload_bundle
 from buildkit.base.elf import Malformed, fields, part
 from buildkit.base.units import size as readable_size
 
 # Per bundle or image, which is one translation unit. vLLM's largest is some 20 MB per arch.
 UNPACKED_LIMIT = 1_000_000_000
 
-_PLAIN = b"__CLANG_OFFLOAD_BUNDLE__"
 _COMPRESSED = b"CCOB"
 _COMPRESSED_FIELDS = {1: ("<8xI8x", 20), 2: ("<8xII8x", 24), 3: ("<8xQQ8x", 32)}
 _ARCH = re.compile(rb"--+([a-z]+_?[0-9][0-9a-z]*(?:-[0-9]+)?(?:-generic)?)(?:-bc|:.*)?$")
@@ -43,14 +43,9 @@ def offload_images(section: memoryview) -> Iterator[Image]:
 
 def _bundle(data: memoryview) -> tuple[list[Image], int]:
     """The images of the plain bundle at the start of `data`, and its length."""
-    if data[: len(_PLAIN)] != _PLAIN:
-        raise Malformed(f"unknown bundle format, starting with {bytes(data[:8])!r}")
-    (count,) = fields("<Q", data, len(_PLAIN))
-    images, cursor, end = [], len(_PLAIN) + 8, 0
-    for _ in range(count):
-        offset, size, id_size = fields("<QQQ", data, cursor)
-        identity = bytes(part(data, cursor + 24, id_size))
-        cursor += 24 + id_size
+    images, cursor, end = [], 0, 0
+    for identity, offset, size, row_end in offload_bundle.entries(data):
+        cursor = row_end
         if identity.startswith(b"host-"):
             continue
         arch = _ARCH.search(identity[:200])

@@ -150,5 +150,5 @@ def checkout_copies(session: Session, record: Record) -> list[str]:
     return [
         f"a service started in {project.checkout} would load {copy}, not this build"
         for copy in copies
-        if session.digests.note(copy)
+        if session.digests.seen.note(copy)
     ]

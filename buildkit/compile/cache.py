@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from buildkit.compile import files, version
+from buildkit.base import cachefile, digests, files, stats
+from buildkit.compile import version
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -20,9 +21,7 @@ KINDS = ("facts", "headers", "objects")
 LIMIT_BYTES = 10 << 30
 ABANDONED_SECONDS = 3600
 TIDY_SECONDS = 600
-DIGEST_LENGTH = 32
 SETTLED_NS = 2_000_000_000
-BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
 class Cache:
@@ -43,17 +42,15 @@ class Cache:
         try:
             if self._since_ns and os.stat(self.path(kind, key)).st_mtime_ns < self._since_ns:
                 return None
-            entry = files.read(self.path(kind, key))
+            content = cachefile.read(self.path(kind, key))
         except OSError:
             return None
         touch(self.path(kind, key))
-        content = entry[DIGEST_LENGTH:]
-        return content if entry[:DIGEST_LENGTH] == files.digest(content).encode() else None
+        return content
 
     def put(self, kind: str, key: str, content: bytes) -> None:
         with contextlib.suppress(OSError):
-            os.makedirs(self.folder_of(kind), exist_ok=True)
-            files.write(self.path(kind, key), files.digest(content).encode() + content)
+            cachefile.write(self.path(kind, key), content)
 
     def fact(self, key: str) -> Any:
         content = self.get("facts", key)
@@ -71,16 +68,17 @@ class Cache:
 
     def digest(self, path: str) -> str:
         """For files of hundreds of megabytes: kept while the signature holds, but not across a power cut."""
-        signature = files.signature(path)
-        if signature[-1] > time.time_ns() - SETTLED_NS:  # A second write could still get the same ctime.
-            return files.digest_file(path)
-        key = files.key("digest", path, signature, files.read(BOOT_ID).hex())
-        return self.remember(key, lambda: files.digest_file(path))
+        signature = stats.signature(path)
+        # A second write could still get the same ctime.
+        if not signature or stats.unpack(signature).ctime_ns > time.time_ns() - SETTLED_NS:
+            return digests.of_file(path)
+        key = digests.of_values("digest", path, signature.hex(), stats.boot())
+        return self.remember(key, lambda: digests.of_file(path))
 
     def tidy(self) -> None:
         """Trims now and then, since listing a full cache takes a while."""
         period = int(time.time() // TIDY_SECONDS)
-        self.remember(files.key("trimmed", period), lambda: trim(self.folder, LIMIT_BYTES))
+        self.remember(digests.of_values("trimmed", period), lambda: trim(self.folder, LIMIT_BYTES))
 
 
 def touch(path: str) -> None:
@@ -104,7 +102,9 @@ def trim(cache_dir: Path | str, limit_bytes: int) -> int:
     excess = sum(size for _, size, _ in entries) - limit_bytes
     freed = 0
     for used, size, path in sorted(entries):
-        if freed < excess or (path.endswith(".partial") and used < time.time() - ABANDONED_SECONDS):
+        if freed < excess or (
+            path.endswith(files.TEMPORARY_SUFFIX) and used < time.time() - ABANDONED_SECONDS
+        ):
             with contextlib.suppress(OSError):
                 os.unlink(path)
                 freed += size

@@ -13,7 +13,8 @@ import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from buildkit.compile import depfile, files, inputs, version
+from buildkit.base import digests, files
+from buildkit.compile import depfile, inputs, version
 from buildkit.compile.methods.api import Task
 from buildkit.compile.recording import Recorded
 from buildkit.compile.settings import PREFIX
@@ -67,7 +68,7 @@ def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> CcacheResu
             return CcacheResult(made, cached=True, remote_error=_remote_failed(task))
         if appeared and attempt < ATTEMPTS - 2:
             # Another key, so that trees with and without the new header do not evict each other.
-            key = files.key(key, appeared)
+            key = digests.of_values(key, appeared)
         else:
             recache = True
     made = make()
@@ -80,14 +81,14 @@ def _reads(task: Task) -> dict[str, str]:
     """What the restored depfile lists, as it is now."""
     try:
         paths = map(task.command.absolute, depfile.read(task.command.depfile))
-        return {path: files.digest_file(path) for path in paths}
+        return {path: digests.of_file(path) for path in paths}
     except OSError:
         return {}
 
 
 def _digest(task: Task, found: inputs.Reads) -> str:
     reads = sorted((task.command.portable(path), digest) for path, digest in found.reads.items())
-    return files.key(reads, files.digest_file(task.command.output))
+    return digests.of_values(reads, digests.of_file(task.command.output))
 
 
 def _key(task: Task) -> str:
@@ -99,7 +100,7 @@ def _key(task: Task) -> str:
     for work_dir in (os.path.realpath(command.work_dir), command.work_dir):
         jobs = jobs.replace(json.dumps(work_dir, ensure_ascii=False)[1:-1], "")
     neutral = any("-ffile-prefix-map=" in flag for flag in toolchain.extra)
-    return files.key(
+    return digests.of_values(
         version.digest(),
         task.settings.accelerate,
         toolchain.digest(),

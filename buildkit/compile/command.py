@@ -6,7 +6,8 @@ import shlex
 import shutil
 from dataclasses import dataclass
 
-from buildkit.compile import files
+from buildkit.base import files
+from buildkit.compile.paths import absolute, is_inside
 
 SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|maca|mlu|s|S)", re.DOTALL)
 ACTIONS = ("-c", "-dc", "-ptx", "-cubin", "-fatbin")
@@ -35,11 +36,11 @@ class Command:
         return [self.compiler, *extra, *self.flags, *depend, "-o", self.output, self.action, self.source]
 
     def absolute(self, path: str) -> str:
-        return files.absolute(path, self.cwd)
+        return absolute(path, self.cwd)
 
     def portable(self, path: str) -> str:
         """An absolute path, spelled the same in every work dir."""
-        if path.startswith(self.work_dir + "/") and files.is_inside(self.cwd, self.work_dir):
+        if path.startswith(self.work_dir + "/") and is_inside(self.cwd, self.work_dir):
             return os.path.relpath(path, self.cwd)
         return path
 
@@ -62,7 +63,7 @@ def parse(via: list[str], argv: list[str], work_dir: str) -> Command | None:
         words = _expand(argv[1:], response_files)
     except (OSError, ValueError):
         return None  # The compiler will say what is wrong with the response file.
-    if files.is_inside(cwd, real_work_dir):
+    if is_inside(cwd, real_work_dir):
         words = [_relative(word, (work_dir, real_work_dir), cwd) for word in words]
         cwd = work_dir + cwd.removeprefix(real_work_dir)
 
@@ -119,10 +120,10 @@ def _relative(word: str, work_dirs: tuple[str, str], cwd: str) -> str:
     if match := PATH_OPTION.fullmatch(word):
         option, path = match.groups()
         for work_dir in work_dirs:
-            if files.is_inside(path, work_dir):
+            if is_inside(path, work_dir):
                 # Not relpath of the whole: it would fold a `..` that follows a link.
                 real = work_dirs[1] + path.removeprefix(work_dir)
-                start = cwd if files.is_inside(real, cwd) else work_dirs[1]
+                start = cwd if is_inside(real, cwd) else work_dirs[1]
                 path = (os.path.relpath(start, cwd) + real.removeprefix(start)).removeprefix("./")
                 return option + ("./" + path if path.startswith(("-", "@")) else path or ".")
     return word

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from buildkit.compile import files
+from buildkit.base import files
 
 WORD = re.compile(r"(?:\\[ #]|\S)+")
 END_OF_TARGET = re.compile(r":(?:\s|$)")

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from buildkit.compile import files, inputs
+from buildkit.base import files
+from buildkit.compile import inputs
 from buildkit.compile.methods.api import Failed, Task
+from buildkit.compile.paths import absolute
 from buildkit.compile.toolchain import PASS_OUTPUTS, without
 
 STRING = re.compile(rb'"((?:[^"\\\n]|\\.)*)"')
@@ -39,7 +41,7 @@ def find(task: Task, read: list[str]) -> Embedded:
                     f"{os.path.basename(command.source)} embeds a file whose name is not spelled out"
                 )
                 continue
-            for path in {files.absolute(os.fsdecode(binary or source), folder) for folder in folders}:
+            for path in {absolute(os.fsdecode(binary or source), folder) for folder in folders}:
                 if not os.path.lexists(path):
                     found.absent.add(path)
                 elif os.path.isfile(path) and path not in found.paths:

@@ -13,8 +13,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from buildkit.compile import files
+from buildkit.base import digests, files
 from buildkit.compile.command import Command
+from buildkit.compile.paths import normal_folder
 
 DIRECTIVE = re.compile(rb'#[ \t]*(?:include|import|embed)(_next)?\b[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|[\w\\/])')
 # The upper-case form finds wrapper macros, such as PYBIND11_HAS_INCLUDE(<optional>).
@@ -70,7 +71,7 @@ class _Search:
 
     def _descend(self, folder: str, inner: str) -> str | None:
         for part in [".", *inner.split("/")]:
-            folder = files.normal_folder(f"{folder.rstrip('/')}/{part}")
+            folder = normal_folder(f"{folder.rstrip('/')}/{part}")
             if not stat.S_ISDIR(self._mode(folder)):
                 return None
         return folder.rstrip("/")
@@ -96,7 +97,7 @@ class _Text(NamedTuple):
 @functools.cache
 def digest(path: str) -> str:
     """Each file is hashed once for all passes: `check_unchanged` makes that safe."""
-    return files.digest(_read(path))
+    return digests.of_bytes(_read(path))
 
 
 def have_digests(reads: dict[str, str]) -> bool:
@@ -110,7 +111,7 @@ def have_digests(reads: dict[str, str]) -> bool:
 def _text(path: str) -> _Text:
     content = _read(path)
     probes = [found for probe in PROBES for found in probe.findall(content)]
-    return _Text(files.digest(content), DIRECTIVE.findall(content), probes, bool(EMBEDS.search(content)))
+    return _Text(digests.of_bytes(content), DIRECTIVE.findall(content), probes, bool(EMBEDS.search(content)))
 
 
 def may_embed(paths: Iterable[str]) -> bool:
@@ -193,7 +194,7 @@ def check_unchanged(found: Reads, tools: dict[str, str], since_ns: int) -> None:
             raise Changed(path) from None
         # A time in the future comes from a file server's clock, and would never pass.
         touched = any(since_ns < changed <= time.time_ns() for changed in times)
-        if touched and files.digest_file(path) != tools.get(path):
+        if touched and digests.of_file(path) != tools.get(path):
             raise Changed(path)
 
 

@@ -1,19 +1,18 @@
-"""What the shim tells the driver: a receipt beside each object, and the compiles in progress."""
+"""What the shim tells the backend: a receipt beside each object, and the compiles in progress."""
 
 from __future__ import annotations
 
-import json
 import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from buildkit.compile import files, scratch
+from buildkit.base import cachefile, files
+from buildkit.compile import scratch
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-FORMAT = 2
-SUFFIX = ".receipt"
+_RECEIPT, _UNSETTLED = ".receipt", ".unsettled"
 
 MethodName = Literal["plain", "exact", "kernels"]
 
@@ -37,23 +36,29 @@ class Receipt:
 
 
 def save(object_path: str, receipt: Receipt) -> None:
-    body = json.dumps(vars(receipt)).encode()
-    files.write(object_path + SUFFIX, _heading(body) + b"\n" + body)
+    cachefile.save(object_path + _RECEIPT, vars(receipt))
 
 
 def load(object_path: Path) -> Receipt | None:
-    """None when the receipt is missing, damaged or of another format."""
-    try:
-        heading, _, body = files.read(f"{object_path}{SUFFIX}").partition(b"\n")
-    except OSError:
-        return None
-    return Receipt(**json.loads(body)) if heading == _heading(body) else None
+    """None when the receipt is missing, damaged or another version's."""
+    fields = cachefile.load(f"{object_path}{_RECEIPT}")
+    return Receipt(**fields) if fields else None
+
+
+def clear(object_path: str) -> None:
+    files.remove(object_path + _RECEIPT)
+    files.remove(object_path + _UNSETTLED)
+
+
+def note_unsettled(object_path: str) -> None:
+    """The compile failed only because a file was saved meanwhile, so it is worth another try."""
+    files.write(object_path + _UNSETTLED, b"")
+
+
+def was_unsettled(object_path: Path) -> bool:
+    return os.path.exists(f"{object_path}{_UNSETTLED}")
 
 
 def running(folder: Path) -> list[tuple[str, float]]:
     """The object and the start (as `time.time()` counts) of each compile, oldest first."""
     return sorted(scratch.in_use(os.fspath(folder)), key=lambda compile: compile[1])
-
-
-def _heading(body: bytes) -> bytes:
-    return f"buildkit receipt {FORMAT} {files.digest(body)}".encode()

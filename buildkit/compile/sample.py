@@ -4,7 +4,8 @@ import dataclasses
 import os
 import re
 
-from buildkit.compile import files, toolchain
+from buildkit.base import files
+from buildkit.compile import toolchain
 from buildkit.compile.cache import Cache
 from buildkit.compile.methods.api import Task
 

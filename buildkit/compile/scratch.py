@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from buildkit.compile import files
+from buildkit.base import files
 
 RUNNING = "running"
 LABEL = "object"

@@ -1,12 +1,12 @@
 """What each toolchain must show on a sample, once for each set of flags, before it is trusted."""
 
 import os
-import struct
 import time
 from collections.abc import Callable
 
-from buildkit.compile import files, recording, sample
-from buildkit.compile.methods import elf, plain
+from buildkit.base import digests, elf, files, offload_bundle
+from buildkit.compile import recording, sample
+from buildkit.compile.methods import object_files, plain
 from buildkit.compile.methods.api import MISREAD, Declined, Failed, Method, Task
 from buildkit.compile.processes import KILLED
 
@@ -44,7 +44,6 @@ KERNELS = b"""template <class T> __attribute__((global)) void scale(T* values, i
 template __attribute__((global)) void scale(float*, int);
 template __attribute__((global)) void scale(int*, int);
 """
-BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 ENTRY_OFFSET = slice(16, 24)  # In a kernel descriptor: the distance to the code.
 
 
@@ -64,7 +63,7 @@ def require_same_code(task: Task, method: Method) -> None:
 
 def _once(task: Task, subject: str, test: Callable[[], str]) -> str:
     suffix = os.path.splitext(task.command.source)[1]
-    key = files.key("self-test", subject, task.toolchain.digest(), suffix, sample.flags(task))
+    key = digests.of_values("self-test", subject, task.toolchain.digest(), suffix, sample.flags(task))
     if task.cache.fact(key):
         return ""
 
@@ -82,7 +81,7 @@ def _once(task: Task, subject: str, test: Callable[[], str]) -> str:
 
     # A failure may have had a passing cause, such as a full disk, so it is kept for the day only.
     with task.processes.alone(key):
-        fault = task.cache.remember(files.key(key, time.time() // 86400), attempt)
+        fault = task.cache.remember(digests.of_values(key, time.time() // 86400), attempt)
     if not fault:
         task.cache.set_fact(key, True)
     return fault
@@ -127,30 +126,21 @@ def _method_fault(task: Task, method: Method) -> str:
     )
 
 
-def _code(image: bytes) -> list[object]:
+def _code(image: bytes) -> object:
     """All that an object loads, apart from where it lies."""
-    found: list[object] = []
-    for section in sorted(elf.sections(image)):
-        if section.name == b".hip_fatbin" and section.content.startswith(BUNDLE):
-            for code_object in _code_objects(section.content):
-                found.append(elf.section(code_object, b".note").content.count(b".kd"))
-                found.append(
-                    {name: _unplaced(name, content) for name, content in elf.symbols(code_object).items()}
-                )
+    host, device = [], []
+    for section, content in object_files.sections(image):
+        if section.name == ".hip_fatbin" and content.startswith(offload_bundle.MAGIC):
+            for entry in offload_bundle.entries(memoryview(content)):
+                if code := content[entry.offset : entry.offset + entry.size]:
+                    symbols = {
+                        name: _unplaced(name, body) for name, body in object_files.symbols(code).items()
+                    }
+                    device.append((object_files.section(code, ".note").count(b".kd"), symbols))
         elif section.flags & elf.ALLOC:
-            found.append((section.name, section.content))
-    return found
+            host.append((section.name, content))
+    return sorted(host), device
 
 
 def _unplaced(name: bytes, content: bytes) -> bytes:
     return content[: ENTRY_OFFSET.start] + content[ENTRY_OFFSET.stop :] if name.endswith(b".kd") else content
-
-
-def _code_objects(bundle: bytes) -> list[bytes]:
-    found, position = [], len(BUNDLE) + 8
-    for _ in range(struct.unpack_from("<Q", bundle, len(BUNDLE))[0]):
-        start, size, name_length = struct.unpack_from("<QQQ", bundle, position)
-        position += 24 + name_length
-        if size:
-            found.append(bundle[start : start + size])
-    return found

@@ -1,4 +1,4 @@
-"""What the driver tells the launcher, and the two scripts through which Ninja and ccache reach it."""
+"""What the backend tells the shim, and the two scripts through which Ninja and ccache reach it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 
 import xxhash
 
-from buildkit.compile import files
+from buildkit.base import files
 
 if TYPE_CHECKING:
     from pathlib import Path

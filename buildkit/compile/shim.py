@@ -8,10 +8,10 @@ import sys
 import time
 from types import FrameType
 
+from buildkit.base import digests, files
 from buildkit.compile import (
     ccache,
     depfile,
-    files,
     inputs,
     receipt,
     recording,
@@ -59,7 +59,7 @@ def _unwind(number: int, _frame: FrameType | None) -> None:
 
 def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
     began = time.monotonic()
-    files.remove(command.output + receipt.SUFFIX)
+    receipt.clear(command.output)
     with scratch.create(folder, command.absolute(command.output)) as temporary:
         processes = Processes(folder, chosen.jobs, temporary)
         # A forced build trusts nothing older than itself, but its sources still share what they make.
@@ -78,7 +78,7 @@ def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
                 command.output,
                 receipt.Receipt(
                     source=command.absolute(command.source),
-                    object_digest=files.digest_file(command.output),
+                    object_digest=digests.of_file(command.output),
                     outcome="cached" if result.cached else "compiled",
                     method=made.method,
                     reads=made.inputs.reads | tools.reads,
@@ -90,8 +90,10 @@ def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
                     incomplete=made.incomplete,
                 ),
             )
-        except BaseException:
+        except BaseException as error:
             files.remove(command.output)
+            if isinstance(error, inputs.Changed):
+                receipt.note_unsettled(command.output)
             raise
     return made.stderr
 

@@ -6,9 +6,10 @@ import re
 import shutil
 from dataclasses import dataclass, field
 
-from buildkit.compile import files
+from buildkit.base import digests, stats
 from buildkit.compile.cache import Cache
 from buildkit.compile.command import Command
+from buildkit.compile.paths import normal_folder
 from buildkit.compile.processes import Processes
 
 Job = list[str]
@@ -52,11 +53,11 @@ class Compiler:
     absent: list[str] = field(default_factory=list)
 
     def digest(self) -> str:
-        return files.key(sorted(self.reads.values()))
+        return digests.of_values(sorted(self.reads.values()))
 
 
 def inspect(command: Command, processes: Processes, cache: Cache) -> Compiler:
-    key = files.key("family", command.compiler, files.signature(command.compiler))
+    key = digests.of_values("family", command.compiler, repr(stats.signature(command.compiler)))
     toolchain = Compiler(cache.remember(key, lambda: _family(command.compiler, processes)))
     programs = [command.compiler, *filter(None, map(shutil.which, command.via[:1]))]
     others = list(command.response_files)
@@ -70,7 +71,7 @@ def inspect(command: Command, processes: Processes, cache: Cache) -> Compiler:
     others += _named_files(toolchain.jobs, command, processes.temporary)
     others += _libraries(programs, processes, cache)
     toolchain.reads = {path: cache.digest(path) for path in map(command.absolute, programs + others)}
-    folders = (files.normal_folder(os.path.join(command.cwd, folder)) for folder in toolchain.folders)
+    folders = (normal_folder(os.path.join(command.cwd, folder)) for folder in toolchain.folders)
     toolchain.folders = list(dict.fromkeys(folders))
     return toolchain
 
@@ -89,7 +90,7 @@ def _list_driver(
     neutral = [f"-ffile-prefix-map={folder}=." for folder in work_dirs if "=" not in folder]
     offloads = command.source.endswith((".hip", ".cu")) or not {"hip", "cuda"}.isdisjoint(command.flags)
     if offloads and toolchain.family == "clang" and not any("cuid=" in flag for flag in command.flags):
-        neutral.append(f"-cuid={files.key(command.output)[:16]}")
+        neutral.append(f"-cuid={digests.of_values(command.output)[:16]}")
     for extra in (neutral, []):  # An old compiler lacks these flags.
         code, listing = processes.ask([*command.argv(extra, command.depfile), "-###"])
         if code == 0 and "error: " not in listing:
@@ -231,6 +232,8 @@ def _libraries(programs: list[str], processes: Processes, cache: Cache) -> list[
 
     loader = [os.environ.get(name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD")]
     places = ["/etc/ld.so.cache", *(loader[0] or "").split(":"), *programs]
-    key = files.key("libraries", loader, [files.signature(path) for path in places if os.path.exists(path)])
+    key = digests.of_values(
+        "libraries", loader, [repr(stats.signature(path)) for path in places if os.path.exists(path)]
+    )
     libraries = cache.remember(key, learn)
     return libraries if all(map(os.path.exists, libraries)) else learn()

@@ -3,17 +3,23 @@
 import functools
 import os
 
-from buildkit.compile import files
+from buildkit.base import digests
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
-def sources(folder: str) -> list[str]:
-    walk = os.walk(folder)
+def sources(*rooms: str) -> list[str]:
+    """The shim's files, and those of these other rooms."""
     return sorted(
-        f"{at}/{name}" for at, _, names in walk for name in names if name.endswith((".py", ".cmake"))
+        f"{folder}/{name}"
+        for room in ("base", "compile", *rooms)
+        for folder, _, names in os.walk(f"{_PACKAGE}/{room}")
+        for name in names
+        if name.endswith((".py", ".cmake"))
     )
 
 
 @functools.cache
 def digest() -> str:
     """Part of every cache key, so that no upgrade can forget to raise a number."""
-    return files.key([files.digest_file(path) for path in sources(os.path.dirname(__file__))])[:12]
+    return digests.of_values(*map(digests.of_file, sources()))[:12]

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.base.errors import UsageError
 from buildkit.model.project import Project
 from buildkit.project import archs, config, remarks

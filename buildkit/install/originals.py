@@ -12,7 +12,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from buildkit.base import digests, documents, files
-from buildkit.base.digests import ABSENT, Digests
+from buildkit.base.digest_index import Digests
+from buildkit.base.digests import ABSENT
 from buildkit.base.documents import Damaged
 from buildkit.base.errors import Failure
 from buildkit.install import bytecode
@@ -37,7 +38,7 @@ class Originals:
         self._copies = folder / "originals"
         self._ledger_path = folder / "originals.json"
         self._wheel = wheel
-        known.note(self._ledger_path)
+        known.seen.note(self._ledger_path)
         try:
             ledger = documents.load(self._ledger_path, Ledger)
         except Damaged:

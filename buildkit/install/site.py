@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from buildkit.base import documents
-from buildkit.base.digests import ABSENT, Digests
+from buildkit.base.digest_index import Digests
+from buildkit.base.digests import ABSENT
 from buildkit.base.documents import Damaged
 from buildkit.base.errors import UsageError
 from buildkit.base.events import Events
@@ -37,7 +38,7 @@ class Site:
         self.reload()
 
     def reload(self) -> None:
-        self._known.note(self.pin_path)
+        self._known.seen.note(self.pin_path)
         self.__dict__.pop("originals", None)
         try:
             self.pin, self.pin_damaged = documents.load(self.pin_path, Pin), False
@@ -77,7 +78,7 @@ class Site:
         return moved_aside | self.pin.files == moved_aside | self.files_of(record)
 
     def interrupted(self) -> bool:
-        return bool(self._known.note(self.journal_path))
+        return bool(self._known.seen.note(self.journal_path))
 
     def rivals(self, library: str) -> list[str]:
         """The paths that `import` would try before this one."""

@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 
 from buildkit.base import digests, files, stats
-from buildkit.base.digests import ABSENT, Digests
+from buildkit.base.digest_index import Digests
+from buildkit.base.digests import ABSENT
 from buildkit.model.project import Project
 
 
@@ -15,7 +16,7 @@ class Wheel:
     def __init__(self, project: Project, known: Digests) -> None:
         self._record = project.python.wheel_record
         self._installed = project.installed
-        signature = known.note(self._record) if self._record else None
+        signature = known.seen.note(self._record) if self._record else None
         # Tells one install of a wheel from the next. Container layers keep times to the second.
         self.stamp = ABSENT
         if signature:

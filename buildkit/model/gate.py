@@ -16,6 +16,14 @@ class Finding(NamedTuple):
     text: str
     fix: str = ""
 
+    @classmethod
+    def that(cls, holds: bool, text: str) -> "Finding":
+        return cls("pass" if holds else "fail", text)
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "pass"
+
 
 class Gate(Struct, frozen=True):
     number: int

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from buildkit.base.events import Events
+from buildkit.model.gate import Finding
 from buildkit.ops import acceptance, checklist, compile_all, coverage, plan, serving
-from buildkit.ops.acceptance import Acceptance, AcceptanceGate, Finding
+from buildkit.ops.acceptance import Acceptance, AcceptanceGate
 from buildkit.ops.catalogue import Catalogue
 from buildkit.ops.checklist import DeviceOptions
 from buildkit.ops.plan import GATES, AcceptancePlan, Files, Operators
@@ -66,10 +67,10 @@ def _operators(
         # What this checkout builds must be in the service too.
         required |= {op.name for op in report.compile.ops}
     elif agreed.targets and agreed.compile:
-        return [Finding(False, f"there is no checkout here in which to compile {', '.join(agreed.targets)}")]
+        return [Finding("fail", f"there is no checkout here in which to compile {', '.join(agreed.targets)}")]
     else:
         why = "there is no checkout here" if agreed.compile else "the plan says so"
-        findings = [Finding(True, f"nothing is compiled, as {why}: the installed build is what is checked")]
+        findings = [Finding("pass", f"nothing is compiled, as {why}: the installed build is what is checked")]
     settings = options.settings._replace(dtype=options.settings.dtype or agreed.dtype or "")
     with checklist.opened(options._replace(settings=settings), project, catalogue, events) as device:
         report.coverage = coverage.measure(device, core, required)

@@ -1,12 +1,13 @@
 """The gates on the machine itself: its devices, and its core operators."""
 
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
 from buildkit.base.errors import some
 from buildkit.base.units import plural
+from buildkit.model.gate import Finding
 from buildkit.ops.causes import CompileReport
 from buildkit.ops.coverage import Coverage
 from buildkit.ops.observations import Machine
@@ -14,11 +15,6 @@ from buildkit.ops.plan import Devices
 
 # Drivers keep some memory for themselves.
 _USABLE_MEMORY = 0.95
-
-
-class Finding(NamedTuple):
-    passed: bool
-    text: str
 
 
 class AcceptanceGate(msgspec.Struct, frozen=True):
@@ -51,15 +47,17 @@ def devices(order: Devices, machine: Machine) -> list[Finding]:
     cards = machine.cards
     names = some(dict.fromkeys(card.name for card in cards))
     findings = [
-        Finding(len(cards) == order.count, f"{len(cards)} found, {order.count} ordered"),
-        Finding(
+        Finding.that(len(cards) == order.count, f"{len(cards)} found, {order.count} ordered"),
+        Finding.that(
             all(_is_model(card.name, order.name) for card in cards), f"{names} found, {order.name} ordered"
         ),
     ]
     if order.memory_gb:
         least = min((card.memory for card in cards), default=0) / 1e9
         enough = least >= order.memory_gb * _USABLE_MEMORY
-        findings.append(Finding(enough, f"{least:.1f} GB on the smallest, {order.memory_gb:g} GB ordered"))
+        findings.append(
+            Finding.that(enough, f"{least:.1f} GB on the smallest, {order.memory_gb:g} GB ordered")
+        )
     return findings
 
 
@@ -74,7 +72,7 @@ def _is_model(name: str, ordered: str) -> bool:
 def compiled(core: Collection[str], report: CompileReport) -> list[Finding]:
     built = [op for op in report.ops if op.name in core]
     blocked = [
-        Finding(False, f"{op.name} does not compile: {op.reason}") for op in built if op.status != "compiled"
+        Finding("fail", f"{op.name} does not compile: {op.reason}") for op in built if op.status != "compiled"
     ]
     targets = ", ".join(target.name for target in report.targets)
     # A library that does not link takes its other operators with it.
@@ -82,18 +80,20 @@ def compiled(core: Collection[str], report: CompileReport) -> list[Finding]:
         {op.target for op in built} & {target.name for target in report.targets if not target.built}
     )
     if broken and not blocked:
-        return [Finding(False, f"{some(broken)} holds core operators and does not build: see `ops compile`")]
-    return blocked or [Finding(True, f"{targets}: {plural(len(built), 'core operator')}, all compiled")]
+        return [Finding("fail", f"{some(broken)} holds core operators and does not build: see `ops compile`")]
+    return blocked or [Finding("pass", f"{targets}: {plural(len(built), 'core operator')}, all compiled")]
 
 
 def operators(report: Coverage, required: Collection[str]) -> list[Finding]:
     """One that could not be run fails only if it is `required`: platforms differ in what they have."""
     findings = [
-        Finding(False, f"{row.name} is red: {row.reason}") for row in report.ops if row.colour == "red"
+        Finding("fail", f"{row.name} is red: {row.reason}") for row in report.ops if row.colour == "red"
     ]
     counts = [sum(row.colour == colour for row in report.ops) for colour in ("green", "yellow", "red")]
-    findings.append(Finding(bool(report.ops), "core operators: {} green, {} yellow, {} red".format(*counts)))
+    findings.append(
+        Finding.that(bool(report.ops), "core operators: {} green, {} yellow, {} red".format(*counts))
+    )
     for reason in dict.fromkeys(skipped.reason for skipped in report.not_run):
         names = [skipped.name for skipped in report.not_run if skipped.reason == reason]
-        findings.append(Finding(not set(names) & set(required), f"not run, as {reason}: {some(names)}"))
+        findings.append(Finding.that(not set(names) & set(required), f"not run, as {reason}: {some(names)}"))
     return findings

@@ -10,6 +10,7 @@ import msgspec
 
 from buildkit.base.errors import UsageError, suggest
 from buildkit.ops import documents
+from buildkit.project.schema import read_toml
 
 Category = Literal["attention", "normalization", "activation", "communication", "memory management", "other"]
 Role = Literal["", "bandwidth peak", "arithmetic peak", "link peak", "kv read", "kv write", "kv rest"]
@@ -81,7 +82,7 @@ class Catalogue:
             self._add(path)
 
     def _add(self, path: Path) -> None:
-        file = documents.convert(documents.read(path, "catalogue"), _File, str(path), "catalogue")
+        file = documents.convert(read_toml(path, "catalogue"), _File, str(path), "catalogue")
         self._sizes |= file.sizes
         self._cpu_sizes |= file.sizes | file.cpu_sizes
         self._helpers |= file.helpers

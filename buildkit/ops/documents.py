@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,21 +9,14 @@ import msgspec
 
 from buildkit.base.errors import UsageError, suggest
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 T = TypeVar("T")
 
 
-def read(path: Path, kind: str, *, as_json: bool = False) -> Any:
+def read_json(path: Path, kind: str) -> Any:
     try:
-        text = path.read_text("utf-8-sig")
-        return json.loads(text) if as_json else tomllib.loads(text)
+        return json.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
-        language = "JSON" if as_json else "TOML"
-        raise UsageError(kind, f"{path}: {error}", f"It must be {language}, saved as UTF-8.") from None
+        raise UsageError(kind, f"{path}: {error}", "It must be JSON, saved as UTF-8.") from None
 
 
 def convert(value: Any, type_: type[T], where: str, kind: str, hint: str = "See docs/operators.md.") -> T:

@@ -28,9 +28,7 @@ class ColourChange(msgspec.Struct, frozen=True):
 
 def read(path: Path) -> Coverage:
     hint = "Give a file written by `buildkit ops coverage --json`."
-    return documents.convert(
-        documents.read(path, "report", as_json=True), Coverage, str(path), "report", hint
-    )
+    return documents.convert(documents.read_json(path, "report"), Coverage, str(path), "report", hint)
 
 
 def comparable(old: Coverage, new: Coverage) -> bool:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 
 from buildkit.base.errors import UsageError
+from buildkit.model.gate import Finding
 from buildkit.ops import documents
-from buildkit.ops.acceptance import Finding
 from buildkit.ops.plan import Bound, Performance, Stability, limits
 
 # A stream that was cut short counts as completed, so token totals are compared as well.
@@ -66,7 +66,8 @@ def run_from(file: str, result: Mapping[str, Any]) -> ServingRun:
 def _failures(runs: Iterable[ServingRun]) -> list[Finding]:
     return [
         Finding(
-            False, f"{run.file}: {run.completed} of {run.num_prompts} requests completed, {run.failed} failed"
+            "fail",
+            f"{run.file}: {run.completed} of {run.num_prompts} requests completed, {run.failed} failed",
         )
         for run in runs
         if run.failed or run.completed != run.num_prompts or not run.output_throughput or not run.completed
@@ -80,9 +81,9 @@ def performance(
     for level in agreed.concurrency:
         old, new = ([run for run in runs if run.max_concurrency == level] for runs in (baseline, candidate))
         missing = [side for side, runs in (("baseline", old), ("candidate", new)) if not runs]
-        found = [Finding(False, f"no {side} result with --max-concurrency {level}") for side in missing]
+        found = [Finding("fail", f"no {side} result with --max-concurrency {level}") for side in missing]
         found = found or _failures(old + new) or _unequal_work(old + new) or _gains(agreed, old, new)
-        findings += [Finding(passed, f"concurrency {level}: {text}") for passed, text in found]
+        findings += [Finding(status, f"concurrency {level}: {text}") for status, text, _ in found]
     return findings
 
 
@@ -91,7 +92,7 @@ def _unequal_work(runs: Sequence[ServingRun]) -> list[Finding]:
         least, *_, most = sorted(runs, key=lambda run: getattr(run, key))
         if getattr(least, key) < getattr(most, key) * (1 - _TOKEN_SLACK):
             values = " but ".join(f"{getattr(run, key)} in {run.file}" for run in (least, most))
-            return [Finding(False, f"not the same work: {key} is {values} (try --ignore-eos)")]
+            return [Finding("fail", f"not the same work: {key} is {values} (try --ignore-eos)")]
     return []
 
 
@@ -116,7 +117,7 @@ def _within(what: str, gain: float, bound: Bound, better: str) -> Finding:
     percent, (least, most) = round(100 * gain, 6), limits(bound)
     moved = better if percent >= 0 else {"up": "down", "down": "up"}[better]
     agreed = f"{least:g} to {most:g}%" if isinstance(bound, list) else f"at least {least:g}%"
-    return Finding(
+    return Finding.that(
         least <= percent <= most, f"{what}, {moved} {abs(percent):.1f}% (agreed: {better} {agreed})"
     )
 
@@ -124,11 +125,11 @@ def _within(what: str, gain: float, bound: Bound, better: str) -> Finding:
 def stability(agreed: Stability, results: Sequence[ServingRun]) -> list[Finding]:
     runs = sorted(results, key=lambda run: run.start)
     if not runs:
-        return [Finding(False, "there are no results")]
+        return [Finding("fail", "there are no results")]
     ends = list(itertools.accumulate((run.end for run in runs), max))
     hours = (ends[-1] - runs[0].start) / timedelta(hours=1)
     findings = [
-        Finding(
+        Finding.that(
             hours >= agreed.hours, f"{len(runs)} results span {hours:.4g} h (planned: {agreed.hours:g} h)"
         )
     ]
@@ -138,14 +139,16 @@ def stability(agreed: Stability, results: Sequence[ServingRun]) -> list[Finding]
         text = (
             f"the longest gap is {minutes:.1f} min, before {file} (allowed: {agreed.max_gap_minutes:g} min)"
         )
-        findings.append(Finding(minutes <= agreed.max_gap_minutes, text))
+        findings.append(Finding.that(minutes <= agreed.max_gap_minutes, text))
     if failures := _failures(runs):
         return findings + failures
-    findings.append(Finding(True, f"all {sum(run.completed for run in runs)} requests completed"))
+    findings.append(Finding("pass", f"all {sum(run.completed for run in runs)} requests completed"))
     for level in dict.fromkeys(run.max_concurrency for run in runs):
         series = [run for run in runs if run.max_concurrency == level]
         found = _cut_short(series) or _decline(series, agreed.max_decline_percent)
-        findings += [Finding(passed, f"concurrency {level or 'unlimited'}: {text}") for passed, text in found]
+        findings += [
+            Finding(status, f"concurrency {level or 'unlimited'}: {text}") for status, text, _ in found
+        ]
     return findings
 
 
@@ -153,7 +156,8 @@ def _cut_short(series: Sequence[ServingRun]) -> list[Finding]:
     usual = statistics.median_high(run.total_output_tokens / run.completed for run in series)
     return [
         Finding(
-            False, f"{run.file}: streams were cut short, at {tokens:.0f} tokens a request against {usual:.0f}"
+            "fail",
+            f"{run.file}: streams were cut short, at {tokens:.0f} tokens a request against {usual:.0f}",
         )
         for run in series
         if (tokens := run.total_output_tokens / run.completed) < usual * (1 - _TOKEN_SLACK)
@@ -163,7 +167,7 @@ def _cut_short(series: Sequence[ServingRun]) -> list[Finding]:
 def _decline(series: Sequence[ServingRun], allowed: float) -> list[Finding]:
     """The first quarter against each later one, and against the last few runs, where a leak shows first."""
     if len(series) < 2:
-        return [Finding(False, "one result cannot show whether it declines")]
+        return [Finding("fail", "one result cannot show whether it declines")]
     count = min(_PERIODS, len(series))
     first, *later = (series[len(series) * n // count : len(series) * (n + 1) // count] for n in range(count))
     later.append(series[-min(3, len(later[-1])) :])
@@ -174,6 +178,8 @@ def _decline(series: Sequence[ServingRun], allowed: float) -> list[Finding]:
         f"mean TTFT {before:.1f} ms at first, {max(waits):.1f} at worst": max(waits) / before - 1,
     }
     return [
-        Finding(100 * loss <= allowed, f"{what}: a decline of {max(0, loss):.1%} (allowed: {allowed:g}%)")
+        Finding.that(
+            100 * loss <= allowed, f"{what}: a decline of {max(0, loss):.1%} (allowed: {allowed:g}%)"
+        )
         for what, loss in changes.items()
     ]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from buildkit.base import cachefile, digests
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 
 # Beside the work dirs of a checkout's presets.
 FOLDER_NAME = "facts"
@@ -22,10 +22,10 @@ class Facts:
         path = self._folder / f"{topic}-{digests.of_bytes(repr(question))[:16]}"
         if saved := cachefile.load(path):
             answer, signatures = saved
-            if all(self.digests.note(source) == signature for source, signature in signatures.items()):
+            if all(self.digests.seen.note(source) == signature for source, signature in signatures.items()):
                 return answer
         answer, sources = learn()
-        signatures = {source: self.digests.note(source) for source in sources}
-        if self.digests.unsettled.isdisjoint(signatures):
+        signatures = {source: self.digests.seen.note(source) for source in sources}
+        if self.digests.seen.unsettled.isdisjoint(signatures):
             cachefile.save(path, (answer, signatures))
         return answer

@@ -7,7 +7,8 @@ import shutil
 from collections.abc import Iterable
 
 from buildkit.base import debug, digests, files, git_questions
-from buildkit.base.digests import ABSENT, Digests
+from buildkit.base.digest_index import Digests
+from buildkit.base.digests import ABSENT
 from buildkit.base.errors import Failure, some
 from buildkit.compile import version
 from buildkit.model.inputs import LOOKUP, SOURCE_NAMES, Change, Inputs
@@ -89,7 +90,7 @@ class Fingerprints:
         passed = environment.matching(env, project.preset.environment.passed)
         found = {name: shutil.which(name, path=env.get("PATH")) for name in _FOUND_ON_PATH}
         for folder in env.get("PATH", "").split(os.pathsep):
-            self._known.note(folder)
+            self._known.seen.note(folder)
         values = {
             "=preset": project.preset_name,
             "=arch": " ".join(project.archs),

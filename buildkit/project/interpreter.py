@@ -109,7 +109,7 @@ def _candidates(checkout: Path, facts: Facts) -> dict[str, str]:
     ]
     found: dict[str, str] = {}
     for path, origin in places:
-        if os.path.isabs(path) and facts.digests.note(path):
+        if os.path.isabs(path) and facts.digests.seen.note(path):
             found.setdefault(path, origin)
     return found
 

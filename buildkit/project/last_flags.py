@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from buildkit.base import cachefile
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 
 _FILE = "flags"
 _KEPT = ("preset", "arch", "python", "accelerate")
@@ -24,5 +24,5 @@ def save(home: Path, flags: Mapping[str, object]) -> None:
 
 
 def load(home: Path, known: Digests) -> dict[str, str]:
-    known.note(home / _FILE)
+    known.seen.note(home / _FILE)
     return dict(cachefile.load(home / _FILE) or {})

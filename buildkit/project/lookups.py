@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from buildkit.base import stats
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.model.snapshot import Snapshot
 
 _ESCAPED = re.compile(r"\[([*?\[])\]")
@@ -55,7 +55,7 @@ class Disk:
                 yield from self.matches(folder + name, rest)
 
     def named(self, folder: str, name: str) -> list[str]:
-        signature = self._known.note(folder + name)
+        signature = self._known.seen.note(folder + name)
         return [name + "/" * stat.S_ISDIR(stats.unpack(signature).mode)] if signature else []
 
     def subfolders(self, folder: str) -> list[str]:
@@ -65,7 +65,11 @@ class Disk:
     def listing(self, folder: str) -> set[str]:
         if folder not in self._listings:
             names = self._listings[folder] = set()
-            if self._known.note(folder[:-1] or "/") and os.path.isdir(folder) and os.access(folder, os.R_OK):
+            if (
+                self._known.seen.note(folder[:-1] or "/")
+                and os.path.isdir(folder)
+                and os.access(folder, os.R_OK)
+            ):
                 with os.scandir(folder) as entries:
                     names.update(entry.name + "/" * entry.is_dir() for entry in entries)
                 names.discard("__pycache__/")

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 import buildkit
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.base.errors import UsageError, suggest
 from buildkit.model.preset import Preset
 from buildkit.project import schema
@@ -27,7 +27,7 @@ def load(name: str, digests: Digests | None = None) -> Preset:
     chain = []
     for _ in range(_DEEPEST_EXTENDS):
         if digests:
-            digests.note(path)
+            digests.seen.note(path)
         chain.append(table := schema.read_toml(path))
         if path.stem == "_common":
             break

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.base import digests, workroot
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.base.errors import UsageError
 from buildkit.model.config import Config
 from buildkit.model.preset import Preset
@@ -34,9 +34,9 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     root = Path(workroot.claim(settings.work_dir or workroot.default()))
     label = re.sub(r"[^\w.-]", "_", checkout.name, flags=re.ASCII)
     home = root / f"{label}-{digests.of_bytes(str(checkout))[:8]}"
-    known = Digests(home / "index")
+    known = Digests.load(home / "index")
     for path in consulted:
-        known.note(path)
+        known.seen.note(path)
     recalled = {
         name: value
         for name, value in last_flags.load(home, known).items()
@@ -116,7 +116,7 @@ def _vendor(
     root, compiler, env = found.value if found else None, None, {}
     visible = _let_through(preset, settings)
     if root and preset.sdk:
-        if preset.sdk.script and facts.digests.note(script := Path(root, preset.sdk.script)):
+        if preset.sdk.script and facts.digests.seen.note(script := Path(root, preset.sdk.script)):
             env = sdk.sourced(script, visible, facts)
         named = [settings.cmake.get(name) for name, value in preset.cmake.items() if value == "{compiler}"]
         compiler = _given_compiler(str(named[0]), visible | env) if any(named) else None

@@ -19,22 +19,23 @@ Table = dict[str, Any]
 _LARGEST_FILE = 1 << 20
 
 
-def read_toml(path: Path) -> Table:
+def read_toml(path: Path, kind: str = "config") -> Table:
+    """`kind` is that of its errors."""
     try:
         if path.stat().st_size > _LARGEST_FILE:
-            raise UsageError("config", f"{path} is over 1 MB, so it is no settings file", "Check the path.")
+            raise UsageError(kind, f"{path} is over 1 MB, so it is no settings file", "Check the path.")
         text = path.read_text("utf-8-sig")
         return tomllib.loads(text)
     except (FileNotFoundError, IsADirectoryError):
-        raise UsageError("config", f"there is no file {path}", "Check the path.") from None
+        raise UsageError(kind, f"there is no file {path}", "Check the path.") from None
     except UnicodeDecodeError:
-        raise UsageError("config", f"{path} is not UTF-8 text", "Save it as UTF-8.") from None
+        raise UsageError(kind, f"{path} is not UTF-8 text", "Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        hint = 'Text goes in straight quotes, as in arch = "gfx936"; true and false are in lower case.'
+        hint = 'It must be TOML. Text goes in straight quotes, as in arch = "gfx936"; true and false are in lower case.'
         # Escaped, as the cause is often a character that looks like another.
         number = re.search(r"at line (\d+)", str(error))
         line = f": {text.split(chr(10))[int(number[1]) - 1][:100]!a}" if number else ""
-        raise UsageError("config", f"{path} is not valid TOML: {error}{line}", hint) from None
+        raise UsageError(kind, f"{path} is not valid TOML: {error}{line}", hint) from None
 
 
 def convert(table: Table, shape: type[Shape], where: object) -> Shape:

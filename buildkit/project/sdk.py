@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from buildkit.base import files, process
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.base.errors import BuildkitError, UsageError
 from buildkit.model.preset import Preset, Sdk
 from buildkit.model.project import Choice, Interpreter
@@ -56,7 +56,7 @@ def search(sdk: Sdk, digests: Digests) -> Choice | None:
         if (folder := os.environ.get(variable)) and _is_sdk(folder, sdk, digests):
             return Choice("sdk_root", os.path.abspath(folder), f"${variable}")
     for pattern in sdk.folders:
-        digests.note(os.path.dirname(pattern))
+        digests.seen.note(os.path.dirname(pattern))
         for folder in sorted(glob.glob(pattern), key=_version_order, reverse=True):
             if _is_sdk(folder, sdk, digests):
                 return Choice("sdk_root", folder, _IN_A_USUAL_FOLDER)
@@ -79,7 +79,7 @@ def _ask_locator(sdk: Sdk, python: Interpreter, facts: Facts) -> str | None:
     # pip puts it beside the service's Python, whose environment need not be active.
     folders = [os.path.dirname(python.executable), *os.get_exec_path()]
     for folder in folders:
-        facts.digests.note(folder)
+        facts.digests.seen.note(folder)
     if not (program := shutil.which(sdk.locator[0], path=os.pathsep.join(folders))):
         return None
     command = [program, *sdk.locator[1:]]
@@ -102,7 +102,7 @@ def _ask_locator(sdk: Sdk, python: Interpreter, facts: Facts) -> str | None:
 def find(preset: Preset, sdk_root: str | None, python: Interpreter, facts: Facts) -> Choice | None:
     if not preset.sdk:
         return None
-    if sdk_root and not facts.digests.note(sdk_root):
+    if sdk_root and not facts.digests.seen.note(sdk_root):
         raise UsageError(
             "sdk", f"sdk_root is {sdk_root}, which does not exist", "Correct it, or leave it out."
         )
@@ -121,7 +121,9 @@ def parts(root: str, sdk: Sdk, digests: Digests) -> dict[str, str]:
     values = {}
     for name, part in sdk.parts.items():
         folders = (os.path.join(root, folder) for folder in part.folders)
-        values[f"sdk_{name}"] = next((path for path in folders if digests.note(f"{path}/{part.holds}")), "")
+        values[f"sdk_{name}"] = next(
+            (path for path in folders if digests.seen.note(f"{path}/{part.holds}")), ""
+        )
     return values
 
 
@@ -137,7 +139,7 @@ def version(root: str, sdk: Sdk) -> str | None:
 def compiler(root: str, preset: Preset, digests: Digests) -> str | None:
     assert preset.sdk
     for name in preset.sdk.compilers:
-        if digests.note(path := os.path.join(root, name)):
+        if digests.seen.note(path := os.path.join(root, name)):
             return path
     if not preset.sdk.compilers:
         return None
@@ -173,7 +175,7 @@ _PRINT_ENVIRONMENT = "import sys; sys.stdout.buffer.write(open('/proc/self/envir
 
 
 def _is_sdk(folder: str, sdk: Sdk, digests: Digests) -> bool:
-    return any(digests.note(os.path.join(folder, marker)) for marker in sdk.markers)
+    return any(digests.seen.note(os.path.join(folder, marker)) for marker in sdk.markers)
 
 
 def _version_order(folder: str) -> list[int]:

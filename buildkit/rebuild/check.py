@@ -15,7 +15,7 @@ from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.scheduler import Scheduler
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import elf, units
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.base.errors import UsageError, some, suggest
 from buildkit.base.events import Events
 from buildkit.binary import device

@@ -160,12 +160,12 @@ def _leave_stamp(stamp: Stamp, session: Session, found: Plan, record: Record) ->
         return
     warnings = _standing_warnings(session, found, record)
     package = f"{project.package_dir}/"
-    seen = known.seen | {
+    seen = known.seen.signatures | {
         f"{project.checkout}/{path}": signature
         for path, signature in found.scan.signatures.items()
         if path in found.fingerprints.consulted or path.startswith(package) or path.endswith(".gitignore")
     }
-    if known.unsettled.isdisjoint(seen):
+    if known.seen.unsettled.isdisjoint(seen):
         answer = _report(session, found, record, {}, installed=True)
         answer |= {
             "up_to_date": True,

@@ -73,7 +73,7 @@ class Watcher(Hooks):
             root + path: signature for path, signature in found.scan.signatures.items() if self._is_read(path)
         }
         others = [*found.scan.folders, str(self._project.config_file or f"{root}buildkit.toml")]
-        self._saves.expect(watched | {path: session.digests.seen.get(path) for path in others})
+        self._saves.expect(watched | {path: session.digests.seen.signatures.get(path) for path in others})
         # A failure is tried again for a save, but not for a swap file or a log that came or went.
         saved_source = bool(self._saved_sources())
         if self._saved and (

@@ -4,7 +4,7 @@ import re
 import tempfile
 
 from buildkit.base import cachefile, digests
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.base.errors import Failure, UsageError
 from buildkit.model.project import Project
 from buildkit.model.snapshot import Baseline

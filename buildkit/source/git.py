@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.base import git_questions, process
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.base.errors import BuildkitError
 
 
@@ -101,7 +101,7 @@ def open_repository(checkout: Path, digests: Digests) -> Repository:
     prefix, *paths = _run(checkout, "rev-parse", "--show-prefix", *arguments).split("\n")[:-1]
     paths = [os.path.normpath(checkout / path) for path in paths]
     for path in paths:
-        digests.note(path)
+        digests.seen.note(path)
     return Repository(checkout, prefix, [*paths[-2:], os.path.expanduser("~/.gitconfig")])
 
 

@@ -8,7 +8,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from buildkit.base import mounts, stats, units
-from buildkit.base.digests import ABSENT, Digests
+from buildkit.base.digest_index import Digests
+from buildkit.base.digests import ABSENT
 from buildkit.base.errors import UsageError
 from buildkit.base.stats import Signature
 from buildkit.model.project import Project
@@ -90,7 +91,7 @@ def scan(
     is_excluded, added = selection.excluder(project.config.exclude), set()
     for path in looked_for:
         if path not in signatures and path not in outputs and not is_excluded(path):
-            if present := digests.note(f"{project.checkout}/{path}"):
+            if present := digests.seen.note(f"{project.checkout}/{path}"):
                 added.add(path)
             if present and stat.S_ISREG(stats.unpack(present).mode):
                 signatures[path] = present
@@ -127,8 +128,8 @@ def _hash(
             raise UsageError("limit", message, "Name it under exclude in buildkit.toml.")
 
     def read(path: str) -> str:
-        if not digests.is_settled(root + path, signatures[path]):
-            digests.doubt(root + path)
+        if not digests.seen.is_settled(root + path, signatures[path]):
+            digests.seen.unsettled.add(root + path)
         return digests.known_as(root + path, signatures[path])
 
     try:
@@ -148,7 +149,7 @@ def _walk(project: Project, digests: Digests, remote: bool, tracked: set[str]) -
         may_skip = bool(folder) and folder[:-1] not in tracked
         if may_skip and selection.is_skipped_folder(folder[:-1]):
             return listing
-        digests.note(path[:-1])
+        digests.seen.note(path[:-1])
         try:
             # With the dot, it must also be possible to reach what is listed.
             with os.scandir(f"{path}.") as iterator:
@@ -166,7 +167,7 @@ def _walk(project: Project, digests: Digests, remote: bool, tracked: set[str]) -
             child, place = folder + entry.name, path + entry.name
             if entry.is_symlink():
                 # What a link leads to can come and go without a trace in this folder.
-                digests.note(place)
+                digests.seen.note(place)
                 if not os.path.exists(place) or _leads_back(place, project):
                     continue
             if not entry.is_dir():
@@ -214,4 +215,4 @@ def _read_server_clock(project: Project, digests: Digests) -> None:
     with contextlib.suppress(OSError):
         (clock := project.state_dir / "clock").touch()
         if (status := clock.stat()).st_dev == project.checkout.stat().st_dev:
-            digests.use_clock(project.checkout, status.st_ctime_ns)
+            digests.seen.use_clock(project.checkout, status.st_ctime_ns)

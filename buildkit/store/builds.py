@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from buildkit.base import documents, files, mounts, stats
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.base.documents import Damaged
 from buildkit.base.errors import UsageError, suggest
 from buildkit.base.events import Events
@@ -160,13 +160,13 @@ class Store:
 
     def watch(self, folder: str) -> None:
         """Notes that the outcome of this run depends on which files a folder has."""
-        self._known.note(self.folder / folder)
+        self._known.seen.note(self.folder / folder)
 
     def documents(self, folder: str) -> list[str]:
         return [name.removesuffix(".json") for name in self._listing(folder) if name.endswith(".json")]
 
     def load(self, path: Path, shape: type[Shape]) -> Shape | None:
-        self._known.note(path)
+        self._known.seen.note(path)
         try:
             return documents.load(path, shape)
         except Damaged:

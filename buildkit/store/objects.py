@@ -6,7 +6,8 @@ import stat
 from pathlib import Path
 
 from buildkit.base import digests, documents, files
-from buildkit.base.digests import ABSENT, Digests
+from buildkit.base.digest_index import Digests
+from buildkit.base.digests import ABSENT
 from buildkit.base.documents import Damaged
 from buildkit.base.events import Events
 from buildkit.model.inputs import Inputs
@@ -55,7 +56,7 @@ class Objects:
     def inputs(self, sha256: str) -> Inputs | None:
         """None if it is lost or damaged."""
         if sha256 not in self._inputs:
-            self._known.note(self.path(sha256))
+            self._known.seen.note(self.path(sha256))
             try:
                 self._inputs[sha256] = documents.load(self.path(sha256), Inputs)
             except Damaged:

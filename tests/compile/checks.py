@@ -1,11 +1,11 @@
 """Holds an accelerated compile against a plain one."""
 
 from buildkit.binary.compare import compare
-from buildkit.compile.methods import elf
+from buildkit.compile.methods import object_files
 
 
 def fat_binary(image):
-    return elf.section(image, b".hip_fatbin").content
+    return object_files.section(image, ".hip_fatbin")
 
 
 def assert_as_plain(work, method, *command):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.model.preset import Sdk
 from buildkit.project import presets
 from buildkit.project import sdk as sdks
@@ -93,7 +93,7 @@ def test_the_highest_versioned_folder_is_found_when_there_is_no_link(tmp_path):
         (tmp_path / f"dtk-{version}/dcc/bin").mkdir(parents=True)
     (tmp_path / "dtk-99").mkdir()
     places = Sdk(folders=[f"{tmp_path}/dtk", f"{tmp_path}/dtk-*"], markers=["dcc/bin"])
-    assert sdks.search(places, Digests(tmp_path / "index")).value == f"{tmp_path}/dtk-26.04"
+    assert sdks.search(places, Digests.load(tmp_path / "index")).value == f"{tmp_path}/dtk-26.04"
 
 
 def test_rocm_from_pip_is_found_by_its_command_beside_the_services_python(hip, hip_sdk):

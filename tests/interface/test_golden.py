@@ -1,6 +1,6 @@
 """Programs rely on each command's exit code and JSON keys. A release may add keys, and never takes one away.
 
-golden/ has a file for each release, with what it added. Those are never edited. `GOLDEN=NAME` writes a new one.
+golden/ holds what release 0.2.0 answered, and what was added later. `GOLDEN=NAME` writes what is new to a further file.
 """
 
 import json
@@ -130,6 +130,7 @@ def test_exit_codes_and_json_keys_stay(cpu, port, request, part):
     part(tour := Tour(cpu), port)
     files = list(GOLDEN.glob(f"{part.__name__}-*.txt"))
     promised = {fact for file in files for fact in file.read_text().splitlines()}
-    if (release := os.environ.get("GOLDEN")) and (added := sorted(tour.facts - promised)):
+    implied = {fact.rpartition(" is ")[0] for fact in tour.facts}
+    if (release := os.environ.get("GOLDEN")) and (added := sorted(tour.facts - promised - implied)):
         (GOLDEN / f"{part.__name__}-{release}.txt").write_text("\n".join(added) + "\n")
     assert files and sorted(promised - tour.facts) == []

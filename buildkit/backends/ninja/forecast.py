@@ -37,7 +37,7 @@ def of_target(tree: Tree, name: str, plain_sources: set[str]) -> Forecast:
         if objects.why_stale(tree, graph, edge, found, after_sync.digest, after_sync.exists):
             return True
         # Ninja goes by time, and a file outside the work dir is not ours to backdate.
-        outside = (tree.known.note(path) for path in found.reads if not path.startswith(after_sync.work))
+        outside = (tree.known.seen.note(path) for path in found.reads if not path.startswith(after_sync.work))
         is_newer = any(signature and stats.unpack(signature).mtime_ns > entry.mtime for signature in outside)
         return is_newer or not doubtful.isdisjoint(found.reads)
 

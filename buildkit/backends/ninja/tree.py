@@ -13,7 +13,7 @@ from buildkit.backends.cmake.file_api import Component
 from buildkit.backends.ninja import git_wrapper
 from buildkit.backends.ninja.written import Written
 from buildkit.base import cachefile, files, stats
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.base.events import Events
 from buildkit.model.inputs import UNSETTLED, is_about_names
 from buildkit.model.project import Project
@@ -155,7 +155,7 @@ class Tree:
         taken = self.fingerprints.take(keys)
         for key in taken:
             if key[0] == "/" and not is_about_names(key) and key != CPU:
-                signature = self.known.note(key)
+                signature = self.known.seen.note(key)
                 if signature and read_since <= stats.unpack(signature).ctime_ns / 1e9 <= time.time():
                     taken[key] = UNSETTLED
         return taken

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 
 from buildkit.base import cachefile, files
-from buildkit.base.digests import Digests
+from buildkit.base.digest_index import Digests
 from buildkit.model.project import WorkDir
 
 _FOLDER = "folder"

@@ -5,6 +5,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from buildkit.base.elf import Malformed
 from buildkit.compile.cache import Cache
 from buildkit.compile.command import Command
 from buildkit.compile.processes import Processes
@@ -13,7 +14,7 @@ from buildkit.compile.settings import Settings
 from buildkit.compile.toolchain import Compiler, Job
 
 # What our readers raise on output of a form that they do not expect, such as a fork may give.
-MISREAD = (LookupError, ValueError, struct.error)
+MISREAD = (LookupError, ValueError, struct.error, Malformed)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import itertools
 import os
 import re
 
-from buildkit.compile import files
 from buildkit.compile.methods.api import Declined, Task
+from buildkit.compile.paths import is_inside
 from buildkit.compile.toolchain import without
 
 WITH_VALUE = dict.fromkeys(["-I", "-D", "-U", "-isystem", "-iquote", "-idirafter", "-include", "-x"], 1)
@@ -47,7 +47,7 @@ def require_known(task: Task) -> None:
             unknown.append(word)
     if unknown:
         raise Declined(f"the accelerator does not know the flag {unknown[0]}")
-    if not task.toolchain.extra or not files.is_inside(command.cwd, command.work_dir):
+    if not task.toolchain.extra or not is_inside(command.cwd, command.work_dir):
         raise Declined("the work dir cannot be kept out of the code")
     # These paths are written into #include lines, prefix maps and pairs of remapped files.
     if re.search(r'["\\\n=;]', os.getcwd() + command.source + task.cache.folder + task.processes.temporary):

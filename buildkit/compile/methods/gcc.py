@@ -7,7 +7,8 @@ That is harmless if the preprocessor then gives the same text as without the hea
 import functools
 import os
 
-from buildkit.compile import depfile, diagnostics, files, inputs
+from buildkit.base import digests, files
+from buildkit.compile import depfile, diagnostics, inputs
 from buildkit.compile.methods import plain
 from buildkit.compile.methods.api import Declined, Made, Task
 from buildkit.compile.methods.precompiled import headers, opening
@@ -33,7 +34,7 @@ def compile(task: Task) -> Made:
         lambda listing: [*base, "-E", "-w", "-MD", "-MF", listing, "-x", "c++"],
         [*base, "-c", "-x", "c++-header"],
     )
-    seen = files.key("opening", task.toolchain.digest(), command.cwd, base, text.hex())
+    seen = digests.of_values("opening", task.toolchain.digest(), command.cwd, base, text.hex())
     header = headers.get(task, text, recipe, make=task.is_sample or bool(task.cache.fact(seen)))
     if not header or header.stderr:
         task.cache.set_fact(seen, True)
@@ -68,4 +69,4 @@ def _preprocess(task: Task, argv: Job) -> tuple[str, list[str]]:
     if done.code:
         raise Declined("the source could not be preprocessed")
     lines = filter(None, map(bytes.strip, files.read(stem).split(b"\n")))
-    return files.digest(b"\n".join(lines)), depfile.read(stem + ".d")
+    return digests.of_bytes(b"\n".join(lines)), depfile.read(stem + ".d")

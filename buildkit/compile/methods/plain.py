@@ -2,7 +2,8 @@
 
 import os
 
-from buildkit.compile import depfile, files
+from buildkit.base import files
+from buildkit.compile import depfile
 from buildkit.compile.methods.api import Failed, Made, Task
 
 

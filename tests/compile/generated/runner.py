@@ -8,7 +8,7 @@ from unittest import mock
 
 from buildkit.binary.compare import compare
 from buildkit.compile import accelerator, receipt, self_test, settings, shim
-from buildkit.compile.methods import elf, gcc
+from buildkit.compile.methods import gcc, object_files
 from buildkit.compile.methods.clang import frontend
 from buildkit.compile.methods.kernel_groups import groups
 from tests.compile.generated import programs
@@ -24,7 +24,7 @@ THRESHOLDS = [
 
 
 def _device_code(path):
-    return tuple(each.content for each in elf.sections(path.read_bytes()) if each.name == b".hip_fatbin")
+    return [code for each, code in object_files.sections(path.read_bytes()) if each.name == ".hip_fatbin"]
 
 
 class Runner:

@@ -4,8 +4,9 @@ import functools
 import os
 from collections.abc import Callable
 
-from buildkit.compile import diagnostics, files
-from buildkit.compile.methods import elf
+from buildkit.base import digests, files
+from buildkit.compile import diagnostics
+from buildkit.compile.methods import object_files
 from buildkit.compile.methods.api import Declined, Failed, Made, Task
 from buildkit.compile.methods.clang import backend, jobs, lost_symbols
 from buildkit.compile.methods.clang.frontend import Pass, worthwhile_opening
@@ -57,12 +58,13 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
         _host_code(steps[-1], plan)
     image = files.read(host.output)
     if PLACEHOLDER in image:  # A source with no kernel and no device variable embeds nothing.
-        section = elf.section(image, plan.section)
-        ending = section.content.removeprefix(PLACEHOLDER)
+        ending = object_files.section(image, plan.section).removeprefix(PLACEHOLDER)
         if ending not in (b"", b"\0"):
             raise Declined("the compiler does not embed the fat binary as it is")
-        files.write(host.output, elf.replace(image, section, files.read(plan.embedded) + ending))
-    elif any(section.name == plan.section for section in elf.sections(image)):
+        files.write(
+            host.output, object_files.replace(image, plan.section, files.read(plan.embedded) + ending)
+        )
+    elif any(section.name == plan.section for section, _ in object_files.sections(image)):
         raise Declined("the compiler does not embed the fat binary as it is")
     for job in plan.finishing:
         _run_tool(job, steps)
@@ -78,7 +80,7 @@ def _device_code(step: Pass) -> list[str]:
 def _host_code(step: Pass, plan: jobs.HipJobs) -> None:
     """An edit inside a kernel seldom changes the host's IR, but only the front end can tell."""
     files.write(placeholder := step.task.new_temporary(), PLACEHOLDER)
-    _by_way_of_ir(step, plan.embedding(placeholder), files.digest_file)
+    _by_way_of_ir(step, plan.embedding(placeholder), digests.of_file)
 
 
 def _by_way_of_ir(step: Pass, options: list[str], identity: Callable[[str], str]) -> None:

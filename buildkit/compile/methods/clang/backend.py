@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from buildkit.compile import files
+from buildkit.base import digests, files
 from buildkit.compile.methods.api import Task
 from buildkit.compile.processes import JobResult
 from buildkit.compile.toolchain import Job, value, without
@@ -39,12 +39,12 @@ def identity(task: Task, options: Job, bitcode: str) -> str:
     if task.processes.run(
         [*options[:2], "-triple", value(options, "-triple"), *as_text, "-x", "ir", bitcode]
     ).code:
-        return files.digest_file(bitcode)
+        return digests.of_file(bitcode)
     text = files.read(path).partition(b"\n")[2]  # The first line names the temporary file.
     offsets = set(SOURCE_LOCATION.findall(text))
     code, start, nodes = text.partition(b"\n!0 = ")
     kept = NUMBERS.sub(lambda node: node[1] if node[1] in offsets else node[0], start + nodes)
-    return files.key(files.digest(code), files.digest(kept))
+    return digests.of_values(digests.of_bytes(code), digests.of_bytes(kept))
 
 
 def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -> Generated | None:
@@ -62,7 +62,7 @@ def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -
 
 def cached(task: Task, identity: object, run: Callable[[str], JobResult]) -> Generated | None:
     """`run` is given a path, and writes its object to that path plus `.o`."""
-    key = files.key(task.toolchain.digest(), identity)
+    key = digests.of_values(task.toolchain.digest(), identity)
     entry = task.cache.get("objects", key)
     if entry is None:
         stem = task.new_temporary()

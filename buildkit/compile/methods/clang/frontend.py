@@ -4,12 +4,14 @@ import itertools
 import os
 import re
 
-from buildkit.compile import depfile, diagnostics, files, inputs
+from buildkit.base import files
+from buildkit.compile import depfile, diagnostics, inputs
 from buildkit.compile.methods.api import Declined, Task
 from buildkit.compile.methods.clang import lost_symbols, remainder
 from buildkit.compile.methods.clang.remainder import Remainder
 from buildkit.compile.methods.precompiled import headers, opening, pragmas
 from buildkit.compile.methods.precompiled.opening import Opening
+from buildkit.compile.paths import is_inside
 from buildkit.compile.processes import JobResult, Reader
 from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, value, without
 
@@ -97,7 +99,7 @@ class Pass:
 
     def _misfit(self, header: headers.Header, start: Opening) -> str:
         command = self.task.command
-        own = [os.path.realpath(path) for path in header.listed if files.is_inside(path, command.work_dir)]
+        own = [os.path.realpath(path) for path in header.listed if is_inside(path, command.work_dir)]
         if not set(map(os.path.realpath, start.contents)).isdisjoint(own):
             return "they include a header of the project that includes them"
         if own and any(map(RELATIVE_MAP.match, self.options)):

@@ -26,8 +26,8 @@ class HipJobs(NamedTuple):
         return option.removeprefix(OFFLOAD_OBJECT)
 
     @property
-    def section(self) -> bytes:
-        return b".hip_fatbin" if FAT_BINARY in self.host else b".llvm.offloading"
+    def section(self) -> str:
+        return ".hip_fatbin" if FAT_BINARY in self.host else ".llvm.offloading"
 
     def embedding(self, path: str) -> list[str]:
         return [FAT_BINARY, path] if FAT_BINARY in self.host else [OFFLOAD_OBJECT + path]

@@ -12,8 +12,8 @@ from collections import Counter
 
 import xxhash
 
-from buildkit.compile import files
-from buildkit.compile.methods import elf
+from buildkit.base import digests, elf, files
+from buildkit.compile.methods import object_files
 from buildkit.compile.methods.api import Declined, Task
 from buildkit.compile.methods.clang.backend import FRONT_END
 from buildkit.compile.methods.precompiled.headers import SUFFIX
@@ -28,7 +28,7 @@ def on_device(task: Task, options: Job, language: Job, path: str, preprocessed: 
     """What was lost, in words. It takes a second parse, unless each line has been through one already."""
     if "-fcuda-is-device" not in options:
         return ""
-    key = files.key("checked lines", task.toolchain.digest(), without(options, FRONT_END))
+    key = digests.of_values("checked lines", task.toolchain.digest(), without(options, FRONT_END))
     lines = _lines(preprocessed)
     with task.processes.alone(key):
         checked = set(array("Q", task.cache.get("facts", key) or b""))
@@ -47,9 +47,13 @@ def on_device(task: Task, options: Job, language: Job, path: str, preprocessed: 
 
 def on_host(host: bytes, devices: list[bytes]) -> bool:
     """Whether the host's object may have a variable of the device code that it does not register by name."""
-    strings = b"".join(each.content for each in elf.sections(host) if each.name.startswith(b".rodata"))
+    strings = b"".join(
+        content for each, content in object_files.sections(host) if each.name.startswith(".rodata")
+    )
     # Labels such as that of a string literal are the compiler's, and have the same names on both sides.
-    names = (name for name in elf.symbols(host, elf.OBJECT) if not name.startswith((b"__hip_", b".L")))
+    names = (
+        name for name in object_files.symbols(host, elf.OBJECT) if not name.startswith((b"__hip_", b".L"))
+    )
     return any(name + b"\0" not in strings and any(name in device for device in devices) for name in names)
 
 

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from buildkit.compile import files
+from buildkit.base import files
 from buildkit.compile.methods.api import Task
 from buildkit.compile.methods.precompiled.opening import Opening
 

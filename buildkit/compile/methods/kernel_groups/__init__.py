@@ -5,8 +5,9 @@ import functools
 import os
 import re
 
-from buildkit.compile import diagnostics, files
-from buildkit.compile.methods import clang, elf
+from buildkit.base import files
+from buildkit.compile import diagnostics
+from buildkit.compile.methods import clang, object_files
 from buildkit.compile.methods.api import Declined, Made, Task
 from buildkit.compile.methods.clang import backend
 from buildkit.compile.methods.clang.backend import Generated
@@ -63,7 +64,7 @@ def _compile_in_groups(step: Pass) -> list[str]:
     objects = metadata.with_one_note([each.code for each in made])
     paths = [task.new_temporary(".o") for _ in objects]
     for path, code in zip(paths, objects, strict=True):
-        files.write(path, elf.exclude(code, SECTION))
+        files.write(path, object_files.exclude(code, SECTION.decode()))
     return paths
 
 

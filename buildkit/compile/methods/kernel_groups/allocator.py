@@ -8,7 +8,7 @@ that precedes it in the file. These stand-ins lie in a section that the linker d
 
 import re
 
-from buildkit.compile import files
+from buildkit.base import digests
 from buildkit.compile.methods.kernel_groups.ir import Module
 
 SECTION = b".text.stand_in"
@@ -48,7 +48,7 @@ class AllocatorState:
         ]
 
     def _add(self, bounds: bytes, position: float) -> bytes:
-        name = b"@stand_in." + files.digest(bounds).encode()
+        name = b"@stand_in." + digests.of_bytes(bounds).encode()
         text = b'define internal void %s(ptr addrspace(1) %%p) nounwind %s section "%s" {\n' % (
             name,
             bounds,

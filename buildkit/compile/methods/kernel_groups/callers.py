@@ -10,7 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from buildkit.compile import files
+from buildkit.base import digests
 from buildkit.compile.methods.kernel_groups.ir import Module
 
 CALLEE = re.compile(rb'(@(?!llvm\.)(?:[-\w.$]+|"[^"]*"))\((.*)\)(?: #\d+)?(?:, !.*)?$', re.MULTILINE)
@@ -105,7 +105,7 @@ class Callers:
             body += call(values, b" minsize")  # No variant of the helper is made for such a call.
         if len(entity.text) > SPECIALISED_BYTES:
             body += b"".join(call(values, b"") for values in sorted(elsewhere))
-        name = b"@stand_in." + files.digest(body).encode()
+        name = b"@stand_in." + digests.of_bytes(body).encode()
         heading = b"define available_externally void %s(%s)" % (name, b", ".join(parameters))
         self._module.keep(name, heading + b" convergent noinline optnone {\n" + body + b"  ret void\n}\n")
         return name

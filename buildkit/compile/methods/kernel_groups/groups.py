@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import xxhash
 
-from buildkit.compile.methods import elf
+from buildkit.compile.methods import object_files
 from buildkit.compile.methods.api import Declined
 from buildkit.compile.methods.kernel_groups.ir import Module
 
@@ -49,7 +49,9 @@ def split(module: Module, left: set[bytes], group_bytes: int) -> list[list[bytes
 def left_in(module: Module, code: bytes) -> set[bytes]:
     """The module's functions and variables, other than kernels, that a group's object holds."""
     found = set()
-    for symbol in elf.symbols(code):
+    for spelled in object_files.symbols(code):
+        # As IR escapes it.
+        symbol = re.sub(rb'[^ -~]|["\\]', lambda byte: b"\\%02X" % byte[0][0], spelled)
         # The optimiser names a part or a variant of something after it, with a suffix.
         while symbol and not (names := module.entities.keys() & {b"@" + symbol, b'@"%s"' % symbol}):
             symbol = symbol.rpartition(b".")[0]

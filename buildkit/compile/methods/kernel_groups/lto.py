@@ -2,7 +2,7 @@
 
 import os
 
-from buildkit.compile import files
+from buildkit.base import digests, files
 from buildkit.compile.methods.api import Declined, Task
 from buildkit.compile.methods.clang import jobs
 from buildkit.compile.methods.clang.backend import Generated, cached
@@ -42,5 +42,5 @@ def generate(step: Pass, module: Module, roots: list[bytes], bitcode: Generated)
         return done
 
     options = [word for word in linker[1:] if task.processes.temporary not in word]
-    made = cached(task, [options, files.digest(bitcode.code)], run)
+    made = cached(task, [options, digests.of_bytes(bitcode.code)], run)
     return made and made._replace(stderr=bitcode.stderr + made.stderr)

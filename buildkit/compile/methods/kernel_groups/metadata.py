@@ -2,7 +2,7 @@
 
 import struct
 
-from buildkit.compile.methods import elf
+from buildkit.compile.methods import object_files
 from buildkit.compile.methods.api import Declined
 
 NOTE = struct.Struct("<III8s")
@@ -15,8 +15,8 @@ AFTER_KERNELS = b"\xadamdhsa.target"
 
 def with_one_note(objects: list[bytes]) -> list[bytes]:
     """Moves all kernels' metadata into the first object."""
-    notes = [elf.section(code, b".note") for code in objects]
-    counts, entries, endings = zip(*(_read_note(note.content) for note in notes), strict=True)
+    notes = [object_files.section(code, ".note") for code in objects]
+    counts, entries, endings = zip(*map(_read_note, notes), strict=True)
     if len(set(endings)) != 1:
         raise Declined("the groups' metadata does not agree")
     total = sum(counts)
@@ -24,7 +24,7 @@ def with_one_note(objects: list[bytes]) -> list[bytes]:
     body = BEFORE_KERNELS + length + b"".join(entries) + endings[0]
     merged = NOTE.pack(len(b"AMDGPU\0"), len(body), METADATA, OWNER) + body + bytes(-len(body) % 4)
     contents = [merged] + [b""] * (len(objects) - 1)
-    return list(map(elf.replace, objects, notes, contents))
+    return [object_files.replace(code, ".note", note) for code, note in zip(objects, contents, strict=True)]
 
 
 def _read_note(note: bytes) -> tuple[int, bytes, bytes]:

@@ -10,7 +10,8 @@ import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
-from buildkit.compile import cache, depfile, files, inputs
+from buildkit.base import digests, files
+from buildkit.compile import cache, depfile, inputs
 from buildkit.compile.methods.api import Declined, Failed, Task
 from buildkit.compile.methods.precompiled import pragmas
 from buildkit.compile.processes import KILLED
@@ -46,7 +47,9 @@ class Recipe(NamedTuple):
 
 def get(task: Task, text: bytes, recipe: Recipe, *, make: bool = True) -> Header | None:
     """None if `text` does not compile, which the source's own compile will explain; or if it is not made."""
-    key = files.key("header", task.toolchain.digest(), task.command.cwd, recipe.precompile, text.hex())
+    key = digests.of_values(
+        "header", task.toolchain.digest(), task.command.cwd, recipe.precompile, text.hex()
+    )
     # Sources that open alike start together, and one of them does the work.
     with task.processes.alone(key):
         if known := task.cache.fact(key):

@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from buildkit.compile import files
+from buildkit.base import files
 from buildkit.compile.methods.api import Task
+from buildkit.compile.paths import is_inside
 
 BOM = b"\xef\xbb\xbf"
 _CONTINUED = rb"\\[ \t]*\r?\n"
@@ -152,7 +153,7 @@ class _Reader:
         beside = [os.path.dirname(includer)] if spelled.startswith(b'"') else []
         for folder in [*beside, *(toolchain.quote_folders if beside else ()), *toolchain.user_folders]:
             if os.path.isfile(path := os.path.join(folder, name)):
-                is_own = folder in beside or files.is_inside(command.absolute(path), command.work_dir)
+                is_own = folder in beside or is_inside(command.absolute(path), command.work_dir)
                 return path if is_own or folder in toolchain.quote_folders else None
         return None
 
