@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from buildkit.base import process
+from buildkit.base.digest_index import Digests
 from buildkit.base.events import Events
 from buildkit.base.lock import is_locked, locked
 from buildkit.install.installer import Installer
@@ -20,22 +22,32 @@ from buildkit.store.confirmations import Confirmations
 _QUEUE = "queue"
 
 
+@dataclass(frozen=True)
 class Session:
     """By itself it changes nothing but caches in the work dir. To change more, use `exclusive`."""
 
-    def __init__(self, request: Request, events: Events, *, need_toolchain: bool = True) -> None:
-        self.request, self.events, self._need_toolchain = request, events, need_toolchain
-        self.project, self.digests = resolve(request, need_toolchain=need_toolchain)
-        if self.project.recalled:
-            events.once("using", f"{' '.join(self.project.recalled)}, as the last rebuild did")
-        self.store = Store(self.project.state_dir, self.digests, events)
-        self.confirmations = Confirmations(self.store)
-        self.site = Site(self.project, self.digests, events)
+    request: Request
+    events: Events
+    need_toolchain: bool
+    project: Project
+    digests: Digests
+    store: Store
+    confirmations: Confirmations
+    site: Site
+
+    @classmethod
+    def open(cls, request: Request, events: Events, *, need_toolchain: bool = True) -> "Session":
+        project, known = resolve(request, need_toolchain=need_toolchain)
+        if project.recalled:
+            events.once("using", f"{' '.join(project.recalled)}, as the last rebuild did")
+        store, site = Store(project.state_dir, known, events), Site(project, known, events)
+        site.reload()
+        return cls(request, events, need_toolchain, project, known, store, Confirmations(store), site)
 
     def renewed(self) -> "Session":
         """A new look at everything, which takes this one's place in memory."""
         self.digests.close()
-        return Session(self.request, self.events, need_toolchain=self._need_toolchain)
+        return Session.open(self.request, self.events, need_toolchain=self.need_toolchain)
 
     def pinned(self) -> Record | None:
         """The build that the pin names, if it is this store's and its record can be read."""
@@ -68,13 +80,13 @@ def exclusive(
 
     Work in the background gives way to whoever waits for it, unless that one is `patient`.
     """
-    session = Session(request, events, need_toolchain=need_toolchain)
+    session = Session.open(request, events, need_toolchain=need_toolchain)
     with (
-        _work_dir_lock(session.project, events, patient=patient) as lock,
+        _work_dir_lock(session.project, events, patient=patient) as (lock, has_waited),
         session.store.lock(shared=not whole_store),
         process.supervised(lock),
     ):
-        if events.texts("waiting"):
+        if has_waited or session.store.has_waited:
             session = session.renewed()
         if session.digests.was_damaged:
             events.say(
@@ -102,14 +114,17 @@ def is_awaited(project: Project) -> bool:
 
 
 @contextlib.contextmanager
-def _work_dir_lock(project: Project, events: Events, *, patient: bool) -> Iterator[int]:
-    home = project.work.path.parent
+def _work_dir_lock(project: Project, events: Events, *, patient: bool) -> Iterator[tuple[int, bool]]:
+    """Gives the lock, and whether another had it first."""
+    home, has_waited = project.work.path.parent, False
 
     def wait() -> None:
+        nonlocal has_waited
+        has_waited = True
         events.say("waiting", f"for another buildkit in {project.checkout}")
         if not patient:
             queue.enter_context(locked(home / _QUEUE, lambda: None, shared=True))
 
     with contextlib.ExitStack() as queue, locked(home / "lock", wait) as lock:
         queue.close()
-        yield lock
+        yield lock, has_waited

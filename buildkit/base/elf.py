@@ -185,6 +185,10 @@ def is_elf(path: Path) -> bool:
         return stream.read(4) == MAGIC
 
 
+def is_library(path: Path) -> bool:
+    return ".so" in path.suffixes and is_elf(path)
+
+
 def code_digest(path: Path) -> str:
     """Hashes all that is loaded but the library search path, so `cmake --install` and `strip` keep it."""
     elf = load(path)

@@ -53,9 +53,9 @@ class Events:
         self.history.append(event)
         self._on_event(event)
 
-    def once(self, label: str, text: str) -> None:
+    def once(self, label: str, text: str, **fields: object) -> None:
         if redact(text) not in self.texts(label):
-            self.say(label, text)
+            self.say(label, text, **fields)
 
     def warn(self, text: str) -> None:
         self.once("warning", text)

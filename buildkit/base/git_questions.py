@@ -1,6 +1,5 @@
 """The git commands that only read a repository. A build may ask them of the checkout, and each answer is an input."""
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -28,26 +27,16 @@ def is_question(arguments: Sequence[str]) -> bool:
     return known or bool(_READING_FORMS.fullmatch(" ".join(arguments)))
 
 
-def key(folder: str, arguments: Sequence[str]) -> str:
-    """`folder` is relative to the checkout."""
-    return "!" + json.dumps([folder, *arguments])
-
-
-def words(key: str) -> list[str]:
-    return list(json.loads(key[1:])[1:])
-
-
-def reads_working_files(key: str) -> bool:
-    verb, *rest = words(key)
+def reads_working_files(arguments: Sequence[str]) -> bool:
+    verb, *rest = arguments
     return verb in _OF_WORKING_FILES or any(word.startswith(("--dirty", "--broken")) for word in rest)
 
 
-def ask(checkout: Path, key: str, git: str = "git") -> process.Finished:
-    folder, *arguments = json.loads(key[1:])
+def ask(folder: Path, arguments: Sequence[str], git: str = "git") -> process.Finished:
     if not is_question(arguments):
         return process.Finished(git, 1, "", "")
     try:
-        return process.run([git, "-C", checkout / folder, *arguments], env=environment())
+        return process.run([git, "-C", folder, *arguments], env=environment())
     except UsageError as error:
         return process.Finished(git, 127, "", error.message)
 

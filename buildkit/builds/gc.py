@@ -3,7 +3,8 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
+
+from msgspec import Struct
 
 from buildkit.base import files
 from buildkit.base.errors import some
@@ -14,7 +15,15 @@ from buildkit.store import pins
 from buildkit.store.builds import RECORD
 
 
-def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) -> dict[str, Any]:
+class GcReport(Struct, frozen=True):
+    dry_run: bool
+    removed: list[int]
+    kept: list[int]
+    work_dirs: list[Path]
+    freed_bytes: int
+
+
+def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) -> GcReport:
     """`session` must have the whole store to itself. The backups that `restore` needs are not in it."""
     store, pin = session.store, session.site.pin
     kept = {record.id for record in store.records[:keep]} | set(store.names().values())
@@ -61,14 +70,9 @@ def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) 
                 files.remove_tree(folder)
         _remove_empty_folders(store.objects.folder)
         freed += cache.trim(session.project.work.cache, cache_bytes)
-    return {
-        "ok": True,
-        "dry_run": dry_run,
-        "removed": sorted(removed),
-        "kept": sorted(kept & {record.id for record in store.records}),
-        "work_dirs": list(map(str, abandoned)),
-        "freed_bytes": freed,
-    }
+    return GcReport(
+        dry_run, sorted(removed), sorted(kept & {record.id for record in store.records}), abandoned, freed
+    )
 
 
 def _remove_empty_folders(parent: Path) -> None:

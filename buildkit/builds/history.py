@@ -1,84 +1,130 @@
-"""The stored builds, as reports."""
+"""The reports of `history` and `show`."""
 
+from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
-from buildkit.builds import unconfirmed
-from buildkit.model.record import Record
+from buildkit.model.gate import Run
+from buildkit.model.record import Evidence, Record, Target, TimelineStep
 from buildkit.session import Session
 from buildkit.store.builds import EVENTS, LOG, PATCH
-from buildkit.verify import run
 
 
-def history(session: Session) -> dict[str, Any]:
+class _FromRecord(Struct, frozen=True):
+    id: int
+    created: float
+    seconds: float
+    preset: str
+    archs: list[str]
+    accelerate: str
+    python: str
+    head: str | None
+    baseline: str | None
+    changed: list[str]
+    built: list[str]
+    stale: list[str]
+
+
+class BuildSummary(_FromRecord, frozen=True):
+    names: list[str]
+    pinned: bool
+    targets: list[str]
+
+
+class HistoryReport(Struct, frozen=True):
+    builds: list[BuildSummary]
+    warnings: list[str]
+
+
+class StoredFile(Struct, frozen=True):
+    sha256: str
+    size: int
+    stored: Path
+
+
+class TargetDetails(Evidence, frozen=True, kw_only=True):
+    compiled: list[str]
+    cached: list[str]
+    unconfirmed: list[str]
+    differing: list[str]
+    sha256: str
+    libraries: list[str]
+    files: dict[str, StoredFile]
+
+
+class ShowReport(_FromRecord, frozen=True):
+    build: int
+    names: list[str]
+    pinned: bool
+    targets: dict[str, TargetDetails]
+    unconfirmed: list[str]
+    differing: list[str]
+    # Each with its SHA-256, unless it is deleted.
+    package_files: dict[str, str | None]
+    runs: list[Run]
+    timeline: list[TimelineStep]
+    patch: Path | None
+    log: Path | None
+    events: Path | None
+
+
+def history(session: Session) -> HistoryReport:
     names = session.store.names()
     builds = [
-        _summary(session, record, names) | {"targets": list(record.targets)}
+        BuildSummary(**_common(session, record, names), targets=list(record.targets))
         for record in session.store.records
     ]
     for path in sorted(session.store.damaged):
         session.events.warn(f"{path} is damaged")
-    return {"ok": True, "builds": builds, "warnings": session.events.texts("warning")}
+    return HistoryReport(builds, session.events.texts("warning"))
 
 
-def show(session: Session, record: Record) -> dict[str, Any]:
-    store = session.store
-    targets = {
-        name: {
-            **msgspec.to_builtins(target.evidence),
-            "compiled": target.evidence.sources("compiled"),
-            "cached": target.evidence.sources("cached"),
-            **unconfirmed.report(session, [target]),
-            "sha256": target.files[target.main].sha256,
-            "libraries": target.libraries,
-            "files": {
-                path: {
-                    "sha256": file.sha256,
-                    "size": file.size,
-                    "stored": str(store.objects.path(file.sha256)),
-                }
-                for path, file in target.files.items()
-            },
-        }
-        for name, target in record.targets.items()
-    }
-    attached = {
-        key: store.build_folder(record.id) / name
-        for key, name in (("patch", PATCH), ("log", LOG), ("events", EVENTS))
-    }
-    return {
-        "ok": True,
-        "build": record.id,
-        **_summary(session, record, store.names()),
-        "targets": targets,
-        **unconfirmed.report(session, record.targets.values()),
-        "package_files": {
-            path: change.file and change.file.sha256 for path, change in record.package_changes.items()
+def show(session: Session, record: Record) -> ShowReport:
+    store, standing = session.store, session.confirmations.standing(record.targets.values())
+
+    def attached(name: str) -> Path | None:
+        return path if (path := store.build_folder(record.id) / name).exists() else None
+
+    return ShowReport(
+        **_common(session, record, store.names()),
+        build=record.id,
+        targets={name: _details(session, target) for name, target in record.targets.items()},
+        unconfirmed=standing.unconfirmed,
+        differing=standing.differing,
+        package_files={
+            path: change.file.sha256 if change.file else None
+            for path, change in record.package_changes.items()
         },
-        "runs": run.stored_runs(store, record.id),
-        "timeline": msgspec.to_builtins(record.timeline),
-        **{key: str(path) if path.exists() else None for key, path in attached.items()},
-    }
-
-
-def _summary(session: Session, record: Record, names: dict[str, int]) -> dict[str, Any]:
-    fields = (
-        "id",
-        "created",
-        "seconds",
-        "preset",
-        "archs",
-        "accelerate",
-        "python",
-        "head",
-        "baseline",
-        "changed",
-        "built",
-        "stale",
+        runs=store.runs(record.id),
+        timeline=record.timeline,
+        patch=attached(PATCH),
+        log=attached(LOG),
+        events=attached(EVENTS),
     )
+
+
+def _common(session: Session, record: Record, names: dict[str, int]) -> dict[str, Any]:
     return {
-        **{field: getattr(record, field) for field in fields},
+        **{field: getattr(record, field) for field in _FromRecord.__struct_fields__},
         "names": [name for name, build in names.items() if build == record.id],
         "pinned": session.site.has_pinned(session.store.id, record),
     }
+
+
+def _details(session: Session, target: Target) -> TargetDetails:
+    standing, stored = session.confirmations.standing([target]), session.store.objects.path
+    return TargetDetails(
+        **msgspec.structs.asdict(target.evidence),
+        compiled=target.evidence.sources("compiled"),
+        cached=target.evidence.sources("cached"),
+        unconfirmed=standing.unconfirmed,
+        differing=standing.differing,
+        sha256=target.files[target.main].sha256,
+        libraries=target.libraries,
+        files={
+            path: StoredFile(file.sha256, file.size, stored(file.sha256))
+            for path, file in target.files.items()
+        },
+    )

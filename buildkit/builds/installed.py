@@ -1,85 +1,47 @@
-"""What `rebuild`, `use` and `watch` say about a build once it is installed."""
+"""What there is to say about a build once it is installed."""
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from buildkit.base import units
 from buildkit.base.errors import some
-from buildkit.install import old_processes
+from buildkit.install import imports, old_processes
 from buildkit.model.project import Project
-from buildkit.model.record import Evidence, Record, Target
-from buildkit.project import remarks
-from buildkit.rebuild.target_plan import TargetPlan
+from buildkit.model.record import Record, Target
 from buildkit.session import Session
 
-if TYPE_CHECKING:
-    from buildkit.rebuild.check import Candidate
+
+class TargetReport(Struct, frozen=True):
+    # What this run did with its sources.
+    hipified: list[str]
+    compiled: list[str]
+    cached: list[str]
+    untouched: list[str]
+    linked: bool
+    archs: list[str]
+    arch_unproven: str | None
+    ops: list[str]
+    sha256: str
+    installed: str | None
 
 
-def target_report(
-    session: Session, target: Target, fresh: Evidence | None, *, installed: bool
-) -> dict[str, Any]:
-    """`fresh` is the evidence of this run, if it built the target."""
-    main = target.main
+def target_report(project: Project, target: Target, *, is_fresh: bool, is_installed: bool) -> TargetReport:
+    """A target is fresh if this run built it."""
     evidence = target.evidence
-    return {
-        "hipified": fresh.hipified if fresh else [],
-        "compiled": fresh.sources("compiled") if fresh else [],
-        "cached": fresh.sources("cached") if fresh else [],
-        "untouched": fresh.sources("untouched") if fresh else [unit.source for unit in evidence.compiles],
-        "linked": bool(fresh and fresh.linked),
-        "archs": evidence.archs,
-        "arch_unproven": evidence.arch_unproven,
-        "ops": evidence.ops,
-        "sha256": target.files[main].sha256,
-        "installed": str(session.project.installed / main) if installed else None,
-    }
-
-
-def say_choices(session: Session) -> None:
-    project = session.project
-    version = {"sdk_root": project.toolchain.sdk_version, "package": project.python.package_version}
-    described = []
-    for choice in project.choices:
-        details = [
-            version.get(choice.key),
-            "editable" if choice.key == "package" and project.editable else None,
-            choice.origin,
-        ]
-        remark = ", ".join(filter(None, details))
-        described.append(f"{choice.key} {choice.value}" + (f" ({remark})" if remark else ""))
-    session.events.once("using", "  ".join(described[:-2]))
-    session.events.once("using", "  ".join(described[-2:]))
-    if spare := remarks.spare_archs(project, session.digests, session.pinned()):
-        session.events.once("note", f"{spare.message}. {spare.fix}")
-    # Until something is pinned, any figure that the user has is the wheel's.
-    if not session.site.pin and (flags := remarks.wheel_flags(project)):
-        session.events.once("note", flags)
-
-
-def say_kernels(session: Session, plan: TargetPlan, candidate: "Candidate") -> None:
-    """Which kernels differ from the target's previous build."""
-    from buildkit.binary import device, kernels
-
-    objects = session.store.objects
-    stored = [plan.previous.files[path] for path in plan.previous.libraries] if plan.previous else []
-    before = [
-        kernel
-        for file in stored
-        if objects.holds(file)
-        for kernel in device.read(objects.path(file.sha256)).kernels
-    ]
-    on_device = sum(1 << number for number, unit in enumerate(candidate.evidence.compiles) if unit.archs)
-    edited = [
-        change.subject
-        for change in plan.changes
-        if change.key[0] == "."
-        and change.key[-1] != "/"
-        and int(candidate.inputs.readers.get(change.key, "0"), 16) & on_device
-    ]
-    for label, text in kernels.describe(before, candidate.kernels, edited):
-        session.events.say(label, text)
+    return TargetReport(
+        hipified=evidence.hipified if is_fresh else [],
+        compiled=evidence.sources("compiled") if is_fresh else [],
+        cached=evidence.sources("cached") if is_fresh else [],
+        untouched=evidence.sources("untouched") if is_fresh else [unit.source for unit in evidence.compiles],
+        linked=is_fresh and evidence.linked,
+        archs=evidence.archs,
+        arch_unproven=evidence.arch_unproven,
+        ops=evidence.ops,
+        sha256=target.files[target.main].sha256,
+        installed=str(project.installed / target.main) if is_installed else None,
+    )
 
 
 def say_installed(session: Session, record: Record, changed: list[str]) -> None:
@@ -109,16 +71,10 @@ def say_installed(session: Session, record: Record, changed: list[str]) -> None:
             )
 
 
-def process_question(session: Session, record: Record) -> dict[str, Any]:
-    """The arguments for `stale.warnings`, in plain types."""
-    installed, pin = session.project.installed, session.site.pin
-    libraries = [str(installed / path) for path in record.libraries()]
-    return {
-        "pinned": libraries,
-        "build": record.id,
-        "installed_at": pin.installed_at if pin else 0.0,
-        "package": str(installed),
-    }
+def on_disk(session: Session, record: Record) -> old_processes.OnDisk:
+    folder, pin = session.project.installed, session.site.pin
+    libraries = [str(folder / path) for path in record.libraries()]
+    return old_processes.OnDisk(libraries, record.id, pin.installed_at if pin else 0.0, str(folder))
 
 
 def warn_of_old_processes(session: Session, record: Record) -> None:
@@ -127,7 +83,7 @@ def warn_of_old_processes(session: Session, record: Record) -> None:
         outputs = ((other.id, other.outputs().get(path)) for other in session.store.records)
         return [(build, session.store.objects.path(file.sha256)) for build, file in outputs if file]
 
-    for warning in old_processes.warnings(**process_question(session, record), known=known):
+    for warning in old_processes.warnings(*on_disk(session, record), known=known):
         session.events.warn(warning)
 
 
@@ -152,3 +108,22 @@ def checkout_copies(session: Session, record: Record) -> list[str]:
         for copy in copies
         if session.digests.seen.note(copy)
     ]
+
+
+def problems(session: Session, pinned: Record | None) -> list[str]:
+    """Why the environment does not hold the pinned build, if so."""
+    site = session.site
+    found = ["an install was interrupted"] if site.interrupted() else []
+    if site.pin_damaged:
+        return [*found, f"{site.pin_path} is damaged"]
+    if site.pin is None:
+        return [*found, "no build is installed in this environment"]
+    if pinned is None:
+        is_lost = site.pin.store == session.store.id and not session.store.record(site.pin.build)
+        whose = "has no readable record" if is_lost else "is another checkout's"
+        return [*found, f"the installed build, {site.pin.build}, {whose}"]
+    if drift := site.drift():
+        found.append(f"no longer installed as pinned: {some(drift)}")
+    for library in pinned.libraries():
+        found += [f"{shadow} is imported instead of {library}" for shadow in site.shadows(library)]
+    return found + imports.misdirected(session.project, pinned)

@@ -1,13 +1,110 @@
 """The kernels of stored builds, read from their binaries."""
 
 from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
 
 from buildkit.base.errors import Failure, UsageError
 from buildkit.binary import device, kernels
+from buildkit.binary.names import demangle
+from buildkit.install.site import Site
 from buildkit.model.kernel import Kernel
-from buildkit.model.record import Record
+from buildkit.model.record import Record, Target
 from buildkit.session import Session
-from buildkit.verify import built
+from buildkit.store.builds import Store
+
+
+class KernelRow(NamedTuple):
+    target: str
+    # Demangled.
+    name: str
+    change: kernels.KernelChange
+
+
+class KernelListing(NamedTuple):
+    total: int
+    rows: list[KernelRow]
+
+
+class Figures(Struct, frozen=True):
+    code: str
+    registers: int | None
+    scalar_registers: int | None
+    spills: int | None
+    scalar_spills: int | None
+    scratch: int | None
+    lds: int | None
+
+
+class ListedKernel(Figures, frozen=True):
+    target: str
+    arch: str
+    name: str
+    symbol: str
+
+
+class ChangedKernel(Struct, frozen=True):
+    target: str
+    arch: str
+    name: str
+    symbol: str
+    before: Figures | None
+    after: Figures | None
+
+
+class KernelsReport(Struct, frozen=True, omit_defaults=True):
+    """It has `kernels`, or else the other two."""
+
+    build: int
+    total: int
+    kernels: list[ListedKernel] | None = None
+    since: int | None = None
+    changes: list[ChangedKernel] | None = None
+
+
+def listing(session: Session, record: Record, before: Record | None) -> KernelListing:
+    """All of its kernels, or those that differ from an earlier build's."""
+    changes, total = [], 0
+    for target in dict.fromkeys([*record.targets, *(before.targets if before else ())]):
+        found = of_target(session, record, target)
+        changes += [
+            (target, each)
+            for each in kernels.diff(of_target(session, before, target) if before else [], found)
+        ]
+        total += len(found)
+    names = demangle(change.kernel.name for _, change in changes)
+    rows = [KernelRow(target, name, change) for (target, change), name in zip(changes, names, strict=True)]
+    return KernelListing(total, sorted(rows, key=lambda row: (row.target, row.change.kernel.arch, row.name)))
+
+
+def report(record: Record, before: Record | None, total: int, rows: list[KernelRow]) -> KernelsReport:
+    if before:
+        changes = [
+            ChangedKernel(
+                target, each.kernel.arch, name, each.kernel.name, _figures(each.before), _figures(each.after)
+            )
+            for target, name, each in rows
+        ]
+        return KernelsReport(record.id, total, since=before.id, changes=changes)
+    listed = [
+        ListedKernel(
+            **msgspec.structs.asdict(figures),
+            target=target,
+            arch=each.kernel.arch,
+            name=name,
+            symbol=each.kernel.name,
+        )
+        for target, name, each in rows
+        if (figures := _figures(each.after))
+    ]
+    return KernelsReport(record.id, total, listed)
+
+
+def _figures(kernel: Kernel | None) -> Figures | None:
+    return msgspec.convert(kernel, Figures, from_attributes=True) if kernel else None
 
 
 def choose(session: Session, word: str | None) -> Record:
@@ -20,7 +117,7 @@ def choose(session: Session, word: str | None) -> Record:
 def of_target(session: Session, record: Record, name: str) -> list[Kernel]:
     found: list[Kernel] = []
     for library in record.targets[name].libraries if name in record.targets else ():
-        path = built.binary_of(session.site, session.store, record.targets[name], library)
+        path = binary_of(session.site, session.store, record.targets[name], library)
         if path is None:
             message = f"the stored {library} of build {record.id} is damaged or gone"
             raise Failure("damaged", message, "Check out its sources, and run `buildkit rebuild`.")
@@ -55,3 +152,11 @@ def changed(session: Session, record: Record, names: Iterable[str], before: Reco
         )
         found += (change.after.name for change in changes if change.after)
     return found
+
+
+def binary_of(site: Site, store: Store, target: Target, library: str) -> Path | None:
+    """A whole copy of a build's library: the installed one if it will do, as the store may be far away."""
+    file = target.files[library]
+    if site.digest(library) == file.digest:
+        return site.project.installed / library
+    return store.objects.path(file.sha256) if store.objects.holds(file) else None

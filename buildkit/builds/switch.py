@@ -1,46 +1,54 @@
 """Installing a stored build, the one before it, or none."""
 
-from typing import Any
+from msgspec import Struct
 
 from buildkit.base import units
 from buildkit.base.errors import Failure, UsageError, some
 from buildkit.builds import installed, unconfirmed
 from buildkit.install import imports, package_changes, probe, schemas
-from buildkit.model.inputs import Inputs
+from buildkit.model.inputs import in_words
 from buildkit.model.record import Record
 from buildkit.model.snapshot import Snapshot
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.session import Session
 
 
-def use(
-    session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False
-) -> dict[str, Any]:
+class UseReport(Struct, frozen=True):
+    build: int
+    up_to_date: bool
+    targets: dict[str, installed.TargetReport]
+    unconfirmed: list[str]
+    differing: list[str]
+    warnings: list[str]
+
+
+class RestoreReport(Struct, frozen=True):
+    restored: list[str]
+
+
+def use(session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False) -> UseReport:
     """`session` must be exclusive."""
-    idle = session.installer().holds(record)
-    if session.project.editable or not idle or going_back:
+    project, events, idle = session.project, session.events, session.installer().holds(record)
+    if project.editable or not idle or going_back:
         require_usable(session, record)
     if not idle or going_back:
         installed.say_installed(
             session, record, install(session, record, overwrite=overwrite, going_back=going_back)
         )
     else:
-        imports.require_found(session.project, record)
+        imports.require_found(project, record)
     installed.warn_of_old_processes(session, record)
-    unconfirmed.warn_if_differing(session, record)
-    session.events.say("", f"build {record.id} {'is pinned already' if idle else 'pinned'}")
+    standing = session.confirmations.standing(record.targets.values())
+    if standing.differing:
+        events.warn(unconfirmed.differs(record, standing.differing))
+    events.say("", f"build {record.id} {'is pinned already' if idle else 'pinned'}")
     targets = {
-        name: installed.target_report(session, target, None, installed=True)
+        name: installed.target_report(project, target, is_fresh=False, is_installed=True)
         for name, target in record.targets.items()
     }
-    return {
-        "ok": True,
-        "build": record.id,
-        "up_to_date": idle,
-        "targets": targets,
-        **unconfirmed.report(session, record.targets.values()),
-        "warnings": session.events.texts("warning"),
-    }
+    return UseReport(
+        record.id, idle, targets, standing.unconfirmed, standing.differing, events.texts("warning")
+    )
 
 
 def install(
@@ -55,7 +63,7 @@ def install(
     return changed
 
 
-def rollback(session: Session, *, overwrite: bool = False) -> dict[str, Any]:
+def rollback(session: Session, *, overwrite: bool = False) -> UseReport:
     pin = session.site.pin
     if not (pin and pin.store == session.store.id and pin.history):
         hint = "`buildkit restore` puts back the files from before buildkit, and `buildkit use` installs any build."
@@ -71,13 +79,13 @@ def rollback(session: Session, *, overwrite: bool = False) -> dict[str, Any]:
     return use(session, record, overwrite=overwrite, going_back=True)
 
 
-def restore(session: Session) -> dict[str, Any]:
+def restore(session: Session) -> RestoreReport:
     changed = session.installer().restore()
     if changed:
         session.events.say("restore", some(f"{session.project.package}/{path}" for path in changed))
     summary = f"{units.plural(len(changed), 'file')} restored" if changed else "nothing to restore"
     session.events.say("", f"{summary}: {session.project.installed} is as it was without buildkit")
-    return {"ok": True, "restored": changed}
+    return RestoreReport(changed)
 
 
 def require_usable(session: Session, record: Record) -> None:
@@ -99,15 +107,17 @@ def require_usable(session: Session, record: Record) -> None:
     stored = {path: session.store.objects.path(file.sha256) for path, file in record.outputs().items()}
     for name, target in record.targets.items():
         outside = session.store.objects.inputs(target.outside)
-        changes = fingerprints.changes(outside or Inputs({}))
+        changes = fingerprints.changes(outside.digests if outside else {})
         whole = all(map(session.store.objects.holds, target.files.values()))
         if whole and (outside is None or changes or record.python != project.python.executable):
             # It was proven to load with another torch, SDK or Python, so it has to prove that again.
-            with probe.prober(project, session.events, with_torch=bool(project.python.torch)) as prober:
+            with probe.import_check(
+                project, session.events, with_torch=bool(project.python.torch)
+            ) as importer:
                 view = probe.make_view(project, stored, project.work.staging / ".view")
                 for library in target.libraries:
-                    prober.load(view, library, target.libraries)
+                    importer.load(view, library, target.libraries)
             if changes:
                 session.events.warn(
-                    f"{name} was built against other versions of {some(change.subject for change in changes)}"
+                    f"{name} was built against other versions of {some(in_words(change.input) for change in changes)}"
                 )

@@ -32,6 +32,6 @@ def _store(context: click.Context) -> "Store | None":
     given = context.find_root().params
     try:
         os.chdir(given.get("directory") or ".")
-        return Session(Request(given.get("config")), Events(), need_toolchain=False).store
+        return Session.open(Request(given.get("config")), Events(), need_toolchain=False).store
     except (BuildkitError, OSError):
         return None

@@ -58,6 +58,17 @@ def _show_event(event: Event) -> None:
         echo(labelled(event.label, event.text), err=True)
 
 
+def print_report(report: object, **more: object) -> None:
+    """Of a command that succeeded. `report` is a struct."""
+    print_json({"ok": True, **fields(report), **more})
+
+
+def fields(report: object) -> dict[str, object]:
+    import msgspec
+
+    return dict(msgspec.to_builtins(report, enc_hook=str))
+
+
 def print_json(report: Mapping[str, object]) -> None:
     """One object on one line. Paths and msgspec structs become plain JSON."""
     sys.stdout.write(json.dumps(report, default=_plain) + "\n")

@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec import Struct
+
 from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
 from buildkit.doctor import environment, toolchain
-from buildkit.doctor.check import Check
+from buildkit.model.doctor_check import Check
 from buildkit.project import advice
 from buildkit.project.resolve import Request
 from buildkit.session import Session
@@ -15,12 +17,16 @@ from buildkit.session import Session
 _LONGEST_LINE = 1 << 16
 
 
+class DoctorReport(Struct, frozen=True):
+    checks: list[Check]
+
+
 def examine(request: Request, events: Events) -> Iterator[Check]:
     """A missing SDK or arch does not stop the checks that can do without it."""
     session, complete = None, True
     for need_toolchain in (True, False):
         try:
-            session = Session(request, events, need_toolchain=need_toolchain)
+            session = Session.open(request, events, need_toolchain=need_toolchain)
             break
         except BuildkitError as error:
             if complete:

@@ -1,4 +1,4 @@
-"""Times fresh CMake configures of the same sources on different disks."""
+"""Times fresh configures of the same sources on different disks."""
 
 import contextlib
 import os
@@ -7,16 +7,18 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from buildkit.backends.cmake import cmake_presets
-from buildkit.base import files, mounts, process, units
-from buildkit.base.errors import Failure
+import msgspec
+
+from buildkit.backends.api import Backend, BuildContext
+from buildkit.backends.choose import backend_for
+from buildkit.base import mounts, process, units
 from buildkit.base.events import Activity
-from buildkit.model.project import Project, WorkDir
-from buildkit.project import advice
+from buildkit.model.project import WorkDir
+from buildkit.project.fingerprints import Fingerprints
 from buildkit.session import Session
-from buildkit.source.overlay import Overlay
+from buildkit.source.overlay import PRESETS, Overlay
 
 # A smaller difference is not worth moving anything for, however steady the runs.
 _NEGLIGIBLE = 0.1
@@ -30,9 +32,33 @@ class _Place(NamedTuple):
     build: Path
 
 
-def bench_configure(session: Session, extra: list[Path], runs: int) -> dict[str, Any]:
+class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
+    label: str
+    path: str
+    median_s: float
+    min_s: float
+    max_s: float
+    filesystem: str | None = None
+    latency_ms: dict[str, float] = {}
+
+
+class BenchReport(msgspec.Struct, frozen=True):
+    runs: int
+    # The checkout's disk, the work dir, and any others.
+    locations: list[Timing]
+    # The sources on the checkout's disk, and the build tree in the work dir.
+    mixed: Timing
+    ratio: float
+    overlay_s: float
+    files: int
+    advice: list[str] = []
+
+
+def bench_configure(session: Session, extra: list[Path], runs: int) -> BenchReport:
     project = session.project
     snapshot = session.scan().snapshot
+    fingerprints = Fingerprints(project, snapshot, session.digests)
+    backend = backend_for(BuildContext(project, fingerprints, session.digests, session.events))
     with process.supervised(), contextlib.ExitStack() as stack:
 
         def with_copy(label: str, path: Path, parent: Path) -> _Place:
@@ -47,7 +73,7 @@ def bench_configure(session: Session, extra: list[Path], runs: int) -> dict[str,
         # Nothing in the checkout but .buildkit/ may be written to. Where that allows it, the checkout itself
         # is timed: on a slow disk each further folder in a path costs a request, so a copy would be slower.
         state = project.checkout / ".buildkit"
-        if _writes_among_sources(project, work):
+        if _writes_among_sources(backend, work):
             shared = with_copy("checkout", project.checkout, state)
         else:
             shared = _Place(
@@ -62,36 +88,34 @@ def bench_configure(session: Session, extra: list[Path], runs: int) -> dict[str,
             for place, seconds in zip([*places, mixed], times, strict=True):
                 name = f"{place.label}: {f'run {run} of {runs}' if run else 'warm-up'}"
                 session.events.progress([Activity(name, time.time(), seconds[-1] if seconds else None)])
-                seconds.append(_configure(project, place))
+                seconds.append(backend.time_configure(place.sources, place.build))
                 session.events.say("configure", f"{name}  {units.duration(seconds[-1])}")
         session.events.progress([])
-        locations: list[dict[str, Any]] = [
-            _summary(place, seconds[1:])
-            | {"filesystem": mounts.filesystem(place.build), "latency_ms": _latency(place.build)}
+        locations = [
+            msgspec.structs.replace(
+                _timing(place, seconds[1:]),
+                filesystem=mounts.filesystem(place.build),
+                latency_ms=_latency(place.build),
+            )
             for place, seconds in zip(places, times, strict=False)
         ]
-    report: dict[str, Any] = {
-        "ok": True,
-        "runs": runs,
-        "locations": locations,
-        "mixed": _summary(mixed, times[-1][1:]),
-        "ratio": round(locations[0]["median_s"] / locations[1]["median_s"], 2),
-        "overlay_s": round(overlay_seconds, 2),
-        "files": len(snapshot.files),
-    }
-    return report | {"advice": advise(report)}
+    ratio = round(locations[0].median_s / locations[1].median_s, 2)
+    report = BenchReport(
+        runs, locations, _timing(mixed, times[-1][1:]), ratio, round(overlay_seconds, 2), len(snapshot.files)
+    )
+    return msgspec.structs.replace(report, advice=advise(report))
 
 
-def advise(report: dict[str, Any]) -> list[str]:
-    checkout, work, *others = report["locations"]
+def advise(report: BenchReport) -> list[str]:
+    checkout, work, *others = report.locations
     lines = []
     if _is_faster(work, checkout):
-        saving = checkout["median_s"] - work["median_s"]
+        saving = checkout.median_s - work.median_s
         lines.append(
-            f"The work dir configures {report['ratio']:.1f} times as fast as the checkout's disk. The overlay costs "
-            f"{units.duration(report['overlay_s'])} once, and saves {units.duration(saving)} on each configure."
+            f"The work dir configures {report.ratio:.1f} times as fast as the checkout's disk. The overlay costs "
+            f"{units.duration(report.overlay_s)} once, and saves {units.duration(saving)} on each configure."
         )
-        if not _is_faster(work, report["mixed"]):
+        if not _is_faster(work, report.mixed):
             lines.append("It is the build tree's place that matters: with plain CMake, put -B on local disk.")
     elif _is_faster(checkout, work):
         lines.append("The work dir is slower than the checkout's disk. Set work_dir to a faster local disk.")
@@ -99,18 +123,16 @@ def advise(report: dict[str, Any]) -> list[str]:
         lines.append(
             "No difference between the checkout's disk and the work dir, beyond the spread of the runs."
         )
-    best = min(others, key=lambda location: location["median_s"], default=None)
+    best = min(others, key=lambda location: location.median_s, default=None)
     if best and _is_faster(best, work):
-        lines.append(
-            f"{best['path']} is faster than the work dir: set work_dir to a folder of your own in it."
-        )
+        lines.append(f"{best.path} is faster than the work dir: set work_dir to a folder of your own in it.")
     elif best:
         lines.append("No other folder is faster than the work dir.")
     return lines
 
 
-def _is_faster(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    return bool(one["max_s"] < other["min_s"] and one["median_s"] < other["median_s"] * (1 - _NEGLIGIBLE))
+def _is_faster(one: Timing, other: Timing) -> bool:
+    return one.max_s < other.min_s and one.median_s < other.median_s * (1 - _NEGLIGIBLE)
 
 
 @contextlib.contextmanager
@@ -126,53 +148,18 @@ def _scratch_in(parent: Path) -> Iterator[Path]:
                 parent.rmdir()
 
 
-def _writes_among_sources(project: Project, place: _Place) -> bool:
+def _writes_among_sources(backend: Backend, place: _Place) -> bool:
     def times() -> dict[Path, int]:
-        return {
-            path: path.lstat().st_mtime_ns
-            for path in place.sources.rglob("*")
-            if path.name != cmake_presets.FILE
-        }
+        return {path: path.lstat().st_mtime_ns for path in place.sources.rglob("*") if path.name != PRESETS}
 
     before = times()
-    _configure(project, place)
+    backend.time_configure(place.sources, place.build)
     return times() != before
 
 
-def _configure(project: Project, place: _Place) -> float:
-    build = place.build
-    build.mkdir(exist_ok=True)
-    # What was fetched stays, so that only the warm-up downloads it.
-    for entry in build.glob("*"):
-        if entry.name != "_deps":
-            if entry.is_dir() and not entry.is_symlink():
-                files.remove_tree(entry)
-            else:
-                entry.unlink()
-    variables = cmake_presets.fetched_sources(project) | project.cache_variables
-    variables["CMAKE_MAKE_PROGRAM"] = project.toolchain.ninja
-    command = [project.toolchain.cmake, "-GNinja", "-S", str(place.sources), "-B", str(build)]
-    if project.config.cmake_preset:
-        if place.sources != project.checkout:
-            presets = place.sources / cmake_presets.PROJECT_FILE
-            files.write_if_changed(presets.with_name(cmake_presets.FILE), presets.read_bytes())
-        command += ["--preset", project.config.cmake_preset]
-    start = time.monotonic()
-    command += [f"-D{name}={value}" for name, value in variables.items()]
-    done = process.run(command, cwd=build, env=project.build_env)
-    if done.code:
-        message = f"CMake could not configure the project in {place.path}:\n{done.stderr.strip()}"
-        raise Failure("configure", message, advice.for_failure(done.stderr, "configure"))
-    return time.monotonic() - start
-
-
-def _summary(place: _Place, seconds: list[float]) -> dict[str, Any]:
-    figures = {"median_s": statistics.median(seconds), "min_s": min(seconds), "max_s": max(seconds)}
-    return {
-        "label": place.label,
-        "path": str(place.path),
-        **{key: round(value, 3) for key, value in figures.items()},
-    }
+def _timing(place: _Place, seconds: list[float]) -> Timing:
+    median, least, most = (round(each(seconds), 3) for each in (statistics.median, min, max))
+    return Timing(place.label, str(place.path), median, least, most)
 
 
 def _latency(folder: Path) -> dict[str, float]:

@@ -10,12 +10,11 @@ from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.base.events import Events
 from buildkit.builds import installed
-from buildkit.doctor.check import Check
 from buildkit.install import package_changes as package_plan
 from buildkit.install import probe
 from buildkit.install.loaded import Extension
+from buildkit.model.doctor_check import Check
 from buildkit.project import jobs, remarks, remote_cache
-from buildkit.rebuild import status
 from buildkit.session import Session
 from buildkit.source import baseline
 from buildkit.verify.service import Services
@@ -29,22 +28,21 @@ def settings(session: Session) -> Iterator[Check]:
 
 
 def machine(session: Session) -> Iterator[Check]:
-    project, heard = session.project, Events()
-    capacity = jobs.capacity()
-    count = jobs.choose(project, capacity, 0, heard)
+    project, capacity = session.project, jobs.capacity()
+    count = jobs.choose(project, capacity, 0, Events())
     cores = units.plural(capacity.cores, "core")
     described = f"{units.size(capacity.memory)} available and {cores}: {units.plural(count, 'job')}"
-    if capacity.memory < jobs.ASSUMED_PEAK or heard.texts("warning"):
+    if capacity.memory < count * jobs.ASSUMED_PEAK:
         fix = "One vLLM file takes up to 2.7 GB: raise the container's limit, or lower jobs."
         yield Check("memory", "warning", described, fix)
     else:
         yield Check("memory", "ok", described)
     if remote := project.config.cache.remote:
-        up = remote_cache.environment(remote, heard)
+        problem = remote_cache.problem(remote)
         yield (
-            Check("cache", "ok", remote)
-            if up
-            else Check("cache", "warning", heard.texts("warning")[-1], "Check [cache] remote.")
+            Check("cache", "warning", problem, "Check [cache] remote.")
+            if problem
+            else Check("cache", "ok", remote)
         )
 
 
@@ -96,11 +94,11 @@ def package(session: Session) -> Iterator[Check]:
             )
             continue
         with (
-            probe.prober(project, session.events, with_torch=bool(project.python.torch)) as prober,
+            probe.import_check(project, session.events, with_torch=bool(project.python.torch)) as importer,
             tempfile.TemporaryDirectory() as scratch,
         ):
             view = probe.make_view(project, {library: project.installed / library}, Path(scratch, "view"))
-            ops = prober.load(view, library, ())
+            ops = importer.load(view, library, ())
         yield Check("package", "ok", f"{library} loads, and registers {units.plural(len(ops), 'op')}")
     if project.package_dir and not project.editable:
         for copy in sorted(map(str, (project.checkout / project.package_dir).glob("*.so"))):
@@ -112,7 +110,7 @@ def leftovers(session: Session) -> Iterator[Check]:
     project, site = session.project, session.site
     found = []
     if site.pin or site.pin_damaged or site.interrupted():
-        problems = status.environment_problems(session, session.pinned())
+        problems = installed.problems(session, session.pinned())
         found += [Check("leftovers", "warning", problem, "Run `buildkit rebuild`.") for problem in problems]
     if abandoned := sorted(
         path.name for path in project.installed.parent.glob(f"~{project.installed.name[1:]}*")
@@ -120,7 +118,7 @@ def leftovers(session: Session) -> Iterator[Check]:
         found.append(
             Check("leftovers", "warning", f"an interrupted pip left {some(abandoned)}", "Remove that.")
         )
-    scene = Services(Extension([], str(project.installed), 0, lambda library: ()), [])
-    orphans = (finding for finding in scene.running([], None) if finding.status == "fail")
+    services = Services(Extension([], str(project.installed), 0, lambda library: ()), [])
+    orphans = (finding for finding in services.running([], None) if finding.status == "fail")
     found += [Check("leftovers", "warning", orphan.text, orphan.fix) for orphan in orphans]
     yield from found or [Check("leftovers", "ok", "none")]

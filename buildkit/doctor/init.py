@@ -2,7 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any
+
+from msgspec import Struct
 
 from buildkit.base.digest_index import Digests
 from buildkit.base.errors import UsageError
@@ -20,7 +21,15 @@ _REMARKS = {
 _LIKE_THE_WHEEL = '# CMAKE_BUILD_TYPE = "RelWithDebInfo"  # -O2 -g, as the wheel is; otherwise -O3'
 
 
-def init(request: Request) -> dict[str, Any]:
+class InitReport(Struct, frozen=True):
+    path: Path
+    settings: dict[str, object]
+    # Whether it wrote `arch = "native"`.
+    native: bool
+    missing: list[str]
+
+
+def init(request: Request) -> InitReport:
     path = (request.config_file or config.find_checkout(Path.cwd())[0] / config.FILE_NAME).absolute()
     exists = UsageError("exists", f"{path} exists, and was left as it is", "Edit it, or remove it first.")
     if path.exists():
@@ -56,7 +65,7 @@ def init(request: Request) -> dict[str, Any]:
     native = arch == archs.NATIVE
     if native and project.archs:
         settings["arch"] = remarks.native_archs(project, known) or project.archs
-    return {"ok": True, "path": str(path), "settings": settings, "native": native, "missing": list(missing)}
+    return InitReport(path, settings, native, list(missing))
 
 
 def _arch(project: Project, known: Digests) -> str | list[str]:

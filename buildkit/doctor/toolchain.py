@@ -9,7 +9,7 @@ from pathlib import Path
 
 from buildkit.base import mounts, process, units
 from buildkit.base.errors import BuildkitError
-from buildkit.doctor.check import Check
+from buildkit.model.doctor_check import Check
 from buildkit.model.project import Project
 from buildkit.project import advice, cards, interpreter, presets
 

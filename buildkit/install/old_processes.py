@@ -1,19 +1,26 @@
 """Warns of live processes that still run an older build. With none, it only reads each process's maps."""
 
 import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+
+class OnDisk(NamedTuple):
+    """What is installed, as the first arguments of `warnings`."""
+
+    libraries: list[str]
+    build: int
+    installed_at: float
+    package: str
 
 
 def warnings(
-    pinned: "Iterable[str]",
+    pinned: Iterable[str],
     build: int,
     installed_at: float,
-    *,
     package: str | None = None,
-    known: "Callable[[str], Iterable[tuple[int, os.PathLike[str]]]]" = lambda library: (),
+    *,
+    known: Callable[[str], Iterable[tuple[int, os.PathLike[str]]]] = lambda library: (),
 ) -> list[str]:
     """`pinned` holds the installed libraries' paths, and `package` is their package's folder.
 

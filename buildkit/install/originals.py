@@ -29,24 +29,24 @@ class Ledger(Struct, frozen=True):
 
 
 class Originals:
-    def __init__(
-        self, project: Project, folder: Path, wheel: Wheel, placed: dict[str, str], known: Digests
-    ) -> None:
+    def __init__(self, project: Project, folder: Path, wheel: Wheel, placed: dict[str, str]) -> None:
         """`placed` holds the digests that the pin expects."""
         self._project = project
         self._placed = placed
         self._copies = folder / "originals"
         self._ledger_path = folder / "originals.json"
         self._wheel = wheel
+
+    def load(self, known: Digests) -> "Originals":
         known.seen.note(self._ledger_path)
         try:
             ledger = documents.load(self._ledger_path, Ledger)
         except Damaged:
             ledger = None
-        self.was_damaged = ledger is None and (self._ledger_path.exists() or bool(placed))
+        self.was_damaged = ledger is None and (self._ledger_path.exists() or bool(self._placed))
         self._saved = ledger
         if ledger is None:
-            ledger = self._rediscover() if self.was_damaged else Ledger(wheel.stamp, {})
+            ledger = self._rediscover() if self.was_damaged else Ledger(self._wheel.stamp, {})
         # The backups that still stand for what the environment would hold without buildkit.
         self.digests = {
             path: digest
@@ -54,6 +54,7 @@ class Originals:
             if not self._was_reinstalled(path, ledger, known)
         }
         self.reinstalled = sorted(ledger.files.keys() - self.digests.keys())
+        return self
 
     def copy_of(self, path: str) -> Path:
         return self._copies / path

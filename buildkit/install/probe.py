@@ -91,7 +91,7 @@ class ImportCheck:
 
 
 @contextlib.contextmanager
-def prober(project: Project, events: Events, *, with_torch: bool) -> Iterator[ImportCheck]:
+def import_check(project: Project, events: Events, *, with_torch: bool) -> Iterator[ImportCheck]:
     with contextlib.ExitStack() as stack:
         yield ImportCheck(project, events, stack, with_torch=with_torch)
 

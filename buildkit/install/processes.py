@@ -129,7 +129,7 @@ class ProcessTable:
 def listening(port: int | None = None) -> set[str]:
     """The listening TCP sockets, on one port or on all, as `open_files` names them.
 
-    psutil names one process per socket, where a service may share one among several.
+    A service may share one socket among several processes.
     """
     sockets = set()
     for table in ("tcp", "tcp6"):

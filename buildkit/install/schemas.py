@@ -19,9 +19,9 @@ def installed(project: Project, pinned: Record | None, record: Record) -> dict[s
         if before and (before.evidence.schemas or not before.evidence.ops):
             found |= before.evidence.schemas
         elif target.evidence.schemas and (project.installed / target.main).exists():
-            with probe.prober(project, Events(), with_torch=True) as prober:
+            with probe.import_check(project, Events(), with_torch=True) as importer:
                 try:
-                    found |= prober.load(project.installed, target.main, (), alone=True)
+                    found |= importer.load(project.installed, target.main, (), alone=True)
                 except BuildkitError:
                     continue
     return found

@@ -18,7 +18,7 @@ from buildkit.install.originals import Originals
 from buildkit.install.transaction import Journal
 from buildkit.install.wheel import Wheel
 from buildkit.model.project import Project
-from buildkit.model.record import File, Pin, Record
+from buildkit.model.record import File, Pin, Record, Target
 
 
 def digest_of(file: File | None) -> str:
@@ -31,14 +31,15 @@ class Site:
         self.folder = Path(project.python.site_packages, f".buildkit-{project.package}")
         self.pin_path = self.folder / "pin.json"
         self.journal_path = self.folder / "journal.json"
-        self.wheel = Wheel(project, known)
         self._known = known
         self._events = events
+        # Until `reload`, it is as if nothing were pinned.
         self.pin: Pin | None = None
-        self.reload()
+        self.pin_damaged = False
 
     def reload(self) -> None:
         self._known.seen.note(self.pin_path)
+        self.wheel = Wheel.read(self.project, self._known)
         self.__dict__.pop("originals", None)
         try:
             self.pin, self.pin_damaged = documents.load(self.pin_path, Pin), False
@@ -48,7 +49,7 @@ class Site:
     @functools.cached_property
     def originals(self) -> Originals:
         placed = {path: digest_of(file) for path, file in self.pin.files.items()} if self.pin else {}
-        return Originals(self.project, self.folder, self.wheel, placed, self._known)
+        return Originals(self.project, self.folder, self.wheel, placed).load(self._known)
 
     def digest(self, path: str) -> str:
         """Of a file in the installed package."""
@@ -57,6 +58,9 @@ class Site:
     def original_digest(self, path: str) -> str:
         """Of what would be there without buildkit."""
         return self.originals.digests.get(path) or self.digest(path)
+
+    def holds(self, target: Target) -> bool:
+        return all(self.digest(path) == file.digest for path, file in target.files.items())
 
     def drift(self) -> list[str]:
         """The files that are no longer as the pin says."""

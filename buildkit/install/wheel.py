@@ -13,14 +13,16 @@ from buildkit.model.project import Project
 
 
 class Wheel:
-    def __init__(self, project: Project, known: Digests) -> None:
-        self._record = project.python.wheel_record
-        self._installed = project.installed
-        signature = known.seen.note(self._record) if self._record else None
-        # Tells one install of a wheel from the next. Container layers keep times to the second.
-        self.stamp = ABSENT
-        if signature:
-            self.stamp = f"{known.file(self._record or '')} {stats.unpack(signature).mtime_ns // 10**9}"
+    def __init__(self, project: Project, stamp: str) -> None:
+        """`stamp` tells one install of a wheel from the next."""
+        self._record, self._installed, self.stamp = project.python.wheel_record, project.installed, stamp
+
+    @classmethod
+    def read(cls, project: Project, known: Digests) -> "Wheel":
+        if not ((record := project.python.wheel_record) and (signature := known.seen.note(record))):
+            return cls(project, ABSENT)
+        # Container layers keep times to the second.
+        return cls(project, f"{known.file(record)} {stats.unpack(signature).mtime_ns // 10**9}")
 
     def lists(self, path: str) -> bool:
         return path in self._hashes

@@ -1,63 +1,127 @@
-"""What a step read, as a map from keys to digests.
+"""The kinds of thing that a build depends on. Each has a digest, which `project/fingerprints` gives.
 
-./csrc/a.cu    a file in the checkout       ./csrc/    the names in a folder there
-/usr/x.h       a file outside it            /usr/      the names in a folder there
-$NAME          an environment variable      =NAME      a setting, such as a cache variable
-./csrc//*.cu   the names that match there   !WORDS     git's answer to a question about the checkout
+A relative path is one in the checkout. That of a folder ends in a slash, and the checkout's top is "".
 """
 
-import json
+import os
 from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-# For something that changed while it was being read. It equals no real digest.
+# The digest of something that changed while it was being read. It equals no real one.
 UNSETTLED = "unsettled"
-SOURCE_NAMES = "=source file names"
-# Stands between a folder and a pattern. No normal path holds it.
-LOOKUP = "//"
 
 
-def is_about_names(key: str) -> bool:
-    """Whether it stands for which files there are, and not for what one holds."""
-    return key == SOURCE_NAMES or (key[0] in "./" and (key.endswith("/") or LOOKUP in key))
+class _Input(Struct, frozen=True, tag=True, array_like=True, gc=False):
+    pass
 
 
-class Inputs(Struct, frozen=True):
-    digests: dict[str, str]
-    # Per key, a bit for each of the target's compiles that read it, in hexadecimal.
-    readers: dict[str, str] = {}
-
-    def part(self, *, outside: bool) -> "Inputs":
-        """The many, rarely changing files outside the checkout, or all the rest."""
-        return Inputs(
-            {key: value for key, value in sorted(self.digests.items()) if key.startswith("/") == outside},
-            {key: value for key, value in sorted(self.readers.items()) if key.startswith("/") == outside},
-        )
+class FileContent(_Input, frozen=True):
+    path: str
 
 
-class Change(Struct, frozen=True):
-    key: str
-    # "changed", "added" or "removed"
-    how: str
+class FolderNames(_Input, frozen=True):
+    path: str
 
-    @property
-    def subject(self) -> str:
-        if self.key[0] == "!":
-            return f"`git {' '.join(json.loads(self.key[1:])[1:])}`"
-        if self.key[0] in "./" and LOOKUP in self.key:
-            return self.key.replace(LOOKUP, "/").removeprefix("./")
-        if self.key.endswith("/"):
-            return f"the files in {self.key.removeprefix('./') or 'the top folder'}"
-        return self.key.removeprefix("./").removeprefix("=")
+
+class Search(_Input, frozen=True):
+    """The names that match a glob pattern in a folder, whatever those files hold."""
+
+    path: str
+    pattern: str
+
+
+class SourceNames(_Input, frozen=True):
+    """The names of all source files in the checkout."""
+
+
+class GitAnswer(_Input, frozen=True):
+    """What git says when it is run with these arguments in that folder of the checkout."""
+
+    folder: str
+    arguments: tuple[str, ...]
+
+
+class Variable(_Input, frozen=True):
+    """One of the environment. The name may hold a `*`."""
+
+    name: str
+
+
+class Setting(_Input, frozen=True):
+    """What every build depends on, whatever it reads: the arch, the Python, a cache variable."""
+
+    name: str
+
+
+class CpuFeatures(_Input, frozen=True):
+    """For code that is tuned to this machine."""
+
+
+Place = FileContent | FolderNames | Search
+Input = Place | SourceNames | GitAnswer | Variable | Setting | CpuFeatures
+# Each input with its digest.
+Digested = dict[Input, str]
+
+ACCELERATE = Setting("accelerate")
+BUILDKIT = Setting("buildkit's version")
+CPU_FILE = "/proc/cpuinfo"
+
+
+class Inputs(NamedTuple):
+    """All that a target was built from."""
+
+    digests: Digested
+    # Per input, a bit for each of the target's compiles that read it.
+    readers: dict[Input, int] = {}  # noqa: RUF012
+
+
+class Change(NamedTuple):
+    input: Input
+    how: Literal["changed", "added", "removed"]
+
+
+def at(path: str) -> FileContent | FolderNames:
+    return FolderNames(path) if path.endswith("/") or not path else FileContent(path)
+
+
+def is_in_checkout(given: Input) -> bool:
+    if isinstance(given, Place):
+        return not os.path.isabs(given.path)
+    return isinstance(given, SourceNames | GitAnswer)
+
+
+def checkout_files(inputs: Iterable[Input]) -> list[str]:
+    return [each.path for each in inputs if isinstance(each, FileContent) and is_in_checkout(each)]
+
+
+def in_words(given: Input) -> str:
+    match given:
+        case FileContent(text) | Setting(text):
+            return text
+        case FolderNames(path):
+            return f"the files in {path or 'the top folder'}"
+        case Search(path, pattern):
+            return path + pattern
+        case SourceNames():
+            return "source file names"
+        case GitAnswer(_, arguments):
+            return f"`git {' '.join(arguments)}`"
+        case Variable(name):
+            return f"${name}"
+        case CpuFeatures():
+            return CPU_FILE
 
 
 def describe(changes: Iterable[Change]) -> list[str]:
-    """Files first. That their folders and the set of names changed with them goes without saying."""
-    unique = list({change.key: change for change in changes}.values())
-    direct = [change for change in unique if not is_about_names(change.key)]
-    direct = direct or [change for change in unique if LOOKUP in change.key]
+    """The checkout's first. That a file's folder and the set of names changed with it goes without saying."""
+    unique = dict(changes)
+    direct: list[Input] = [
+        each for each in unique if not isinstance(each, FolderNames | Search | SourceNames)
+    ]
+    shown = direct or [each for each in unique if isinstance(each, Search)] or list(unique)
     return [
-        change.subject + ("" if change.how == "changed" else f" ({change.how})")
-        for change in sorted(direct or unique, key=lambda change: (change.key[0] != ".", change.key))
+        in_words(each) + ("" if unique[each] == "changed" else f" ({unique[each]})")
+        for each in sorted(shown, key=lambda each: (not is_in_checkout(each), in_words(each)))
     ]

@@ -5,8 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from buildkit.backends.ninja import hipify, runner
-from buildkit.backends.ninja.graph import Edge
+from buildkit.backends.api import Attempt, Backend
 from buildkit.base import files, process
 from buildkit.base.errors import UsageError
 from buildkit.base.events import Events
@@ -15,7 +14,6 @@ from buildkit.model.project import Project
 from buildkit.ops import checklist, compile_all, diagnostics, repro
 from buildkit.ops.checklist import DeviceOptions
 from buildkit.ops.repro import Repro
-from buildkit.rebuild.check import Builder
 
 
 def write(options: DeviceOptions, word: str, folder: Path | None, events: Events) -> Repro:
@@ -23,9 +21,9 @@ def write(options: DeviceOptions, word: str, folder: Path | None, events: Events
     folder = folder or Path("repro-" + re.sub(r"[^\w.]+", "-", word).strip("-"))
     project = checklist.find_project(options, events)
     if project and (suspects := _suspects(project, word)):
-        with compile_all.configured(options.request, events) as builder:
-            if found := _failing_compile(builder, suspects):
-                return _bundle(builder, word, *found, folder)
+        with compile_all.configured(options.request, events) as (project, backend):
+            if failed := _failing_compile(backend, suspects):
+                return _bundle(project, word, failed, folder, events)
         if os.path.isfile(word):
             raise UsageError(
                 "no-failure", f"{word} compiles", "`buildkit ops compile` lists the files that do not."
@@ -45,23 +43,13 @@ def _suspects(project: Project, word: str) -> list[str]:
     return next((op.sources for op in blocked if word in (op.name, op.name.partition("::")[2])), [])
 
 
-def _failing_compile(builder: Builder, sources: list[str]) -> tuple[Edge, runner.FailedCommand] | None:
-    known: dict[str, Edge] = {}
-    for name in compile_all.all_targets(builder):
-        known |= compile_all.units(builder, name)
-    if not known.keys() & sources:
+def _failing_compile(backend: Backend, sources: list[str]) -> Attempt | None:
+    targets = {source: name for name in compile_all.all_targets(backend) for source in backend.compiles(name)}
+    if not targets.keys() & sources:
         hint = "Name an operator, or a file that is compiled rather than included."
         raise UsageError("usage", f"no target compiles {sources[0]}", hint)
-    for edge in (known[source] for source in sources if source in known):
-        for needed in builder.graph.edges_for(edge.outputs[:1]):
-            if needed.is_hipify:
-                hipify.run(builder.tree, needed)
-        result = builder.compiler.run(edge.outputs[:1], keep_going=True)
-        if failed := compile_all.failures_of(builder, result).get(edge.outputs[0]):
-            return edge, failed
-        if result:
-            raise runner.failure(result, "compile")
-    return None
+    attempts = (backend.attempt_source(targets[source], source) for source in sources if source in targets)
+    return next((attempt for attempt in attempts if not attempt.built), None)
 
 
 def _sdk_exports(project: Project) -> str:
@@ -72,36 +60,33 @@ def _sdk_exports(project: Project) -> str:
     return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in needed.items())
 
 
-def _bundle(builder: Builder, word: str, edge: Edge, failed: runner.FailedCommand, folder: Path) -> Repro:
-    tree = builder.tree
-    error = diagnostics.errors(failed.lines, builder.project.checkout)[0]
-    command = shlex.split(failed.command.replace(edge.variables["LAUNCHER"].strip(), "", 1))
+def _bundle(project: Project, word: str, failed: Attempt, folder: Path, events: Events) -> Repro:
+    lines, command, build = failed.output or [], failed.command, project.work.build
+    error, env = diagnostics.errors(lines, project.checkout)[0], project.build_env | {"LC_ALL": "C.UTF-8"}
     source = command[command.index("-c") + 1]
-    preprocessed = process.run(repro.preprocessing(command), cwd=tree.folder, env=tree.env)
-    version = process.run([command[0], "--version"], cwd=tree.folder, env=tree.env).stdout
+    preprocessed = process.run(repro.preprocessing(command), cwd=build, env=env)
+    version = process.run([command[0], "--version"], cwd=build, env=env).stdout
     name = Path(source).name + (".i" if source.endswith(".c") else ".ii")
     contents = {
-        "command.txt": f"{version}\nIn {tree.folder}:\n{process.quote(command)}\n",
-        "errors.txt": "\n".join(failed.lines) + "\n",
+        "command.txt": f"{version}\nIn {build}:\n{process.quote(command)}\n",
+        "errors.txt": "\n".join(lines) + "\n",
     }
     # Without a header there is no preprocessed source, and the message is all that there is to send.
     if preprocessed.code:
-        contents[Path(source).name] = files.read_text(builder.graph.absolute(source))
-        tree.events.warn("the error stops the preprocessor, so the source is given as it is")
+        contents[Path(source).name] = files.read_text(build / source)
+        events.warn("the error stops the preprocessor, so the source is given as it is")
     else:
         contents[name] = preprocessed.stdout
         again = process.quote(repro.standalone(command, name))
-        contents["repro.sh"] = (
-            f'#!/bin/sh\n{_sdk_exports(builder.project)}cd "$(dirname "$0")" && exec {again}\n'
-        )
+        contents["repro.sh"] = f'#!/bin/sh\n{_sdk_exports(project)}cd "$(dirname "$0")" && exec {again}\n'
     for file, text in contents.items():
         files.write(folder / file, text if file == name else redact(text))
     if "repro.sh" in contents:
         (folder / "repro.sh").chmod(0o755)
         tried = process.run(["sh", folder.absolute() / "repro.sh"], env=os.environ | {"LC_ALL": "C.UTF-8"})
         if error.message not in tried.stdout + tried.stderr:
-            tree.events.warn("repro.sh does not show the same error here: point the vendor to command.txt")
-    reason = f"does not compile: {error.place or builder.compiler.source_of(edge)}: {error.message}"
+            events.warn("repro.sh does not show the same error here: point the vendor to command.txt")
+    reason = f"does not compile: {error.place or failed.source}: {error.message}"
     return Repro(
         word,
         "compile",

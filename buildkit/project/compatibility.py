@@ -1,6 +1,7 @@
 """Whether code for one arch runs on a card of another."""
 
 import re
+from collections.abc import Collection
 
 # NVIDIA's machine code (sm) or PTX (compute): major, minor, and a for that chip alone or f for its family.
 _NUMBERED = re.compile(r"(sm|compute)_(\d+)(\d)([af]?)")
@@ -20,3 +21,8 @@ def runs_on(code: str, card: str) -> bool:
         # The driver compiles it for any later card.
         return made_for <= chip
     return made_for == chip or (made_for < chip and made_for[0] == chip[0] and not {made_for, chip} & _TEGRA)
+
+
+def lacking(wanted: list[str], present: Collection[str]) -> list[str]:
+    """Those of the wanted cards on which none of the present code runs."""
+    return [card for card in wanted if not any(runs_on(code, card) for code in present)]

@@ -14,13 +14,18 @@ def environment(remote: str | None, events: Events) -> dict[str, str]:
     """Asks once whether it is up, so that a dead one costs seconds and not a timeout per file."""
     if not remote:
         return {}
-    if reason := _why_down(remote):
-        events.warn(f"the remote cache {remote} is down ({reason}): building without it")
+    if down := problem(remote):
+        events.warn(down)
         return {}
     # The umask lets the rest of the team, in the folder's group, use what is put there.
     url = f"file:{remote}|umask=002" if remote.startswith("/") else remote
     # ccache before 4.7 knows only the second name.
     return {"CCACHE_REMOTE_STORAGE": url, "CCACHE_SECONDARY_STORAGE": url}
+
+
+def problem(remote: str) -> str | None:
+    reason = _why_down(remote)
+    return reason and f"the remote cache {remote} is down ({reason}): building without it"
 
 
 def _why_down(remote: str) -> str | None:

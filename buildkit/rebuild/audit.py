@@ -1,21 +1,39 @@
 """Compares the pinned build's code with a plain compiler's: all of it, or the unconfirmed objects."""
 
-from typing import Any
+from typing import Literal
 
 import msgspec
 
 from buildkit.base import units
 from buildkit.base.errors import BuildkitError, Failure, UsageError, some
 from buildkit.binary.compare import Comparison
-from buildkit.builds import unconfirmed
+from buildkit.builds import installed, unconfirmed
 from buildkit.model.record import Record
-from buildkit.rebuild import clean_build, status
+from buildkit.rebuild import clean_build
 from buildkit.rebuild.confirm import Confirmer
 from buildkit.session import Session
-from buildkit.verify.built import PLAIN_REBUILD
 
 
-def audit(session: Session, names: list[str]) -> dict[str, Any]:
+class TargetAudit(msgspec.Struct, frozen=True):
+    status: Literal["same", "differs", "unproven"]
+    differences: list[str]
+    unproven: list[str]
+    # How many were compared, and the sources that were compiled for it.
+    functions: int
+    kernels: int
+    compiled: list[str]
+    unconfirmed: list[str]
+    differing: list[str]
+
+
+class AuditReport(msgspec.Struct, frozen=True):
+    build: int
+    targets: dict[str, TargetAudit]
+    unconfirmed: list[str]
+    differing: list[str]
+
+
+def audit(session: Session, names: list[str]) -> AuditReport:
     """Against a clean build. `session` must be exclusive."""
     pinned, names = _pinned(session, names)
     compared = clean_build.compare_with(session, pinned, names)
@@ -33,11 +51,16 @@ def audit(session: Session, names: list[str]) -> dict[str, Any]:
     if differing := [name for name, result in compared.items() if result.differences]:
         hint = 'Run `buildkit rebuild --clean --force`; if this fails again, set accelerate = "off" and report it.'
         message = f"{', '.join(differing)} of build {pinned.id} is not what a clean build gives"
-        raise Failure("audit", message, PLAIN_REBUILD if report["differing"] else hint, **report)
+        raise Failure(
+            "audit",
+            message,
+            unconfirmed.PLAIN_REBUILD if report.differing else hint,
+            **msgspec.structs.asdict(report),
+        )
     return report
 
 
-def quick(session: Session, names: list[str], *, again: bool = True) -> dict[str, Any]:
+def quick(session: Session, names: list[str], *, again: bool = True) -> AuditReport:
     """Only the accelerated objects that are not confirmed. `session` must be exclusive."""
     pinned, names = _pinned(session, names)
     confirmer = Confirmer(session, pinned, names, again=again)
@@ -50,21 +73,26 @@ def quick(session: Session, names: list[str], *, again: bool = True) -> dict[str
     for name, result in compared.items():
         _say(session, name, result, confirmer.compiled[name])
     report = _report(session, pinned, compared, confirmer.compiled)
-    if failure := unconfirmed.failure(pinned, report["differing"]) or failure:
-        failure.details |= report
+    if failure := unconfirmed.failure(pinned, report.differing) or failure:
+        failure.details |= msgspec.structs.asdict(report)
         raise failure
     return report
 
 
-def require_proof(report: dict[str, Any]) -> None:
-    if reasons := [reason for target in report["targets"].values() for reason in target["unproven"]]:
+def require_nothing_unproven(report: AuditReport) -> None:
+    if reasons := [reason for target in report.targets.values() for reason in target.unproven]:
         hint = 'Remove that cause and audit again. With accelerate = "off", no object needs confirming.'
-        raise Failure("audit", f"build {report['build']} is unproven: {some(reasons, 3)}", hint, **report)
+        raise Failure(
+            "audit",
+            f"build {report.build} is unproven: {some(reasons, 3)}",
+            hint,
+            **msgspec.structs.asdict(report),
+        )
 
 
 def _pinned(session: Session, names: list[str]) -> tuple[Record, list[str]]:
     pinned = session.pinned()
-    if problems := status.environment_problems(session, pinned):
+    if problems := installed.problems(session, pinned):
         raise Failure("not-pinned", "; ".join(problems), "Run `buildkit rebuild` first.")
     assert pinned
     if unknown := [name for name in names if name not in pinned.targets]:
@@ -86,7 +114,7 @@ def _all_known(session: Session, pinned: Record, name: str, now: Comparison) -> 
     return result
 
 
-def _verdict(result: Comparison) -> str:
+def _verdict(result: Comparison) -> Literal["same", "differs", "unproven"]:
     return "differs" if result.differences else "unproven" if result.unproven else "same"
 
 
@@ -98,15 +126,18 @@ def _say(session: Session, name: str, result: Comparison, compiled: list[str] | 
 
 def _report(
     session: Session, pinned: Record, compared: dict[str, Comparison], compiled: dict[str, list[str]]
-) -> dict[str, Any]:
+) -> AuditReport:
+    standing = session.confirmations.standing
     targets = {
-        name: {
-            "status": _verdict(result),
-            **msgspec.structs.asdict(result),
-            "compiled": sorted(compiled[name]),
-            **unconfirmed.report(session, [pinned.targets[name]]),
-        }
+        name: TargetAudit(
+            _verdict(result),
+            result.differences,
+            result.unproven,
+            result.functions,
+            result.kernels,
+            sorted(compiled[name]),
+            *standing([pinned.targets[name]]),
+        )
         for name, result in compared.items()
     }
-    overall = unconfirmed.report(session, [pinned.targets[name] for name in compared])
-    return {"ok": True, "build": pinned.id, "targets": targets, **overall}
+    return AuditReport(pinned.id, targets, *standing(pinned.targets[name] for name in compared))

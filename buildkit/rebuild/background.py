@@ -29,7 +29,7 @@ main()
 def confirm(request: Request, names: Sequence[str], events: Events, saved: Callable[[], object]) -> bool:
     """Returns once that is done or something is `saved`: whether an object was found to differ."""
     with contextlib.suppress(BuildkitError, OSError):
-        session = Session(request, Events())
+        session = Session.open(request, Events())
         pinned = session.pinned()
         targets = (
             [each for name, each in pinned.targets.items() if name in (names or pinned.targets)]
@@ -46,7 +46,7 @@ def confirm(request: Request, names: Sequence[str], events: Events, saved: Calla
                 break
             else:
                 events.say("confirm", "gave way; what is confirmed so far is kept")
-        return any(map(Session(request, Events()).confirmations.difference, unchecked))
+        return any(map(Session.open(request, Events()).confirmations.difference, unchecked))
     # The next rebuild meets the same error, and reports it.
     return False
 

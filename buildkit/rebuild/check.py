@@ -1,267 +1,116 @@
-"""From a synced overlay to proven targets: configure, hipify, compile, prove, stage and probe."""
+"""Checks what a backend built before it is stored: the archs in each binary, and that the service can import it."""
 
-import dataclasses
-import os
+import contextlib
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.backends.cmake import configure, staging
-from buildkit.backends.cmake.file_api import Component
-from buildkit.backends.ninja import archs, editor, hipify, identity, objects, runner
-from buildkit.backends.ninja.graph import Edge, Graph
-from buildkit.backends.ninja.origins import Origins
-from buildkit.backends.ninja.scheduler import Scheduler
-from buildkit.backends.ninja.tree import Tree
+from buildkit.backends.api import Backend, BuildContext, Built
 from buildkit.base import elf, units
-from buildkit.base.digest_index import Digests
-from buildkit.base.errors import UsageError, some, suggest
-from buildkit.base.events import Events
-from buildkit.binary import device
-from buildkit.compile import settings
+from buildkit.base.errors import Failure
 from buildkit.install import probe
-from buildkit.model.costs import Costs
-from buildkit.model.inputs import Inputs
 from buildkit.model.kernel import Kernel
-from buildkit.model.project import Project
-from buildkit.model.record import Compile, Evidence
-from buildkit.project import jobs
-from buildkit.project.fingerprints import Fingerprints
+from buildkit.model.record import Evidence
+from buildkit.project import compatibility
 
 
-class Candidate(NamedTuple):
-    """A target that was built, and is not yet stored."""
-
-    files: dict[str, Path]
+class Checked(NamedTuple):
+    built: Built
+    # Those of its files that are shared libraries, the target's own module first.
     libraries: list[str]
-    inputs: Inputs
     evidence: Evidence
-    kernels: tuple[Kernel, ...]
+    kernels: list[Kernel]
 
 
-class Builder:
-    """Configures when it is made. The overlay must hold the snapshot of `prints`, and the work dir must be locked."""
+class Checker(NamedTuple):
+    context: BuildContext
+    backend: Backend
+    importer: probe.ImportCheck
 
-    def __init__(
-        self,
-        project: Project,
-        fingerprints: Fingerprints,
-        known: Digests,
-        events: Events,
-        costs: Costs,
-        *,
-        recache: bool = False,
-        plain_sources: Collection[str] = (),
-    ) -> None:
-        """`plain_sources`, by their paths in the checkout, are not accelerated."""
-        self.project, self.events, self._costs, self._recache = project, events, costs, recache
-        self.tree = Tree(project, fingerprints, known, events)
-        self.tree.prepare()
-        job_count = jobs.choose(project, jobs.capacity(), costs.peak_bytes, events)
-        work, accelerate = project.work, project.config.accelerate
-        launch = settings.Settings(
-            str(work.path), str(work.cache), project.toolchain.ccache, accelerate, job_count, recache
-        )
-        self._launch, self._plain_sources = launch, plain_sources
-        settings.install(work.tools, launch)
-        configure.ensure(self.tree, costs.configure)
-        fingerprints.require_none_missed()
-        self.graph = Graph(work.build)
-        self.graph.derive()
-        hipify.forget_others(self.tree, self.graph)
-        self.origins = Origins(self.tree)
-        self.compiler = Scheduler(self.tree, self.graph, job_count, costs.seconds)
-        self._hipified: dict[str, str] = {}
-
-    def component(self, name: str) -> Component:
-        known = self.tree.state.components
-        if name not in known:
-            raise UsageError(
-                "unknown-target", f"the project installs no target '{name}'", suggest(name, known)
-            )
-        return known[name]
-
-    def only_target(self) -> str:
-        """What to build when nothing is named."""
-        known = self.tree.state.components
-        if len({component.name for component in known.values()}) != 1:
-            hint = f"Name one, or set targets in buildkit.toml. The project has: {', '.join(sorted(known)) or 'none'}."
-            raise UsageError("unknown-target", "no target was named", hint)
-        return next(iter(known))
-
-    def edges(self, name: str) -> list[Edge]:
-        return self.graph.edges_for(self._goals(name))
-
-    def compile(self, names: list[str], *, keep_going: bool = False) -> runner.NinjaRun | None:
-        """hipify, compile and link. Returns the Ninja call that failed, if one did."""
-        return self.make([goal for name in names for goal in self._goals(name)], keep_going=keep_going)
-
-    def make(self, goals: list[str], *, keep_going: bool = False) -> runner.NinjaRun | None:
-        """The same for Ninja's own targets, such as objects."""
-        edges = self.graph.edges_for(goals)
-        if self._recache:
-            objects.drop(self.tree, [edge for edge in edges if not edge.is_hipify])
-        for edge in edges:
-            if edge.is_hipify:
-                self._hipified |= hipify.run(self.tree, edge)
-        self._say_hipified(edges)
-        self._tell_the_shim([edge for edge in edges if edge.is_compile])
-        editor.write_compile_commands(self.tree, self.origins)
-        return self.compiler.run(goals, keep_going=keep_going) if goals else None
-
-    def build(self, names: list[str], neighbours: Mapping[str, Path] = {}) -> dict[str, Candidate]:
+    def check(self, outputs: Mapping[str, Built], neighbours: Mapping[str, Path]) -> dict[str, Checked]:
         """`neighbours` are the other files that will be installed, which a library may need to load."""
-        project = self.project
-        for name in names:
-            if archs := self._command_archs(name):
-                archs.require(project, archs, f"the compile commands of {name} have")
-        torch = project.python.torch
-        with_torch = bool(
-            torch and (torch.folder in self.graph.text or any(map(project.config.ops.get, names)))
-        )
-        with probe.prober(project, self.events, with_torch=with_torch) as prober:
-            if project.config.accelerate != "off":
-                prober.warm_up()
-            if failed := self.compile(names):
-                raise runner.failure(failed, "compile", shown=True)
-            start = time.time()
-            staged = {name: staging.stage(self.tree, name, self.component(name)) for name in names}
-            everything = {
-                **neighbours,
-                **{path: file for found in staged.values() for path, file in found.files.items()},
-            }
-            view = probe.make_view(project, everything, project.work.staging / ".view")
-            candidates = {name: self._prove(name, staged[name], prober, view) for name in names}
-            self.tree.step("prove", "", start)
-        return candidates
-
-    def _goals(self, name: str) -> list[str]:
-        return self.graph.goals(self.component(name))
-
-    def _tell_the_shim(self, edges: list[Edge]) -> None:
-        """After hipify, which tells the source that each compiled file came from."""
-        absolute = self.graph.absolute
-        plain = [edge for edge in edges if self.compiler.source_of(edge) in self._plain_sources]
-        declared = {
-            absolute(edge.outputs[0]): paths for edge in edges if (paths := self.graph.declared(edge))
+        project, start = self.context.project, time.time()
+        everything = {
+            **neighbours,
+            **{path: file for each in outputs.values() for path, file in each.files.items()},
         }
-        if plain or declared:
-            paths = [absolute(edge.inputs[0]) for edge in plain]
-            launch = dataclasses.replace(self._launch, plain_sources=paths, declared=declared)
-            settings.install(self.project.work.tools, launch)
-            objects.drop_accelerated(self.tree, plain)
+        view = probe.make_view(project, everything, project.work.staging / ".view")
+        checked = {name: self._check_one(name, built, view) for name, built in outputs.items()}
+        self.context.timeline.add("prove", "", start)
+        return checked
 
-    def _command_archs(self, name: str) -> list[str]:
-        found = (archs.command_archs(self.project, edge) for edge in self.edges(name) if edge.is_compile)
-        return sorted({arch for archs in found for arch in archs})
+    def require_archs(self, present: Collection[str], where: str) -> None:
+        if missing := compatibility.lacking(self.context.project.archs, present):
+            message = f"{', '.join(missing)} was asked for, but {where} only {', '.join(sorted(present))}"
+            reason, hint = self.backend.why_no_code_for(missing)
+            raise Failure("arch", f"{message}: {reason}" if reason else message, hint)
 
-    def _translated_sources(self, edges: list[Edge]) -> list[str]:
-        """The generated files that are compiled."""
-        generated = {
-            f"{known.output_folder}/{name}"
-            for known in self.tree.state.translations.values()
-            for name in known.generated
-        }
-        return [
-            path
-            for edge in edges
-            if edge.is_compile and (path := self.graph.absolute(edge.inputs[0])) in generated
-        ]
-
-    def _say_hipified(self, edges: list[Edge]) -> None:
-        untouched = [
-            self.origins.name(path) for path in self._translated_sources(edges) if path not in self._hipified
-        ]
-        if self._hipified or untouched:
-            done = some(f"{Path(source).name} → {Path(path).name}" for path, source in self._hipified.items())
-            rest = f"({some(map(os.path.basename, untouched))} untouched)" if untouched else ""
-            self.events.say("hipify", "   ".join(filter(None, [done, rest])))
-
-    def _prove(self, name: str, staged: staging.Staged, prober: probe.ImportCheck, view: Path) -> Candidate:
-        files, edges = staged.files, self.edges(name)
-        inputs = self._inputs(name, edges, staged.read)
-        self.tree.fingerprints.require_none_missed()
-        libraries = [path for path, file in files.items() if ".so" in file.suffixes and elf.is_elf(file)]
+    def _check_one(self, name: str, built: Built, view: Path) -> Checked:
+        events = self.context.events
+        libraries = [path for path, file in built.files.items() if elf.is_library(file)]
         libraries.sort(key=lambda path: Path(path).name.partition(".")[0] != name)
-        staging.require_same_code(self.tree, self.component(name), [files[path] for path in libraries])
-        archs, unproven, kernels = self._prove_archs(name, [files[path] for path in libraries])
-        linked = any(edge.outputs[0] in self.compiler.ran for edge in edges if "_LINKER__" in edge.rule)
+        archs, unproven, kernels = self._device_code(name, built, libraries)
         for path in libraries:
-            shown = " ".join(archs) + (" (unproven)" if unproven else "")
-            size = units.size(files[path].stat().st_size)
-            self.events.say(
-                "link", f"{Path(path).name}  {size}  {shown}{'' if linked else '  (not relinked)'}".rstrip()
+            shown = (
+                " ".join(archs)
+                + (" (unproven)" if unproven else "")
+                + ("" if built.linked else "  (not relinked)")
+            )
+            events.say(
+                "link", f"{Path(path).name}  {units.size(built.files[path].stat().st_size)}  {shown}".rstrip()
             )
         if unproven:
-            self.events.warn(f"the arch of {name} is unproven: {unproven}")
-        schemas = {op: text for path in libraries for op, text in prober.load(view, path, libraries).items()}
-        ops = sorted(schemas)
-        probe.require_ops(name, self.project.config.ops.get(name, []), ops)
-
-        units_ = [edge for edge in edges if edge.is_compile]
-        read = {path for edge in units_ for path in self.compiler.receipts[edge.outputs[0]].reads}
-        proof = Evidence(
-            hipified=sorted(self.origins.name(path) for path in self._hipified if path in read),
-            hipify_untouched=sorted(
-                self.origins.name(path)
-                for path in self._translated_sources(edges)
-                if path not in self._hipified
-            ),
-            compiles=[self._compile_evidence(edge) for edge in units_],
-            linked=linked,
+            events.warn(f"the arch of {name} is unproven: {unproven}")
+        schemas = {
+            op: text for path in libraries for op, text in self.importer.load(view, path, libraries).items()
+        }
+        probe.require_ops(name, self.context.project.config.ops.get(name, []), sorted(schemas))
+        evidence = Evidence(
+            hipified=built.hipified,
+            hipify_untouched=built.hipify_untouched,
+            compiles=built.compiles,
+            linked=built.linked,
             archs=archs,
             arch_unproven=unproven,
-            ops=ops,
+            ops=sorted(schemas),
             schemas=schemas,
         )
-        return Candidate(files, libraries, inputs, proof, kernels)
+        return Checked(built, libraries, evidence, kernels)
 
-    def _prove_archs(
-        self, name: str, libraries: list[Path]
-    ) -> tuple[list[str], str | None, tuple[Kernel, ...]]:
-        commanded = self._command_archs(name)
-        found = [device.read(path) for path in libraries]
+    def _device_code(
+        self, name: str, built: Built, libraries: list[str]
+    ) -> tuple[list[str], str | None, list[Kernel]]:
+        """The archs, why they are only those of the commands, and the kernels."""
+        from buildkit.binary import device  # A rebuild that finds a stored build has no use for it.
+
+        commanded = sorted({arch for unit in built.compiles for arch in unit.archs})
+        found = [device.read(built.files[path]) for path in libraries]
         unproven = next((code.unreadable for code in found if code.unreadable), None)
         archs = sorted({arch for code in found for arch in code.archs})
         if commanded and not (archs or unproven):
             unproven = "the binary has no section of device code that buildkit knows"
         if archs and not unproven:
-            archs.require(self.project, archs, f"the binary of {name} holds")
+            self.require_archs(archs, f"the binary of {name} holds")
         return (
-            (commanded if unproven else archs),
+            commanded if unproven else archs,
             unproven,
-            tuple(kernel for code in found for kernel in code.kernels),
+            [kernel for code in found for kernel in code.kernels],
         )
 
-    def _compile_evidence(self, edge: Edge) -> Compile:
-        found, source = self.compiler.receipts[edge.outputs[0]], self.compiler.source_of(edge)
-        real, accelerated = found.outcome == "compiled", found.method != "plain"
-        return Compile(
-            source=source,
-            outcome=found.outcome if edge.outputs[0] in self.compiler.ran else "untouched",
-            method=found.method,
-            archs=archs.command_archs(self.project, edge),
-            seconds=round(found.seconds if real else self._costs.seconds.get(source, 0), 2),
-            peak_bytes=found.peak_bytes if real else self._costs.peak_bytes,
-            object=edge.outputs[0] if accelerated else "",
-            identity=identity.of_object(self.tree, edge, found) if accelerated else "",
-            incomplete=found.incomplete,
-        )
 
-    def _inputs(self, name: str, edges: list[Edge], installing: dict[str, str]) -> Inputs:
-        tree = self.tree
-        assert tree.state.configured
-        read, readers = tree.state.configured | installing | tree.fingerprints.settings, dict[str, int]()
-        for number, edge in enumerate(edge for edge in edges if edge.is_compile):
-            unit = objects.inputs(tree, self.compiler.receipts[edge.outputs[0]], self.origins)
-            read |= unit
-            readers |= {key: readers.get(key, 0) | 1 << number for key in unit}
-        for edge in edges:
-            if edge.is_hipify:
-                read |= tree.fingerprints.take(hipify.tool_keys(tree, edge))
-            elif made := tree.state.made.get(edge.outputs[0]):
-                read |= made.read
-        for key in tree.keys_for(self.component(name).copies):
-            read |= tree.fingerprints.take(tree.fingerprints.folder_keys(key) if key.endswith("/") else [key])
-        return Inputs(read, {key: f"{mask:x}" for key, mask in readers.items()})
+@contextlib.contextmanager
+def prepared(context: BuildContext, backend: Backend, names: list[str]) -> Iterator[Checker]:
+    """For a configured backend that is about to build these targets."""
+    project = context.project
+    with_torch = bool(
+        project.python.torch and (backend.uses_torch() or any(map(project.config.ops.get, names)))
+    )
+    with probe.import_check(project, context.events, with_torch=with_torch) as importer:
+        checker = Checker(context, backend, importer)
+        for name in names:
+            if archs := {arch for each in backend.compiles(name).values() for arch in each}:
+                checker.require_archs(archs, f"the compile commands of {name} have")
+        if project.config.accelerate != "off":
+            importer.warm_up()
+        yield checker

@@ -6,18 +6,17 @@ from pathlib import Path
 
 import msgspec
 
-from buildkit.backends.ninja.plain_compiles import NO_CACHES
+from buildkit.backends.api import NO_CACHES, BuildContext, Built, DownloadFailed
+from buildkit.backends.choose import backend_for
 from buildkit.base import digests, files
 from buildkit.base.errors import Failure, some
 from buildkit.binary.compare import Comparison, compare
-from buildkit.model.costs import Costs
-from buildkit.model.inputs import describe
+from buildkit.model.inputs import ACCELERATE, BUILDKIT, describe
 from buildkit.model.project import Project, WorkDir
 from buildkit.model.record import Record, Target
 from buildkit.model.snapshot import Snapshot
-from buildkit.project import advice
-from buildkit.project.fingerprints import ACCELERATE, BUILDKIT, Fingerprints
-from buildkit.rebuild.check import Builder, Candidate
+from buildkit.project.fingerprints import Fingerprints
+from buildkit.rebuild import check
 from buildkit.rebuild.plan import Plan, plan_rebuild
 from buildkit.session import Session
 from buildkit.source.overlay import Overlay
@@ -26,28 +25,29 @@ from buildkit.source.selection import LARGEST_DATA, LARGEST_FILE
 
 def unedited(session: Session, pinned: Record, names: list[str]) -> Plan:
     """Fails unless these targets can be built again from what they were made from."""
-    found = plan_rebuild(session, names)
+    plan = plan_rebuild(session, names, session.scan())
     # How the pinned build was accelerated, and by which buildkit, is the very thing in question.
     changes = [
-        change for plan in found.asked for change in plan.changes if change.key not in (ACCELERATE, BUILDKIT)
+        change
+        for target in plan.asked
+        for change in target.changes
+        if change.input not in (ACCELERATE, BUILDKIT)
     ]
     if changes:
         message = f"the checkout is no longer what build {pinned.id} was made from: {some(describe(changes))}"
         raise Failure("edited", message, "Run `buildkit rebuild` first, or undo that change.")
-    return found
+    return plan
 
 
 def compare_with(session: Session, pinned: Record, names: list[str]) -> dict[str, Comparison]:
     """By target. `session` must be exclusive, and `pinned` installed."""
-    found, project = unedited(session, pinned, names), _plain(session.project)
+    plan, project = unedited(session, pinned, names), _plain(session.project)
     files.remove_tree(project.work.path)
     try:
-        snapshot = Overlay(project.work).sync(project.checkout, _everything(session, found), session.events)
-        theirs = found.snapshot.files
+        snapshot = Overlay(project.work).sync(project.checkout, _everything(session, plan), session.events)
+        theirs = plan.snapshot.files
         if any(
-            snapshot.files.get(path) != theirs[path]
-            for path in found.fingerprints.consulted
-            if path in theirs
+            snapshot.files.get(path) != theirs[path] for path in plan.fingerprints.consulted if path in theirs
         ):
             raise Failure(
                 "edited", "a source was saved while it was being copied", "Run `buildkit rebuild` first."
@@ -55,8 +55,8 @@ def compare_with(session: Session, pinned: Record, names: list[str]) -> dict[str
         unproven, neighbours = [], {path: project.installed / path for path in pinned.outputs()}
         try:
             clean = _build(session, project, snapshot, names, neighbours)
-        except Failure as error:
-            if not (session.project.work.fetched.is_dir() and advice.is_about_network(error.message)):
+        except DownloadFailed:
+            if not session.project.work.fetched.is_dir():
                 raise
             shutil.copytree(
                 session.project.work.fetched, project.work.fetched, symlinks=True, dirs_exist_ok=True
@@ -65,7 +65,7 @@ def compare_with(session: Session, pinned: Record, names: list[str]) -> dict[str
                 "the dependencies could not be fetched afresh, so both builds have the same downloads"
             ]
             clean = _build(session, project, snapshot, names, neighbours)
-        compared = {name: _compare(session, pinned.targets[name], clean[name]) for name in names}
+        compared = {name: _compare(session, pinned.targets[name], clean[name].built) for name in names}
         for result in compared.values():
             result.unproven += unproven
         return compared
@@ -73,15 +73,15 @@ def compare_with(session: Session, pinned: Record, names: list[str]) -> dict[str
         files.remove_tree(project.work.path)
 
 
-def _everything(session: Session, found: Plan) -> Snapshot:
+def _everything(session: Session, plan: Plan) -> Snapshot:
     """With the files that a rebuild leaves out, as far as they are small or tracked."""
-    checkout, repository = session.project.checkout, found.scan.repository
+    checkout, repository = session.project.checkout, plan.scan.repository
     small = (
         path
-        for path in found.snapshot.left_out
+        for path in plan.snapshot.left_out
         if os.path.isfile(checkout / path) and os.path.getsize(checkout / path) <= LARGEST_DATA
     )
-    tracked = repository.tracked()[0] - found.snapshot.files.keys() if repository else ()
+    tracked = repository.tracked()[0] - plan.snapshot.files.keys() if repository else ()
     readable = (path for path in (*small, *tracked) if os.access(checkout / path, os.R_OK))
     return session.scan(
         path for path in readable if os.path.getsize(checkout / path) <= LARGEST_FILE
@@ -90,10 +90,16 @@ def _everything(session: Session, found: Plan) -> Snapshot:
 
 def _build(
     session: Session, project: Project, snapshot: Snapshot, names: list[str], neighbours: dict[str, Path]
-) -> dict[str, Candidate]:
-    # Accelerated compiles say nothing of a plain one's time or memory.
-    fingerprints = Fingerprints(project, snapshot, session.digests)
-    return Builder(project, fingerprints, session.digests, session.events, Costs()).build(names, neighbours)
+) -> dict[str, check.Checked]:
+    # With no costs: accelerated compiles say nothing of a plain one's time or memory.
+    context = BuildContext(
+        project, Fingerprints(project, snapshot, session.digests), session.digests, session.events
+    )
+    backend = backend_for(context)
+    backend.configure()
+    with check.prepared(context, backend, names) as checker:
+        backend.build(names)
+        return checker.check({name: backend.outputs(name) for name in names}, neighbours)
 
 
 def _plain(project: Project) -> Project:
@@ -109,7 +115,7 @@ def _plain(project: Project) -> Project:
     )
 
 
-def _compare(session: Session, pinned: Target, clean: Candidate) -> Comparison:
+def _compare(session: Session, pinned: Target, clean: Built) -> Comparison:
     result = Comparison(
         [f"{path} is in only one of them" for path in sorted(pinned.files.keys() ^ clean.files.keys())]
     )

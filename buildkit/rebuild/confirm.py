@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from buildkit.backends.ninja import plain_compiles, runner
-from buildkit.backends.ninja.tree import Tree
+from buildkit.backends.api import BuildContext
+from buildkit.backends.choose import backend_for
 from buildkit.base import units
 from buildkit.base.elf import Malformed
 from buildkit.base.errors import Failure, some
@@ -15,10 +15,8 @@ from buildkit.binary.compare import Comparison, compare
 from buildkit.model import costs
 from buildkit.model.record import Compile, Record
 from buildkit.model.snapshot import Snapshot
-from buildkit.project import jobs
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.rebuild import clean_build
-from buildkit.rebuild.check import Builder
 from buildkit.session import Session
 from buildkit.source.overlay import Overlay
 from buildkit.store.confirmations import Confirmation, Difference
@@ -67,23 +65,16 @@ class Confirmer:
 
     def _check_held(self) -> None:
         session = self._session
-        project, events = session.project, session.events
-        if not project.work.build.is_dir():
-            return
-        tree = Tree(
-            project, Fingerprints(project, Snapshot({}, None), session.digests), session.digests, events
-        )
-        if not (objects := plain_compiles.held(tree, list(self._pending.values()))):
-            return
-        # An accelerated compile says nothing of a plain one's memory.
-        count = jobs.choose(project, jobs.capacity(), 0, events)
-        with contextlib.closing(plain_compiles.run(tree, objects, count)) as compiles:
-            for (unit, _, _), plain in compiles:
+        # Nothing of the checkout is asked about.
+        fingerprints = Fingerprints(session.project, Snapshot({}, None), session.digests)
+        backend = backend_for(BuildContext(session.project, fingerprints, session.digests, session.events))
+        with contextlib.closing(backend.compile_plainly(list(self._pending.values()))) as compiles:
+            for unit, accelerated, plain in compiles:
                 if isinstance(plain, Failure):
                     self._failure = self._failure or plain
                     del self._pending[unit.identity]
                     continue
-                result = _compare(tree.folder / unit.object, plain)
+                result = _compare(accelerated, plain)
                 for name, target in self._targets.items():
                     if unit.identity in target.accelerated():
                         self.compared[name].add(result)
@@ -91,7 +82,7 @@ class Confirmer:
                 self._settle(unit.identity, unit, result)
 
     def _bring_back(self) -> None:
-        """Has the tree make the objects as a rebuild would. Only their identity tells if they are the same."""
+        """Has the backend make the objects as a rebuild would. Only their identity tells if they are the same."""
         session, replace = self._session, msgspec.structs.replace
         project, names = session.project, self._unsettled_targets()
         found = clean_build.unedited(session, self._pinned, names)
@@ -102,10 +93,11 @@ class Confirmer:
         known = costs.learn(session.store.records, names)
         project = replace(project, config=config)
         fingerprints = Fingerprints(project, snapshot, session.digests)
-        builder = Builder(project, fingerprints, session.digests, session.events, known)
-        outputs = [unit.object for unit in self._pending.values() if builder.graph.makes(unit.object)]
-        if failed := builder.make(outputs):
-            raise runner.failure(failed, "compile", shown=True)
+        backend = backend_for(
+            BuildContext(project, fingerprints, session.digests, session.events, costs=known)
+        )
+        backend.configure()
+        backend.remake(list(self._pending.values()))
 
     def _settle_target(self, name: str, result: Comparison) -> None:
         """A library does not tell which object a difference came from, so each unconfirmed one is blamed."""

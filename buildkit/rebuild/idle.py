@@ -7,16 +7,24 @@ looked at. The same command, in the same environment, with the same signatures, 
 import contextlib
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from buildkit.base import cachefile, debug, stats, workroot
 from buildkit.base.errors import BuildkitError, some
 from buildkit.base.stats import Signature
+from buildkit.install.old_processes import OnDisk
 
 # These differ between shells and between commands, and reach no build.
 _VOLATILE = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES")
+
+
+class IdleAnswer(NamedTuple):
+    on_disk: OnDisk
+    warnings: list[str]
+    # Ready for `--json`, as making it from a struct takes a slow import.
+    json: dict[str, Any]
 
 
 class Stamp:
@@ -27,23 +35,23 @@ class Stamp:
         variables = sorted(item for item in os.environ.items() if item[0] not in _VOLATILE)
         self._setting = xxhash.xxh3_128_hexdigest(os.fsencode(repr((stats.boot(), variables, __file__))))
 
-    def recall(self) -> Any:
+    def recall(self) -> IdleAnswer | None:
         """What was left with the stamp, if it still holds."""
         with contextlib.suppress(OSError, BuildkitError):
             setting, batches, answer = cachefile.load(self._path()) or (None, [], None)
-            if setting != self._setting:
+            if not answer or setting != self._setting:
                 debug.say("scanning: the last idle run, if there was one, had other variables")
             elif differing := stats.differing(batches):
                 debug.say(f"scanning: {some(differing)} changed since the last idle run")
             else:
-                return answer
+                return IdleAnswer(OnDisk(*answer[0]), *answer[1:])
         return None
 
-    def leave(self, seen: Mapping[str, Signature | None], answer: Any) -> None:
+    def leave(self, seen: Mapping[str, Signature | None], answer: IdleAnswer) -> None:
         here = os.getcwd()
         batches = stats.batched({os.path.join(here, path): signature for path, signature in seen.items()})
         with contextlib.suppress(OSError, BuildkitError):
-            cachefile.save(self._path(), (self._setting, batches, answer))
+            cachefile.save(self._path(), (self._setting, batches, (tuple(answer.on_disk), *answer[1:])))
 
     def _path(self) -> str:
         """Not in the config's work dir: finding that takes the imports that the stamp is there to save."""

@@ -1,14 +1,19 @@
-"""What a rebuild is asked to do, and where `watch` hooks into it."""
+"""What a rebuild is asked to do, where `watch` hooks into it, and what its steps share."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from buildkit.backends.api import BuildContext, Timeline
+from buildkit.model import costs
+from buildkit.project.fingerprints import Fingerprints
+from buildkit.rebuild.idle import Stamp
 from buildkit.rebuild.plan import Plan
 from buildkit.session import Session
 
 
 class RebuildOptions(NamedTuple):
-    targets: tuple[str, ...] = ()
+    targets: Sequence[str] = ()
     force: bool = False
     clean: bool = False
     install: bool = True
@@ -21,12 +26,34 @@ class RebuildOptions(NamedTuple):
 
 
 class Hooks:
-    def planned(self, session: Session, found: Plan, *, idle: bool) -> None:
+    def planned(self, session: Session, plan: Plan, *, idle: bool) -> None:
         """Called before anything is said or changed."""
 
     def failed(self, read: set[str]) -> None:
         """`read` are those of the checkout's files that the configure and the custom commands read."""
 
     def building(self) -> contextlib.AbstractContextManager[None]:
-        """Entered while CMake and Ninja run, which can be given up at any moment."""
+        """Entered while the backend runs, which can be given up at any moment."""
         return contextlib.nullcontext()
+
+
+class Rebuilding(NamedTuple):
+    session: Session
+    options: RebuildOptions
+    hooks: Hooks
+    timeline: Timeline
+    stamp: Stamp | None
+
+    def build_context(self, plan: Plan) -> BuildContext:
+        session = self.session
+        return BuildContext(
+            session.project,
+            # Not the plan's, which hold answers from before the build.
+            Fingerprints(session.project, plan.snapshot, session.digests),
+            session.digests,
+            session.events,
+            self.timeline,
+            costs.learn(session.store.records, plan.to_build()),
+            self.options.force,
+            session.confirmations.plain_sources(),
+        )

@@ -1,27 +1,33 @@
-"""One rebuild: scan, plan, build what has to be built, install and pin."""
+"""One rebuild: snapshot, plan, sync, build, check, record, install.
 
-import contextlib
-import time
-from typing import Any
+The *overlay* is the copy of the checkout on local disk, which is what gets built. A *record* is a
+stored build, and the *pin* says which of them the service's environment holds.
+"""
 
-from buildkit.base import units
-from buildkit.base.errors import BuildkitError, some
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from buildkit.backends.api import Timeline
+from buildkit.backends.choose import backend_for
 from buildkit.base.events import Events
-from buildkit.builds import installed, switch
-from buildkit.install import imports, probe
-from buildkit.model.record import Evidence, Record
-from buildkit.project import last_flags
+from buildkit.model.record import Record, Target
 from buildkit.project.resolve import Request
-from buildkit.rebuild import storing
+from buildkit.rebuild import check, closing, installing, report, start_over, storing
 from buildkit.rebuild.idle import Stamp
-from buildkit.rebuild.options import Hooks, RebuildOptions
+from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
 from buildkit.rebuild.plan import Plan, plan_rebuild, whole_stored_build
-from buildkit.rebuild.start_over import Made, make
-from buildkit.session import Session, exclusive
+from buildkit.rebuild.report import RebuildReport
+from buildkit.rebuild.start_over import StartOver
+from buildkit.session import exclusive
+from buildkit.source.overlay import Overlay
+from buildkit.source.scan import Scan
 from buildkit.store.builds import check_name
 
-# Long enough for what was just written to get a signature that a later change cannot share.
-_SETTLE_S = 0.025
+
+class _Installed(NamedTuple):
+    record: Record
+    report: RebuildReport
+    was_built: bool
 
 
 def rebuild(
@@ -31,165 +37,81 @@ def rebuild(
     *,
     stamp: Stamp | None = None,
     hooks: Hooks | None = None,
-) -> dict[str, Any]:
-    """Returns the report. `stamp` is left if the next run would have nothing to do."""
-    started, hooks = time.time(), hooks or Hooks()
+) -> RebuildReport:
+    """`stamp` is left if the next run would have nothing to do."""
+    timeline = Timeline()
     if options.name is not None:
         check_name(options.name)
-    with exclusive(request, events) as session:
-        found = plan_rebuild(session, list(options.targets), forced=options.forced)
-        stored = whole_stored_build(session, found)
-        idle = stored is not None and (not options.install or session.installer().holds(stored))
-        hooks.planned(session, found, idle=idle)
-        if not idle:
-            _say_plan(session, found)
-        made = (
-            Made(stored, found, {}, is_new=False) if stored else make(session, found, options, hooks, started)
-        )
-        record, is_new, built = made.record, made.is_new, bool(made.evidence)
+    # Resolves the config, takes the locks, and puts right what an interrupted run left.
+    with exclusive(request, events) as session, storing.logs(session):
+        run = Rebuilding(session, options, hooks or Hooks(), timeline, stamp)
+        if options.clean:
+            Overlay(session.project.work).clear()
+        done = _until_installed(run)
+        # The user may have saved a file while it compiled.
+        is_superseded = done.was_built and closing.is_superseded(run, done.record, list(done.report.targets))
+        report.say_done(run, done.report)
+    return report.completed(done.report, events, is_superseded=is_superseded)
+
+
+def _until_installed(run: Rebuilding) -> _Installed:
+    # Snapshot: the digest of each file in the checkout.
+    scan, targets = run.session.scan(), run.options.targets
+    while True:
         try:
-            installed_files = _install(session, made, options)
-            answer = _report(session, made.found, record, made.evidence, installed=options.install)
-            looked: tuple[Session, Plan] | None = (session, made.found)
-            if built:
-                # Two surveys of a large checkout at once would double the memory.
-                del found, made, looked
-                looked = _look_again(session, record, list(answer["targets"]))
-            if idle:
-                events.say("", f"build {record.id} is up to date")
-            else:
-                took = units.duration(time.time() - started)
-                events.say("", f"build {record.id} {'pinned' if options.install else 'stored'} in {took}")
-        finally:
-            if is_new:
-                storing.store_logs(session, record)
-        if stamp and looked and options.install and (idle or built):
-            _leave_stamp(stamp, *looked, record)
-    return answer | {
-        "up_to_date": idle,
-        "superseded": looked is None,
-        "installed_files": installed_files,
-        "warnings": events.texts("warning"),
-        "repaired": events.texts("repaired"),
-    }
+            return _steps(run, scan, targets)
+        except StartOver as better:
+            scan, targets = better.scan, better.targets
 
 
-def _say_plan(session: Session, found: Plan) -> None:
-    events = session.events
-    installed.say_choices(session)
-    if found.pinned and (changed := found.changed(session.project.package_dir)):
-        events.say("changed", some(changed), changed=changed)
-    for plan in found.asked:
-        if plan.reason and not plan.reuse:
-            events.say("build", f"{plan.name}: {plan.reason}")
-        elif plan.reuse and not (found.pinned and found.pinned.id == plan.reuse[0]):
-            events.say("reuse", f"{plan.name} of build {plan.reuse[0]}, which had the same inputs")
-    for note in found.package.notes:
-        events.once("note", note)
+def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
+    session, options = run.session, run.options
+
+    # Plan: for each target, is there a stored build of exactly these inputs?
+    plan = plan_rebuild(session, targets, scan, forced=options.forced)
+    record = whole_stored_build(session, plan)
+    is_idle = record is not None and (not options.install or session.installer().holds(record))
+    run.hooks.planned(session, plan, idle=is_idle)
+    if not is_idle:
+        report.say_plan(session, plan)
+
+    built: dict[str, Target] = {}
+    if record is None:
+        # Sync: from here on the overlay holds still, whatever is saved.
+        copied = Overlay(session.project.work).sync(session.project.checkout, scan.snapshot, session.events)
+        if copied != scan.snapshot:
+            raise StartOver(scan._replace(snapshot=copied), targets)
+        package_files = storing.package_files(session, plan)
+        installing.refuse_early(run, plan, package_files)
+
+        # Build and check, while git makes the patch of the sources.
+        with storing.source_patch(session, plan) as patch:
+            if plan.to_build() or not plan.asked:
+                built = _build(run, plan, targets)
+
+        # Record: from here on it survives a failed install.
+        record = storing.record(run, plan, built, package_files, patch)
+
+    # Install: all of the files or none, and then the pin.
+    changed = installing.install(run, plan, record)
+    if is_idle:
+        closing.leave_stamp(run, session, plan, record)
+    return _Installed(record, report.of_run(run, plan, record, built, changed, is_idle=is_idle), bool(built))
 
 
-def _install(session: Session, made: Made, options: RebuildOptions) -> list[str]:
-    """Returns the files that it changed."""
-    record, changed = made.record, []
-    for plan in made.found.asked:
-        wanted = session.project.config.ops.get(plan.name, [])
-        probe.require_ops(plan.name, wanted, record.targets[plan.name].evidence.ops)
-    with session.store.naming(options.name, record.id) if options.name else contextlib.nullcontext():
-        if options.install and not session.installer().holds(record):
-            drift = session.site.drift()
-            changed = switch.install(session, record, overwrite=options.overwrite)
-            if drift:
-                session.events.say(
-                    "repaired", f"{some(drift)} had been replaced or removed, as a reinstall does"
-                )
-            installed.say_installed(session, record, changed)
-        elif options.install:
-            imports.require_found(session.project, record)
-    if options.install:
-        with session.events.optional("other commands will not know this one's flags"):
-            last_flags.save(session.project.work.path.parent, session.request.flags)
-    for warning in _standing_warnings(session, made.found, record):
-        session.events.warn(warning)
-    if options.install:
-        installed.warn_of_old_processes(session, record)
-    return changed
+def _build(run: Rebuilding, plan: Plan, targets: Sequence[str]) -> dict[str, Target]:
+    names, context = plan.to_build(), run.build_context(plan)
+    backend = backend_for(context)
+    with run.hooks.building(), start_over.if_files_are_left_out(run, context.fingerprints, targets):
+        backend.configure()
+        if not names:
+            raise StartOver(plan.scan, [start_over.only_target(backend)])
 
-
-def _standing_warnings(session: Session, found: Plan, record: Record) -> list[str]:
-    """Those that hold for as long as nothing changes."""
-    stale = []
-    for name in found.stale:
-        distrusted = session.confirmations.distrusted(record.targets[name])
-        why = (
-            f"the accelerator once gave other code for {some(distrusted)}"
-            if distrusted
-            else "its inputs have changed"
-        )
-        stale.append(f"{name} is stale: {why}, and it was not asked for")
-    return [
-        *found.package.warnings,
-        *stale,
-        *installed.checkout_copies(session, record),
-        *installed.unmet_needs(session.project),
-    ]
-
-
-def _look_again(session: Session, record: Record, names: list[str]) -> tuple[Session, Plan] | None:
-    """None if something was saved during the build, which is then valid but no longer the latest."""
-    time.sleep(_SETTLE_S)
-    try:
-        later = session.renewed()
-        again = plan_rebuild(later, names)
-        with contextlib.suppress(OSError):
-            later.digests.save()
-    except (BuildkitError, OSError) as error:
-        reason = str(error)
-    else:
-        current = all(again.planner.is_current(record.targets[name]) for name in names)
-        same_config = later.project.config == session.project.config
-        if current and same_config and again.package.digest == record.package_digest:
-            return later, again
-        reason = some(again.changed(later.project.package_dir)) or "the config"
-    session.events.warn(f"build {record.id} is superseded by a change while it ran ({reason}): rebuild again")
-    return None
-
-
-def _leave_stamp(stamp: Stamp, session: Session, found: Plan, record: Record) -> None:
-    project, known = session.project, session.digests
-    if whole_stored_build(session, found) != record or not session.installer().holds(record):
-        return
-    warnings = _standing_warnings(session, found, record)
-    package = f"{project.package_dir}/"
-    seen = known.seen.signatures | {
-        f"{project.checkout}/{path}": signature
-        for path, signature in found.scan.signatures.items()
-        if path in found.fingerprints.consulted or path.startswith(package) or path.endswith(".gitignore")
-    }
-    if known.seen.unsettled.isdisjoint(seen):
-        answer = _report(session, found, record, {}, installed=True)
-        answer |= {
-            "up_to_date": True,
-            "superseded": False,
-            "installed_files": [],
-            "warnings": warnings,
-            "repaired": [],
-        }
-        stamp.leave(seen, (answer, installed.process_question(session, record)))
-
-
-def _report(
-    session: Session, found: Plan, record: Record, fresh: dict[str, Evidence], *, installed: bool
-) -> dict[str, Any]:
-    names = [plan.name for plan in found.asked]
-    return {
-        "ok": True,
-        "build": record.id,
-        "targets": {
-            name: installed.target_report(session, record.targets[name], fresh.get(name), installed=installed)
-            for name in names
-        },
-        "stale": found.stale,
-        "package_files": sorted(record.package_changes),
-        "choices": {choice.key: choice.value for choice in session.project.choices},
-        "work_dir": str(session.project.work.path),
-    }
+        # Wrong archs are refused before the compile, and torch is imported during it.
+        with check.prepared(context, backend, names) as checker:
+            backend.build(names)
+            outputs = {name: backend.outputs(name) for name in names}
+            # Check: the archs in each binary, and an import in the service's Python.
+            checked = checker.check(outputs, storing.files_of(run.session, plan.stored_targets()))
+    report.say_kernels(run.session, plan, checked)
+    return {name: storing.target(run.session, each) for name, each in checked.items()}

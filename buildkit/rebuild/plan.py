@@ -1,6 +1,6 @@
-"""Scan and plan: what a rebuild would do now. `rebuild`, `--dry-run`, `status` and the gates share it."""
+"""What a rebuild would do now. `rebuild`, `--dry-run`, `status` and the gates share it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from buildkit.base.errors import some
@@ -34,11 +34,14 @@ class Plan(NamedTuple):
     def snapshot(self) -> Snapshot:
         return self.scan.snapshot
 
+    def names(self) -> list[str]:
+        return [target.name for target in self.asked]
+
     def to_build(self) -> list[str]:
-        return [plan.name for plan in self.asked if not plan.reuse]
+        return [target.name for target in self.asked if not target.reuse]
 
     def stored_targets(self) -> dict[str, Target]:
-        return self.carried | {plan.name: plan.reuse[1] for plan in self.asked if plan.reuse}
+        return self.carried | {target.name: target.reuse[1] for target in self.asked if target.reuse}
 
     def is_recorded_in(self, record: Record, targets: dict[str, Target]) -> bool:
         """Whether a record is the build of these targets and the checkout's package."""
@@ -56,14 +59,13 @@ class Plan(NamedTuple):
         edited = sorted({path for path, _ in before.items() ^ now.items()})
         if self.pinned and not edited and self.pinned.package_digest != self.package.digest:
             edited = [""]
-        inputs = describe(change for plan in self.asked for change in plan.changes)
+        inputs = describe(change for target in self.asked for change in target.changes)
         return list(dict.fromkeys([*inputs, *(f"{package_dir}/{path}" for path in edited)]))
 
 
-def plan_rebuild(session: Session, names: list[str], scan: Scan | None = None, *, forced: str = "") -> Plan:
+def plan_rebuild(session: Session, names: Sequence[str], scan: Scan, *, forced: str = "") -> Plan:
     """With no names, and none in the config, the targets are those of the last build."""
     project, store = session.project, session.store
-    scan = scan or session.scan()
     fingerprints = Fingerprints(project, scan.snapshot, session.digests)
     planner = Planner(store, fingerprints, session.confirmations)
     baseline, head = baselines.find(project, scan, session.digests)
@@ -78,31 +80,31 @@ def plan_rebuild(session: Session, names: list[str], scan: Scan | None = None, *
     if not pinned:
         # Into another environment, only what would be built the same there is brought along.
         carried, stale = {name: target for name, target in carried.items() if name not in stale}, []
-    plan = package_changes.plan(session.site, store, scan.snapshot, baseline)
-    plan.warnings.extend(_unseen(session, scan, baseline))
-    return Plan(scan, fingerprints, planner, baseline, head, pinned, asked, carried, stale, plan)
+    package = package_changes.plan(session.site, store, scan.snapshot, baseline)
+    package.warnings.extend(_unseen(session, scan, baseline))
+    return Plan(scan, fingerprints, planner, baseline, head, pinned, asked, carried, stale, package)
 
 
-def stored_build(session: Session, found: Plan, targets: dict[str, Target]) -> Record | None:
+def stored_build(session: Session, plan: Plan, targets: dict[str, Target]) -> Record | None:
     """Reinstalling a build keeps its id."""
     distrusted = session.confirmations.distrusted
 
     def is_it(record: Record) -> bool:
         # A plain compile may give the same library again, and its record must then say how it was made.
-        return found.is_recorded_in(record, targets) and all(
+        return plan.is_recorded_in(record, targets) and all(
             distrusted(record.targets[name]) == distrusted(target) for name, target in targets.items()
         )
 
-    if found.pinned and is_it(found.pinned):
-        return found.pinned
+    if plan.pinned and is_it(plan.pinned):
+        return plan.pinned
     return next(filter(is_it, session.store.records), None)
 
 
-def whole_stored_build(session: Session, found: Plan) -> Record | None:
+def whole_stored_build(session: Session, plan: Plan) -> Record | None:
     """The build of the checkout as it is, if it is stored with all its files."""
-    if not found.asked or found.to_build():
+    if not plan.asked or plan.to_build():
         return None
-    record = stored_build(session, found, found.stored_targets())
+    record = stored_build(session, plan, plan.stored_targets())
     changed = [change.file for change in record.package_changes.values() if change.file] if record else []
     return record if all(map(session.store.objects.holds, changed)) else None
 

@@ -1,76 +1,85 @@
 """Writes a build to the store: its files, record, source patch and logs."""
 
 import contextlib
+import importlib
 import io
 import time
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from buildkit.base import files
 from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
-from buildkit.model.record import PackageChange, Record, Target, TimelineStep
-from buildkit.rebuild.plan import Plan
+from buildkit.model.record import PackageChange, Record, Target
+from buildkit.rebuild.check import Checked
+from buildkit.rebuild.options import Rebuilding
+from buildkit.rebuild.plan import Plan, stored_build
 from buildkit.session import Session
 from buildkit.source import patch
 from buildkit.source.overlay import Overlay
 from buildkit.store.builds import EVENTS, LOG, PATCH
 
-if TYPE_CHECKING:
-    from buildkit.rebuild.check import Candidate
-
 FAILED_LOG = "failed.log"
 
 
-def store_package(session: Session, found: Plan) -> dict[str, PackageChange]:
-    """From the overlay, which holds still."""
+def package_files(session: Session, plan: Plan) -> dict[str, PackageChange]:
+    """Those that differ from the baseline, taken from the overlay."""
     overlay, folder = Overlay(session.project.work), session.project.package_dir
     return {
         path: PackageChange(
             session.store.objects.add(overlay.path(f"{folder}/{path}")) if digest else None, before
         )
-        for path, (digest, before) in found.package.changes.items()
+        for path, (digest, before) in plan.package.changes.items()
     }
 
 
-def store_target(session: Session, candidate: "Candidate") -> Target:
-    objects = session.store.objects
+def target(session: Session, checked: Checked) -> Target:
+    objects, built = session.store.objects, checked.built
     return Target(
-        files={path: objects.add(file) for path, file in candidate.files.items()},
-        libraries=candidate.libraries,
-        outside=objects.add_inputs(candidate.inputs.part(outside=True)),
-        inputs=objects.add_inputs(candidate.inputs.part(outside=False)),
-        evidence=candidate.evidence,
+        files={path: objects.add(file) for path, file in built.files.items()},
+        libraries=checked.libraries,
+        outside=objects.add_inputs(built.inputs, outside=True),
+        inputs=objects.add_inputs(built.inputs, outside=False),
+        evidence=checked.evidence,
     )
 
 
-def source_patch(
-    session: Session, found: Plan
-) -> contextlib.AbstractContextManager[Callable[[], bytes | None]]:
-    if not (found.scan.repository and found.baseline):
-        return contextlib.nullcontext(lambda: None)
-    return patch.prepared(session.project, found.scan.repository, found.baseline, found.snapshot)
+def files_of(session: Session, targets: Mapping[str, Target]) -> dict[str, Path]:
+    """Where the store has them, by their paths in the package."""
+    stored = session.store.objects.path
+    return {path: stored(file.sha256) for each in targets.values() for path, file in each.files.items()}
 
 
-def store_patch(session: Session, record: Record, make: Callable[[], bytes | None]) -> None:
-    with session.events.optional(f"build {record.id} has no source patch"):
-        if (content := make()) is not None:
-            files.write(session.store.build_folder(record.id) / PATCH, content)
+@contextlib.contextmanager
+def source_patch(session: Session, plan: Plan) -> Iterator[Future[bytes] | None]:
+    """The patch, and the slow import that the logs need, are ready by the time the compiler is."""
+    with contextlib.ExitStack() as stack:
+        repository, make = plan.scan.repository, None
+        if repository and plan.baseline:
+            make = stack.enter_context(
+                patch.prepared(session.project, repository, plan.baseline, plan.snapshot)
+            )
+        background = stack.enter_context(ThreadPoolExecutor(1))
+        coming = background.submit(make) if make else None
+        background.submit(importlib.import_module, "structlog")
+        yield coming
 
 
-def store_record(
-    session: Session,
-    found: Plan,
-    targets: dict[str, Target],
+def record(
+    run: Rebuilding,
+    plan: Plan,
+    built: dict[str, Target],
     changes: dict[str, PackageChange],
-    *,
-    timeline: list[TimelineStep],
-    started: float,
+    source_patch: Future[bytes] | None,
 ) -> Record:
-    project = session.project
+    """A build that has come out as a stored one keeps that one's id."""
+    session, project, targets = run.session, run.session.project, plan.stored_targets() | built
+    if same := stored_build(session, plan, targets):
+        return same
 
-    def make(build: int) -> Record:
+    def numbered(build: int) -> Record:
         return Record(
             id=build,
             created=time.time(),
@@ -79,34 +88,43 @@ def store_record(
             accelerate=project.config.accelerate,
             python=project.python.executable,
             package=project.package,
-            head=found.head,
-            baseline=found.package.baseline,
+            head=plan.head,
+            baseline=plan.package.baseline,
             targets=targets,
             package_changes=changes,
-            package_digest=found.package.digest,
+            package_digest=plan.package.digest,
             editable=project.editable,
-            changed=found.changed(project.package_dir),
-            built=found.to_build(),
-            stale=found.stale,
-            timeline=timeline,
-            seconds=round(time.time() - started, 2),
+            changed=plan.changed(project.package_dir),
+            built=plan.to_build(),
+            stale=plan.stale,
+            timeline=run.timeline.steps,
+            seconds=round(time.time() - run.timeline.started, 2),
         )
 
-    return session.store.add(make)
+    added = session.store.add(numbered)
+    with session.events.optional(f"build {added.id} has no source patch"):
+        if source_patch:
+            files.write(session.store.build_folder(added.id) / PATCH, source_patch.result())
+    return added
 
 
-def store_logs(session: Session, record: Record) -> None:
-    folder = session.store.build_folder(record.id)
-    with session.events.optional(f"build {record.id} has no log"):
-        files.write(folder / LOG, _transcript(session.events))
-        files.write(folder / EVENTS, _event_log(session.events, record.id))
-
-
-def store_failure(session: Session, error: BuildkitError) -> None:
-    if session.events.transcript:
-        with session.events.optional("the log was not kept"):
-            files.write(path := session.store.folder / FAILED_LOG, _transcript(session.events))
-            error.details["log"] = str(path)
+@contextlib.contextmanager
+def logs(session: Session) -> Iterator[None]:
+    """What was said in the block goes with the build that it stored. If it fails before that, it goes to failed.log."""
+    store, events = session.store, session.events
+    try:
+        yield
+    except BuildkitError as error:
+        if events.transcript and not store.added:
+            with events.optional("the log was not kept"):
+                files.write(path := store.folder / FAILED_LOG, _transcript(events))
+                error.details["log"] = str(path)
+        raise
+    finally:
+        for build in store.added:
+            with events.optional(f"build {build} has no log"):
+                files.write(store.build_folder(build) / LOG, _transcript(events))
+                files.write(store.build_folder(build) / EVENTS, _event_log(events, build))
 
 
 def _transcript(events: Events) -> str:

@@ -1,13 +1,10 @@
 """For each target: is there a stored build of exactly these inputs, and if not, what differs?"""
 
-import os
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from buildkit.base import mounts, stats
 from buildkit.base.errors import some
-from buildkit.model.costs import Costs
-from buildkit.model.inputs import Change
+from buildkit.model.inputs import Change, checkout_files
 from buildkit.model.record import Record, Target
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.store.builds import Store
@@ -29,7 +26,7 @@ class Planner:
     def __init__(self, store: Store, fingerprints: Fingerprints, confirmations: Confirmations) -> None:
         self._store = store
         self._confirmations = confirmations
-        self._prints = fingerprints
+        self._fingerprints = fingerprints
 
     def plan(self, name: str, pinned: Record | None, *, forced: str = "") -> TargetPlan:
         latest = pinned if pinned and name in pinned.targets else next(iter(self._records_of(name)), None)
@@ -54,7 +51,9 @@ class Planner:
         inputs, outside = (self._store.objects.inputs(part) for part in (target.inputs, target.outside))
         if inputs is None or outside is None:
             return None
-        return self._prints.changes(inputs, settings=True) + self._prints.changes(outside)
+        return self._fingerprints.changes(inputs.digests, settings=True) + self._fingerprints.changes(
+            outside.digests
+        )
 
     def is_current(self, target: Target) -> bool:
         return (
@@ -64,16 +63,14 @@ class Planner:
         )
 
     def reads(self, plans: list[TargetPlan], source: str) -> set[str] | None:
-        """The keys that a source's last compile read; None if it never was compiled."""
+        """The checkout's files that a source's last compile read; None if it never was compiled."""
         for target in (plan.previous for plan in plans if plan.previous):
             for number, unit in enumerate(target.evidence.compiles):
-                if unit.source == source:
-                    return {key for key, mask in self._readers(target).items() if mask >> number & 1}
+                if unit.source == source and (stored := self._store.objects.inputs(target.inputs)):
+                    return set(
+                        checkout_files(each for each, mask in stored.readers.items() if mask >> number & 1)
+                    )
         return None
-
-    def _readers(self, target: Target) -> dict[str, int]:
-        parts = filter(None, map(self._store.objects.inputs, (target.inputs, target.outside)))
-        return {key: int(mask, 16) for part in parts for key, mask in part.readers.items()}
 
     def _find(self, name: str) -> tuple[int, Target] | None:
         records, objects = self._records_of(name), self._store.objects
@@ -87,7 +84,7 @@ class Planner:
             if (
                 inputs
                 and not record.targets[name].evidence.incomplete
-                and not self._prints.changes(inputs, settings=True)
+                and not self._fingerprints.changes(inputs.digests, settings=True)
                 and self.is_current(record.targets[name])
             ):
                 return record.id, record.targets[name]
@@ -98,9 +95,3 @@ class Planner:
 
     def _is_whole(self, target: Target) -> bool:
         return all(map(self._store.objects.holds, target.files.values()))
-
-
-def estimate(sources: Iterable[str], configures: bool, costs: Costs, jobs: int | None) -> float:
-    times = [costs.seconds.get(source, 0) for source in sources]
-    compiling = max([sum(times) / (jobs or len(os.sched_getaffinity(0))), *times])
-    return compiling + costs.overhead + ((configures and costs.configure) or 0)

@@ -6,20 +6,22 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from buildkit.backends.ninja import access_times
 from buildkit.base import digests, files, process
 from buildkit.base.errors import BuildkitError, from_os_error, some
 from buildkit.base.events import Activity, Event, Events
+from buildkit.model.project import Project
 from buildkit.model.snapshot import SOURCE_SUFFIXES
 from buildkit.project.resolve import Request
 from buildkit.rebuild import background
 from buildkit.rebuild.options import Hooks, RebuildOptions
 from buildkit.rebuild.pipeline import rebuild
 from buildkit.rebuild.plan import Plan
+from buildkit.rebuild.report import RebuildReport
 from buildkit.session import Session
 from buildkit.source import selection
+from buildkit.source.overlay import Overlay
 from buildkit.source.saves import Saves
 
 _CMAKE_SUFFIXES = (".cmake", "CMakeLists.txt")
@@ -35,10 +37,10 @@ class _Obsolete(BaseException):
 
 
 class Watcher(Hooks):
-    def __init__(self, request: Request, options: RebuildOptions, events: Events) -> None:
+    def __init__(self, request: Request, project: Project, options: RebuildOptions, events: Events) -> None:
         self._request, self._options, self._shown = request, options, events
-        self._project = Session(request, events).project
-        self._found: Plan | None = None
+        self._project = project
+        self._plan: Plan | None = None
         self._failed: dict[str, str] | None = None
         self._read_by_failures: set[str] = set()
         self._saved: set[str] = set()
@@ -46,7 +48,7 @@ class Watcher(Hooks):
         self._choices: set[str] = set()
 
     def run(
-        self, on_result: Callable[[dict[str, Any] | BuildkitError], None], command: str | None, *, poll: bool
+        self, on_result: Callable[[RebuildReport | BuildkitError], None], command: str | None, *, poll: bool
     ) -> NoReturn:
         signal.signal(signal.SIGUSR1, self._cancel)
         here = os.getcwd()
@@ -56,8 +58,8 @@ class Watcher(Hooks):
                 result = self._round(here)
                 if result is not None:
                     on_result(result)
-                    if command and isinstance(result, dict) and (first or _is_news(result)):
-                        self._execute(command, result["build"])
+                    if command and isinstance(result, RebuildReport) and (first or _is_news(result)):
+                        self._execute(command, result.build)
                     self._shown.fresh().say("watch", "waiting for a save")
                 if self._finds_difference():
                     continue
@@ -66,13 +68,13 @@ class Watcher(Hooks):
                 if sources := self._saved_sources():
                     self._shown.fresh().say("saved", some(sources))
 
-    def planned(self, session: Session, found: Plan, *, idle: bool) -> None:
-        self._project, self._found = session.project, found
+    def planned(self, session: Session, plan: Plan, *, idle: bool) -> None:
+        self._project, self._plan = session.project, plan
         root = f"{self._project.checkout}/"
         watched = {
-            root + path: signature for path, signature in found.scan.signatures.items() if self._is_read(path)
+            root + path: signature for path, signature in plan.scan.signatures.items() if self._is_read(path)
         }
-        others = [*found.scan.folders, str(self._project.config_file or f"{root}buildkit.toml")]
+        others = [*plan.scan.folders, str(self._project.config_file or f"{root}buildkit.toml")]
         self._saves.expect(watched | {path: session.digests.seen.signatures.get(path) for path in others})
         # A failure is tried again for a save, but not for a swap file or a log that came or went.
         saved_source = bool(self._saved_sources())
@@ -83,10 +85,12 @@ class Watcher(Hooks):
 
     def failed(self, read: set[str]) -> None:
         """No stored build lists what a failed one read, and the fix may be in any of it."""
-        assert self._found
-        new = (read | access_times.accessed(self._project, self._found.snapshot)) - self._read_by_failures
+        assert self._plan
+        new = (
+            read | set(Overlay(self._project.work).accessed(self._plan.snapshot.files))
+        ) - self._read_by_failures
         self._read_by_failures |= new
-        signatures = self._found.scan.signatures
+        signatures = self._plan.scan.signatures
         self._saves.expect_too({f"{self._project.checkout}/{path}": signatures.get(path) for path in new})
 
     @contextlib.contextmanager
@@ -97,7 +101,7 @@ class Watcher(Hooks):
         finally:
             self._cancellable = False
 
-    def _round(self, here: str) -> dict[str, Any] | BuildkitError | None:
+    def _round(self, here: str) -> RebuildReport | BuildkitError | None:
         try:
             # The folder may have been replaced by another of its name.
             os.chdir(here)
@@ -117,10 +121,9 @@ class Watcher(Hooks):
 
     def _finds_difference(self) -> bool:
         """Uses the time until the next save to confirm the build. The next round replaces one that differs."""
-        if self._failed is not None or self._found is None or self._saves.pending():
+        if self._failed is not None or self._plan is None or self._saves.pending():
             return False
-        names = [plan.name for plan in self._found.asked]
-        return background.confirm(self._request, names, self._shown.fresh(), self._saves.pending)
+        return background.confirm(self._request, self._plan.names(), self._shown.fresh(), self._saves.pending)
 
     def _execute(self, command: str, build: int) -> None:
         env = {**os.environ, "BUILDKIT_BUILD": str(build)}
@@ -156,7 +159,7 @@ class Watcher(Hooks):
 
     def _was_read(self, name: str) -> bool:
         return name in self._read_by_failures or bool(
-            self._found and name in self._found.fingerprints.consulted
+            self._plan and name in self._plan.fingerprints.consulted
         )
 
     def _saved_sources(self) -> list[str]:
@@ -164,7 +167,7 @@ class Watcher(Hooks):
         return sorted(filter(self._is_read, names))
 
     def _essence(self) -> dict[str, str]:
-        sources = self._found.snapshot.files if self._found else {}
+        sources = self._plan.snapshot.files if self._plan else {}
         return {path: entry.digest for path, entry in sources.items() if self._is_read(path)}
 
     def _on_event(self, event: Event) -> None:
@@ -180,19 +183,19 @@ class Watcher(Hooks):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
     def _outdates(self, path: str, running: list[Activity]) -> bool:
-        assert self._found
+        assert self._plan
         name = path.removeprefix(f"{self._project.checkout}/")
-        entry = self._found.snapshot.files.get(name)
+        entry = self._plan.snapshot.files.get(name)
         with contextlib.suppress(OSError):
             if entry is None or digests.of_file(path) == entry.digest:
                 return False
         if name.endswith(_CMAKE_SUFFIXES):
             return True
         for task in running:
-            keys = self._found.planner.reads(self._found.asked, task.name)
+            read = self._plan.planner.reads(self._plan.asked, task.name)
             # Before its first compile, a source may include any header.
             may_read = name.endswith(SOURCE_SUFFIXES) and not name.endswith(_UNIT_SUFFIXES)
-            if name == task.name or (may_read if keys is None else f"./{name}" in keys):
+            if name == task.name or (may_read if read is None else name in read):
                 return True
         return False
 
@@ -202,6 +205,6 @@ class Watcher(Hooks):
             raise _Obsolete
 
 
-def _is_news(report: dict[str, Any]) -> bool:
+def _is_news(report: RebuildReport) -> bool:
     """A file that the command itself writes in the checkout must not set it off again."""
-    return bool(report["installed_files"] or any(target["linked"] for target in report["targets"].values()))
+    return bool(report.installed_files or any(target.linked for target in report.targets.values()))

@@ -1,9 +1,9 @@
-"""The copy of the checkout on local disk that CMake sees."""
+"""The copy of the checkout on local disk that the backend builds."""
 
 import contextlib
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,6 +94,15 @@ class Overlay:
             name = path[len(root) :]
             if not (name in snapshot.files or name in folders or name in (PRESETS, PROJECT_PRESETS)):
                 yield path
+
+    def accessed(self, names: Iterable[str]) -> list[str]:
+        """Those that were read since their access times were zeroed."""
+        found, root = [], f"{self._work.overlay}/"
+        for name in names:
+            with contextlib.suppress(*stats.MISSING):
+                if os.stat(root + name).st_atime_ns:
+                    found.append(name)
+        return found
 
     def _sync(self, source: Path, snapshot: Snapshot, ledger: _Ledger) -> Snapshot:
         lines, folders = ledger.lines, sorted(path for path in snapshot.looked_for if path.endswith("/"))

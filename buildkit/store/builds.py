@@ -16,10 +16,11 @@ from buildkit.base.documents import Damaged
 from buildkit.base.errors import UsageError, suggest
 from buildkit.base.events import Events
 from buildkit.base.lock import locked
+from buildkit.model.gate import Run
 from buildkit.model.record import Pin, Record
 from buildkit.store.objects import Objects
 
-RECORD, LOG, EVENTS, PATCH = "record.json", "build.log", "events.jsonl", "source.patch"
+RECORD, LOG, EVENTS, PATCH, RUN = "record.json", "build.log", "events.jsonl", "source.patch", "run.json"
 _LOOKED_FOR = "looked-for.json"
 _NAME = re.compile(r"(?!\d+$)\w[\w.+-]{0,63}")
 
@@ -47,7 +48,9 @@ class Store:
         self.damaged: set[Path] = set()
         self._known = known
         self._events = events
-        self._remote = mounts.is_remote(folder)
+        # Whether another had the lock first, and the builds that were stored since.
+        self.has_waited = False
+        self.added: list[int] = []
 
     @functools.cached_property
     def id(self) -> str | None:
@@ -59,10 +62,12 @@ class Store:
         """Every writer shares it, and `gc` has it alone."""
         _ = self.id  # A newer format is refused before anything is written.
         files.write_if_changed(self.folder / ".gitignore", "*\n")
-        waiting = functools.partial(
-            self._events.say, "waiting", f"for another buildkit that uses {self.folder}"
-        )
-        return locked(self.folder / "lock", waiting, shared=shared, optional=shared)
+
+        def wait() -> None:
+            self.has_waited = True
+            self._events.say("waiting", f"for another buildkit that uses {self.folder}")
+
+        return locked(self.folder / "lock", wait, shared=shared, optional=shared)
 
     def establish(self, pin: Pin | None) -> None:
         """Gives the store an identity, or back the one that it lost, as a pin that it made remembers it."""
@@ -93,7 +98,11 @@ class Store:
     @functools.cached_property
     def records(self) -> list[Record]:
         """Newest first."""
-        return [record for record in stats.each(self.record, self.ids(), remote=self._remote) if record]
+        return [
+            record
+            for record in stats.each(self.record, self.ids(), remote=mounts.is_remote(self.folder))
+            if record
+        ]
 
     def add(self, make: Callable[[int], Record]) -> Record:
         """Stores a build under the next id. `make` gives the record for that id."""
@@ -108,7 +117,15 @@ class Store:
         record = make(build)
         documents.save(self.build_folder(build) / RECORD, record)
         self.__dict__.pop("records", None)
+        self.added.append(build)
         return record
+
+    def runs(self, build: int) -> list[Run]:
+        """Oldest first."""
+        paths = sorted(
+            self.build_folder(build).glob(f"runs/[0-9]*/{RUN}"), key=lambda path: path.stat().st_mtime
+        )
+        return [run for path in paths if (run := documents.load(path, Run))]
 
     def find(self, word: str) -> Record:
         """A build by its id or its name."""

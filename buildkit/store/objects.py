@@ -12,6 +12,7 @@ from buildkit.base.documents import Damaged
 from buildkit.base.events import Events
 from buildkit.model.inputs import Inputs
 from buildkit.model.record import File
+from buildkit.store import input_lists
 
 
 class Objects:
@@ -45,12 +46,13 @@ class Objects:
                 digests.copy(stream, target)
         return file
 
-    def add_inputs(self, inputs: Inputs) -> str:
-        content = documents.encode(inputs)
+    def add_inputs(self, inputs: Inputs, *, outside: bool) -> str:
+        """Those outside the checkout, or the rest."""
+        content = documents.encode(input_lists.spell(inputs, outside=outside))
         sha256 = hashlib.sha256(content).hexdigest()
         if self._needs(sha256, digests.of_bytes(content), "a list of inputs"):
             files.write(self.path(sha256), content, durable=True)
-        self._inputs[sha256] = inputs
+        self._inputs.pop(sha256, None)
         return sha256
 
     def inputs(self, sha256: str) -> Inputs | None:
@@ -58,9 +60,10 @@ class Objects:
         if sha256 not in self._inputs:
             self._known.seen.note(self.path(sha256))
             try:
-                self._inputs[sha256] = documents.load(self.path(sha256), Inputs)
+                stored = documents.load(self.path(sha256), input_lists.InputList)
             except Damaged:
-                self._inputs[sha256] = None
+                stored = None
+            self._inputs[sha256] = input_lists.parse(stored) if stored else None
         return self._inputs[sha256]
 
     def unneeded(self, needed: set[str]) -> list[Path]:

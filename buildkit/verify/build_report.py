@@ -12,7 +12,7 @@ from buildkit.model.gate import Gate
 from buildkit.model.record import Record
 from buildkit.session import Session
 from buildkit.store.builds import PATCH
-from buildkit.verify import run
+from buildkit.verify.gates import GateOptions, verify
 
 
 class BuildReport(NamedTuple):
@@ -29,10 +29,10 @@ class BuildReport(NamedTuple):
 def report_on(session: Session, record: Record) -> BuildReport:
     """The gates are those of the build's last run; with none, a pinned build is judged now."""
     gates, judged = [], None
-    if runs := run.stored_runs(session.store, record.id):
+    if runs := session.store.runs(record.id):
         gates, judged = runs[-1].gates, runs[-1].started
     elif session.pinned() == record:
-        gates = gates.verify(session, gates.GateOptions()).gates
+        gates = verify(session, GateOptions()).gates
     earlier = next((other for other in session.store.records if other.id < record.id), None)
     changes = []
     for name in record.targets:

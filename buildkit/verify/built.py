@@ -1,23 +1,20 @@
 """Gates 1 and 2: the pinned build is of this checkout, whole, and compiled for the wanted arch."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
-from buildkit.backends.ninja.archs import lacking
 from buildkit.base import digests
 from buildkit.base.errors import some
 from buildkit.base.units import plural
 from buildkit.binary import device
+from buildkit.builds.kernels import binary_of
+from buildkit.builds.unconfirmed import PLAIN_REBUILD, differs
 from buildkit.install.site import Site
 from buildkit.model.gate import Finding
 from buildkit.model.record import Record, Target
+from buildkit.project.compatibility import lacking
 from buildkit.store.builds import Store
 from buildkit.store.confirmations import Confirmations
 from buildkit.verify.installed import REBUILD
-
-PLAIN_REBUILD = (
-    "Run `buildkit rebuild`, which now compiles that source plainly. Please report the difference."
-)
 
 
 def unpinned(site: Site, store: Store) -> Finding:
@@ -62,14 +59,6 @@ def source(site: Site, record: Record, edited: Sequence[str] | None, *, is_lates
         yield Finding("fail", f"only {count} installed in {site.project.installed}: {some(wrong)}", REBUILD)
     elif changes:
         yield Finding("pass", f"{plural(len(changes), 'changed package file')} installed: {some(changes)}")
-
-
-def binary_of(site: Site, store: Store, target: Target, library: str) -> Path | None:
-    """A whole copy of a build's library: the installed one if it will do, as the store may be far away."""
-    file = target.files[library]
-    if site.digest(library) == file.digest:
-        return site.project.installed / library
-    return store.objects.path(file.sha256) if store.objects.holds(file) else None
 
 
 def compiled(
@@ -124,10 +113,6 @@ def confirmed(known: Confirmations, record: Record, targets: Mapping[str, Target
             yield Finding(
                 "pass", f"{name}: a plain compile has confirmed {plural(count, 'accelerated object')}"
             )
-
-
-def differs(record: Record, sources: Sequence[str]) -> str:
-    return f"build {record.id} is known to differ from a plain compile, in {some(sources)}"
 
 
 def _archs(

@@ -7,12 +7,11 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from buildkit.base import documents, process
-from buildkit.base.errors import BuildkitError, UsageError
+from buildkit.base.errors import UsageError
 from buildkit.base.events import Events
 from buildkit.builds import switch, unconfirmed
 from buildkit.model.record import Pin, Record
@@ -22,13 +21,16 @@ from buildkit.verify import run, spread
 from buildkit.verify.gates import GateOptions, Verification
 
 
-class BuildComparison(NamedTuple):
+class ComparedRun(run.RunReport, frozen=True):
+    ok: bool
+
+
+class CompareReport(msgspec.Struct, frozen=True):
     a: int
     b: int
-    runs: list[run.RunOutcome]
+    runs: list[ComparedRun]
     # Empty if a run failed: the runs stop there.
     metrics: dict[str, spread.MetricChange]
-    failure: BuildkitError | None
     # For "a" and for "b", the sources whose accelerated objects no plain compile has confirmed.
     unconfirmed: dict[str, list[str]]
 
@@ -41,12 +43,13 @@ def compare(
     workload: Sequence[str],
     runs: int,
     on_run: Callable[[run.RunOutcome], None],
-) -> BuildComparison:
-    outcomes: list[run.RunOutcome] = []
+) -> CompareReport:
+    """The failure of a run carries the report so far."""
+    done: list[ComparedRun] = []
     with _guardian(request) as guard, exclusive(request, events, need_toolchain=False) as session:
         a, b = (session.store.find(word) for word in words)
         _check(session, a, b, options)
-        unconfirmed = {side: _unconfirmed(session, record, options) for side, record in (("a", a), ("b", b))}
+        unchecked = {side: _unconfirmed(session, record, options) for side, record in (("a", a), ("b", b))}
         original = session.site.pin
         guard(["use", str(original.build)] if original else ["restore"])
         try:
@@ -55,21 +58,22 @@ def compare(
                 events.say("compare", f"run {number + 1} of {2 * runs}: build {record.id}")
                 switch.install(session, record)
                 session.site.reload()
-                outcomes.append(run.run(session, options, workload, against=other))
-                on_run(outcomes[-1])
-                if failure := outcomes[-1].failure:
-                    return BuildComparison(a.id, b.id, outcomes, {}, failure, unconfirmed)
+                on_run(outcome := run.run(session, options, workload, against=other))
+                done.append(ComparedRun(**msgspec.structs.asdict(outcome.report()), ok=outcome.run.ok))
+                if failure := outcome.failure:
+                    failure.details |= msgspec.structs.asdict(CompareReport(a.id, b.id, done, {}, unchecked))
+                    raise failure
         finally:
             with _uninterrupted():
                 _put_back(session, original)
                 guard([])
-    figures = [outcome.run.metrics for outcome in outcomes]
+    figures = [each.metrics for each in done]
     metrics = {
         name: spread.difference([each[name] for each in figures[::2]], [each[name] for each in figures[1::2]])
         for name in figures[0]
         if all(name in each for each in figures)
     }
-    return BuildComparison(a.id, b.id, outcomes, metrics, None, unconfirmed)
+    return CompareReport(a.id, b.id, done, metrics, unchecked)
 
 
 def _check(session: Session, a: Record, b: Record, options: GateOptions) -> None:

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from buildkit.base.errors import Failure, UsageError, suggest
 from buildkit.builds import kernels
 from buildkit.install import package_changes, probe
 from buildkit.install.loaded import Extension
 from buildkit.model.gate import NAMES, Finding, Gate, conclude
-from buildkit.model.inputs import SOURCE_NAMES, describe
+from buildkit.model.inputs import describe, is_in_checkout
 from buildkit.model.record import Record
-from buildkit.rebuild import plan
+from buildkit.rebuild.plan import plan_rebuild
 from buildkit.session import Session
 from buildkit.verify import built, installed, launches, log, results
 from buildkit.verify.service import Services
@@ -34,6 +36,11 @@ class GateOptions(NamedTuple):
     require: int = 0
     # Whether to take the pinned build as it was stored, whatever the checkout holds.
     pinned: bool = False
+
+
+class GatesReport(Struct, frozen=True):
+    build: int | None
+    gates: list[Gate]
 
 
 class Verification:
@@ -116,10 +123,10 @@ class Verification:
     def _differences(self) -> tuple[list[str], list[str]]:
         """How the checkout differs from the pinned build, and how all its other inputs do."""
         project = self.session.project
-        found = plan.plan_rebuild(self.session, list(self._targets))
-        changes = [change for plan in found.asked for change in plan.changes]
-        outside = [change for change in changes if change.key[0] not in ".!" and change.key != SOURCE_NAMES]
-        inside = describe(change for change in changes if change not in outside)
+        found = plan_rebuild(self.session, list(self._targets), self.session.scan())
+        changes = [change for target in found.asked for change in target.changes]
+        outside = [change for change in changes if not is_in_checkout(change.input)]
+        inside = describe(change for change in changes if is_in_checkout(change.input))
         lost = [
             f"the list of inputs of {plan.name} is lost"
             for plan in found.asked

@@ -21,12 +21,16 @@ from buildkit.model.config import ServiceConfig
 from buildkit.model.gate import Finding, Run
 from buildkit.model.record import Record
 from buildkit.session import Session
-from buildkit.store.builds import Store
+from buildkit.store.builds import RUN, Store
 from buildkit.verify import launches, log, results, server
-from buildkit.verify.gates import GateOptions, Verification
+from buildkit.verify.gates import GateOptions, GatesReport, Verification
 
-_RUN = "run.json"
 _SECRET_FLAG = re.compile(r"""--(?:[\w-]+[-_])?(key|token)[= ]+["']?([^\s"']+)""")
+
+
+class RunReport(GatesReport, frozen=True):
+    metrics: dict[str, float]
+    folder: Path | None
 
 
 class RunOutcome(NamedTuple):
@@ -35,13 +39,8 @@ class RunOutcome(NamedTuple):
     folder: Path | None
     failure: BuildkitError | None
 
-
-def stored_runs(store: Store, build: int) -> list[Run]:
-    """Oldest first."""
-    paths = sorted(
-        store.build_folder(build).glob(f"runs/[0-9]*/{_RUN}"), key=lambda path: path.stat().st_mtime
-    )
-    return [run for path in paths if (run := documents.load(path, Run))]
+    def report(self) -> RunReport:
+        return RunReport(self.run.build or None, self.run.gates, self.run.metrics, self.folder)
 
 
 def check_service(service: ServiceConfig) -> dict[str, str]:
@@ -90,7 +89,7 @@ def run(
         error=redact(problem.message) if problem else None,
     )
     if folder:
-        documents.save(folder / _RUN, record)
+        documents.save(folder / RUN, record)
     return RunOutcome(record, folder, failure)
 
 
@@ -114,7 +113,7 @@ def _confirm(session: Session, record: Record, options: GateOptions) -> bool:
         except BuildkitError as error:
             session.events.warn(error.message)
     if sources := known.standing(targets).unconfirmed:
-        session.events.warn(unconfirmed.unconfirmed(record.id, sources))
+        session.events.warn(unconfirmed.remark(record.id, sources))
     return tried
 
 

@@ -20,7 +20,7 @@ from buildkit.base.events import Events
 from buildkit.project.resolve import Request
 from buildkit.source.overlay import Overlay
 from buildkit.session import Session
-session = Session(Request(), Events())
+session = Session.open(Request(), Events())
 Overlay(session.project.work).sync(session.project.checkout, session.scan().snapshot, session.events)
 """
 OWN_PEAK = """

@@ -22,7 +22,9 @@ FORKS.set_forkserver_preload(
         *(
             "buildkit.cli.app",
             "buildkit.rebuild.pipeline",
-            "buildkit.rebuild.check",
+            "buildkit.backends.cmake.backend",
+            "buildkit.binary.kernels",
+            "buildkit.binary.device",
             "git",
             "structlog",
             __name__,

@@ -137,7 +137,7 @@ def test_the_saving_is_told_until_init_writes_native(amd):
 def test_doctor_tells_of_spare_archs_and_of_the_wheels_flags(amd, resolved):
     def said(**options):
         resolved(**options)
-        return [f"{check.message} {check.fix}" for check in settings(Session(Request(), Events()))]
+        return [f"{check.message} {check.fix}" for check in settings(Session.open(Request(), Events()))]
 
     assert said(HIP_VISIBLE_DEVICES="2") == said(BUILDKIT_ARCH=NINE) == []
     amd.write("setup.py", 'default_cfg = "Debug" if debug else "RelWithDebInfo"\n')
@@ -197,4 +197,4 @@ def test_ptx_is_handed_to_torch_and_read_from_the_commands(nvidia, resolved):
         edge = Edge(
             outputs=["a.o"], rule="CUDA_COMPILER__a", inputs=["a.cu"], variables={"FLAGS": flags}, needed=[]
         )
-        assert archs.command_archs(project, edge) == expected.split()
+        assert edge.archs(project.preset) == expected.split()

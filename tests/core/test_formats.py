@@ -10,8 +10,8 @@ from buildkit.base import documents
 from buildkit.install.originals import Ledger
 from buildkit.install.transaction import Journal
 from buildkit.model.gate import Run
-from buildkit.model.inputs import Inputs
 from buildkit.model.record import Pin, Record
+from buildkit.store import input_lists
 from buildkit.store.builds import Identity, LookedFor, Name
 from buildkit.store.confirmations import Confirmation, Difference
 from buildkit.store.pins import PinNote
@@ -19,7 +19,7 @@ from buildkit.store.pins import PinNote
 SHAPES = {
     "confirmation": Confirmation,
     "difference": Difference,
-    "inputs": Inputs,
+    "inputs": input_lists.InputList,
     "journal": Journal,
     "looked-for": LookedFor,
     "name": Name,
@@ -47,3 +47,30 @@ def test_format_1_opens_whole(name):
     stored = json.loads(path.read_text())
     del stored["format"], stored["checksum"]
     assert holds(msgspec.to_builtins(documents.load(path, SHAPES[name])), stored)
+
+
+def test_inputs_keep_their_spelling():
+    stored = documents.load(
+        Path(__file__).with_name("samples") / "format-1/inputs.json", input_lists.InputList
+    )
+    more = [
+        "./",
+        "/",
+        "/usr/",
+        "//*.h",
+        ".//**/a.txt",
+        "./a//[b]",
+        "/usr//lib*",
+        "/proc/cpuinfo",
+        "$A*",
+        "=$CC",
+    ]
+    stored.digests.update(
+        dict.fromkeys([*more, '![".", "describe", "a//b"]', "=source file names"], "digest")
+    )
+    parsed = input_lists.parse(stored)
+    outside, rest = (input_lists.spell(parsed, outside=flag) for flag in (True, False))
+    assert (outside.digests | rest.digests, outside.readers | rest.readers) == (
+        stored.digests,
+        stored.readers,
+    )

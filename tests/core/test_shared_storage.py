@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from buildkit.doctor.configure_benchmark import advise
+from buildkit.doctor.configure_benchmark import BenchReport, Timing, advise
 from tests.workspace import BUILDKIT, ROOT, contents, wait_for
 
 
@@ -47,15 +47,10 @@ def test_bench_configure_reports_each_place_and_leaves_nothing(cpu):
 )
 def test_the_advice_follows_from_the_figures(checkout, mixed, other, words):
     def place(low, median, high):
-        return {"path": "/scratch", "min_s": low, "median_s": median, "max_s": high}
+        return Timing("a place", "/scratch", median, low, high)
 
     locations = [place(*checkout), place(13, 13.5, 14), place(other, other, other)]
-    report = {
-        "locations": locations,
-        "mixed": place(mixed, mixed, mixed),
-        "ratio": checkout[1] / 13.5,
-        "overlay_s": 9,
-    }
+    report = BenchReport(3, locations, place(mixed, mixed, mixed), checkout[1] / 13.5, overlay_s=9, files=1)
     assert all(word in " ".join(advise(report)) for word in words)
 
 

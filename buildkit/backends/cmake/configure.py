@@ -4,18 +4,18 @@ import re
 import time
 from pathlib import Path
 
-from buildkit.backends.cmake import aside, cmake_presets, configure_inputs, file_api
+from buildkit.backends.api import DownloadFailed
+from buildkit.backends.cmake import arch_lists, aside, cmake_presets, configure_inputs, downloads, file_api
 from buildkit.backends.cmake.searches import Searches
 from buildkit.backends.cmake.trace import Download, Trace
-from buildkit.backends.ninja import access_times, archs, kept_downloads, written
+from buildkit.backends.ninja import access_times, kept_downloads, written
 from buildkit.backends.ninja.graph import Graph
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import digests, process, units
 from buildkit.base.errors import BuildkitError, Failure, UsageError, some
 from buildkit.base.events import Activity
-from buildkit.model.inputs import Inputs, describe
+from buildkit.model.inputs import ACCELERATE, FileContent, Input, describe
 from buildkit.project import advice
-from buildkit.project.fingerprints import ACCELERATE
 
 _NO_COMPILER = re.compile(
     r"No CMAKE_\w+_COMPILER could|CMAKE_\w+_COMPILER not set|not a full path|Could not find (the )?compiler"
@@ -29,8 +29,8 @@ def cause(tree: Tree) -> str:
     state = tree.state
     if state.configured is None:
         return state.unfinished or "the build tree is new"
-    changes = tree.fingerprints.changes(Inputs(state.configured), settings=True)
-    if changed := describe(change for change in changes if change.key != ACCELERATE):
+    changes = tree.fingerprints.changes(state.configured, settings=True)
+    if changed := describe(change for change in changes if change.input != ACCELERATE):
         return f"changed: {some(changed, 3)}"
     if state.summary != _summary(tree):
         return "buildkit's tools or folders have changed"
@@ -42,17 +42,15 @@ def cause(tree: Tree) -> str:
     return state.unfinished
 
 
-def ensure(tree: Tree, expected: float | None) -> None:
-    if not (reason := cause(tree)):
-        return
-    tree.fingerprints.require_none_missed()
+def run(tree: Tree, reason: str, expected: float | None) -> None:
+    """`expected` is how long it took the last time."""
     project, state, start = tree.project, tree.state, time.time()
     state.configured, state.unfinished = None, "the last one did not finish"
     tree.save()
     tree.events.progress([Activity("configure", start, expected)])
     try:
         kept_downloads.check(tree)
-        keys = _run_until_downloaded(tree)
+        read = _run_until_downloaded(tree)
     except BuildkitError:
         tree.events.say("configure", f"failed  ({reason})")
         raise
@@ -61,52 +59,53 @@ def ensure(tree: Tree, expected: float | None) -> None:
         kept_downloads.seal(tree)
 
     rewritten = tree.overlay.adopt_rewritten()
-    keys |= {f"./{name}" for name in rewritten}
+    read |= set(map(FileContent, rewritten))
     made = written.listing(project.work, tree.overlay.additions(tree.fingerprints.snapshot))
-    aside.bring_back(tree, Graph(tree.folder), [*made, *(str(tree.overlay.path(name)) for name in rewritten)])
+    aside.bring_back(
+        tree, Graph.read(tree.folder), [*made, *(str(tree.overlay.path(name)) for name in rewritten)]
+    )
     state.configured = (
-        tree.fingerprint(keys, read_since=start) | tree.git_answers() | tree.fingerprints.settings
+        tree.fingerprints.take_after_step(read, start) | tree.git_answers() | tree.fingerprints.settings
     )
     state.summary, state.unfinished = _summary(tree), ""
-    state.components = file_api.Reply(tree.folder).components()
     tree.save()
-    tree.events.say("configure", f"{units.duration(tree.step('configure', '', start))}  ({reason})")
+    tree.events.say("configure", f"{units.duration(tree.timeline.add('configure', '', start))}  ({reason})")
 
 
 def _summary(tree: Tree) -> str:
     return digests.of_bytes(repr(cmake_presets.cache_variables(tree.project, tree.ninja)))
 
 
-def _run_until_downloaded(tree: Tree) -> set[str]:
-    """Returns the keys of what CMake looked at. For a download that fails, it gets the kept copy and runs again."""
+def _run_until_downloaded(tree: Tree) -> set[Input]:
+    """Returns what CMake looked at. For a download that fails, it gets the kept copy and runs again."""
     project, placed = tree.project, set[Download]()
     while True:
         aside.clear(tree)
         tree.overlay.restore_rewritten(project.checkout, tree.fingerprints.snapshot)
-        kept_downloads.put_in_place(tree, placed)
+        downloads.put_in_place(tree, placed)
         watched, searches, trace = (
-            access_times.ReadWatcher(project, tree.fingerprints),
+            access_times.start(project, tree.fingerprints),
             Searches(),
             Trace(project.work.overlay),
         )
-        output = _run(tree, searches, trace_file := tree.folder / "buildkit.trace")
+        output = _cmake(tree, searches, trace_file := tree.folder / "buildkit.trace")
         if trace_file.exists():
             trace.load(trace_file, cmake_root := _cmake_root(trace_file))
             trace.lookups.update(searches.lookups(cmake_root, tree.fingerprints.disk))
             trace_file.unlink()
-        if not (more := kept_downloads.failed_but_kept(tree, trace.downloads) - placed):
+        if not (more := downloads.failed_but_kept(tree, trace.downloads) - placed):
             break
         placed |= more
         tree.events.warn(
             f"{some(Path(each.path).name for each in more)} was not downloaded: using the last copy"
         )
-    keys = configure_inputs.keys(tree, trace, watched.keys(), succeeded=output is None)
+    read = configure_inputs.find(tree, trace, watched.reads(), succeeded=output is None)
     if output is not None:
         # So that `watch` knows what to wait for, and a file that was left out is noticed.
-        tree.fingerprints.take(keys)
+        tree.fingerprints.take(read)
         raise _failure(tree, output)
-    kept_downloads.keep(tree, trace.downloads)
-    return keys
+    downloads.keep(tree, trace.downloads)
+    return read
 
 
 def _cmake_root(trace_file: Path) -> str:
@@ -116,7 +115,7 @@ def _cmake_root(trace_file: Path) -> str:
         return next((match[1] for match in found if match), "/no modules were run")
 
 
-def _run(tree: Tree, searches: Searches, trace_file: Path) -> list[str] | None:
+def _cmake(tree: Tree, searches: Searches, trace_file: Path) -> list[str] | None:
     """Returns what CMake printed, if it failed."""
     project, lines = tree.project, []
     variables = cmake_presets.cache_variables(project, tree.ninja)
@@ -163,8 +162,7 @@ def _failure(tree: Tree, output: list[str]) -> BuildkitError:
     )
     if _NO_COMPILER.search(" ".join(message.split())):
         return UsageError("missing-compiler", message, advice.for_failure(message, "configure"))
-    if "architectures" in message and (unlisted := archs.unlisted_archs(project, project.archs)):
+    if "architectures" in message and (unlisted := arch_lists.lacking(project, project.archs)):
         return Failure("arch", *unlisted)
-    return Failure(
-        "configure", message, advice.explain(message) or advice.for_failure("\n".join(lines), "configure")
-    )
+    hint = advice.explain(message) or advice.for_failure("\n".join(lines), "configure")
+    return (DownloadFailed if advice.is_about_network(message) else Failure)("configure", message, hint)

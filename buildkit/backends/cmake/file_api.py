@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 _CLIENT = "client-buildkit"
+_REPLIES = ".cmake/api/v1/reply"
 _QUERIES = ("codemodel-v2", "cmakeFiles-v1", "cache-v2")
 _DEFAULT_COMPONENT = "Unspecified"
 
@@ -25,11 +26,13 @@ class Component(Struct):
 
 
 class Reply:
-    def __init__(self, build: Path) -> None:
-        self._build = build
-        self._folder = build / ".cmake/api/v1/reply"
-        index = self._load(max(self._folder.glob("index-*.json")).name)
-        self._answers = {query: self._load(index["reply"][_CLIENT][query]["jsonFile"]) for query in _QUERIES}
+    def __init__(self, build: Path, answers: dict[str, Any]) -> None:
+        self._build, self._answers = build, answers
+
+    @classmethod
+    def load(cls, build: Path) -> "Reply":
+        files = _read(build, max((build / _REPLIES).glob("index-*.json")).name)["reply"][_CLIENT]
+        return cls(build, {query: _read(build, files[query]["jsonFile"]) for query in _QUERIES})
 
     def cmake_inputs(self) -> list[str]:
         answer = self._answers["cmakeFiles-v1"]
@@ -47,14 +50,14 @@ class Reply:
         found: dict[str, Component] = {}
         scripts = []
         for directory in configuration["directories"]:
-            for installer in self._load(directory["jsonFile"])["installers"]:
+            for installer in _read(self._build, directory["jsonFile"])["installers"]:
                 if script := installer.get("scriptFile"):
                     scripts.append(os.path.normpath(os.path.join(model["paths"]["source"], script)))
                 if installer.get("isForAllComponents"):
                     continue
                 component = found.setdefault(installer["component"], Component(installer["component"]))
                 if target := targets.get(installer.get("targetId")):
-                    artifact = self._load(target["jsonFile"])["artifacts"][0]["path"]
+                    artifact = _read(self._build, target["jsonFile"])["artifacts"][0]["path"]
                     component.targets[target["name"]] = os.path.normpath(self._build / artifact)
                 elif installer["type"] in ("file", "directory"):
                     for path in installer["paths"]:
@@ -74,8 +77,9 @@ class Reply:
             del found[_DEFAULT_COMPONENT]
         return aliases | found
 
-    def _load(self, name: str) -> Any:
-        return json.loads((self._folder / name).read_bytes())
+
+def _read(build: Path, name: str) -> Any:
+    return json.loads((build / _REPLIES / name).read_bytes())
 
 
 def request(build: Path) -> None:

@@ -3,21 +3,15 @@
 import os
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 from buildkit.backends.cmake import cmake_presets
 from buildkit.backends.cmake.file_api import Component
 from buildkit.backends.ninja import access_times
+from buildkit.backends.ninja.backend import Staged
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import elf, files, process
 from buildkit.base.errors import Failure, some
-
-
-class Staged(NamedTuple):
-    # By their paths in the package.
-    files: dict[str, Path]
-    # What the install's own scripts and code read, by key.
-    read: dict[str, str]
+from buildkit.model import inputs
 
 
 def stage(tree: Tree, name: str, component: Component) -> Staged:
@@ -27,11 +21,11 @@ def stage(tree: Tree, name: str, component: Component) -> Staged:
     command = [project.toolchain.cmake, "--install", str(tree.folder), "--component", component.name]
     tree.events.log(f"$ {process.quote(command)}")
     # DESTDIR also catches a destination that is an absolute path.
-    watched, start = access_times.ReadWatcher(project, tree.fingerprints), time.time()
+    watched, start = access_times.start(project, tree.fingerprints), time.time()
     done = process.stream(command, tree.events.log, cwd=tree.folder, env=tree.env | {"DESTDIR": str(root)})
-    keys = {*access_times.with_left_out(watched.keys()), *tree.keys_for(component.scripts)}
+    used = {*access_times.with_left_out(watched.reads()), *tree.fingerprints.inputs_at(component.scripts)}
     read = (
-        tree.fingerprint(keys | access_times.named_variables(project, keys), read_since=start)
+        tree.fingerprints.take_after_step(used | access_times.named_variables(project, used), start)
         | tree.git_answers()
     )
     done.check("stage", "Correct the project's install() rule or script that this names.")
@@ -55,13 +49,19 @@ def stage(tree: Tree, name: str, component: Component) -> Staged:
         tree.events.warn(f"{outside}: left out")
     if not staged:
         raise Failure("stage", f"{name} installs no file", "Check the project's install() rule for it.")
+    _require_same_code(component, staged)
+    for copied in filter(None, map(tree.fingerprints.input_at, component.copies)):
+        paths = (
+            tree.fingerprints.below(copied.path) if isinstance(copied, inputs.FolderNames) else [copied.path]
+        )
+        read |= tree.fingerprints.take(map(inputs.at, paths))
     return Staged(staged, read)
 
 
-def require_same_code(tree: Tree, component: Component, libraries: list[Path]) -> None:
+def _require_same_code(component: Component, staged: dict[str, Path]) -> None:
     """Installing rewrites RUNPATH, so a staged library is tied to the built one by its code."""
     built = {os.path.basename(path): Path(path) for path in component.targets.values() if path}
-    for library in libraries:
+    for library in filter(elf.is_library, staged.values()):
         if library.name in built and elf.code_digest(library) != elf.code_digest(built[library.name]):
             hint = "Check the project's install() rules for one that replaces it."
             raise Failure(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.backends.cmake.searches import literal
-from buildkit.project.fingerprints import CPU
+from buildkit.model.inputs import CPU_FILE
 
 _COMMANDS = re.compile(
     r'"cmd":"(file|execute_process|try_compile|try_run|if|elseif|while|include|fetchcontent_(declare|populate))"',
@@ -47,7 +47,7 @@ class Trace:
                 # What CMake's own modules do matters where they do it with the project's files.
                 if not file.startswith(cmake_root) or (command.startswith("try_") and self._overlay in line):
                     self._note(command, words, os.path.dirname(file))
-        self.read = {path for path in self.read if path == CPU or not path.startswith(_VOLATILE)}
+        self.read = {path for path in self.read if path == CPU_FILE or not path.startswith(_VOLATILE)}
         self.lookups = {each for each in self.lookups if not f"{each[0]}/".startswith(_VOLATILE)}
         return self
 

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 
 from buildkit.backends.ninja import access_times, ninja_log, objects, runner
 from buildkit.backends.ninja.graph import Edge, Graph
-from buildkit.backends.ninja.tree import LastRun, Tree
+from buildkit.backends.ninja.state import LastRun
+from buildkit.backends.ninja.tree import Tree
 from buildkit.base import debug, files
-from buildkit.model.inputs import Inputs
+from buildkit.model import inputs
+from buildkit.model.inputs import Input
 
 _COMMAND_TEXT = ("COMMAND", "LINK_FLAGS", "LINK_LIBRARIES", "LINK_PATH", "PRE_LINK", "POST_BUILD")
 _LINK_LIST = re.compile(r"--dependency-file=(\S+\.link\.d)")
@@ -24,8 +26,8 @@ def stale(tree: Tree, edges: Iterable[Edge]) -> set[str]:
         made = tree.state.made.get(name)
         if (
             made is None
-            or tree.fingerprints.changes(Inputs(made.read))
-            or any(tree.known.file(path) != digest for path, digest in made.files.items())
+            or tree.fingerprints.changes(made.read)
+            or any(tree.digests.file(path) != digest for path, digest in made.files.items())
         ):
             debug.say(f"{name} is to be made: it never was, or one of its files has changed")
             found.add(name)
@@ -49,27 +51,27 @@ def drop_stale(tree: Tree, graph: Graph, edges: list[Edge]) -> None:
     for edge in edges:
         if edge.outputs[0] not in dropped and (entry := log.get(edge.outputs[0])):
             made = tree.state.made[edge.outputs[0]]
-            given = [f"{tree.project.work.overlay}/{key[2:]}" for key in made.read if key.startswith("./")]
+            given = [f"{tree.project.work.overlay}/{path}" for path in inputs.checkout_files(made.read)]
             objects.backdate(tree, [path for path in (*given, *made.files) if not graph.makes(path)], entry)
 
 
 def note(
-    tree: Tree, graph: Graph, edges: Iterable[Edge], result: runner.NinjaRun, observed: Iterable[str] = ()
+    tree: Tree, graph: Graph, edges: Iterable[Edge], result: runner.NinjaRun, observed: Iterable[Input] = ()
 ) -> None:
-    """Remembers the inputs of those commands that have just run. `observed` are keys that any may have read."""
+    """Remembers the inputs of those commands that have just run. `observed` is what any may have read."""
     answers = tree.git_answers()
     for edge in edges:
         if edge.outputs[0] in result.ran:
             paths = (path for path in _inputs(tree, graph, edge) if not graph.makes(path))
-            keys = tree.keys_for(paths) | set(observed)
-            keys |= access_times.named_variables(tree.project, keys)
-            read = tree.fingerprint(keys, read_since=result.started) | answers
+            used = tree.fingerprints.inputs_at(paths) | set(observed)
+            used |= access_times.named_variables(tree.project, used)
+            read = tree.fingerprints.take_after_step(used, result.started) | answers
             own = [
                 path
                 for path in map(graph.absolute, [*edge.needed, *edge.outputs])
-                if not tree.fingerprints.key_for(path)
+                if not tree.fingerprints.input_at(path)
             ]
-            held = {path: tree.known.file(path) for path in own}
+            held = {path: tree.digests.file(path) for path in own}
             tree.state.made[edge.outputs[0]] = LastRun(edge.command_digest, read, held)
     tree.save()
 

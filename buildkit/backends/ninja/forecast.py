@@ -1,9 +1,8 @@
 """What a build would run in the tree as it is, by the tests that the build itself makes. It changes nothing."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Collection
 
-from buildkit.backends.cmake import configure
 from buildkit.backends.ninja import commands, ninja_log, objects
 from buildkit.backends.ninja.graph import Edge, Graph
 from buildkit.backends.ninja.origins import Origins
@@ -11,21 +10,13 @@ from buildkit.backends.ninja.tree import Tree
 from buildkit.base import stats
 from buildkit.base.digests import ABSENT
 from buildkit.compile import receipt
+from buildkit.model.inputs import Input
 
 
-class Forecast(NamedTuple):
-    # Why CMake would run. Only then can it be known which sources there are, and with which flags.
-    configure: str
-    sources: list[str] | None
-
-
-def of_target(tree: Tree, name: str, plain_sources: set[str]) -> Forecast:
-    if not tree.overlay.is_usable():
-        return Forecast("the build tree is new", None)
-    if (cause := configure.cause(tree)) or name not in tree.state.components:
-        return Forecast(cause, None)
-    graph, origins, log = Graph(tree.folder), Origins(tree), ninja_log.read(tree.folder)
-    edges = graph.edges_for(graph.goals(tree.state.components[name]))
+def sources_to_compile(
+    tree: Tree, graph: Graph, edges: list[Edge], plain_sources: Collection[str]
+) -> list[str]:
+    origins, log = Origins(tree), ninja_log.read(tree.folder)
     regenerated = commands.stale(tree, [edge for edge in edges if edge.is_generator])
     doubtful = set(tree.written.generated()) if regenerated else set()
     after_sync = _AfterSync(tree, origins)
@@ -37,16 +28,14 @@ def of_target(tree: Tree, name: str, plain_sources: set[str]) -> Forecast:
         if objects.why_stale(tree, graph, edge, found, after_sync.digest, after_sync.exists):
             return True
         # Ninja goes by time, and a file outside the work dir is not ours to backdate.
-        outside = (tree.known.seen.note(path) for path in found.reads if not path.startswith(after_sync.work))
+        outside = (
+            tree.digests.seen.note(path) for path in found.reads if not path.startswith(after_sync.work)
+        )
         is_newer = any(signature and stats.unpack(signature).mtime_ns > entry.mtime for signature in outside)
         return is_newer or not doubtful.isdisjoint(found.reads)
 
-    units = {
-        edge.outputs[0]: (edge, origins.name(graph.absolute(edge.inputs[0])))
-        for edge in edges
-        if edge.is_compile
-    }
-    return Forecast("", [source for edge, source in units.values() if is_stale(edge, source)])
+    units = ((edge, origins.name(graph.source_of(edge))) for edge in edges if edge.is_compile)
+    return [source for edge, source in units if is_stale(edge, source)]
 
 
 class _AfterSync:
@@ -63,19 +52,19 @@ class _AfterSync:
         }
 
     def digest(self, path: str) -> str:
-        if not (key := self._key(path)):
-            return self._tree.known.file(path)
-        now = self._tree.fingerprints.of(key)
+        if not (origin := self._made_from(path)):
+            return self._tree.digests.file(path)
+        now = self._tree.fingerprints.of(origin)
         result, source = self._translated.get(path, (now, now))
         return result if source == now else ""
 
     def exists(self, path: str) -> bool:
-        if not (key := self._key(path)):
+        if not (origin := self._made_from(path)):
             return os.path.lexists(path)
-        return self._tree.fingerprints.of(key) != ABSENT
+        return self._tree.fingerprints.of(origin) != ABSENT
 
-    def _key(self, path: str) -> str | None:
-        """Of the checkout's file that it is made from."""
+    def _made_from(self, path: str) -> Input | None:
+        """The checkout's file that it is made from."""
         if not path.startswith(self.work) or self._written & {path, self._origins.in_overlay(path)}:
             return None
-        return self._origins.key(path)
+        return self._origins.input_at(path)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from buildkit.base import digests, files, git_questions
 
-_START = "import sys; sys.path += {!r}; from buildkit.backends.ninja.git_wrapper import main; sys.exit(main(sys.argv[1:]))"
+_START = f"import sys; sys.path += {{!r}}; from {__name__} import main; sys.exit(main(sys.argv[1:]))"
 _LOG = "git.log"
 
 
@@ -28,8 +28,8 @@ class Places(NamedTuple):
 
 
 class Heard(NamedTuple):
-    # The digest of each answer, by its key.
-    answers: dict[str, str]
+    # Each question, as its folder and git's arguments, with the digest of the answer.
+    answers: list[tuple[list[str], str]]
     warnings: list[str]
 
 
@@ -40,7 +40,7 @@ def path_in(tools: Path) -> Path:
 def install(places: Places) -> None:
     import xxhash
 
-    imports = [str(Path(__file__).parents[2]), str(Path(xxhash.__file__).parents[1])]
+    imports = [str(Path(__file__).parents[3]), str(Path(xxhash.__file__).parents[1])]
     start = shlex.join([sys.executable, "-I", "-S", "-c", _START.format(imports), json.dumps(places)])
     files.write_if_changed(script := path_in(Path(places.tools)), f'#!/bin/sh\nexec {start} "$@"\n')
     script.chmod(0o755)
@@ -49,10 +49,10 @@ def install(places: Places) -> None:
 
 def heard(tools: Path) -> Heard:
     """What was asked since the last call."""
-    log, found = tools / _LOG, Heard({}, [])
-    for key, text in map(json.loads, log.read_text().splitlines() if log.exists() else ()):
-        if key:
-            found.answers[key] = text
+    log, found = tools / _LOG, Heard([], [])
+    for question, text in map(json.loads, log.read_text().splitlines() if log.exists() else ()):
+        if question:
+            found.answers.append((question, text))
         else:
             found.warnings.append(text)
     log.unlink(missing_ok=True)
@@ -68,10 +68,8 @@ def main(words: list[str]) -> int:
         os.execv(places.git, [places.git, *arguments])
     if git_questions.is_question(command):
         relative = [word.replace(places.overlay, os.path.relpath(".", inside)) for word in command]
-        answer = git_questions.ask(
-            Path(places.checkout), key := git_questions.key(inside, relative), places.git
-        )
-        _note(places, key, git_questions.digest(answer))
+        answer = git_questions.ask(Path(places.checkout, inside), relative, places.git)
+        _note(places, [inside, *relative], git_questions.digest(answer))
         shown = (
             answer.stdout.replace(places.checkout, places.overlay)
             if "--show-toplevel" in command
@@ -85,7 +83,7 @@ def main(words: list[str]) -> int:
     if b"not a git repository" in done.stderr.lower():
         _note(
             places,
-            "",
+            [],
             f"the build ran `git {' '.join(command)}`, which failed: its copy of the sources is no repository",
         )
     return done.returncode
@@ -129,7 +127,7 @@ def _clone(places: Places, folder: str, command: list[str], arguments: list[str]
         os.rename(f"{kept}.part", kept)
     elif code and os.path.isdir(kept):
         _copy(kept, target)
-        _note(places, "", f"`git clone` of {os.path.basename(target)} failed: using what was fetched before")
+        _note(places, [], f"`git clone` of {os.path.basename(target)} failed: using what was fetched before")
         return 0
     return code
 
@@ -146,6 +144,7 @@ def _copy(source: str, target: str) -> None:
     shutil.copytree(source, target, symlinks=True, copy_function=copy)
 
 
-def _note(places: Places, key: str, text: str) -> None:
+def _note(places: Places, question: list[str], text: str) -> None:
+    """With no question, the text is a warning."""
     with open(f"{places.tools}/{_LOG}", "a") as log:
-        log.write(json.dumps([key, text]) + "\n")
+        log.write(json.dumps([question, text]) + "\n")

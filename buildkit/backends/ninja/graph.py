@@ -1,5 +1,9 @@
-"""Reads the build.ninja that CMake wrote, and derives the one that buildkit runs."""
+"""Reads the build.ninja that a configure wrote, and derives the one that buildkit runs.
 
+Rules and variables are named as CMake's generator names them, whichever backend wrote the file.
+"""
+
+import functools
 import os
 import re
 import shlex
@@ -7,9 +11,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.backends.cmake.file_api import Component
 from buildkit.base import digests, files
 from buildkit.compile import hipify
+from buildkit.model.preset import Preset
 
 # Under another name, Ninja never reconfigures behind buildkit's back.
 DERIVED = "buildkit.ninja"
@@ -37,6 +41,10 @@ class Edge(NamedTuple):
         return "_COMPILER__" in self.rule and "LAUNCHER" in self.variables
 
     @property
+    def is_link(self) -> bool:
+        return "_LINKER__" in self.rule
+
+    @property
     def is_custom(self) -> bool:
         return self.rule == "CUSTOM_COMMAND"
 
@@ -52,6 +60,15 @@ class Edge(NamedTuple):
     def command_digest(self) -> str:
         return digests.of_bytes(repr((self.rule, self.outputs, self.variables)))
 
+    def archs(self, preset: Preset) -> list[str]:
+        """Those that a compile's command asks for."""
+        if not preset.arch:
+            return []
+        flags = self.variables.get("FLAGS", "")
+        for pattern, replacement in preset.arch.shorthands:
+            flags = re.sub(pattern, replacement, flags)
+        return sorted(set(re.findall(preset.arch.flag, flags)))
+
     def words(self, *names: str) -> list[str]:
         text = " ".join(value for name, value in self.variables.items() if name in names or not names)
         try:
@@ -61,15 +78,26 @@ class Edge(NamedTuple):
 
 
 class Graph:
-    def __init__(self, build: Path) -> None:
-        self._build = build
-        self.text = os.fsdecode((build / "build.ninja").read_bytes())
+    def __init__(self, build: Path, text: str) -> None:
+        self._build, self.text = build, text
         self._producers: dict[str, Edge] = {}
         for outputs, rule, inputs, body in _STATEMENT.findall(self.text):
             assignments = (line.strip().partition(" = ") for line in body.splitlines())
             variables = {name: _unescape(value) for name, _, value in assignments}
             edge = Edge(rule, _paths(outputs), _paths(inputs), variables, _paths(inputs.partition(" || ")[0]))
             self._producers.update((self.absolute(output), edge) for output in edge.outputs)
+
+    @classmethod
+    def read(cls, build: Path) -> "Graph":
+        return cls(build, os.fsdecode(files.read(build / "build.ninja")))
+
+    def rule_text(self, rule: str) -> list[str]:
+        return re.findall(rf"^rule {re.escape(rule)}\n((?:  .*\n)*)", self._with_includes, re.MULTILINE)
+
+    @functools.cached_property
+    def _with_includes(self) -> str:
+        included = re.findall(r"^include (.*)$", self.text, re.MULTILINE)
+        return "\n".join([self.text, *(files.read_text(self.absolute(path)) for path in included)])
 
     def absolute(self, path: str) -> str:
         return os.path.normpath(os.path.join(self._build, path))
@@ -80,10 +108,6 @@ class Graph:
 
     def edges(self) -> list[Edge]:
         return list({edge.outputs[0]: edge for edge in self._producers.values()}.values())
-
-    def goals(self, component: Component) -> list[str]:
-        made = [os.path.relpath(path, self._build) for path in component.copies if self.makes(path)]
-        return [*component.targets, *made]
 
     def declared(self, edge: Edge) -> list[str]:
         """What a compile depends on besides its source, by OBJECT_DEPENDS."""
@@ -100,12 +124,19 @@ class Graph:
                 pending += reversed(edge.inputs)
         return [edge for edge in found.values() if edge.rule != "phony"]
 
-    def derive(self) -> None:
+    def source_of(self, edge: Edge) -> str:
+        """The file that a compile is given, as an absolute path."""
+        return self.absolute(edge.inputs[0])
+
+    def derive(self, jobs: int) -> None:
         wrapper = shlex.quote(hipify.__file__).replace("$", "$$")
         text = _HIPIFY_CALL.sub(lambda call: f"$${SKIP_HIPIFY} {call[1]} {wrapper} {call[2]}", self.text)
-        # Ninja starts commands in the file's order. A HIP compile can use several cores, so those come last.
-        last = [found[0] for found in _STATEMENT.finditer(text) if found[2].startswith(_HIP_RULE)]
-        text = _STATEMENT.sub(lambda found: "" if found[2].startswith(_HIP_RULE) else found[0], text)
+        # Ninja starts commands in the file's order. A HIP compile can use several cores, so the build should end
+        # with those. The first few keep their place: with only a few, one of them is what the build waits for.
+        last = dict.fromkeys(
+            [found[0] for found in _STATEMENT.finditer(text) if found[2].startswith(_HIP_RULE)][jobs:]
+        )
+        text = _STATEMENT.sub(lambda found: "" if found[0] in last else found[0], text)
         files.write_if_changed(self._build / DERIVED, "\n".join([text, *last]))
 
 

@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 from buildkit.backends.ninja import graph, runner
 from buildkit.backends.ninja.graph import Edge
-from buildkit.backends.ninja.tree import Translation, Tree
+from buildkit.backends.ninja.state import Translation
+from buildkit.backends.ninja.tree import Tree
 from buildkit.base import digests, files, stats
 from buildkit.compile.hipify import WITHOUT_TORCH
+from buildkit.model.inputs import Input
 
 _STATUSES = ("ok", "skipped, already hipified", "skipped, no changes", "skipped, no permissions")
 
@@ -38,12 +40,12 @@ def parse(output: str) -> list[Translated]:
     return lines
 
 
-def tool_keys(tree: Tree, edge: Edge) -> set[str]:
+def tools(tree: Tree, edge: Edge) -> set[Input]:
     """What a translation depends on besides the sources: the project's script, and torch's tables."""
     script = next(word for word in edge.words("COMMAND") if word.endswith("/hipify.py"))
     torch = tree.project.python.torch
     tables = Path(torch.folder, "utils/hipify").glob("*.py") if torch else ()
-    return tree.keys_for(map(str, [*Path(script).parent.glob("*.py"), *tables]))
+    return tree.fingerprints.inputs_at(map(str, [*Path(script).parent.glob("*.py"), *tables]))
 
 
 def run(tree: Tree, edge: Edge) -> dict[str, str]:
@@ -74,10 +76,14 @@ def run(tree: Tree, edge: Edge) -> dict[str, str]:
             _remove(known, set(other.copies) - set(sources))
     # The script may trust what it finds there.
     before = {name: digest for name, (digest, _) in known.digests.items()}
-    copied = {name: tree.known.file(f"{source}/{name}") for name in sources}
+    copied = {name: tree.digests.file(f"{source}/{name}") for name in sources}
     _remove(
         known,
-        [name for name, digest in (copied | before).items() if tree.known.file(f"{output}/{name}") != digest],
+        [
+            name
+            for name, digest in (copied | before).items()
+            if tree.digests.file(f"{output}/{name}") != digest
+        ],
     )
     known.stamp, known.killed, known.copies = None, True, sources
     tree.save()
@@ -94,7 +100,7 @@ def run(tree: Tree, edge: Edge) -> dict[str, str]:
     _remove(known, known.generated.keys() - generated.keys() - set(sources))
     known.generated = generated
     known.digests = {
-        name: (tree.known.file(f"{output}/{name}"), copied.get(origin, ""))
+        name: (tree.digests.file(f"{output}/{name}"), copied.get(origin, ""))
         for name, origin in generated.items()
     }
     changed = {
@@ -104,7 +110,7 @@ def run(tree: Tree, edge: Edge) -> dict[str, str]:
     }
     known.stamp = _stamp(tree, edge, known, sources)
     tree.save()
-    tree.step("hipify", "", start)
+    tree.timeline.add("hipify", "", start)
     return changed
 
 
@@ -133,9 +139,9 @@ def _generated(known: Translation, lines: list[Translated], edge: Edge, tree: Tr
 
 def _stamp(tree: Tree, edge: Edge, known: Translation, sources: list[str]) -> str:
     paths = [*(f"{known.source_folder}/{name}" for name in sorted(sources)), *sorted(known.paths())]
-    contents = [(path, tree.known.file(path)) for path in paths]
-    tools = tree.fingerprints.take(sorted(tool_keys(tree, edge)))
-    return digests.of_bytes(repr((edge.variables["COMMAND"], contents, tools)))
+    contents = [(path, tree.digests.file(path)) for path in paths]
+    used = sorted(map(repr, tree.fingerprints.take(tools(tree, edge)).items()))
+    return digests.of_bytes(repr((edge.variables["COMMAND"], contents, used)))
 
 
 def _remove(known: Translation, names: Iterable[str]) -> None:

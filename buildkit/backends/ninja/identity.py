@@ -1,24 +1,22 @@
 """One digest for an object and all that it was compiled from. A confirmation is tied to it."""
 
 import os
-import re
 
-from buildkit.backends.ninja.graph import Edge
+from buildkit.backends.ninja.graph import Edge, Graph
 from buildkit.backends.ninja.tree import Tree
-from buildkit.base import digests, files
+from buildkit.base import digests
 from buildkit.compile.receipt import Receipt
+from buildkit.project import environment
 
 
-def of_object(tree: Tree, edge: Edge, found: Receipt) -> str:
+def of_object(tree: Tree, graph: Graph, edge: Edge, found: Receipt) -> str:
     """The same in every work dir."""
-    rules = files.read_text(tree.folder / "CMakeFiles/rules.ninja")
     parts = [
         found.object_digest,
-        *re.findall(rf"^rule {re.escape(edge.rule)}\n((?:  .*\n)*)", rules, re.MULTILINE),
+        *graph.rule_text(edge.rule),
         *(f"{name} {value}" for name, value in edge.variables.items()),
         *(f"{path} {digest}" for path, digest in found.reads.items()),
-        # The variables that reach the compiler.
-        *(f"{key} {digest}" for key, digest in tree.fingerprints.settings.items() if key.startswith("=$")),
+        *(f"${name} {value}" for name, value in environment.affecting_code(tree.project).items()),
     ]
     work = str(tree.project.work.path)
     real = os.path.realpath(work)

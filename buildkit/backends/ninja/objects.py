@@ -13,6 +13,7 @@ from buildkit.backends.ninja.tree import Tree
 from buildkit.base import debug, files
 from buildkit.compile import receipt
 from buildkit.compile.receipt import Receipt
+from buildkit.model.inputs import Digested
 from buildkit.model.snapshot import SOURCE_SUFFIXES
 
 _TICK_NS = 1_000_000
@@ -26,7 +27,7 @@ def drop_stale(
 
     One whose inputs are not all known is good only for the run that has `just_made` it.
     """
-    digest, exists = functools.cache(tree.known.file), functools.cache(os.path.lexists)
+    digest, exists = functools.cache(tree.digests.file), functools.cache(os.path.lexists)
     current = {}
     for edge in edges:
         name, output = edge.outputs[0], tree.folder / edge.outputs[0]
@@ -53,7 +54,7 @@ def why_stale(
 ) -> str:
     if found.method not in _METHODS[tree.project.config.accelerate]:
         return f"it was made by `{found.method}`"
-    if tree.known.file(tree.folder / edge.outputs[0]) != found.object_digest:
+    if tree.digests.file(tree.folder / edge.outputs[0]) != found.object_digest:
         return "it is not what was compiled"
     changed = (f"{path} has changed" for path, before in found.reads.items() if digest(path) != before)
     appeared = (f"{path} has appeared" for path in found.absent if exists(path))
@@ -77,15 +78,15 @@ def backdate(tree: Tree, paths: Iterable[str], run: ninja_log.LogEntry) -> None:
             os.utime(path, ns=(status.st_atime_ns, run.mtime - _TICK_NS))
 
 
-def inputs(tree: Tree, found: Receipt, origins: Origins) -> dict[str, str]:
+def inputs(tree: Tree, found: Receipt, origins: Origins) -> Digested:
     """What a compile read, in terms of the checkout, and the folders in which a new file could shadow it."""
     folders = {os.path.join(os.path.dirname(path), "") for path in found.absent}
-    # A folder's key stands for its sources, and an ignored file of another kind is not among them.
+    # A folder's digest stands for its sources, and an ignored file of another kind is not among them.
     work = f"{tree.project.work.path}/"
     others = (path for path in found.absent if path.startswith(work) and not path.endswith(SOURCE_SUFFIXES))
     data = [path for path in others if "." in os.path.basename(path)]
-    keys = {origins.key(path) for path in (*found.reads, *folders, *data)} - {None}
-    return {key: found.reads.get(key) or tree.fingerprints.of(key) for key in keys if key}
+    read = {each for path in (*found.reads, *folders, *data) if (each := origins.input_at(path))}
+    return {each: found.reads.get(each.path) or tree.fingerprints.of(each) for each in read}
 
 
 def drop_accelerated(tree: Tree, edges: Iterable[Edge]) -> None:

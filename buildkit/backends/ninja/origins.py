@@ -6,6 +6,7 @@ import re
 
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import files
+from buildkit.model.inputs import FileContent, FolderNames
 
 # `file:12:3:`, `from file:12,` and nvcc's `file(12):`
 _PLACE = re.compile(
@@ -32,14 +33,14 @@ class Origins:
                 return f"{known.source_folder}/{name}"
         return path
 
-    def key(self, path: str) -> str | None:
+    def input_at(self, path: str) -> FileContent | FolderNames | None:
         inside = path.startswith(f"{self._tree.folder}/")
-        return self._tree.fingerprints.key_for(self.in_overlay(path) if inside else path)
+        return self._tree.fingerprints.input_at(self.in_overlay(path) if inside else path)
 
     def name(self, path: str) -> str:
         """As evidence names a file: relative to the checkout where it can be."""
-        key = self.key(path)
-        return key.removeprefix("./") if key else os.path.relpath(path, self._tree.folder)
+        found = self.input_at(path)
+        return found.path if found else os.path.relpath(path, self._tree.folder)
 
     def rewrite(self, text: str) -> str:
         """One line of a compiler's output, in terms of the user's files. Lines must come in order."""
@@ -55,9 +56,8 @@ class Origins:
         return text.replace(f"{self._tree.project.work.overlay}/", f"{self._tree.project.checkout}/")
 
     def _shown(self, path: str) -> str:
-        key = self.key(path)
-        if key and key[2:] in self._tree.fingerprints.snapshot.files:
-            path = f"{self._tree.project.checkout}/{key[2:]}"
+        if (found := self.input_at(path)) and found.path in self._tree.fingerprints.snapshot.files:
+            path = f"{self._tree.project.checkout}/{found.path}"
         return files.relative_to(path, os.getcwd()) or path
 
     def _line(self, path: str, number: int) -> int:

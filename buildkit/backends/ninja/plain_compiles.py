@@ -9,6 +9,7 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from buildkit.backends.api import NO_CACHES, PlainObject
 from buildkit.backends.ninja import graph, identity
 from buildkit.backends.ninja.graph import Edge, Graph
 from buildkit.backends.ninja.origins import Origins
@@ -20,7 +21,6 @@ from buildkit.compile import receipt, settings
 from buildkit.compile.receipt import Receipt
 from buildkit.model.record import Compile
 
-NO_CACHES = {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1"}
 _POLL_S = 0.02
 
 
@@ -32,32 +32,26 @@ class Held(NamedTuple):
     receipt: Receipt
 
 
-class Compiled(NamedTuple):
-    held: Held
-    # The plain object, or why there is none.
-    plain: Path | Failure
-
-
 def held(tree: Tree, units: Sequence[Compile]) -> list[Held]:
     """Those of a stored build's objects that the tree has, whichever build it was last used for."""
     if tree.state.configured is None:
         return []
-    commands, present = Graph(tree.folder), []
+    commands, present = Graph.read(tree.folder), []
     for unit in units:
         if not (unit.object and commands.makes(unit.object)):
             continue
         edge, found = commands.edges_for([unit.object])[0], receipt.load(tree.folder / unit.object)
         if (
             found
-            and identity.of_object(tree, edge, found) == unit.identity
-            and tree.known.file(tree.folder / unit.object) == found.object_digest
+            and identity.of_object(tree, commands, edge, found) == unit.identity
+            and tree.digests.file(tree.folder / unit.object) == found.object_digest
             and _inputs_hold(tree, found)
         ):
             present.append(Held(unit, edge, found))
     return present
 
 
-def run(tree: Tree, objects: Sequence[Held], jobs: int) -> Generator[Compiled, None, None]:
+def run(tree: Tree, objects: Sequence[Held], jobs: int) -> Generator[PlainObject, None, None]:
     """Each as it ends. What the caller does with one takes the place of a job. Closing this ends the rest."""
     work = tree.project.work
     folder = work.path / "plain"
@@ -86,14 +80,18 @@ def run(tree: Tree, objects: Sequence[Held], jobs: int) -> Generator[Compiled, N
             tree.events.progress([task for _, _, task in running.values()])
             if ended := next((child for child in running if child.poll() is not None), None):
                 each, output, _ = running.pop(ended)
-                yield Compiled(each, _failure(tree, each, output, ended.returncode) or output)
+                yield PlainObject(
+                    each.unit,
+                    tree.folder / each.unit.object,
+                    _failure(tree, each, output, ended.returncode) or output,
+                )
                 output.unlink(missing_ok=True)
             else:
                 time.sleep(_POLL_S)
 
 
 def _inputs_hold(tree: Tree, found: Receipt) -> bool:
-    unchanged = all(tree.known.file(path) == digest for path, digest in found.reads.items())
+    unchanged = all(tree.digests.file(path) == digest for path, digest in found.reads.items())
     return unchanged and not any(map(os.path.lexists, found.absent))
 
 

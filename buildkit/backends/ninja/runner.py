@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from buildkit.backends.api import DownloadFailed
 from buildkit.backends.ninja import graph, ninja_log
 from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.tree import Tree
@@ -112,4 +113,5 @@ def failure(result: NinjaRun, kind: str, *, shown: bool = False) -> Failure:
     lines = [line for failed in result.failures for line in failed.lines]
     first = next(filter(_ERROR.search, lines), lines[-1] if lines else result.failures[0].outputs)
     message = f"{kind} failed: {first}" if shown else f"{kind} failed:\n" + "\n".join(lines[-20:])
-    return Failure(kind, message, advice.for_failure(result.output, kind), diagnostics=lines)
+    error = DownloadFailed if advice.is_about_network("\n".join(lines)) else Failure
+    return error(kind, message, advice.for_failure(result.output, kind), diagnostics=lines)

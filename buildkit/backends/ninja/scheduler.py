@@ -9,7 +9,6 @@ from pathlib import Path
 
 from buildkit.backends.ninja import (
     access_times,
-    archs,
     commands,
     kept_downloads,
     ninja_log,
@@ -28,7 +27,6 @@ from buildkit.compile.receipt import Receipt
 
 _MOST_ROUNDS = 4
 _POLL_S = 0.2
-_RETRY = "changed during the compile"
 _OF_A_TARGET = re.compile(r"/CMakeFiles/[^/]+\.(dir(/|$)|link\.d$)")
 
 
@@ -41,11 +39,12 @@ class Scheduler:
         self._expected = expected
         self._origins = Origins(tree)
         self._units: dict[str, Edge] = {}
+        self._has_shown_error = False
         self.ran: dict[str, ninja_log.LogEntry] = {}
         self.receipts: dict[str, Receipt] = {}
 
     def source_of(self, edge: Edge) -> str:
-        return self._origins.name(self._graph.absolute(edge.inputs[0]))
+        return self._origins.name(self._graph.source_of(edge))
 
     def run(self, targets: list[str], *, keep_going: bool = False) -> runner.NinjaRun | None:
         """Returns the Ninja call that failed, if one did."""
@@ -69,7 +68,7 @@ class Scheduler:
                 self.receipts = objects.drop_stale(tree, self._graph, self._units.values(), self.ran)
                 if len(self.receipts) == len(self._units):
                     return None
-            elif not all(_RETRY in "".join(failed.lines) for failed in result.failures):
+            elif not all(receipt.was_unsettled(tree.folder / failed.outputs) for failed in result.failures):
                 return result
         stale = [self.source_of(edge) for output, edge in self._units.items() if output not in self.receipts]
         hint = "Wait until whatever writes to its headers or its compiler has finished, and run again."
@@ -81,9 +80,9 @@ class Scheduler:
         before = self._listing()
         tree.state.unfinished = "a custom command did not finish"
         tree.save()
-        watched = access_times.ReadWatcher(tree.project, tree.fingerprints)
+        watched = access_times.start(tree.project, tree.fingerprints)
         result = self._ninja(names, keep_going)
-        observed = access_times.with_left_out(watched.keys())
+        observed = access_times.with_left_out(watched.reads())
         spans = {name: result.span(name) for name in names if name in result.ran or result.failures}
         tree.written.note_commands(before, self._listing(), spans)
         kept_downloads.seal(tree)
@@ -119,7 +118,9 @@ class Scheduler:
             if (entry := result.ran.get(edge.outputs[0])) and not edge.is_hipify:
                 label = "compile" if edge.is_compile else "generate" if edge.is_custom else "link"
                 name = self.source_of(edge) if edge.is_compile else os.path.basename(edge.outputs[0])
-                tree.step(label, name, result.started + entry.start / 1000, (entry.end - entry.start) / 1000)
+                tree.timeline.add(
+                    label, name, result.started + entry.start / 1000, (entry.end - entry.start) / 1000
+                )
         return result
 
     def _finished(self, description: str) -> None:
@@ -128,7 +129,7 @@ class Scheduler:
         if not (edge and found):
             return
         events, source = self._tree.events, self.source_of(edge)
-        words = [os.path.basename(edge.inputs[0]), " ".join(archs.command_archs(self._tree.project, edge))]
+        words = [os.path.basename(edge.inputs[0]), " ".join(edge.archs(self._tree.project.preset))]
         cached = found.outcome == "cached"
         words.append("from the cache" if cached else units.duration(found.seconds))
         events.say(
@@ -158,7 +159,8 @@ class Scheduler:
                 )
                 # Ninja holds a compiler's output back until it ends, which can be a minute after the error.
                 errors = diagnostics.first_errors(str(tree.project.work.tools))
-                if show_first_error and errors and not tree.events.texts("failing"):
+                if errors and show_first_error and not self._has_shown_error:
+                    self._has_shown_error = True
                     tree.events.say("failing", Origins(tree).rewrite(errors[0]))
 
         thread = threading.Thread(target=show, daemon=True)

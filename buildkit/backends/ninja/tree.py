@@ -1,95 +1,45 @@
-"""A build tree, and what buildkit remembers about how its files were made."""
+"""A build tree: its folder, its own Ninja, its state, and the environment that commands run in."""
 
 import functools
 import os
 import shutil
-import time
-from collections.abc import Iterable, Iterator
 
 import msgspec
-from msgspec import Struct
 
-from buildkit.backends.cmake.file_api import Component
+from buildkit.backends.api import BuildContext, LeftOut
 from buildkit.backends.ninja import git_wrapper
+from buildkit.backends.ninja.state import TreeState
 from buildkit.backends.ninja.written import Written
-from buildkit.base import cachefile, files, stats
-from buildkit.base.digest_index import Digests
-from buildkit.base.events import Events
-from buildkit.model.inputs import UNSETTLED, is_about_names
-from buildkit.model.project import Project
-from buildkit.model.record import TimelineStep
+from buildkit.base import cachefile, files
+from buildkit.model.inputs import BUILDKIT, Digested, GitAnswer
 from buildkit.project import remote_cache
-from buildkit.project.fingerprints import BUILDKIT, CPU, Fingerprints
 from buildkit.source.overlay import Overlay
-
-
-class Translation(Struct):
-    """What one hipify command last left in the build tree."""
-
-    source_folder: str
-    output_folder: str
-    # Sums up its inputs and outputs; None from before a run until that run has ended well.
-    stamp: str | None = None
-    killed: bool = False
-    # Relative to the two folders: the files that it copied, and each generated file's source.
-    copies: list[str] = []
-    generated: dict[str, str] = {}
-    # For each generated file, its digest and its source's.
-    digests: dict[str, tuple[str, str]] = {}
-
-    def paths(self) -> Iterator[str]:
-        return (f"{self.output_folder}/{name}" for name in (*self.copies, *self.generated))
-
-
-class LastRun(Struct):
-    """The last good run of a link or a custom command."""
-
-    command: str
-    # By key, what it read of the checkout and the machine.
-    read: dict[str, str]
-    # By path, its declared inputs and its outputs in the work dir.
-    files: dict[str, str]
-
-
-class State(Struct):
-    # The digest of the code that wrote all this, and the receipts.
-    buildkit: str = ""
-    ninja: str = ""
-    # What the last good configure read; None while there is none.
-    configured: dict[str, str] | None = None
-    # Set during a step that may leave files behind of which nothing is known.
-    unfinished: str = ""
-    summary: str = ""
-    components: dict[str, Component] = {}
-    translations: dict[str, Translation] = {}
-    # By its first output.
-    made: dict[str, LastRun] = {}
 
 
 class Tree:
     """Only looks, until `prepare` is called."""
 
-    def __init__(self, project: Project, fingerprints: Fingerprints, known: Digests, events: Events) -> None:
-        self.project = project
-        self.fingerprints = fingerprints
-        self.known = known
-        self.events = events
-        self.folder = project.work.build
-        self.overlay = Overlay(project.work)
+    def __init__(self, context: BuildContext) -> None:
+        self.project, self.fingerprints, self.digests = context.project, context.fingerprints, context.digests
+        self.events, self.timeline = context.events, context.timeline
+        self.folder = self.project.work.build
+        self.overlay = Overlay(self.project.work)
         # Another version of Ninja deletes the log and so rebuilds everything: the tree keeps its own.
         self.ninja = self.folder / "buildkit-ninja"
-        self.started = time.time()
-        self.timeline: list[TimelineStep] = []
         self._state_path = self.folder / "buildkit.state"
 
     @functools.cached_property
-    def state(self) -> State:
+    def state(self) -> TreeState:
         saved, version = cachefile.load(self._state_path), self.fingerprints.settings[BUILDKIT]
-        return msgspec.convert(saved, State) if saved and saved.get("buildkit") == version else State(version)
+        return (
+            msgspec.convert(saved, TreeState)
+            if saved and saved.get("buildkit") == version
+            else TreeState(version)
+        )
 
     @functools.cached_property
     def written(self) -> Written:
-        return Written(self.project.work, self.known)
+        return Written.load(self.project.work, self.digests)
 
     @functools.cached_property
     def env(self) -> dict[str, str]:
@@ -120,10 +70,10 @@ class Tree:
             files.remove_tree(self.folder)
             files.remove_tree(work.aside)
             self.folder.mkdir(parents=True)
-        if self.known.file(self.ninja) != self.state.ninja or not os.access(self.ninja, os.X_OK):
+        if self.digests.file(self.ninja) != self.state.ninja or not os.access(self.ninja, os.X_OK):
             files.remove_tree(self.ninja)
             shutil.copy(project.toolchain.ninja, self.ninja)
-            self.state.ninja = self.known.file(self.ninja)
+            self.state.ninja = self.digests.file(self.ninja)
             self.save()
         if project.toolchain.git:
             places = (
@@ -141,28 +91,13 @@ class Tree:
     def save(self) -> None:
         cachefile.save(self._state_path, msgspec.to_builtins(self.state))
 
-    def step(self, label: str, name: str, start: float, seconds: float | None = None) -> float:
-        """Puts a step on the timeline, and returns its length."""
-        length = time.time() - start if seconds is None else seconds
-        self.timeline.append(TimelineStep(label, name, round(start - self.started, 3), round(length, 3)))
-        return length
-
-    def keys_for(self, paths: Iterable[str]) -> set[str]:
-        return {key for path in paths if (key := self.fingerprints.key_for(path))}
-
-    def fingerprint(self, keys: Iterable[str], *, read_since: float) -> dict[str, str]:
-        """The overlay is frozen, but a file outside it may have changed after the step read it."""
-        taken = self.fingerprints.take(keys)
-        for key in taken:
-            if key[0] == "/" and not is_about_names(key) and key != CPU:
-                signature = self.known.seen.note(key)
-                if signature and read_since <= stats.unpack(signature).ctime_ns / 1e9 <= time.time():
-                    taken[key] = UNSETTLED
-        return taken
-
-    def git_answers(self) -> dict[str, str]:
+    def git_answers(self) -> Digested:
         """What the step that has just run was told about the checkout."""
         answers, warnings = git_wrapper.heard(self.project.work.tools)
         for warning in warnings:
             self.events.warn(warning)
-        return answers
+        return {GitAnswer(folder, tuple(arguments)): digest for (folder, *arguments), digest in answers}
+
+    def require_nothing_left_out(self) -> None:
+        if self.fingerprints.missed:
+            raise LeftOut(self.fingerprints.missed)

@@ -1,4 +1,4 @@
-"""The files that CMake and custom commands wrote in the work dir, and which of them wrote each.
+"""The files that the configure and custom commands wrote in the work dir, and which of them wrote each.
 
 That tells when one is damaged, and what must go with a command so that it runs as in a clean build.
 """
@@ -7,6 +7,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 from buildkit.base import cachefile, files
 from buildkit.base.digest_index import Digests
@@ -34,12 +35,19 @@ def listing(work: WorkDir, in_overlay: Iterable[str]) -> Listing:
 
 
 class Written:
-    def __init__(self, work: WorkDir, known: Digests) -> None:
-        self._path, self._known = work.build / "buildkit.written", known
-        saved = cachefile.load(self._path)
-        self.is_lost = saved is None
-        # By path: its digest, and the commands that may have written it, by their first outputs. None is CMake.
-        self._files: dict[str, tuple[str, list[str] | None]] = saved or {}
+    def __init__(
+        self, path: Path, known: Digests, saved: dict[str, tuple[str, list[str] | None]] | None
+    ) -> None:
+        """`saved` has, by path, a digest and the first outputs of the commands that may have written it.
+
+        None stands for the configure.
+        """
+        self._path, self._known = path, known
+        self._files, self.is_lost = saved or {}, saved is None
+
+    @classmethod
+    def load(cls, work: WorkDir, known: Digests) -> "Written":
+        return cls(path := work.build / "buildkit.written", known, cachefile.load(path))
 
     def configured(self) -> dict[str, str]:
         return {path: digest for path, (digest, makers) in self._files.items() if makers is None}
@@ -70,9 +78,9 @@ class Written:
                     for name, (start, end) in spans.items()
                     if -_SLACK_S < when - start < end - start + _SLACK_S
                 ]
-                # What CMake wrote must never go with a command that only changed it.
-                is_cmakes = path in self._files and self._files[path][1] is None
-                self._files[path] = (self._digest(path), None if is_cmakes else makers or list(spans))
+                # What the configure wrote must never go with a command that only changed it.
+                is_configured = path in self._files and self._files[path][1] is None
+                self._files[path] = (self._digest(path), None if is_configured else makers or list(spans))
         if before != after:
             self._save()
 

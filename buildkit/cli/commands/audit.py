@@ -54,6 +54,6 @@ def command(
                 else audit.audit(session, names)
             )
         if strict:
-            audit.require_proof(report)
+            audit.require_nothing_unproven(report)
         if as_json:
-            output.print_json(report)
+            output.print_report(report)

@@ -51,29 +51,15 @@ def command(
             events.say("gates", gates.summary(outcome.run.gates))
 
     found = compare(invocation.as_last_rebuild(), events, (a, b), options, workload, runs, show_run)
-    listed = [
-        {"build": run.build, "ok": run.ok, "gates": run.gates, "metrics": run.metrics, "folder": folder}
-        for run, folder, _ in found.runs
-    ]
-    report = {
-        "a": found.a,
-        "b": found.b,
-        "runs": listed,
-        "metrics": found.metrics,
-        "unconfirmed": found.unconfirmed,
-    }
-    if found.failure:
-        found.failure.details |= report
-        raise found.failure
     if unproven := sorted(
-        {gate.name for each in found.runs for gate in each.run.gates if gate.status == "unproven"}
+        {gate.name for each in found.runs for gate in each.gates if gate.status == "unproven"}
     ):
         events.warn(f"these figures come from runs with unproven gates: {', '.join(unproven)}")
     for build, sources in zip((found.a, found.b), found.unconfirmed.values(), strict=True):
         if sources:
-            events.warn(unconfirmed.unconfirmed(build, sources))
+            events.warn(unconfirmed.remark(build, sources))
     if as_json:
-        output.print_json({"ok": True, **report})
+        output.print_report(found)
         return
     rows = [
         [name, _mean(each.a), _mean(each.b), *_change(name, each)] for name, each in found.metrics.items()

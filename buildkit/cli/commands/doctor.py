@@ -9,7 +9,8 @@ from buildkit.base.errors import Failure
 from buildkit.base.secrets import redact
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option, project_options
-from buildkit.doctor.check import Check
+from buildkit.doctor.checks import DoctorReport, examine, explain
+from buildkit.model.doctor_check import Check
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
@@ -32,7 +33,7 @@ def command(invocation: Invocation, /, log: Path | None, as_json: bool, **flags:
       buildkit doctor
     """
     checks = []
-    for found in checks.explain(log) if log else checks.examine(invocation.request(**flags), output.events()):
+    for found in explain(log) if log else examine(invocation.request(**flags), output.events()):
         checks.append(check := Check(found.name, found.status, redact(found.message), redact(found.fix)))
         if not as_json:
             output.echo(
@@ -43,4 +44,4 @@ def command(invocation: Invocation, /, log: Path | None, as_json: bool, **flags:
     if errors := [check for check in checks if check.status == "error"]:
         raise Failure("doctor", f"found {units.plural(len(errors), 'problem')}", errors[0].fix, checks=checks)
     if as_json:
-        output.print_json({"ok": True, "checks": checks})
+        output.print_report(DoctorReport(checks))

@@ -39,11 +39,9 @@ def command(invocation: Invocation, keep: int, cache_gb: float, dry_run: bool, a
     ) as session:
         report = free_space(session, keep=keep, cache_bytes=int(cache_gb * 1e9), dry_run=dry_run)
     if as_json:
-        output.print_json(report)
+        output.print_report(report)
     else:
-        removed = (
-            f"{'would remove' if dry_run else 'removed'} {units.plural(len(report['removed']), 'build')}"
-        )
-        if count := len(report["work_dirs"]):
+        removed = f"{'would remove' if dry_run else 'removed'} {units.plural(len(report.removed), 'build')}"
+        if count := len(report.work_dirs):
             removed += f" and {units.plural(count, 'work dir')} whose checkout is gone"
-        output.echo(f"{removed}, {units.size(report['freed_bytes'])} in all; {len(report['kept'])} kept")
+        output.echo(f"{removed}, {units.size(report.freed_bytes)} in all; {len(report.kept)} kept")

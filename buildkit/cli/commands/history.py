@@ -22,20 +22,22 @@ def command(invocation: Invocation, as_json: bool) -> None:
     Example:
       buildkit history
     """
-    report = history.history(Session(invocation.as_last_rebuild(), output.events(), need_toolchain=False))
+    report = history.history(
+        Session.open(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
+    )
     if as_json:
-        return output.print_json(report)
+        return output.print_report(report)
     rows = [
         (
-            f"{'*' if build['pinned'] else ' '} {build['id']}",
-            ", ".join(build["names"]),
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(build["created"])),
-            " ".join(build["targets"]),
-            " ".join(build["archs"]),
-            units.duration(build["seconds"]),
-            some(build["changed"], 2),
+            f"{'*' if build.pinned else ' '} {build.id}",
+            ", ".join(build.names),
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(build.created)),
+            " ".join(build.targets),
+            " ".join(build.archs),
+            units.duration(build.seconds),
+            some(build.changed, 2),
         )
-        for build in report["builds"]
+        for build in report.builds
     ]
     if not rows:
         return output.echo("no builds yet: run `buildkit rebuild`")

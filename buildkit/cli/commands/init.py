@@ -22,7 +22,7 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
     """
     report = init(invocation.request(**flags))
     if as_json:
-        output.print_json(report)
+        output.print_report(report)
     else:
-        rest = f"fill in {' and '.join(report['missing'])}, then run" if report["missing"] else "next, run"
-        output.echo(f"wrote {report['path']}: {rest} `buildkit doctor`")
+        rest = f"fill in {' and '.join(report.missing)}, then run" if report.missing else "next, run"
+        output.echo(f"wrote {report.path}: {rest} `buildkit doctor`")

@@ -1,17 +1,17 @@
 """`buildkit kernels`: what a build's binaries hold."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import click
 
 from buildkit.base.units import plural
-from buildkit.binary.names import demangle, signature
+from buildkit.binary import kernels
+from buildkit.binary.names import signature
+from buildkit.builds import kernels as stored
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option
-
-if TYPE_CHECKING:
-    from buildkit.model.kernel import Kernel
+from buildkit.model.kernel import Kernel
+from buildkit.session import Session
 
 _COLUMNS = {
     "code": "code",
@@ -45,35 +45,12 @@ def command(invocation: Invocation, build: str | None, other: str | None, match:
     Example:
       buildkit kernels --diff baseline --match LLGemm1
     """
-    from buildkit.binary import kernels
-    from buildkit.builds import kernels as stored
-    from buildkit.session import Session
-
-    session = Session(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
+    session = Session.open(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
     record, before = stored.choose(session, build), session.store.find(other) if other else None
-    changes, total = [], 0
-    for target in dict.fromkeys([*record.targets, *(before.targets if before else ())]):
-        found = stored.of_target(session, record, target)
-        old = stored.of_target(session, before, target) if before else []
-        changes += [(target, change) for change in kernels.diff(old, found)]
-        total += len(found)
-    names = demangle(change.kernel.name for _, change in changes)
-    shown = [
-        (target, name, change) for (target, change), name in zip(changes, names, strict=True) if match in name
-    ]
-    shown.sort(key=lambda row: (row[0], row[2].kernel.arch, row[1]))
+    found = stored.listing(session, record, before)
+    shown = [row for row in found.rows if match in row.name]
     if as_json:
-        entries = [
-            {"target": target, "arch": change.kernel.arch, "name": name, "symbol": change.kernel.name}
-            | (
-                {"before": _figures(change.before), "after": _figures(change.after)}
-                if before
-                else _figures(change.after) or {}
-            )
-            for target, name, change in shown
-        ]
-        listing = {"since": before.id, "changes": entries} if before else {"kernels": entries}
-        output.print_json({"ok": True, "build": record.id, "total": total, **listing})
+        output.print_report(stored.report(record, before, found.total, shown))
         return
     rows = []
     for target, name, change in shown:
@@ -81,19 +58,15 @@ def command(invocation: Invocation, build: str | None, other: str | None, match:
         rows.append([target, change.kernel.arch, *_cells(change), signature(name) + note])
     if rows:
         output.print_table(["target", "arch", *_COLUMNS.values(), "kernel"], rows)
-    summary = f"build {record.id} has {plural(total, 'kernel')}"
+    summary = f"build {record.id} has {plural(found.total, 'kernel')}"
     if before:
-        summary += f"; {len(changes)} changed since build {before.id}"
+        summary += f"; {len(found.rows)} changed since build {before.id}"
     output.echo(summary + (f"; {len(rows)} shown" if match else ""))
 
 
-def _figures(kernel: "Kernel | None") -> dict[str, object] | None:
-    return {key: getattr(kernel, key) for key in _COLUMNS} if kernel else None
-
-
-def _cells(versions: Sequence["Kernel | None"]) -> list[str]:
+def _cells(versions: Sequence[Kernel | None]) -> list[str]:
     """A figure that moved shows both values."""
-    columns = zip(*(figures.values() for figures in map(_figures, versions) if figures), strict=True)
+    columns = ([getattr(kernel, key) for kernel in versions if kernel] for key in _COLUMNS)
     return [
         " → ".join(dict.fromkeys("-" if value is None else str(value)[:8] for value in values))
         for values in columns

@@ -100,21 +100,18 @@ def _finish(
     failure: Failure | None = None,
     **more: object,
 ) -> None:
-    import msgspec
-
     from buildkit.cli import ops_report
 
-    fields = msgspec.to_builtins(report, enc_hook=str) | more
     if not as_json:
         ops_report.print_blocks(blocks)
     if html:
         ops_report.write_page(html, title, blocks)
         output.echo(output.labelled("wrote", str(html)), err=True)
     if failure:
-        failure.details = fields
+        failure.details = output.fields(report) | more
         raise failure
     if as_json:
-        output.print_json({"ok": True, **fields})
+        output.print_report(report, **more)
 
 
 @click.group()

@@ -1,6 +1,6 @@
 """`buildkit rebuild`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,7 +9,11 @@ from buildkit.base.errors import some
 from buildkit.base.events import Events
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option, overwrite_option, project_options
+from buildkit.install import old_processes
 from buildkit.rebuild.idle import Stamp
+
+if TYPE_CHECKING:
+    from buildkit.rebuild.dry_run import DryRunReport
 
 
 @click.command()
@@ -47,57 +51,56 @@ def command(
     events = output.events_of_install()
     plain = not (dry_run or force or clean or no_install) and name is None
     stamp = Stamp(str(invocation.config), targets, sorted(flags.items()))
-    report = _recall(stamp, events) if plain else None
-    if report is None:
-        from buildkit.rebuild.options import RebuildOptions
-        from buildkit.rebuild.pipeline import rebuild
+    if plain and _answer_from(stamp, events, as_json):
+        return
+    from buildkit.rebuild import pipeline
+    from buildkit.rebuild.options import RebuildOptions
 
-        options = RebuildOptions(targets, force, clean, not no_install, overwrite, name)
-        if dry_run:
-            from buildkit.rebuild import status
-            from buildkit.session import Session
+    request, options = (
+        invocation.request(**flags),
+        RebuildOptions(targets, force, clean, not no_install, overwrite, name),
+    )
+    if dry_run:
+        from buildkit.rebuild.dry_run import dry_run as forecast
+        from buildkit.session import Session
 
-            report = status.dry_run(
-                Session(invocation.request(**flags), events), list(targets), options.forced
-            )
-            if not as_json:
-                _show_forecast(report)
-        else:
-            report = rebuild(invocation.request(**flags), options, events, stamp=stamp)
+        (output.print_report if as_json else _show_forecast)(forecast(Session.open(request, events), options))
+        return
+    report = pipeline.rebuild(request, options, events, stamp=stamp)
     if as_json:
-        output.print_json(report)
+        output.print_report(report)
 
 
-def _recall(stamp: Stamp, events: Events) -> dict[str, Any] | None:
-    from buildkit.install import old_processes
-
-    recalled = stamp.recall()
+def _answer_from(stamp: Stamp, events: Events, as_json: bool) -> bool:
+    """Whether the last idle run's answer still holds, and was given."""
+    answer = stamp.recall()
     # To say which build an old process runs takes the store, and so the long way.
-    if not recalled or old_processes.warnings(**recalled[1]):
-        return None
-    report: dict[str, Any] = recalled[0]
-    for warning in report["warnings"]:
+    if not answer or old_processes.warnings(*answer.on_disk):
+        return False
+    for warning in answer.warnings:
         events.warn(warning)
-    events.say("", f"build {report['build']} is up to date")
-    return report
+    events.say("", f"build {answer.on_disk.build} is up to date")
+    if as_json:
+        output.print_json({"ok": True, **answer.json})
+    return True
 
 
-def _show_forecast(report: dict[str, Any]) -> None:
+def _show_forecast(report: "DryRunReport") -> None:
     def show(label: str, text: str) -> None:
         output.echo(output.labelled(label, text))
 
-    for name, target in report["targets"].items():
-        if target["action"] != "none":
-            show(target["action"], f"{name}, because of: {some(target['reasons'])}")
-        if target["configure"]:
-            show("configure", f"({target['configure_cause']}), after which fewer or more sources may compile")
-        if target["compile"]:
-            show("compile", some(target["compile"], 20))
-    if report["package_files"]:
-        show("install", some(report["package_files"], 20))
-    if report["up_to_date"]:
-        output.echo(f"build {report['build']} is up to date")
-    elif report["estimate_s"] is None:
+    for name, target in report.targets.items():
+        if target.action != "none":
+            show(target.action, f"{name}, because of: {some(target.reasons)}")
+        if target.configure:
+            show("configure", f"({target.configure_cause}), after which fewer or more sources may compile")
+        if target.compile:
+            show("compile", some(target.compile, 20))
+    if report.package_files:
+        show("install", some(report.package_files, 20))
+    if report.up_to_date:
+        output.echo(f"build {report.build} is up to date")
+    elif report.estimate_s is None:
         output.echo("no earlier build tells how long this would take")
     else:
-        output.echo(f"this would take about {units.duration(max(report['estimate_s'], 1))}")
+        output.echo(f"this would take about {units.duration(max(report.estimate_s, 1))}")

@@ -21,4 +21,4 @@ def command(invocation: Invocation, as_json: bool) -> None:
     with exclusive(invocation.as_last_rebuild(), output.events_of_install(), need_toolchain=False) as session:
         report = switch.restore(session)
     if as_json:
-        output.print_json(report)
+        output.print_report(report)

@@ -22,4 +22,4 @@ def command(invocation: Invocation, overwrite: bool, as_json: bool) -> None:
     with exclusive(invocation.as_last_rebuild(), output.events_of_install(), need_toolchain=False) as session:
         report = switch.rollback(session, overwrite=overwrite)
     if as_json:
-        output.print_json(report)
+        output.print_report(report)

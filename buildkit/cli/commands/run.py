@@ -32,18 +32,13 @@ def command(invocation: Invocation, /, workload: tuple[str, ...], as_json: bool,
     with exclusive(invocation.as_last_rebuild(), output.events(), need_toolchain=False) as session:
         outcome = run.run(session, options, workload)
     record, folder, failure = outcome
-    report = {
-        "build": record.build or None,
-        "gates": record.gates,
-        "metrics": record.metrics,
-        "folder": folder,
-    }
+    report = outcome.report()
     if not as_json:
         gates.show(record.gates)
     if failure:
-        failure.details |= report
+        failure.details |= output.fields(report)
         raise failure
     if as_json:
-        output.print_json({"ok": True, **report})
+        output.print_report(report)
     else:
         output.echo(f"build {record.build}: {gates.summary(record.gates)}; the evidence is in {folder}")

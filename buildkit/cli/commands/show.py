@@ -2,7 +2,6 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -11,6 +10,7 @@ from buildkit.base.errors import some
 from buildkit.builds import history
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option
+from buildkit.model.record import Compile
 from buildkit.session import Session
 
 
@@ -32,68 +32,69 @@ def command(invocation: Invocation, build: str, html: str | None, as_json: bool)
     Example:
       buildkit show 12 --html build-12.html
     """
-    session = Session(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
+    session = Session.open(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
     record = session.store.find(build)
     report = history.show(session, record)
     if html is not None:
         from buildkit.cli import build_page
         from buildkit.verify.build_report import report_on
 
-        report["html"] = Path(html or session.store.build_folder(record.id) / "build.html").absolute()
-        build_page.write(report["html"], report_on(session, record), report["names"])
-    if as_json:
-        output.print_json(report)
-    elif html is not None:
-        output.echo(f"wrote {report['html']}")
+        path = Path(html or session.store.build_folder(record.id) / "build.html").absolute()
+        build_page.write(path, report_on(session, record), report.names)
+        output.print_report(report, html=path) if as_json else output.echo(f"wrote {path}")
+    elif as_json:
+        output.print_report(report)
     else:
         for label, text in _lines(report):
             if text:
-                output.echo(output.labelled(label, text))
+                output.echo(output.labelled(label, str(text)))
 
 
-def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
-    title = [str(report["id"]), *report["names"], "(pinned)" if report["pinned"] else ""]
-    made = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(report["created"]))
-    commits = [f"{name} {report[name][:12]}" for name in ("head", "baseline") if report[name]]
-    lines = [
+def _lines(report: history.ShowReport) -> list[tuple[str, object]]:
+    title = [str(report.id), *report.names, "(pinned)" if report.pinned else ""]
+    made = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(report.created))
+    commits = [
+        f"{name} {commit[:12]}"
+        for name, commit in (("head", report.head), ("baseline", report.baseline))
+        if commit
+    ]
+    lines: list[tuple[str, object]] = [
         ("build", "  ".join(title).rstrip()),
         (
             "made",
-            f"{made} in {units.duration(report['seconds'])}  preset {report['preset']}  {report['python']}",
+            f"{made} in {units.duration(report.seconds)}  preset {report.preset}  {report.python}",
         ),
         ("source", "  ".join(commits)),
-        ("changed", some(report["changed"], 20)),
+        ("changed", some(report.changed, 20)),
     ]
-    for name, target in report["targets"].items():
-        remark = (
-            "stale" if name in report["stale"] else "" if name in report["built"] else "from an earlier build"
-        )
-        lines.append(("target", f"{name}  {' '.join(target['archs'])}  {remark}".rstrip()))
-        lines.append(("unproven", target["arch_unproven"]))
-        lines.append(("hipified", some(target["hipified"], 20)))
-        for unit in target["compiles"]:
-            took = units.duration(unit["seconds"]) if unit["outcome"] == "compiled" else ""
-            words = [unit["source"], unit["method"], took, _standing(target, unit)]
-            lines.append((unit["outcome"], "  ".join(filter(None, words))))
-        for path in target["libraries"]:
-            file = target["files"][path]
+    for name, target in report.targets.items():
+        remark = "stale" if name in report.stale else "" if name in report.built else "from an earlier build"
+        lines.append(("target", f"{name}  {' '.join(target.archs)}  {remark}".rstrip()))
+        lines.append(("unproven", target.arch_unproven))
+        lines.append(("hipified", some(target.hipified, 20)))
+        for unit in target.compiles:
+            took = units.duration(unit.seconds) if unit.outcome == "compiled" else ""
+            words = [unit.source, unit.method, took, _standing(target, unit)]
+            lines.append((unit.outcome, "  ".join(filter(None, words))))
+        for path in target.libraries:
+            file = target.files[path]
             lines.append(
                 (
-                    "linked" if target["linked"] else "library",
-                    f"{path}  {units.size(file['size'])}  sha256 {file['sha256']}",
+                    "linked" if target.linked else "library",
+                    f"{path}  {units.size(file.size)}  sha256 {file.sha256}",
                 )
             )
-        lines.append(("ops", some(target["ops"], 10)))
-    for path, sha256 in report["package_files"].items():
+        lines.append(("ops", some(target.ops, 10)))
+    for path, sha256 in report.package_files.items():
         lines.append(("package", f"{path}  {f'sha256 {sha256[:12]}' if sha256 else 'deleted'}"))
-    for run in report["runs"]:
+    for run in report.runs:
         lines.append(("run", f"{'passed' if run.ok else 'failed'}  {run.workload}"))
-    return [*lines, *((name, report[name]) for name in ("patch", "log", "events"))]
+    return [*lines, ("patch", report.patch), ("log", report.log), ("events", report.events)]
 
 
-def _standing(target: dict[str, Any], unit: dict[str, Any]) -> str:
-    if unit["method"] == "plain":
+def _standing(target: history.TargetDetails, unit: Compile) -> str:
+    if unit.method == "plain":
         return ""
-    if unit["source"] in target["differing"]:
+    if unit.source in target.differing:
         return click.style("known to differ from a plain compile", fg="red")
-    return "unconfirmed" if unit["source"] in target["unconfirmed"] else "confirmed"
+    return "unconfirmed" if unit.source in target.unconfirmed else "confirmed"

@@ -3,10 +3,10 @@
 import click
 
 from buildkit.base.errors import Failure, some
-from buildkit.builds import installed, unconfirmed
+from buildkit.builds import unconfirmed
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option, project_options
-from buildkit.rebuild import status
+from buildkit.rebuild import report, status
 from buildkit.session import Session
 
 
@@ -23,31 +23,33 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
     Example:
       buildkit status
     """
-    session = Session(invocation.as_last_rebuild(**flags), output.events())
-    installed.say_choices(session)
+    session = Session.open(invocation.as_last_rebuild(**flags), output.events())
+    report.say_choices(session)
     found = status.status(session)
     if not as_json:
         rows = [
             (
                 name,
-                some(target["edited"], 3) or "no",
-                f"build {target['built']}" if target["built"] else "no",
-                f"build {found['build']}  sha256 {target['sha256'][:12]}" if target["installed"] else "no",
+                some(target.edited, 3) or "no",
+                f"build {target.built}" if target.built else "no",
+                f"build {found.build}  sha256 {target.sha256[:12]}"
+                if target.installed and target.sha256
+                else "no",
             )
-            for name, target in found["targets"].items()
+            for name, target in found.targets.items()
         ]
         if rows:
             output.print_table(("target", "edited", "built", "installed"), rows)
-        if found["package_files"]:
-            against = found["baseline"] or "the installed package"
-            output.echo(f"differs from {against}: {some(found['package_files'])}")
-        if found["unconfirmed"]:
-            output.echo(
-                f"{unconfirmed.unconfirmed(found['build'], found['unconfirmed'])}. Run `buildkit audit --quick`"
-            )
-    if found["problems"]:
-        raise Failure("out-of-date", "; ".join(found["problems"]), "Run `buildkit rebuild`.", **found)
+        if found.package_files:
+            against = found.baseline or "the installed package"
+            output.echo(f"differs from {against}: {some(found.package_files)}")
+        if found.build and found.unconfirmed:
+            output.echo(f"{unconfirmed.remark(found.build, found.unconfirmed)}. Run `buildkit audit --quick`")
+    if found.problems:
+        raise Failure(
+            "out-of-date", "; ".join(found.problems), "Run `buildkit rebuild`.", **output.fields(found)
+        )
     if as_json:
-        output.print_json(found)
+        output.print_report(found)
     else:
-        output.echo(f"build {found['build']} is installed, and is what the checkout gives")
+        output.echo(f"build {found.build} is installed, and is what the checkout gives")

@@ -25,4 +25,4 @@ def command(invocation: Invocation, build: str, overwrite: bool, as_json: bool) 
     with exclusive(invocation.as_last_rebuild(), output.events_of_install(), need_toolchain=False) as session:
         report = switch.use(session, session.store.find(build), overwrite=overwrite)
     if as_json:
-        output.print_json(report)
+        output.print_report(report)

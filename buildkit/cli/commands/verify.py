@@ -44,20 +44,20 @@ def command(invocation: Invocation, /, as_json: bool, **given: Any) -> None:
       buildkit verify --port 8000 --log serve.log --results bench.json --require 7
     """
     from buildkit.session import Session
-    from buildkit.verify.gates import verify
+    from buildkit.verify.gates import GatesReport, verify
 
     options = gates.options_from(given)
     if options.idle and options.pids:
         raise UsageError("usage", "--idle forbids the service that --pid demands", "Give one of them.")
     if options.expect and not options.logs and not options.traces:
         raise UsageError("usage", "--expect needs evidence to look in", "Add --log FILE or --trace FILE.")
-    found = verify(Session(invocation.as_last_rebuild(), output.events(), need_toolchain=False), options)
-    report = {"build": found.record.id if found.record else None, "gates": found.gates}
+    found = verify(Session.open(invocation.as_last_rebuild(), output.events(), need_toolchain=False), options)
+    report = GatesReport(found.record.id if found.record else None, found.gates)
     if not as_json:
         gates.show(found.gates)
-    if failure := found.failure(**report):
+    if failure := found.failure(**output.fields(report)):
         raise failure
     if as_json:
-        output.print_json({"ok": True, **report})
+        output.print_report(report)
     else:
-        output.echo(f"build {report['build']}: {gates.summary(found.gates)}")
+        output.echo(f"build {report.build}: {gates.summary(found.gates)}")

@@ -1,14 +1,14 @@
 """`buildkit watch`."""
 
-from typing import Any
-
 import click
 
 from buildkit.base.errors import BuildkitError
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, overwrite_option, project_options
 from buildkit.rebuild.options import RebuildOptions
+from buildkit.rebuild.report import RebuildReport
 from buildkit.rebuild.watch import Watcher
+from buildkit.session import Session
 
 
 @click.command()
@@ -38,12 +38,14 @@ def command(
       buildkit watch _rocm_C --exec 'python bench_gemm.py'
     """
 
-    def show(result: dict[str, Any] | BuildkitError) -> None:
+    def show(result: RebuildReport | BuildkitError) -> None:
         if isinstance(result, BuildkitError):
             output.show_error(result, as_json=as_json)
         elif as_json:
-            output.print_json(result)
+            output.print_report(result)
 
-    Watcher(invocation.request(**flags), RebuildOptions(targets, overwrite=overwrite), output.events()).run(
+    request, events = invocation.request(**flags), output.events()
+    project = Session.open(request, events).project
+    Watcher(request, project, RebuildOptions(targets, overwrite=overwrite), events).run(
         show, after, poll=poll
     )

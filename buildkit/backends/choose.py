@@ -1,0 +1,10 @@
+"""Picks the backend for a project."""
+
+from buildkit.backends.api import Backend, BuildContext
+
+
+def backend_for(context: BuildContext) -> Backend:
+    # Only here, as a rebuild that finds a stored build should not pay for the import.
+    from buildkit.backends.cmake.backend import CMakeBackend
+
+    return CMakeBackend(context)

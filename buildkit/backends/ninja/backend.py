@@ -1,0 +1,187 @@
+"""All of a backend that follows from a Ninja file. A build system adds how that is written, and what is installed."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from buildkit.backends.api import Attempt, BuildContext, Built, Forecast, PlainObject
+from buildkit.backends.ninja import (
+    attempts,
+    editor,
+    evidence,
+    forecast,
+    hipify,
+    objects,
+    plain_compiles,
+    runner,
+)
+from buildkit.backends.ninja.graph import Edge, Graph
+from buildkit.backends.ninja.origins import Origins
+from buildkit.backends.ninja.scheduler import Scheduler
+from buildkit.backends.ninja.tree import Tree
+from buildkit.base.errors import UsageError, suggest
+from buildkit.compile import settings
+from buildkit.model.inputs import Digested
+from buildkit.model.record import Compile
+from buildkit.project import jobs
+
+
+class Staged(NamedTuple):
+    # By their paths in the package.
+    files: dict[str, Path]
+    # What the install itself read.
+    read: Digested
+
+
+class NinjaBackend(abc.ABC):
+    def __init__(self, context: BuildContext) -> None:
+        self.context, self.tree = context, Tree(context)
+        # The translated files that came out different in this run, each with its source.
+        self._hipified: dict[str, str] = {}
+
+    @abc.abstractmethod
+    def why_configure(self) -> str:
+        """Empty if build.ninja is still what a clean configure would write. This changes nothing."""
+
+    @abc.abstractmethod
+    def write_graph(self, reason: str) -> None:
+        """Writes build.ninja, with each compile behind the shim, and notes what that read in `tree.state`."""
+
+    @abc.abstractmethod
+    def targets(self) -> dict[str, str]: ...
+
+    @abc.abstractmethod
+    def goals(self, target: str) -> list[str]:
+        """What Ninja must make for it."""
+
+    @abc.abstractmethod
+    def stage(self, target: str) -> Staged:
+        """Puts its files, and nothing older, into a folder of their own."""
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return Graph.read(self.tree.folder)
+
+    def forecast(self, target: str) -> Forecast:
+        if not self.tree.overlay.is_usable():
+            return Forecast("the build tree is new", None)
+        if (cause := self.why_configure()) or target not in self.targets():
+            return Forecast(cause, None)
+        edges, plain = self._edges(target), self.context.plain_sources
+        return Forecast("", forecast.sources_to_compile(self.tree, self.graph, edges, plain))
+
+    def configure(self) -> None:
+        tree = self.tree
+        tree.prepare()
+        settings.install(tree.project.work.tools, self._shim_settings)
+        reason = self.why_configure()
+        tree.require_nothing_left_out()
+        if reason:
+            self.write_graph(reason)
+            tree.require_nothing_left_out()
+        self.graph.derive(self._shim_settings.jobs)
+        hipify.forget_others(tree, self.graph)
+
+    def compiles(self, target: str) -> dict[str, list[str]]:
+        archs: dict[str, list[str]] = {}
+        for edge in self._edges(target):
+            if edge.is_compile:
+                archs.setdefault(self._scheduler.source_of(edge), []).extend(
+                    edge.archs(self.tree.project.preset)
+                )
+        return archs
+
+    def uses_torch(self) -> bool:
+        torch = self.tree.project.python.torch
+        return torch is not None and torch.folder in self.graph.text
+
+    def build(self, targets: list[str]) -> None:
+        if failed := self._make([goal for name in targets for goal in self._goals(name)]):
+            raise runner.failure(failed, "compile", shown=True)
+
+    def outputs(self, target: str) -> Built:
+        files, installing = self.stage(target)
+        done = evidence.Done(self.tree, self.graph, self._scheduler, self._edges(target), self._hipified)
+        built = done.as_built(files, installing, self.context.costs)
+        self.tree.require_nothing_left_out()
+        return built
+
+    def attempt(self, targets: list[str]) -> dict[str, list[Attempt]]:
+        run = self._make([goal for name in targets for goal in self._goals(name)], keep_going=True)
+        return {name: attempts.outcomes(self.tree, self.graph, self._edges(name), run) for name in targets}
+
+    def attempt_source(self, target: str, source: str) -> Attempt:
+        edge = next(
+            each
+            for each in self._edges(target)
+            if each.is_compile and self._scheduler.source_of(each) == source
+        )
+        run = self._make(edge.outputs[:1], keep_going=True)
+        (outcome,) = attempts.outcomes(self.tree, self.graph, [edge], run)
+        if run and outcome.output is None:
+            raise runner.failure(run, "compile")
+        return outcome
+
+    def compile_plainly(self, units: Sequence[Compile]) -> Generator[PlainObject, None, None]:
+        tree = self.tree
+        if tree.folder.is_dir() and (held := plain_compiles.held(tree, units)):
+            # An accelerated compile says nothing of a plain one's memory.
+            yield from plain_compiles.run(
+                tree, held, jobs.choose(tree.project, jobs.capacity(), 0, tree.events)
+            )
+
+    def remake(self, units: Sequence[Compile]) -> None:
+        if failed := self._make([unit.object for unit in units if self.graph.makes(unit.object)]):
+            raise runner.failure(failed, "compile", shown=True)
+
+    def _goals(self, target: str) -> list[str]:
+        if target not in (known := self.targets()):
+            raise UsageError(
+                "unknown-target", f"the project installs no target '{target}'", suggest(target, known)
+            )
+        return self.goals(target)
+
+    def _edges(self, target: str) -> list[Edge]:
+        return self.graph.edges_for(self._goals(target))
+
+    def _make(self, goals: list[str], *, keep_going: bool = False) -> runner.NinjaRun | None:
+        """hipify, compile and link. Returns the Ninja call that failed, if one did."""
+        tree, edges = self.tree, self.graph.edges_for(goals)
+        if self.context.force:
+            objects.drop(tree, [edge for edge in edges if not edge.is_hipify])
+        for edge in edges:
+            if edge.is_hipify:
+                self._hipified |= hipify.run(tree, edge)
+        evidence.Done(tree, self.graph, self._scheduler, edges, self._hipified).say_hipified()
+        self._tell_the_shim([edge for edge in edges if edge.is_compile])
+        editor.write_compile_commands(tree, Origins(tree))
+        return self._scheduler.run(goals, keep_going=keep_going) if goals else None
+
+    def _tell_the_shim(self, edges: list[Edge]) -> None:
+        """After hipify, which tells the source that each compiled file came from."""
+        graph = self.graph
+        plain = [edge for edge in edges if self._scheduler.source_of(edge) in self.context.plain_sources]
+        declared = {
+            graph.absolute(edge.outputs[0]): paths for edge in edges if (paths := graph.declared(edge))
+        }
+        if plain or declared:
+            sources = list(map(graph.source_of, plain))
+            chosen = dataclasses.replace(self._shim_settings, plain_sources=sources, declared=declared)
+            settings.install(self.tree.project.work.tools, chosen)
+            objects.drop_accelerated(self.tree, plain)
+
+    @functools.cached_property
+    def _shim_settings(self) -> settings.Settings:
+        context, project = self.context, self.context.project
+        count = jobs.choose(project, jobs.capacity(), context.costs.peak_bytes, context.events)
+        work, accelerate = project.work, project.config.accelerate
+        return settings.Settings(
+            str(work.path), str(work.cache), project.toolchain.ccache, accelerate, count, context.force
+        )
+
+    @functools.cached_property
+    def _scheduler(self) -> Scheduler:
+        return Scheduler(self.tree, self.graph, self._shim_settings.jobs, self.context.costs.seconds)

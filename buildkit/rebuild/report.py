@@ -1,0 +1,157 @@
+"""What a rebuild says on its way, and its report."""
+
+import time
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+from buildkit.base import units
+from buildkit.base.errors import some
+from buildkit.base.events import Events
+from buildkit.builds import installed
+from buildkit.model import inputs
+from buildkit.model.record import Record, Target
+from buildkit.project import remarks
+from buildkit.rebuild.check import Checked
+from buildkit.rebuild.options import Rebuilding
+from buildkit.rebuild.plan import Plan
+from buildkit.session import Session
+
+
+class RebuildReport(Struct, frozen=True):
+    build: int
+    targets: dict[str, installed.TargetReport]
+    stale: list[str]
+    package_files: list[str]
+    choices: dict[str, str]
+    work_dir: str
+    up_to_date: bool
+    installed_files: list[str]
+    superseded: bool = False
+    warnings: list[str] = []
+    repaired: list[str] = []
+
+
+def of_run(
+    run: Rebuilding,
+    plan: Plan,
+    record: Record,
+    built: Mapping[str, Target],
+    changed: list[str],
+    *,
+    is_idle: bool,
+) -> RebuildReport:
+    project, targets = run.session.project, {**record.targets, **built}
+    return RebuildReport(
+        build=record.id,
+        targets={
+            name: installed.target_report(
+                project, targets[name], is_fresh=name in built, is_installed=run.options.install
+            )
+            for name in plan.names()
+        },
+        stale=plan.stale,
+        package_files=sorted(record.package_changes),
+        choices={choice.key: choice.value for choice in project.choices},
+        work_dir=str(project.work.path),
+        up_to_date=is_idle,
+        installed_files=changed,
+    )
+
+
+def completed(report: RebuildReport, events: Events, *, is_superseded: bool) -> RebuildReport:
+    return msgspec.structs.replace(
+        report, superseded=is_superseded, warnings=events.texts("warning"), repaired=events.texts("repaired")
+    )
+
+
+def say_choices(session: Session) -> None:
+    project = session.project
+    version = {"sdk_root": project.toolchain.sdk_version, "package": project.python.package_version}
+    described = []
+    for choice in project.choices:
+        details = [
+            version.get(choice.key),
+            "editable" if choice.key == "package" and project.editable else None,
+            choice.origin,
+        ]
+        remark = ", ".join(filter(None, details))
+        described.append(f"{choice.key} {choice.value}" + (f" ({remark})" if remark else ""))
+    session.events.once("using", "  ".join(described[:-2]))
+    session.events.once("using", "  ".join(described[-2:]))
+    if spare := remarks.spare_archs(project, session.digests, session.pinned()):
+        session.events.once("note", f"{spare.message}. {spare.fix}")
+    # Until something is pinned, any figure that the user has is the wheel's.
+    if not session.site.pin and (flags := remarks.wheel_flags(project)):
+        session.events.once("note", flags)
+
+
+def say_plan(session: Session, plan: Plan) -> None:
+    """Each line once, as a rebuild may start over."""
+    events = session.events
+    say_choices(session)
+    if plan.pinned and (changed := plan.changed(session.project.package_dir)):
+        events.once("changed", some(changed), changed=changed)
+    for target in plan.asked:
+        if target.reason and not target.reuse:
+            events.once("build", f"{target.name}: {target.reason}")
+        elif target.reuse and not (plan.pinned and plan.pinned.id == target.reuse[0]):
+            events.once("reuse", f"{target.name} of build {target.reuse[0]}, which had the same inputs")
+    for note in plan.package.notes:
+        events.once("note", note)
+    if (plan.to_build() or not plan.asked) and not session.project.toolchain.ccache:
+        events.warn(
+            "ccache is not installed: --clean, a new container and older sources will all compile again"
+        )
+
+
+def say_kernels(session: Session, plan: Plan, checked: Mapping[str, Checked]) -> None:
+    """Which kernels differ from each target's previous build."""
+    from buildkit.binary import device, kernels
+
+    objects = session.store.objects
+    for target in (each for each in plan.asked if each.name in checked):
+        previous, now = target.previous, checked[target.name]
+        stored = [previous.files[path] for path in previous.libraries] if previous else []
+        before = [
+            kernel
+            for file in stored
+            if objects.holds(file)
+            for kernel in device.read(objects.path(file.sha256)).kernels
+        ]
+        on_device = sum(1 << number for number, unit in enumerate(now.evidence.compiles) if unit.archs)
+        edited = (
+            change.input
+            for change in target.changes
+            if now.built.inputs.readers.get(change.input, 0) & on_device
+        )
+        for label, text in kernels.describe(before, now.kernels, inputs.checkout_files(edited)):
+            session.events.say(label, text)
+
+
+def say_done(run: Rebuilding, report: RebuildReport) -> None:
+    took = units.duration(time.time() - run.timeline.started)
+    outcome = (
+        "is up to date" if report.up_to_date else f"{'pinned' if run.options.install else 'stored'} in {took}"
+    )
+    run.session.events.say("", f"build {report.build} {outcome}")
+
+
+def lasting_warnings(session: Session, plan: Plan, record: Record) -> list[str]:
+    """Those that hold for as long as nothing changes."""
+    stale = []
+    for name in plan.stale:
+        distrusted = session.confirmations.distrusted(record.targets[name])
+        why = (
+            f"the accelerator once gave other code for {some(distrusted)}"
+            if distrusted
+            else "its inputs have changed"
+        )
+        stale.append(f"{name} is stale: {why}, and it was not asked for")
+    return [
+        *plan.package.warnings,
+        *stale,
+        *installed.checkout_copies(session, record),
+        *installed.unmet_needs(session.project),
+    ]
