@@ -100,12 +100,15 @@ class Manifest:
                 pending += reversed(edge.inputs)
         return [edge for edge in found.values() if edge.rule != "phony"]
 
-    def derive(self) -> None:
+    def derive(self, jobs: int) -> None:
         wrapper = shlex.quote(hipify.__file__).replace("$", "$$")
         text = _HIPIFY_CALL.sub(lambda call: f"$${SKIP_HIPIFY} {call[1]} {wrapper} {call[2]}", self.text)
-        # Ninja starts commands in the file's order. A HIP compile can use several cores, so those come last.
-        last = [found[0] for found in _STATEMENT.finditer(text) if found[2].startswith(_HIP_RULE)]
-        text = _STATEMENT.sub(lambda found: "" if found[2].startswith(_HIP_RULE) else found[0], text)
+        # Ninja starts commands in the file's order. A HIP compile can use several cores, so the build should end
+        # with those. The first few keep their place: with only a few, one of them is what the build waits for.
+        last = dict.fromkeys(
+            [found[0] for found in _STATEMENT.finditer(text) if found[2].startswith(_HIP_RULE)][jobs:]
+        )
+        text = _STATEMENT.sub(lambda found: "" if found[0] in last else found[0], text)
         files.write_if_changed(self._build / DERIVED, "\n".join([text, *last]))
 
 

@@ -66,7 +66,7 @@ class Builder:
         configure.ensure(self.tree, costs.configure)
         prints.require_none_missed()
         self.manifest = Manifest(work.build)
-        self.manifest.derive()
+        self.manifest.derive(job_count)
         hipify.forget_others(self.tree, self.manifest)
         self.origins = Origins(self.tree)
         self.compiler = Compiler(self.tree, self.manifest, job_count, costs.seconds)
