@@ -44,12 +44,11 @@ class Runner:
                 if not path.exists() or path.read_text() != text:
                     path.write_text(text)
             command = self._command(program)
-            bare = subprocess.run([*command, "-o", "bare.o"], cwd=self.build, capture_output=True, text=True)
-            assert bare.returncode == 0, f"seed {seed} does not compile: {bare.stderr}"
+            bare = subprocess.run([*command, "-o", "bare.o"], cwd=self.build, capture_output=True)
             for mode in ("exact", "kernels") if program.language == "hip" else ("exact",):
                 found += (
                     f"seed {seed}, edit {number}, {mode}: {each}"
-                    for each in self._check(command, mode, patches)
+                    for each in self._check(command, mode, patches, bare.returncode)
                 )
         return found
 
@@ -62,13 +61,18 @@ class Runner:
         flags = [*program.flags, "-fPIC", "-w", "-isystem", str(self.work.parent / "library")]
         return [*compiler[program.language], *flags, "-c", f"../src/{program.source}"]
 
-    def _check(self, command, mode, patches):
+    def _check(self, command, mode, patches, bare_code):
         tools = self.work / "tools"
         settings.install(tools, settings.Settings(str(self.work), str(self.cache), None, mode, 1))
         # GCC precompiles an opening only when it meets it again.
         for _ in range(2 if command[0] == "g++" else 1):
-            if code := self._in_fork([str(tools), *command, "-o", "ours.o"], [*THRESHOLDS, *patches]):
-                return [f"it exited with {code}"]
+            code = self._in_fork([str(tools), *command, "-o", "ours.o"], [*THRESHOLDS, *patches])
+            if code != bare_code:
+                return [f"it exited with {code}, and the bare compiler with {bare_code}"]
+        # Now and then, two features make a program that is not valid.
+        if bare_code:
+            self.methods["refused by both"] += 1
+            return []
         made = receipt.load(self.build / "ours.o")
         self.methods[f"{mode} as {made.method}"] += 1
         self.notes.update(made.notes)
