@@ -17,6 +17,7 @@ import venv
 from pathlib import Path
 
 from buildkit.compile.methods.clang.frontend import WORTH_PRECOMPILING
+from tests import forks
 
 ROOT = Path(__file__).parent.parent
 PROJECTS = ROOT / "tests/projects"
@@ -76,6 +77,9 @@ def as_ordinary_user(*command):
 
 class Workspace:
     """`sdk` gives the rocm preset and the target _rocm_C; without it, the cpu preset and _C."""
+
+    # Whether every command starts a Python of its own, and not a fork.
+    real_processes = False
 
     def __init__(
         self, root, *, sdk=None, accelerate="exact", project=PROJECTS / "tiny", package="tiny", git=True
@@ -214,13 +218,19 @@ class Workspace:
             text=True,
         )
 
-    def run(self, *arguments, code=0, **options):
+    def run(self, *arguments, code=0, cwd=None, command=None, fault=None, **env):
         """Runs buildkit, and checks its exit code. Upper-case options are environment variables."""
-        child = self.start(*arguments, **options)
-        stdout, stderr = child.communicate(timeout=900)
-        assert "Traceback" not in stderr, stderr
-        assert code is None or child.returncode == code, stdout + stderr
-        return subprocess.CompletedProcess(arguments, child.returncode, stdout, stderr)
+        # A fork has its modules already, so it cannot be given others.
+        if command or self.real_processes or "PYTHONPATH" in self.env | env:
+            child = self.start(*arguments, cwd=cwd, command=command or BUILDKIT, **env)
+            stdout, stderr = child.communicate(timeout=900)
+            done = subprocess.CompletedProcess(arguments, child.returncode, stdout, stderr)
+        else:
+            variables = {name: str(value) for name, value in (self.env | env).items()}
+            done = forks.run(list(map(str, arguments)), cwd or self.checkout, variables, fault)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert code is None or done.returncode == code, done.stdout + done.stderr
+        return done
 
     def json(self, *arguments, **options):
         """The --json report, with what went to standard error under "stderr"."""

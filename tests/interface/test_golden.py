@@ -36,6 +36,7 @@ def keys(value, path=""):
 class Tour:
     def __init__(self, workspace):
         self.w, self.facts = workspace, set()
+        workspace.real_processes = True
 
     def ask(self, name, *arguments, after=()):
         done = self.w.run(*arguments, "--json", *after, code=None)

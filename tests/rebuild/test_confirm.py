@@ -9,7 +9,7 @@ import pytest
 
 from buildkit.base import documents
 from buildkit.model.record import Record
-from tests.core.test_watch import watching
+from tests.rebuild.test_watch import watching
 from tests.workspace import contents, wait_for
 
 GEMM, ATTENTION = "csrc/rocm/gemm.cu", "csrc/rocm/attention.cu"

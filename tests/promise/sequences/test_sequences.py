@@ -12,9 +12,8 @@ from collections import Counter
 import pytest
 
 from buildkit.binary.compare import compare
-from tests.core import faults
-from tests.core.sequences import steps
-from tests.core.sequences.oracle import Oracle, sources
+from tests.promise.sequences import steps
+from tests.promise.sequences.oracle import Oracle, sources
 from tests.workspace import PROJECTS, contents, marks_in, repository
 
 SEQUENCES = int(os.environ.get("SEQUENCES", "0"))
@@ -44,8 +43,8 @@ class Day:
     def check(self):
         w, expected = self.w, self.oracle.library(self.w)
         before = contents(w.installed)
-        plan = json.loads(faults.run(w, "rebuild", "--dry-run", "--json").stdout)["targets"][w.target]
-        done = faults.run(w, "rebuild", "--json", code=None)
+        plan = json.loads(w.run("rebuild", "--dry-run", "--json").stdout)["targets"][w.target]
+        done = w.run("rebuild", "--json", code=None)
         self.story += [
             f"rebuild, after a forecast of {plan}",
             *(f"  {line}" for line in done.stderr.splitlines()),

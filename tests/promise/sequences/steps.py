@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 
-from tests.core import faults
+from tests.forks import Fault
 
 HEADERS = [
     "csrc/tuning.h",
@@ -93,7 +93,7 @@ def change_a_setting(day):
 
 def change_the_environment(day):
     if command := day.random.choice([["rollback"], ["use", "1"], ["restore"], ["gc", "--keep", "0"], None]):
-        assert faults.run(day.w, *command, code=None).returncode in (0, 2)
+        assert day.w.run(*command, code=None).returncode in (0, 2)
     else:
         day.w.install_wheel()
 
@@ -109,9 +109,7 @@ def go_to_a_copy(day):
 def interrupt_a_rebuild(day):
     day.random.choice([edit, edit_cmake])(day)
     kind = day.random.choice(["kill", "interrupt", "full"])
-    faults.run(
-        day.w, "rebuild", fault=faults.Fault(kind, str(day.w.root), day.random.randint(1, 90)), code=None
-    )
+    day.w.run("rebuild", fault=Fault(kind, str(day.w.root), day.random.randint(1, 90)), code=None)
 
 
 def damage_the_work_dir(day):

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.core import faults
+from tests.forks import Fault
 from tests.workspace import BUILDKIT, contents, wait_for
 
 NORM = "csrc/cpu/norm.cpp"
@@ -45,7 +45,7 @@ def each_fault(workspace, kind, command, stride=1):
     """Runs the command from the same start with the fault at each step in turn, and yields how it ended."""
     saved = shutil.copytree(workspace.site, workspace.root / "saved")
     for step in itertools.count(1, stride):
-        done = faults.run(workspace, *command, fault=faults.Fault(kind, str(workspace.site), step), code=None)
+        done = workspace.run(*command, fault=Fault(kind, str(workspace.site), step), code=None)
         if "fault injected" not in done.stderr:
             assert done.returncode == 0 and step > 15
             return
@@ -72,10 +72,10 @@ def test_a_kill_at_every_step_of_the_install(two_builds):
         assert all(data in (old.get(path), new.get(path)) for path, data in now.items())
         if now not in (old, new):
             mixed += 1
-            assert json.loads(faults.run(two_builds, "status", "--json", code=1).stdout)["interrupted"]
-        report = json.loads(faults.run(two_builds, "rebuild", "--json").stdout)
+            assert json.loads(two_builds.run("status", "--json", code=1).stdout)["interrupted"]
+        report = json.loads(two_builds.run("rebuild", "--json").stdout)
         assert visible(two_builds.installed) == new and (now in (old, new) or report["repaired"])
-        faults.run(two_builds, "restore")
+        two_builds.run("restore")
         assert contents(two_builds.site, times=True) == two_builds.original
     assert mixed > 3
 
@@ -83,7 +83,7 @@ def test_a_kill_at_every_step_of_the_install(two_builds):
 def test_a_kill_at_every_step_of_restore(two_builds):
     two_builds.run("use", "2")
     for _ in each_fault(two_builds, "kill", ["restore"]):
-        faults.run(two_builds, "restore")
+        two_builds.run("restore")
         assert contents(two_builds.site, times=True) == two_builds.original
 
 
@@ -108,8 +108,8 @@ def test_a_fault_in_the_store_or_the_work_dir(cpu, place, kind, first):
         if step % 2:
             cpu.cmake("# configure")
         before, mark = visible(cpu.installed), 100 + step
-        fault = faults.Fault(kind, str(cpu.root / place), step)
-        done = faults.run(cpu, "rebuild", "--name", f"n{step}", fault=fault, code=None)
+        fault = Fault(kind, str(cpu.root / place), step)
+        done = cpu.run("rebuild", "--name", f"n{step}", fault=fault, code=None)
         if done.returncode and kind != "kill":
             assert visible(cpu.installed) == before, done.stderr
         elif not done.returncode:
@@ -117,7 +117,7 @@ def test_a_fault_in_the_store_or_the_work_dir(cpu, place, kind, first):
         if "fault injected" not in done.stderr:
             assert done.returncode == 0 and step > 15
             break
-        faults.run(cpu, "rebuild")
+        cpu.run("rebuild")
         assert cpu.marks() == {mark, 4, 10, 40} and str(step) in (cpu.installed / "ops.py").read_text()
 
 

@@ -1,6 +1,6 @@
-"""Runs buildkit in a fork that has done the imports already, with a fault at its Nth change below a folder.
+"""Runs buildkit in a fork that has done the imports already, if asked with a fault at its Nth change below a folder.
 
-The crash tests run some 500 commands, and the imports are most of each one's time.
+The tests run some 2,000 commands, and the imports are most of each one's time.
 """
 
 import errno
@@ -9,26 +9,22 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.cli import main
+from buildkit.cli import commands, main
 
 CHANGES = {f"os.{name}" for name in ("rename", "link", "remove", "mkdir", "rmdir", "chmod", "utime")}
 CHANGES.add("shutil.rmtree")
 FORKS = multiprocessing.get_context("forkserver")
+_COMMANDS = (path.stem for path in Path(commands.__file__).parent.glob("[a-z]*.py"))
+_IMPORTED_LATE = ("cli.app", "rebuild.pipeline", "backends.cmake.backend", "verify.compare", "rebuild.audit")
 FORKS.set_forkserver_preload(
     [
-        *(f"buildkit.cli.commands.{name}" for name in ("rebuild", "restore", "status", "use")),
-        *(
-            "buildkit.cli.app",
-            "buildkit.rebuild.pipeline",
-            "buildkit.backends.cmake.backend",
-            "buildkit.binary.kernels",
-            "buildkit.binary.device",
-            "git",
-            "structlog",
-            __name__,
-        ),
+        *(f"{commands.__name__}.{name}" for name in _COMMANDS),
+        *(f"buildkit.{name}" for name in _IMPORTED_LATE),
+        *("git", "structlog", __name__),
     ]
 )
 
@@ -39,16 +35,13 @@ class Fault(NamedTuple):
     number: int
 
 
-def run(workspace, *arguments, fault=None, code=0):
-    """As `Workspace.run`."""
-    logs = [workspace.root / name for name in ("stdout", "stderr")]
-    child = FORKS.Process(target=_command, args=(arguments, workspace.checkout, workspace.env, logs, fault))
-    child.start()
-    child.join()
-    stdout, stderr = (log.read_text() for log in logs)
-    assert "Traceback" not in stderr, stderr
-    assert code is None or child.exitcode == code, stdout + stderr
-    return subprocess.CompletedProcess(arguments, child.exitcode, stdout, stderr)
+def run(arguments, cwd, env, fault=None):
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        child = FORKS.Process(target=_command, args=(arguments, cwd, env, [stdout.name, stderr.name], fault))
+        child.start()
+        child.join(900)
+        assert child.exitcode is not None, "timed out"
+        return subprocess.CompletedProcess(arguments, child.exitcode, stdout.read(), stderr.read())
 
 
 def _command(arguments, cwd, env, logs, fault):
@@ -56,7 +49,7 @@ def _command(arguments, cwd, env, logs, fault):
     os.environ.clear()
     os.environ.update(env)
     for descriptor, log in enumerate(logs, 1):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.argv = ["buildkit", *arguments]
     if fault:
         _plant(*fault)
