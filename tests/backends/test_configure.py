@@ -252,7 +252,7 @@ def test_a_kernel_edit_never_configures(cpu):
 
     cpu.edit("csrc/tuning.h", "MARK(10)", "MARK(110)")
     explained = cpu.run("--debug", "rebuild").stderr
-    assert "./csrc/tuning.h was " in explained and "src/csrc/tuning.h has changed" in explained
+    assert " csrc/tuning.h was " in explained and "src/csrc/tuning.h has changed" in explained
     (cpu.checkout / ".buildkit/builds/1/record.json").write_text("{")
     assert "JSONDecodeError at base/documents.py" in cpu.run("history", BUILDKIT_DEBUG="1").stderr
 

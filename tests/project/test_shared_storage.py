@@ -140,6 +140,8 @@ def test_a_cache_that_is_down_or_hangs_costs_a_warning(cpu):
 
 
 def test_an_idle_run_starts_no_process_and_imports_nothing_slow(cpu):
+    # A new Python may set LC_CTYPE for itself, which a fork does not. The stamp is for one environment.
+    cpu.real_processes = True
     cpu.rebuild()
     cpu.rebuild()
     spy = """if True:
