@@ -18,8 +18,8 @@ from buildkit.session import Session
 _SETTLE_S = 0.025
 
 
-def is_superseded(run: Rebuilding, record: Record, names: list[str]) -> bool:
-    """If so, the build is valid but no longer the latest. If not, this leaves the stamp."""
+def stamp_if_current(run: Rebuilding, record: Record, names: list[str]) -> bool:
+    """Whether the checkout still gives this build. If not, the build is valid but no longer the latest."""
     time.sleep(_SETTLE_S)
     try:
         later = run.session.renewed()
@@ -36,12 +36,12 @@ def is_superseded(run: Rebuilding, record: Record, names: list[str]) -> bool:
             and plan.package.digest == record.package_digest
         ):
             leave_stamp(run, later, plan, record)
-            return False
+            return True
         reason = some(plan.changed(later.project.package_dir)) or "the config"
     run.session.events.warn(
         f"build {record.id} is superseded by a change while it ran ({reason}): rebuild again"
     )
-    return True
+    return False
 
 
 def leave_stamp(run: Rebuilding, session: Session, plan: Plan, record: Record) -> None:

@@ -38,7 +38,10 @@ def rebuild(
     stamp: Stamp | None = None,
     hooks: Hooks | None = None,
 ) -> RebuildReport:
-    """`stamp` is left if the next run would have nothing to do."""
+    """If the next run would have nothing to do, this leaves the `stamp`, which lets that run skip all of this.
+
+    Through the `hooks`, `watch` sees the plan and can cancel the build.
+    """
     timeline = Timeline()
     if options.name is not None:
         check_name(options.name)
@@ -49,12 +52,14 @@ def rebuild(
             Overlay(session.project.work).clear()
         done = _until_installed(run)
         # The user may have saved a file while it compiled.
-        is_superseded = done.was_built and closing.is_superseded(run, done.record, list(done.report.targets))
+        names = list(done.report.targets)
+        is_superseded = done.was_built and not closing.stamp_if_current(run, done.record, names)
         report.say_done(run, done.report)
     return report.completed(done.report, events, is_superseded=is_superseded)
 
 
 def _until_installed(run: Rebuilding) -> _Installed:
+    """The steps start over with what they learned: a file saved in the sync, one that was left out, or the target."""
     # Snapshot: the digest of each file in the checkout.
     scan, targets = run.session.scan(), run.options.targets
     while True:
@@ -81,11 +86,14 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
         copied = Overlay(session.project.work).sync(session.project.checkout, scan.snapshot, session.events)
         if copied != scan.snapshot:
             raise StartOver(scan._replace(snapshot=copied), targets)
+
+        # Edited Python files are installed too. What would stop that is found before the compile.
         package_files = storing.package_files(session, plan)
         installing.refuse_early(run, plan, package_files)
 
         # Build and check, while git makes the patch of the sources.
         with storing.source_patch(session, plan) as patch:
+            # With no target named yet, a configure tells which there are.
             if plan.to_build() or not plan.asked:
                 built = _build(run, plan, targets)
 
@@ -109,6 +117,7 @@ def _build(run: Rebuilding, plan: Plan, targets: Sequence[str]) -> dict[str, Tar
 
         # Wrong archs are refused before the compile, and torch is imported during it.
         with check.prepared(context, backend, names) as checker:
+            # hipify, then each compile through the shim (ccache, then the fastest safe method), then the link.
             backend.build(names)
             outputs = {name: backend.outputs(name) for name in names}
             # Check: the archs in each binary, and an import in the service's Python.
