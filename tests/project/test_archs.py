@@ -5,12 +5,15 @@ import shutil
 
 import pytest
 
-from buildkit.backends.ninja import archs
+from buildkit.backends.api import BuildContext
+from buildkit.backends.choose import backend_for
 from buildkit.backends.ninja.graph import Edge
 from buildkit.base.errors import Failure, UsageError
 from buildkit.base.events import Events
 from buildkit.doctor.environment import settings
+from buildkit.project import compatibility
 from buildkit.project.resolve import Request, resolve
+from buildkit.rebuild.check import Checker
 from buildkit.session import Session
 from tests.workspace import script
 
@@ -171,14 +174,15 @@ def test_the_build_that_replaces_the_wheel_says_that_its_flags_differ(cpu):
     ],
 )
 def test_code_counts_for_the_cards_that_it_runs_on(code, runs, does_not_run):
-    assert archs.lacking([*runs.split(), *does_not_run.split()], [code]) == does_not_run.split()
+    assert compatibility.lacking([*runs.split(), *does_not_run.split()], [code]) == does_not_run.split()
 
 
 def test_a_wrong_cuda_arch_is_refused_without_blaming_the_list_of_hip_archs(nvidia, resolved):
     project = resolved(arch="8.6 9.0")
     shutil.copytree(nvidia.checkout, project.work.overlay)
+    context = BuildContext(project, fingerprints=None, digests=None, events=None)
     with pytest.raises(Failure) as caught:
-        archs.require(project, ["sm_80"], "it holds")
+        Checker(context, backend_for(context), importer=None).require_archs(["sm_80"], "it holds")
     assert caught.value.message == "sm_90 was asked for, but it holds only sm_80"
 
 

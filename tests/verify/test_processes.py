@@ -159,9 +159,9 @@ def test_without_the_right_to_read_memory_the_inode_decides(site, monkeypatch):
 def test_a_process_that_we_may_not_look_at_is_unproven(site):
     child = site.start("load(); ctypes.CDLL(None).prctl(4, 0); stay()")
     code = (
-        "from buildkit.verify import loaded, service\n"
+        "from buildkit.install import loaded; from buildkit.verify import service\n"
         f"extension = loaded.Extension([{str(site.library)!r}], {str(site.package)!r}, 0, lambda _: ())\n"
-        f"print(*service.Scene(extension, extension.libraries).running([{child.pid}], None))"
+        f"print(*service.Services(extension, extension.libraries).running([{child.pid}], None))"
     )
     powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
     said = subprocess.check_output([*powerless, sys.executable, "-c", code], text=True)
@@ -237,8 +237,9 @@ def test_idle(site, port, tmp_path, code, reason):
 
 def test_with_no_such_process_the_warning_imports_nothing(tmp_path):
     code = (
-        "import os, sys, buildkit.verify; before = set(sys.modules); from buildkit.verify import stale\n"
-        f"print(stale.warnings(['{tmp_path}/toy/_C.so'], 1, 0), sorted(set(sys.modules) - before))"
+        "import os, sys, typing, buildkit.install; before = set(sys.modules)\n"
+        "from buildkit.install import old_processes\n"
+        f"print(old_processes.warnings(['{tmp_path}/toy/_C.so'], 1, 0), sorted(set(sys.modules) - before))"
     )
     assert (
         subprocess.check_output([sys.executable, "-c", code], text=True)
