@@ -61,9 +61,7 @@ class Session:
     def scan(self, also: Iterable[str] = ()) -> scan.Scan:
         """`also` are files to take, ignored or not."""
         project, pin = self.project, self.site.pin
-        outputs = (
-            {f"{project.package_dir}/{path}" for path in pin.files} if pin and project.editable else set()
-        )
+        outputs = {project.in_checkout(path) for path in pin.files} if pin and project.editable else set()
         return scan.scan(project, self.digests, outputs, [*self.store.looked_for(), *also])
 
 

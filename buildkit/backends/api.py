@@ -117,6 +117,9 @@ class Backend(Protocol):
     def targets(self) -> dict[str, str]:
         """Each name that a user may give, with the name of the group that is installed for it."""
 
+    def default_targets(self) -> list[str]:
+        """What pip would build, where that is known."""
+
     def compiles(self, target: str) -> dict[str, list[str]]:
         """Its sources, each with the archs in its command. Raises a UsageError for an unknown target."""
 

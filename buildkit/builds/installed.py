@@ -40,7 +40,7 @@ def target_report(project: Project, target: Target, *, is_fresh: bool, is_instal
         arch_unproven=evidence.arch_unproven,
         ops=evidence.ops,
         sha256=target.files[target.main].sha256,
-        installed=str(project.installed / target.main) if is_installed else None,
+        installed=str(project.installed_at(target.main)) if is_installed else None,
     )
 
 
@@ -57,7 +57,9 @@ def say_installed(session: Session, record: Record, changed: list[str]) -> None:
             rest.discard(path)
             sha256 = target.files[path].sha256
             session.events.say(
-                "install", f"{project.installed / path}  sha256 {sha256[:12]}  {ops}".rstrip(), sha256=sha256
+                "install",
+                f"{project.installed_at(path)}  sha256 {sha256[:12]}  {ops}".rstrip(),
+                sha256=sha256,
             )
     installs = record.installs()
     for label, paths in (
@@ -67,19 +69,19 @@ def say_installed(session: Session, record: Record, changed: list[str]) -> None:
     ):
         if paths:
             session.events.say(
-                label, some(f"{project.package}/{path}" for path in sorted(paths)), files=sorted(paths)
+                label, some(project.in_wheel(path) for path in sorted(paths)), files=sorted(paths)
             )
 
 
 def on_disk(session: Session, record: Record) -> old_processes.OnDisk:
-    folder, pin = session.project.installed, session.site.pin
-    libraries = [str(folder / path) for path in record.libraries()]
+    folder, pin = session.project.package_place, session.site.pin
+    libraries = [str(session.project.installed_at(path)) for path in record.libraries()]
     return old_processes.OnDisk(libraries, record.id, pin.installed_at if pin else 0.0, str(folder))
 
 
 def warn_of_old_processes(session: Session, record: Record) -> None:
     def known(library: str) -> list[tuple[int, Path]]:
-        path = str(Path(library).relative_to(session.project.installed))
+        path = os.path.relpath(library, session.project.installed)
         outputs = ((other.id, other.outputs().get(path)) for other in session.store.records)
         return [(build, session.store.objects.path(file.sha256)) for build, file in outputs if file]
 
@@ -102,7 +104,7 @@ def checkout_copies(session: Session, record: Record) -> list[str]:
     if project.editable or not project.package_dir:
         return []
     names = (name for library in record.libraries() for name in (*session.site.rivals(library), library))
-    copies = (project.checkout / project.package_dir / name for name in names if name.endswith(".so"))
+    copies = (project.checkout / project.in_checkout(name) for name in names if name.endswith(".so"))
     return [
         f"a service started in {project.checkout} would load {copy}, not this build"
         for copy in copies

@@ -158,5 +158,5 @@ def binary_of(site: Site, store: Store, target: Target, library: str) -> Path | 
     """A whole copy of a build's library: the installed one if it will do, as the store may be far away."""
     file = target.files[library]
     if site.digest(library) == file.digest:
-        return site.project.installed / library
+        return site.project.installed_at(library)
     return store.objects.path(file.sha256) if store.objects.holds(file) else None

@@ -82,9 +82,9 @@ def rollback(session: Session, *, overwrite: bool = False) -> UseReport:
 def restore(session: Session) -> RestoreReport:
     changed = session.installer().restore()
     if changed:
-        session.events.say("restore", some(f"{session.project.package}/{path}" for path in changed))
+        session.events.say("restore", some(session.project.in_wheel(path) for path in changed))
     summary = f"{units.plural(len(changed), 'file')} restored" if changed else "nothing to restore"
-    session.events.say("", f"{summary}: {session.project.installed} is as it was without buildkit")
+    session.events.say("", f"{summary}: {session.project.package_place} is as it was without buildkit")
     return RestoreReport(changed)
 
 
@@ -95,7 +95,7 @@ def require_usable(session: Session, record: Record) -> None:
             "unknown-build", f"build {record.id} is of the package {record.package}", "Choose another."
         )
     if (project.editable or (record.editable and not record.baseline)) and (
-        package_changes.digest(session.scan().snapshot, project.package_dir) != record.package_digest
+        package_changes.digest(session.scan().snapshot, project) != record.package_digest
     ):
         raise Failure(
             "editable",

@@ -30,6 +30,14 @@ from buildkit.compile.recording import Recorded
 
 def main(arguments: list[str]) -> int:
     folder, *words = arguments
+    # A setup.py gives each of its commands a folder and variables.
+    while words and words[0].startswith(("--in=", "--env=")):
+        option, _, value = words.pop(0).partition("=")
+        if option == "--in":
+            os.chdir(value)
+        else:
+            name, _, text = value.partition("=")
+            os.environ[name] = text
     via, argv = split_via(words)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _unwind)

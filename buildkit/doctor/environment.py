@@ -97,7 +97,7 @@ def package(session: Session) -> Iterator[Check]:
             probe.import_check(project, session.events, with_torch=bool(project.python.torch)) as importer,
             tempfile.TemporaryDirectory() as scratch,
         ):
-            view = probe.make_view(project, {library: project.installed / library}, Path(scratch, "view"))
+            view = probe.make_view(project, {library: project.installed_at(library)}, Path(scratch, "view"))
             ops = importer.load(view, library, ())
         yield Check("package", "ok", f"{library} loads, and registers {units.plural(len(ops), 'op')}")
     if project.package_dir and not project.editable:
@@ -113,12 +113,12 @@ def leftovers(session: Session) -> Iterator[Check]:
         problems = installed.problems(session, session.pinned())
         found += [Check("leftovers", "warning", problem, "Run `buildkit rebuild`.") for problem in problems]
     if abandoned := sorted(
-        path.name for path in project.installed.parent.glob(f"~{project.installed.name[1:]}*")
+        path.name for path in project.package_place.parent.glob(f"~{project.package_place.name[1:]}*")
     ):
         found.append(
             Check("leftovers", "warning", f"an interrupted pip left {some(abandoned)}", "Remove that.")
         )
-    services = Services(Extension([], str(project.installed), 0, lambda library: ()), [])
+    services = Services(Extension([], str(project.package_place), 0, lambda library: ()), [])
     orphans = (finding for finding in services.running([], None) if finding.status == "fail")
     found += [Check("leftovers", "warning", orphan.text, orphan.fix) for orphan in orphans]
     yield from found or [Check("leftovers", "ok", "none")]

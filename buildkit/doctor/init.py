@@ -8,7 +8,7 @@ from msgspec import Struct
 from buildkit.base.digest_index import Digests
 from buildkit.base.errors import UsageError
 from buildkit.model.project import Project
-from buildkit.project import archs, config, remarks
+from buildkit.project import archs, checkout, config, remarks
 from buildkit.project.resolve import Request, resolve
 
 _REMARKS = {
@@ -30,7 +30,7 @@ class InitReport(Struct, frozen=True):
 
 
 def init(request: Request) -> InitReport:
-    path = (request.config_file or config.find_checkout(Path.cwd())[0] / config.FILE_NAME).absolute()
+    path = (request.config_file or checkout.find_project(Path.cwd())[0] / config.FILE_NAME).absolute()
     exists = UsageError("exists", f"{path} exists, and was left as it is", "Edit it, or remove it first.")
     if path.exists():
         raise exists

@@ -28,14 +28,14 @@ def compile_all(project: Project, sources: Mapping[str, Path], folder: Path) -> 
             "path": path,
             "source": str(sources[path]),
             "output": str(output),
-            "installed": str(project.installed / path),
+            "installed": str(project.installed_at(path)),
         }
         for path, output in outputs.items()
     ]
     if jobs and (errors := interpreter.ask(project.python.executable, "bytecode", jobs, project.service_env)):
-        root = project.checkout / (project.package_dir or "")
         lines = [
-            f"{os.path.relpath(root / error['path'])}:{error['line']}: {error['message']}" for error in errors
+            f"{os.path.relpath(project.checkout / project.in_checkout(error['path']))}:{error['line']}: {error['message']}"
+            for error in errors
         ]
         raise Failure("syntax", "\n".join(lines), "Python cannot parse that line, so nothing was installed.")
     return outputs

@@ -13,10 +13,14 @@ def misdirected(project: Project, record: Record) -> list[str]:
     if not project.python.has_hooks:
         return []
     sources = project.python.package_folder if project.editable else project.installed
-    expected = {path: f"{sources}/{path}" for path, change in record.package_changes.items() if change.file}
-    expected |= {path: f"{project.installed}/{path}" for path in record.outputs()}
+    expected = {
+        path: os.path.normpath(f"{sources}/{path}")
+        for path, change in record.package_changes.items()
+        if change.file
+    }
+    expected |= {path: str(project.installed_at(path)) for path in record.outputs()}
     directory = project.service_dir and str(project.service_dir)
-    question = {"package": project.package, "directory": directory, "paths": list(expected)}
+    question = {"package": project.prefix.replace("/", "."), "directory": directory, "paths": list(expected)}
     origins = interpreter.ask(project.python.executable, "origins", question, project.service_env)
     return [
         f"Python imports {origin} instead of {expected[path]}"

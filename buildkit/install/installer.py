@@ -130,7 +130,7 @@ class Installer:
             for path, file in new.items():
                 forms = bytecode.cached_forms(path, python)
                 changes |= dict.fromkeys(
-                    form for form in forms if os.path.lexists(self._project.installed / form)
+                    form for form in forms if os.path.lexists(self._project.installed_at(form))
                 )
                 changes[path] = Content(stored[path], file) if file else None
                 if path in compiled:
@@ -147,7 +147,7 @@ class Installer:
             originals.keep(new)
             try:
                 try:
-                    transaction.apply(self._project.installed, changes, site.journal_path, id, commit)
+                    transaction.apply(site.scratch, changes, site.journal_path, id, commit)
                 finally:
                     site.settle()
                 originals.release(undone)
@@ -175,13 +175,13 @@ class Installer:
             return False
         placed = digest_of(site.pin.files.get(path)) if site.pin else ABSENT
         known = site.digest(path) in (ABSENT, placed, site.originals.digests[path])
-        return not (known or self._store.objects.has_copy_of(self._project.installed / path))
+        return not (known or self._store.objects.has_copy_of(self._project.installed_at(path)))
 
     def _is_patched(self, path: str, change: PackageChange, by_content: bool) -> bool:
         site = self._site
         if path in site.originals.digests:
             return self._was_edited(path)
-        if site.digest(path) == ABSENT or self._store.objects.has_copy_of(self._project.installed / path):
+        if site.digest(path) == ABSENT or self._store.objects.has_copy_of(self._project.installed_at(path)):
             return False
         if by_content:
             return site.wheel.lists(path) and not site.wheel.wrote(path)
@@ -198,7 +198,7 @@ class Installer:
 
     def _keep_edit(self, path: str) -> None:
         copy = self._store.folder / "displaced" / time.strftime("%Y%m%d-%H%M%S") / path
-        files.write(copy, (self._project.installed / path).read_bytes(), durable=True)
+        files.write(copy, (self._project.installed_at(path)).read_bytes(), durable=True)
         self._events.warn(
             f"{path} was changed in the environment after buildkit installed it: kept as {copy}"
         )
@@ -211,7 +211,7 @@ class Installer:
                 if rival in wanted or site.original_digest(rival) == ABSENT:
                     continue
                 if rival not in site.originals.digests:
-                    message = f"Python would import {self._project.installed / rival} instead of {library}"
+                    message = f"Python would import {self._project.installed_at(rival)} instead of {library}"
                     if not self._overwrite or (self._project.editable and rival.endswith(".py")):
                         hint = (
                             "Remove it; or pass --overwrite, which moves it to the backups until `restore`."

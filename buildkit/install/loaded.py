@@ -47,14 +47,13 @@ class Extension:
 
     def copies(self, process: Process) -> Iterator[tuple[str, Mapping, bool]]:
         """Each mapped copy of a library, and whether it is this environment's, wherever it was moved."""
-        site, name = os.path.split(self.package)
-        # pip moves a package that it removes to `~ackage`.
-        folder = rf"(?:{re.escape(name)}(?:[.~-][^/]*)?|~[^/]*)"
+        site = os.path.dirname(self.package)
         for library in self.libraries:
-            inner, file = os.path.split(os.path.relpath(library, self.package))
-            copy = re.compile(
-                rf"(.*)/{folder}/{re.escape(os.path.join(inner, file.partition('.')[0]))}\.[^/]*"
-            )
+            inner, file = os.path.split(os.path.relpath(library, site))
+            top, slash, rest = inner.partition("/")
+            # pip moves a package that it removes to `~ackage`.
+            folder = rf"/(?:{re.escape(top)}(?:[.~-][^/]*)?|~[^/]*)" if top else ""
+            copy = re.compile(rf"(.*){folder}{re.escape(f'{slash}{rest}/' + file.partition('.')[0])}\.[^/]*")
             seen = set()
             for mapping in process.mappings or ():
                 match = copy.fullmatch(mapping.path)

@@ -20,6 +20,9 @@ from buildkit.install import bytecode
 from buildkit.install.wheel import Wheel
 from buildkit.model.project import Project
 
+# Among the copies, for the files of the project's other packages.
+_UP = "(up)/"
+
 
 class Ledger(Struct, frozen=True):
     # The install of the wheel that the backups were made from.
@@ -57,7 +60,7 @@ class Originals:
         return self
 
     def copy_of(self, path: str) -> Path:
-        return self._copies / path
+        return self._copies / path.replace("../", _UP)
 
     def checked_copy_of(self, path: str) -> Path | None:
         """The backup to put back; None if there was no such file."""
@@ -77,7 +80,7 @@ class Originals:
             if path not in self.digests:
                 for name in [path, *bytecode.cached_forms(path, self._project.python)]:
                     self._discard(name)
-                    if os.path.lexists(source := self._project.installed / name):
+                    if os.path.lexists(source := self._project.installed_at(name)):
                         self.copy_of(name).parent.mkdir(parents=True, exist_ok=True)
                         files.clone(source, self.copy_of(name))
                         files.sync_folder(self.copy_of(name).parent)
@@ -108,7 +111,7 @@ class Originals:
 
     def _was_reinstalled(self, path: str, ledger: Ledger, known: Digests) -> bool:
         """Whether pip has since replaced or removed the file, which makes what it left the original."""
-        present = known.file(self._project.installed / path)
+        present = known.file(self._project.installed_at(path))
         another_install = ledger.wheel != self._wheel.stamp
         if present == self._placed.get(path) != ABSENT:
             return another_install and self._wheel.wrote(path)
@@ -118,7 +121,7 @@ class Originals:
 
     def _rediscover(self) -> Ledger:
         found = {
-            os.path.relpath(path, self._copies): digests.of_file(path)
+            os.path.relpath(path, self._copies).replace(_UP, "../"): digests.of_file(path)
             for path in self._copies.rglob("*")
             if path.is_file() and path.parent.name != "__pycache__"
         }

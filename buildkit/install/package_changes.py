@@ -3,12 +3,13 @@
 import os
 from typing import NamedTuple
 
-from buildkit.base import digests, files
+from buildkit.base import digests
 from buildkit.base.digests import ABSENT
 from buildkit.base.errors import some
 from buildkit.install.site import Site
+from buildkit.model.project import Project
 from buildkit.model.record import PackageChange
-from buildkit.model.snapshot import Baseline, Snapshot
+from buildkit.model.snapshot import Baseline, Entry, Snapshot
 from buildkit.store.builds import Store
 
 
@@ -28,17 +29,24 @@ class PackagePlan(NamedTuple):
         }
 
 
-def digest(snapshot: Snapshot, package_dir: str | None) -> str:
-    sources = snapshot.below(package_dir) if package_dir else {}
-    return digests.of_names(f"{path} {entry.digest}" for path, entry in sources.items())
+def digest(snapshot: Snapshot, project: Project) -> str:
+    return digests.of_names(f"{path} {entry.digest}" for path, entry in _sources(snapshot, project).items())
+
+
+def _sources(snapshot: Snapshot, project: Project) -> dict[str, Entry]:
+    return {
+        path: entry
+        for name, entry in snapshot.files.items()
+        if (path := project.path_from_checkout(name)) and name not in snapshot.looked_for
+    }
 
 
 def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None) -> PackagePlan:
     project = site.project
-    whole = digest(snapshot, project.package_dir)
-    if project.package_dir is None:
+    whole = digest(snapshot, project)
+    if not project.sources:
         return PackagePlan({}, whole, None, [], [])
-    sources = snapshot.below(project.package_dir)
+    sources = _sources(snapshot, project)
     if not (baseline and (baseline.installed or project.editable)):
         if project.editable:
             return PackagePlan({}, whole, None, [], [])
@@ -58,12 +66,12 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
     tracked = {
         inside: value
         for path, value in baseline.digests.items()
-        if (inside := files.relative_to(path, project.package_dir))
+        if (inside := project.path_from_checkout(path))
     }
 
     def forms(path: str) -> tuple[str | None, ...]:
         """To git they are the same, and the wheel may have been made from either."""
-        return tracked.get(path), baseline.as_stored.get(f"{project.package_dir}/{path}", tracked.get(path))
+        return tracked.get(path), baseline.as_stored.get(project.in_checkout(path), tracked.get(path))
 
     def original(path: str) -> str | None:
         return present if (present := site.original_digest(path)) in forms(path) else tracked.get(path)
@@ -80,7 +88,7 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
                 unlike.append(path)
     for path in tracked.keys() - sources.keys():
         # A file that `exclude` names is missing from the snapshot too, but was not deleted.
-        name = f"{project.package_dir}/{path}"
+        name = project.in_checkout(path)
         if name not in snapshot.not_checked_out and not os.path.isfile(project.checkout / name):
             changes[path] = (None, original(path))
     warning = f"the installed {project.package} is not {baseline.name}: it differs in {some(sorted(unlike))}"
@@ -94,5 +102,5 @@ def _is_left_over(site: Site, path: str) -> bool:
 
 def _was_copied_by_hand(site: Site, store: Store, path: str) -> bool:
     """An edit that is in one of our builds, and that was put in the environment without buildkit."""
-    kept = site.originals.copy_of(path) if path in site.originals.digests else site.project.installed / path
+    kept = site.originals.copy_of(path) if path in site.originals.digests else site.project.installed_at(path)
     return kept.exists() and store.objects.has_copy_of(kept) and not site.wheel.wrote(path, kept)

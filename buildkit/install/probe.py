@@ -49,12 +49,12 @@ class ImportCheck:
         child, self._warm = self._warm, None
         assert child
         question = {
-            "path": str(view / library),
-            "module": self._module(library),
-            "installed": str(self._project.installed / library),
+            "path": os.path.normpath(view / library),
+            "module": self._project.module_at(library),
+            "installed": str(self._project.installed_at(library)),
             "others": [
-                [str(view / path), self._module(path)]
-                for path in ([] if alone else companions(view, library))
+                [str(view / path), self._project.module_at(path)]
+                for path in ([] if alone else companions(view, library, self._project))
             ],
         }
         try:
@@ -84,11 +84,6 @@ class ImportCheck:
             )
         return dict(answer["schemas"])
 
-    def _module(self, library: str) -> str:
-        return ".".join(
-            [self._project.package, *Path(library).parent.parts, Path(library).name.partition(".")[0]]
-        )
-
 
 @contextlib.contextmanager
 def import_check(project: Project, events: Events, *, with_torch: bool) -> Iterator[ImportCheck]:
@@ -96,27 +91,35 @@ def import_check(project: Project, events: Events, *, with_torch: bool) -> Itera
         yield ImportCheck(project, events, stack, with_torch=with_torch)
 
 
-def companions(view: Path, library: str) -> list[str]:
-    """The package's other extensions, but for variants of one module, of which a service loads only one."""
+def companions(view: Path, library: str, project: Project) -> list[str]:
+    """The project's other extensions, but for variants of one module, of which a service loads only one."""
     own = _init_functions(view / library)
     if own and f"PyInit_{Path(library).name.partition('.')[0]}" not in own:
         return []
+    tops = [project.prefix] * bool(project.prefix) + [
+        top for top in project.python.top_level if top != project.prefix.partition("/")[0]
+    ]
+    root = Path(os.path.normpath(view / project.path_from_wheel("")))
     paths = (
-        os.path.relpath(f"{top}/{name}", view)
-        for top, _, listed in os.walk(view, followlinks=True)
-        for name in listed
-        if name.endswith(".so")
+        project.path_from_wheel(os.path.relpath(path, root))
+        for top in tops
+        for path in (*root.glob(f"{top}.*so"), *_libraries_in(root / top))
     )
     return sorted(
         path
         for path in paths
-        if path.partition(".")[0] != library.partition(".")[0]
+        if project.module_at(path) != project.module_at(library)
         and (
             not (inits := _init_functions(view / path))
             or f"PyInit_{Path(path).name.partition('.')[0]}" in inits
         )
         and (inits or not Path(path).name.startswith("lib"))
     )
+
+
+def _libraries_in(folder: Path) -> Iterator[str]:
+    for top, _, listed in os.walk(folder, followlinks=True):
+        yield from (f"{top}/{name}" for name in listed if name.endswith(".so"))
 
 
 def _init_functions(library: Path) -> set[str]:
@@ -142,14 +145,15 @@ def other_copy(mapped: Iterable[str], libraries: Iterable[Path]) -> str | None:
 def make_view(project: Project, candidates: Mapping[str, Path], folder: Path) -> Path:
     """The package as it would be with the candidates in it, in links, so that `$ORIGIN` finds their neighbours."""
     files.remove_tree(folder)
-    depth = project.package.count(".") + 1
-    top = project.installed.parents[depth - 1]
-    package = folder.joinpath(*project.installed.parts[-depth:])
+    top, package = project.installed_at(project.path_from_wheel("")), folder / project.prefix
+    package.mkdir(parents=True)
     for path, source in candidates.items():
-        (package / path).parent.mkdir(parents=True, exist_ok=True)
-        (package / path).symlink_to(source)
+        (link := folder / project.in_wheel(path)).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(source)
     for made, folders, linked in list(os.walk(folder)):
-        real = top / os.path.relpath(made, folder)
+        # In an editable install, the package's folder may have any name.
+        inside = files.relative_to(f"{made}/", package)
+        real = top / os.path.relpath(made, folder) if inside is None else project.installed / inside
         for name in set(os.listdir(real) if real.is_dir() else ()) - {*folders, *linked}:
             Path(made, name).symlink_to(real / name)
     return package

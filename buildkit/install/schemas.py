@@ -18,7 +18,7 @@ def installed(project: Project, pinned: Record | None, record: Record) -> dict[s
         before = pinned.targets.get(name) if pinned else None
         if before and (before.evidence.schemas or not before.evidence.ops):
             found |= before.evidence.schemas
-        elif target.evidence.schemas and (project.installed / target.main).exists():
+        elif target.evidence.schemas and (project.installed_at(target.main)).exists():
             with probe.import_check(project, Events(), with_torch=True) as importer:
                 try:
                     found |= importer.load(project.installed, target.main, (), alone=True)

@@ -31,6 +31,10 @@ class Site:
         self.folder = Path(project.python.site_packages, f".buildkit-{project.package}")
         self.pin_path = self.folder / "pin.json"
         self.journal_path = self.folder / "journal.json"
+        # Top-level modules of several projects share their folder.
+        self.scratch = project.installed / (
+            transaction.SCRATCH + ("" if project.prefix else f"-{project.package}")
+        )
         self._known = known
         self._events = events
         # Until `reload`, it is as if nothing were pinned.
@@ -53,7 +57,7 @@ class Site:
 
     def digest(self, path: str) -> str:
         """Of a file in the installed package."""
-        return self._known.file(f"{self.project.installed}/{path}")
+        return self._known.file(str(self.project.installed_at(path)))
 
     def original_digest(self, path: str) -> str:
         """Of what would be there without buildkit."""
@@ -113,7 +117,7 @@ class Site:
         )
         with locked(self.folder / "lock", waiting, optional=True):
             self.reload()
-            if self.journal_path.exists() or transaction.has_leftovers(self.project.installed):
+            if self.journal_path.exists() or self.scratch.exists():
                 outcome = "finished" if self.settle() else "undid"
                 self._events.say("repaired", f"{outcome} an install that was interrupted")
             if self.pin_damaged:
@@ -130,7 +134,7 @@ class Site:
 
     def repair(self) -> None:
         """Takes the lock only if there is something to put right."""
-        leftovers = self.interrupted() or transaction.has_leftovers(self.project.installed)
+        leftovers = self.interrupted() or self.scratch.exists()
         if leftovers or self.pin_damaged or self.originals.was_damaged:
             with self.locked():
                 pass
@@ -146,5 +150,5 @@ class Site:
         # `restore` commits by removing the pin, so its transaction has no id.
         committed = journal is not None and journal.id == (self.pin.transaction if self.pin else "")
         package = Path(journal.package) if journal else self.project.installed
-        transaction.settle(package, self.journal_path, journal, committed=committed)
+        transaction.settle(package / self.scratch.name, self.journal_path, journal, committed=committed)
         return committed

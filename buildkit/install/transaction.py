@@ -18,7 +18,7 @@ from buildkit.base.digests import ABSENT
 from buildkit.base.errors import Failure
 from buildkit.model.record import File
 
-_SCRATCH = ".buildkit-transaction"
+SCRATCH = ".buildkit-transaction"
 
 
 class Content(NamedTuple):
@@ -36,14 +36,14 @@ class Journal(Struct, frozen=True):
 
 
 def apply(
-    package: Path,
+    scratch: Path,
     changes: Mapping[str, Content | None],
     journal_path: Path,
     id: str,
     commit: Callable[[], None],
 ) -> None:
-    """None deletes a file. If this raises, `settle` must follow."""
-    scratch = package / _SCRATCH
+    """Paths start from the folder that `scratch` is in. None deletes a file. If this raises, `settle` must follow."""
+    package = scratch.parent
     scratch.mkdir()
     # Deletions first: a folder may take a file's name.
     ordered = sorted(changes.items(), key=lambda change: change[1] is not None)
@@ -62,9 +62,9 @@ def apply(
     commit()
 
 
-def settle(package: Path, journal_path: Path, journal: Journal | None, *, committed: bool) -> None:
+def settle(scratch: Path, journal_path: Path, journal: Journal | None, *, committed: bool) -> None:
     """Undoes a transaction unless it was committed, and clears up after it."""
-    scratch = package / _SCRATCH
+    package = scratch.parent
     if journal and not committed:
         for number, (path, digest, existed) in reversed(list(enumerate(journal.files))):
             present = digests.of_file(package / path) if (package / path).is_file() else ABSENT
@@ -75,10 +75,6 @@ def settle(package: Path, journal_path: Path, journal: Journal | None, *, commit
         _sync_parents(package, journal)
     journal_path.unlink(missing_ok=True)
     files.remove_tree(scratch)
-
-
-def has_leftovers(package: Path) -> bool:
-    return (package / _SCRATCH).exists()
 
 
 def _slots(scratch: Path, number: int) -> tuple[Path, Path]:
@@ -116,7 +112,8 @@ def _put(source: Path | None, package: Path, path: str) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
             (package / path).unlink()
         # An empty folder would still import, as a namespace package.
-        files.remove_empty_parents(package / path, below=package)
+        file = Path(os.path.normpath(package / path))
+        files.remove_empty_parents(file, below=Path(os.path.commonpath([package, file])))
 
 
 def _sync_parents(package: Path, journal: Journal) -> None:

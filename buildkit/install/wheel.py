@@ -41,7 +41,7 @@ class Wheel:
             return {}
         package = os.path.relpath(self._installed, Path(self._record).parent.parent.resolve())
         return {
-            inside: row[1]
+            os.path.relpath(f"/{row[0]}", f"/{package}"): row[1]
             for row in csv.reader(files.read_text(self._record).splitlines())
-            if len(row) > 1 and (inside := files.relative_to(row[0], package))
+            if len(row) > 1 and not (row[0].startswith("..") or package.startswith(".."))
         }

@@ -5,11 +5,18 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Accelerate = Literal["off", "exact", "kernels"]
+Backend = Literal["cmake", "setuptools", "scikit-build-core"]
 Value = str | bool | int | float
 
 
 def _doc(text: str) -> Meta:
     return Meta(description=text)
+
+
+class Filled(Struct, frozen=True, forbid_unknown_fields=True):
+    """A value in which `{python}` and the other placeholders of presets are replaced."""
+
+    fill: str
 
 
 class CacheConfig(Struct, frozen=True):
@@ -42,7 +49,17 @@ class Config(Struct, frozen=True):
     arch: Annotated[list[str], _doc('The archs to build for, or [`"native"`](#archs). Detected.')] = []
     sdk_root: Annotated[str | None, _doc("The SDK's folder. Detected.")] = None
     python: Annotated[str | None, _doc("The service's interpreter. Detected.")] = None
-    package: Annotated[str | None, _doc("The Python package that holds the extension. Detected.")] = None
+    backend: Annotated[Backend | None, _doc("The project's [build system](projects.md). Detected.")] = None
+    setup_script: Annotated[str | None, _doc("The script to run in place of `setup.py`.")] = None
+    setup_args: Annotated[list[str], _doc("More arguments for that script, such as `--cuda_ext`.")] = []
+    source_dir: Annotated[str, _doc("The folder of the top `CMakeLists.txt`, if not the project's.")] = ""
+    checkout: Annotated[
+        str | None,
+        _doc('The folder to copy, such as `".."`, if the build reaches above the project\'s. Detected.'),
+    ] = None
+    package: Annotated[
+        str | None, _doc("The Python package that holds the extension, or its top-level module. Detected.")
+    ] = None
     package_dir: Annotated[
         str | None,
         _doc("The package's sources in the checkout, if not `PACKAGE`, `src/PACKAGE` or `python/PACKAGE`."),
@@ -72,9 +89,11 @@ class Config(Struct, frozen=True):
         list[str], _doc("More variables for the build to see, `*` allowed. A change in one rebuilds.")
     ] = []
     cmake: Annotated[
-        dict[str, Value | list[str]], _doc("CMake cache variables. They win over the preset's.")
+        dict[str, Value | list[str] | Filled], _doc("CMake cache variables. They win over the preset's.")
     ] = {}
-    env: Annotated[dict[str, Value], _doc("Variables for the build and for the service's Python.")] = {}
+    env: Annotated[
+        dict[str, Value | Filled], _doc("Variables for the build and for the service's Python.")
+    ] = {}
     ops: Annotated[
         dict[str, list[str]], _doc("Per target, the torch ops that its import must register.")
     ] = {}

@@ -114,6 +114,9 @@ class Preset(Struct, frozen=True):
     env_defaults: Annotated[
         dict[str, str], _doc("Like `env`, for variables that are not set already. An empty one is left out.")
     ] = {}
+    setup_scripts: Annotated[
+        list[str], _doc("Scripts that a project may have for this vendor, in place of its usual build.")
+    ] = []
     install_in_package: Annotated[bool, _doc("Whether `install_prefix` is the package by default.")] = False
     service_needs: Annotated[
         list[Need],

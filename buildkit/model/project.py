@@ -1,10 +1,11 @@
 """A project with everything resolved: what to build, with what, where, and for which Python."""
 
+import os
 from pathlib import Path
 
 from msgspec import Struct
 
-from buildkit.model.config import Config
+from buildkit.model.config import Backend, Config
 from buildkit.model.preset import Preset
 
 
@@ -32,6 +33,10 @@ class Interpreter(Struct, frozen=True):
     cache_tag: str
     torch: Torch | None
     package_folder: str | None
+    # Whether the "package" is a top-level module. Its folder is then the one that holds it.
+    is_module: bool
+    # All packages and top-level modules of the installed distribution.
+    top_level: list[str]
     # Where it imports the package's libraries from, if that is another folder, as in some editable installs.
     library_folder: str | None
     # Whether more than a module's path decides which file is imported.
@@ -82,6 +87,11 @@ class WorkDir(Struct, frozen=True):
         return self.path / "aside"
 
     @property
+    def wheel(self) -> Path:
+        """What the project's own build takes for the top of its wheel."""
+        return self.build / "wheel/platlib"
+
+    @property
     def staging(self) -> Path:
         return self.path / "staging"
 
@@ -99,7 +109,17 @@ class Choice(Struct, frozen=True):
 
 
 class Project(Struct, frozen=True):
+    """A file that is installed goes by its *path*, which is relative to the folder `installed`.
+
+    That is the package's, so `../other/a.py` is a file of another package of the project.
+    """
+
+    # What is copied. The project's own folder is that, or in a monorepo a `subfolder` of it.
     checkout: Path
+    subfolder: str
+    backend: Backend
+    # The setup.py, or the like, that has to be asked how to build. Empty if none has.
+    script: str
     config: Config
     config_file: Path | None
     preset_name: str
@@ -110,12 +130,16 @@ class Project(Struct, frozen=True):
     package: str
     # The package's sources, relative to the checkout; None if the checkout has none.
     package_dir: str | None
+    # The folders and files of the checkout that are installed as they are, each with its path.
+    sources: dict[str, str]
     # Where the service's Python finds the package's libraries; and its Python files, unless it is `editable`.
     installed: Path
     editable: bool
     state_dir: Path
     work: WorkDir
     cache_variables: dict[str, str]
+    # Those of them that the user gave, which win over what the project's script says.
+    given_variables: dict[str, str]
     # What the SDK's script, the preset and the config set, on top of the user's environment.
     own_env: dict[str, str]
     # All that the build sees, and all that the service's Python sees.
@@ -125,3 +149,39 @@ class Project(Struct, frozen=True):
     choices: list[Choice]
     # The flags that were taken from the last rebuild.
     recalled: list[str] = []
+
+    @property
+    def prefix(self) -> str:
+        """How `installed` lies in site-packages, or wherever it is imported from."""
+        return "" if self.python.is_module else self.package.replace(".", "/")
+
+    @property
+    def package_place(self) -> Path:
+        """The package's folder; for a top-level module, its name in the folder that holds it."""
+        return self.installed if self.prefix else self.installed / self.package
+
+    def installed_at(self, path: str) -> Path:
+        return Path(os.path.normpath(self.installed / path))
+
+    def in_wheel(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.prefix, path))
+
+    def path_from_wheel(self, name: str) -> str:
+        return os.path.relpath(f"/{name}", f"/{self.prefix}")
+
+    def module_at(self, path: str) -> str:
+        folder, name = os.path.split(self.in_wheel(path))
+        return os.path.join(folder, name.partition(".")[0]).replace("/", ".")
+
+    def path_from_checkout(self, name: str) -> str | None:
+        """None for a file that is not among the `sources`."""
+        for source, path in self.sources.items():
+            if name == source or name.startswith(f"{source}/"):
+                return (path + name[len(source) :]).removeprefix("./")
+        return None
+
+    def in_checkout(self, path: str) -> str:
+        for source, start in self.sources.items():
+            if path == start or path.startswith(f"{start}/"):
+                return source + path[len(start) :]
+        return os.path.normpath(os.path.join(self.package_dir or self.subfolder, path))

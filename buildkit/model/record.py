@@ -114,6 +114,8 @@ class Record(Struct, frozen=True):
     stale: list[str]
     timeline: list[TimelineStep]
     seconds: float
+    # Whether its targets are all that pip would build, so that one which the project gains or loses follows.
+    is_whole: bool = False
 
     def outputs(self) -> dict[str, File]:
         return {path: file for target in self.targets.values() for path, file in target.files.items()}

@@ -18,11 +18,16 @@ from typing import Any
 
 origins = runpy.run_path(os.path.join(os.path.dirname(__file__), "origins.py"))
 finder = origins["Finder"]()
+top_level = runpy.run_path(os.path.join(os.path.dirname(__file__), "distribution.py"))["top_level"]
 
 
 def folder_of(package: str) -> str | None:
     file, folders = finder.find(package)
-    folder = os.path.dirname(file) if file and folders else next(filter(os.path.isdir, folders), None)
+    folder = (
+        os.path.dirname(file)
+        if file and (folders or "." not in package)
+        else next(filter(os.path.isdir, folders), None)
+    )
     return os.path.realpath(folder) if folder else None
 
 
@@ -59,28 +64,33 @@ def constants(path: str) -> dict[str, Any]:
     return values
 
 
-def distribution_of(package: str, folder: str) -> str | None:
-    """The .dist-info folder that installed the package."""
+def distribution_of(package: str, home: str) -> str | None:
+    """The .dist-info folder that installed the package, which is imported from `home`."""
     top = package.split(".")[0]
-    home = folder[: -len(package) - 1]
     for parent in [home, *sys.path]:
         for info in glob.glob(os.path.join(glob.escape(parent), "*.dist-info")):
             if os.path.basename(info).split("-")[0].lower() == top.lower():
                 return info
     for record in glob.glob(os.path.join(glob.escape(home), "*.dist-info", "RECORD")):
         with open(record, encoding="utf-8") as stream:
-            if any(line.startswith(f"{top}/") for line in stream):
+            if any(line.startswith((f"{top}/", f"{top}.")) for line in stream):
                 return os.path.dirname(record)
+    for parent in sys.path:
+        for listing in glob.glob(os.path.join(glob.escape(parent), "*.dist-info", "top_level.txt")):
+            with open(listing, encoding="utf-8") as stream:
+                if top in stream.read().split():
+                    return os.path.dirname(listing)
     return None
 
 
 def describe_package(package: str, consulted: list[str]) -> dict[str, Any]:
     folder = libraries = folder_of(package)
     has_hooks = origins["has_hooks"]() or len(finder.find(package)[1]) > 1
-    if folder and has_hooks:
+    is_module = not finder.find(package)[1]
+    if folder and has_hooks and not is_module:
         folder, libraries = split_package(package, folder)
-    info = libraries and distribution_of(package, libraries)
-    stamped = constants(f"{folder}/_version.py") if folder else {}
+    info = libraries and distribution_of(package, libraries if is_module else libraries[: -len(package) - 1])
+    stamped = constants(f"{folder}/_version.py") if folder and not is_module else {}
     version, commit = stamped.get("__version__"), stamped.get("__commit_id__")
     if info:
         distribution = importlib.metadata.Distribution.at(info)
@@ -92,6 +102,8 @@ def describe_package(package: str, consulted: list[str]) -> dict[str, Any]:
         consulted.append(f"{folder}/_version.py")
     return {
         "package_folder": folder,
+        "is_module": is_module,
+        "top_level": top_level(distribution) if info else [],
         "library_folder": libraries if libraries != folder else None,
         "has_hooks": has_hooks,
         "package_version": version,
@@ -107,7 +119,7 @@ def describe_torch(consulted: list[str]) -> dict[str, Any] | None:
     consulted.append(f"{folder}/version.py")
     stamped = constants(f"{folder}/version.py")
     # Some vendors mark their build in the metadata only.
-    info = distribution_of("torch", folder)
+    info = distribution_of("torch", os.path.dirname(folder))
     version = importlib.metadata.Distribution.at(info).version if info else stamped.get("__version__", "")
     return {"folder": folder, "version": version, "hip": stamped.get("hip"), "cuda": stamped.get("cuda")}
 

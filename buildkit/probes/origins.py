@@ -19,10 +19,15 @@ def has_hooks() -> bool:
     return any(getattr(finder, "__module__", "") not in _HARMLESS for finder in sys.meta_path)
 
 
+def _in_wheel(package: str, path: str) -> list[str]:
+    """`path` may lead out of the package, and for top-level modules that is empty."""
+    return os.path.normpath(os.path.join(package.replace(".", "/"), path)).split("/")
+
+
 def module_of(package: str, path: str) -> str | None:
     """None for a file that is no module."""
     stem, dot, suffix = os.path.basename(path).partition(".")
-    parts = [*package.split("."), *filter(None, os.path.dirname(path).split("/")), stem]
+    parts = [*_in_wheel(package, path)[:-1], stem]
     if dot + suffix not in _SUFFIXES or not all(part.isidentifier() for part in parts):
         return None
     return ".".join(parts).removesuffix(".__init__")
@@ -55,7 +60,8 @@ class Finder:
         """Of a file that is no module, the first in the package's folders."""
         if module := module_of(package, path):
             return self.find(module)[0]
-        return next(filter(os.path.exists, (os.path.join(at, path) for at in self.find(package)[1])), None)
+        folders = self.find(package)[1] if package else sys.path
+        return next(filter(os.path.exists, (os.path.join(at, path) for at in folders)), None)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Finds the checkout, and merges flags, BUILDKIT_* variables and buildkit.toml into a `Config`."""
+"""Merges flags, BUILDKIT_* variables and buildkit.toml into a `Config`."""
 
 import os
 import re
@@ -8,23 +8,24 @@ from typing import NamedTuple
 
 from buildkit.base import secrets
 from buildkit.base.errors import UsageError
-from buildkit.model.config import Config, Value
-from buildkit.project import schema
+from buildkit.model.config import Config, Filled, Value
+from buildkit.project import checkout, schema
 from buildkit.project.schema import Table
 
-FILE_NAME = "buildkit.toml"
+FILE_NAME = checkout.CONFIG_FILE
 FROM_ENVIRONMENT = (
     *("preset", "arch", "sdk_root", "python", "package", "targets", "baseline"),
     *("work_dir", "state_dir", "accelerate", "jobs", "cache.remote"),
 )
-_PATHS = ("sdk_root", "work_dir", "state_dir", "service.directory", "results.reference")
+_PATHS = ("sdk_root", "checkout", "work_dir", "state_dir", "service.directory", "results.reference")
 # These take a name or a path.
 _NAMES_OR_PATHS = ("preset", "python", "cache.remote")
 _WORD_LISTS = ("arch", "targets", "pass_env")
 
 
 class Located(NamedTuple):
-    checkout: Path
+    # The project's.
+    folder: Path
     file: Path | None
     config: Config
     # Every path whose presence or content led here.
@@ -37,8 +38,8 @@ def variable_for(key: str) -> str:
 
 def load(config_file: Path | None, flags: Mapping[str, object]) -> Located:
     here = Path.cwd()
-    checkout, consulted = find_checkout(here)
-    file = here / config_file.expanduser() if config_file else checkout / FILE_NAME
+    folder, consulted = checkout.find_project(here)
+    file = here / config_file.expanduser() if config_file else folder / FILE_NAME
     consulted.append(file)
     found = bool(config_file) or file.exists()
     table = _tidy(schema.read_toml(file), file.parent, file) if found else {}
@@ -55,10 +56,12 @@ def load(config_file: Path | None, flags: Mapping[str, object]) -> Located:
     if config.jobs is not None and config.jobs < 1:
         raise UsageError("config", f"jobs is {config.jobs}", "Give 1 or more, or leave it out.")
     secrets.learn({name: as_text(value) for name, value in {**config.env, **config.cmake}.items()})
-    return Located(checkout, file if found else None, config, consulted)
+    return Located(folder, file if found else None, config, consulted)
 
 
-def as_text(value: Value | list[str], *, true: str = "ON", false: str = "OFF") -> str:
+def as_text(value: Value | list[str] | Filled, *, true: str = "ON", false: str = "OFF") -> str:
+    if isinstance(value, Filled):
+        return value.fill
     if isinstance(value, bool):
         return true if value else false
     return ";".join(value) if isinstance(value, list) else str(value)
@@ -66,29 +69,6 @@ def as_text(value: Value | list[str], *, true: str = "ON", false: str = "OFF") -
 
 def words(text: str) -> list[str]:
     return [word for word in re.split(r"[\s,;]+", text) if word]
-
-
-def find_checkout(start: Path) -> tuple[Path, list[Path]]:
-    """The nearest folder with a config file; else the outermost CMake project within the repository."""
-    consulted: list[Path] = []
-    outermost = None
-    for folder in (start, *start.parents):
-        config, lists, git = paths = [folder / name for name in (FILE_NAME, "CMakeLists.txt", ".git")]
-        consulted += paths[:2]
-        if lists.exists():
-            outermost = folder
-            if config.exists():
-                break
-        # In a submodule .git is a file, and the project may lie further up.
-        if git.is_dir() or (git.exists() and "/modules/" not in git.read_text()):
-            break
-    if outermost is None:
-        raise UsageError(
-            "no-project",
-            f"there is no CMakeLists.txt in {start} or above it",
-            "Run buildkit in the project's checkout, or name it with -C DIR.",
-        )
-    return outermost, consulted
 
 
 def _tidy(table: Table, base: Path, where: object) -> Table:
@@ -100,8 +80,11 @@ def _tidy(table: Table, base: Path, where: object) -> Table:
             table[key] = list(dict.fromkeys(word for item in items for word in words(item)))
     if isinstance(table.get("exclude"), str):
         table["exclude"] = [table["exclude"]]
-    if isinstance(table.get("accelerate"), str):
-        table["accelerate"] = table["accelerate"].strip().lower()
+    if isinstance(table.get("setup_args"), str):
+        table["setup_args"] = table["setup_args"].split()
+    for key in ("accelerate", "backend"):
+        if isinstance(table.get(key), str):
+            table[key] = table[key].strip().lower()
     if isinstance(table.get("ops"), dict):
         table["ops"] = {
             name: words(ops) if isinstance(ops, str) else ops for name, ops in table["ops"].items()

@@ -60,7 +60,8 @@ class Fingerprints:
                 names = self._folders.get(path)
                 return ABSENT if names is None else digests.of_names(name.rstrip("/") for name in names)
             case Variable(pattern):
-                env = self._project.build_env
+                # A setup.py sees them all.
+                env = self._project.service_env
                 values = [f"{name}={env[name]}" for name in environment.matching(env, [pattern])]
                 return digests.of_names(values) if values else ABSENT
             case Setting():
@@ -106,12 +107,15 @@ class Fingerprints:
             "arch": " ".join(project.archs),
             inputs.ACCELERATE.name: config.accelerate,
             # An upgrade that changes how a build is made, or how its inputs are found, may mend either.
-            inputs.BUILDKIT.name: " ".join(map(self._known.file, version.sources("backends"))),
+            inputs.BUILDKIT.name: " ".join(map(self._known.file, version.sources("backends", "probes"))),
             "python": f"{project.python.executable} {project.python.version}",
             "torch": repr(project.python.torch),
             "cmake": self._known.file(project.toolchain.cmake),
             "cmake_preset": config.cmake_preset or "",
             "install_prefix": config.install_prefix,
+            "backend": repr(
+                (project.backend, project.subfolder, project.script, config.setup_args, config.source_dir)
+            ),
             **{f"{name} on PATH": os.path.realpath(path) for name, path in found.items() if path},
             **{f"cache variable {name}": value for name, value in project.cache_variables.items()},
             **{f"${name}": value for name, value in environment.affecting_code(project).items()},

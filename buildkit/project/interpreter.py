@@ -2,10 +2,9 @@
 
 import json
 import os
-import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,11 @@ from buildkit import probes
 from buildkit.base import process
 from buildkit.base.errors import BuildkitError, Failure, UsageError
 from buildkit.model.project import Choice, Interpreter
+from buildkit.project import packages
 from buildkit.project.facts import Facts, Learned
 
 # Whatever else the interpreter prints, a probe's answer is the line that starts with this.
 ANSWER = "buildkit-answer "
-_SOURCE_PARENTS = ("", "src/", "python/")
-_NOT_THE_PACKAGE = ("tests", "test", "docs", "examples", "benchmarks", "scripts", "tools")
 
 
 def probe_command(python: str, probe: str) -> list[str]:
@@ -47,57 +45,45 @@ def ask(python: str, probe: str, question: object, env: Mapping[str, str], timeo
 
 
 def find(
-    given: str | None, package: str, checkout: Path, directory: Path | None, facts: Facts
-) -> tuple[Interpreter, Choice]:
-    """The given interpreter, or else the first likely one that has the package."""
-    if given:
-        if not (executable := shutil.which(given)):
-            hint = "Set python in buildkit.toml to the interpreter that runs the service."
-            raise UsageError(
-                "missing-python", f"the interpreter {given} does not exist or cannot be run", hint
-            )
-        candidates = {executable: ""}
-    else:
-        candidates = _candidates(checkout, facts)
-    for executable, origin in candidates.items():
-        python = _describe(executable, package, directory, facts)
+    given: str | None, package: str | None, folder: Path, directory: Path | None, facts: Facts
+) -> tuple[Interpreter, Choice, Choice]:
+    """The given interpreter, or else the first likely one that has the project; and the package."""
+    candidates = {_executable(given): ""} if given else _candidates(folder, facts)
+    seen = {package} if package else packages.in_checkout(folder)
+    evident = None
+    if len(seen) == 1:
+        evident = packages.named(package) if package else Choice("package", min(seen), "in the checkout")
+
+    def guesses() -> Iterator[tuple[str, Choice]]:
+        yield from ((executable, evident) for executable in candidates if evident)
+        for executable in () if package else candidates:
+            for name in _installed_names(executable, folder, seen, facts):
+                yield executable, Choice("package", name, "as pip installed it")
+
+    for executable, guess in guesses():
+        python = _describe(executable, guess.value, directory, facts)
         if python.package_folder:
-            return python, Choice("python", executable, origin)
+            return python, Choice("python", executable, candidates[executable]), guess
+    if not evident:
+        raise packages.not_found(folder, seen)
     raise UsageError(
         "missing-package",
-        f"the package '{package}' is not installed for {' or '.join(candidates)}",
+        f"the package '{evident.value}' is not installed for {' or '.join(candidates)}",
         "Install it there (a wheel or an editable install), or set python to the service's interpreter.",
     )
 
 
-def find_package(checkout: Path) -> Choice:
-    """The package that the project is named after, or else the only one in the checkout."""
-    found = {
-        path.parent.name
-        for parent in _SOURCE_PARENTS
-        for path in checkout.glob(f"{parent}[!.]*/__init__.py")
-        if path.parent.name not in _NOT_THE_PACKAGE
-    }
-    if len(found) > 1 and (metadata := checkout / "pyproject.toml").exists():
-        from buildkit.project.schema import read_toml
-
-        name = read_toml(metadata).get("project", {}).get("name", "")
-        found = found & {re.sub(r"[-.]", "_", name).lower()} or found
-    if len(found) != 1:
-        problem = f"has several packages: {', '.join(sorted(found))}" if found else "has no Python package"
-        hint = 'Name the one that holds the extension in buildkit.toml: package = "NAME".'
-        raise UsageError("config", f"{checkout} {problem}", hint)
-    return Choice("package", found.pop(), "in the checkout")
+def _executable(given: str) -> str:
+    if not (executable := shutil.which(given)):
+        hint = "Set python in buildkit.toml to the interpreter that runs the service."
+        raise UsageError("missing-python", f"the interpreter {given} does not exist or cannot be run", hint)
+    return executable
 
 
-def package_sources(checkout: Path, package: str, given: str | None) -> str | None:
-    if given is not None:
-        folder = os.path.relpath(checkout / given, checkout)
-        if folder.startswith(".") or not (checkout / folder).is_dir():
-            raise UsageError("config", f"package_dir: {given} is no folder in {checkout}", "Correct it.")
-        return folder
-    folders = (parent + package.replace(".", "/") for parent in _SOURCE_PARENTS)
-    return next((folder for folder in folders if (checkout / folder).is_dir()), None)
+def _installed_names(executable: str, folder: Path, in_checkout: set[str], facts: Facts) -> list[str]:
+    names = packages.distribution_names(folder)
+    question = {"folder": str(folder.resolve()), "names": names, "packages": sorted(in_checkout)}
+    return list(_learn(executable, "distribution", question, facts)["names"])
 
 
 def _candidates(checkout: Path, facts: Facts) -> dict[str, str]:
@@ -116,17 +102,17 @@ def _candidates(checkout: Path, facts: Facts) -> dict[str, str]:
 
 def _describe(executable: str, package: str, directory: Path | None, facts: Facts) -> Interpreter:
     question = {"package": package, "directory": directory and str(directory)}
+    return msgspec.convert(_learn(executable, "environment", question, facts), Interpreter)
 
+
+def _learn(executable: str, probe: str, question: object, facts: Facts) -> Any:
     def learn() -> Learned:
         try:
-            answer = ask(executable, "environment", question, os.environ, timeout=120)
+            answer = ask(executable, probe, question, os.environ, timeout=120)
         except BuildkitError as error:
             hint = "Set python in buildkit.toml to a working Python 3.9 or later."
             raise UsageError("missing-python", error.message, hint) from None
         return answer, [executable, *answer.pop("consulted")]
 
     relevant = sorted(item for item in os.environ.items() if item[0].startswith(("PYTHON", "PYENV", "HOME")))
-    return msgspec.convert(
-        facts.get("python", (executable, question, relevant, Interpreter.__struct_fields__), learn),
-        Interpreter,
-    )
+    return facts.get("python", (executable, question, relevant, Interpreter.__struct_fields__), learn)

@@ -51,14 +51,12 @@ def load(name: str, digests: Digests | None = None) -> Preset:
     )
 
 
-def fill(template: str, values: Mapping[str, str], env: Mapping[str, str]) -> str:
+def fill(template: str, values: Mapping[str, str], env: Mapping[str, str], user: str = "the preset") -> str:
     def replacement(match: re.Match[str]) -> str:
         if match[1].startswith("env_"):
             return env.get(match[1].removeprefix("env_"), "")
         if match[1] not in values:
-            raise UsageError(
-                "config", f"the preset uses {match[0]}, which is unknown", suggest(match[1], values)
-            )
+            raise UsageError("config", f"{user} uses {match[0]}, which is unknown", suggest(match[1], values))
         return values[match[1]]
 
     # An unset variable at the end of a search path would leave an empty entry, which means ".".

@@ -9,13 +9,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from buildkit.base import digests, workroot
 from buildkit.base.digest_index import Digests
 from buildkit.base.errors import UsageError
-from buildkit.model.config import Config
+from buildkit.model.config import Config, Filled
 from buildkit.model.preset import Preset
 from buildkit.model.project import Choice, Interpreter, Project, Toolchain, WorkDir
-from buildkit.project import archs, cards, config, environment, interpreter, last_flags, presets, sdk
+from buildkit.project import (
+    archs,
+    build_system,
+    cards,
+    config,
+    environment,
+    interpreter,
+    last_flags,
+    packages,
+    presets,
+    sdk,
+)
+from buildkit.project import checkout as checkouts
 from buildkit.project.facts import FOLDER_NAME, Facts
 
 
@@ -30,10 +44,10 @@ class Request(NamedTuple):
 
 def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, Digests]:
     """Without `need_toolchain`, a missing SDK or arch is no error: stored builds can still be handled."""
-    checkout, config_file, settings, consulted = config.load(request.config_file, request.flags)
+    folder, config_file, settings, consulted = config.load(request.config_file, request.flags)
     root = Path(workroot.claim(settings.work_dir or workroot.default()))
-    label = re.sub(r"[^\w.-]", "_", checkout.name, flags=re.ASCII)
-    home = root / f"{label}-{digests.of_bytes(str(checkout))[:8]}"
+    label = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)
+    home = root / f"{label}-{digests.of_bytes(str(folder))[:8]}"
     known = Digests.load(home / "index")
     for path in consulted:
         known.seen.note(path)
@@ -47,35 +61,49 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         settings = config.load(request.config_file, {**request.flags, **recalled}).config
     facts = Facts(home / FOLDER_NAME, known)
 
-    package = Choice("package", settings.package) if settings.package else interpreter.find_package(checkout)
-    if not re.fullmatch(r"\w+(\.\w+)*", package.value):
-        raise UsageError("config", f"package: '{package.value}' cannot be imported", "Give its import name.")
     service_dir = Path(settings.service.directory) if settings.service.directory else None
-    python, python_choice = interpreter.find(settings.python, package.value, checkout, service_dir, facts)
-    package_dir = interpreter.package_sources(checkout, package.value, settings.package_dir)
-    assert python.package_folder
-    sources, installed = Path(python.package_folder), Path(python.library_folder or python.package_folder)
-    editable = package_dir is not None and (checkout / package_dir).resolve() == sources
-    if not editable:
-        _refuse_other_checkout(sources, package.value, python)
-
+    try:
+        python, python_choice, package = interpreter.find(
+            settings.python, settings.package, folder, service_dir, facts
+        )
+    except UsageError:
+        # That there is nothing to build is the truer cause.
+        build_system.detect(folder, settings, Preset(""), known)
+        raise
     if settings.preset:
         chosen = Choice("preset", settings.preset)
     else:
         chosen = sdk.detect_preset(settings.sdk_root, python, facts)
     preset = presets.load(chosen.value, known)
+    system = build_system.detect(folder, settings, preset, known)
+    checkout = checkouts.to_copy(folder, settings.checkout, system.build_files(folder))
+    package_dir = packages.sources_of(checkout, folder, package.value, python, settings.package_dir)
+    assert python.package_folder
+    sources, installed = Path(python.package_folder), Path(python.library_folder or python.package_folder)
+    editable = package_dir is not None and (checkout / package_dir).resolve() == sources
+    if not editable:
+        _refuse_other_checkout(sources, folder, package.value, python)
+    up = "" if python.is_module else "../" * (package.value.count(".") + 1)
+    others = packages.other_sources(checkout, folder, package.value, package_dir, python)
+    own = {package_dir: "."} if package_dir and up else {}
+
     try:
         vendor = _vendor(preset, settings, python, facts, need_arch=need_toolchain)
     except UsageError:
         if need_toolchain:
             raise
-        vendor = _Vendor(None, None, [], {}, {}, [])
+        vendor = _Vendor(None, None, [], {}, {}, [], {})
+    settings = _filled(settings, vendor)
 
     own_env = vendor.env | _config_env(settings)
     build_env = _let_through(preset, settings) | own_env
+    given = _user_variables(settings, build_env)
     preset_name = Path(chosen.value).stem.lower()
     project = Project(
         checkout=checkout,
+        subfolder="" if folder == checkout else str(folder.relative_to(checkout)),
+        backend=system.backend,
+        script=system.script,
         config=settings,
         config_file=config_file,
         preset_name=preset_name,
@@ -85,16 +113,18 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         python=python,
         package=package.value,
         package_dir=package_dir,
+        sources=own | {source: up + name for source, name in others.items()},
         installed=installed,
         editable=editable,
-        state_dir=Path(settings.state_dir) if settings.state_dir else checkout / ".buildkit",
+        state_dir=Path(settings.state_dir) if settings.state_dir else folder / ".buildkit",
         work=WorkDir(home / preset_name, root / "cache"),
-        cache_variables=vendor.cache_variables | _user_variables(settings, build_env),
+        cache_variables=vendor.cache_variables | given,
+        given_variables=given,
         own_env=own_env,
         build_env=build_env,
         service_env=dict(os.environ) | own_env,
         service_dir=service_dir,
-        choices=[chosen, *vendor.choices, python_choice, package],
+        choices=[chosen, *vendor.choices, *_backend_choice(system, settings), python_choice, package],
         recalled=[f"--{name} {value}" for name, value in recalled.items()],
     )
     return project, known
@@ -107,6 +137,26 @@ class _Vendor(NamedTuple):
     env: dict[str, str]
     cache_variables: dict[str, str]
     choices: list[Choice]
+    placeholders: dict[str, str]
+
+
+def _backend_choice(system: build_system.BuildSystem, settings: Config) -> list[Choice]:
+    origin = "" if settings.backend else system.script or "pyproject.toml"
+    return [] if system.backend == "cmake" else [Choice("backend", system.backend, origin)]
+
+
+def _filled(settings: Config, vendor: _Vendor) -> Config:
+    """Without a toolchain nothing is built, and there is nothing to fill in."""
+
+    def fill(table: Mapping[str, object]) -> dict[str, object]:
+        return {
+            name: presets.fill(value.fill, vendor.placeholders, os.environ, user="the config")
+            if isinstance(value, Filled) and vendor.placeholders
+            else value
+            for name, value in table.items()
+        }
+
+    return msgspec.structs.replace(settings, cmake=fill(settings.cmake), env=fill(settings.env))
 
 
 def _vendor(
@@ -119,7 +169,8 @@ def _vendor(
         if preset.sdk.script and facts.digests.seen.note(script := Path(root, preset.sdk.script)):
             env = sdk.sourced(script, visible, facts)
         named = [settings.cmake.get(name) for name, value in preset.cmake.items() if value == "{compiler}"]
-        compiler = _given_compiler(str(named[0]), visible | env) if any(named) else None
+        if any(named) and not isinstance(named[0], Filled):
+            compiler = _given_compiler(str(named[0]), visible | env)
         compiler = compiler or sdk.compiler(root, preset, facts.digests)
 
     service_env = dict(os.environ) | env | _config_env(settings)
@@ -142,7 +193,7 @@ def _vendor(
     variables = {name: presets.fill(text, values, visible | env) for name, text in preset.cmake.items()}
     wanted = archs.without_suffixes(names, preset.arch)
     choices = [*([found] if found else []), *([Choice("arch", " ".join(wanted), origin)] if wanted else [])]
-    return _Vendor(root, compiler, wanted, env, variables, choices)
+    return _Vendor(root, compiler, wanted, env, variables, choices, values)
 
 
 def _config_env(settings: Config) -> dict[str, str]:
@@ -199,10 +250,12 @@ def _toolchain(preset: Preset, vendor: _Vendor, env: dict[str, str]) -> Toolchai
     )
 
 
-def _refuse_other_checkout(installed: Path, package: str, python: Interpreter) -> None:
-    parent = installed.parents[package.count(".")]
+def _refuse_other_checkout(installed: Path, folder: Path, package: str, python: Interpreter) -> None:
+    parent = installed if python.is_module else installed.parents[package.count(".")]
     roots = [parent, parent.parent] if parent.name in ("src", "python") else [parent]
-    if any((root / "CMakeLists.txt").exists() for root in roots):
+    # A careless wheel may leave a setup.py in site-packages.
+    roots = [root for root in roots if root != folder.resolve() and not packages.is_site_packages(root)]
+    if any((root / name).exists() for root in roots for name in checkouts.BUILD_FILES):
         raise UsageError(
             "other-checkout",
             f"{python.executable} imports {package} from another checkout, {installed}",

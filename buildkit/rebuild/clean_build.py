@@ -52,7 +52,7 @@ def compare_with(session: Session, pinned: Record, names: list[str]) -> dict[str
             raise Failure(
                 "edited", "a source was saved while it was being copied", "Run `buildkit rebuild` first."
             )
-        unproven, neighbours = [], {path: project.installed / path for path in pinned.outputs()}
+        unproven, neighbours = [], {path: project.installed_at(path) for path in pinned.outputs()}
         try:
             clean = _build(session, project, snapshot, names, neighbours)
         except DownloadFailed:
@@ -121,7 +121,7 @@ def _compare(session: Session, pinned: Target, clean: Built) -> Comparison:
     )
     for path in sorted(pinned.files.keys() & clean.files.keys()):
         if path in pinned.libraries:
-            installed = Path(session.project.installed, path)
+            installed = session.project.installed_at(path)
             result.add(compare(installed, clean.files[path], ("the pinned build", "the clean build")))
         elif digests.sha256(clean.files[path]) != pinned.files[path].sha256:
             result.differences.append(f"{path} has other contents")

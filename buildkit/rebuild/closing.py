@@ -37,7 +37,7 @@ def stamp_if_current(run: Rebuilding, record: Record, names: list[str]) -> bool:
         ):
             leave_stamp(run, later, plan, record)
             return True
-        reason = some(plan.changed(later.project.package_dir)) or "the config"
+        reason = some(plan.changed(later.project)) or "the config"
     run.session.events.warn(
         f"build {record.id} is superseded by a change while it ran ({reason}): rebuild again"
     )
@@ -56,7 +56,7 @@ def leave_stamp(run: Rebuilding, session: Session, plan: Plan, record: Record) -
         f"{project.checkout}/{path}": signature
         for path, signature in plan.scan.signatures.items()
         if path in plan.fingerprints.consulted
-        or path.startswith(f"{project.package_dir}/")
+        or project.path_from_checkout(path)
         or path.endswith(".gitignore")
     }
     if seen.unsettled.isdisjoint(signatures):

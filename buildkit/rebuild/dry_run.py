@@ -53,7 +53,7 @@ def dry_run(session: Session, options: RebuildOptions) -> DryRunReport:
             for path, (digest, _) in plan.package.changes.items()
             if session.site.digest(path) != (digest or ABSENT)
         ],
-        changed=plan.changed(session.project.package_dir),
+        changed=plan.changed(session.project),
         stale=plan.stale,
         estimate_s=None if None in times or not targets else round(sum(filter(None, times)), 1),
     )

@@ -73,7 +73,9 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
     session, options = run.session, run.options
 
     # Plan: for each target, is there a stored build of exactly these inputs?
-    plan = plan_rebuild(session, targets, scan, forced=options.forced)
+    plan = plan_rebuild(
+        session, targets, scan, forced=options.forced, only=bool(targets) and not options.targets
+    )
     record = whole_stored_build(session, plan)
     is_idle = record is not None and (not options.install or session.installer().holds(record))
     run.hooks.planned(session, plan, idle=is_idle)
@@ -112,8 +114,7 @@ def _build(run: Rebuilding, plan: Plan, targets: Sequence[str]) -> dict[str, Tar
     backend = backend_for(context)
     with run.hooks.building(), start_over.if_files_are_left_out(run, context.fingerprints, targets):
         backend.configure()
-        if not names:
-            raise StartOver(plan.scan, [start_over.only_target(backend)])
+        start_over.unless_targets_are_known(run, plan, backend)
 
         # Wrong archs are refused before the compile, and torch is imported during it.
         with check.prepared(context, backend, names) as checker:

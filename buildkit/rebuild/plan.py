@@ -7,6 +7,7 @@ from buildkit.base.errors import some
 from buildkit.install import package_changes
 from buildkit.install.package_changes import PackagePlan
 from buildkit.model.inputs import describe
+from buildkit.model.project import Project
 from buildkit.model.record import Record, Target
 from buildkit.model.snapshot import Baseline, Snapshot
 from buildkit.project.fingerprints import Fingerprints
@@ -29,6 +30,8 @@ class Plan(NamedTuple):
     carried: dict[str, Target]
     stale: list[str]
     package: PackagePlan
+    # The last build, if there is one.
+    latest: Record | None
 
     @property
     def snapshot(self) -> Snapshot:
@@ -51,20 +54,26 @@ class Plan(NamedTuple):
             and self.package.matches(record.package_changes)
         )
 
-    def changed(self, package_dir: str | None) -> list[str]:
+    def changed(self, project: Project) -> list[str]:
         """In words, how the checkout differs from the pinned build."""
         recorded = self.pinned.package_changes if self.pinned else {}
         before = {path: change.file and change.file.digest for path, change in recorded.items()}
         now = {path: digest for path, (digest, _) in self.package.changes.items()}
         edited = sorted({path for path, _ in before.items() ^ now.items()})
+        edited = list(map(project.in_checkout, edited))
         if self.pinned and not edited and self.pinned.package_digest != self.package.digest:
-            edited = [""]
+            edited = [f"{project.package_dir}/"]
         inputs = describe(change for target in self.asked for change in target.changes)
-        return list(dict.fromkeys([*inputs, *(f"{package_dir}/{path}" for path in edited)]))
+        return list(dict.fromkeys([*inputs, *edited]))
 
 
-def plan_rebuild(session: Session, names: Sequence[str], scan: Scan, *, forced: str = "") -> Plan:
-    """With no names, and none in the config, the targets are those of the last build."""
+def plan_rebuild(
+    session: Session, names: Sequence[str], scan: Scan, *, forced: str = "", only: bool = False
+) -> Plan:
+    """With no names, and none in the config, the targets are those of the last build.
+
+    With `only`, the project has no other targets, so none is carried along.
+    """
     project, store = session.project, session.store
     fingerprints = Fingerprints(project, scan.snapshot, session.digests)
     planner = Planner(store, fingerprints, session.confirmations)
@@ -72,17 +81,22 @@ def plan_rebuild(session: Session, names: Sequence[str], scan: Scan, *, forced: 
     pinned = session.pinned()
     last = pinned or _last_pinned(session)
     names = names or project.config.targets
-    if not names and (latest := last or next(iter(store.records), None)):
+    latest = last or next(iter(store.records), None)
+    if not names and latest:
         names = list(latest.targets)
     asked = [planner.plan(name, pinned, forced=forced) for name in dict.fromkeys(names)]
-    carried = {name: target for name, target in last.targets.items() if name not in names} if last else {}
+    carried = (
+        {name: target for name, target in last.targets.items() if name not in names}
+        if last and not only
+        else {}
+    )
     stale = [name for name, target in carried.items() if not planner.is_current(target)]
     if not pinned:
         # Into another environment, only what would be built the same there is brought along.
         carried, stale = {name: target for name, target in carried.items() if name not in stale}, []
     package = package_changes.plan(session.site, store, scan.snapshot, baseline)
     package.warnings.extend(_unseen(session, scan, baseline))
-    return Plan(scan, fingerprints, planner, baseline, head, pinned, asked, carried, stale, package)
+    return Plan(scan, fingerprints, planner, baseline, head, pinned, asked, carried, stale, package, latest)
 
 
 def stored_build(session: Session, plan: Plan, targets: dict[str, Target]) -> Record | None:
@@ -113,9 +127,7 @@ def _unseen(session: Session, scan: Scan, baseline: Baseline | None) -> Iterator
     """Warnings of what git knows of and the build will lack."""
     if scan.unreadable:
         yield f"{some(scan.unreadable)} cannot be listed, so the build sees nothing in it"
-    absent = {
-        path for path in scan.snapshot.not_checked_out if path.startswith(f"{session.project.package_dir}/")
-    }
+    absent = {path for path in scan.snapshot.not_checked_out if session.project.path_from_checkout(path)}
     if not (absent and scan.repository and baseline and baseline.installed):
         return
     if differing := sorted(absent & scan.repository.staged_changes(baseline.commit)):

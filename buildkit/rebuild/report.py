@@ -91,7 +91,7 @@ def say_plan(session: Session, plan: Plan) -> None:
     """Each line once, as a rebuild may start over."""
     events = session.events
     say_choices(session)
-    if plan.pinned and (changed := plan.changed(session.project.package_dir)):
+    if plan.pinned and (changed := plan.changed(session.project)):
         events.once("changed", some(changed), changed=changed)
     for target in plan.asked:
         if target.reason and not target.reuse:

@@ -7,6 +7,7 @@ from buildkit.backends.api import Backend
 from buildkit.base.errors import BuildkitError, UsageError, some
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.rebuild.options import Rebuilding
+from buildkit.rebuild.plan import Plan
 from buildkit.source import left_out
 from buildkit.source.scan import Scan
 
@@ -34,10 +35,22 @@ def if_files_are_left_out(
         raise StartOver(session.scan(), targets) from None
 
 
-def only_target(backend: Backend) -> str:
-    """What to build when nothing is named."""
-    known = backend.targets()
-    if len(set(known.values())) != 1:
-        hint = f"Name one, or set targets in buildkit.toml. The project has: {', '.join(sorted(known)) or 'none'}."
-        raise UsageError("unknown-target", "no target was named", hint)
-    return next(iter(known))
+def follows_the_project(run: Rebuilding, plan: Plan) -> bool:
+    """Whether the user has left the choice of targets to the project, from its first build on."""
+    if run.session.project.config.targets:
+        return False
+    return plan.latest.is_whole if plan.latest else not run.options.targets
+
+
+def unless_targets_are_known(run: Rebuilding, plan: Plan, backend: Backend) -> None:
+    """With none named, they are what pip would build, or else the only one."""
+    everything = backend.default_targets()
+    if everything and not run.options.targets and follows_the_project(run, plan):
+        if set(everything) != set(plan.names()):
+            raise StartOver(plan.scan, everything)
+    elif not plan.asked:
+        known = backend.targets()
+        if len(set(known.values())) != 1:
+            hint = f"Name one, or set targets in buildkit.toml. The project has: {', '.join(sorted(known))}."
+            raise UsageError("unknown-target", "no target was named", hint)
+        raise StartOver(plan.scan, [next(iter(known))])

@@ -46,7 +46,7 @@ def status(session: Session) -> StatusReport:
     )
     session.digests.save()
     problems = installed.problems(session, pinned)
-    changed = plan.changed(project.package_dir) if pinned else []
+    changed = plan.changed(project) if pinned else []
     if changed:
         problems.append(f"edited since the pinned build: {some(changed)}")
     problems += [
@@ -81,7 +81,7 @@ def _of_target(session: Session, plan: TargetPlan, pinned: Record | None) -> Tar
     return TargetStatus(
         edited=describe(plan.changes),
         built=plan.reuse[0] if plan.reuse else None,
-        installed=str(session.project.installed / target.main) if target and intact else None,
+        installed=str(session.project.installed_at(target.main)) if target and intact else None,
         current=intact and not plan.changes and not standing.differing,
         sha256=target.files[target.main].sha256 if target else None,
         archs=target.evidence.archs if target else [],

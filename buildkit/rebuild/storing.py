@@ -13,6 +13,7 @@ from buildkit.base import files
 from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
 from buildkit.model.record import PackageChange, Record, Target
+from buildkit.rebuild import start_over
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.options import Rebuilding
 from buildkit.rebuild.plan import Plan, stored_build
@@ -26,10 +27,10 @@ FAILED_LOG = "failed.log"
 
 def package_files(session: Session, plan: Plan) -> dict[str, PackageChange]:
     """Those that differ from the baseline, taken from the overlay."""
-    overlay, folder = Overlay(session.project.work), session.project.package_dir
+    overlay, project = Overlay(session.project.work), session.project
     return {
         path: PackageChange(
-            session.store.objects.add(overlay.path(f"{folder}/{path}")) if digest else None, before
+            session.store.objects.add(overlay.path(project.in_checkout(path))) if digest else None, before
         )
         for path, (digest, before) in plan.package.changes.items()
     }
@@ -94,11 +95,12 @@ def record(
             package_changes=changes,
             package_digest=plan.package.digest,
             editable=project.editable,
-            changed=plan.changed(project.package_dir),
+            changed=plan.changed(project),
             built=plan.to_build(),
             stale=plan.stale,
             timeline=run.timeline.steps,
             seconds=round(time.time() - run.timeline.started, 2),
+            is_whole=start_over.follows_the_project(run, plan),
         )
 
     added = session.store.add(numbered)

@@ -153,8 +153,8 @@ class Watcher(Hooks):
         """Whether a change in this file's content may matter to a build."""
         return (
             self._was_read(name)
-            or name.startswith(f"{self._project.package_dir}/")
-            or name.endswith((*SOURCE_SUFFIXES, ".py", ".in", ".toml"))
+            or self._project.path_from_checkout(name) is not None
+            or name.endswith((*SOURCE_SUFFIXES, ".py", ".pyx", ".pxd", ".pxi", ".in", ".toml", ".cfg"))
         )
 
     def _was_read(self, name: str) -> bool:

@@ -12,9 +12,9 @@ LARGEST_DATA = 16 << 20
 
 _SKIPPED_FOLDERS = re.compile(
     r"(^|/)(\.hg|CMakeFiles|node_modules|\.tox|\.nox|\.eggs|\.cache|\.hypothesis|\.ipynb_checkpoints|\.\w+_cache"
-    r"|[^/]*\.egg-info)$|^(\.deps|build/(lib|temp|bdist)(\.[^/]*)?)$"
+    r"|[^/]*\.egg-info|build/(lib|temp|bdist|__editable__)\.[^/]*)$|^(\.deps|build/(lib|temp|bdist)(\.[^/]*)?)$"
 )
-_JUNK_FOLDERS = re.compile(r"(^|/)(\.git|\.buildkit(-transaction)?|__pycache__)$")
+_JUNK_FOLDERS = re.compile(r"(^|/)(\.git|\.buildkit(-transaction[^/]*)?|__pycache__)$")
 # Editors' droppings and buildkit's own files.
 _JUNK = re.compile(
     r"(^|/)(\.git|CMakeCache\.txt|4913|\.#[^/]*|#[^/]*#|\.nfs[0-9a-f]+|\.fuse_hidden\w+|\.goutputstream-\w+"
@@ -23,7 +23,21 @@ _JUNK = re.compile(
 )
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz", ".npy", ".h5", ".whl")
 # vLLM's .gitignore hides *.hip and *_hip*, which catches real sources of every kind.
-_SOURCE_LIKE = (*SOURCE_SUFFIXES, ".py", ".pyi", ".in", ".jinja", ".json", ".yaml", ".yml", ".lds", ".map")
+_SOURCE_LIKE = (
+    *SOURCE_SUFFIXES,
+    ".py",
+    ".pyi",
+    ".pyx",
+    ".pxd",
+    ".pxi",
+    ".in",
+    ".jinja",
+    ".json",
+    ".yaml",
+    ".yml",
+    ".lds",
+    ".map",
+)
 
 
 def is_junk_folder(path: str) -> bool:

@@ -50,7 +50,7 @@ def source(site: Site, record: Record, edited: Sequence[str] | None, *, is_lates
     wrong, outputs = [], record.outputs()
     changes = {path: change.file for path, change in record.package_changes.items() if path not in outputs}
     for path, file in changes.items():
-        installed = site.project.installed / path
+        installed = site.project.installed_at(path)
         present = digests.sha256(installed) if installed.is_file() else None
         if present != (file.sha256 if file else None):
             wrong.append(f"{path} {'is still there' if not file else 'differs' if present else 'is missing'}")

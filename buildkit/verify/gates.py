@@ -94,8 +94,7 @@ class Verification:
             if self.options.pinned and session.project.editable:
                 # There, the Python files that run are the checkout's.
                 is_same = (
-                    package_changes.digest(session.scan().snapshot, session.project.package_dir)
-                    == record.package_digest
+                    package_changes.digest(session.scan().snapshot, session.project) == record.package_digest
                 )
                 edited = None if is_same else [f"{session.project.package_dir}/"]
             is_latest = record.id == store.ids()[0]
@@ -132,7 +131,7 @@ class Verification:
             for plan in found.asked
             if plan.previous and found.planner.changes(plan.previous) is None
         ]
-        edited = [*inside, *found._replace(asked=[]).changed(project.package_dir), *lost]
+        edited = [*inside, *found._replace(asked=[]).changed(project), *lost]
         # A container that only serves may have no SDK to compare with.
         return list(dict.fromkeys(edited)), describe(
             outside
@@ -147,7 +146,7 @@ class Verification:
         )
         assert pin and record
         paths = {
-            str(project.installed / path): path
+            str(project.installed_at(path)): path
             for target in self._targets.values()
             for path in target.libraries
         }
@@ -158,14 +157,16 @@ class Verification:
                 if file := each.outputs().get(paths[library]):
                     yield each.id, store.objects.path(file.sha256)
 
-        others = [str(project.installed / path) for path in pin.files if path not in record.outputs()]
+        others = [str(project.installed_at(path)) for path in pin.files if path not in record.outputs()]
         if project.python.library_folder:
             others += map(str, Path(project.python.package_folder or "").rglob("*.py"))
-        extension = Extension(paths, str(project.installed), pin.installed_at, known, others)
+        extension = Extension(paths, str(project.package_place), pin.installed_at, known, others)
         # A target that was only carried along may be one that this service never loads.
         names = self.options.targets or project.config.targets or record.built or record.targets
         own = (self._targets[name].libraries[:1] for name in names if name in self._targets)
-        return Services(extension, [str(project.installed / path) for libraries in own for path in libraries])
+        return Services(
+            extension, [str(project.installed_at(path)) for libraries in own for path in libraries]
+        )
 
     def dispatch(self, options: GateOptions, since: float) -> Iterator[Finding]:
         """Evidence from before `since` proves nothing."""

@@ -53,16 +53,13 @@ class Answers:
 def probing(project: Project, targets: Mapping[str, Target]) -> Iterator[Answers]:
     """Started first, so that torch is imported while gates 1 to 3 are judged."""
     libraries = [path for target in targets.values() for path in target.libraries]
-    modules = {path: f"{project.package}/{path}".rpartition("/")[0].replace("/", ".") for path in libraries}
     with_torch = any(target.evidence.ops for target in targets.values()) or any(
-        _links_torch(project.installed / path) for path in libraries
+        _links_torch(project.installed_at(path)) for path in libraries
     )
     question = {
         "directory": project.service_dir and str(project.service_dir),
-        "package": project.package,
-        "modules": {
-            path: f"{parent}.{Path(path).name.partition('.')[0]}" for path, parent in modules.items()
-        },
+        "package": project.prefix.replace("/", "."),
+        "modules": {path: project.module_at(path) for path in libraries},
         "imports": ["torch", *project.preset.device.imports] if with_torch and project.python.torch else [],
         "key": project.preset.device.dispatch_key,
     }
@@ -102,7 +99,7 @@ def install(
     where = f", started in {project.service_dir}," if project.service_dir else ""
     for name, target in targets.items():
         for path, file in target.files.items():
-            expected = project.installed / path
+            expected = project.installed_at(path)
             found = resolved.get(path, str(expected))
             if not found or not os.path.isfile(found):
                 text = f"{project.python.executable}{where} finds {project.package}, but not its {path}"
@@ -146,7 +143,7 @@ def ops(
                 yield Finding("fail", f"{library} does not import: {error}", advice.explain(error) or REBUILD)
                 return
             if stray := probe.other_copy(
-                answer["mapped"], [project.installed / path for path in target.libraries]
+                answer["mapped"], [project.installed_at(path) for path in target.libraries]
             ):
                 yield Finding(
                     "fail", f"{library} loads {stray}, not the one that was built with it", probe.OTHER_COPY

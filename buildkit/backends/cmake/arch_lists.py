@@ -14,7 +14,8 @@ def lacking(project: Project, wanted: list[str]) -> tuple[str, str] | None:
     overlay = project.work.overlay
     # Only lists of gfx archs drop a name without a word.
     wanted = [arch for arch in wanted if arch.startswith("gfx")]
-    for path in [overlay / "CMakeLists.txt", *sorted(overlay.glob("cmake/*.cmake"))]:
+    top = overlay / project.subfolder / project.config.source_dir
+    for path in [*top.glob("CMakeLists.txt"), *sorted(top.glob("cmake/*.cmake"))]:
         for number, line in enumerate(files.read_text(path).split("\n"), 1):
             if listed := _ARCH_LIST.match(line):
                 names = re.split(r"[\s;\")]+", listed[2])

@@ -4,29 +4,53 @@ import functools
 import os
 from pathlib import Path
 
-from buildkit.backends.cmake import arch_lists, configure, file_api, plain_configure, staging
+from buildkit.backends.cmake import arch_lists, configure, file_api, from_script, plain_configure, staging
+from buildkit.backends.cmake.destinations import Destinations
+from buildkit.backends.ninja import configuring, hipify
 from buildkit.backends.ninja.backend import NinjaBackend, Staged
+from buildkit.project import build_system
 
 
 class CMakeBackend(NinjaBackend):
     def why_configure(self) -> str:
-        return configure.cause(self.tree)
+        return configuring.cause(self.tree, configure.summary(self.tree))
 
     def write_graph(self, reason: str) -> None:
-        configure.run(self.tree, reason, self.context.costs.configure)
+        tree, expected = self.tree, self.context.costs.configure
+        configuring.run(tree, reason, configure.summary(tree), expected, lambda: configure.run(tree))
+
+    def configure(self) -> None:
+        super().configure()
+        hipify.forget_others(self.tree, self.graph)
+        if not self._components:
+            project = self.tree.project
+            reason = f"CMake installs nothing, and writes no library into {project.package}/"
+            raise build_system.no_extension(project.checkout / project.subfolder, reason)
+
+    def default_targets(self) -> list[str]:
+        if not self._given.is_known:
+            return []
+        wanted = self._given.components or [each.name for each in self._components.values()]
+        # The first name of each component, and its own if that is one.
+        names = {each.name: name for name, each in reversed(self._components.items())}
+        names |= {name: name for name in names if name in self._components}
+        return [name for component, name in names.items() if component in wanted and self._has_a_place(name)][
+            ::-1
+        ]
 
     def targets(self) -> dict[str, str]:
         return {name: component.name for name, component in self._components.items()}
 
     def goals(self, target: str) -> list[str]:
         component = self._components[target]
+        staging.require_places(target, component, self._places, self.tree.project)
         made = [
             os.path.relpath(path, self.tree.folder) for path in component.copies if self.graph.makes(path)
         ]
         return [*component.targets, *made]
 
     def stage(self, target: str) -> Staged:
-        return staging.stage(self.tree, target, self._components[target])
+        return staging.stage(self.tree, target, self._components[target], self._places)
 
     def why_no_code_for(self, archs: list[str]) -> tuple[str, str]:
         unknown = "", "Look for where the project's CMake sets or filters its archs."
@@ -35,6 +59,30 @@ class CMakeBackend(NinjaBackend):
     def time_configure(self, sources: Path, build: Path) -> float:
         return plain_configure.timed(self.tree.project, sources, build)
 
+    def _has_a_place(self, target: str) -> bool:
+        """A component of headers, or of a dependency's static library, has none in the service."""
+        component = self._components[target]
+        places = map(self._places.in_wheel, [*component.libraries, *component.others])
+        return not component.has_rules or any(map(self._places.belongs, places))
+
     @functools.cached_property
     def _components(self) -> dict[str, file_api.Component]:
-        return file_api.Reply.load(self.tree.folder).components()
+        reply, places = file_api.Reply.load(self.tree.folder), self._places
+        found = reply.components()
+        installed = {name for each in found.values() for name in each.targets}
+        for name, each in reply.libraries().items():
+            # A rule for the file, and not for the target, installs it too.
+            is_copied = any(each.libraries[0] in other.copies for other in found.values())
+            if not (name in installed or is_copied) and places.belongs(
+                places.of_uninstalled(each.libraries[0])
+            ):
+                found.setdefault(name, each)
+        return found
+
+    @functools.cached_property
+    def _given(self) -> from_script.Given:
+        return from_script.load(self.tree)
+
+    @functools.cached_property
+    def _places(self) -> Destinations:
+        return Destinations(self.tree.project, self._given)

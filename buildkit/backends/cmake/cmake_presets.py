@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from buildkit.backends.cmake.from_script import Given
 from buildkit.backends.ninja import git_wrapper
 from buildkit.base import files
 from buildkit.base.errors import UsageError, suggest
@@ -19,8 +20,13 @@ _OLDEST_SCHEMA = 3
 _HOOKS = ("hook.cmake", "fetch.cmake")
 
 
-def cache_variables(project: Project, ninja: Path) -> dict[str, str]:
-    work, given = project.work, project.cache_variables
+def install_prefix(project: Project, script: Given) -> str:
+    in_wheel = f"{script.prefix}/".startswith((f"{project.work.wheel}/", f"{project.work.overlay}/"))
+    return script.prefix if in_wheel and not project.config.install_prefix else PREFIX
+
+
+def cache_variables(project: Project, ninja: Path, script: Given) -> dict[str, str]:
+    work, given = project.work, project.cache_variables | script.variables | project.given_variables
     launchers = [f"CMAKE_{language}_COMPILER_LAUNCHER" for language in _LANGUAGES]
     # A launcher in the environment, or in an inherited preset, is the project's own.
     unset = (
@@ -36,7 +42,7 @@ def cache_variables(project: Project, ninja: Path) -> dict[str, str]:
         "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
         **given,
         "CMAKE_MAKE_PROGRAM": str(ninja),
-        "CMAKE_INSTALL_PREFIX": PREFIX,
+        "CMAKE_INSTALL_PREFIX": install_prefix(project, script),
         # The hook asks for the linker's list itself, with more linkers than CMake would.
         "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",
         "CMAKE_PROJECT_TOP_LEVEL_INCLUDES": ";".join(filter(None, [includes, *hooks])),

@@ -23,6 +23,12 @@ class Component(Struct):
     copies: list[str] = []
     # The files that install(SCRIPT) runs.
     scripts: list[str] = []
+    # Where its libraries go, as far as that is known before they are built.
+    libraries: list[str] = []
+    # Where its other files and its folders go.
+    others: list[str] = []
+    # False for a library that no rule installs, and that stands for itself.
+    has_rules: bool = True
 
 
 class Reply:
@@ -59,8 +65,12 @@ class Reply:
                 if target := targets.get(installer.get("targetId")):
                     artifact = _read(self._build, target["jsonFile"])["artifacts"][0]["path"]
                     component.targets[target["name"]] = os.path.normpath(self._build / artifact)
+                    if ".so" in os.path.basename(artifact):
+                        component.libraries.append(f"{installer['destination']}/{os.path.basename(artifact)}")
                 elif installer["type"] in ("file", "directory"):
                     for path in installer["paths"]:
+                        name = path["to"] if isinstance(path, dict) else os.path.basename(path)
+                        component.others.append(f"{installer['destination']}/{name}")
                         source = os.path.join(
                             model["paths"]["source"], path["from"] if isinstance(path, dict) else path
                         )
@@ -76,6 +86,16 @@ class Reply:
         if _DEFAULT_COMPONENT in found and found[_DEFAULT_COMPONENT].targets:
             del found[_DEFAULT_COMPONENT]
         return aliases | found
+
+    def libraries(self) -> dict[str, Component]:
+        """Each shared library, as a component of its own."""
+        found = {}
+        for target in self._answers["codemodel-v2"]["configurations"][0]["targets"]:
+            details, name = _read(self._build, target["jsonFile"]), target["name"]
+            if details["type"] in ("MODULE_LIBRARY", "SHARED_LIBRARY"):
+                path = os.path.normpath(self._build / details["artifacts"][0]["path"])
+                found[name] = Component(name, {name: path}, libraries=[path], has_rules=False)
+        return found
 
 
 def _read(build: Path, name: str) -> Any:

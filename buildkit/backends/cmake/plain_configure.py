@@ -18,7 +18,14 @@ def timed(project: Project, sources: Path, build: Path) -> float:
             files.remove_tree(entry)
     variables = cmake_presets.fetched_sources(project) | project.cache_variables
     variables["CMAKE_MAKE_PROGRAM"] = project.toolchain.ninja
-    command = [project.toolchain.cmake, "-GNinja", "-S", str(sources), "-B", str(build)]
+    command = [
+        project.toolchain.cmake,
+        "-GNinja",
+        "-S",
+        str(sources / project.subfolder / project.config.source_dir),
+        "-B",
+        str(build),
+    ]
     if project.config.cmake_preset:
         if sources != project.checkout:
             presets = sources / cmake_presets.PROJECT_FILE

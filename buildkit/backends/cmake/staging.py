@@ -2,9 +2,10 @@
 
 import os
 import time
+from collections.abc import Collection
 from pathlib import Path
 
-from buildkit.backends.cmake import cmake_presets
+from buildkit.backends.cmake.destinations import Destinations
 from buildkit.backends.cmake.file_api import Component
 from buildkit.backends.ninja import access_times
 from buildkit.backends.ninja.backend import Staged
@@ -12,11 +13,26 @@ from buildkit.backends.ninja.tree import Tree
 from buildkit.base import elf, files, process
 from buildkit.base.errors import Failure, some
 from buildkit.model import inputs
+from buildkit.model.project import Project
 
 
-def stage(tree: Tree, name: str, component: Component) -> Staged:
+def require_places(name: str, component: Component, places: Destinations, project: Project) -> None:
+    """Refuses before the compile what would be refused after it."""
+    if component.has_rules and (
+        strays := [each for each in map(places.in_wheel, component.libraries) if not places.belongs(each)]
+    ):
+        raise _outside(name, strays, project)
+
+
+def stage(tree: Tree, name: str, component: Component, places: Destinations) -> Staged:
     project = tree.project
     root = project.work.staging / name
+    if not component.has_rules:
+        files.remove_tree(root)
+        path = places.of_uninstalled(library := component.libraries[0])
+        (root / path).parent.mkdir(parents=True)
+        files.clone(Path(library).resolve(), root / path)
+        return Staged({project.path_from_wheel(path): root / path}, {})
     files.remove_tree(root)
     command = [project.toolchain.cmake, "--install", str(tree.folder), "--component", component.name]
     tree.events.log(f"$ {process.quote(command)}")
@@ -30,23 +46,17 @@ def stage(tree: Tree, name: str, component: Component) -> Staged:
     )
     done.check("stage", "Correct the project's install() rule or script that this names.")
 
-    package = project.package.replace(".", "/")
-    prefix = project.config.install_prefix or package * project.preset.install_in_package
-    staged, strays = {}, []
+    staged, strays = {}, {}
     for path in sorted(path for path in root.rglob("*") if path.is_file()):
-        destination = os.path.relpath(path, f"{root}{cmake_presets.PREFIX}")
-        if inside := files.relative_to(os.path.normpath(Path(prefix, destination)), package):
-            staged[inside] = path
+        if places.belongs(destination := places.in_wheel(f"/{path.relative_to(root)}")):
+            staged[project.path_from_wheel(destination)] = path
         else:
-            strays.append((destination, path))
+            strays[destination] = path
     if strays:
-        outside = (
-            f"{name} installs {some(destination for destination, _ in strays)} outside the package {package}/"
-        )
-        if not staged or any(elf.is_elf(path) for _, path in strays):
-            hint = f'If CMake\'s destinations are meant to be inside it, set install_prefix = "{package}".'
-            raise Failure("stage", outside, hint)
-        tree.events.warn(f"{outside}: left out")
+        error = _outside(name, strays, project)
+        if not staged or any(map(elf.is_elf, strays.values())):
+            raise error
+        tree.events.warn(f"{error.message}: left out")
     if not staged:
         raise Failure("stage", f"{name} installs no file", "Check the project's install() rule for it.")
     _require_same_code(component, staged)
@@ -56,6 +66,17 @@ def stage(tree: Tree, name: str, component: Component) -> Staged:
         )
         read |= tree.fingerprints.take(map(inputs.at, paths))
     return Staged(staged, read)
+
+
+def _outside(name: str, destinations: Collection[str], project: Project) -> Failure:
+    hint = f'If CMake\'s destinations are meant to be inside it, set install_prefix = "{project.prefix}".'
+    if any(map(os.path.isabs, destinations)):
+        hint = "Give install() a destination in the package: relative, or below the sources or site-packages."
+    return Failure(
+        "stage",
+        f"{name} installs {some(destinations)} outside the package {project.package.replace('.', '/')}/",
+        hint,
+    )
 
 
 def _require_same_code(component: Component, staged: dict[str, Path]) -> None:

@@ -46,12 +46,25 @@ class NinjaBackend(abc.ABC):
     def why_configure(self) -> str:
         """Empty if build.ninja is still what a clean configure would write. This changes nothing."""
 
+    def translate_again(self) -> str:
+        """Makes again what the configure made from the sources. Returns why it has to run after all, if so."""
+        return ""
+
     @abc.abstractmethod
     def write_graph(self, reason: str) -> None:
         """Writes build.ninja, with each compile behind the shim, and notes what that read in `tree.state`."""
 
     @abc.abstractmethod
     def targets(self) -> dict[str, str]: ...
+
+    @abc.abstractmethod
+    def default_targets(self) -> list[str]: ...
+
+    @abc.abstractmethod
+    def why_no_code_for(self, archs: list[str]) -> tuple[str, str]: ...
+
+    @abc.abstractmethod
+    def time_configure(self, sources: Path, build: Path) -> float: ...
 
     @abc.abstractmethod
     def goals(self, target: str) -> list[str]:
@@ -77,13 +90,12 @@ class NinjaBackend(abc.ABC):
         tree = self.tree
         tree.prepare()
         settings.install(tree.project.work.tools, self._shim_settings)
-        reason = self.why_configure()
+        reason = self.why_configure() or self.translate_again()
         tree.require_nothing_left_out()
         if reason:
             self.write_graph(reason)
             tree.require_nothing_left_out()
         self.graph.derive(self._shim_settings.jobs)
-        hipify.forget_others(tree, self.graph)
 
     def compiles(self, target: str) -> dict[str, list[str]]:
         archs: dict[str, list[str]] = {}

@@ -69,7 +69,7 @@ def note(
             own = [
                 path
                 for path in map(graph.absolute, [*edge.needed, *edge.outputs])
-                if not tree.fingerprints.input_at(path)
+                if graph.makes(path) or not tree.fingerprints.input_at(path)
             ]
             held = {path: tree.digests.file(path) for path in own}
             tree.state.made[edge.outputs[0]] = LastRun(edge.command_digest, read, held)
@@ -78,11 +78,18 @@ def note(
 
 def _inputs(tree: Tree, graph: Graph, edge: Edge) -> set[str]:
     words = edge.words(*_COMMAND_TEXT)
-    named = [*edge.inputs, *(part for word in words for part in re.split(r"[,=]|^-T|^@", word))]
+
+    def absolute(path: str) -> str:
+        return graph.absolute(os.path.join(edge.variables.get("FOLDER", ""), path))
+
+    named = [
+        *map(graph.absolute, edge.inputs),
+        *(part for word in words for part in re.split(r"[,=]|^-T|^@", word)),
+    ]
     if "deps" in edge.variables or "DEP_FILE" in edge.variables:
         named += runner.discovered_inputs(tree, edge.outputs[0])
-    if (listed := _LINK_LIST.search(" ".join(words))) and (tree.folder / listed[1]).exists():
-        named += _listed_by_linker(files.read_text(tree.folder / listed[1]))
+    if (listed := _LINK_LIST.search(" ".join(words))) and os.path.exists(absolute(listed[1])):
+        named += _listed_by_linker(files.read_text(absolute(listed[1])))
     folders = [word[2:] for word in words if word.startswith("-L")]
     if not listed:
         libraries = [word[2:] for word in words if word.startswith("-l")]
@@ -91,9 +98,9 @@ def _inputs(tree: Tree, graph: Graph, edge: Edge) -> set[str]:
         )
     for linker in _LINKER.findall(" ".join(edge.words("LANGUAGE_COMPILE_FLAGS", "LINK_FLAGS"))):
         named.append(shutil.which(f"ld.{linker}", path=tree.env.get("PATH")) or linker)
-    found = {path for path in map(graph.absolute, named) if os.path.isfile(path)}
+    found = {path for path in map(absolute, named) if os.path.isfile(path)}
     # A library that appears in a search folder would be linked in place of a later one.
-    return found | {f"{graph.absolute(folder)}/" for folder in folders}
+    return found | {f"{absolute(folder)}/" for folder in folders}
 
 
 def _listed_by_linker(text: str) -> set[str]:

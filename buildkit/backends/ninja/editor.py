@@ -70,7 +70,7 @@ def _entry(tree: Tree, origins: Origins, entry: dict[str, str], cuda_flags: list
     # The editor's clang is not the SDK's, and would not find it.
     words += [f"--rocm-path={project.toolchain.sdk}", "-nogpulib"] if "hip" in words else []
     arguments = [compiler, *(cuda_flags if origin != source else ()), *words]
-    return {"directory": entry["directory"], "file": in_checkout(origin), "arguments": arguments}
+    return {"directory": in_checkout(entry["directory"]), "file": in_checkout(origin), "arguments": arguments}
 
 
 def _write_cuda_names(pairs: list[tuple[Path, Path]], folder: Path) -> list[str]:

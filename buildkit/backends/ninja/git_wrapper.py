@@ -64,6 +64,8 @@ def main(words: list[str]) -> int:
     folder, command = _where(arguments)
     if command[:1] == ["clone"]:
         return _clone(places, folder, command, arguments)
+    if command[:1] == ["config"] and _changes_the_users_config(command):
+        return 0
     if (inside := _in_checkout(places, folder)) is None:
         os.execv(places.git, [places.git, *arguments])
     if git_questions.is_question(command):
@@ -87,6 +89,16 @@ def main(words: list[str]) -> int:
             f"the build ran `git {' '.join(command)}`, which failed: its copy of the sources is no repository",
         )
     return done.returncode
+
+
+def _changes_the_users_config(command: list[str]) -> bool:
+    words = [word for word in command[1:] if not word.startswith("-")]
+    reads = any(word.startswith(("--get", "--list", "-l")) for word in command) or words[:1] in (
+        ["get"],
+        ["list"],
+    )
+    writes = len(words) > 1 or any(word.startswith(("--unset", "--remove")) for word in command)
+    return bool({"--global", "--system"} & set(command)) and writes and not reads
 
 
 def _where(arguments: list[str]) -> tuple[str, list[str]]:

@@ -18,7 +18,7 @@ _GUTTER = re.compile(r"^( *\d+)(?= \|)")
 
 class Origins:
     def __init__(self, tree: Tree) -> None:
-        self._tree = tree
+        self._tree, self._work = tree, f"{tree.project.work.path}/"
         self._lines: dict[str, list[int]] = {}
         self._quoted: str | None = None
 
@@ -34,7 +34,7 @@ class Origins:
         return path
 
     def input_at(self, path: str) -> FileContent | FolderNames | None:
-        inside = path.startswith(f"{self._tree.folder}/")
+        inside = path.startswith(self._work)
         return self._tree.fingerprints.input_at(self.in_overlay(path) if inside else path)
 
     def name(self, path: str) -> str:
@@ -45,8 +45,9 @@ class Origins:
     def rewrite(self, text: str) -> str:
         """One line of a compiler's output, in terms of the user's files. Lines must come in order."""
         if place := _PLACE.match(text):
-            path = os.path.normpath(os.path.join(self._tree.folder, place["path"]))
-            if os.path.isfile(path):
+            folders = [str(self._tree.folder), *self._tree.state.folders]
+            paths = (os.path.normpath(os.path.join(folder, place["path"])) for folder in folders)
+            if path := next(filter(os.path.isfile, paths), None):
                 self._quoted = path
                 number = place["line"] or place["nvcc"]
                 line = f":{self._line(path, int(number))}" if number else ""

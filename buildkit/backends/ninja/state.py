@@ -44,6 +44,8 @@ class TreeState(Struct):
     # Set during a step that may leave files behind of which nothing is known.
     unfinished: str = ""
     summary: str = ""
+    # Those that commands run in, besides the build tree.
+    folders: list[str] = []
     translations: dict[str, Translation] = {}
     # By its first output.
     made: dict[str, LastRun] = {}

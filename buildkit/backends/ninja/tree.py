@@ -30,7 +30,8 @@ class Tree:
 
     @functools.cached_property
     def state(self) -> TreeState:
-        saved, version = cachefile.load(self._state_path), self.fingerprints.settings[BUILDKIT]
+        saved = cachefile.load(self._state_path)
+        version = f"{self.fingerprints.settings[BUILDKIT]} {self.project.backend} {self.project.subfolder}"
         return (
             msgspec.convert(saved, TreeState)
             if saved and saved.get("buildkit") == version

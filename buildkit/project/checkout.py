@@ -1,0 +1,95 @@
+"""Finds the project's folder, and the folder that has to be copied to build it."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from buildkit.base import files
+from buildkit.base.errors import UsageError, some
+
+CONFIG_FILE = "buildkit.toml"
+BUILD_FILES = ("CMakeLists.txt", "setup.py", "pyproject.toml")
+# A pyproject.toml may hold only the settings of tools.
+_BUILDS_SOMETHING = re.compile(r"^\s*\[\s*(build-system|project)\s*\]", re.MULTILINE)
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_PATH_ABOVE = re.compile(r"""(?:(?:SOURCE|LIST)_DIR\}/|(?<=[\s"'(=])(?:-I)?)((?:\.\./)+[\w.-]+)""")
+_MAY_GO_UP = re.compile(
+    r"""(SOURCE|LIST)_DIR\}/\.\.|["']\.\.["']|\bpardir\b|\.parent\.parent|parents\[1|dirname\((os\.path\.)?dirname"""
+)
+
+
+def find_project(start: Path) -> tuple[Path, list[Path]]:
+    """The nearest one with a config file; else the outermost CMake project, or the nearest Python one.
+
+    Also returns every path whose presence or content led there.
+    """
+    consulted: list[Path] = []
+    cmake = python = None
+    for folder in (start, *start.parents):
+        consulted += (folder / name for name in (CONFIG_FILE, *BUILD_FILES))
+        has_cmake, has_python = (folder / "CMakeLists.txt").exists(), _is_python_project(folder)
+        if (has_cmake or has_python) and (folder / CONFIG_FILE).exists():
+            return folder, consulted
+        if has_cmake:
+            cmake = folder
+        if has_python and not python:
+            python = folder
+        if _is_repository_top(folder):
+            break
+    # A CMake folder with no package of its own, such as csrc/, is a part of the Python project above it.
+    is_part = cmake and python in cmake.parents and not any(cmake.glob("**/__init__.py"))
+    if found := python if is_part else cmake or python:
+        return found, consulted
+    hint = "Run buildkit in the project's checkout, or name it with -C DIR."
+    message = f"there is no CMakeLists.txt, setup.py or pyproject.toml in {start} or above it"
+    raise UsageError("no-project", message, hint_at_projects_below(start) or hint)
+
+
+def hint_at_projects_below(folder: Path) -> str:
+    """Empty if there is none."""
+    for depth in ("[!.]*", "[!.]*/[!.]*"):
+        if found := sorted({path.parent for name in BUILD_FILES for path in folder.glob(f"{depth}/{name}")}):
+            names = some((str(path.relative_to(folder)) for path in found), 12)
+            return f"Name one of the projects below with -C DIR: {names}."
+    return ""
+
+
+def to_copy(project: Path, given: str | None, build_files: Iterable[Path]) -> Path:
+    """The project's folder; or its repository's top, if a build file reaches above that folder."""
+    if given:
+        if (chosen := Path(given)) not in (project, *project.parents):
+            raise UsageError("config", f"checkout: {given} does not hold {project}", 'Try checkout = "..".')
+        return chosen
+    top = next(filter(_is_repository_top, (project, *project.parents)), None)
+    if top == project:
+        return project
+    for file in filter(Path.is_file, build_files):
+        text = _COMMENT.sub("", files.read_text(file))
+        above = next(_existing_paths_above(project, text), None)
+        if top and (above or _MAY_GO_UP.search(text)):
+            return top
+        if above:
+            hint = f'Say which folder holds all the sources in {CONFIG_FILE}, as in checkout = "..".'
+            raise UsageError("config", f"{file} uses {above}, which is outside the project's folder", hint)
+    return project
+
+
+def _existing_paths_above(project: Path, text: str) -> Iterator[str]:
+    for path in _PATH_ABOVE.findall(text):
+        if os.path.exists(project / path) and not (project / path).resolve().is_relative_to(project):
+            yield path
+
+
+def _is_python_project(folder: Path) -> bool:
+    metadata = folder / "pyproject.toml"
+    # A package may have a module that is called setup.
+    return ((folder / "setup.py").exists() and not (folder / "__init__.py").exists()) or (
+        metadata.is_file() and bool(_BUILDS_SOMETHING.search(metadata.read_text("utf-8-sig", "replace")))
+    )
+
+
+def _is_repository_top(folder: Path) -> bool:
+    """In a submodule .git is a file, and the project may lie further up."""
+    git = folder / ".git"
+    return git.is_dir() or (git.exists() and "/modules/" not in git.read_text())
