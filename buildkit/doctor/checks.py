@@ -1,14 +1,14 @@
 """Looks for what will go wrong, before a long build finds it. Each finding has its fix."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
 
 from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
-from buildkit.doctor import environment, toolchain
+from buildkit.doctor import buildable, environment, toolchain
 from buildkit.model.doctor_check import Check
 from buildkit.project import advice
 from buildkit.project.resolve import Request
@@ -48,11 +48,19 @@ def examine(request: Request, events: Events) -> Iterator[Check]:
         "leftovers": environment.leftovers(session),
     }
     for name, found in checks.items():
-        try:
-            yield from found
-        except BuildkitError as error:
-            yield Check(name, "error", error.message, error.hint)
+        for check in _or_error(name, found):
+            complete &= check.status != "error"
+            yield check
+    if complete:
+        yield from _or_error("project", buildable.project(session))
     yield from (Check("note", "ok", note) for note in project.preset.notes)
+
+
+def _or_error(name: str, checks: Iterable[Check]) -> Iterator[Check]:
+    try:
+        yield from checks
+    except BuildkitError as error:
+        yield Check(name, "error", error.message, error.hint)
 
 
 def explain(log: Path) -> Iterator[Check]:

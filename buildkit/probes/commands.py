@@ -163,9 +163,10 @@ class Commands:
                 self.stop("download", path)
             elif path in self._placeholders and not sys._getframe(1).f_code.co_filename.endswith(_COPIERS):
                 self.stop("needs-outputs", f"opens {os.path.basename(path)}")
-        elif event in ("import", "ctypes.dlopen") and isinstance(path := details[event == "import"], str):
-            if os.path.basename(path) in map(os.path.basename, self._placeholders):
-                self.stop("needs-outputs", f"loads {os.path.basename(path)}")
+        elif event in ("import", "ctypes.dlopen"):
+            name = os.path.basename(str(details[event == "import"]))
+            if name in map(os.path.basename, self._placeholders):
+                self.stop("needs-outputs", f"loads {name}")
 
 
 def _words(args: Any, *, shell: bool) -> list[str] | None:

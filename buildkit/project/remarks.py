@@ -10,6 +10,7 @@ from buildkit.model.record import Record
 from buildkit.project import archs, cards, compatibility
 from buildkit.project.facts import FOLDER_NAME, Facts
 
+_PLACEHOLDER = re.compile(r"(?<![$\w])\{(python|python_include|site_packages|sdk|compiler|arch)\}")
 # CMake's own flags for GCC and clang.
 _FLAGS = {"release": "-O3", "relwithdebinfo": "-O2 -g", "minsizerel": "-Os", "debug": "-g"}
 _WHEEL_TYPE = "RelWithDebInfo"
@@ -76,3 +77,13 @@ def wheel_flags(project: Project) -> str | None:
 def _described(build_type: str) -> str:
     flags = _FLAGS.get(build_type.lower())
     return f"{build_type} ({flags})" if flags else build_type or "with no build type"
+
+
+def unfilled(project: Project) -> list[str]:
+    """Warnings of placeholders in the config's plain values, which stay text."""
+    given = {**project.config.cmake, **project.config.env}
+    return [
+        f'{name} holds {found[0]} as plain text: to have it filled in, write {name} = {{ fill = "…" }}'
+        for name, value in given.items()
+        if isinstance(value, str) and (found := _PLACEHOLDER.search(value))
+    ]

@@ -150,6 +150,7 @@ def lasting_warnings(session: Session, plan: Plan, record: Record) -> list[str]:
         )
         stale.append(f"{name} is stale: {why}, and it was not asked for")
     return [
+        *remarks.unfilled(session.project),
         *plan.package.warnings,
         *stale,
         *installed.checkout_copies(session, record),

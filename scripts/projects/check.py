@@ -1,0 +1,115 @@
+"""For each real project: is the code pip's, do its tests pass on our build, and does an edit arrive?"""
+
+import argparse
+import contextlib
+import json
+import shlex
+import shutil
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from real import PROJECTS, Installed, call
+
+from buildkit.binary.compare import compare
+
+RUNS = 3
+# Prints those of the files that `import` finds, and that hold the text.
+HOLDERS = """
+import importlib.util, sys
+text, *modules = sys.argv[1:]
+origins = (importlib.util.find_spec(module).origin for module in modules)
+print(*(path for path in origins if text.encode() in open(path, "rb").read()))
+"""
+
+
+@contextlib.contextmanager
+def edited(source):
+    """Gives a new text, which is then in the source's object."""
+    before, text = source.read_bytes(), f"edit-{time.time_ns()}"
+    source.write_bytes(before + f'\n__attribute__((used)) static const char mark[] = "{text}";\n'.encode())
+    try:
+        yield text
+    finally:
+        source.write_bytes(before)
+
+
+def built_libraries(p):
+    """Those that pip made, by their paths in site-packages."""
+    record = next(p.site.glob(f"*-{p.project.version}*.dist-info/RECORD")).read_text()
+    return [path for line in record.splitlines() if (path := line.partition(",")[0]).endswith(".so")]
+
+
+def check(p):
+    report = json.loads(p.buildkit("rebuild", "--json"))
+    libraries, functions = built_libraries(p), 0
+    ours = {Path(target["installed"]) for target in report["targets"].values()}
+    assert ours == {p.site / path for path in libraries}, f"pip made {libraries}, and buildkit {ours}"
+    for path in libraries:
+        comparison = compare(p.root / "pip's" / path, p.site / path, ("pip's", "ours"))
+        assert comparison.same, f"{path}: {[*comparison.differences, *comparison.unproven][:5]}"
+        functions += comparison.functions
+
+    # Away from the checkout, whose package would win the import.
+    shutil.rmtree(away := p.root / "tests", ignore_errors=True)
+    away.mkdir()
+    for name in p.project.test_files:
+        (shutil.copytree if (p.checkout / name).is_dir() else shutil.copy)(p.checkout / name, away / name)
+    said = call(p.python, *shlex.split(p.project.test), cwd=away, env=p.env).strip().rpartition("\n")[2]
+
+    modules = [path.partition(".")[0].replace("/", ".") for path in libraries]
+    with edited(p.checkout / p.project.source) as text:
+        p.buildkit("rebuild")
+        assert call(p.python, "-c", HOLDERS, text, *modules, env=p.env).strip(), "the edit did not arrive"
+    return f"{functions} functions equal; {said}; the edit arrived; {report['warnings'] or 'no warning'}"
+
+
+def seconds(action):
+    start = time.monotonic()
+    action()
+    return time.monotonic() - start
+
+
+def speed(p):
+    """Each side has a ccache of its own, and each edit is new to both."""
+    shutil.rmtree(plain := p.root / "plain", ignore_errors=True)
+    shutil.copytree(p.checkout, plain, ignore=shutil.ignore_patterns(".buildkit"))
+    env = p.env | {"PATH": f"/usr/lib/ccache:{p.env['PATH']}", "CCACHE_DIR": str(p.root / "plain-ccache")}
+    sides = {
+        plain: lambda: call(p.python, "setup.py", "build_ext", "--inplace", cwd=plain, env=env),
+        p.checkout: lambda: p.buildkit("rebuild"),
+    }
+    times = {}
+    for folder, build in sides.items():
+        build()
+        build()
+        idle, edits = [seconds(build) for _ in range(RUNS)], []
+        for _ in range(RUNS):
+            with edited(folder / p.project.source):
+                edits.append(seconds(build))
+        times[folder] = idle, edits
+    lines = []
+    for case, theirs, ours in zip(("nothing to do", "an edit"), *times.values(), strict=True):
+        a, b = statistics.median(theirs), statistics.median(ours)
+        lines.append(f"{case}: {a:.2f} s against {b:.2f} s, {a / b:.1f}x (worst {a / max(ours):.1f}x)")
+    return "; ".join(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PROJECTS))
+    parser.add_argument("--speed", action="store_true")
+    options, failed = parser.parse_args(), False
+    for name in options.names or (["torchlpc"] if options.speed else PROJECTS):
+        try:
+            result = (speed if options.speed else check)(Installed(options.folder.resolve(), name))
+        except (AssertionError, RuntimeError) as error:
+            result, failed = f"FAILED: {error}", True
+        print(f"{name} {PROJECTS[name].version} ({PROJECTS[name].shape}): {result}", flush=True)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""A project with no buildkit.toml, installed by the real pip."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from buildkit.binary.compare import compare
+from tests.workspace import Workspace, contents
+
+PIP = ["-m", "pip", "install", "-q", "--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
+
+
+class Project(Workspace):
+    target = None
+
+    def __init__(self, root, shape, **env):
+        self.root, self.shape, self.settings = root, shape, {}
+        self.checkout, self.python = root / "checkout", root / "service/bin/python"
+        self.site = Path(sysconfig.get_path("platlib", vars={"platbase": root / "service"}))
+        venv.create(root / "service", symlinks=True)
+        (self.site / "tools.pth").write_text(sysconfig.get_path("platlib"))
+        self.env = {
+            "PATH": f"{os.environ['PATH']}:{Path(sys.executable).parent}",
+            "HOME": str(root),
+            "VIRTUAL_ENV": str(root / "service"),
+            "BUILDKIT_WORK_DIR": str(root / "work"),
+            "BUILDKIT_PRESET": "cpu",
+            "CCACHE_DIR": str(root / "ccache"),
+        } | env
+        for path, text in shape.files.items():
+            self.write(path, text)
+        self.write(".gitignore", "*.so\nbuild/\n*.egg-info\n*.hip\n*_hip.*\n")
+        self.git("init", "-q", "-b", "main")
+        self.commit()
+
+    def pip_install(self, *, editable=False):
+        """Unless it is editable, from a copy, so that the checkout stays clean."""
+        source = self.checkout if editable else self._copy()
+        if "install" not in self.shape.files.get("CMakeLists.txt", "install") and "cmake" not in (
+            self.shape.files["setup.py"]
+        ):
+            # Such a project's README says to run CMake first.
+            self._call("cmake", "-GNinja", "-DCMAKE_BUILD_TYPE=Release", "-B", source / "build", source)
+            self._call("cmake", "--build", source / "build")
+        self._call(self.python, *PIP, *["-e"] * editable, source / self.shape.folder)
+        return self
+
+    def run(self, *arguments, cwd=None, **options):
+        return super().run(*arguments, cwd=cwd or self.checkout / self.shape.folder, **options)
+
+    def value(self):
+        return int(self.service(self.shape.ask))
+
+    def libraries(self):
+        return sorted(path.relative_to(self.site) for path in self.site.rglob("*.so"))
+
+    def differences_from(self, other_site):
+        found = (compare(self.site / path, other_site / path) for path in self.libraries())
+        return [each for each in found if not each.same]
+
+    def sources(self):
+        return {
+            path: held
+            for path, held in contents(self.checkout).items()
+            if not {".git", ".buildkit"} & set(Path(path).parts)
+        }
+
+    def _copy(self):
+        shutil.rmtree(copy := self.root / "copy", ignore_errors=True)
+        return shutil.copytree(self.checkout, copy, ignore=shutil.ignore_patterns(".buildkit"))
+
+    def _call(self, *command):
+        done = subprocess.run(command, env=self.env, cwd="/", capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
