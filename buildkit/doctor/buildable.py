@@ -39,5 +39,7 @@ def project(session: Session) -> Iterator[Check]:
             return
         for name in trial.config.targets or backend.default_targets():
             backend.compiles(name)
-        yield Check("project", "ok", f"{trial.backend}, with the targets {some(sorted(backend.targets()), 8)}")
+        yield Check(
+            "project", "ok", f"{trial.backend}, with the targets {some(sorted(backend.targets()), 8)}"
+        )
     yield from (Check("project", "warning", warning) for warning in quiet.texts("warning"))

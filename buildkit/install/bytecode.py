@@ -34,8 +34,8 @@ def compile_all(project: Project, sources: Mapping[str, Path], folder: Path) -> 
     ]
     if jobs and (errors := interpreter.ask(project.python.executable, "bytecode", jobs, project.service_env)):
         lines = [
-            f"{os.path.relpath(project.checkout / project.in_checkout(error['path']))}:{error['line']}: {error['message']}"
-            for error in errors
+            f"{os.path.relpath(project.checkout / project.in_checkout(each['path']))}:{each['line']}: {each['message']}"
+            for each in errors
         ]
         raise Failure("syntax", "\n".join(lines), "Python cannot parse that line, so nothing was installed.")
     return outputs

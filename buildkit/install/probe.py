@@ -103,7 +103,7 @@ def companions(view: Path, library: str, project: Project) -> list[str]:
     paths = (
         project.path_from_wheel(os.path.relpath(path, root))
         for top in tops
-        for path in (*root.glob(f"{top}.*so"), *_libraries_in(root / top))
+        for path in (*map(str, root.glob(f"{top}.*so")), *_libraries_in(root / top))
     )
     return sorted(
         path

@@ -33,3 +33,15 @@ class Snapshot(Struct, frozen=True):
         """Whether it is such a folder, or lies in one."""
         ends = (index + 1 for index, character in enumerate(path) if character == "/")
         return any(path[:end] in self.left_out for end in ends)
+
+
+class Baseline(Struct, frozen=True):
+    """A commit to compare the checkout with."""
+
+    name: str
+    commit: str
+    # Whether the installed package was made from it. If not, it serves the source patch only.
+    installed: bool
+    # Of its files as git checks them out; and as git stores them, where that differs, as by line endings.
+    digests: dict[str, str]
+    as_stored: dict[str, str] = {}

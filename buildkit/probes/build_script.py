@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.machinery
 import importlib.metadata
@@ -31,11 +32,11 @@ class Hipify:
     def find_spec(self, name: str, path: Any = None, _target: object = None) -> Any:
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == _HIPIFY else None
         if spec:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), self._wrap(module))
+            spec.loader.exec_module = functools.partial(self._load, spec.loader.exec_module)
         return spec
 
-    def _wrap(self, module: Any) -> None:
+    def _load(self, execute: Any, module: Any) -> None:
+        execute(module)
         translate = module.hipify
 
         def noting(*arguments: Any, **options: Any) -> Any:

@@ -57,7 +57,7 @@ class Commands:
             self._popen(process, args, *arguments, **options)
 
         subprocess.Popen.__init__ = popen  # type: ignore[assignment,method-assign]
-        os.system = lambda command: subprocess.call(command, shell=True) << 8  # type: ignore[assignment]
+        os.system = lambda command: subprocess.call(command, shell=True) << 8
         sys.addaudithook(self._audit)
 
     def stop(self, kind: str, text: str) -> None:

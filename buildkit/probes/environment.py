@@ -75,8 +75,9 @@ def distribution_of(package: str, home: str) -> str | None:
         with open(record, encoding="utf-8") as stream:
             if any(line.startswith((f"{top}/", f"{top}.")) for line in stream):
                 return os.path.dirname(record)
+    # An editable install, or one by `setup.py install`.
     for parent in sys.path:
-        for listing in glob.glob(os.path.join(glob.escape(parent), "*.dist-info", "top_level.txt")):
+        for listing in glob.glob(os.path.join(glob.escape(parent), "*.*-info", "top_level.txt")):
             with open(listing, encoding="utf-8") as stream:
                 if top in stream.read().split():
                     return os.path.dirname(listing)
@@ -107,7 +108,7 @@ def describe_package(package: str, consulted: list[str]) -> dict[str, Any]:
         "library_folder": libraries if libraries != folder else None,
         "has_hooks": has_hooks,
         "package_version": version,
-        "wheel_record": f"{info}/RECORD" if info else None,
+        "wheel_record": f"{info}/RECORD" if info and info.endswith(".dist-info") else None,
         "commit": re.sub("^g", "", commit) if isinstance(commit, str) else None,
     }
 

@@ -72,7 +72,7 @@ def sources_of(
     found_at = _first_folder(places) or _first_folder(
         path for path in others if path.relative_to(folder).parts[0] not in (*_NOT_THE_PACKAGE, "build")
     )
-    return found_at and os.path.relpath(found_at, checkout)
+    return os.path.relpath(found_at, checkout) if found_at else None
 
 
 def other_sources(

@@ -12,6 +12,7 @@ from buildkit.binary.compare import compare
 from tests.workspace import Workspace, contents
 
 PIP = ["-m", "pip", "install", "-q", "--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
+PIP += ["--use-pep517", "--disable-pip-version-check"]
 
 
 class Project(Workspace):
@@ -40,8 +41,9 @@ class Project(Workspace):
     def pip_install(self, *, editable=False):
         """Unless it is editable, from a copy, so that the checkout stays clean."""
         source = self.checkout if editable else self._copy()
-        if "install" not in self.shape.files.get("CMakeLists.txt", "install") and "cmake" not in (
-            self.shape.files["setup.py"]
+        if (
+            "install" not in self.shape.files.get("CMakeLists.txt", "install")
+            and "cmake" not in (self.shape.files["setup.py"])
         ):
             # Such a project's README says to run CMake first.
             self._call("cmake", "-GNinja", "-DCMAKE_BUILD_TYPE=Release", "-B", source / "build", source)
@@ -56,7 +58,8 @@ class Project(Workspace):
         return int(self.service(self.shape.ask))
 
     def libraries(self):
-        return sorted(path.relative_to(self.site) for path in self.site.rglob("*.so"))
+        found = (path.relative_to(self.site) for path in self.site.rglob("*.so"))
+        return sorted(path for path in found if not path.parts[0].startswith(".buildkit"))
 
     def differences_from(self, other_site):
         found = (compare(self.site / path, other_site / path) for path in self.libraries())

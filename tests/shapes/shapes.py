@@ -172,7 +172,9 @@ SHAPES = {
         PACKAGE
         | {
             "csrc/kernel.c": KERNEL.replace("+ TILE", "+ TILE + (SCALE - 100)"),
-            "setup.py": setup(f"packages=['toy'], ext_modules=[Extension('toy._C', [])], {OWN}", DRIVES_CMAKE),
+            "setup.py": setup(
+                f"packages=['toy'], ext_modules=[Extension('toy._C', [])], {OWN}", DRIVES_CMAKE
+            ),
             "CMakeLists.txt": cmake(LIBRARY + "target_compile_definitions(_C PRIVATE SCALE=${SCALE})"),
         }
     ),

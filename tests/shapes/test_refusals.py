@@ -20,7 +20,10 @@ CASES = {
         "compiles its kernels at run time",
     ),
     "no-extension": ({"setup.py": setup("packages=['toy']"), "kernels/setup.py": ""}, "-C DIR: kernels"),
-    "configure": ({"setup.py": "import os\nraise RuntimeError('no CUDA here')"}, "RuntimeError: no CUDA here"),
+    "configure": (
+        {"setup.py": "import os\nraise RuntimeError('no CUDA here')"},
+        "RuntimeError: no CUDA here",
+    ),
     "stage": (
         {
             "pyproject.toml": scikit_build(),

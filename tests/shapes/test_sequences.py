@@ -18,7 +18,8 @@ FIRST = int(os.environ.get("SEQUENCE_SEED", "0"))
 SCRIPT = """import glob, os
 macros = [('FROM_FILE', open('size.txt').read()), ('FROM_ENV', os.getenv('TOY_SIZE', '0'))]
 open('generated.h', 'w').write(f'#define PARTS {len(glob.glob("csrc/part*.c"))}')
-extension = Extension('toy._C', sorted(glob.glob('csrc/*.c')), ['first', '.', 'last'], macros, extra_compile_args=['-O1'])"""
+extension = Extension('toy._C', sorted(glob.glob('csrc/*.c')), ['first', '.', 'last'], macros)
+extension.extra_compile_args = ['-O1']"""
 FILES = {
     "setup.py": setup("packages=find_packages(), ext_modules=[extension]", SCRIPT),
     "size.txt": "0",
@@ -86,4 +87,6 @@ def test_any_sequence_of_changes_installs_what_setup_py_gives(project, seed):
             if expected:
                 comparison = compare(p.site / p.libraries()[0], expected)
                 assert comparison.same, comparison
-                assert (p.site / "toy/__init__.py").read_text() == (p.checkout / "toy/__init__.py").read_text()
+                assert (p.site / "toy/__init__.py").read_text() == (
+                    p.checkout / "toy/__init__.py"
+                ).read_text()

@@ -10,7 +10,9 @@ def with_extra(expression, before=""):
     """Adds the expression's value to the kernel's."""
     extension = f"Extension('toy._C', {BOTH}, define_macros=[('EXTRA', str({expression}))])"
     return {
-        "setup.py": setup(f"packages=['toy'], ext_modules=[{extension}]", f"import glob, os, subprocess\n{before}"),
+        "setup.py": setup(
+            f"packages=['toy'], ext_modules=[{extension}]", f"import glob, os, subprocess\n{before}"
+        ),
         "csrc/kernel.c": KERNEL.replace("+ TILE", "+ TILE + EXTRA"),
     }
 
@@ -52,7 +54,9 @@ def test_it_runs_again_for_whatever_it_asked_about_and_for_nothing_else(project,
 def test_extensions_come_and_go_with_the_script(project):
     p = project()
     p.rebuild()
-    more = EXTENSION.replace(")]", "), Extension('toy.more', ['more.c', 'csrc/kernel.c'], define_macros=[('MORE', '1')])]")
+    more = EXTENSION.replace(
+        ")]", "), Extension('toy.more', ['more.c', 'csrc/kernel.c'], define_macros=[('MORE', '1')])]"
+    )
     p.write("more.c", module("more"))
     p.write("setup.py", setup(more))
     p.edit("csrc/tile.h", "#define TILE 2", "#ifdef MORE\n#define TILE 9\n#else\n#define TILE 2\n#endif")
@@ -81,7 +85,10 @@ open(os.environ['PWD'] + '/toy/version.py', 'w').write(f'COMMIT = {commit!r}')""
 @pytest.mark.parametrize(
     "after, reason",
     [
-        ("subprocess.call([sys.executable, '-c', 'import ctypes, sys; ctypes.CDLL(sys.argv[1])', out])", "runs `"),
+        (
+            "subprocess.call([sys.executable, '-c', 'import ctypes, sys; ctypes.CDLL(sys.argv[1])', out])",
+            "runs `",
+        ),
         ("assert open(out, 'rb').read(4) == b'\\x7fELF'", "opens _C."),
     ],
 )

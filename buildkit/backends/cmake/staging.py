@@ -27,13 +27,12 @@ def require_places(name: str, component: Component, places: Destinations, projec
 def stage(tree: Tree, name: str, component: Component, places: Destinations) -> Staged:
     project = tree.project
     root = project.work.staging / name
-    if not component.has_rules:
-        files.remove_tree(root)
-        path = places.of_uninstalled(library := component.libraries[0])
-        (root / path).parent.mkdir(parents=True)
-        files.clone(Path(library).resolve(), root / path)
-        return Staged({project.path_from_wheel(path): root / path}, {})
     files.remove_tree(root)
+    if not component.has_rules:
+        in_wheel = places.of_uninstalled(library := component.libraries[0])
+        (copy := root / in_wheel).parent.mkdir(parents=True)
+        files.clone(Path(library).resolve(), copy)
+        return Staged({project.path_from_wheel(in_wheel): copy}, {})
     command = [project.toolchain.cmake, "--install", str(tree.folder), "--component", component.name]
     tree.events.log(f"$ {process.quote(command)}")
     # DESTDIR also catches a destination that is an absolute path.

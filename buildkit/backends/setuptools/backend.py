@@ -35,7 +35,8 @@ class SetuptoolsBackend(NinjaBackend):
         return list(self._learned.targets)
 
     def goals(self, target: str) -> list[str]:
-        return list(filter(self.graph.makes, self._learned.targets[target].values()))
+        made = filter(self.graph.makes, self._learned.targets[target].values())
+        return [files.relative_to(path, self.tree.folder) or path for path in made]
 
     def stage(self, target: str) -> Staged:
         project, staged = self.tree.project, {}
