@@ -115,6 +115,14 @@ def declared_sources(distributions: list[Any]) -> set[str]:
     return set(map(os.path.abspath, [*sources, *made]))
 
 
+def say_where(error: BaseException, overlay: str) -> None:
+    """Only the project's own lines: the rest is setuptools' insides."""
+    for frame in traceback.extract_tb(error.__traceback__):
+        if frame.filename.startswith(overlay):
+            print(f"{frame.filename}:{frame.lineno}: {frame.line}")
+    print("".join(traceback.format_exception_only(type(error), error)), end="")
+
+
 def main() -> None:
     with open(sys.argv[2], encoding="utf-8") as stream:
         question = json.load(stream)
@@ -137,10 +145,10 @@ def main() -> None:
         except SystemExit as end:
             failed = bool(end.code)
             print(end.code if isinstance(end.code, str) else "", file=sys.stderr)
-        except BaseException:
+        except BaseException as error:
             failed = True
             if not commands.stopped:
-                traceback.print_exc()
+                say_where(error, question["overlay"])
     answer = {
         "failed": failed,
         "stopped": commands.stopped and [commands.stopped.kind, commands.stopped.text],

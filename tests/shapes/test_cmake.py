@@ -40,11 +40,12 @@ def test_a_library_that_is_checked_in_is_not_taken_for_the_built_one(project):
 def test_a_placeholder_in_the_config_is_filled_only_when_asked(project):
     lists = f"{LIBRARY}target_include_directories(_C PRIVATE ${{MORE}})\ninstall(TARGETS _C DESTINATION toy)"
     p = project(changed={"CMakeLists.txt": cmake(lists), "csrc/kernel.c": KERNEL.replace("tile.h", "site.h")})
-    (p.site / "site.h").write_text("#define TILE 7\n")
-    p.write("buildkit.toml", '[cmake]\nMORE = "{site_packages}"\n')
+    (p.site / "more").mkdir()
+    (p.site / "more/site.h").write_text("#define TILE 7\n")
+    p.write("buildkit.toml", '[cmake]\nMORE = "{site_packages}/more"\n')
     p.run("rebuild", code=1)
     assert 'write MORE = { fill = "…" }' in p.run("doctor").stdout
-    p.write("buildkit.toml", '[cmake]\nMORE = { fill = "{site_packages}" }\n')
+    p.write("buildkit.toml", '[cmake]\nMORE = { fill = "{site_packages}/more" }\n')
     assert p.rebuild()["warnings"] == [] and p.value() == 107
     p.write("buildkit.toml", '[cmake]\nMORE = { fill = "{site_package}" }\n')
     assert "site_packages" in p.json("rebuild", code=2)["error"]["hint"]

@@ -36,7 +36,6 @@ _OF_THE_SHELL = [
     "*COLOR*",
 ]
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
-_PROBES_OWN = re.compile(r'\s*File ".*/buildkit/probes/|\s*File "<')
 # buildkit brings the first two, and setuptools has taken over the third.
 _NOT_NEEDED = re.compile(r"(cmake|ninja|wheel)\b(?![.-])")
 
@@ -84,11 +83,7 @@ def run(tree: Tree, *, stop_at_cmake: bool = False, really: int = 0) -> Ran:
 
 def failure(project: Project, output: list[str]) -> BuildkitError:
     lines = [line.replace(str(project.work.overlay), str(project.checkout)) for line in output]
-    shown, is_ours = [], False
-    for line in lines:
-        is_ours = bool(_PROBES_OWN.match(line)) or (is_ours and line.startswith("    "))
-        shown += [line] * (not is_ours)
-    message = f"{name(project)} failed:\n" + "\n".join(shown[-30:]).strip()
+    message = f"{name(project)} failed:\n" + "\n".join(lines[-30:]).strip()
     hint = advice.explain(message) or "Start at the last line. The log has all that it printed."
     return lacking(project, message) or Failure("configure", message, hint)
 
@@ -125,6 +120,7 @@ def _environment(tree: Tree, temporary: Path, *, really: bool) -> dict[str, str]
         **dict.fromkeys(launchers if really else (), str(project.work.tools / SHIM)),
         "PATH": os.pathsep.join([tree.env["PATH"], os.path.dirname(project.python.executable), *tools]),
         "PWD": str(project.work.overlay / project.subfolder),
+        "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(temporary),
         # Under ROCm, torch links the objects in the order of a set.
         "PYTHONHASHSEED": "0",
