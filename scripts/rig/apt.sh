@@ -19,7 +19,9 @@ need_packages() {
 
 # llvm_packages VERSION: what it takes to compile HIP with that clang.
 llvm_packages() {
-  echo "clang-$1 clang-tools-$1 libclang-rt-$1-dev lld-$1 llvm-$1"
+  echo "clang-$1 clang-tools-$1 lld-$1 llvm-$1"
+  # Debian's 15 has its runtime in a package that clang brings along.
+  [ "$1" -eq 15 ] || echo "libclang-rt-$1-dev"
 }
 
 BUILD_PACKAGES=(ccache g++ git python3-dev python3-venv)
