@@ -76,7 +76,7 @@ def parse(via: list[str], argv: list[str], work_dir: str) -> Command | None:
             action = word
             if index == len(words) - 2 and not words[-1].startswith("-"):
                 source = next(remaining)[1]  # CMake's form, whatever the extension.
-        elif word not in ("-MD", "-MMD", "-MP"):
+        elif word not in ("-MD", "-MMD", "-MP", action):
             flags.append(word)
     if not source and len(found := [word for word in flags if SOURCE.fullmatch(word)]) == 1:
         source = found[0]
