@@ -133,7 +133,9 @@ class _Code:
             elif section.name in (".rodata", ".data") and elf.machine != _AMDGPU:
                 # In an unknown instruction set, any kernel may use any constant.
                 self._shared += xxhash.xxh3_64_digest(elf.content(section))
-        self.layout = Layout(elf, elf.symbols(), (target for _, _, target in self._addresses))
+        # Whether a string literal keeps a symbol depends on how the linker splits its work.
+        named = (symbol for symbol in elf.symbols() if not symbol.name.startswith(".str"))
+        self.layout = Layout(elf, named, (target for _, _, target in self._addresses))
         self._uses: dict[int, list[tuple[int, int, int]]] = {}
         for use in self._addresses:
             if self.layout.section_at(use[0]):

@@ -48,3 +48,9 @@ def test_the_programs_show_a_fault(tmp_path, hip_sdk, fault):
     runner = Runner(tmp_path, clang_command("clang++-22", hip_sdk))
     found = runner.differences(seed, edits=0, patches=[patch])
     assert found and not any("exited" in each for each in found)
+
+
+def test_a_string_that_has_a_symbol_in_one_object_only_is_no_difference(tmp_path, hip_sdk):
+    """clang 22 leaves one in a plain compile, and none in a compile in groups."""
+    runner = Runner(tmp_path, clang_command(CLANGS[-1], hip_sdk))
+    assert runner.differences(201, edits=0) == [] and runner.methods["kernels as kernels"]
