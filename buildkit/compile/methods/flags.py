@@ -14,7 +14,7 @@ FEATURES = """PIC pic PIE pie exceptions cxx-exceptions rtti strict-aliasing omi
     semantic-interposition visibility-inlines-hidden function-sections data-sections fast-math math-errno
     finite-math-only unsafe-math-optimizations trapping-math signed-zeros associative-math reciprocal-math
     approx-func honor-nans honor-infinities unroll-loops vectorize slp-vectorize tree-vectorize permissive
-    openmp openmp-simd sized-deallocation aligned-new wrapv signed-char unsigned-char stack-protector
+    openmp openmp-simd sized-deallocation aligned-new wrapv strict-overflow signed-char unsigned-char stack-protector
     stack-protector-strong stack-protector-all stack-clash-protection cf-protection asynchronous-unwind-tables
     color-diagnostics diagnostics-color gpu-flush-denormals-to-zero cuda-flush-denormals-to-zero
     gpu-approx-transcendentals gpu-defer-diag hip-new-launch-api hip-fp32-correctly-rounded-divide-sqrt
