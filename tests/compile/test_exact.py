@@ -1,6 +1,7 @@
 """`exact` gives the code and the messages of a plain compile, or leaves it to one."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -151,7 +152,9 @@ def test_errors_are_those_of_a_plain_compile(hip, name, text):
     ours, (theirs, _) = hip.run(hip.hip(), "k.hip"), hip.plain(hip.hip(), "k.hip")
     assert ours.returncode == theirs.returncode == 1 and "typo" in ours.stderr
     ours, theirs = (
-        [line for line in done.stderr.splitlines() if ">>>" not in line] for done in (ours, theirs)
+        # An old clang calls itself by another name than it was called by.
+        [re.sub(r"^clang\S*: ", "", line) for line in done.stderr.splitlines() if ">>>" not in line]
+        for done in (ours, theirs)
     )
     assert ours == theirs and not hip.object.exists()
 

@@ -3,8 +3,9 @@
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 
-from buildkit.base import digests, files
+from buildkit.base import digests, elf, files
 from buildkit.compile import diagnostics
 from buildkit.compile.methods import object_files
 from buildkit.compile.methods.api import Declined, Failed, Made, Task
@@ -50,6 +51,8 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
         outputs.update((step.output, paths) for step, paths in zip(devices, made, strict=True))
         for job in plan.packing:
             _run_tool(jobs.with_files(job, outputs), devices)
+            if "lld" in os.path.basename(job[0]):
+                _require_no_stand_in(job[job.index("-o") + 1])
 
     task.processes.together([device_code, lambda: _host_code(host, plan)])
     made = [files.read(path) for paths in outputs.values() for path in paths]
@@ -69,6 +72,13 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
     for job in plan.finishing:
         _run_tool(job, steps)
     return _made(task, method, steps)
+
+
+def _require_no_stand_in(code_object: str) -> None:
+    """lld 15 turns a symbol of a section that it drops into an undefined one, which a loader may refuse."""
+    symbols = elf.load(Path(code_object)).symbols()
+    if any(symbol.name.startswith("stand_in.") and not symbol.section for symbol in symbols):
+        raise Declined("this linker cannot drop the functions that prepare the register allocator")
 
 
 def _device_code(step: Pass) -> list[str]:
