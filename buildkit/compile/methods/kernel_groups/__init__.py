@@ -59,6 +59,8 @@ def _compile_in_groups(step: Pass) -> list[str]:
             parts = split(left)
     source = os.fsencode(task.command.source)
     messages = b"".join(each.stderr for each in made)
+    if b"ignoring invalid debug info" in messages:
+        raise Declined("this compiler refuses the debug info of a group of kernels")
     messages = MESSAGE.sub(lambda match: b"%s: %s" % (match[2] or source, match[1]), messages)
     step.stderr = diagnostics.merge(step.stderr + messages)
     objects = metadata.with_one_note([each.code for each in made])
