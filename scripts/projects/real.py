@@ -10,6 +10,8 @@ import venv
 from pathlib import Path
 from typing import NamedTuple
 
+PYTEST = "-m pytest -q -x -p no:cacheprovider"
+
 
 class Project(NamedTuple):
     version: str
@@ -17,14 +19,54 @@ class Project(NamedTuple):
     # The one to edit.
     source: str
     # The arguments of Python that run its own tests, and the files of the checkout that they need.
-    test: str
+    test: str = f"{PYTEST} tests"
     test_files: tuple = ("tests",)
     needs: tuple = ()
 
 
-PYTEST = "-m pytest -q -x -p no:cacheprovider"
 PROJECTS = {
-    "markupsafe": Project("3.0.4", "setuptools, with its own build_ext", f"{PYTEST} tests"),
+    "markupsafe": Project("3.0.4", "its own build_ext", "src/markupsafe/_speedups.c"),
+    "bitarray": Project(
+        "3.13.0",
+        "two extensions",
+        "bitarray/_util.c",
+        "-m unittest bitarray.test_bitarray bitarray.test_util",
+        (),
+    ),
+    "ujson": Project("6.1.0", "a top-level module", "src/ujson/encode.c", needs=("setuptools-scm[simple]",)),
+    "pyclipper": Project("1.4.0", "Cython", "src/clipper.cpp", needs=("setuptools-scm",)),
+    "qdldl": Project(
+        "0.1.9.post1", "a CMake library on the side", "cpp/qdldl.cpp", needs=("pybind11", "scipy")
+    ),
+    "torchlpc": Project(
+        "0.7.2",
+        "CppExtension",
+        "torchlpc/csrc/scan_cpu.cpp",
+        f"{PYTEST} tests/test_extension.py",
+        needs=("numba",),
+    ),
+    "torch-discounted-cumsum": Project(
+        "1.1.0",
+        "CppExtension, a top-level module",
+        "torch_discounted_cumsum/discounted_cumsum_cpu.cpp",
+        f"{PYTEST} tests/test.py -k validity",
+        needs=("tqdm",),
+    ),
+    "mapbox-earcut": Project("2.1.0", "scikit-build-core, nanobind", "src/main.cpp", needs=("nanobind",)),
+    "pybase64": Project(
+        "1.5.4",
+        "scikit-build-core, a vendored library",
+        "src/pybase64/_pybase64.c",
+        f"{PYTEST} tests/test_pybase64.py",
+        ("tests", "conftest.py"),
+    ),
+    "soxr": Project(
+        "1.2.0",
+        "scikit-build-core, generated sources",
+        "src/soxr_ext.cpp",
+        f"{PYTEST} tests/test_resample.py",
+        needs=("nanobind", "setuptools-scm"),
+    ),
 }
 
 

@@ -21,12 +21,17 @@ import torch.utils.cpp_extension
 torch.cuda._is_compiled = is_compiled
 """
 SCRIPT = """\
-import subprocess, as_rocm
+import shutil, subprocess, as_rocm
 from torch.utils.cpp_extension import BuildExtension, CUDAExtension
 subprocess.run(['git', 'config', '--global', '--add', 'safe.directory', '*'], check=True)
 open('toy/version.py', 'w').write('VERSION = "1.4+das"')
 extension = CUDAExtension('toy._C', ['csrc/module.cpp', 'csrc/scale.cu', 'csrc/other.cu'], include_dirs=['csrc'],
-                          extra_compile_args={'cxx': ['-O2'], 'nvcc': ['-O2']})"""
+                          extra_compile_args={'cxx': ['-O2'], 'nvcc': ['-O2', '-ldl', '-w']})
+class Copying(BuildExtension.with_options(use_ninja=True)):
+    def run(self):
+        super().run()
+        if not self.editable_mode:
+            shutil.copy(self.get_ext_fullpath('toy._C'), 'toy')"""
 PLUGIN = Shape(
     {
         "toy/__init__.py": "",
@@ -39,7 +44,7 @@ PLUGIN = Shape(
         "int kernel() { return 1 * 100 + TILE; }\n",
         "csrc/other.cu": "#include <cuda_runtime.h>\n__global__ void other(int *out) { *out = 5; }\n",
         "setup.py": setup(
-            "packages=['toy'], ext_modules=[extension], cmdclass={'build_ext': BuildExtension}", SCRIPT
+            "packages=['toy'], ext_modules=[extension], cmdclass={'build_ext': Copying}", SCRIPT
         ),
     },
     "import torch, toy._C; print(toy._C.value())",

@@ -110,6 +110,32 @@ class Own(build_ext):
     assert p.value() == 304 and "up to date" in p.run("rebuild").stderr
 
 
+@pytest.mark.parametrize(
+    "build, followed",
+    [
+        ("make -s -C side && rm side/*.o", False),
+        ("cmake -S side -B side/b -DCMAKE_ARCHIVE_OUTPUT_DIRECTORY=.. && cmake --build side/b", True),
+    ],
+    ids=["make", "cmake"],
+)
+def test_a_library_that_is_built_on_the_side_follows_a_header_outside(project, tmp_path, build, followed):
+    extension = f"Extension('toy._C', {BOTH}, extra_objects=['side/libside.a'])"
+    side = {
+        "setup.py": setup(f"packages=['toy'], ext_modules=[{extension}]", f"import os; os.system({build!r})"),
+        "csrc/tile.h": "int side(void);\n#define TILE side()\n",
+        "side/side.c": f'#include "{tmp_path}/sdk.h"\nint side(void) {{ return SIDE; }}\n',
+        "side/Makefile": "libside.a: side.o\n\tar rc $@ $^\n",
+        "side/CMakeLists.txt": "cmake_minimum_required(VERSION 3.20)\nproject(side C)\nadd_library(side side.c)\n",
+        "../sdk.h": "#define SIDE 2\n",
+    }
+    p = project(changed=side)
+    assert ("runs in every rebuild" in str(p.rebuild()["warnings"])) != followed
+    p.edit("../sdk.h", "2", "4")
+    p.rebuild()
+    assert p.value() == 104 and ("up to date" in p.run("rebuild").stderr) == followed
+    assert ("not watched" in p.run("verify").stdout) != followed
+
+
 def test_a_trial_compile_really_runs(project):
     own = f"""{BUILD_EXT}
 class Own(build_ext):

@@ -70,7 +70,7 @@ def run(tree: Tree, *, stop_at_cmake: bool = False, really: int = 0) -> Ran:
     files.write(question_file, json.dumps(question))
     command = [*interpreter.probe_command(project.python.executable, "build_script"), str(question_file)]
     tree.events.log(f"$ {process.quote(command)}")
-    env = _environment(tree, temporary, really=bool(really))
+    env = _environment(tree, temporary, stop_at_cmake=stop_at_cmake)
     done = process.stream(command, tree.events.log, cwd=work.overlay / project.subfolder, env=env)
     output = done.stdout.splitlines()
     if not answer_file.exists():
@@ -109,7 +109,7 @@ def name(project: Project) -> str:
     return project.script or project.backend
 
 
-def _environment(tree: Tree, temporary: Path, *, really: bool) -> dict[str, str]:
+def _environment(tree: Tree, temporary: Path, *, stop_at_cmake: bool) -> dict[str, str]:
     """The user's whole one, as under pip. What the script asks of it becomes an input."""
     project = tree.project
     tools = [os.path.dirname(path) for path in (project.toolchain.ninja, project.toolchain.cmake)]
@@ -117,7 +117,7 @@ def _environment(tree: Tree, temporary: Path, *, really: bool) -> dict[str, str]
     return {
         **project.service_env,
         **tree.env,
-        **dict.fromkeys(launchers if really else (), str(project.work.tools / SHIM)),
+        **dict.fromkeys(() if stop_at_cmake else launchers, str(project.work.tools / SHIM)),
         "PATH": os.pathsep.join([tree.env["PATH"], os.path.dirname(project.python.executable), *tools]),
         "PWD": str(project.work.overlay / project.subfolder),
         "PYTHONUNBUFFERED": "1",

@@ -4,17 +4,19 @@ import functools
 import os
 from pathlib import Path
 
+from buildkit.backends.api import Built
 from buildkit.backends.ninja import configuring
 from buildkit.backends.ninja.backend import NinjaBackend, Staged
 from buildkit.backends.setuptools import configure, hipify
 from buildkit.backends.setuptools.configure import Learned
 from buildkit.base import files
 from buildkit.base.errors import UsageError
+from buildkit.model.record import Compile
 
 
 class SetuptoolsBackend(NinjaBackend):
     def why_configure(self) -> str:
-        return configuring.cause(self.tree, self._summary)
+        return configuring.cause(self.tree, self._summary) or self._learned.incomplete
 
     def translate_again(self) -> str:
         changed = hipify.run_again(self.tree, self._learned.hipify)
@@ -48,6 +50,12 @@ class SetuptoolsBackend(NinjaBackend):
             files.clone(Path(source), copy)
             staged[project.path_from_wheel(name)] = copy
         return Staged(staged, {})
+
+    def outputs(self, target: str) -> Built:
+        built, project = super().outputs(target), self.tree.project
+        if reason := self._learned.incomplete:
+            built.compiles.append(Compile(project.script, "compiled", "plain", [], 0, 0, incomplete=reason))
+        return built
 
     def why_no_code_for(self, archs: list[str]) -> tuple[str, str]:
         return "", f"Look for where {self.tree.project.script or 'the project'} sets or filters its archs."

@@ -7,21 +7,20 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from buildkit.backends.ninja import configuring, objects
-from buildkit.backends.ninja.origins import Origins
+from buildkit.backends.ninja import configuring
 from buildkit.backends.ninja.tree import Tree
 from buildkit.backends.script import run as script
 from buildkit.backends.script.answer import Hipify, Step
-from buildkit.backends.setuptools import hipify, ninja_file
+from buildkit.backends.setuptools import hipify, ninja_file, own_compiles
 from buildkit.base import digests, elf, files
 from buildkit.base.errors import BuildkitError, UsageError, some
-from buildkit.compile import receipt
 from buildkit.model import inputs
 from buildkit.model.inputs import Input, Variable
 from buildkit.probes.commands import PLACEHOLDER
 from buildkit.project import build_system
 
 _FILE = "learned.json"
+_OWN_WAY = "builds a library in a way of its own"
 
 
 class Learned(Struct):
@@ -29,6 +28,8 @@ class Learned(Struct):
     targets: dict[str, dict[str, str]]
     hipify: Hipify
     warning: str
+    # Why not all that the script's compiles read is known, if so. It then runs in every rebuild.
+    incomplete: str
 
 
 def load(tree: Tree) -> Learned:
@@ -44,7 +45,7 @@ def run(tree: Tree, jobs: int) -> set[Input]:
     elif answer.failed and answer.steps:
         why_slow = "fails unless its compiles really run"
     elif not answer.failed and any(map(elf.is_library, _made_by_the_script(tree))):
-        why_slow = "builds a library in a way of its own"
+        why_slow = _OWN_WAY
     if why_slow:
         ran = _ask(tree, really=jobs)
         answer = ran.answer
@@ -57,11 +58,17 @@ def run(tree: Tree, jobs: int) -> set[Input]:
     if not targets:
         tree.fingerprints.take(ran.read)
         raise _nothing_to_build(tree, ran)
+    own = own_compiles.find(tree)
+    incomplete = f"{name} {_OWN_WAY}" if why_slow == _OWN_WAY else ""
+    if own.unseen:
+        incomplete = f"{name} has {some(own.unseen, 2)} compiled where buildkit cannot see the headers"
     warning = why_slow and f"{name} {why_slow}, so it runs again for each edit"
+    warning = f"{incomplete}, so it runs in every rebuild" if incomplete else warning
     calls, read = hipify.note(tree, answer.hipify, ran.read | set(map(inputs.at, answer.files)))
-    files.write(tree.folder / _FILE, json.dumps(msgspec.to_builtins(Learned(targets, calls, warning))))
+    learned = Learned(targets, calls, warning, incomplete)
+    files.write(tree.folder / _FILE, json.dumps(msgspec.to_builtins(learned)))
     ninja_file.write(tree, answer.steps)
-    return ran.read | read | (_read_by_compiles(tree) if why_slow else set())
+    return ran.read | read | own.read
 
 
 def _ask(tree: Tree, really: int = 0) -> script.Ran:
@@ -110,13 +117,6 @@ def _targets(tree: Tree, steps: list[Step]) -> dict[str, dict[str, str]]:
         # What the script generated, such as a version file, comes with the first.
         targets.setdefault(target, {} if targets else generated)[name] = source
     return targets
-
-
-def _read_by_compiles(tree: Tree) -> set[Input]:
-    """Access times do not show the headers outside the checkout."""
-    paths = [*files.below(tree.folder), *tree.overlay.additions(tree.fingerprints.snapshot)]
-    found = (receipt.load(Path(path)) for path in paths if path.endswith(".o"))
-    return {each for one in found if one for each in objects.inputs(tree, one, Origins(tree))}
 
 
 def _nothing_to_build(tree: Tree, ran: script.Ran) -> BuildkitError:
