@@ -28,7 +28,9 @@ print(*(path for path in origins if text.encode() in open(path, "rb").read()))
 def edited(source):
     """Gives a new text, which is then in the source's object."""
     before, text = source.read_bytes(), f"edit-{time.time_ns()}"
-    source.write_bytes(before + f'\n__attribute__((used)) static const char mark[] = "{text}";\n'.encode())
+    source.write_bytes(
+        before + f'\n__attribute__((used, retain)) static const char mark[] = "{text}";\n'.encode()
+    )
     try:
         yield text
     finally:

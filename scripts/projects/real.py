@@ -22,6 +22,8 @@ class Project(NamedTuple):
     test: str = f"{PYTEST} tests"
     test_files: tuple = ("tests",)
     needs: tuple = ()
+    # What `__FILE__` starts with under buildkit, where pip's build has the folder that it ran in.
+    files_from: str = ""
 
 
 PROJECTS = {
@@ -30,7 +32,7 @@ PROJECTS = {
         "3.13.0",
         "two extensions",
         "bitarray/_util.c",
-        "-m unittest bitarray.test_bitarray bitarray.test_util",
+        f"{PYTEST} --pyargs bitarray",
         (),
     ),
     "ujson": Project("6.1.0", "a top-level module", "src/ujson/encode.c", needs=("setuptools-scm[simple]",)),
@@ -44,6 +46,7 @@ PROJECTS = {
         "torchlpc/csrc/scan_cpu.cpp",
         f"{PYTEST} tests/test_extension.py",
         needs=("numba",),
+        files_from="../../src",
     ),
     "torch-discounted-cumsum": Project(
         "1.1.0",
@@ -51,6 +54,7 @@ PROJECTS = {
         "torch_discounted_cumsum/discounted_cumsum_cpu.cpp",
         f"{PYTEST} tests/test.py -k validity",
         needs=("tqdm",),
+        files_from="../../src",
     ),
     "mapbox-earcut": Project("2.1.0", "scikit-build-core, nanobind", "src/main.cpp", needs=("nanobind",)),
     "pybase64": Project(
@@ -92,8 +96,8 @@ class Installed:
         if not (self.root / "pip's").exists():
             self._set_up(name)
 
-    def pip(self, *arguments):
-        call(self.python, "-m", "pip", *arguments, env=self.env)
+    def pip(self, *arguments, **env):
+        call(self.python, "-m", "pip", *arguments, env=self.env | env)
 
     def buildkit(self, *arguments):
         return call(sys.executable, "-m", "buildkit", *arguments, cwd=self.checkout, env=self.env)
@@ -110,5 +114,7 @@ class Installed:
         with tarfile.open(next((self.root / "archive").glob("*.tar.gz"))) as archive:
             archive.extractall(self.root / "unpacked")
         shutil.copytree(unpacked := next((self.root / "unpacked").iterdir()), self.checkout)
-        self.pip("install", "--no-deps", "--no-build-isolation", "--ignore-installed", unpacked)
+        mapped = {"CPPFLAGS": f"-fmacro-prefix-map={unpacked}={self.project.files_from}"}
+        install = ("install", "--no-deps", "--no-build-isolation", "--ignore-installed", unpacked)
+        self.pip(*install, **(mapped if self.project.files_from else {}))
         shutil.copytree(self.site, self.root / "pip's")
