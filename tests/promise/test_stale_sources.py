@@ -13,9 +13,13 @@ GEMM, ATTENTION = "csrc/rocm/gemm.cu", "csrc/rocm/attention.cu"
 BASE = {1, 2, 10, 20, 30, 40}
 
 
-@pytest.fixture(params=["off", "exact", "kernels"])
+# The other tests use the mode that reuses the most. `off` is slow, as hipify then imports torch in every rebuild.
+in_every_mode = pytest.mark.parametrize("ready", ["off", "exact", "kernels"], indirect=True)
+
+
+@pytest.fixture
 def ready(request, workspace, hip_sdk):
-    made = workspace(sdk=hip_sdk, accelerate=request.param)
+    made = workspace(sdk=hip_sdk, accelerate=getattr(request, "param", "kernels"))
     made.make_headers_heavy()
     return made
 
@@ -36,6 +40,7 @@ def replace_unnoticed(path, old, new):
     assert path.stat().st_size == before.st_size
 
 
+@in_every_mode
 def test_header_edits(built):
     """A plain header, one that hipify translates, and one that only the device pass includes."""
     expected = set(BASE)
