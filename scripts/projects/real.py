@@ -32,7 +32,7 @@ PROJECTS = {
         "3.13.0",
         "two extensions",
         "bitarray/_util.c",
-        f"{PYTEST} --pyargs bitarray",
+        f"{PYTEST} --pyargs bitarray.test_bitarray bitarray.test_util",
         (),
     ),
     "ujson": Project("6.1.0", "a top-level module", "src/ujson/encode.c", needs=("setuptools-scm[simple]",)),

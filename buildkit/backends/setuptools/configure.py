@@ -1,5 +1,6 @@
 """Learns from setup.py which commands make which files of the wheel."""
 
+import glob
 import json
 import os
 from pathlib import Path
@@ -15,7 +16,7 @@ from buildkit.backends.setuptools import hipify, ninja_file, own_compiles
 from buildkit.base import digests, elf, files
 from buildkit.base.errors import BuildkitError, UsageError, some
 from buildkit.model import inputs
-from buildkit.model.inputs import Input, Variable
+from buildkit.model.inputs import FileContent, Input, Search, Variable
 from buildkit.probes.commands import PLACEHOLDER
 from buildkit.project import build_system
 
@@ -68,7 +69,7 @@ def run(tree: Tree, jobs: int) -> set[Input]:
     learned = Learned(targets, calls, warning, incomplete)
     files.write(tree.folder / _FILE, json.dumps(msgspec.to_builtins(learned)))
     ninja_file.write(tree, answer.steps)
-    return ran.read | read | own.read
+    return (ran.read - _copies_in_the_sources(tree)) | read | own.read
 
 
 def _ask(tree: Tree, really: int = 0) -> script.Ran:
@@ -99,9 +100,7 @@ def _targets(tree: Tree, steps: list[Step]) -> dict[str, dict[str, str]]:
     project, wheel = tree.project, tree.project.work.wheel
     libraries, generated = {}, {}
     for path in _made_by_the_script(tree):
-        with path.open("rb") as stream:
-            number = stream.read(100).partition(PLACEHOLDER.encode())[2]
-        name = str(path.relative_to(wheel))
+        number, name = _step_behind(path), str(path.relative_to(wheel))
         if number or elf.is_library(path):
             libraries[name] = steps[int(number)].output if number else str(path)
         elif not project.editable:
@@ -117,6 +116,20 @@ def _targets(tree: Tree, steps: list[Step]) -> dict[str, dict[str, str]]:
         # What the script generated, such as a version file, comes with the first.
         targets.setdefault(target, {} if targets else generated)[name] = source
     return targets
+
+
+def _step_behind(path: Path) -> bytes:
+    """Its number, if the file is a placeholder."""
+    with path.open("rb") as stream:
+        return stream.read(100).partition(PLACEHOLDER.encode())[2]
+
+
+def _copies_in_the_sources(tree: Tree) -> set[Input]:
+    """A script that copies its library into the package looks for an old one first, which is no input."""
+    added = map(Path, tree.overlay.additions(tree.fingerprints.snapshot))
+    copies = tree.fingerprints.inputs_at(str(path) for path in added if path.is_file() and _step_behind(path))
+    places = (os.path.split(each.path) for each in copies if isinstance(each, FileContent))
+    return copies | {Search(os.path.join(folder, ""), glob.escape(name)) for folder, name in places}
 
 
 def _nothing_to_build(tree: Tree, ran: script.Ran) -> BuildkitError:
