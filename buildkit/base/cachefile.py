@@ -1,13 +1,17 @@
 """Files that only save time: quick to read, and as good as missing when damaged."""
 
+from __future__ import annotations
+
 import marshal
 import sys
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from buildkit import __version__
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 _MAKER = xxhash.xxh64_intdigest(f"{__version__} {sys.version_info[:2]}".encode())
 _SEAL_LENGTH = 16

@@ -2,6 +2,9 @@
 
 
 def main() -> None:
-    from buildkit.cli.app import run
+    from buildkit.cli import shortcut
 
-    run()
+    if not shortcut.answers():
+        from buildkit.cli.app import run
+
+        run()

@@ -1,7 +1,7 @@
 """Tries the methods from the fastest down, each only once it has passed its self-test."""
 
 from buildkit.compile import self_test
-from buildkit.compile.methods import clang, flags, gcc, kernel_groups, plain
+from buildkit.compile.methods import clang, flags, gcc, kernel_groups, nvcc, plain
 from buildkit.compile.methods.api import MISREAD, Declined, Made, Method, Task
 
 # With each, what the user is told if it declines.
@@ -9,6 +9,7 @@ METHODS: list[tuple[Method, str]] = [
     (kernel_groups, "not split into kernels"),
     (clang, "compiled plainly"),
     (gcc, "compiled plainly"),
+    (nvcc, "compiled plainly"),
 ]
 
 
@@ -27,7 +28,16 @@ def compile(task: Task) -> Made:
             task.processes.resume()
     else:
         made = plain.compile(task)
-        if task.toolchain.family == "nvcc":
-            made.notes.append("compiled plainly: nvcc is not accelerated")
     made.notes.extend(notes.values())
     return made
+
+
+def precompile(task: Task) -> None:
+    """Does what the source's next compile would have to wait for: the self-tests, and its headers."""
+    flags.require_known(task)
+    for method in (clang, gcc):
+        if method.takes(task):
+            self_test.require_same_code(task, method)
+            method.precompile(task)
+    if kernel_groups.takes(task):
+        self_test.require_same_code(task, kernel_groups)

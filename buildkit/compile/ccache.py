@@ -22,6 +22,7 @@ from buildkit.compile.settings import PREFIX
 MARKER = b"\nbuildkit-inputs: "
 ATTEMPTS = 4
 REMOTE_ERROR = re.compile(rb"^(remote|secondary)_storage_(error|timeout)$", re.MULTILINE)
+REMOTE_HIT = re.compile(rb"^(remote|secondary)_storage_hit$", re.MULTILINE)
 TEMPORARY_NAME = re.compile(r"tmpxft_[0-9a-f_]+-\d+")
 VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "SOURCE_DATE_EPOCH")  # GCC lists none in a job.
 # Variables win over every config file. The rest of the user's settings are left as they are.
@@ -47,16 +48,17 @@ class CcacheResult:
     made: Recorded
     cached: bool = False
     remote_error: bool = False
+    is_remote_hit: bool = False
 
 
 def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> CcacheResult:
     """`make` is called on a miss. `folder` holds the prefix script."""
-    key = _key(task)
+    key, log = _key(task), task.temporary("ccache.stats")
     recache = task.settings.recache
     for attempt in range(ATTEMPTS):
         made, code, stderr = _call(task, folder, key, recache, make)
         if made:
-            return CcacheResult(made, remote_error=_remote_failed(task))
+            return CcacheResult(made, remote_error=remote_failed(log))
         diagnostics, marked, marker = stderr.rpartition(MARKER)
         if code or not marked:
             break
@@ -65,7 +67,7 @@ def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> CcacheResu
         appeared = [path for path in stored["absent"] if os.path.exists(path)]
         if not appeared and stored["digest"] == _digest(task, found):
             made = Recorded(stored["method"], diagnostics, found, stored["notes"])
-            return CcacheResult(made, cached=True, remote_error=_remote_failed(task))
+            return CcacheResult(made, True, remote_failed(log), _has_logged(log, REMOTE_HIT))
         if appeared and attempt < ATTEMPTS - 2:
             # Another key, so that trees with and without the new header do not evict each other.
             key = digests.of_values(key, appeared)
@@ -74,7 +76,7 @@ def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> CcacheResu
     made = make()
     reason = re.sub(r"://\S*@", "://", stderr.decode(errors="replace").strip().partition("\n")[0])
     made.notes.append(f"ccache was not used: {reason or f'it exited with {code}'}")
-    return CcacheResult(made, remote_error=_remote_failed(task))
+    return CcacheResult(made, remote_error=remote_failed(log))
 
 
 def _reads(task: Task) -> dict[str, str]:
@@ -119,20 +121,15 @@ def _call(
 ) -> tuple[Recorded | None, int, bytes]:
     """Runs ccache once. What was made, if it asked for a compile; its exit code; and its stderr."""
     command = task.command
-    environment = {name: value for name, value in os.environ.items() if name not in OPPOSITES} | FORCED
-    environment["CCACHE_COMPILERCHECK"] = f"string:{key}"
-    environment["CCACHE_PATH"] = os.path.relpath(folder)  # CCACHE_PREFIX cannot hold a space.
-    environment["CCACHE_STATSLOG"] = task.temporary("ccache.stats")
-    environment["BUILDKIT_LAUNCHER_STDERR"] = task.temporary("compiler.stderr")
-    if recache:
-        environment.pop("CCACHE_NORECACHE", None)
-        environment["CCACHE_RECACHE"] = "1"
+    variables = environment(key, task.temporary("ccache.stats"), recache=recache)
+    variables["CCACHE_PATH"] = os.path.relpath(folder)  # CCACHE_PREFIX cannot hold a space.
+    variables["BUILDKIT_LAUNCHER_STDERR"] = task.temporary("compiler.stderr")
     argv = [str(task.settings.ccache), *command.argv([], command.depfile)]
     made = None
     ours, theirs = socket.socketpair()
     with ours, theirs, open(task.temporary("ccache.stderr"), "wb") as stderr:
         try:
-            child = subprocess.Popen(argv, env=environment, stdin=theirs.fileno(), stderr=stderr)
+            child = subprocess.Popen(argv, env=variables, stdin=theirs.fileno(), stderr=stderr)
         except OSError as error:
             return None, 127, str(error).encode()
         theirs.close()
@@ -147,7 +144,7 @@ def _call(
                     "notes": made.notes,
                 }
                 stored = made.stderr + MARKER + json.dumps(marker).encode() + b"\n"
-                files.write(environment["BUILDKIT_LAUNCHER_STDERR"], stored)
+                files.write(variables["BUILDKIT_LAUNCHER_STDERR"], stored)
                 ours.sendall(b"0\n")
         finally:
             ours.close()  # After a failure, this makes the prefix script fail too.
@@ -155,6 +152,18 @@ def _call(
     return made, child.returncode, files.read(stderr.name)
 
 
-def _remote_failed(task: Task) -> bool:
-    log = task.temporary("ccache.stats")
-    return os.path.exists(log) and bool(REMOTE_ERROR.search(files.read(log)))
+def environment(key: str, log: str, *, recache: bool) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name not in OPPOSITES} | FORCED
+    variables |= {"CCACHE_COMPILERCHECK": f"string:{key}", "CCACHE_STATSLOG": log}
+    if recache:
+        variables.pop("CCACHE_NORECACHE", None)
+        variables["CCACHE_RECACHE"] = "1"
+    return variables
+
+
+def remote_failed(log: str) -> bool:
+    return _has_logged(log, REMOTE_ERROR)
+
+
+def _has_logged(log: str, counter: re.Pattern[bytes]) -> bool:
+    return os.path.exists(log) and bool(counter.search(files.read(log)))

@@ -36,7 +36,7 @@ class JobResult(NamedTuple):
 class Processes:
     def __init__(self, folder: str, jobs: int, temporary: str) -> None:
         self.jobs = max(1, jobs)
-        self.temporary = temporary
+        self.folder, self.temporary = folder, temporary
         self._slots = os.path.join(folder, "slots")
         # The compiler may be a link to ccache, which must not answer a second time.
         self.environment = {**os.environ, "TMPDIR": temporary, "CCACHE_DISABLE": "1", "PWD": os.getcwd()}

@@ -18,6 +18,7 @@ class Recorded(NamedTuple):
     incomplete: str = ""
     # Whether it read files past the preprocessor, which the accelerator's caches know nothing of.
     has_hidden_inputs: bool = False
+    wants_header: bool = False
 
 
 def record(task: Task, made: Made) -> Recorded:
@@ -34,7 +35,8 @@ def record(task: Task, made: Made) -> Recorded:
     found.reads |= more
     found.absent |= hidden.absent
     has_hidden = bool(hidden.paths or hidden.unknown or more)
-    return Recorded(made.method, made.stderr, found, made.notes, incomplete or hidden.unknown, has_hidden)
+    incomplete = incomplete or hidden.unknown
+    return Recorded(made.method, made.stderr, found, made.notes, incomplete, has_hidden, made.wants_header)
 
 
 def _preprocess(task: Task, job: Job) -> list[str]:

@@ -12,7 +12,7 @@ from buildkit.compile.processes import KILLED
 
 HEADERS = {
     "library/blend.h": b"""#pragma once
-#ifdef __HIP__
+#if defined(__HIP__) || defined(__CUDACC__)
 #define BOTH __attribute__((host, device))
 #else
 #define BOTH
@@ -43,6 +43,11 @@ KERNELS = b"""template <class T> __attribute__((global)) void scale(T* values, i
 }
 template __attribute__((global)) void scale(float*, int);
 template __attribute__((global)) void scale(int*, int);
+"""
+CUDA_KERNELS = b"""template <class T> __global__ void scale(T* values, int n) {
+  values[threadIdx.x] = blend(values[threadIdx.x], values[n], n) / values[1];
+}
+void launch(float* values) { scale<<<1, 64>>>(values, 3); }
 """
 ENTRY_OFFSET = slice(16, 24)  # In a kernel descriptor: the distance to the code.
 
@@ -105,7 +110,10 @@ def _method_fault(task: Task, method: Method) -> str:
         plain.compile(small)
         return small
 
-    if task.toolchain.language != "hip":
+    is_nvcc = task.toolchain.family == "nvcc"
+    if is_nvcc:
+        small = reference(sample.flags(task), HOST + CUDA_KERNELS)
+    elif task.toolchain.language != "hip":
         small = reference(sample.flags(task), HOST)
     else:
         try:
@@ -115,7 +123,7 @@ def _method_fault(task: Task, method: Method) -> str:
     expected = _code(files.read(small.command.output))
     files.remove(small.command.output)
     made = method.compile(small)
-    if made.notes or made.method == "plain" or not os.listdir(small.cache.folder_of("headers")):
+    if made.notes or made.method == "plain" or not (is_nvcc or os.listdir(small.cache.folder_of("headers"))):
         return made.notes[0] if made.notes else "it could not precompile a header"
     if missing := sample.unrecorded(small, recording.record(small, made).inputs.reads):
         return f"it does not list {missing}"

@@ -1,4 +1,4 @@
-"""What the backend tells the shim, and the two scripts through which Ninja and ccache reach it."""
+"""What the backend tells the shim, and the scripts through which Ninja and ccache reach it."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 SHIM = "shim"
 PREFIX = "buildkit-launcher"
+COPIER = "buildkit-copier"
 SETTINGS = "settings.json"
 
 # ccache starts this in place of the compiler. Its standard input is a socket to the waiting shim,
@@ -26,6 +27,10 @@ PREFIX_SCRIPT = """#!/bin/sh
 echo >&0 && read -r code || exit 1
 cat "$BUILDKIT_LAUNCHER_STDERR" >&2
 exit "$code"
+"""
+# The "compiler" by which `team` hands ccache an object. With none given, it fails.
+COPIER_SCRIPT = """#!/bin/sh
+mv given entry.o && echo 'entry.o: entry.c entry.h' > entry.d
 """
 START = "import sys; sys.path += {!r}; from buildkit.compile.shim import main; sys.exit(main(sys.argv[1:]))"
 
@@ -56,6 +61,7 @@ def install(folder: Path, settings: Settings) -> Path:
     start = shlex.join([sys.executable, "-I", "-S", "-c", START.format(imports), str(folder)])
     files.write(str(folder / SETTINGS), json.dumps(asdict(settings)).encode())
     files.write(str(folder / PREFIX), PREFIX_SCRIPT.encode(), executable=True)
+    files.write(str(folder / COPIER), COPIER_SCRIPT.encode(), executable=True)
     files.write(str(folder / SHIM), os.fsencode(f'#!/bin/sh\nexec {start} "$@"\n'), executable=True)
     return folder / SHIM
 

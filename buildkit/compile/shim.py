@@ -10,6 +10,7 @@ from types import FrameType
 
 from buildkit.base import digests, files
 from buildkit.compile import (
+    ahead,
     ccache,
     depfile,
     inputs,
@@ -30,6 +31,9 @@ from buildkit.compile.recording import Recorded
 
 def main(arguments: list[str]) -> int:
     folder, *words = arguments
+    if words == [ahead.OPTION]:
+        ahead.work(folder)
+        return 0
     # A setup.py gives each of its commands a folder and variables.
     while words and words[0].startswith(("--in=", "--env=")):
         option, _, value = words.pop(0).partition("=")
@@ -82,6 +86,8 @@ def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
             else:
                 result = ccache.CcacheResult(_make(task, gap))
             made = result.made
+            if made.wants_header or (result.is_remote_hit and chosen.accelerate != "off"):
+                ahead.ask(folder, command)
             receipt.save(
                 command.output,
                 receipt.Receipt(

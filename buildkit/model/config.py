@@ -78,7 +78,9 @@ class Config(Struct, frozen=True):
     )
     state_dir: Annotated[str | None, _doc("Where builds are kept, if not in `.buildkit/`.")] = None
     exclude: Annotated[list[str], _doc("Paths to leave out of the overlay, as in `.gitignore`.")] = []
-    accelerate: Annotated[Accelerate, _doc("How to compile: see [acceleration](acceleration.md).")] = "exact"
+    accelerate: Annotated[Accelerate, _doc("How to compile: see [acceleration](acceleration.md).")] = (
+        "kernels"
+    )
     jobs: Annotated[
         int | None, _doc("Compilers to run at once. By default, what the cores and memory allow.")
     ] = None

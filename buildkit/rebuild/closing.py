@@ -1,6 +1,7 @@
 """After the install: was anything saved meanwhile, and may the next rebuild answer from stat alone?"""
 
 import contextlib
+import json
 import time
 
 import msgspec
@@ -63,6 +64,5 @@ def leave_stamp(run: Rebuilding, session: Session, plan: Plan, record: Record) -
         idle = msgspec.structs.replace(
             report.of_run(run, plan, record, {}, [], is_idle=True), warnings=warnings
         )
-        run.stamp.leave(
-            signatures, IdleAnswer(installed.on_disk(session, record), warnings, msgspec.to_builtins(idle))
-        )
+        line = json.dumps({"ok": True, **msgspec.to_builtins(idle)})
+        run.stamp.leave(signatures, IdleAnswer(installed.on_disk(session, record), warnings, line))

@@ -5,15 +5,17 @@ looked at. The same command, in the same environment, with the same signatures, 
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
 from buildkit.base import cachefile, debug, stats, workroot
 from buildkit.base.errors import BuildkitError, some
 from buildkit.base.stats import Signature
+from buildkit.install import old_processes
 from buildkit.install.old_processes import OnDisk
 
 # These differ between shells and between commands, and reach no build.
@@ -23,13 +25,18 @@ _VOLATILE = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES")
 class IdleAnswer(NamedTuple):
     on_disk: OnDisk
     warnings: list[str]
-    # Ready for `--json`, as making it from a struct takes a slow import.
-    json: dict[str, Any]
+    # The line for `--json`, as making it from a struct takes a slow import.
+    json: str
+
+    @property
+    def build(self) -> int:
+        return self.on_disk.build
 
 
 class Stamp:
-    def __init__(self, *command: object) -> None:
-        """`command` is all that the command line says."""
+    def __init__(self, config: object, targets: tuple[str, ...], flags: Mapping[str, object]) -> None:
+        """These are all that the command line says."""
+        command = (str(config), targets, sorted(item for item in flags.items() if item[1] is not None))
         self._name = xxhash.xxh3_64_hexdigest(os.fsencode(repr((os.getcwd(), command))))
         # The boot stands for the machine: its cards and its processor.
         variables = sorted(item for item in os.environ.items() if item[0] not in _VOLATILE)
@@ -38,13 +45,7 @@ class Stamp:
     def recall(self) -> IdleAnswer | None:
         """What was left with the stamp, if it still holds."""
         with contextlib.suppress(OSError, BuildkitError):
-            setting, batches, answer = cachefile.load(self._path()) or (None, [], None)
-            if not answer or setting != self._setting:
-                debug.say("scanning: the last idle run, if there was one, had other variables")
-            elif differing := stats.differing(batches):
-                debug.say(f"scanning: {some(differing)} changed since the last idle run")
-            else:
-                return IdleAnswer(OnDisk(*answer[0]), *answer[1:])
+            return _recall(self._path(), self._setting)
         return None
 
     def leave(self, seen: Mapping[str, Signature | None], answer: IdleAnswer) -> None:
@@ -57,3 +58,17 @@ class Stamp:
         """Not in the config's work dir: finding that takes the imports that the stamp is there to save."""
         root = workroot.claim(os.path.expanduser(os.environ.get("BUILDKIT_WORK_DIR") or workroot.default()))
         return os.path.join(root, "idle", self._name)
+
+
+@functools.cache
+def _recall(path: str, setting: str) -> IdleAnswer | None:
+    """A command may ask twice, and on a slow disk each time would count."""
+    left_in, batches, stored = cachefile.load(path) or (None, [], None)
+    if not stored or left_in != setting:
+        debug.say("scanning: the last idle run, if there was one, had other variables")
+    elif differing := stats.differing(batches):
+        debug.say(f"scanning: {some(differing)} changed since the last idle run")
+    # To say which build an old process runs takes the store, and so the long way.
+    elif not old_processes.warnings(*stored[0]):
+        return IdleAnswer(OnDisk(*stored[0]), *stored[1:])
+    return None

@@ -1,6 +1,7 @@
 """Unmodified vLLM 0.35.0 on clang 22: every object accelerated, the same code as a plain build's, and how fast."""
 
 import argparse
+import functools
 import json
 import resource
 import subprocess
@@ -73,17 +74,11 @@ def bare(side):
 
 
 def bare_edits(side):
-    """Left to itself, the bare build keeps the old code after a header's edit, for two reasons.
-
-    hipify copies the header only after Ninja has looked at it, so it takes two builds. And with
-    --offload-compress, ccache's direct mode finds no headers in the preprocessor's output.
-    """
     checkout = side("bare")
-    checkout.bare_env["CCACHE_NODIRECT"] = "1"
     library = checkout.bare_tree / f"{TARGET}.abi3.so"
     for header in EDITS:
         before = library.read_bytes()
-        measure(checkout, header, lambda: (checkout.bare(), checkout.bare()))
+        measure(checkout, header, functools.partial(checkout.bare_after_edit_of, header))
         assert library.read_bytes() != before
 
 

@@ -66,18 +66,20 @@ class Checkout:
     def site(self):
         return next(self.folder.glob("service/lib/*/site-packages"))
 
+    @property
+    def version(self):
+        return next(self.site.glob("vllm-*.dist-info")).name.removesuffix(".dist-info").partition("-")[2]
+
     def git(self, *arguments):
         identity = ["-c", "user.name=bench", "-c", "user.email=bench@example.invalid", "-c", "gc.auto=0"]
         timed(["git", *identity, *arguments], env=self.env, cwd=self.path)
 
-    def edit(self, source, value=None, *, new_line=False):
+    def edit(self, source, value=None):
         """Changes one line of a kernel, by default to something that no cache has seen."""
         value = value or f"{random.uniform(1, 9):.6f}e-6f"
         path = self.path / source
         text, count = re.subn(CONSTANTS[source], value, path.read_text(), count=1)
         assert count == 1
-        if new_line:  # Every `__LINE__` below moves, to where no cache has seen it.
-            text = text.replace(value, "\n" * random.randint(1, 1000) + value)
         path.write_text(text)
         return value
 
@@ -86,7 +88,8 @@ class Checkout:
 
     def rebuild(self, *options, until=None, **env):
         """The seconds, and the report."""
-        command = self.command("rebuild", TARGET, f"-j{self.jobs}", "--json", *options)
+        command = self.command("rebuild", TARGET, "--json", *options)
+        command += [f"-j{self.jobs}"] if self.jobs != default_jobs() else []
         seconds, output = timed(command, env=self.env | env, until=until)
         report = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
         return seconds, report.get("targets", {}).get(TARGET, {}) | report | {"output": output}
@@ -124,6 +127,24 @@ class Checkout:
         seconds, _ = timed(build, env=self.bare_env, until=until)
         install = [TOOLS / "cmake", "--install", self.bare_tree, "--component", TARGET]
         return seconds if until else seconds + timed(install, env=self.bare_env)[0]
+
+    def bare_after_edit_of(self, path):
+        """Left to itself, the bare build keeps the old code after a header's edit, for two reasons.
+
+        hipify copies the header only after Ninja has looked at it, so it takes two builds. And with
+        --offload-compress, ccache's direct mode finds no headers in the preprocessor's output.
+        """
+        if not path.endswith(".cuh"):
+            return self.bare()
+        self.bare_env["CCACHE_NODIRECT"] = "1"
+        return self.bare() + self.bare()
+
+    def wait_for_headers(self):
+        """Those that buildkit precompiles after a build. Returns the seconds."""
+        start = time.perf_counter()
+        while any(self.folder.glob("work/*/*/tools/ahead/wanted/*")):
+            time.sleep(0.5)
+        return time.perf_counter() - start
 
 
 def default_jobs():

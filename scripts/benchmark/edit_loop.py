@@ -3,11 +3,11 @@
 import sys
 import time
 
-from checkout import ATTENTION, SKINNY
+from checkout import SKINNY
+from sampler import Sampler
 from table import Limit, Row
 
 COLD_SECONDS = "cold-seconds"
-KERNELS = ("--accelerate", "kernels")
 
 
 def in_turn(number, *steps):
@@ -17,27 +17,17 @@ def in_turn(number, *steps):
     return [results[index] for index in order]
 
 
-def compiling(checkout, source, *options, new_line=False):
-    """The seconds of a rebuild that must compile exactly that source, after an edit of its own."""
-    checkout.edit(source, new_line=new_line)
-    seconds, report = checkout.rebuild(*options)
-    assert report["compiled"] == [source] and "\nnote " not in report["output"], report["output"]
-    print(report["output"].partition("\n{")[0], file=sys.stderr)
-    return seconds
-
-
-def bare_compiling(checkout, source):
-    checkout.edit(source)
-    return checkout.bare()
-
-
 def cold(checkout, runs):
-    bare = checkout.bare_configure() + checkout.bare()
+    with Sampler() as theirs:
+        bare = checkout.bare_configure() + checkout.bare()
     (checkout.folder / COLD_SECONDS).write_text(str(bare))
-    seconds, report = checkout.rebuild()
-    assert len(report["compiled"]) == 3
+    with Sampler() as ours:
+        seconds, report = checkout.rebuild()
     print(report["output"].partition("\n{")[0], file=sys.stderr)
-    yield Row("cold build, exact", [bare], [seconds], 0.9)
+    print(f"headers were precompiled for {checkout.wait_for_headers():.0f} s after it", file=sys.stderr)
+    yield Row("cold build", [bare], [seconds], 1.3)
+    case = f"peak memory in it, against {theirs.peak_bytes / 1e9:.1f} GB"
+    yield Limit(case, ours.peak_bytes / theirs.peak_bytes, "times", 1.5)
 
 
 def idle(checkout, runs):
@@ -49,23 +39,8 @@ def idle(checkout, runs):
         return seconds
 
     yield Row(
-        "nothing to do", *zip(*(in_turn(n, checkout.bare, ours) for n in range(3 * runs)), strict=True), 15
+        "nothing to do", *zip(*(in_turn(n, checkout.bare, ours) for n in range(3 * runs)), strict=True), 30
     )
-
-
-def skinny(checkout, runs):
-    # The first build in this mode makes every group of kernels; the case is the edit after it.
-    compiling(checkout, SKINNY, *KERNELS)
-    steps = (
-        lambda: bare_compiling(checkout, SKINNY),
-        lambda: compiling(checkout, SKINNY),
-        lambda: compiling(checkout, SKINNY, *KERNELS),
-    )
-    bare, exact, kernels = zip(*(in_turn(n, *steps) for n in range(runs)), strict=True)
-    yield Row("one-line edit of skinny_gemms.cu, exact", bare, exact, 3)
-    yield Row("one-line edit of skinny_gemms.cu, kernels", bare, kernels, 6)
-    moved = [compiling(checkout, SKINNY, *KERNELS, new_line=True) for _ in range(runs)]
-    yield Row("the same with lines added, kernels", bare, moved, None)
 
 
 def error(checkout, runs):
@@ -101,19 +76,6 @@ def back(checkout, runs):
         checkout.edit(SKINNY, other) if number % 2 else original()
         samples.append(in_turn(number // 2, checkout.bare, ours))
     yield Row("back to an earlier version", *zip(*samples, strict=True), 5)
-
-
-def attention(checkout, runs):
-    """One bare run, between ours: it takes as long as a cold build."""
-    checkout.bare(), checkout.rebuild()
-    first = compiling(checkout, ATTENTION, *KERNELS)
-    ours = [compiling(checkout, ATTENTION, *KERNELS) for _ in range(runs)]
-    bare = bare_compiling(checkout, ATTENTION)
-    ours += [compiling(checkout, ATTENTION, *KERNELS) for _ in range(runs)]
-    moved = compiling(checkout, ATTENTION, *KERNELS, new_line=True)
-    yield Row("edit of attention.cu's reduce kernel, kernels", [bare], ours, 10)
-    yield Row("the same with lines added", [bare], [moved], None)
-    yield Row("the first such edit, which makes every group", [bare], [first], None)
 
 
 def audit_exact(checkout, runs):

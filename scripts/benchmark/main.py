@@ -1,4 +1,4 @@
-"""buildkit against `cmake --build` and `cmake --install` with a warm ccache, on real vLLM 0.18.1."""
+"""buildkit against `cmake --build` and `cmake --install` with a warm ccache, on real vLLM."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import day
 import edit_loop
 import storage
 import table
@@ -17,14 +18,15 @@ CASES = {
     for case in (
         *(edit_loop.cold, edit_loop.idle, edit_loop.back, edit_loop.error),
         *(storage.team, storage.slow, storage.configure, storage.large, storage.watch),
-        *(edit_loop.skinny, edit_loop.audit_exact, edit_loop.attention, edit_loop.audit_kernels),
+        *(day.day, edit_loop.audit_kernels, edit_loop.audit_exact),
     )
 }
+ON_EVERY_VERSION = ["cold", "idle", "day"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("rig", type=Path)
 parser.add_argument(
-    "--cases", nargs="+", choices=CASES, default=list(CASES), help="the others need `cold` first"
+    "--cases", nargs="+", choices=CASES, help="each needs `cold` first; 0.35.0 has only cold, idle and day"
 )
 parser.add_argument("--runs", type=int, default=3)
 parser.add_argument("--jobs", type=int, default=default_jobs())
@@ -39,7 +41,7 @@ with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
     results = []
     print(table.HEADER, flush=True)
     given.json.parent.mkdir(exist_ok=True)
-    for name in given.cases:
+    for name in given.cases or (CASES if checkout.version == "0.18.1" else ON_EVERY_VERSION):
         for row in CASES[name](checkout, given.runs):
             results.append(row.summary())
             print(table.line(results[-1]), flush=True)

@@ -11,6 +11,8 @@ class Row(NamedTuple):
     baseline: list
     ours: list
     goal: float | None
+    # The seconds of generating the changed kernels' code, divided by the cores.
+    floor: float | None = None
 
     def summary(self):
         ratio = median(self.baseline) / median(self.ours)
@@ -24,31 +26,37 @@ class Row(NamedTuple):
             **spreads,
             "ratio": ratio,
             "goal": self.goal,
+            "floor_s": self.floor,
             "met": not self.goal or ratio >= self.goal,
         }
 
 
 class Limit(NamedTuple):
-    """A figure that should stay under `limit`."""
+    """A figure that should stay under `limit`, or be `at_least` that."""
 
     case: str
     value: float
     unit: str
     limit: float
+    at_least: bool = False
 
     def summary(self):
-        return self._asdict() | {"met": self.value <= self.limit}
+        return self._asdict() | {
+            "met": self.value >= self.limit if self.at_least else self.value <= self.limit
+        }
 
 
 def line(summary):
     verdict = "" if summary["met"] else "  MISSED"
     if "limit" in summary:
-        return f"{summary['case']:52} {summary['value']:.2f} {summary['unit']}  (at most {summary['limit']:g}){verdict}"
+        bound = f"at {'least' if summary['at_least'] else 'most'} {summary['limit']:g}"
+        return f"{summary['case']:52} {summary['value']:.2f} {summary['unit']}  ({bound}){verdict}"
     sides = [
         "{median_s:.2f} s ({min_s:.2f}-{max_s:.2f}, n={runs})".format(**summary[side])
         for side in ("baseline", "buildkit")
     ]
     goal = f"  (at least {summary['goal']:g})" if summary["goal"] else ""
+    goal += "" if summary["floor_s"] is None else f"  floor {summary['floor_s']:.1f} s"
     return f"{summary['case']:52} {sides[0]:32} {sides[1]:32} {summary['ratio']:.2f}x{goal}{verdict}"
 
 

@@ -4,13 +4,18 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from buildkit.compile import receipt, settings
+from buildkit.compile import ahead, receipt, settings
 
 # Each is a compiler with the flags that it needs. `scripts/check-clang` gives others.
 CLANGS = os.environ.get("TEST_CLANGS", "clang++-19,clang++-22").split(",")
+NVCC = (
+    os.environ.get("TEST_NVCC") or shutil.which("nvcc") or str(Path(sys.prefix, "cuda/nvidia/cu13/bin/nvcc"))
+)
 # What a later clang needs to work with Debian's HIP 5.
 OLD_SDK = ["-mcode-object-version=5", "-D__AMDGCN_WAVEFRONT_SIZE=64", "-Wno-builtin-macro-redefined"]
 # Enough of the HIP runtime for -nogpuinc, which saves two seconds a compile.
@@ -106,6 +111,10 @@ class WorkDir:
         done = self.run(*command)
         self.shim.with_name(settings.SETTINGS).write_bytes(saved)
         return done, self.object.read_bytes() if done.returncode == 0 else None
+
+    def work_ahead(self):
+        """What the backend starts once a build has ended."""
+        subprocess.run([self.shim, ahead.OPTION], env=self.environment, check=True)
 
     def counters(self):
         listing = subprocess.check_output(["ccache", "--print-stats"], env=self.environment, text=True)

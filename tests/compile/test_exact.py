@@ -236,6 +236,8 @@ def test_cxx_with_large_headers(work, name):
     work.write("own.h", CXX_OWN)
     work.write("a.cpp", CXX)
     assert_as_plain(work, "plain" if name == "gcc" else "exact", compiler, "a.cpp")
+    assert bool(headers(work)) == (name == "clang")
+    work.work_ahead()
     work.write("a.cpp", CXX + "#warning below\n")
     made, first = assert_as_plain(work, "exact", compiler, "a.cpp"), headers(work)
     assert first and {str(work.src / "own.h"), str(work.library / "large.h")} <= made.reads.keys()

@@ -121,4 +121,5 @@ def test_what_a_library_leaves_to_the_source(hip, name, library, source):
     hip.write("a.cpp", with_library(hip, library) + source)
     command = (["g++"] if name == "gcc" else hip.clang[:1], "a.cpp", "-w")
     hip.compile(*command)
+    hip.work_ahead()
     assert_as_plain(hip, None, *command)

@@ -23,7 +23,7 @@ from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.scheduler import Scheduler
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base.errors import UsageError, suggest
-from buildkit.compile import settings
+from buildkit.compile import ahead, settings
 from buildkit.model.inputs import Digested
 from buildkit.model.record import Compile
 from buildkit.project import jobs
@@ -113,6 +113,7 @@ class NinjaBackend(abc.ABC):
     def build(self, targets: list[str]) -> None:
         if failed := self._make([goal for name in targets for goal in self._goals(name)]):
             raise runner.failure(failed, "compile", shown=True)
+        ahead.start(str(self.tree.project.work.tools), self.tree.env)
 
     def outputs(self, target: str) -> Built:
         files, installing = self.stage(target)

@@ -9,7 +9,6 @@ from buildkit.base.errors import some
 from buildkit.base.events import Events
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option, overwrite_option, project_options
-from buildkit.install import old_processes
 from buildkit.rebuild.idle import Stamp
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def command(
     """
     events = output.events_of_install()
     plain = not (dry_run or force or clean or no_install) and name is None
-    stamp = Stamp(str(invocation.config), targets, sorted(flags.items()))
+    stamp = Stamp(invocation.config, targets, flags)
     if plain and _answer_from(stamp, events, as_json):
         return
     from buildkit.rebuild import pipeline
@@ -73,15 +72,13 @@ def command(
 
 def _answer_from(stamp: Stamp, events: Events, as_json: bool) -> bool:
     """Whether the last idle run's answer still holds, and was given."""
-    answer = stamp.recall()
-    # To say which build an old process runs takes the store, and so the long way.
-    if not answer or old_processes.warnings(*answer.on_disk):
+    if not (answer := stamp.recall()):
         return False
     for warning in answer.warnings:
         events.warn(warning)
-    events.say("", f"build {answer.on_disk.build} is up to date")
+    events.say("", f"build {answer.build} is up to date")
     if as_json:
-        output.print_json({"ok": True, **answer.json})
+        output.echo(answer.json)
     return True
 
 

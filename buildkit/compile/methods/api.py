@@ -50,6 +50,8 @@ class Made:
     listed: list[str] | None
     listed_passes: list[Job]
     notes: list[str] = field(default_factory=list)
+    # Whether the next compile would be faster on a header that this one did not wait for.
+    wants_header: bool = False
 
 
 class Method(Protocol):

@@ -33,6 +33,16 @@ KNOWN = re.compile(
     r"|--(no-)?offload-(compress|new-driver)|-cuid=.+",
     re.DOTALL,
 )
+NVCC_NAMES = """gencode generate-code arch gpu-architecture code gpu-code Xcompiler compiler-options Xptxas
+    ptxas-options Xcudafe Xfatbin t threads ccbin compiler-bindir std maxrregcount diag-suppress diag-warn diag-error
+    Werror ftz prec-div prec-sqrt fmad default-stream compress-mode static-global-template-stub
+    device-entity-has-hidden-visibility"""
+NVCC_WITH_VALUE = {dashes + name: 1 for name in NVCC_NAMES.split() for dashes in ("-", "--")}
+NVCC_SWITCHES = """lineinfo generate-line-info use_fast_math (expt-)?extended-lambda expt-relaxed-constexpr
+    forward-unknown-to-host-compiler allow-unsupported-compiler res-usage resource-usage restrict t\\d+
+    extra-device-vectorization no-compress rdc=false display-error-number"""
+# What it passes on to the host compiler is judged in that step.
+NVCC_KNOWN = re.compile(rf"--?(({'|'.join(NVCC_NAMES.split())})=.+|{'|'.join(NVCC_SWITCHES.split())})")
 # In an option for LLVM itself, these words suggest a report or a file of its own.
 REPORTING = re.compile(r"print|debug|dump|stats|time|remark|file|bisect")
 
@@ -41,14 +51,22 @@ def require_known(task: Task) -> None:
     command = task.command
     if command.via:
         raise Declined(f"the project has its own launcher, {command.via[0]}")
-    unknown = [word for word in without(command.flags, WITH_VALUE) if not KNOWN.fullmatch(word)]
-    for before, word in itertools.pairwise(["", *command.flags]):
-        if (before == "-mllvm" or word.startswith("-mllvm=")) and REPORTING.search(word):
-            unknown.append(word)
-    if unknown:
-        raise Declined(f"the accelerator does not know the flag {unknown[0]}")
+    flags = command.flags
+    if task.toolchain.family == "nvcc":
+        flags = [word for word in without(flags, NVCC_WITH_VALUE) if not NVCC_KNOWN.fullmatch(word)]
+    require_only_known(flags if command.action == "-c" else [command.action])
     if not task.toolchain.extra or not is_inside(command.cwd, command.work_dir):
         raise Declined("the work dir cannot be kept out of the code")
     # These paths are written into #include lines, prefix maps and pairs of remapped files.
     if re.search(r'["\\\n=;]', os.getcwd() + command.source + task.cache.folder + task.processes.temporary):
         raise Declined("a path holds a quote, a backslash, a semicolon or an equals sign")
+
+
+def require_only_known(flags: list[str]) -> None:
+    """Of clang or GCC."""
+    unknown = [word for word in without(flags, WITH_VALUE) if not KNOWN.fullmatch(word)]
+    for before, word in itertools.pairwise(["", *flags]):
+        if (before == "-mllvm" or word.startswith("-mllvm=")) and REPORTING.search(word):
+            unknown.append(word)
+    if unknown:
+        raise Declined(f"the accelerator does not know the flag {unknown[0]}")

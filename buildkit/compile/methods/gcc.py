@@ -4,7 +4,7 @@ GCC cannot skip the opening in the source itself, so the libraries are included 
 That is harmless if the preprocessor then gives the same text as without the header, which is checked.
 """
 
-import functools
+import dataclasses
 import os
 
 from buildkit.base import digests, files
@@ -27,32 +27,41 @@ def takes(task: Task) -> bool:
 
 
 def compile(task: Task) -> Made:
-    """GCC takes longer to write a header than to compile, so it waits until an opening comes again."""
-    command, text = task.command, _text(task)
-    base = [command.compiler, *task.toolchain.extra, *command.flags]
-    recipe = headers.Recipe(
-        lambda listing: [*base, "-E", "-w", "-MD", "-MF", listing, "-x", "c++"],
-        [*base, "-c", "-x", "c++-header"],
-    )
-    seen = digests.of_values("opening", task.toolchain.digest(), command.cwd, base, text.hex())
-    header = headers.get(task, text, recipe, make=task.is_sample or bool(task.cache.fact(seen)))
+    """GCC takes longer to write a header than to compile, so that is left for after the build."""
+    command, base = task.command, _compiler(task)
+    header = precompile(task, make=task.is_sample)
     if not header or header.stderr:
-        task.cache.set_fact(seen, True)
-        return plain.compile(task)
+        return dataclasses.replace(plain.compile(task), wants_header=not header)
     name, with_header = os.path.basename(command.source), [*base, "-include", header.path]
     if header.obstacle:
         raise Declined(f"the libraries that {name} includes cannot be precompiled: {header.obstacle}")
-    (expected, listed), (found, _) = task.processes.together(
-        [functools.partial(_preprocess, task, argv) for argv in (base, with_header)]
-    )
-    if found != expected:
-        raise Declined(f"{name} reads differently when its libraries have been included before")
+    listed: list[str] = []
+
+    def check() -> None:
+        expected, listed[:] = _preprocess(task, base)
+        if _preprocess(task, with_header)[0] != expected:
+            raise Declined(f"{name} reads differently when its libraries have been included before")
+
     argv = [*with_header, "-Winvalid-pch", "-o", command.output, "-c", command.source]
-    done = task.processes.run(argv, public=not task.is_sample)
+    done, _ = task.processes.together([lambda: task.processes.run(argv, public=not task.is_sample), check])
+    assert done
     if diagnostics.INCLUDED in done.stderr or b"<command-line>" in done.stderr:
         # GCC's precompiled headers forget `#pragma GCC diagnostic`, and who included what.
         raise Declined(f"GCC has a message about a header of {name}")
     return Made("exact", diagnostics.check(task, done), listed, [])
+
+
+def precompile(task: Task, *, make: bool = True) -> headers.Header | None:
+    base = _compiler(task)
+    recipe = headers.Recipe(
+        lambda listing: [*base, "-E", "-w", "-MD", "-MF", listing, "-x", "c++"],
+        [*base, "-c", "-x", "c++-header"],
+    )
+    return headers.get(task, _text(task), recipe, make=make)
+
+
+def _compiler(task: Task) -> Job:
+    return [task.command.compiler, *task.toolchain.extra, *task.command.flags]
 
 
 def _text(task: Task) -> bytes:

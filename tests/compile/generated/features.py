@@ -239,6 +239,23 @@ inline int get_{n}() {{ return {n}<char>::value; }}"""
     return Piece(early, late + f"int host_{n}() {{ return second_{n} + {pick([f'get_{n}()', '0'])}; }}\n")
 
 
+def dormant_code(pick, n, v):
+    early = f"""template <int N> struct Size{n} {{ static const int is = N; }};
+__device__ inline int step_{n}(int a) {{ return a + 1; }}
+#define JOIN_{n}(a, b) a##b
+"""
+    line = pick([f"x[0] = {v};", f"x[0] = Size{n}<{v}>::is;", f"x[0] = {' + '.join(['__COUNTER__'] * v)};"])
+    start = pick(["template <class T>", "template <class T>", "template <class T>", ""])
+    code = f"{start}\n__global__ void {n}({'T' if start else 'int'}* x) {{\n  x[1] = step_{n}(1);\n  {line}\n}}\n"
+    condition = pick([None, None, "defined(__HIP_DEVICE_COMPILE__)", "defined(__gfx906__)", "0"])
+    if condition:
+        code = f"#if {condition}\n{code}#else\n{start} __global__ void {n}({'T' if start else 'int'}* x) {{}}\n#endif\n"
+    name = pick([None, None, n, f"JOIN_{n}({n[:1]}, {n[1:]})"])
+    late = f"KERNEL(count_{n}, __COUNTER__)\n"
+    late += f"void run_{n}(int* x) {{ {name}<<<dim3(), dim3()>>>(x); }}\n" if name else ""
+    return Piece(early + code, late)
+
+
 CXX = [late_declaration, virtual_member, pragma_state, macros, initialisers]
 DEVICE = [
     device_variable,
@@ -250,3 +267,4 @@ DEVICE = [
     kernel_template,
 ]
 HIP = [*CXX, *DEVICE, *DEVICE, device_dispatch]
+CUDA = [*CXX, device_variable, shared_address, shared_helper, shared_memory, kernel_template, device_dispatch]

@@ -17,12 +17,18 @@ struct dim3 { unsigned x, y, z; };
 extern "C" int hipLaunchKernel(const void*, dim3, dim3, void**, unsigned long, struct ihipStream_t*);
 extern "C" int __hipPushCallConfiguration(dim3, dim3, unsigned long = 0, struct ihipStream_t* = 0);
 extern "C" int hipMemcpyToSymbol(const void*, const void*, unsigned long);
+#elif defined(__CUDACC__)
+#define BOTH __host__ __device__
+#define KERNEL(name, value) __global__ void name(int* x) { *x = value; }
+#define hipMemcpyToSymbol cudaMemcpyToSymbol
+#define __builtin_amdgcn_s_barrier __syncthreads
 #else
 #define BOTH
 #define KERNEL(name, value)
 #endif
 """
 GUARDS = [("#pragma once\n", ""), ("#ifndef NAME_H\n#define NAME_H\n", "#endif\n")]
+TWO_ARCHS = "-gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=[sm_90,compute_90]"
 INLINE_ALL = ["-mllvm", "-amdgpu-early-inline-all=true", "-mllvm", "-amdgpu-function-calls=false"]
 
 
@@ -34,7 +40,7 @@ class Part(NamedTuple):
 
 
 class Program(NamedTuple):
-    language: str  # hip, clang or gcc
+    language: str  # hip, cuda, clang or gcc
     flags: list
     parts: list
     layout: int
@@ -42,7 +48,7 @@ class Program(NamedTuple):
 
     @property
     def source(self):
-        return "main.hip" if self.language == "hip" else "main.cpp"
+        return {"hip": "main.hip", "cuda": "main.cu"}.get(self.language, "main.cpp")
 
     def files(self):
         """By path from the work dir; `../library` lies outside it."""
@@ -77,13 +83,13 @@ class Program(NamedTuple):
         }
 
 
-def versions(seed, edits):
+def versions(seed, edits, language=None):
     """The program, and then what each edit makes of it."""
     chance = random.Random(seed)
-    language = chance.choice(["hip"] * 4 + ["clang", "gcc"])
+    language = language or chance.choice(["hip"] * 4 + ["clang", "gcc"])
 
     def new_part():
-        feature = chance.choice(features.HIP if language == "hip" else features.CXX)
+        feature = chance.choice({"hip": features.HIP, "cuda": features.CUDA}.get(language, features.CXX))
         home = chance.choice(["library", "library", "header", "source"])
         return Part(feature, chance.randrange(1 << 30), chance.randrange(2, 9), home)
 
@@ -92,12 +98,25 @@ def versions(seed, edits):
     if language == "hip":
         options += [[f"--offload-arch={arch}" for arch in ("gfx90a", "gfx90a", "gfx906", "gfx1030")]]
         options += [["", "", " ".join(INLINE_ALL)], ["", "", "", "--offload-new-driver"]]
+    if language == "cuda":
+        options = [
+            ["-O2", "-O3"],
+            ["-std=c++17", "-std=c++20"],
+            ["", "", "-g", "-lineinfo"],
+            ["", "--use_fast_math"],
+        ]
+        options += [["-arch=sm_80", "-arch=sm_90", TWO_ARCHS, f"{TWO_ARCHS} --threads 2"]]
     flags = " ".join(map(chance.choice, options)).split()
     if language == "gcc":
         flags = [flag.replace("-gline-tables-only", "-g1") for flag in flags]
     program = Program(
         language, flags, [new_part() for _ in range(chance.randint(2, 4))], chance.randrange(1 << 30)
     )
+    if edits and language == "hip":
+        # An edit that some pass may make nothing of.
+        dormant = Part(features.dormant_code, seed, 2, chance.choice(["header", "source"]))
+        yield program._replace(parts=[*program.parts, dormant])
+        program = program._replace(parts=[*program.parts, dormant._replace(value=3)])
     yield program
     for _ in range(edits):
         parts, at = list(program.parts), chance.randrange(len(program.parts))

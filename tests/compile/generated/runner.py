@@ -7,10 +7,11 @@ from collections import Counter
 from unittest import mock
 
 from buildkit.binary.compare import compare
-from buildkit.compile import accelerator, receipt, self_test, settings, shim
+from buildkit.compile import accelerator, ahead, receipt, self_test, settings, shim
 from buildkit.compile.methods import gcc, object_files
 from buildkit.compile.methods.clang import frontend
 from buildkit.compile.methods.kernel_groups import groups
+from tests.compile.conftest import NVCC
 from tests.compile.generated import programs
 
 # However small a program is, it is precompiled and each kernel is a group. No self-test shields a method.
@@ -23,8 +24,11 @@ THRESHOLDS = [
 ]
 
 
+DEVICE_SECTIONS = (".hip_fatbin", ".nv_fatbin")
+
+
 def _device_code(path):
-    return [code for each, code in object_files.sections(path.read_bytes()) if each.name == ".hip_fatbin"]
+    return [code for each, code in object_files.sections(path.read_bytes()) if each.name in DEVICE_SECTIONS]
 
 
 class Runner:
@@ -35,10 +39,10 @@ class Runner:
         self.build.mkdir(parents=True)
         self.methods, self.notes = Counter(), Counter()
 
-    def differences(self, seed, edits=1, patches=()):
+    def differences(self, seed, edits=1, patches=(), language=None):
         """In words. `patches` are an object, a name and a value each, for the compiles only."""
         found = []
-        for number, program in enumerate(programs.versions(seed, edits)):
+        for number, program in enumerate(programs.versions(seed, edits, language)):
             for name, text in program.files().items():
                 (path := self.work / name).parent.mkdir(parents=True, exist_ok=True)
                 if not path.exists() or path.read_text() != text:
@@ -57,18 +61,21 @@ class Runner:
             "hip": [*self.clang, "-nogpuinc", "-cuid=same"],
             "clang": self.clang[:1],
             "gcc": ["g++"],
+            "cuda": [NVCC, "--extended-lambda", "-Xcompiler"],
         }
-        flags = [*program.flags, "-fPIC", "-w", "-isystem", str(self.work.parent / "library")]
+        flags = ["-fPIC", *program.flags, "-w", "-isystem", str(self.work.parent / "library")]
         return [*compiler[program.language], *flags, "-c", f"../src/{program.source}"]
 
     def _check(self, command, mode, patches, bare_code):
         tools = self.work / "tools"
         settings.install(tools, settings.Settings(str(self.work), str(self.cache), None, mode, 1))
-        # GCC precompiles an opening only when it meets it again.
-        for _ in range(2 if command[0] == "g++" else 1):
-            code = self._in_fork([str(tools), *command, "-o", "ours.o"], [*THRESHOLDS, *patches])
-            if code != bare_code:
-                return [f"it exited with {code}, and the bare compiler with {bare_code}"]
+        arguments, patches = [str(tools), *command, "-o", "ours.o"], [*THRESHOLDS, *patches]
+        if command[0] == "g++":  # Its header is made after the compile that wants it.
+            self._in_fork(arguments, patches)
+            self._in_fork([str(tools), ahead.OPTION], patches)
+        code = self._in_fork(arguments, patches)
+        if code != bare_code:
+            return [f"it exited with {code}, and the bare compiler with {bare_code}"]
         # Now and then, two features make a program that is not valid.
         if bare_code:
             self.methods["refused by both"] += 1
@@ -79,7 +86,9 @@ class Runner:
         comparison = compare(self.build / "ours.o", self.build / "bare.o")
         found = comparison.differences + comparison.unproven
         # Debug info names the work dir, which only the bare compiler spells out.
-        is_exact = made.method == "exact" and not any(word.startswith("-g") for word in command)
+        is_exact = made.method == "exact" and not any(
+            word in ("-g", "-g1", "-gline-tables-only", "-lineinfo") for word in command
+        )
         if is_exact and _device_code(self.build / "ours.o") != _device_code(self.build / "bare.o"):
             found.append("the device code has other bytes")
         return found

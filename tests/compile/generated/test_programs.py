@@ -42,6 +42,17 @@ def test_all_methods_agree_with_the_bare_compiler(tmp_path, hip_sdk, batch):
     )
 
 
+@pytest.mark.parametrize("batch", range(2))
+def test_nvcc_s_steps_agree_with_bare_nvcc(tmp_path, batch):
+    runner, seeds = Runner(tmp_path, []), range(batch, max(2, PROGRAMS // 4), 2)
+    assert [each for seed in seeds for each in runner.differences(seed, language="cuda")] == []
+    print(dict(runner.methods), dict(runner.notes))
+    assert (
+        runner.methods["exact as exact"]
+        > runner.methods["exact as plain"] + runner.methods["refused by both"]
+    )
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_programs_show_a_fault(tmp_path, hip_sdk, fault):
     seed, patch = FAULTS[fault]

@@ -9,7 +9,7 @@ from buildkit.base import digests, elf, files
 from buildkit.compile import diagnostics
 from buildkit.compile.methods import object_files
 from buildkit.compile.methods.api import Declined, Failed, Made, Task
-from buildkit.compile.methods.clang import backend, jobs, lost_symbols
+from buildkit.compile.methods.clang import backend, jobs, lost_symbols, unaffected
 from buildkit.compile.methods.clang.frontend import Pass, worthwhile_opening
 from buildkit.compile.receipt import MethodName
 from buildkit.compile.toolchain import Job
@@ -38,6 +38,12 @@ def compile(task: Task) -> Made:
     return _made(task, "exact", [step])
 
 
+def precompile(task: Task) -> None:
+    for job in task.toolchain.passes:
+        if start := worthwhile_opening(task, task.toolchain.passes[-1]):
+            Pass(task, job, start).header(start)
+
+
 def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass], list[str]]) -> Made:
     """`compile_device` returns the files that take the place of a device pass's output."""
     plan = jobs.plan(task)
@@ -46,15 +52,18 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
 
     outputs: dict[str, list[str]] = {}
 
+    def unless_unaffected(step: Pass, compile: Callable[[Pass], list[str]]) -> Callable[[], list[str]]:
+        return lambda: unaffected.or_else(step, method, lambda: compile(step))
+
     def device_code() -> None:
-        made = task.processes.together([functools.partial(compile_device, step) for step in devices])
+        made = task.processes.together([unless_unaffected(step, compile_device) for step in devices])
         outputs.update((step.output, paths) for step, paths in zip(devices, made, strict=True))
         for job in plan.packing:
             _run_tool(jobs.with_files(job, outputs), devices)
             if "lld" in os.path.basename(job[0]):
                 _require_no_stand_in(job[job.index("-o") + 1])
 
-    task.processes.together([device_code, lambda: _host_code(host, plan)])
+    task.processes.together([device_code, unless_unaffected(host, lambda step: _host_code(step, plan))])
     made = [files.read(path) for paths in outputs.values() for path in paths]
     if start and lost_symbols.on_host(files.read(host.output), made):
         steps[-1] = Pass(task, host.job, None)
@@ -87,10 +96,11 @@ def _device_code(step: Pass) -> list[str]:
     return [step.output]
 
 
-def _host_code(step: Pass, plan: jobs.HipJobs) -> None:
+def _host_code(step: Pass, plan: jobs.HipJobs) -> list[str]:
     """An edit inside a kernel seldom changes the host's IR, but only the front end can tell."""
     files.write(placeholder := step.task.new_temporary(), PLACEHOLDER)
     _by_way_of_ir(step, plan.embedding(placeholder), digests.of_file)
+    return [step.output]
 
 
 def _by_way_of_ir(step: Pass, options: list[str], identity: Callable[[str], str]) -> None:

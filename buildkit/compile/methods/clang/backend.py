@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from buildkit.base import digests, files
+from buildkit.compile.methods import made_once
 from buildkit.compile.methods.api import Task
 from buildkit.compile.processes import JobResult
 from buildkit.compile.toolchain import Job, value, without
@@ -63,14 +64,13 @@ def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -
 def cached(task: Task, identity: object, run: Callable[[str], JobResult]) -> Generated | None:
     """`run` is given a path, and writes its object to that path plus `.o`."""
     key = digests.of_values(task.toolchain.digest(), identity)
-    entry = task.cache.get("objects", key)
-    if entry is None:
-        stem = task.new_temporary()
-        done = run(stem)
-        if done.code:
-            return None
-        entry = done.stderr.replace(b"\0", b"") + b"\0" + files.read(stem + ".o")
-        task.cache.put("objects", key, entry)
+
+    def make() -> bytes:
+        done = run(stem := task.new_temporary())
+        return b"" if done.code else done.stderr.replace(b"\0", b"") + b"\0" + files.read(stem + ".o")
+
+    if not (entry := made_once.get(task, key, make)):
+        return None
     stderr, _, code = entry.partition(b"\0")
     return Generated(code, stderr)
 

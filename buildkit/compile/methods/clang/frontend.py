@@ -43,17 +43,48 @@ class Pass:
             argv = [*options, *action, *listing_to(listing), "-o", output, *self.job[-3:]]
             return task.processes.run(argv, read=read, public=not task.is_sample)
 
-        if not (start and (header := self._header(start))):
+        if not (start and (header := self.header(start))):
             self.stderr, self.listed = diagnostics.check(task, run(self.options)), depfile.read(listing)
             return
         rest = remainder.write(task, start)
-        remapping = (word for pair in rest.remapped.items() for word in ("-remap-file", ";".join(pair)))
-        done = run([*self._with_header(), "-include-pch", header.path + headers.SUFFIX, *remapping])
+        done = run([*self._on(header), *_remapping(rest.remapped)])
         stderr = _relocate(os.fsencode(header.stderr) + done.stderr, header.path, start)
         self.stderr = diagnostics.check(task, done._replace(stderr=stderr))
         self.listed = [*header.listed, *self._own_files(depfile.read(listing), header, start, rest)]
         if not read and any(word.startswith("-debug-info-kind=") for word in self.options):
             remainder.restore_checksums(output, start, rest)
+
+    def preprocess(self, texts: dict[str, bytes], *action: str) -> set[str] | None:
+        """With `texts` in place of those files. Returns the files that it read, or None if it failed."""
+        task, listing, remapped = self.task, self.task.new_temporary(".d"), self._written(texts)
+        argv = [*self.options, *_remapping(remapped), *action, "-w", *listing_to(listing), *self.job[-3:]]
+        if task.processes.run(argv).code:
+            return None
+        absolute = task.command.absolute
+        return set(map(absolute, depfile.read(listing))).difference(map(absolute, remapped.values()))
+
+    def parse(self, texts: dict[str, bytes], *action: str) -> bytes:
+        """With `texts`, which open as those files do, in their place. Returns the messages."""
+        task, start, options, remapped = self.task, self._opening, self.options, {}
+        if start and (header := self.header(start)):
+            absolute = task.command.absolute
+            contents = {path: texts.get(absolute(path), text) for path, text in start.contents.items()}
+            options, remapped = (
+                self._on(header),
+                remainder.write(task, start._replace(contents=contents)).remapped,
+            )
+            texts = {path: text for path, text in texts.items() if path not in map(absolute, remapped)}
+        remapping = _remapping(remapped | self._written(texts))
+        return task.processes.run([*options, *remapping, "-fsyntax-only", *action, *self.job[-3:]]).stderr
+
+    def _written(self, texts: dict[str, bytes]) -> dict[str, str]:
+        paths = {path: self.task.new_temporary() for path in texts}
+        for path, text in texts.items():
+            files.write(paths[path], text)
+        return paths
+
+    def _on(self, header: headers.Header) -> Job:
+        return [*self._with_header(), "-include-pch", header.path + headers.SUFFIX]
 
     def _own_files(
         self, listed: list[str], header: headers.Header, start: Opening, rest: Remainder
@@ -79,7 +110,7 @@ class Pass:
             options.append("-fno-cxx-modules")
         return options
 
-    def _header(self, start: Opening) -> headers.Header | None:
+    def header(self, start: Opening) -> headers.Header | None:
         task, language = self.task, self.job[-3:-1]
         base = without(self._with_header(), {"-main-file-name": 1})
         base = [word for word in base if not word.startswith(OF_THE_SOURCE)]
@@ -113,6 +144,10 @@ def worthwhile_opening(task: Task, job: Job) -> Opening | None:
     text = os.fsencode("".join(forced)) + start.text
     weight = inputs.weigh(text, task.command.cwd, task.toolchain.folders, WORTH_PRECOMPILING)
     return start if weight >= WORTH_PRECOMPILING or (task.is_sample and text) else None
+
+
+def _remapping(remapped: dict[str, str]) -> list[str]:
+    return [word for pair in remapped.items() for word in ("-remap-file", ";".join(pair))]
 
 
 def _relocate(stderr: bytes, path: str, start: Opening) -> bytes:

@@ -1,0 +1,33 @@
+"""Answers the commonest `rebuild` that has nothing to do, in less time than importing click takes."""
+
+import contextlib
+import os
+import sys
+
+
+def answers() -> bool:
+    """For `[-C DIR] rebuild [TARGET]... [--json]`, when there is nothing to warn of."""
+    words = sys.argv[1:]
+    folder, words = (words[1], words[2:]) if words[:1] == ["-C"] and words[1:] else (".", words)
+    targets = tuple(word for word in words[1:] if word != "--json")
+    if (
+        words[:1] != ["rebuild"]
+        or any(word.startswith("-") for word in targets)
+        or os.getenv("BUILDKIT_DEBUG")
+    ):
+        return False
+    from buildkit.rebuild.idle import Stamp
+
+    with contextlib.suppress(OSError):
+        start = os.getcwd()
+        os.chdir(folder)
+        try:
+            answer = Stamp(None, targets, {}).recall()
+        finally:
+            os.chdir(start)
+        if answer and not answer.warnings:
+            print(f"build {answer.build} is up to date", file=sys.stderr)
+            if "--json" in words:
+                print(answer.json)
+            return True
+    return False

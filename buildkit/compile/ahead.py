@@ -1,0 +1,65 @@
+"""Precompiles headers once a rebuild has ended, for sources that were compiled without them.
+
+This is the one process that outlives a command. It takes only idle time, writes only to the
+accelerator's cache, and ends with the last header.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import subprocess
+
+from buildkit.base import digests, files
+from buildkit.compile import scratch, settings, toolchain
+from buildkit.compile.cache import Cache
+from buildkit.compile.command import Command
+from buildkit.compile.methods.api import Task
+from buildkit.compile.processes import Processes
+
+OPTION = "--ahead"
+_FOLDER, _WANTED = "ahead", "ahead/wanted"
+
+
+def ask(folder: str, command: Command) -> None:
+    """`folder` holds the shim."""
+    with contextlib.suppress(OSError):
+        files.write(f"{folder}/{_WANTED}/{digests.of_values(command.output)}.json", json.dumps(vars(command)))
+
+
+def start(folder: str, environment: dict[str, str]) -> None:
+    """Returns at once."""
+    if _wanted(folder):
+        quiet = subprocess.DEVNULL
+        detached = ["/bin/sh", "-c", '"$@" &', "sh", f"{folder}/{settings.SHIM}", OPTION]
+        subprocess.run(detached, cwd="/", env=environment, stdout=quiet, stderr=quiet, start_new_session=True)
+
+
+def work(folder: str) -> None:
+    from buildkit.compile import accelerator
+
+    # Its own locks, so that no compile ever waits for a process that may get no time.
+    own, chosen = f"{folder}/{_FOLDER}", settings.load(folder)
+    with contextlib.suppress(OSError):
+        os.nice(19)
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    with open(f"{own}/lock", "ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for path in _wanted(folder):
+            # Whatever goes wrong here, the source's next compile meets it too, and reports it.
+            with contextlib.suppress(Exception), scratch.create(own, path) as temporary:
+                command = Command(**json.loads(files.read(path)))
+                os.chdir(command.cwd)
+                processes, cache = Processes(own, 1, temporary), Cache(chosen.cache_dir)
+                tools = toolchain.inspect(command, processes, cache)
+                accelerator.precompile(
+                    Task(chosen, command, tools, processes, cache, scratch.started_ns(temporary))
+                )
+            files.remove(path)
+
+
+def _wanted(folder: str) -> list[str]:
+    try:
+        return [entry.path for entry in os.scandir(f"{folder}/{_WANTED}") if entry.name.endswith(".json")]
+    except OSError:
+        return []

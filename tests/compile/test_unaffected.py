@@ -1,0 +1,92 @@
+"""A pass is left out when an edit lies in code that it makes nothing of, and only then."""
+
+import pytest
+
+from tests.compile.checks import assert_as_plain, assert_same_code, jobs_of
+
+HEADER = """#pragma once
+#include <runtime.h>
+#include <large.h>
+template <int N> struct Tile { static const int size = N; };
+static const int spare = 4;
+#ifdef __HIP_DEVICE_COMPILE__
+template <class T>
+__global__ void used(T* x) {
+  x[0] = 11;
+}
+#else
+template <class T> __global__ void used(T* x) {}
+#endif
+template <class T>
+__global__ void unused(T* x) {
+  x[0] = 22; // first
+  x[1] = Tile<8>::size + spare;
+}
+"""
+SOURCE = """#include "kernels.h"
+#define JOIN(a, b) a##b
+template __global__ void used(int*);
+int counter() { return __COUNTER__; }
+"""
+
+
+@pytest.fixture
+def hip(work):
+    work.configure("kernels", ccache=False)
+    work.write("include/kernels.h", HEADER)
+    work.write("k.hip", SOURCE)
+    return work
+
+
+def passes_after(hip, old, new):
+    """Which passes compile the source after this edit of the header."""
+    header = hip.src / "include/kernels.h"
+    assert old in header.read_text()
+    header.write_text(header.read_text().replace(old, new))
+    jobs = jobs_of(hip, hip.hip(), "k.hip")
+    assert_same_code(hip, hip.hip(), "k.hip")
+    compiles = [job for job in jobs if job[-2] == "hip" and "-disable-llvm-passes" in job]
+    return {"device" if "-fcuda-is-device" in job else "host" for job in compiles}
+
+
+@pytest.mark.every_clang
+def test_edits_that_a_pass_makes_nothing_of(hip):
+    hip.compile(hip.hip(), "k.hip")
+    assert passes_after(hip, "11", "12") == {"device"}
+    assert passes_after(hip, "22", "23 * x[2]") == set()
+    assert passes_after(hip, "first", "second") == set()
+
+
+def test_edits_that_reach_beyond_an_unused_kernel(hip):
+    hip.compile(hip.hip(), "k.hip")
+    for old, new in [
+        ("22", "__COUNTER__"),
+        ("Tile<8>", "Tile<9>"),
+        (" + spare", ""),
+        ("// first", "} __global__ void more(int* x) {"),
+        ("x[0] = 11;", "x[0] = 11;\n"),
+    ]:
+        assert passes_after(hip, old, new) == {"device", "host"}, new
+
+
+def test_a_kernel_that_a_macro_names(hip):
+    hip.write("k.hip", SOURCE + "template __global__ void JOIN(un, used)(int*);\n")
+    hip.compile(hip.hip(), "k.hip")
+    assert passes_after(hip, "22", "23") == {"device", "host"}
+
+
+def test_messages_from_an_unused_kernel(hip):
+    hip.compile(hip.hip(), "k.hip")
+    hip.write("include/kernels.h", HEADER.replace("22", "22 + 1 / 0"))
+    assert_as_plain(hip, "kernels", hip.hip(), "k.hip")
+    assert "division by zero" in hip.stderr
+    hip.write("include/kernels.h", HEADER.replace("22", "22 + typo"))
+    assert "typo" in hip.run(hip.hip(), "k.hip").stderr
+
+
+def test_a_header_that_comes_to_shadow_another(hip):
+    hip.write("k.hip", SOURCE + "#include <late.h>\n")
+    hip.write("include/late.h", "int late() { return 1; }\n")
+    hip.compile(hip.hip(), "k.hip")
+    hip.write("first/late.h", "int late() { return 2; }\n")
+    assert passes_after(hip, "11", "12") == {"device", "host"}
