@@ -14,7 +14,7 @@ from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.project import work_dirs
 from buildkit.project.resolve import Request, resolve
-from buildkit.source import scan
+from buildkit.source import constants, scan
 from buildkit.store.builds import Store
 from buildkit.store.confirmations import Confirmations
 
@@ -62,7 +62,8 @@ class Session:
         """`also` are files to take, ignored or not."""
         project, pin = self.project, self.site.pin
         outputs = {project.in_checkout(path) for path in pin.files} if pin and project.editable else set()
-        return scan.scan(project, self.digests, outputs, [*self.store.looked_for(), *also])
+        found = scan.scan(project, self.digests, outputs, [*self.store.looked_for(), *also])
+        return found._replace(snapshot=constants.applied(project, found.snapshot))
 
 
 @contextlib.contextmanager

@@ -73,8 +73,12 @@ def started(
     stdout: Stream = subprocess.PIPE,
     stderr: Stream = subprocess.PIPE,
     grace: float = 0.5,
+    lasting: bool = False,
 ) -> Iterator["subprocess.Popen[str]"]:
-    """A process for the length of the block. Unless it ended well, all that it started is then ended."""
+    """A process for the length of the block. Unless it ended well, all that it started is then ended.
+
+    A `lasting` one may outlive the innermost `supervised` block, so the outermost watches over it.
+    """
     try:
         child = subprocess.Popen(
             command,
@@ -93,7 +97,7 @@ def started(
             f"cannot run {command[0]}: {error.strerror} ({error.filename})",
             "Install it, or correct its path.",
         ) from error
-    watcher = _reapers[-1].stdin if _reapers else None
+    watcher = _reapers[0 if lasting else -1].stdin if _reapers else None
     with child:
         try:
             if watcher:

@@ -74,6 +74,12 @@ def read_elf(library: Elf) -> DeviceCode:
     return DeviceCode(tuple(sorted(archs)), None, tuple(kernels), tuple(sorted(extras)))
 
 
+def images(path: Path) -> list[fatbin.Image]:
+    library = elf.load(path)
+    known = (section for section in library.sections if section.name in _READERS)
+    return [image for section in known for image in _READERS[section.name](library.content(section))]
+
+
 def _read_image(image: fatbin.Image) -> tuple[list[Kernel], list[Definition]]:
     if image.arch.startswith("compute_"):
         text = _PTX_NOTES.sub("", bytes(image.data).rstrip(b"\0").decode(errors="replace"))

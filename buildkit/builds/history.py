@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from buildkit.model.gate import Run
 from buildkit.model.record import Evidence, Record, Target, TimelineStep
+from buildkit.model.replay import Replay
 from buildkit.session import Session
 from buildkit.store.builds import EVENTS, LOG, PATCH
 
@@ -25,11 +26,13 @@ class _FromRecord(Struct, frozen=True):
     changed: list[str]
     built: list[str]
     stale: list[str]
+    values: dict[str, str]
 
 
 class BuildSummary(_FromRecord, frozen=True):
     names: list[str]
     pinned: bool
+    replay: Replay | None
     targets: list[str]
 
 
@@ -58,6 +61,7 @@ class ShowReport(_FromRecord, frozen=True):
     build: int
     names: list[str]
     pinned: bool
+    replay: Replay | None
     targets: dict[str, TargetDetails]
     unconfirmed: list[str]
     differing: list[str]
@@ -109,6 +113,7 @@ def _common(session: Session, record: Record, names: dict[str, int]) -> dict[str
     return {
         **{field: getattr(record, field) for field in _FromRecord.__struct_fields__},
         "names": [name for name, build in names.items() if build == record.id],
+        "replay": session.store.replay(record.id),
         "pinned": session.site.has_pinned(session.store.id, record),
     }
 

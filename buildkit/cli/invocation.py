@@ -45,3 +45,18 @@ def project_options(function: Function) -> Function:
     ):
         function = option(function)
     return function
+
+
+def assigning_options(function: Function) -> Function:
+    """Pass them on to `Invocation.request` too."""
+    changes = (
+        "Give that #define or constexpr this value, in the overlay only. FILE:NAME chooses among several."
+    )
+    for option in (
+        click.option("--set", "set", multiple=True, metavar="NAME=VALUE", help=changes),
+        click.option(
+            "-D", "--define", multiple=True, metavar="VAR=VALUE", help="Set a CMake cache variable."
+        ),
+    ):
+        function = option(function)
+    return function

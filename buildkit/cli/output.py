@@ -81,7 +81,7 @@ def _plain(value: object) -> object:
     return msgspec.to_builtins(value, enc_hook=str)
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, err: bool = False) -> None:
     """Cells may be styled. Lines are never wrapped or cut, so that they can be searched and piped."""
     table = [[click.style(title, bold=True) for title in header], *rows]
     widths = [max(len(click.unstyle(row[column])) for row in table) for column in range(len(header))]
@@ -89,7 +89,12 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         cells = (
             cell + " " * (width - len(click.unstyle(cell))) for cell, width in zip(row, widths, strict=True)
         )
-        echo("  ".join(cells).rstrip())
+        echo("  ".join(cells).rstrip(), err=err)
+
+
+def print_diff(text: str) -> None:
+    for line in text.splitlines():
+        echo(click.style(line, fg={"+": "green", "-": "red", "@": "cyan"}.get(line[:1])))
 
 
 def show_error(error: BuildkitError, *, as_json: bool) -> None:

@@ -149,6 +149,9 @@ class Project(Struct, frozen=True):
     choices: list[Choice]
     # The flags that were taken from the last rebuild.
     recalled: list[str] = []
+    # From `-D` and from `--set`, by name.
+    defined: dict[str, str] = {}
+    constants: dict[str, str] = {}
 
     @property
     def prefix(self) -> str:

@@ -116,6 +116,8 @@ class Record(Struct, frozen=True):
     seconds: float
     # Whether its targets are all that pip would build, so that one which the project gains or loses follows.
     is_whole: bool = False
+    # What `-D` and `--set` gave, by name, with secrets masked.
+    values: dict[str, str] = {}
 
     def outputs(self) -> dict[str, File]:
         return {path: file for target in self.targets.values() for path, file in target.files.items()}

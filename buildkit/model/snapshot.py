@@ -28,6 +28,8 @@ class Snapshot(Struct, frozen=True):
     looked_for: frozenset[str] = frozenset()
     # Tracked files that a sparse checkout lacks. They are not deleted.
     not_checked_out: frozenset[str] = frozenset()
+    # What the overlay is to hold in place of these files, after `--set`. `files` has the digests of that.
+    replaced: dict[str, bytes] = {}
 
     def is_unwalked(self, path: str) -> bool:
         """Whether it is such a folder, or lies in one."""

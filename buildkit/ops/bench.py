@@ -9,9 +9,10 @@ from buildkit.base import process
 from buildkit.base.errors import some
 from buildkit.base.events import Activity, Events
 from buildkit.ops.catalogue import Catalogue, Recipe
+from buildkit.ops.channel import WorkerSetup
 from buildkit.ops.colours import FAST
 from buildkit.ops.observations import Observation
-from buildkit.ops.workers import Workers, WorkerSetup
+from buildkit.ops.workers import Workers
 
 
 class BenchSettings(NamedTuple):

@@ -14,9 +14,9 @@ from buildkit.model.project import Project
 from buildkit.ops import bench, coverage, kv, regressions, repro
 from buildkit.ops.bench import Bench, BenchSettings
 from buildkit.ops.catalogue import Catalogue, Recipe
+from buildkit.ops.channel import WorkerSetup
 from buildkit.ops.coverage import Coverage, NotRun
 from buildkit.ops.regressions import ColourChange
-from buildkit.ops.workers import WorkerSetup
 from buildkit.project.resolve import Request, resolve
 from buildkit.verify import trace
 

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 from buildkit.ops.bench import Bench
 from buildkit.ops.catalogue import Recipe
+from buildkit.ops.channel import PROBES
 from buildkit.ops.colours import Row
 from buildkit.ops.coverage import Coverage
-from buildkit.ops.workers import PROBES
 
 _OUTPUTS = ("-o", "-MF", "-MT")
 _PREPROCESSED = {

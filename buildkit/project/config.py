@@ -17,6 +17,8 @@ FROM_ENVIRONMENT = (
     *("preset", "arch", "sdk_root", "python", "package", "targets", "baseline"),
     *("work_dir", "state_dir", "accelerate", "jobs", "cache.remote"),
 )
+# These flags are no config keys. Each holds a NAME=VALUE for each time that it was given.
+ASSIGNING = ("define", "set")
 _PATHS = ("sdk_root", "checkout", "work_dir", "state_dir", "service.directory", "results.reference")
 # These take a name or a path.
 _NAMES_OR_PATHS = ("preset", "python", "cache.remote")
@@ -45,8 +47,10 @@ def load(config_file: Path | None, flags: Mapping[str, object]) -> Located:
     table = _tidy(schema.read_toml(file), file.parent, file) if found else {}
     schema.convert(table, Config, file)
 
+    overrides: list[tuple[str, str, object]]
     overrides = [(variable_for(key), key, os.environ.get(variable_for(key))) for key in FROM_ENVIRONMENT]
-    for origin, key, value in [*overrides, *((f"--{key}", key, value) for key, value in flags.items())]:
+    overrides += [(f"--{key}", key, value) for key, value in flags.items() if key not in ASSIGNING]
+    for origin, key, value in overrides:
         if value not in (None, ""):
             section, _, name = key.rpartition(".")
             override = _tidy({section: {name: value}} if section else {name: value}, here, origin)
@@ -57,6 +61,30 @@ def load(config_file: Path | None, flags: Mapping[str, object]) -> Located:
         raise UsageError("config", f"jobs is {config.jobs}", "Give 1 or more, or leave it out.")
     secrets.learn({name: as_text(value) for name, value in {**config.env, **config.cmake}.items()})
     return Located(folder, file if found else None, config, consulted)
+
+
+def assignments(flag: str, flags: Mapping[str, object]) -> dict[str, str]:
+    given, found = flags.get(flag), {}
+    for word in given if isinstance(given, tuple) else ():
+        name, equals, value = (part.strip() for part in word.partition("="))
+        if not (name and equals) or "\n" in value or (flag == "set" and not value):
+            option = "--set" if flag == "set" else "-D"
+            raise UsageError(
+                "usage", f"{option} {word} is no NAME=VALUE on one line", f"Write {option} TILE=64."
+            )
+        found[name if flag == "set" else name.partition(":")[0]] = value
+    secrets.learn(found)
+    return found
+
+
+def as_words(flags: Mapping[str, object]) -> list[str]:
+    """As on a command line."""
+    return [
+        f"--{name}={each}"
+        for name, value in flags.items()
+        for each in (value if isinstance(value, tuple) else [value])
+        if each is not None
+    ]
 
 
 def as_text(value: Value | list[str] | Filled, *, true: str = "ON", false: str = "OFF") -> str:

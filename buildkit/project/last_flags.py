@@ -5,6 +5,7 @@ from pathlib import Path
 
 from buildkit.base import cachefile
 from buildkit.base.digest_index import Digests
+from buildkit.project.config import ASSIGNING
 
 _FILE = "flags"
 _KEPT = ("preset", "arch", "python", "accelerate")
@@ -19,10 +20,11 @@ def save(home: Path, flags: Mapping[str, object]) -> None:
         for name, value in given.items()
         if "/" in value or value.endswith(".toml")
     }
-    if given != (cachefile.load(home / _FILE) or {}):
-        cachefile.save(home / _FILE, given)
+    kept = {**given, **{name: flags[name] for name in ASSIGNING if flags.get(name)}}
+    if kept != (cachefile.load(home / _FILE) or {}):
+        cachefile.save(home / _FILE, kept)
 
 
-def load(home: Path, known: Digests) -> dict[str, str]:
+def load(home: Path, known: Digests) -> dict[str, object]:
     known.seen.note(home / _FILE)
     return dict(cachefile.load(home / _FILE) or {})

@@ -59,6 +59,10 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     }
     if recalled:
         settings = config.load(request.config_file, {**request.flags, **recalled}).config
+    defined, constants = (
+        config.assignments(flag, {**request.flags, **recalled}) for flag in config.ASSIGNING
+    )
+    settings = msgspec.structs.replace(settings, cmake={**settings.cmake, **defined})
     facts = Facts(home / FOLDER_NAME, known)
 
     service_dir = Path(settings.service.directory) if settings.service.directory else None
@@ -125,7 +129,9 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         service_env=dict(os.environ) | own_env,
         service_dir=service_dir,
         choices=[chosen, *vendor.choices, *_backend_choice(system, settings), python_choice, package],
-        recalled=[f"--{name} {value}" for name, value in recalled.items()],
+        recalled=[word.replace("=", " ", 1) for word in config.as_words(recalled)],
+        defined=defined,
+        constants=constants,
     )
     return project, known
 

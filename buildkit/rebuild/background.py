@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from buildkit.base import process
 from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
+from buildkit.project.config import as_words
 from buildkit.project.resolve import Request
 from buildkit.session import Session, is_awaited
 
@@ -53,7 +54,6 @@ def confirm(request: Request, names: Sequence[str], events: Events, saved: Calla
 
 def _command(request: Request, names: Sequence[str]) -> list[str]:
     config = [f"--config={request.config_file}"] if request.config_file else []
-    flags = [f"--{name}={value}" for name, value in request.flags.items() if value is not None]
     return [
         sys.executable,
         "-c",
@@ -61,7 +61,7 @@ def _command(request: Request, names: Sequence[str]) -> list[str]:
         *config,
         "audit",
         "--background",
-        *flags,
+        *as_words(request.flags),
         "--",
         *names,
     ]

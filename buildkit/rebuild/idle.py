@@ -36,7 +36,7 @@ class IdleAnswer(NamedTuple):
 class Stamp:
     def __init__(self, config: object, targets: tuple[str, ...], flags: Mapping[str, object]) -> None:
         """These are all that the command line says."""
-        command = (str(config), targets, sorted(item for item in flags.items() if item[1] is not None))
+        command = (str(config), targets, sorted(item for item in flags.items() if item[1]))
         self._name = xxhash.xxh3_64_hexdigest(os.fsencode(repr((os.getcwd(), command))))
         # The boot stands for the machine: its cards and its processor.
         variables = sorted(item for item in os.environ.items() if item[0] not in _VOLATILE)

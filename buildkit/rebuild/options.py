@@ -1,11 +1,13 @@
 """What a rebuild is asked to do, where `watch` hooks into it, and what its steps share."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from buildkit.backends.api import BuildContext, Timeline
 from buildkit.model import costs
+from buildkit.model.record import Record
+from buildkit.model.replay import Replay
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.rebuild.idle import Stamp
 from buildkit.rebuild.plan import Plan
@@ -19,6 +21,8 @@ class RebuildOptions(NamedTuple):
     install: bool = True
     overwrite: bool = False
     name: str | None = None
+    # Holds a build against another before it is installed, and raises if it is not right.
+    judge: Callable[[Session, Record], Replay] | None = None
 
     @property
     def forced(self) -> str:

@@ -102,11 +102,15 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
         # Record: from here on it survives a failed install.
         record = storing.record(run, plan, built, package_files, patch)
 
+    # With --against: are its results still right, and is it faster?
+    replay = options.judge(session, record) if options.judge else None
+
     # Install: all of the files or none, and then the pin.
     changed = installing.install(run, plan, record)
     if is_idle:
         closing.leave_stamp(run, session, plan, record)
-    return _Installed(record, report.of_run(run, plan, record, built, changed, is_idle=is_idle), bool(built))
+    done = report.of_run(run, plan, record, built, changed, is_idle=is_idle, replay=replay)
+    return _Installed(record, done, bool(built))
 
 
 def _build(run: Rebuilding, plan: Plan, targets: Sequence[str]) -> dict[str, Target]:

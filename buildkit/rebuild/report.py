@@ -11,7 +11,9 @@ from buildkit.base.errors import some
 from buildkit.base.events import Events
 from buildkit.builds import installed
 from buildkit.model import inputs
+from buildkit.model.inputs import Digested, FileContent
 from buildkit.model.record import Record, Target
+from buildkit.model.replay import Replay
 from buildkit.project import remarks
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.options import Rebuilding
@@ -31,6 +33,7 @@ class RebuildReport(Struct, frozen=True):
     superseded: bool = False
     warnings: list[str] = []
     repaired: list[str] = []
+    replay: Replay | None = None
 
 
 def of_run(
@@ -41,6 +44,7 @@ def of_run(
     changed: list[str],
     *,
     is_idle: bool,
+    replay: Replay | None = None,
 ) -> RebuildReport:
     project, targets = run.session.project, {**record.targets, **built}
     return RebuildReport(
@@ -57,6 +61,7 @@ def of_run(
         work_dir=str(project.work.path),
         up_to_date=is_idle,
         installed_files=changed,
+        replay=replay,
     )
 
 
@@ -151,8 +156,20 @@ def lasting_warnings(session: Session, plan: Plan, record: Record) -> list[str]:
         stale.append(f"{name} is stale: {why}, and it was not asked for")
     return [
         *remarks.unfilled(session.project),
+        *(
+            f"--set changed {path}, which no target of build {record.id} reads"
+            for path in plan.snapshot.replaced
+            if not any(
+                FileContent(path) in (_inputs_of(session, target)) for target in record.targets.values()
+            )
+        ),
         *plan.package.warnings,
         *stale,
         *installed.checkout_copies(session, record),
         *installed.unmet_needs(session.project),
     ]
+
+
+def _inputs_of(session: Session, target: Target) -> Digested:
+    found = session.store.objects.inputs(target.inputs)
+    return found.digests if found else {}

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime, timezone
 from pathlib import Path
 
-from buildkit.base import files
+from buildkit.base import files, secrets
 from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
 from buildkit.model.record import PackageChange, Record, Target
@@ -101,6 +101,10 @@ def record(
             timeline=run.timeline.steps,
             seconds=round(time.time() - run.timeline.started, 2),
             is_whole=start_over.follows_the_project(run, plan),
+            values={
+                name: secrets.shown(name, text)
+                for name, text in (project.defined | project.constants).items()
+            },
         )
 
     added = session.store.add(numbered)

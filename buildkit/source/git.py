@@ -55,6 +55,24 @@ class Repository(NamedTuple):
         _run(self.checkout, *whole, *arguments, input="\0".join(paths), also=0, **env)
         return Path(scratch, "files", self.prefix)
 
+    def between(self, versions: list[tuple[str, Path]], scratch: str) -> str:
+        """The diff from one commit with a patch applied to another. Nothing is written in the repository."""
+        objects = _run(self.checkout, "rev-parse", "--git-path", "objects").strip()
+        env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_OBJECT_DIRECTORY": scratch}
+        env["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = str(self.checkout / objects)
+        top, trees = self.checkout.joinpath(*[".."] * self.prefix.count("/")), []
+
+        def git(*arguments: str) -> str:
+            whole = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
+            return _run(top, *whole, *arguments, input="", also=0, **env)
+
+        for commit, patch in versions:
+            git("read-tree", f"{commit}:{self.prefix}")
+            if patch.stat().st_size:
+                git("apply", "--cached", "--whitespace=nowarn", str(patch))
+            trees.append(git("write-tree").strip())
+        return git("diff-tree", "--patch", "-r", *trees)
+
     def ignored(self, paths: list[str]) -> set[str]:
         if not paths:
             return set()

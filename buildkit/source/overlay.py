@@ -1,6 +1,7 @@
 """The copy of the checkout on local disk that the backend builds."""
 
 import contextlib
+import io
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -127,7 +128,9 @@ class Overlay:
             ledger.rewritten.pop(name, None)
 
         def copy(name: str) -> Entry | None:
-            return self._copy(source / name, self.path(name), snapshot.files[name])
+            return self._copy(
+                source / name, self.path(name), snapshot.files[name], snapshot.replaced.get(name)
+            )
 
         frozen = dict(snapshot.files) if outdated else snapshot.files
         copied = stats.each(copy, outdated, remote=any(map(mounts.is_remote, (source, self._work.path))))
@@ -169,11 +172,11 @@ class Overlay:
             return f"{version} - -"
         return f"{version} {stats.unpack(signature).mtime_ns:x} {zlib.crc32(signature + stats.boot().encode()):x}"
 
-    def _copy(self, source: Path, copy: Path, entry: Entry) -> Entry | None:
+    def _copy(self, source: Path, copy: Path, entry: Entry, instead: bytes | None) -> Entry | None:
         """The copy gets a fresh local mtime, whatever the source's says, and is marked as unread."""
         files.remove_tree(copy)
         try:
-            stream = open(source, "rb", buffering=0)  # noqa: SIM115
+            stream = open(source, "rb", buffering=0) if instead is None else io.BytesIO(instead)  # noqa: SIM115
         except (*stats.MISSING, IsADirectoryError):
             return None
         copy.parent.mkdir(parents=True, exist_ok=True)

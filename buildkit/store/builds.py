@@ -18,9 +18,11 @@ from buildkit.base.events import Events
 from buildkit.base.lock import locked
 from buildkit.model.gate import Run
 from buildkit.model.record import Pin, Record
+from buildkit.model.replay import Replay
 from buildkit.store.objects import Objects
 
 RECORD, LOG, EVENTS, PATCH, RUN = "record.json", "build.log", "events.jsonl", "source.patch", "run.json"
+REPLAY = "replay.json"
 _LOOKED_FOR = "looked-for.json"
 _NAME = re.compile(r"(?!\d+$)\w[\w.+-]{0,63}")
 
@@ -90,7 +92,7 @@ class Store:
 
     def ids(self) -> list[int]:
         """Newest first, with those whose record is unfinished, damaged or collected."""
-        return sorted((int(name) for name in self._listing("builds") if name.isdecimal()), reverse=True)
+        return sorted((int(name) for name in self.listing("builds") if name.isdecimal()), reverse=True)
 
     def record(self, build: int) -> Record | None:
         return self.load(self.build_folder(build) / RECORD, Record)
@@ -126,6 +128,15 @@ class Store:
             self.build_folder(build).glob(f"runs/[0-9]*/{RUN}"), key=lambda path: path.stat().st_mtime
         )
         return [run for path in paths if (run := documents.load(path, Run))]
+
+    def add_replay(self, replay: Replay) -> None:
+        documents.save(self.build_folder(replay.b) / REPLAY, replay)
+
+    def replay(self, build: int) -> Replay | None:
+        """The latest in which it was held against another build."""
+        with contextlib.suppress(Damaged):
+            return documents.load(self.build_folder(build) / REPLAY, Replay)
+        return None
 
     def find(self, word: str) -> Record:
         """A build by its id or its name."""
@@ -180,7 +191,7 @@ class Store:
         self._known.seen.note(self.folder / folder)
 
     def documents(self, folder: str) -> list[str]:
-        return [name.removesuffix(".json") for name in self._listing(folder) if name.endswith(".json")]
+        return [name.removesuffix(".json") for name in self.listing(folder) if name.endswith(".json")]
 
     def load(self, path: Path, shape: type[Shape]) -> Shape | None:
         self._known.seen.note(path)
@@ -190,15 +201,15 @@ class Store:
             self.damaged.add(path)
             return None
 
-    def _listing(self, folder: str) -> list[str]:
+    def listing(self, folder: str) -> list[str]:
         try:
             return os.listdir(self.folder / folder)
         except FileNotFoundError:
             return []
 
 
-def check_name(name: str) -> str:
+def check_name(name: str, whose: str = "a build's") -> str:
     if not _NAME.fullmatch(name):
         hint = "Use up to 64 letters, digits and . _ + -, and not digits alone: those are ids."
-        raise UsageError("usage", f"'{name}' cannot be a build's name", hint)
+        raise UsageError("usage", f"'{name}' cannot be {whose} name", hint)
     return name

@@ -1,4 +1,4 @@
-"""Two stored builds, alternated through `run`, with the original pin put back whatever happens."""
+"""Two stored builds, alternated through `run` or under a benchmark, with the original pin put back whatever happens."""
 
 import contextlib
 import os
@@ -17,8 +17,10 @@ from buildkit.builds import switch, unconfirmed
 from buildkit.model.record import Pin, Record
 from buildkit.project.resolve import Request
 from buildkit.session import Session, exclusive
-from buildkit.verify import run, spread
+from buildkit.verify import benchmark, run, spread
 from buildkit.verify.gates import GateOptions, Verification
+
+SERVICE_RUNS = 3
 
 
 class ComparedRun(run.RunReport, frozen=True):
@@ -41,55 +43,76 @@ def compare(
     words: tuple[str, str],
     options: GateOptions,
     workload: Sequence[str],
-    runs: int,
-    on_run: Callable[[run.RunOutcome], None],
+    runs: int | None,
+    on_run: Callable[[run.RunOutcome], None] = lambda outcome: None,
 ) -> CompareReport:
-    """The failure of a run carries the report so far."""
-    done: list[ComparedRun] = []
+    """All that can be refused is refused before anything is installed."""
     with _guardian(request) as guard, exclusive(request, events, need_toolchain=False) as session:
         a, b = (session.store.find(word) for word in words)
-        _check(session, a, b, options)
+        has_service = _check(session, a, b, options)
         unchecked = {side: _unconfirmed(session, record, options) for side, record in (("a", a), ("b", b))}
-        original = session.site.pin
+        report, original = CompareReport(a.id, b.id, [], {}, unchecked), session.site.pin
         guard(["use", str(original.build)] if original else ["restore"])
         try:
-            for number in range(2 * runs):
-                record, other = (b, a) if number % 2 else (a, b)
-                events.say("compare", f"run {number + 1} of {2 * runs}: build {record.id}")
-                switch.install(session, record)
-                session.site.reload()
-                on_run(outcome := run.run(session, options, workload, against=other))
-                done.append(ComparedRun(**msgspec.structs.asdict(outcome.report()), ok=outcome.run.ok))
-                if failure := outcome.failure:
-                    failure.details |= msgspec.structs.asdict(CompareReport(a.id, b.id, done, {}, unchecked))
-                    raise failure
+            if has_service:
+                return _through_run(session, report, (a, b), options, workload, runs or SERVICE_RUNS, on_run)
+            done, metrics = benchmark.alternate(session, a, b, workload, options.results, runs)
+            listed = [ComparedRun(each.build, [], each.metrics, None, ok=True) for each in done]
+            return msgspec.structs.replace(report, runs=listed, metrics=metrics)
         finally:
             with _uninterrupted():
                 _put_back(session, original)
                 guard([])
-    figures = [each.metrics for each in done]
+
+
+def _through_run(
+    session: Session,
+    report: CompareReport,
+    builds: tuple[Record, Record],
+    options: GateOptions,
+    workload: Sequence[str],
+    runs: int,
+    on_run: Callable[[run.RunOutcome], None],
+) -> CompareReport:
+    """The failure of a run carries the report so far."""
+    for number in range(2 * runs):
+        record, other = reversed(builds) if number % 2 else builds
+        session.events.say("compare", f"run {number + 1} of {2 * runs}: build {record.id}")
+        switch.install(session, record)
+        session.site.reload()
+        on_run(outcome := run.run(session, options, workload, against=other))
+        report.runs.append(ComparedRun(**msgspec.structs.asdict(outcome.report()), ok=outcome.run.ok))
+        if failure := outcome.failure:
+            failure.details |= msgspec.structs.asdict(report)
+            raise failure
+    figures = [each.metrics for each in report.runs]
     metrics = {
         name: spread.difference([each[name] for each in figures[::2]], [each[name] for each in figures[1::2]])
         for name in figures[0]
         if all(name in each for each in figures)
     }
-    return CompareReport(a.id, b.id, done, metrics, unchecked)
+    return msgspec.structs.replace(report, metrics=metrics)
 
 
-def _check(session: Session, a: Record, b: Record, options: GateOptions) -> None:
-    """All that can be refused is refused before anything is installed."""
-    run.check_service(session.project.config.service)
+def _check(session: Session, a: Record, b: Record, options: GateOptions) -> bool:
+    """Returns whether there is a service to start."""
+    service = session.project.config.service
+    # The gates judge a service, so asking for them is asking for one.
+    has_service = bool(service.command or options.require or options.traces or options.expect)
+    if has_service:
+        run.check_service(service)
     original = session.pinned()
     if session.site.pin and not original:
         message = "the pinned build is not in this checkout's store, so it could not be put back"
         raise UsageError("unknown-build", message, "Run `buildkit rebuild` or `buildkit restore` first.")
     for record in filter(None, (a, b, original)):
         switch.require_usable(session, record)
-    if original:
+    if original and has_service:
         idle = Verification(session, options)
         idle.judge_idle()
         if failure := idle.failure(gates=idle.gates):
             raise failure
+    return has_service
 
 
 def _unconfirmed(session: Session, record: Record, options: GateOptions) -> list[str]:

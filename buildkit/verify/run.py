@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import shlex
 import shutil
 import sys
@@ -24,8 +23,6 @@ from buildkit.session import Session
 from buildkit.store.builds import RUN, Store
 from buildkit.verify import launches, log, results, server
 from buildkit.verify.gates import GateOptions, GatesReport, Verification
-
-_SECRET_FLAG = re.compile(r"""--(?:[\w-]+[-_])?(key|token)[= ]+["']?([^\s"']+)""")
 
 
 class RunReport(GatesReport, frozen=True):
@@ -62,8 +59,7 @@ def run(
         raise UsageError(
             "missing-tool", f"cannot run {workload[0]}", "Give the workload's program after `--`."
         )
-    for name, value in _SECRET_FLAG.findall(f"{service.command} {' '.join(workload)}"):
-        secrets.learn({name: value})
+    secrets.learn_from_command(f"{service.command} {' '.join(workload)}")
     found = _judge_before_start(session, options, against)
     if found.record and not (found.failed or found.as_stored) and _confirm(session, found.record, options):
         # Gate 2 reports what was found, and the machine may have changed meanwhile.

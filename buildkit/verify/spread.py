@@ -8,6 +8,7 @@ from msgspec import Struct
 
 # Student's t for a two-sided 95% interval, by degrees of freedom.
 _T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 10: 2.23, 15: 2.13, 30: 2.04}
+_FOUR_IN_FIVE = 0.9
 
 
 class Sample(Struct, frozen=True):
@@ -25,6 +26,8 @@ class MetricChange(Struct, frozen=True):
     change: float | None
     margin: float | None
     within_noise: bool
+    # The least change, in percent, that such runs would show four times in five.
+    detectable: float | None = None
 
 
 def _sample(values: Sequence[float]) -> Sample:
@@ -41,6 +44,20 @@ def difference(first: Sequence[float], second: Sequence[float]) -> MetricChange:
         return MetricChange(a, b, change, None, True)
     x, y = a.deviation**2 / len(first), b.deviation**2 / len(second)
     freedom = (x + y) ** 2 / (x**2 / (len(first) - 1) + y**2 / (len(second) - 1)) if x + y else 1
+    return _judged(a, b, math.sqrt(x + y), freedom)
+
+
+def paired(first: Sequence[float], second: Sequence[float]) -> MetricChange:
+    """For runs that were made two by two, so that the machine's drift cancels."""
+    if len(first) < 2 or not statistics.fmean(first):
+        return difference(first, second)
+    gaps = [after - before for before, after in zip(first, second, strict=True)]
+    return _judged(
+        _sample(first), _sample(second), statistics.stdev(gaps) / math.sqrt(len(gaps)), len(gaps) - 1
+    )
+
+
+def _judged(a: Sample, b: Sample, standard_error: float, freedom: float) -> MetricChange:
     t = _T[max(degrees for degrees in _T if degrees <= freedom + 1e-9)]
-    margin = 100 * t * math.sqrt(x + y) / abs(a.mean)
-    return MetricChange(a, b, change, margin, abs(change) <= margin)
+    change, unit = 100 * (b.mean - a.mean) / a.mean, 100 * standard_error / abs(a.mean)
+    return MetricChange(a, b, change, t * unit, abs(change) <= t * unit, (t + _FOUR_IN_FIVE) * unit)

@@ -6,7 +6,7 @@ import signal
 import click
 
 from buildkit.cli import completion, output
-from buildkit.cli.invocation import Invocation, json_option, project_options
+from buildkit.cli.invocation import Invocation, assigning_options, json_option, project_options
 
 
 @click.command()
@@ -17,6 +17,7 @@ from buildkit.cli.invocation import Invocation, json_option, project_options
 @click.option("--strict", is_flag=True, help="Also fail if anything is unproven.")
 # What `watch` runs while it is idle.
 @click.option("--background", is_flag=True, hidden=True)
+@assigning_options
 @project_options
 @json_option
 @click.pass_obj

@@ -35,10 +35,17 @@ def command(invocation: Invocation, as_json: bool) -> None:
             " ".join(build.targets),
             " ".join(build.archs),
             units.duration(build.seconds),
-            some(build.changed, 2),
+            " ".join(f"{name}={value}" for name, value in build.values.items()) or some(build.changed, 2),
+            _verdict(build),
         )
         for build in report.builds
     ]
     if not rows:
         return output.echo("no builds yet: run `buildkit rebuild`")
-    return output.print_table(("  build", "name", "made", "targets", "archs", "took", "changed"), rows)
+    return output.print_table(("  build", "name", "made", "targets", "archs", "took", "changed", ""), rows)
+
+
+def _verdict(build: history.BuildSummary) -> str:
+    if not build.replay or build.replay.is_right:
+        return build.replay.summary if build.replay else ""
+    return click.style(build.replay.summary + ("" if build.pinned else ": not installed"), fg="red")

@@ -7,6 +7,7 @@ import click
 from buildkit.base.units import plural
 from buildkit.binary import kernels
 from buildkit.binary.names import signature
+from buildkit.builds import instructions
 from buildkit.builds import kernels as stored
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option
@@ -34,9 +35,12 @@ _COLUMNS = {
     help="Show only what changed since this build.",
 )
 @click.option("--match", default="", metavar="TEXT", help="Only kernels with this in their name.")
+@click.option("--asm", is_flag=True, help="Show their instructions, or with --diff how those changed.")
 @json_option
 @click.pass_obj
-def command(invocation: Invocation, build: str | None, other: str | None, match: str, as_json: bool) -> None:
+def command(
+    invocation: Invocation, build: str | None, other: str | None, match: str, asm: bool, as_json: bool
+) -> None:
     """List a build's kernels, with their registers, spills, scratch and LDS.
 
     BUILD is an id or a name, by default the pinned build.
@@ -49,9 +53,14 @@ def command(invocation: Invocation, build: str | None, other: str | None, match:
     record, before = stored.choose(session, build), session.store.find(other) if other else None
     found = stored.listing(session, record, before)
     shown = [row for row in found.rows if match in row.name]
+    listings = instructions.of_rows(session, record, before, shown) if asm else []
     if as_json:
-        output.print_report(stored.report(record, before, found.total, shown))
+        more = {"asm": listings} if asm else {}
+        output.print_report(stored.report(record, before, found.total, shown), **more)
         return
+    for listing in listings:
+        output.echo(click.style(f"{signature(listing.name)}  {listing.arch}", bold=True))
+        output.print_diff(listing.text) if before else output.echo(listing.text)
     rows = []
     for target, name, change in shown:
         note = f"  ({kernels.figures(change)})" if before and None in change else ""

@@ -7,8 +7,14 @@ import click
 from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.base.events import Events
-from buildkit.cli import completion, output
-from buildkit.cli.invocation import Invocation, json_option, overwrite_option, project_options
+from buildkit.cli import completion, output, replay_view
+from buildkit.cli.invocation import (
+    Invocation,
+    assigning_options,
+    json_option,
+    overwrite_option,
+    project_options,
+)
 from buildkit.rebuild.idle import Stamp
 
 if TYPE_CHECKING:
@@ -25,6 +31,8 @@ if TYPE_CHECKING:
 @click.option("--no-install", is_flag=True, help="Build and store, but leave the environment alone.")
 @overwrite_option
 @click.option("--name", metavar="NAME", help="Name the build, which also keeps it from gc.")
+@replay_view.against_options
+@assigning_options
 @project_options
 @json_option
 @click.pass_obj
@@ -38,6 +46,7 @@ def command(
     no_install: bool,
     overwrite: bool,
     name: str | None,
+    against: replay_view.Against,
     as_json: bool,
     **flags: object,
 ) -> None:
@@ -48,7 +57,7 @@ def command(
       buildkit rebuild _rocm_C
     """
     events = output.events_of_install()
-    plain = not (dry_run or force or clean or no_install) and name is None
+    plain = not (dry_run or force or clean or no_install or against.build) and name is None
     stamp = Stamp(invocation.config, targets, flags)
     if plain and _answer_from(stamp, events, as_json):
         return
@@ -65,7 +74,8 @@ def command(
 
         (output.print_report if as_json else _show_forecast)(forecast(Session.open(request, events), options))
         return
-    report = pipeline.rebuild(request, options, events, stamp=stamp)
+    with against.judge(request, events) as judge:
+        report = pipeline.rebuild(request, options._replace(judge=judge), events, stamp=stamp)
     if as_json:
         output.print_report(report)
 

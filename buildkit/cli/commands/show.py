@@ -66,6 +66,8 @@ def _lines(report: history.ShowReport) -> list[tuple[str, object]]:
         ),
         ("source", "  ".join(commits)),
         ("changed", some(report.changed, 20)),
+        ("values", " ".join(f"{name}={value}" for name, value in report.values.items())),
+        ("replay", report.replay and report.replay.summary),
     ]
     for name, target in report.targets.items():
         remark = "stale" if name in report.stale else "" if name in report.built else "from an earlier build"

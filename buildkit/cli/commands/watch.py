@@ -3,8 +3,8 @@
 import click
 
 from buildkit.base.errors import BuildkitError
-from buildkit.cli import completion, output
-from buildkit.cli.invocation import Invocation, overwrite_option, project_options
+from buildkit.cli import completion, output, replay_view
+from buildkit.cli.invocation import Invocation, assigning_options, overwrite_option, project_options
 from buildkit.rebuild.options import RebuildOptions
 from buildkit.rebuild.report import RebuildReport
 from buildkit.rebuild.watch import Watcher
@@ -18,6 +18,8 @@ from buildkit.session import Session
 )
 @click.option("--exec", "after", metavar="CMD", help="Run this shell command after each good install.")
 @overwrite_option
+@replay_view.against_options
+@assigning_options
 @project_options
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per build, as `rebuild` does.")
 @click.pass_obj
@@ -28,6 +30,7 @@ def command(
     poll: bool,
     after: str | None,
     overwrite: bool,
+    against: replay_view.Against,
     as_json: bool,
     **flags: object,
 ) -> None:
@@ -46,6 +49,6 @@ def command(
 
     request, events = invocation.request(**flags), output.events()
     project = Session.open(request, events).project
-    Watcher(request, project, RebuildOptions(targets, overwrite=overwrite), events).run(
-        show, after, poll=poll
-    )
+    with against.judge(request, events) as judge:
+        options = RebuildOptions(targets, overwrite=overwrite, judge=judge)
+        Watcher(request, project, options, events).run(show, after, poll=poll)

@@ -18,7 +18,7 @@ def get(task: Task, key: str, make: Callable[[], bytes]) -> bytes:
             team.share(task, key, entry)
         if entry:
             task.cache.put("objects", key, entry)
-        return entry
+        return entry or b""
 
 
 def pack(parts: list[bytes]) -> bytes:

@@ -1,1 +1,1 @@
-"""Runs operators in the service's Python. `ops_worker.py` is the script, and imports the others."""
+"""Runs operators in the service's Python. The two workers are scripts, and import the others."""

@@ -153,14 +153,18 @@ class Case:
         return ""
 
 
+def scale(want: Any) -> Any:
+    """For relative errors: each value plus its row's typical size, as sums near zero keep their terms' error."""
+    typical = torch.linalg.vector_norm(want, dim=-1, keepdim=True) / math.sqrt(want.shape[-1])
+    return want.abs().add_(typical)
+
+
 def differ(got: Any, want: Any, tolerance: float) -> str:
     if got.shape != want.shape:
         return f"shape {list(got.shape)} where the reference has {list(want.shape)}"
     got, want = torch.atleast_1d(got, want)
     if tolerance and want.is_floating_point():
-        # Relative to the value plus its row's typical size, as sums near zero keep their terms' error.
-        typical = torch.linalg.vector_norm(want, dim=-1, keepdim=True) / math.sqrt(want.shape[-1])
-        close = (got - want).abs_() <= want.abs().add_(typical).mul_(tolerance)
+        close = (got - want).abs_() <= scale(want).mul_(tolerance)
     else:
         close = got == want
     if close.all():

@@ -1,0 +1,92 @@
+"""What differs between two stored builds: their sources, their settings and their kernels."""
+
+import tempfile
+
+from msgspec import Struct
+
+from buildkit.base import secrets
+from buildkit.base.errors import Failure
+from buildkit.builds import kernels
+from buildkit.model import inputs
+from buildkit.model.inputs import Digested, FileContent, Setting, Variable
+from buildkit.model.record import Record
+from buildkit.session import Session
+from buildkit.source import git
+from buildkit.store.builds import PATCH
+
+
+class SettingChange(Struct, frozen=True):
+    """Of most settings only a digest is stored, and then both values are None."""
+
+    name: str
+    a: str | None
+    b: str | None
+
+
+class DiffReport(Struct, frozen=True):
+    a: int
+    b: int
+    # Those of the checkout that either build read or installed, and that differ; and those outside it.
+    files: list[str]
+    outside: list[str]
+    # None if git cannot give it.
+    patch: str | None
+    settings: list[SettingChange]
+    kernels: list[kernels.ChangedKernel]
+
+
+def between(session: Session, a: Record, b: Record) -> tuple[DiffReport, list[kernels.KernelRow]]:
+    before, after = _inputs(session, a), _inputs(session, b)
+    differing = [each for each in before | after if before.get(each) != after.get(each)]
+    paths = [each for each in differing if isinstance(each, FileContent)]
+    changes = (a.package_changes, b.package_changes)
+    package = [path for path in changes[0] | changes[1] if changes[0].get(path) != changes[1].get(path)]
+    shown = (_shown(a), _shown(b))
+    known = [name for name in shown[0] | shown[1] if shown[0].get(name) != shown[1].get(name)]
+    unknown = (inputs.in_words(each) for each in differing if isinstance(each, Setting | Variable))
+    names = [*known, *(name for name in unknown if name.removeprefix("cache variable ") not in known)]
+    rows: list[kernels.KernelRow] = []
+    try:
+        rows = kernels.listing(session, b, a).rows
+    except Failure as error:
+        session.events.warn(error.message)
+    report = DiffReport(
+        a.id,
+        b.id,
+        files=sorted({*inputs.checkout_files(paths), *map(session.project.in_checkout, package)}),
+        outside=sorted(each.path for each in paths if not inputs.is_in_checkout(each)),
+        patch=_patch(session, a, b),
+        settings=[SettingChange(name, shown[0].get(name), shown[1].get(name)) for name in names],
+        kernels=kernels.report(b, a, 0, rows).changes or [],
+    )
+    return report, rows
+
+
+def _inputs(session: Session, record: Record) -> Digested:
+    parts = (part for target in record.targets.values() for part in (target.inputs, target.outside))
+    return {
+        each: digest
+        for found in map(session.store.objects.inputs, parts)
+        if found
+        for each, digest in found.digests.items()
+    }
+
+
+def _shown(record: Record) -> dict[str, str]:
+    own = {"preset": record.preset, "arch": " ".join(record.archs), "accelerate": record.accelerate}
+    return own | {"python": record.python} | record.values
+
+
+def _patch(session: Session, a: Record, b: Record) -> str | None:
+    versions = [
+        (each.baseline or each.head or "", session.store.build_folder(each.id) / PATCH) for each in (a, b)
+    ]
+    if not all(commit and patch.exists() for commit, patch in versions):
+        return None
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            repository = git.open_repository(session.project.checkout, session.digests)
+            return secrets.mask_known(repository.between(versions, scratch))
+    except git.Unusable as reason:
+        session.events.warn(f"git cannot show the sources: {reason}")
+        return None

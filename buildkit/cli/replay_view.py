@@ -1,0 +1,132 @@
+"""The options and the report that `compare --calls`, `--against` and `sweep` share."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from buildkit.cli import completion, output
+
+if TYPE_CHECKING:
+    from buildkit.base.events import Events
+    from buildkit.model.record import Record
+    from buildkit.model.replay import CallResult, Replay, Timing
+    from buildkit.project.resolve import Request
+    from buildkit.session import Session
+
+Command = Callable[..., None]
+_NAMES = ("calls", "cache", "device", "timeout")
+_OPTIONS = [
+    click.option("--calls", metavar="NAME", help="The recording to replay, or an operator of the catalogue."),
+    click.option(
+        "--cache",
+        type=click.Choice(["warm", "cold"]),
+        default="warm",
+        help="Time each call with the device's cache warm, as is the default, or emptied.",
+    ),
+    click.option("--device", default="", help="Where to replay, as torch names it: cuda:1. Detected."),
+    click.option(
+        "--timeout", type=click.IntRange(1, 86400), default=60, help="Seconds that make a hang: 60."
+    ),
+]
+_MOST_ROWS = 30
+
+
+class Against(NamedTuple):
+    build: str | None
+    how: dict[str, Any]
+
+    def judge(
+        self, request: "Request", events: "Events"
+    ) -> contextlib.AbstractContextManager["Callable[[Session, Record], Replay] | None"]:
+        if not self.build:
+            return contextlib.nullcontext()
+        from buildkit.tune import against
+        from buildkit.tune.replay import ReplayOptions
+
+        shown = functools.partial(show, err=True)
+        return against.judge(request, events, self.build, ReplayOptions(**self.how), shown)
+
+
+def _with_options(function: Command) -> Command:
+    return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), function)
+
+
+def replay_options(function: Command) -> Command:
+    """Passes them on as `replaying`."""
+
+    @functools.wraps(function)
+    def gathered(*args: Any, **given: Any) -> None:
+        from buildkit.tune.replay import ReplayOptions
+
+        replaying = ReplayOptions(*map(given.pop, _NAMES))
+        function(*args, replaying=replaying, **given)
+
+    return _with_options(gathered)
+
+
+def against_options(function: Command) -> Command:
+    """Passes them on as `against`, and imports nothing: a rebuild may have nothing to do."""
+
+    @functools.wraps(function)
+    def gathered(*args: Any, **given: Any) -> None:
+        against = Against(given.pop("against"), {name: given.pop(name) for name in _NAMES})
+        if against.how["calls"] and not against.build:
+            raise click.UsageError("--calls needs --against BUILD")
+        function(*args, against=against, **given)
+
+    text = "Replay the latest recording on the new build and this one, and install only if it is right."
+    option = click.option("--against", metavar="BUILD", shell_complete=completion.builds, help=text)
+    return option(_with_options(gathered))
+
+
+def show(replay: "Replay", *, err: bool = False) -> None:
+    """What is not right comes first, and then what takes the most time."""
+    calls = sorted(replay.calls, key=lambda call: (_is_right(call), -call.count * (call.a_seconds or 0)))
+    rows = [
+        [call.op.partition("::")[2], str(call.count), _result(call), _time(call), speed(call), call.arguments]
+        for call in calls[:_MOST_ROWS]
+    ]
+    output.print_table(
+        ["op", "calls", "result", f"build {replay.a}", f"build {replay.b}", "arguments"], rows, err=err
+    )
+    lines = [("", f"and {len(calls) - _MOST_ROWS} more, which --json lists")] * (len(calls) > _MOST_ROWS)
+    lines += [
+        (call.result, f"{call.op}: {call.detail}") for call in calls[:_MOST_ROWS] if not _is_right(call)
+    ]
+    launched = {kernel.name: kernel for call in calls for kernel in call.kernels}.values()
+    for kernel in sorted(launched, key=lambda kernel: not kernel.changed)[:5]:
+        figures = {
+            "registers": kernel.registers,
+            "spills": kernel.spills,
+            "scratch": kernel.scratch,
+            "LDS": kernel.lds,
+        }
+        described = ", ".join(f"{name} {value}" for name, value in figures.items() if value is not None)
+        state = f"changed{kernel.moved and ': '}{kernel.moved}" if kernel.changed else "unchanged"
+        lines.append(("ran", f"{kernel.name}  {described}  ({state})"))
+    for label, text in [*lines, ("verdict", f"build {replay.b}  {replay.summary}")]:
+        output.echo(output.labelled(label, text), err=err)
+
+
+def speed(timing: "Timing") -> str:
+    if timing.within_noise or not timing.change:
+        return timing.in_words
+    return click.style(timing.in_words, fg="green" if timing.change < 0 else "red")
+
+
+def _is_right(call: "CallResult") -> bool:
+    return call.result in ("same", "close")
+
+
+def _result(call: "CallResult") -> str:
+    if not _is_right(call):
+        return click.style(call.result.upper(), fg="red", bold=True)
+    error = f" {call.error:.1e}" if call.error else ""
+    return call.result + error + ("" if call.deterministic else " (not deterministic)")
+
+
+def _time(call: "CallResult") -> str:
+    return f"{call.a_seconds * 1e6:,.1f} µs" if call.a_seconds else ""

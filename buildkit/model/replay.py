@@ -1,0 +1,141 @@
+"""Recorded calls, and what replaying them on two builds showed. Both are stored: see docs/storage.md."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+# From the best to the worst.
+Result = Literal["same", "close", "wrong", "stray", "crash"]
+RESULTS: tuple[Result, ...] = ("same", "close", "wrong", "stray", "crash")
+Count = Annotated[int, Meta(ge=0)]
+
+
+class StoredSpan(Struct, frozen=True):
+    """The bytes that a call's tensors cover of one storage. `file` is their SHA-256."""
+
+    device: str
+    size: Count
+    alignment: Count
+    file: Annotated[str, Meta(pattern="^([0-9a-f]{64})?$")] = ""
+
+
+class Call(Struct, frozen=True):
+    op: str
+    # By name. A tensor is its shape, strides, dtype, span and offset.
+    arguments: dict[str, Any]
+    spans: list[StoredSpan]
+    count: int = 1
+    # Why it has no data, if so.
+    lacks: str = ""
+
+    @property
+    def in_words(self) -> str:
+        return ", ".join(f"{name}={_in_words(value)}" for name, value in self.arguments.items())
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_in_words, value))}]"
+    if not isinstance(value, dict):
+        return repr(value)
+    if "shape" not in value:
+        return str(next(iter(value.values()), ""))
+    size, is_dense = 1, True
+    for length, stride in zip(reversed(value["shape"]), reversed(value["strides"]), strict=True):
+        size, is_dense = size * length, is_dense and (stride == size or length == 1)
+    return f"{value['dtype']}{value['shape']}" + ("" if is_dense else f" strides {value['strides']}")
+
+
+class Recording(Struct, frozen=True):
+    created: float
+    command: str
+    calls: list[Call]
+
+    @property
+    def size(self) -> int:
+        return sum({span.file: span.size for call in self.calls for span in call.spans if span.file}.values())
+
+
+class Launched(Struct, frozen=True):
+    """A kernel of build B that a call launched."""
+
+    name: str
+    arch: str
+    # Whether A has other code under this name.
+    changed: bool
+    registers: int | None
+    spills: int | None
+    scratch: int | None
+    lds: int | None
+    # Those of its figures that differ from A's, in words.
+    moved: str
+
+
+class Timing(Struct, frozen=True, kw_only=True):
+    """`change` and its `margin` are in percent of A's time."""
+
+    change: float | None = None
+    margin: float | None = None
+    within_noise: bool = True
+
+    @property
+    def in_words(self) -> str:
+        if self.change is None or self.margin is None:
+            return ""
+        return f"{self.change:+.1f}% ±{max(self.margin, 0.1):.1f}".replace("-", "−")
+
+
+class CallResult(Timing, frozen=True, kw_only=True):
+    op: str
+    arguments: str
+    count: int
+    result: Result
+    detail: str = ""
+    # The largest error, if it is finite; and the shape of the tensor that `detail` is about.
+    error: float | None = None
+    shape: list[int] | None = None
+    deterministic: bool = True
+    a_seconds: float | None = None
+    b_seconds: float | None = None
+    kernels: list[Launched] = []
+
+
+class SkippedCall(Struct, frozen=True):
+    op: str
+    arguments: str
+    count: int
+    reason: str
+
+
+class Replay(Timing, frozen=True, kw_only=True):
+    """Its timing is that of all calls, each weighted by its count."""
+
+    a: int
+    b: int
+    recording: str
+    created: float
+    cache: Literal["warm", "cold"]
+    processes: int
+    result: Result
+    calls: list[CallResult]
+    skipped: list[SkippedCall]
+    warnings: list[str]
+
+    @property
+    def is_right(self) -> bool:
+        return self.result in ("same", "close")
+
+    @property
+    def summary(self) -> str:
+        """For one line of the history."""
+        calls = [call for call in self.calls if self.is_right or call.result == self.result]
+        ops = list(dict.fromkeys(call.op.partition("::")[2] for call in calls))
+        names = ", ".join(ops) if len(ops) <= 2 else f"{len(ops)} ops"
+        if not self.is_right:
+            return f"{names}  {self.result.upper()}" + (
+                f" at {tuple(calls[0].shape)}" if calls[0].shape else ""
+            )
+        noise = ", within the noise" if self.within_noise and self.in_words else ""
+        return "  ".join(
+            filter(None, [names, self.result, f"{self.in_words} against {self.a}{noise}".strip()])
+        )

@@ -1,0 +1,126 @@
+"""A call of an op as data: its arguments as JSON, and one file for the bytes that it spans of each storage."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+# Kernels choose vector widths by an address's low bits, so a replay keeps them.
+ALIGNMENT = 256
+_NAMED = (torch.dtype, torch.layout, torch.memory_format)
+
+
+class Unsupported(Exception):
+    pass
+
+
+class Span(NamedTuple):
+    storage: Any
+    start: int
+    end: int
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, torch.Tensor):
+        yield value
+
+
+def extent(shape: list[int], strides: list[int], itemsize: int) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    return (
+        0
+        if 0 in shape
+        else (1 + sum((size - 1) * strides[axis] for axis, size in enumerate(shape))) * itemsize
+    )
+
+
+def describe(schema: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[Span]]:
+    """The arguments by name. Views of one storage share a span, and so still overlap when they are replayed."""
+    named = {schema.arguments[number].name: value for number, value in enumerate(args)} | kwargs
+    spans: dict[int, Span] = {}
+    for tensor in tensors_in(list(named.values())):
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise Unsupported("it takes a sparse, nested or quantized tensor")
+        storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.element_size()
+        end = start + extent(list(tensor.shape), list(tensor.stride()), tensor.element_size())
+        known = spans.get(storage._cdata, Span(storage, start, end))
+        spans[storage._cdata] = Span(storage, min(start, known.start), max(end, known.end))
+
+    def tensor_entry(tensor: Any) -> dict[str, Any]:
+        key = tensor.untyped_storage()._cdata
+        return {
+            "shape": list(tensor.shape),
+            "strides": list(tensor.stride()),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "span": list(spans).index(key),
+            "offset": tensor.storage_offset() * tensor.element_size() - spans[key].start,
+        }
+
+    return {name: _encoded(value, tensor_entry) for name, value in named.items()}, list(spans.values())
+
+
+def _encoded(value: Any, tensor_entry: Callable[[Any], dict[str, Any]]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return tensor_entry(value)
+    if isinstance(value, (list, tuple)):
+        return [_encoded(item, tensor_entry) for item in value]
+    if value is None or isinstance(value, (bool, int, str)):
+        return value
+    if isinstance(value, (float, complex)):  # JSON has no infinity.
+        return {"float" if isinstance(value, float) else "complex": repr(value)}
+    if isinstance(value, _NAMED):
+        return {"torch": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"device": value.type}
+    raise Unsupported(f"it takes a {type(value).__name__}, which cannot be stored")
+
+
+def decoded(value: Any, tensor: Callable[[dict[str, Any]], Any]) -> Any:
+    if isinstance(value, list):
+        return [decoded(item, tensor) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "shape" in value:
+        return tensor(value)
+    ((kind, text),) = value.items()
+    readers: dict[str, Callable[[str], Any]] = {"float": float, "complex": complex, "device": torch.device}
+    return readers.get(kind, named)(text)
+
+
+def named(name: str) -> Any:
+    if not isinstance(found := vars(torch).get(name), _NAMED):
+        raise Unsupported(f"this torch has no {name}")
+    return found
+
+
+def span_entry(span: Span) -> dict[str, Any]:
+    alignment = (span.storage.data_ptr() + span.start) % ALIGNMENT
+    return {"device": span.storage.device.type, "size": span.end - span.start, "alignment": alignment}
+
+
+def save(span: Span, folder: str) -> str:
+    """Returns the file's name, which is its SHA-256: weights are stored once."""
+    view = torch.empty(0, dtype=torch.uint8, device=span.storage.device)
+    on_host = view.set_(span.storage, span.start, (span.end - span.start,), (1,)).cpu()
+    content = bytes_of(on_host)
+    path = os.path.join(folder, name := hashlib.sha256(content).hexdigest())
+    if not os.path.exists(path):
+        with open(f"{path}.part", "wb") as stream:
+            stream.write(content)
+        os.replace(f"{path}.part", path)
+    return name
+
+
+def bytes_of(tensor: Any) -> memoryview:
+    """Of a flat tensor of bytes on the host, without needing numpy."""
+    return memoryview(
+        (ctypes.c_char * len(tensor)).from_address(tensor.data_ptr()) if len(tensor) else bytearray()
+    )

@@ -1,0 +1,198 @@
+"""Loads builds side by side and replays calls on them, one JSON line for each step."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import importlib
+import json
+import math
+import os
+import resource
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from buildkit.probes import load as probe
+    from buildkit.probes.ops import (
+        ops_case,
+        ops_recorder,
+        ops_watch,
+        ops_worker,
+        replay_check,
+        replay_clock,
+        replay_memory,
+    )
+else:
+    import ops_worker  # isort: skip
+    import ops_case
+    import ops_recorder
+    import ops_watch
+    import replay_check
+    import replay_clock
+    import replay_memory
+
+    sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+    probe = importlib.import_module("load")
+    sys.path.pop()
+
+import torch
+
+tell = ops_worker.tell
+
+
+class _Captured(Exception):
+    pass
+
+
+class Replayer:
+    """Each public method is a request."""
+
+    def __init__(self) -> None:
+        self.device = "cpu"
+        self._suffixes: dict[str, str] = {}
+        self._folders: list[str] = []
+
+    def start(self, modules: list[str], device: str) -> None:
+        tell(step="import")
+        for module in modules:
+            importlib.import_module(module)
+        self.device = device or ops_worker.default_device()
+        torch.ones(2).to(ops_case.open_device(self.device)).cpu()
+
+    def ask_load(self) -> None:
+        with contextlib.suppress(Exception):  # It takes a vendor's package, which may not be there.
+            tell(utilization=getattr(torch, torch.device(self.device).type).utilization())
+
+    def load(self, side: str, libraries: list[list[str]], folder: str, shim: str, symbols: list[str]) -> None:
+        """With a `shim`, the ops get a namespace of their own, so that other builds can be loaded too."""
+        tell(step="import")
+        suffix, before = f"_buildkit{len(self._folders)}" if shim else "", probe.registered_ops()
+        if shim:
+            ours = ctypes.CDLL(shim, mode=os.RTLD_GLOBAL)
+            theirs = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cpu.so"))
+            for number, symbol in enumerate(symbols):
+                real = ctypes.cast(theirs[symbol], ctypes.c_void_p).value
+                ctypes.c_void_p.in_dll(ours, f"buildkit_real_{number}").value = real
+            (ctypes.c_char * 32).in_dll(ours, "buildkit_suffix").value = suffix.encode()
+        for path, module in libraries:
+            ctypes.CDLL(path, mode=os.RTLD_NOW) if shim else probe.load(path, module)
+        self._suffixes[side] = suffix
+        new = probe.registered_ops() - before
+        tell(ops=[name.replace(f"{suffix}::", "::") for name in new if f"{suffix}::" in name])
+        tell(
+            mapped=probe.mapped_files(), is_mixed=any(_points_into(folder, other) for other in self._folders)
+        )
+        self._folders.append(folder)
+
+    def place(self, call: dict[str, Any], folder: str) -> None:
+        tell(step="recipe")
+        kind = next((span["device"] for span in call["spans"] if span["device"] != "cpu"), "cpu")
+        device = ops_case.open_device(self.device if self.device.partition(":")[0] == kind else kind)
+        self._name = call["op"]
+        self._placed = replay_memory.Placed(call, folder, device)
+        self._recorded = [each.clone() for each in self._placed.start]
+
+    def expect(self, side: str, may_poison: bool, save_to: str) -> None:
+        tell(step="call")
+        self._expected = found = replay_check.expect(self._op(side), self._placed, may_poison=may_poison)
+        tell(deterministic=not any(found["spread"].values()), undeclared=found["undeclared"])
+        tell(has_outputs=bool(found["outputs"]))
+        tell(strays=bool(found["overrun"]) or any(each is not None for each in found["strays"]))
+        if save_to:
+            torch.save(found, save_to)
+
+    def judge(self, side: str, load_from: str) -> None:
+        tell(step="call")
+        expected = torch.load(load_from, weights_only=True) if load_from else self._expected
+        found = replay_check.judge(self._op(side), self._placed, expected)
+        tell(finding=found._replace(error=found.error if math.isfinite(found.error) else -1)._asdict())
+
+    def warm_up(self, side: str, cold: bool, may_capture: bool, plan: list[Any] | None) -> None:
+        """B keeps to the `plan` that was made for A."""
+        tell(step="call")
+        self._placed.start = self._recorded
+        self._clock = replay_clock.Clock(self._placed, cold=cold)
+        seconds = self._clock.warm_up(self._call(side))
+        tell(plan=self._clock.plan(self._call(side), seconds, plan, may_capture=may_capture))
+
+    def time(self, sides: list[str]) -> None:
+        tell(step="call")
+        tell(seconds=self._clock.block({side: self._call(side) for side in sides}))
+
+    def profile(self, side: str) -> None:
+        tell(step="profile")
+        device = self._placed.device
+        self._placed.reset()
+        found = ops_watch.profiled(self._call(side), getattr(torch, device.type).synchronize, device)
+        tell(kernels=found["kernels"])
+
+    def cook(self, spec: dict[str, Any], side: str, sizes: dict[str, Any], folder: str) -> None:
+        """Records the call that a recipe of the catalogue makes."""
+        tell(step="recipe")
+        device = ops_case.open_device(self.device)
+        op, recorder = (
+            self._op(side, spec["operator"]),
+            ops_recorder.Recorder({"folder": folder, "limit": math.inf}),
+        )
+
+        def capture(*args: Any, **kwargs: Any) -> None:
+            recorder.keep(os.urandom(8).hex(), op, args, kwargs)
+            raise _Captured
+
+        chosen = sizes["cpu" if device.type == "cpu" else "other"]
+        scope = ops_case.Case({**spec, **chosen, "operator": ""}, device).place("contiguous")
+        scope["op"] = capture
+        with contextlib.suppress(_Captured):
+            scope["run"]()
+
+    def _op(self, side: str, name: str = "") -> Any:
+        name = name or self._name
+        overload = name if "." in name else f"{name}.default"
+        return ops_case.find_operator(overload.replace("::", f"{self._suffixes[side]}::"))
+
+    def _call(self, side: str) -> replay_clock.Call:
+        return functools.partial(self._op(side), **self._placed.arguments)
+
+
+def _points_into(folder: str, other: str) -> bool:
+    """Whether the loader has bound a symbol of the libraries in one folder to those in the other."""
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        rows = [line.split(None, 5) for line in maps]
+
+    def ranges(place: str) -> list[tuple[int, int, bool]]:
+        inside = (
+            row for row in rows if len(row) == 6 and row[5].startswith(f"{place}/") and row[1][0] == "r"
+        )
+        return [(*(int(end, 16) for end in row[0].split("-")), "x" in row[1]) for row in inside]  # type: ignore[misc]
+
+    theirs = ranges(other)
+    # The loader writes only to a library's last segments, which follow its code and its constants.
+    for start, end, _ in [each for each in ranges(folder) if not each[2]][-2:]:
+        words = torch.frombuffer(bytearray(ctypes.string_at(start, end - start)), dtype=torch.int64)
+        if any(((words >= low) & (words < high)).any() for low, high, _ in theirs):
+            return True
+    return False
+
+
+def main() -> None:
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    torch.set_grad_enabled(False)
+    replayer = Replayer()
+    for line in sys.stdin:
+        request = json.loads(line)
+        try:
+            getattr(replayer, request.pop("do"))(**request)
+        except (replay_memory.Damaged, FileNotFoundError) as error:
+            tell(damaged=str(error))
+        except Exception as error:
+            tell(error=ops_worker.summary(error), healthy=ops_worker.healthy(replayer.device))
+        tell(done=True)
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)

@@ -1,0 +1,140 @@
+"""`--set`: gives one `#define` or `constexpr` of the sources another value, in the overlay only."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from buildkit.base import digests, files, mounts, stats
+from buildkit.base.errors import UsageError, some
+from buildkit.model.project import Project
+from buildkit.model.snapshot import SOURCE_SUFFIXES, Snapshot
+
+_CODE_SUFFIXES = tuple(suffix for suffix in SOURCE_SUFFIXES if "cmake" not in suffix.lower())
+_CHOICE = re.compile(r"(?:(?P<file>.+?):(?:(?P<line>\d+):)?)?(?P<name>[A-Za-z_]\w*)")
+_COMMENT_OR_LITERAL = re.compile(
+    rb"""//(?:\\\r?\n|[^\r\n])*|/\*.*?\*/|(R"(\w*)\(.*?\)\2"|"(?:\\.|[^"\\\n])*"|(?<![\da-fA-F])'(?:\\.|[^'\\\n])+')""",
+    re.DOTALL,
+)
+_NEXT_DECLARATOR = re.compile(rb",\s*\w+\s*(=[^=]|\{)")
+
+
+class Definition(NamedTuple):
+    path: str
+    line: int
+    # Of its value, in the file.
+    start: int
+    end: int
+    is_macro: bool
+
+
+def applied(project: Project, snapshot: Snapshot) -> Snapshot:
+    if not project.constants:
+        return snapshot
+    texts = _sources(project, snapshot)
+    replaced: dict[str, bytes] = {}
+    for word, value in project.constants.items():
+        found = _only(word, texts)
+        texts[found.path] = replaced[found.path] = _with_value(texts[found.path], found, value)
+    changed = {
+        path: snapshot.files[path]._replace(digest=digests.of_bytes(text)) for path, text in replaced.items()
+    }
+    return msgspec.structs.replace(snapshot, files=snapshot.files | changed, replaced=replaced)
+
+
+def edits(project: Project, snapshot: Snapshot, values: Mapping[str, str]) -> list[tuple[str, str]]:
+    """For each of these values: where its definition stands, and that line as it would then read."""
+    texts, lines = _sources(project, snapshot), []
+    for word, value in values.items():
+        found = _only(word, texts)
+        texts[found.path] = text = _with_value(texts[found.path], found, value)
+        start, end = text.rfind(b"\n", 0, found.start) + 1, found.start + len(os.fsencode(value))
+        rest = text[end:].partition(b"\n")[0]
+        lines.append((f"{found.path}:{found.line}", os.fsdecode(text[start:end] + rest).strip()))
+    return lines
+
+
+def _sources(project: Project, snapshot: Snapshot) -> dict[str, bytes]:
+    """Ignored files are left out: hipify leaves copies of the sources there."""
+    paths = [
+        path for path, entry in snapshot.files.items() if path.endswith(_CODE_SUFFIXES) and not entry.ignored
+    ]
+    remote = mounts.is_remote(project.checkout)
+    return dict(
+        zip(
+            paths,
+            stats.each(lambda path: files.read(project.checkout / path), paths, remote=remote),
+            strict=True,
+        )
+    )
+
+
+def _only(word: str, texts: Mapping[str, bytes]) -> Definition:
+    if not (choice := _CHOICE.fullmatch(word)):
+        raise UsageError(
+            "usage", f"--set: '{word}' is no name of a constant", "Write NAME, FILE:NAME or FILE:LINE:NAME."
+        )
+    name, file = choice["name"], os.path.normpath(choice["file"] or ".")
+    everywhere = [
+        each for path, text in texts.items() if name.encode() in text for each in _find(path, text, name)
+    ]
+    found = [
+        each
+        for each in everywhere
+        if (file == "." or f"/{each.path}".endswith(f"/{file}"))
+        and each.line == int(choice["line"] or each.line)
+    ]
+    if len(found) == 1:
+        return found[0]
+    places = some((f"{each.path}:{each.line}" for each in found or everywhere), 20)
+    if not everywhere:
+        hint = "Check its spelling. For a CMake variable, use -D."
+        raise UsageError(
+            "unknown-constant", f"no #define or constexpr in the checkout gives {name} a value", hint
+        )
+    first, *others = found or everywhere
+    line = f"{first.line}:" if any(each.path == first.path for each in others) else ""
+    where = f"{len(found)} times" if found else f"not in {word.rpartition(':')[0]}, but"
+    hint = f"Choose one, as in --set {first.path}:{line}{name}=VALUE."
+    raise UsageError(
+        "ambiguous-constant" if found else "unknown-constant", f"{name} is defined {where} at {places}", hint
+    )
+
+
+def _find(path: str, text: bytes, name: str) -> Iterator[Definition]:
+    def blanked(found: re.Match[bytes]) -> bytes:
+        return (b'"' if found[1] else b" ") * len(found[0])
+
+    code, word = _COMMENT_OR_LITERAL.sub(blanked, text), name.encode()
+    macro = (
+        rb"^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*define[ \t]+%s(?:[ \t]|\\\r?\n)+(?!\\\r?\n)(\S(?:(?:\\\r?\n|[^\r\n])*\S)?)"
+        % word
+    )
+    for found in re.finditer(macro, code, re.MULTILINE):
+        yield Definition(path, text.count(b"\n", 0, found.start()) + 1, *found.span(1), is_macro=True)
+    for found in re.finditer(rb"\b%s\s*(=(?!=)\s*|\{\s*)" % word, code):
+        before = code[
+            max(code.rfind(mark, 0, found.start()) for mark in (b";", b"{", b"}")) + 1 : found.start()
+        ]
+        # Not a default argument of a constexpr function, nor anything in an `if constexpr`.
+        if re.search(rb"\bconstexpr\b(?!\s*\()", before) and before.count(b"(") == before.count(b")"):
+            line = text.count(b"\n", 0, found.start()) + 1
+            yield Definition(path, line, found.end(), _end_of_value(code, found.end()), is_macro=False)
+
+
+def _end_of_value(code: bytes, start: int) -> int:
+    depth = 0
+    for mark in re.compile(rb"[][(){};,]").finditer(code, start):
+        depth += (mark[0] in b"([{") - (mark[0] in b")]}")
+        if depth < 0 or (not depth and (mark[0] == b";" or _NEXT_DECLARATOR.match(code, mark.start()))):
+            return start + len(code[start : mark.start()].rstrip())
+    return start
+
+
+def _with_value(text: bytes, found: Definition, value: str) -> bytes:
+    """Every line keeps its number."""
+    old = text[found.start : found.end]
+    newline = b" \\\n" if found.is_macro or b"\\\n" in old else b"\n"
+    return text[: found.start] + os.fsencode(value) + newline * old.count(b"\n") + text[found.end :]

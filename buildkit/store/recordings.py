@@ -1,0 +1,70 @@
+"""The recordings in `.buildkit/`. Each is a folder that only its owner can read, as it holds the program's data."""
+
+import os
+import shutil
+from pathlib import Path
+
+from buildkit.base import documents, files
+from buildkit.base.errors import Failure, UsageError, suggest
+from buildkit.model.replay import Recording
+from buildkit.store.builds import Store, check_name
+
+_FOLDER, _INDEX = "recordings", "recording.json"
+DATA = "data"
+
+
+def folder_of(store: Store, name: str) -> Path:
+    return store.folder / _FOLDER / check_name(name, "a recording's")
+
+
+def names(store: Store) -> list[str]:
+    return sorted(name for name in store.listing(_FOLDER) if not name.startswith("."))
+
+
+def load(store: Store, name: str) -> Recording:
+    try:
+        if name in names(store) and (found := documents.load(folder_of(store, name) / _INDEX, Recording)):
+            return found
+    except documents.Damaged:
+        pass
+    if name in names(store):
+        raise damaged(name)
+    hint = suggest(name, names(store)) if names(store) else "Make one with `buildkit record -- COMMAND`."
+    raise UsageError("unknown-recording", f"there is no recording named '{name}'", hint)
+
+
+def damaged(name: str) -> Failure:
+    hint = f"Record it again, or remove it with `buildkit record --remove {name}`."
+    return Failure("damaged", f"the recording '{name}' is damaged", hint)
+
+
+def latest(store: Store) -> str | None:
+    """Among those that this user can read."""
+    indexes = [path for name in names(store) if os.access(path := folder_of(store, name) / _INDEX, os.R_OK)]
+    return max(indexes, key=os.path.getmtime).parent.name if indexes else None
+
+
+def save(store: Store, name: str, recording: Recording, data: Path) -> Path:
+    """Moves the folder `data` in. One of that name is replaced only once this one is whole."""
+    folder = folder_of(store, name)
+    coming, going = (folder.with_name(f".{name}.{state}") for state in ("coming", "going"))
+    for leftover in (coming, going):
+        files.remove_tree(leftover)
+    coming.mkdir(mode=0o700, parents=True)
+    try:
+        shutil.move(data, coming / DATA)
+        documents.save(coming / _INDEX, recording)
+    except BaseException:
+        files.remove_tree(coming)
+        raise
+    if folder.exists():
+        folder.rename(going)
+    coming.rename(folder)
+    files.remove_tree(going)
+    return folder
+
+
+def remove(store: Store, name: str) -> None:
+    if name not in names(store):
+        load(store, name)
+    files.remove_tree(folder_of(store, name))

@@ -1,0 +1,82 @@
+"""The calls to replay: a recording's, or those that the catalogue's recipes make."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from buildkit.base.errors import UsageError, some
+from buildkit.model.record import Record
+from buildkit.model.replay import Call
+from buildkit.ops.catalogue import Catalogue, Recipe
+from buildkit.session import Session
+from buildkit.store import recordings
+from buildkit.tune import record
+
+# Given a recipe, its sizes for each kind of device and a recorder's folder. Returns why it failed, if it did.
+Cook = Callable[[dict[str, Any], dict[str, Any], Path], str]
+
+
+class CallSource(NamedTuple):
+    name: str
+    calls: list[Call]
+    data: Path
+
+
+def ops_of(build: Record) -> set[str]:
+    return {op for target in build.targets.values() for op in target.evidence.ops}
+
+
+def require(session: Session, build: Record, word: str | None) -> str | list[Recipe]:
+    """The name of a recording, or the recipes that stand in for one. It is quick, and so is asked before a compile."""
+    store, ops = session.store, ops_of(build)
+    if not ops:
+        message = f"build {build.id} registers no torch op, and only those can be replayed"
+        raise UsageError("not-torch-ops", message, record.NOT_TORCH_OPS)
+    name = word or recordings.latest(store)
+    if name and name in recordings.names(store):
+        recordings.load(store, name)
+        return name
+    recipes: list[Recipe] = []
+    with contextlib.suppress(UsageError):
+        entries = Catalogue().select([word] if word else [])
+        recipes = [
+            each
+            for each in entries
+            if each.operator in ops and each.call and not (each.group or each.untested)
+        ]
+    if word and not recipes:
+        recordings.load(store, word)
+    if not recipes:
+        message = f"there is no recording, and the catalogue has no recipe for {some(sorted(ops), 3)}"
+        raise UsageError("unknown-recording", message, "Make one with `buildkit record -- COMMAND`.")
+    return recipes
+
+
+@contextlib.contextmanager
+def chosen(session: Session, build: Record, word: str | None, cook: Cook) -> Iterator[CallSource]:
+    found, store = require(session, build, word), session.store
+    if isinstance(found, str):
+        yield CallSource(
+            found, recordings.load(store, found).calls, recordings.folder_of(store, found) / recordings.DATA
+        )
+        return
+    session.events.once(
+        "note", "the catalogue's recipes stand in for a recording: their shapes are not your model's"
+    )
+    catalogue, lacking = Catalogue(), []
+    with record.scratch(session) as folder:
+        for recipe in found:
+            sizes = {
+                kind: {"sizes": catalogue.sizes(key, {}), "dtype": _dtype(recipe, dtype)}
+                for kind, key, dtype in (("cpu", "CPU", "float32"), ("other", "", "float16"))
+            }
+            if reason := cook(catalogue.recipe(recipe), sizes, folder):
+                lacking.append(Call(recipe.operator, {}, [], lacks=f"its recipe failed: {reason}"))
+        yield CallSource(
+            word or "the catalogue", [*record.collect(folder), *lacking], folder / recordings.DATA
+        )
+
+
+def _dtype(recipe: Recipe, usual: str) -> str:
+    return usual if usual in recipe.dtypes or not recipe.dtypes else recipe.dtypes[0]

@@ -1,0 +1,134 @@
+"""Runs the user's program, and keeps one call of each signature of the extension's ops."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from buildkit import probes
+from buildkit.base import process, secrets, units
+from buildkit.base.errors import Failure, UsageError, some
+from buildkit.model.replay import Call, Recording
+from buildkit.session import Session
+from buildkit.store import recordings
+
+# For a server to stop its workers.
+_GRACE_S = 30
+NOT_TORCH_OPS = "Time it with a benchmark of your own: `buildkit compare A B -- COMMAND`."
+
+
+class RecordOptions(NamedTuple):
+    name: str
+    ops: Sequence[str]
+    limit_bytes: float
+
+
+def record(session: Session, options: RecordOptions, command: Sequence[str]) -> Recording:
+    project, store, events = session.project, session.store, session.events
+    recordings.folder_of(store, options.name)
+    secrets.learn_from_command(" ".join(command))
+    build = session.pinned() or next(iter(store.records), None)
+    with scratch(session) as folder:
+        wanted = {
+            "folder": str(folder),
+            "limit": options.limit_bytes,
+            "ops": [pattern.removeprefix("torch.ops.") for pattern in options.ops],
+            "libraries": [os.path.basename(path) for path in build.libraries()] if build else [],
+            "package": os.path.realpath(project.package_place) + ("/" if project.prefix else "."),
+        }
+        search = [str(Path(probes.__file__).with_name("recorder")), project.service_env.get("PYTHONPATH")]
+        env = {"BUILDKIT_RECORDING": json.dumps(wanted), "PYTHONPATH": os.pathsep.join(filter(None, search))}
+        events.say("record", f"{process.quote(command)}  (Ctrl-C ends it, and keeps what was recorded)")
+        code = _run(command, project.service_env | env)
+        calls = collect(folder)
+        if not calls:
+            raise _why_nothing(folder, options, code)
+        if code:
+            events.warn(f"the program {process.describe_exit(code)}")
+        if (folder / "too-many").exists():
+            events.warn(
+                "a process made calls of over 1,000 signatures, and the rest are not listed: choose with --op"
+            )
+        for reason, count in Counter(call.lacks for call in calls if call.lacks).most_common(3):
+            ops = some(dict.fromkeys(call.op for call in calls if call.lacks == reason), 3)
+            events.warn(f"{units.plural(count, 'call')} of {ops} cannot be replayed: {reason}")
+        recording = Recording(time.time(), secrets.redact(process.quote(command)), calls)
+        with store.lock(shared=True):
+            saved = recordings.save(store, options.name, recording, folder / recordings.DATA)
+    events.say("note", f"{saved} holds your program's data, such as weights and prompts: share it with care")
+    return recording
+
+
+@contextlib.contextmanager
+def scratch(session: Session) -> Iterator[Path]:
+    """A folder on local disk for a recorder to write in."""
+    (home := session.project.work.path.parent).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="recording-", dir=home, ignore_cleanup_errors=True) as folder:
+        for name in ("calls", "counts", recordings.DATA):
+            os.mkdir(f"{folder}/{name}")
+        yield Path(folder)
+
+
+def collect(folder: Path) -> list[Call]:
+    """In the order in which they were first seen."""
+    counts: Counter[str] = Counter()
+    for path in (folder / "counts").iterdir():
+        for row in path.read_text().splitlines():
+            name, _, count = row.strip("\0").partition(" ")
+            counts[name] += int(count or 0)
+    found = [
+        json.loads(path.read_text()) | {"count": counts[path.stem] or 1}
+        for path in folder.glob("calls/*.json")
+    ]
+    calls = [msgspec.convert(fields, Call) for fields in sorted(found, key=lambda fields: fields["time"])]
+    needed = {span.file for call in calls for span in call.spans}
+    for path in (folder / recordings.DATA).iterdir():
+        if path.name not in needed:
+            path.unlink()
+    return calls
+
+
+def _run(command: Sequence[str], env: dict[str, str]) -> int:
+    """Ctrl-C is passed on, and is a good end. A second one does not wait."""
+    with (
+        process.supervised(),
+        # Standard output is kept for the report.
+        process.started(command, env=env, stdin=None, stdout=sys.stderr.fileno(), stderr=None) as child,
+    ):
+        try:
+            return child.wait()
+        except KeyboardInterrupt:
+            with contextlib.suppress(KeyboardInterrupt, subprocess.TimeoutExpired, ProcessLookupError):
+                os.killpg(child.pid, signal.SIGINT)
+                child.wait(_GRACE_S)
+            return 0
+
+
+def _why_nothing(folder: Path, options: RecordOptions, code: int) -> Failure | UsageError:
+    path = folder / "loaded"
+    loaded = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    ops = sorted({op for _, registered in loaded for op in registered})
+    if code:
+        return Failure(
+            "workload",
+            f"the program {process.describe_exit(code)}, and called no op",
+            "See its output above.",
+        )
+    if not loaded:
+        hint = f"Run it with the service's Python, and without -I or -E. If it has no torch: {NOT_TORCH_OPS}"
+        return Failure("no-calls", "no Python process of the program loaded the extension beside torch", hint)
+    if not ops:
+        message = f"{os.path.basename(loaded[0][0])} registers no torch op, and only those can be recorded"
+        return UsageError("not-torch-ops", message, NOT_TORCH_OPS)
+    which = f"an op that matches {some(options.ops)}" if options.ops else "any of the extension's ops"
+    return Failure("no-calls", f"the program did not call {which}", f"The ops are {some(ops, 20)}.")

@@ -1,0 +1,213 @@
+"""Builds every combination of some values, and ranks them against the unchanged checkout."""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from buildkit.base import digests, documents, files, secrets
+from buildkit.base.errors import Failure, UsageError, suggest
+from buildkit.base.events import Events
+from buildkit.model.replay import Result, Timing
+from buildkit.project import config
+from buildkit.project.resolve import Request
+from buildkit.rebuild.options import RebuildOptions
+from buildkit.rebuild.pipeline import rebuild
+from buildkit.session import Session
+from buildkit.source import constants
+from buildkit.store import recordings
+from buildkit.tune import calls, replay
+from buildkit.tune.replay import ReplayOptions
+from buildkit.verify import figures
+from buildkit.verify.compare import compare
+from buildkit.verify.gates import GateOptions
+
+MOST_POINTS = 256
+_PROGRESS = "sweep.json"
+
+
+class Point(Timing, frozen=True, kw_only=True):
+    values: dict[str, str]
+    # None if it was not built.
+    build: int | None
+    # Under a command, results are not checked: a point is "ran" or "failed".
+    result: Result | Literal["ran", "failed", "not built"]
+    detail: str = ""
+
+    @property
+    def is_good(self) -> bool:
+        return self.result in ("same", "close", "ran") and self.change is not None
+
+
+class SweepReport(msgspec.Struct, frozen=True):
+    baseline: int
+    # What `change` is of, and which way is better.
+    metric: str
+    more_is_better: bool
+    points: list[Point]
+    # What makes the best point permanent: each a place, and what it should read. Empty if none beats the baseline.
+    edits: list[tuple[str, str]]
+
+
+class _Progress(msgspec.Struct, frozen=True):
+    """Of a sweep that has not ended. `points` are in the order of the combinations."""
+
+    sweep: str
+    metric: str
+    points: list[Point]
+
+
+class SweepOptions(NamedTuple):
+    targets: Sequence[str]
+    replaying: ReplayOptions
+    command: Sequence[str]
+    metric: str | None
+    runs: int | None
+
+
+Measure = Callable[[Session, int, str], tuple[dict[str, object], str]]
+
+
+def sweep(request: Request, events: Events, options: SweepOptions) -> SweepReport:
+    """`request` has the lists of values. Nothing stays installed."""
+    axes = {flag: config.assignments(flag, request.flags) for flag in config.ASSIGNING}
+    plain = request._replace(flags={**request.flags, **dict.fromkeys(config.ASSIGNING, ())})
+    combinations = _combinations(axes)
+    session = Session.open(plain, events)
+    snapshot = session.scan().snapshot
+    constants.edits(session.project, snapshot, axes["set"])  # A wrong name is refused before any compile.
+
+    def build(values: dict[tuple[str, str], str]) -> int:
+        given = {
+            flag: tuple(f"{name}={text}" for (own, name), text in values.items() if own == flag)
+            for flag in axes
+        }
+        unchanged = RebuildOptions(options.targets, install=False)
+        return rebuild(plain._replace(flags={**plain.flags, **given}), unchanged, events.fresh()).build
+
+    baseline = build({})
+    session = Session.open(plain, events)
+    identity = digests.of_values(
+        baseline, session.store.find(str(baseline)).digest, axes, options, _recorded(session, options)
+    )
+    path = session.store.folder / _PROGRESS
+    progress = _resumed(path, identity, events) or _Progress(identity, options.metric or "", [])
+    with _measuring(session, plain, baseline, options) as measure:
+        for values in combinations[len(progress.points) :]:
+            shown = {name: secrets.shown(name, text) for (_, name), text in values.items()}
+            title = " ".join(f"{name}={text}" for name, text in shown.items())
+            events.say("sweep", f"{len(progress.points) + 1} of {len(combinations)}: {title}")
+            try:
+                number, fields = build(values), dict[str, object]()
+            except Failure as error:
+                number, fields = None, {"result": "not built", "detail": secrets.redact(error.message)}
+            if rebuild(plain, RebuildOptions(options.targets, install=False), Events()).build != baseline:
+                raise Failure(
+                    "edited", "the checkout changed during the sweep", "Undo that to resume, or sweep anew."
+                )
+            if number:
+                fields, metric = measure(Session.open(plain, events), number, progress.metric)
+                progress = msgspec.structs.replace(progress, metric=metric)
+            progress.points.append(msgspec.convert({"values": shown, "build": number, **fields}, Point))
+            documents.save(path, progress)
+    files.remove(path)
+
+    sign = -1 if figures.is_more_better(progress.metric) else 1
+    ranked = sorted(
+        zip(progress.points, combinations, strict=True),
+        key=lambda pair: sign * (pair[0].change or 0) if pair[0].is_good else math.inf,
+    )
+    best, values = ranked[0]
+    edits = []
+    if best.is_good and not best.within_noise and sign * (best.change or 0) < 0:
+        chosen = {name: best.values[name] for flag, name in values if flag == "set"}
+        edits = constants.edits(session.project, snapshot, chosen)
+        quoted = (
+            (name, msgspec.json.encode(best.values[name]).decode())
+            for flag, name in values
+            if flag == "define"
+        )
+        edits += [(f"{config.FILE_NAME}, under [cmake]", f"{name} = {text}") for name, text in quoted]
+    return SweepReport(baseline, progress.metric, sign < 0, [point for point, _ in ranked], edits)
+
+
+def _combinations(axes: dict[str, dict[str, str]]) -> list[dict[tuple[str, str], str]]:
+    # A comma inside brackets is part of a value.
+    one = re.compile(r"(?:\([^()]*\)|<[^<>]*>|\{[^{}]*\}|[^,])+")
+    lists = {
+        (flag, name): list(dict.fromkeys(filter(None, map(str.strip, one.findall(text)))))
+        for flag, given in axes.items()
+        for name, text in given.items()
+    }
+    count = math.prod(map(len, lists.values()))
+    if not (lists and count):
+        raise UsageError("usage", "there is nothing to sweep", "Give --set NAME=A,B or -D VAR=X,Y.")
+    if count > MOST_POINTS:
+        raise UsageError(
+            "limit", f"that is {count:,} builds, and the limit is {MOST_POINTS}", "Sweep fewer values."
+        )
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+
+
+def _recorded(session: Session, options: SweepOptions) -> float | None:
+    """When the recording was made, if there is one."""
+    name = options.replaying.calls or recordings.latest(session.store)
+    return (
+        recordings.load(session.store, name).created
+        if name and name in recordings.names(session.store)
+        else None
+    )
+
+
+def _resumed(path: Path, identity: str, events: Events) -> _Progress | None:
+    with contextlib.suppress(documents.Damaged):
+        if (found := documents.load(path, _Progress)) and found.sweep == identity:
+            events.say("sweep", f"resuming after {len(found.points)} of its points")
+            return found
+    return None
+
+
+@contextlib.contextmanager
+def _measuring(session: Session, request: Request, baseline: int, options: SweepOptions) -> Iterator[Measure]:
+    """What it yields is given a build and the metric so far, and returns a point's fields and the metric."""
+
+    def under_the_command(session: Session, build: int, metric: str) -> tuple[dict[str, object], str]:
+        words = (str(baseline), str(build))
+        try:
+            found = compare(
+                request, session.events, words, GateOptions(), options.command, options.runs
+            ).metrics
+        except Failure as error:
+            return {"result": "failed", "detail": secrets.redact(error.message)}, metric
+        metric = metric or next(name for name in found if figures.is_more_better(name) is not None)
+        if metric not in found:
+            raise UsageError("usage", f"the benchmark gives no number named {metric}", suggest(metric, found))
+        return {"result": "ran", **_timing(found[metric])}, metric
+
+    if options.command:
+        yield under_the_command
+        return
+    record = session.store.find(str(baseline))
+    calls.require(session, record, options.replaying.calls)
+    with replay.replayer(session.project, options.replaying) as replayer:
+
+        def by_replay(session: Session, build: int, _metric: str) -> tuple[dict[str, object], str]:
+            found = replayer.replay(session, record, session.store.find(str(build)))
+            session.events.say("verdict", f"build {build}  {found.summary}")
+            detail = next(call.detail for call in found.calls if call.result == found.result)
+            return {
+                "result": found.result,
+                "detail": detail,
+                **(_timing(found) if found.is_right else {}),
+            }, "time"
+
+        yield by_replay
+
+
+def _timing(found: object) -> dict[str, object]:
+    return {name: getattr(found, name) for name in Timing.__struct_fields__}

@@ -1,0 +1,1 @@
+"""Torch ops for the CPU, with faults that a flag switches on."""

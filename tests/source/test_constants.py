@@ -1,0 +1,41 @@
+"""`--set` finds the one definition, and changes nothing but its value."""
+
+import pytest
+
+from buildkit.base.errors import UsageError
+from buildkit.source import constants
+
+
+def changed(word, text, **others):
+    texts = {"csrc/a.cu": text.encode(), **{f"csrc/{name}.h": each.encode() for name, each in others.items()}}
+    found = constants._only(word, texts)
+    return constants._with_value(texts[found.path], found, "64").decode()
+
+
+@pytest.mark.parametrize(
+    ("before", "value", "after"),
+    [
+        ("\ufeff#define TILE ", "32", "  // of 8\r\n#define TILES 1\r\n"),
+        ("// #define TILE 1\n/* constexpr int TILE = 2; */\n  #  define\tTILE ", '(4 * "//"[0])', " /* x */\n"),
+        ("struct S { static constexpr int A = 1, TILE = ", "pick<1, 2>(3, 4)", ", B = 2; };"),
+        ("constexpr int f(int TILE = 3);\nvoid g() { if constexpr (A) x = TILE == 2; constexpr int TILE{", "1'000", "}; }"),
+        ('#define TILE(x) x\nconst char* s = "constexpr int TILE = 1;";\nconstexpr auto TILE =\n  ', "8", ";"),
+    ],
+)
+def test_only_the_value_changes(before, value, after):
+    assert changed("TILE", before + value + after) == f"{before}64{after}"
+
+
+def test_lines_keep_their_numbers():
+    assert changed("TILE", "#define TILE (1 + \\\n  2)\nint x;") == "#define TILE 64 \\\n\nint x;"
+
+
+def test_none_or_several():
+    twice = "#if A\n#define TILE 1\n#else\n#define TILE 2\n#endif\n"
+    with pytest.raises(UsageError, match=r"3 times at csrc/a\.cu:2, csrc/a\.cu:4, csrc/b\.h:1") as error:
+        changed("TILE", twice, b="#define TILE 3")
+    assert "csrc/a.cu:2:TILE" in error.value.hint
+    assert changed("a.cu:4:TILE", twice) == twice.replace("2", "64")
+    assert changed("./csrc/b.h:TILE", twice, b="#define TILE 3") == "#define TILE 64"
+    with pytest.raises(UsageError, match="no #define or constexpr"):
+        changed("TILE", "#define TILE\nint x = TILE;")
