@@ -43,7 +43,7 @@ def record(session: Session, options: RecordOptions, command: Sequence[str]) -> 
             "folder": str(folder),
             "limit": options.limit_bytes,
             "ops": [pattern.removeprefix("torch.ops.") for pattern in options.ops],
-            "libraries": [os.path.basename(path) for path in build.libraries()] if build else [],
+            "libraries": [f"/{project.in_wheel(path)}" for path in build.libraries()] if build else [],
             "package": os.path.realpath(project.package_place) + ("/" if project.prefix else "."),
         }
         search = [str(Path(probes.__file__).with_name("recorder")), project.service_env.get("PYTHONPATH")]

@@ -16,10 +16,22 @@ def changed(word, text, **others):
     ("before", "value", "after"),
     [
         ("\ufeff#define TILE ", "32", "  // of 8\r\n#define TILES 1\r\n"),
-        ("// #define TILE 1\n/* constexpr int TILE = 2; */\n  #  define\tTILE ", '(4 * "//"[0])', " /* x */\n"),
+        (
+            "// #define TILE 1\n/* constexpr int TILE = 2; */\n  #  define\tTILE ",
+            '(4 * "//"[0])',
+            " /* x */\n",
+        ),
         ("struct S { static constexpr int A = 1, TILE = ", "pick<1, 2>(3, 4)", ", B = 2; };"),
-        ("constexpr int f(int TILE = 3);\nvoid g() { if constexpr (A) x = TILE == 2; constexpr int TILE{", "1'000", "}; }"),
-        ('#define TILE(x) x\nconst char* s = "constexpr int TILE = 1;";\nconstexpr auto TILE =\n  ', "8", ";"),
+        (
+            "constexpr int f(int TILE = 3);\nvoid g() { if constexpr (A) x = TILE == 2; constexpr int TILE{",
+            "1'000",
+            "}; }",
+        ),
+        (
+            '#define TILE(x) x\nconst char* s = "constexpr int TILE = 1;";\nconstexpr auto TILE =\n  ',
+            "8",
+            ";",
+        ),
     ],
 )
 def test_only_the_value_changes(before, value, after):

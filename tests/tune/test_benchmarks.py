@@ -27,7 +27,9 @@ def test_any_benchmark(cpu):
     assert [point["values"] for point in swept["points"]] == [{"SIZE": "10"}, {"SIZE": "60"}]
     assert (swept["metric"], swept["edits"]) == ("kernel.time_us", [[f"{NORM}:1", "#define SIZE 10"]])
 
-    report = json.loads(cpu.run("compare", "1", swept["points"][1]["build"], "--runs=2", "--json", *command).stdout)
+    report = json.loads(
+        cpu.run("compare", "1", swept["points"][1]["build"], "--runs=2", "--json", *command).stdout
+    )
     time = report["metrics"]["kernel.time_us"]
     assert time["b"]["mean"] - time["a"]["mean"] == 30 and not time["within_noise"]
     assert report["metrics"].keys() == {"batch", "kernel.time_us", "BM.real_ns", "workload_seconds"}
@@ -35,7 +37,10 @@ def test_any_benchmark(cpu):
 
     (elsewhere := cpu.root / "elsewhere").mkdir()
     (elsewhere / cpu.library().name).write_bytes(cpu.library().read_bytes())
-    assert "is not build 2's" in cpu.run("compare", "1", "2", *command[:-2], elsewhere, command[-1], code=1).stderr
+    assert (
+        "is not build 2's"
+        in cpu.run("compare", "1", "2", *command[:-2], elsewhere, command[-1], code=1).stderr
+    )
     assert "exited with 1" in cpu.run("compare", "1", "2", "--", "false", code=1).stderr
     assert "compare A B -- COMMAND" in cpu.run("compare", "1", "2", "--calls=any", code=2).stderr
     assert 30 in cpu.marks()
@@ -46,7 +51,10 @@ def test_any_benchmark(cpu):
     [
         ('log\n{"ms": 1}\nresult: {"ms": 3, "ok": true, "bad": NaN}\r\n', {"ms": 2}),
         ('[\n {"name": "a", "us": [1, 2, 9]},\n {"us": 4}\n]', {"a.us": 2, "[1].us": 4}),
-        ('{"machine_info": {"cpus": 2}, "benchmarks": [{"name": "t", "stats": {"median": 5}}]}', {"t.median_s": 5}),
+        (
+            '{"machine_info": {"cpus": 2}, "benchmarks": [{"name": "t", "stats": {"median": 5}}]}',
+            {"t.median_s": 5},
+        ),
         ("[1/2] building {x}", {}),
     ],
 )

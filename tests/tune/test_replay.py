@@ -36,7 +36,9 @@ time.sleep(600)
 
 @pytest.fixture(scope="module")
 def w(tmp_path_factory):
-    w = Workspace(tmp_path_factory.mktemp("tunable"), project=PROJECTS / "tunable", package="tunable", accelerate="off")
+    w = Workspace(
+        tmp_path_factory.mktemp("tunable"), project=PROJECTS / "tunable", package="tunable", accelerate="off"
+    )
     w.rebuild("--name=before")
     command = ["record", "--name=model", "--limit=0.005", "--json", "--", w.python, "-c", PROGRAM]
     with w.start(*command, cwd=w.checkout, PYTHONSAFEPATH="1") as recorder:
@@ -48,7 +50,10 @@ def w(tmp_path_factory):
 
 
 def by_shape(report):
-    return {(call["op"][4:], call["arguments"].partition("float32")[2].partition("]")[0][1:]): call for call in report["calls"]}
+    return {
+        (call["op"][4:], call["arguments"].partition("float32")[2].partition("]")[0][1:]): call
+        for call in report["calls"]
+    }
 
 
 def test_record_and_replay(w):
@@ -71,8 +76,12 @@ def test_record_and_replay(w):
         ("total", "8"): "same",
         ("jitter", "100"): "close",
     }
-    details = [calls[key]["detail"] for key in [("rms_norm", "2, 20"), ("add_", "5"), ("add_", "13"), ("add_", "17")]]
-    for detail, words in zip(details, ["out[0, 16] is nan", "x, at end+0", "SIGSEGV", "no answer"], strict=True):
+    details = [
+        calls[key]["detail"] for key in [("rms_norm", "2, 20"), ("add_", "5"), ("add_", "13"), ("add_", "17")]
+    ]
+    for detail, words in zip(
+        details, ["out[0, 16] is nan", "x, at end+0", "SIGSEGV", "no answer"], strict=True
+    ):
         assert words in detail
     assert not calls["jitter", "100"]["deterministic"] and refused["replay"]["processes"] == 1
     assert w.json("status")["build"] == 1
@@ -90,7 +99,15 @@ def test_record_and_replay(w):
 
 
 def test_a_sweep_ranks_what_is_right_and_goes_on_after_an_interrupt(w):
-    command = ["sweep", "--set", "PASSES=64,-1,0,1", "--calls=model", "--json", "--html", w.root / "sweep.html"]
+    command = [
+        "sweep",
+        "--set",
+        "PASSES=64,-1,0,1",
+        "--calls=model",
+        "--json",
+        "--html",
+        w.root / "sweep.html",
+    ]
     with w.start(*command) as first:
         assert any("3 of 4" in line for line in first.stderr)
         first.send_signal(signal.SIGINT)
@@ -101,14 +118,25 @@ def test_a_sweep_ranks_what_is_right_and_goes_on_after_an_interrupt(w):
     points = [(point["values"]["PASSES"], point["result"]) for point in report["points"]]
     assert points == [("1", "close"), ("64", "close"), ("-1", "not built"), ("0", "wrong")]
     slow = report["points"][1]
-    assert slow["change"] > 0 and not slow["within_noise"] and "cannot be negative" in report["points"][2]["detail"]
+    assert (
+        slow["change"] > 0
+        and not slow["within_noise"]
+        and "cannot be negative" in report["points"][2]["detail"]
+    )
     assert report["edits"] == [[f"{KERNELS}:5", "#define PASSES 1"]]
     assert (w.root / "sweep.html").read_text().count("<rect") == 2
 
     # With no compiler for the shim, each build gets a process. The catalogue stands in for a recording.
     (tools := w.root / "no-compiler").mkdir()
     (tools / "c++").symlink_to("/bin/false")
-    apart = w.json("compare", "before", report["points"][3]["build"], "--calls=rms_norm", code=1, PATH=f"{tools}:/usr/bin:/bin")
+    apart = w.json(
+        "compare",
+        "before",
+        report["points"][3]["build"],
+        "--calls=rms_norm",
+        code=1,
+        PATH=f"{tools}:/usr/bin:/bin",
+    )
     assert (apart["processes"], [call["result"] for call in apart["calls"]]) == (2, ["wrong"])
 
 
@@ -123,4 +151,6 @@ def test_a_damaged_recording_and_what_cannot_be_recorded(w):
     assert "Did you mean 'model'" in w.run("compare", "1", "1", "--calls=modle", code=2).stderr
     assert "loaded the extension" in w.run("record", "--name=model", "--", "true", code=1).stderr
     assert "cannot be a recording's name" in w.run("record", "--name=../x", "--", "true", code=2).stderr
-    assert [path.name for path in folder.iterdir()] == ["model"] and (folder / "model").stat().st_mode & 0o77 == 0
+    assert [path.name for path in folder.iterdir()] == ["model"] and (
+        folder / "model"
+    ).stat().st_mode & 0o77 == 0

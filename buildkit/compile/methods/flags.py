@@ -21,7 +21,7 @@ FEATURES = """PIC pic PIE pie exceptions cxx-exceptions rtti strict-aliasing omi
     offload-uniform-block gnu-unique standalone-debug"""
 # Flags that shape the code or the messages and nothing else: no further input and no further output.
 KNOWN = re.compile(
-    r"-[IDULl].+|-isystem.+|-O[0-3sgz]?|-Ofast|-std=.+|-stdlib=.+|-w|-W(?![apl],|unused-macros).*|-pedantic.*"
+    r"-[IDULl].+|-isystem.+|-idirafter.+|-O[0-3sgz]?|-Ofast|-std=.+|-stdlib=.+|-w|-W(?![apl],|unused-macros).*|-pedantic.*"
     r"|-Rpass.*|-g[0-3]?|-ggdb\d?|-gdwarf(-\d)?|-gline-tables-only|-g(no-)?column-info|-gz(=\w+)?"
     r"|-m[\w.=+-]+|-pthread|-pipe|-nogpu(inc|lib)|-nostdinc.*|--?(parallel|offload)-jobs=\w+"
     r"|-Xarch_\w+"  # The flag that follows it is judged like any other.

@@ -16,8 +16,9 @@ _HERE = os.path.dirname(__file__)
 
 
 def _is_ours(path: str, wanted: dict[str, Any]) -> bool:
+    """By the folder too: torch has a `_C` of its own."""
     if wanted["libraries"]:
-        return os.path.basename(path) in wanted["libraries"]
+        return os.path.abspath(path).endswith(tuple(wanted["libraries"])) and "/torch/_C." not in path
     return os.path.realpath(path).startswith(wanted["package"])
 
 

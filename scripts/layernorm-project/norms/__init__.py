@@ -1,0 +1,1 @@
+"""The kernels of vLLM that normalise a row."""
