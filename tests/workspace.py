@@ -245,10 +245,9 @@ class Workspace:
     def copy(self, part, name):
         """`cp -a` of the checkout or of the service's environment, and a workspace that uses that copy."""
         other = copy.copy(self)
-        other.settings = copy.deepcopy(self.settings)
         subprocess.run(["cp", "-a", self.root / part, self.root / name], check=True)
         if part == "checkout":
-            other.checkout = self.root / name
+            other.checkout, other.settings = self.root / name, copy.deepcopy(self.settings)
         else:
             other.python = self.root / name / "bin/python"
             other.site = self.root / name / self.site.relative_to(self.root / part)

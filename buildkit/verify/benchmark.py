@@ -72,9 +72,11 @@ def _warm_up(session: Session, record: Record, command: Sequence[str]) -> None:
         _run(session, record, command, LD_DEBUG="libs", LD_DEBUG_OUTPUT=f"{folder}/loaded")
         logs = (os.fsdecode(path.read_bytes()) for path in Path(folder).iterdir())
         loaded = {path for log in logs for path in re.findall(r"calling init: (.+)", log)}
-    ours = {os.path.basename(path): record.outputs()[path].digest for path in record.libraries()}
-    copies = [path for path in loaded if os.path.basename(path) in ours and os.path.isfile(path)]
-    if others := [path for path in copies if digests.of_file(path) != ours[os.path.basename(path)]]:
+    ours = {session.project.in_wheel(path): record.outputs()[path].digest for path in record.libraries()}
+    # By the folder too: torch has a `_C` of its own.
+    paths = [os.path.abspath(path) for path in loaded if os.path.isfile(path) and "/torch/_C." not in path]
+    copies = {path: digest for path in paths for name, digest in ours.items() if path.endswith(f"/{name}")}
+    if others := [path for path, digest in copies.items() if digests.of_file(path) != digest]:
         hint = (
             f"Run it with {session.project.python.executable}, in a folder that has no copy of the package."
         )

@@ -14,7 +14,8 @@ import ctypes, glob, json, re, sys
 ctypes.CDLL(path)
 marks = sum(mark[0] for mark in set(re.findall(rb"(.)\\xa1\\xed\\x5e", open(path, "rb").read(), re.S)))
 print("warming up {", json.dumps({"batch": 8, "kernel": {"time_us": marks}}), sep="\\n")
-json.dump({"context": {}, "benchmarks": [{"name": "BM", "real_time": marks, "time_unit": "us"}]}, open(sys.argv[2], "w"))
+google = {"context": {}, "benchmarks": [{"name": "BM", "real_time": marks, "time_unit": "us"}]}
+json.dump(google, open(sys.argv[2], "w"))
 """
 
 
@@ -35,7 +36,7 @@ def test_any_benchmark(cpu):
     assert report["metrics"].keys() == {"batch", "kernel.time_us", "BM.real_ns", "workload_seconds"}
     assert 30 in cpu.marks() and cpu.json("status")["up_to_date"]
 
-    (elsewhere := cpu.root / "elsewhere").mkdir()
+    (elsewhere := cpu.root / "elsewhere/tiny").mkdir(parents=True)
     (elsewhere / cpu.library().name).write_bytes(cpu.library().read_bytes())
     assert (
         "is not build 2's"

@@ -1,4 +1,4 @@
-"""Recording a real program, and replaying its calls on real builds. The bindings take long, so one project serves all."""
+"""Recording a real program, and replaying its calls on real builds. One project serves all, as it builds slowly."""
 
 import json
 import signal

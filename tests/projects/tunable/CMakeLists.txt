@@ -7,8 +7,8 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE TORCH_HOME OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-Python_add_library(_C MODULE csrc/bindings.cpp csrc/kernels.cpp)
-set_target_properties(_C PROPERTIES SUFFIX .abi3.so)
+# This gives it the very name of torch's own _C.
+Python_add_library(_C MODULE WITH_SOABI csrc/bindings.cpp csrc/kernels.cpp)
 set_source_files_properties(csrc/bindings.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(csrc/kernels.cpp PROPERTIES COMPILE_DEFINITIONS "${FAULT}")
 target_include_directories(_C SYSTEM PRIVATE "${TORCH_HOME}/include")
