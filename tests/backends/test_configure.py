@@ -273,6 +273,17 @@ def test_a_generators_undeclared_files_go_with_it_and_survive_a_configure(cpu):
     assert 61 in cpu.marks()
 
 
+def test_a_byproduct_that_the_checkout_has_and_its_command_leaves_alone(cpu):
+    """As a source archive has its version file, for want of git."""
+    cpu.write("csrc/version.cpp", "#include <sdk.h>\nint version = MARK(60);\n")
+    cpu.cmake("""
+        add_custom_target(version COMMAND true BYPRODUCTS ${CMAKE_SOURCE_DIR}/csrc/version.cpp)
+        target_sources(_C PRIVATE csrc/version.cpp)
+        """)
+    cpu.rebuild()
+    assert 60 in cpu.marks()
+
+
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_file_that_the_assembler_embeds(hip, declared):
     hip.make_headers_heavy()

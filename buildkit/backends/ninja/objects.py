@@ -96,7 +96,10 @@ def drop_accelerated(tree: Tree, edges: Iterable[Edge]) -> None:
 
 
 def drop(tree: Tree, edges: Iterable[Edge]) -> None:
+    """One missing output makes Ninja run a command. It may leave a file alone that the checkout has already."""
+    overlay, own = tree.project.work.overlay, tree.fingerprints.snapshot.files
     for edge in edges:
-        for output in edge.outputs:
-            if not (path := Path(tree.folder, output)).is_dir():
+        paths = [Path(os.path.normpath(tree.folder / output)) for output in edge.outputs]
+        for path in [path for path in paths if files.relative_to(str(path), overlay) not in own] or paths:
+            if not path.is_dir():
                 path.unlink(missing_ok=True)
