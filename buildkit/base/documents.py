@@ -39,7 +39,15 @@ def save(path: Path, value: msgspec.Struct) -> None:
 def load(path: Path, shape: type[Shape]) -> Shape | None:
     """None if there is no such file."""
     try:
-        fields = json.loads(path.read_bytes())
+        return decode(path.read_bytes(), shape, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def decode(content: bytes, shape: type[Shape], path: Path) -> Shape:
+    """`path` is for the errors."""
+    try:
+        fields = json.loads(content)
         if not isinstance(fields, dict):
             raise Damaged(path)
         version, checksum = fields.pop("format", None), fields.pop("checksum", None)
@@ -49,8 +57,6 @@ def load(path: Path, shape: type[Shape]) -> Shape | None:
         if version != FORMAT or checksum != _checksum(fields):
             raise Damaged(path)
         return msgspec.convert(fields, shape)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
     except (ValueError, msgspec.ValidationError):
         raise Damaged(path) from None
 

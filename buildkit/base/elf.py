@@ -17,7 +17,7 @@ WRITE, ALLOC, EXECUTE, EXCLUDE = 1, 2, 4, 1 << 31
 SECTION_HEADER_SIZE = 64
 OBJECT, FUNCTION, THREAD_LOCAL = 1, 2, 6
 _RELOCATABLE = 1
-_NEEDED = 1
+_NEEDED, _RPATH, _RUNPATH = 1, 15, 29
 _LOAD, _WRITABLE = 1, 2
 _EXTENDED_INDEX = 0xFFFF
 
@@ -141,11 +141,17 @@ class Elf:
 
     def needed(self) -> list[str]:
         """The libraries that this one is linked against."""
+        return self._dynamic(_NEEDED)
+
+    def search_folders(self) -> list[str]:
+        return [folder for listed in self._dynamic(_RPATH, _RUNPATH) for folder in listed.split(":")]
+
+    def _dynamic(self, *tags: int) -> list[str]:
         return [
             _string(self._strings(section.link), value)
             for section in self.of_type(DYNAMIC)
             for tag, value in rows("<qQ", self.content(section))
-            if tag == _NEEDED
+            if tag in tags
         ]
 
     def init_functions(self) -> set[str]:

@@ -61,6 +61,8 @@ def say_installed(session: Session, record: Record, changed: list[str]) -> None:
                 f"{project.installed_at(path)}  sha256 {sha256[:12]}  {ops}".rstrip(),
                 sha256=sha256,
             )
+    if (replay := session.store.replay(record.id)) and not replay.is_right:
+        session.events.warn(f"build {record.id} was not right against build {replay.a}: {replay.summary}")
     installs = record.installs()
     for label, paths in (
         ("install", [path for path in rest if installs.get(path)]),

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from buildkit.base import units
+from buildkit.base import files, units
 from buildkit.base.errors import Failure, UsageError, some
 from buildkit.builds import installed, unconfirmed
 from buildkit.install import imports, package_changes, probe, schemas
@@ -83,6 +83,8 @@ def restore(session: Session) -> RestoreReport:
     changed = session.installer().restore()
     if changed:
         session.events.say("restore", some(session.project.in_wheel(path) for path in changed))
+    if not (session.project.has_checkout or session.project.config.state_dir):
+        files.remove_tree(session.store.folder)  # It lies in the environment, and its builds came from files.
     summary = f"{units.plural(len(changed), 'file')} restored" if changed else "nothing to restore"
     session.events.say("", f"{summary}: {session.project.package_place} is as it was without buildkit")
     return RestoreReport(changed)

@@ -25,6 +25,10 @@ class Invocation(NamedTuple):
         """For a command about what is installed, which needs the same environment and settings."""
         return self.request(**flags)._replace(as_last_rebuild=True)
 
+    def anywhere(self, package: str | None = None, **flags: object) -> "Request":
+        """For one of those that also works with no checkout."""
+        return self.as_last_rebuild(**flags)._replace(needs_checkout=False, package=package)
+
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object on standard output."

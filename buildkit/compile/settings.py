@@ -32,7 +32,11 @@ exit "$code"
 COPIER_SCRIPT = """#!/bin/sh
 mv given entry.o && echo 'entry.o: entry.c entry.h' > entry.d
 """
-START = "import sys; sys.path += {!r}; from buildkit.compile.shim import main; sys.exit(main(sys.argv[1:]))"
+# A compile is short, and makes next to no cycles: looking for them only costs time.
+START = (
+    "import gc, sys; gc.disable(); sys.path += {!r}; "
+    "from buildkit.compile.shim import main; sys.exit(main(sys.argv[1:]))"
+)
 
 
 @dataclass(frozen=True)

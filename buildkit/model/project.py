@@ -152,6 +152,8 @@ class Project(Struct, frozen=True):
     # From `-D` and from `--set`, by name.
     defined: dict[str, str] = {}
     constants: dict[str, str] = {}
+    # Without one, builds come from files, and `checkout` is a folder that does not exist.
+    has_checkout: bool = True
 
     @property
     def prefix(self) -> str:

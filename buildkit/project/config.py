@@ -38,9 +38,10 @@ def variable_for(key: str) -> str:
     return f"BUILDKIT_{key.upper().replace('.', '_')}"
 
 
-def load(config_file: Path | None, flags: Mapping[str, object]) -> Located:
+def load(config_file: Path | None, flags: Mapping[str, object], given: Path | None = None) -> Located:
+    """The project's folder is found from the current one, unless it is `given`."""
     here = Path.cwd()
-    folder, consulted = checkout.find_project(here)
+    folder, consulted = (given, []) if given else checkout.find_project(here)
     file = here / config_file.expanduser() if config_file else folder / FILE_NAME
     consulted.append(file)
     found = bool(config_file) or file.exists()

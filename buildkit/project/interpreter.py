@@ -73,6 +73,12 @@ def find(
     )
 
 
+def each(given: str | None, package: str, folder: Path, facts: Facts) -> Iterator[Interpreter]:
+    """The given interpreter, or else the likely ones, whether or not they have the package."""
+    for executable in [_executable(given)] if given else _candidates(folder, facts):
+        yield _describe(executable, package, None, facts)
+
+
 def _executable(given: str) -> str:
     if not (executable := shutil.which(given)):
         hint = "Set python in buildkit.toml to the interpreter that runs the service."

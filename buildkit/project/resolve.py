@@ -25,6 +25,7 @@ from buildkit.project import (
     environment,
     interpreter,
     last_flags,
+    no_checkout,
     packages,
     presets,
     sdk,
@@ -40,11 +41,25 @@ class Request(NamedTuple):
     flags: Mapping[str, object] = {}
     # Whether the last rebuild's flags stand in for those that neither this nor a variable gives.
     as_last_rebuild: bool = False
+    # Whether the command can do without a checkout, and which package it is then about, if that is known.
+    needs_checkout: bool = True
+    package: str | None = None
+
+
+# Stands for the project's folder where there is none.
+_NOWHERE = Path("/nonexistent/no-checkout")
 
 
 def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, Digests]:
     """Without `need_toolchain`, a missing SDK or arch is no error: stored builds can still be handled."""
-    folder, config_file, settings, consulted = config.load(request.config_file, request.flags)
+    no_project = None
+    try:
+        folder, config_file, settings, consulted = config.load(request.config_file, request.flags)
+    except UsageError as error:
+        if error.kind != "no-project" or request.needs_checkout:
+            raise
+        no_project, need_toolchain = error, False
+        folder, config_file, settings, consulted = config.load(request.config_file, request.flags, _NOWHERE)
     root = Path(workroot.claim(settings.work_dir or workroot.default()))
     label = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)
     home = root / f"{label}-{digests.of_bytes(str(folder))[:8]}"
@@ -58,12 +73,19 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         and not (request.flags.get(name) or os.environ.get(config.variable_for(name)))
     }
     if recalled:
-        settings = config.load(request.config_file, {**request.flags, **recalled}).config
+        settings = config.load(request.config_file, {**request.flags, **recalled}, folder).config
     defined, constants = (
         config.assignments(flag, {**request.flags, **recalled}) for flag in config.ASSIGNING
     )
     settings = msgspec.structs.replace(settings, cmake={**settings.cmake, **defined})
     facts = Facts(home / FOLDER_NAME, known)
+    if no_project:
+        name = (
+            request.package or settings.package or no_checkout.pinned_package(settings.python, folder, facts)
+        )
+        if not name:
+            raise no_project
+        settings = msgspec.structs.replace(settings, package=name)
 
     service_dir = Path(settings.service.directory) if settings.service.directory else None
     try:
@@ -96,12 +118,21 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     except UsageError:
         if need_toolchain:
             raise
-        vendor = _Vendor(None, None, [], {}, {}, [], {})
+        vendor = _Vendor(
+            None,
+            None,
+            _archs_alone(preset, settings, python, facts) if request.package else [],
+            {},
+            {},
+            [],
+            {},
+        )
     settings = _filled(settings, vendor)
 
     own_env = vendor.env | _config_env(settings)
     build_env = _let_through(preset, settings) | own_env
     given = _user_variables(settings, build_env)
+    usual_store = no_checkout.store_of(python, package.value) if no_project else folder / ".buildkit"
     preset_name = Path(chosen.value).stem.lower()
     project = Project(
         checkout=checkout,
@@ -120,7 +151,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         sources=own | {source: up + name for source, name in others.items()},
         installed=installed,
         editable=editable,
-        state_dir=Path(settings.state_dir) if settings.state_dir else folder / ".buildkit",
+        state_dir=Path(settings.state_dir) if settings.state_dir else usual_store,
         work=WorkDir(home / preset_name, root / "cache"),
         cache_variables=vendor.cache_variables | given,
         given_variables=given,
@@ -132,6 +163,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         recalled=[word.replace("=", " ", 1) for word in config.as_words(recalled)],
         defined=defined,
         constants=constants,
+        has_checkout=not no_project,
     )
     return project, known
 
@@ -200,6 +232,19 @@ def _vendor(
     wanted = archs.without_suffixes(names, preset.arch)
     choices = [*([found] if found else []), *([Choice("arch", " ".join(wanted), origin)] if wanted else [])]
     return _Vendor(root, compiler, wanted, env, variables, choices, values)
+
+
+def _archs_alone(preset: Preset, settings: Config, python: Interpreter, facts: Facts) -> list[str]:
+    """A machine with no SDK has cards all the same, which a build from elsewhere must fit."""
+
+    def detect() -> cards.Cards:
+        return cards.find(preset, None, python, dict(os.environ), facts)
+
+    try:
+        names, _ = archs.choose(settings.arch or [archs.NATIVE], preset, preset_named=True, detect=detect)
+    except UsageError:
+        return []
+    return archs.without_suffixes(names, preset.arch)
 
 
 def _config_env(settings: Config) -> dict[str, str]:

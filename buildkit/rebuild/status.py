@@ -1,13 +1,14 @@
 """Compares what is edited, what is built and what is installed. It changes nothing."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from buildkit.base.errors import some
 from buildkit.builds import installed, unconfirmed
-from buildkit.model.inputs import describe
+from buildkit.model.inputs import Change, describe
 from buildkit.model.record import Record
 from buildkit.rebuild.plan import plan_rebuild
-from buildkit.rebuild.target_plan import TargetPlan
 from buildkit.session import Session
 
 
@@ -41,6 +42,8 @@ class StatusReport(Struct, frozen=True):
 
 def status(session: Session) -> StatusReport:
     project, pinned = session.project, session.pinned()
+    if not project.has_checkout:
+        return _without_checkout(session, pinned)
     plan = plan_rebuild(
         session, [*project.config.targets, *(pinned.targets if pinned else ())], session.scan()
     )
@@ -60,7 +63,12 @@ def status(session: Session) -> StatusReport:
     return StatusReport(
         up_to_date=not problems,
         build=pinned.id if pinned else None,
-        targets={target.name: _of_target(session, target, pinned) for target in plan.asked},
+        targets={
+            target.name: _of_target(
+                session, target.name, target.changes, target.reuse[0] if target.reuse else None, pinned
+            )
+            for target in plan.asked
+        },
         unconfirmed=standing.unconfirmed,
         differing=standing.differing,
         changed=changed,
@@ -74,15 +82,42 @@ def status(session: Session) -> StatusReport:
     )
 
 
-def _of_target(session: Session, plan: TargetPlan, pinned: Record | None) -> TargetStatus:
-    target = pinned.targets.get(plan.name) if pinned else None
+def _without_checkout(session: Session, pinned: Record | None) -> StatusReport:
+    """Nothing can have been edited."""
+    problems, targets = installed.problems(session, pinned), pinned.targets if pinned else {}
+    standing = session.confirmations.standing(targets.values())
+    if pinned:
+        installed.warn_of_old_processes(session, pinned)
+    return StatusReport(
+        up_to_date=not problems,
+        build=pinned.id if pinned else None,
+        targets={
+            name: _of_target(session, name, [], pinned.id if pinned else None, pinned) for name in targets
+        },
+        unconfirmed=standing.unconfirmed,
+        differing=standing.differing,
+        changed=[],
+        package_files=sorted(pinned.package_changes) if pinned else [],
+        baseline=None,
+        interrupted=session.site.interrupted(),
+        problems=problems,
+        warnings=session.events.texts("warning"),
+        choices={choice.key: choice.value for choice in session.project.choices},
+        work_dir=str(session.project.work.path),
+    )
+
+
+def _of_target(
+    session: Session, name: str, changes: Sequence[Change], built: int | None, pinned: Record | None
+) -> TargetStatus:
+    target = pinned.targets.get(name) if pinned else None
     intact = target is not None and session.site.holds(target)
     standing = session.confirmations.standing([target] if target else [])
     return TargetStatus(
-        edited=describe(plan.changes),
-        built=plan.reuse[0] if plan.reuse else None,
+        edited=describe(changes),
+        built=built,
         installed=str(session.project.installed_at(target.main)) if target and intact else None,
-        current=intact and not plan.changes and not standing.differing,
+        current=intact and not changes and not standing.differing,
         sha256=target.files[target.main].sha256 if target else None,
         archs=target.evidence.archs if target else [],
         unconfirmed=standing.unconfirmed,

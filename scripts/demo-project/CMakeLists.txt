@@ -14,7 +14,7 @@ execute_process(
   OUTPUT_VARIABLE TORCH_HOME OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 hipify(_rocm_C KERNELS csrc/rocm/scale.cu csrc/rocm/reduce.cu)
-Python_add_library(_rocm_C MODULE ${KERNELS} csrc/rocm/bindings.cpp)
+Python_add_library(_rocm_C MODULE ${KERNELS} csrc/cpu_norm.cpp csrc/rocm/bindings.cpp)
 add_dependencies(_rocm_C hipify_rocm_C)
 set_target_properties(_rocm_C PROPERTIES SUFFIX .abi3.so)
 target_include_directories(_rocm_C PRIVATE "${CMAKE_BINARY_DIR}/csrc")

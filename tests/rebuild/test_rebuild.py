@@ -143,7 +143,7 @@ def test_the_demo_registers_its_ops_from_the_pinned_file_with_nothing_configured
         "python": str(demo.python),
         "package": "minivllm",
     }
-    assert "preset rocm" in report["stderr"] and "2 ops registered" in report["stderr"]
+    assert "preset rocm" in report["stderr"] and "3 ops registered" in report["stderr"]
     loaded = "import torch, minivllm._rocm_C as m; print(m.__file__, torch.ops._rocm_C.scale.default.name())"
     assert demo.service(loaded) == f"{report['targets']['_rocm_C']['installed']} _rocm_C::scale"
 

@@ -1,15 +1,33 @@
+import functools
+import shutil
+
 import pytest
 
 from tests.shapes.project import Project
 from tests.shapes.shapes import SHAPES
 
 
+@pytest.fixture(scope="session")
+def as_pip_left_it(tmp_path_factory):
+    """Gives a site-packages with that shape's wheel. pip takes seconds, so it runs once for each."""
+
+    @functools.cache
+    def site(name):
+        return Project(tmp_path_factory.mktemp("wheel"), SHAPES[name]).pip_install().site
+
+    return site
+
+
 @pytest.fixture
-def project(tmp_path, accelerator_cache):
+def project(tmp_path, accelerator_cache, as_pip_left_it):
     """Installs a shape, and then writes `changed` over its files."""
 
     def make(name="extension", changed=None, *, editable=False):
-        made = Project(tmp_path, SHAPES[name]).pip_install(editable=editable)
+        made = Project(tmp_path, SHAPES[name])
+        if editable:
+            made.pip_install(editable=True)
+        else:
+            shutil.copytree(as_pip_left_it(name), made.site, dirs_exist_ok=True)
         (tmp_path / "work").mkdir(mode=0o700)
         (tmp_path / "work/cache").symlink_to(accelerator_cache)
         for path, text in (changed or {}).items():

@@ -161,6 +161,7 @@ SHAPES = {
                 LIBRARY.replace("csrc/", "../csrc/")
                 + 'string(REGEX REPLACE ".*[.]" "" minor "${SKBUILD_PROJECT_VERSION}")\n'
                 "target_compile_definitions(_C PRIVATE MINOR=${minor} GIVEN=${GIVEN})\n"
+                "set(CMAKE_INSTALL_PREFIX ../elsewhere)\n"
                 "install(TARGETS _C DESTINATION toy COMPONENT python)\n"
                 "install(TARGETS _C DESTINATION ${SKBUILD_PLATLIB_DIR}/other COMPONENT python)\n"
                 "install(FILES ../csrc/tile.h DESTINATION include COMPONENT headers)"

@@ -34,6 +34,8 @@ def stage(tree: Tree, name: str, component: Component, places: Destinations) -> 
         files.clone(Path(library).resolve(), copy)
         return Staged({project.path_from_wheel(in_wheel): copy}, {})
     command = [project.toolchain.cmake, "--install", str(tree.folder), "--component", component.name]
+    if project.backend == "scikit-build-core":  # As that does, whatever prefix the project has set.
+        command += ["--prefix", str(places.prefix)]
     tree.events.log(f"$ {process.quote(command)}")
     # DESTDIR also catches a destination that is an absolute path.
     watched, start = access_times.start(project, tree.fingerprints), time.time()

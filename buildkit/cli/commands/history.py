@@ -22,9 +22,7 @@ def command(invocation: Invocation, as_json: bool) -> None:
     Example:
       buildkit history
     """
-    report = history.history(
-        Session.open(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
-    )
+    report = history.history(Session.open(invocation.anywhere(), output.events(), need_toolchain=False))
     if as_json:
         return output.print_report(report)
     rows = [

@@ -18,7 +18,7 @@ def command(invocation: Invocation, as_json: bool) -> None:
     Example:
       buildkit restore
     """
-    with exclusive(invocation.as_last_rebuild(), output.events_of_install(), need_toolchain=False) as session:
+    with exclusive(invocation.anywhere(), output.events_of_install(), need_toolchain=False) as session:
         report = switch.restore(session)
     if as_json:
         output.print_report(report)

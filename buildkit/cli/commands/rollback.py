@@ -19,7 +19,7 @@ def command(invocation: Invocation, overwrite: bool, as_json: bool) -> None:
     Example:
       buildkit rollback
     """
-    with exclusive(invocation.as_last_rebuild(), output.events_of_install(), need_toolchain=False) as session:
+    with exclusive(invocation.anywhere(), output.events_of_install(), need_toolchain=False) as session:
         report = switch.rollback(session, overwrite=overwrite)
     if as_json:
         output.print_report(report)

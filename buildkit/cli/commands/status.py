@@ -23,7 +23,7 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
     Example:
       buildkit status
     """
-    session = Session.open(invocation.as_last_rebuild(**flags), output.events())
+    session = Session.open(invocation.anywhere(None, **flags), output.events())
     report.say_choices(session)
     found = status.status(session)
     if not as_json:
@@ -46,10 +46,10 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
         if found.build and found.unconfirmed:
             output.echo(f"{unconfirmed.remark(found.build, found.unconfirmed)}. Run `buildkit audit --quick`")
     if found.problems:
-        raise Failure(
-            "out-of-date", "; ".join(found.problems), "Run `buildkit rebuild`.", **output.fields(found)
-        )
+        hint = "Run `buildkit rebuild`." if session.project.has_checkout else "Run `buildkit use FILE`."
+        raise Failure("out-of-date", "; ".join(found.problems), hint, **output.fields(found))
     if as_json:
         output.print_report(found)
     else:
-        output.echo(f"build {found.build} is installed, and is what the checkout gives")
+        rest = ", and is what the checkout gives" if session.project.has_checkout else ""
+        output.echo(f"build {found.build} is installed{rest}")

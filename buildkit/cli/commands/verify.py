@@ -51,7 +51,8 @@ def command(invocation: Invocation, /, as_json: bool, **given: Any) -> None:
         raise UsageError("usage", "--idle forbids the service that --pid demands", "Give one of them.")
     if options.expect and not options.logs and not options.traces:
         raise UsageError("usage", "--expect needs evidence to look in", "Add --log FILE or --trace FILE.")
-    found = verify(Session.open(invocation.as_last_rebuild(), output.events(), need_toolchain=False), options)
+    request = invocation.anywhere() if options.pinned else invocation.as_last_rebuild()
+    found = verify(Session.open(request, output.events(), need_toolchain=False), options)
     report = GatesReport(found.record.id if found.record else None, found.gates)
     if not as_json:
         gates.show(found.gates)

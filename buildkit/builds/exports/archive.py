@@ -1,0 +1,101 @@
+"""The file that `export` writes and `use` reads: a zip of a manifest, the build's files and its patch."""
+
+import contextlib
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from buildkit.base import digests, documents, files, units
+from buildkit.base.errors import Failure, UsageError
+from buildkit.model.project import Project
+from buildkit.model.record import File, Record
+
+SUFFIX = ".buildkit"
+MOST_BYTES, MOST_TEXT_BYTES = 8 * 10**9, 64 * 10**6
+_MANIFEST, _PATCH = "manifest.json", "source.patch"
+
+
+class Surroundings(Struct, frozen=True):
+    """What a build is made for. `abi` is the full suffix of an extension module's name."""
+
+    abi: str
+    torch: str | None
+    version: str | None
+    commit: str | None
+
+    @classmethod
+    def of(cls, project: Project) -> "Surroundings":
+        python = project.python
+        torch = python.torch.flavour if python.torch else None
+        return cls(python.suffixes[0], torch, python.package_version, python.commit)
+
+
+class Manifest(Struct, frozen=True):
+    record: Record
+    made_for: Surroundings
+    # The identities of its accelerated objects that a plain compile has confirmed.
+    confirmed: list[str]
+
+
+def write(path: Path, manifest: Manifest, stored: Mapping[str, Path], patch: Path) -> None:
+    """`stored` are the build's files, by their SHA-256."""
+    with (
+        files.replacing(path, durable=True) as stream,
+        zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        archive.writestr(_MANIFEST, documents.encode(manifest))
+        for sha256, file in stored.items():
+            archive.write(file, f"objects/{sha256}")
+        if patch.exists():
+            archive.write(patch, _PATCH)
+
+
+class Archive:
+    """No name in the zip is ever used as a path, and no entry is read past the size that it should have."""
+
+    def __init__(self, path: Path, entries: zipfile.ZipFile) -> None:
+        self.path, self._entries = path, entries
+
+    def manifest(self) -> Manifest:
+        found = documents.decode(self._text(_MANIFEST), Manifest, self.path)
+        sizes = [file.size for file in found.record.installs().values() if file]
+        if sum(map(abs, sizes)) > MOST_BYTES:
+            message = f"{self.path} holds {units.size(sum(sizes))}, and the limit is {units.size(MOST_BYTES)}"
+            raise UsageError("limit", message, "Export a build with fewer archs, or without debug info.")
+        return found
+
+    def patch(self) -> bytes | None:
+        return self._text(_PATCH) if _PATCH in self._entries.namelist() else None
+
+    def extract(self, file: File, target: Path) -> None:
+        if self._entries.getinfo(name := f"objects/{file.sha256}").file_size != file.size:
+            raise documents.Damaged(self.path)
+        with self._entries.open(name) as source, open(target, "wb") as stream:
+            digest = digests.copy(source, stream)
+        if (digest, digests.sha256(target)) != (file.digest, file.sha256):
+            raise documents.Damaged(self.path)
+
+    def _text(self, name: str) -> bytes:
+        if self._entries.getinfo(name).file_size > MOST_TEXT_BYTES:
+            message = f"{name} in {self.path} is over the limit of {units.size(MOST_TEXT_BYTES)}"
+            raise UsageError("limit", message, "Export the build again.")
+        with self._entries.open(name) as stream:
+            return stream.read(MOST_TEXT_BYTES)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Archive]:
+    """The block should do nothing but read it: the ways in which a zip can fail are all put down to the file."""
+    try:
+        with zipfile.ZipFile(path) as entries:
+            yield Archive(path, entries)
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, documents.Damaged):
+        hint = (
+            "Install it with pip." if path.suffix == ".whl" else "Copy it again, or export the build again."
+        )
+        raise Failure(
+            "damaged", f"{path} is damaged, or is no file that `buildkit export` wrote", hint
+        ) from None

@@ -1,0 +1,99 @@
+"""`use FILE`: refuses a build that was made for other surroundings, and else takes it into the store."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from buildkit.base import files
+from buildkit.base.errors import Failure, UsageError, some
+from buildkit.builds.exports import archive
+from buildkit.builds.exports.archive import Manifest, Surroundings
+from buildkit.model.project import Project
+from buildkit.model.record import Record
+from buildkit.project import compatibility
+from buildkit.session import Session
+from buildkit.store.builds import PATCH
+from buildkit.store.confirmations import Confirmation
+
+
+def manifest_of(path: Path) -> Manifest:
+    with archive.reading(path) as opened:
+        return opened.manifest()
+
+
+def require_fit(session: Session, path: Path, manifest: Manifest) -> None:
+    """It changes nothing."""
+    project, record, theirs = session.project, manifest.record, manifest.made_for
+    ours = Surroundings.of(project)
+    pairs = [("package", record.package, project.package), ("Python ABI", theirs.abi, ours.abi)]
+    if theirs.torch:
+        pairs.append(("torch", theirs.torch, ours.torch or "none"))
+    pairs.append(("baseline", f"{record.package} {theirs.version}", f"{project.package} {ours.version}"))
+    if theirs.commit and ours.commit:
+        pairs.append(("baseline", f"commit {theirs.commit}", f"commit {ours.commit}"))
+    for what, wanted, present in pairs:
+        if wanted != present:
+            message = (
+                f"{path.name} is for another {what}: {wanted}, and {project.python.executable} has {present}"
+            )
+            raise UsageError(
+                "mismatch",
+                message,
+                "Use it in the image that it was built in, or name that Python with --python.",
+            )
+    for name, target in record.targets.items():
+        archs = target.evidence.archs
+        if archs and not project.archs:
+            session.events.warn(
+                f"{name} is for {', '.join(archs)}, and no card was found to hold that against"
+            )
+        elif archs and (lacking := compatibility.lacking(project.archs, archs)):
+            message = f"{path.name} is for another arch: {', '.join(archs)}, and this machine has {', '.join(lacking)}"
+            raise UsageError(
+                "mismatch", message, "Build it for that arch; or give --arch, if that is not the cards'."
+            )
+    strays = [name for name in record.installs() if not _is_inside(project, name)]
+    if strays := strays + [name for name in record.libraries() if name not in record.outputs()]:
+        message = f"{path.name} would install {some(strays)} outside the package {project.package}"
+        raise Failure("damaged", message, "Export the build again. Nothing was changed.")
+
+
+def _is_inside(project: Project, path: str) -> bool:
+    name = project.in_wheel(path)
+    top = name.partition("/")[0] if "/" in name else name.partition(".")[0]
+    is_plain = "\0" not in path and not os.path.isabs(path) and project.path_from_wheel(name) == path
+    is_ours = name.startswith(f"{project.prefix}/") or top in (*project.python.top_level, project.package)
+    return is_plain and is_ours and name != project.prefix and not name.endswith(".pth")
+
+
+def take_in(session: Session, path: Path, manifest: Manifest) -> Record:
+    """`session` must be exclusive. A build that the store has already keeps its id."""
+    store, record = session.store, manifest.record
+    session.project.work.path.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=session.project.work.path) as folder:
+        wanted = list(dict.fromkeys(filter(None, record.installs().values())))
+        with archive.reading(path) as opened:
+            patch = opened.patch()
+            for number, file in enumerate(wanted):
+                opened.extract(file, Path(folder, str(number)))
+        for number in range(len(wanted)):
+            store.objects.add(Path(folder, str(number)))
+    if same := next((each for each in store.records if each.digest == record.digest), None):
+        return same
+    # With no lists of inputs, it is always tried in the service's Python, and never taken for the checkout's.
+    lost = "0" * 64
+    targets = {
+        name: msgspec.structs.replace(each, inputs=lost, outside=lost)
+        for name, each in record.targets.items()
+    }
+    fields = {"targets": targets, "editable": False, "changed": [f"from {path.name}"]}
+    added = store.add(lambda build: msgspec.structs.replace(record, id=build, **fields))
+    if patch is not None:
+        files.write(store.build_folder(added.id) / PATCH, patch)
+    for target in added.targets.values():
+        for identity, unit in target.accelerated().items():
+            if identity in manifest.confirmed and identity.isalnum():
+                session.confirmations.add(identity, Confirmation(unit.source, []))
+    return added

@@ -1,0 +1,145 @@
+"""A standard wheel: the installed distribution as it was without buildkit, with one build's files in it."""
+
+import base64
+import configparser
+import csv
+import hashlib
+import io
+import os
+import re
+import sysconfig
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from buildkit.base import files
+from buildkit.base.digests import ABSENT
+from buildkit.base.errors import Failure, UsageError, some
+from buildkit.model.record import Record
+from buildkit.session import Session
+
+# What an installer adds, and what is written anew.
+_NOT_THE_WHEELS = (
+    "INSTALLER",
+    "REQUESTED",
+    "direct_url.json",
+    "uv_cache.json",
+    "RECORD",
+    "RECORD.jws",
+    "RECORD.p7s",
+    "WHEEL",
+)
+_NO_TIME = (1980, 1, 1, 0, 0, 0)
+
+
+def write(session: Session, record: Record, folder: Path, label: Sequence[str]) -> Path:
+    """`label` names the build in the local version."""
+    project = session.project
+    if project.editable or not (project.python.wheel_record and project.python.package_version):
+        message = f"{project.package} was not installed from a wheel here, so there is no distribution to start from"
+        raise UsageError(
+            "editable", message, "Export it without --wheel, or in an environment that has the wheel."
+        )
+    info = Path(project.python.wheel_record).parent
+    local = re.sub(r"[^a-z0-9]+", ".", ".".join(["buildkit", *label]).lower()).strip(".")
+    version = project.python.package_version + ("." if "+" in project.python.package_version else "+") + local
+    stem, tag = f"{info.name.partition('-')[0]}-{version}", _tag(session, record, info)
+    contents = dict(_originals(session, info, stem))
+    for name, file in record.installs().items():
+        contents.pop(project.in_wheel(name), None)
+        if file:
+            contents[project.in_wheel(name)] = (session.store.objects.path(file.sha256), file.executable)
+
+    path, rows = folder / f"{stem}-{tag}.whl", []
+    with files.replacing(path, durable=True) as stream, zipfile.ZipFile(stream, "w") as wheel:
+
+        def add(name: str, content: bytes, *, executable: bool = False) -> None:
+            entry = zipfile.ZipInfo(name, _NO_TIME)
+            entry.external_attr = (0o100755 if executable else 0o100644) << 16
+            wheel.writestr(entry, content, zipfile.ZIP_DEFLATED, 1)
+            digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+            rows.append([name, f"sha256={digest}", str(len(content))])
+
+        for name, (source, executable) in sorted(
+            contents.items(), key=lambda item: (".dist-info/" in item[0], item[0])
+        ):
+            content = files.read(source)
+            if name == f"{stem}.dist-info/METADATA":
+                content = re.sub(rb"(?m)^Version: [^\r\n]*", f"Version: {version}".encode(), content, count=1)
+            elif name.startswith(f"{stem}.data/scripts/"):
+                content = re.sub(rb"\A#!\S*python[\d.]*", b"#!python", content)
+            add(name, content, executable=executable)
+        add(
+            f"{stem}.dist-info/WHEEL",
+            f"Wheel-Version: 1.0\nGenerator: buildkit\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
+        )
+        csv.writer(listing := io.StringIO(), lineterminator="\n").writerows(
+            [*rows, [f"{stem}.dist-info/RECORD", "", ""]]
+        )
+        add(f"{stem}.dist-info/RECORD", listing.getvalue().encode())
+    return path
+
+
+def _originals(session: Session, info: Path, stem: str) -> Iterator[tuple[str, tuple[Path, bool]]]:
+    """Each file's name in the wheel, where it is, and whether it is executable."""
+    project, site, patched, missing = session.project, session.site, [], []
+    prefix, generated = Path(project.python.executable).parents[1], _generated_scripts(info)
+    rows = filter(None, csv.reader(files.read_text(info / "RECORD").splitlines()))
+    for listed in dict.fromkeys([*(row[0] for row in rows), f"{info.name}/METADATA"]):
+        source, name, path = (
+            Path(os.path.normpath(info.parent / listed)),
+            listed,
+            project.path_from_wheel(listed),
+        )
+        if source.parent.name == "__pycache__" or (source.parent == info and source.name in _NOT_THE_WHEELS):
+            continue
+        if source.is_relative_to(info):
+            name = f"{stem}.dist-info/{source.relative_to(info)}"
+        elif source.is_relative_to(info.parent):
+            if site.originals.digests.get(path) == ABSENT:
+                continue
+            if path in site.originals.digests:
+                source = site.originals.checked_copy_of(path) or source
+            if source.is_file() and not site.wheel.wrote(path, source) and site.wheel.lists(path):
+                patched.append(listed)
+        elif source.parent.name != "bin":
+            name = f"{stem}.data/data/{os.path.relpath(source, prefix)}"
+        elif source.name in generated:
+            continue
+        else:
+            name = f"{stem}.data/scripts/{source.name}"
+        if "/../" in name:
+            raise Failure(
+                "export",
+                f"{source} lies outside {prefix}, where no wheel can put it",
+                "Export it without --wheel.",
+            )
+        if source.is_file():
+            yield name, (source, os.access(source, os.X_OK))
+        else:
+            missing.append(listed)
+    for names, state in (
+        (patched, "was changed after it was installed, and goes in as it is"),
+        (missing, "is gone"),
+    ):
+        if names:
+            session.events.warn(f"of the installed distribution, {some(names)} {state}")
+
+
+def _generated_scripts(info: Path) -> set[str]:
+    """An installer makes these from the entry points."""
+    points = configparser.ConfigParser(delimiters=["="], interpolation=None, strict=False)
+    points.optionxform = str  # type: ignore[assignment,method-assign]
+    points.read(info / "entry_points.txt", "utf-8")
+    return {name for kind in ("console_scripts", "gui_scripts") if kind in points for name in points[kind]}
+
+
+def _tag(session: Session, record: Record, info: Path) -> str:
+    """Never manylinux: the libraries were built against this machine's."""
+    python, platform = session.project.python, re.sub(r"[-.]", "_", sysconfig.get_platform())
+    described = files.read_text(info / "WHEEL") if (info / "WHEEL").exists() else ""
+    stable = re.search(r"^Tag: (cp\d+-abi3)-", described, re.MULTILINE)
+    if stable and not any(".cpython-" in name for name in record.libraries()):
+        return f"{stable[1]}-{platform}"
+    abi = python.suffixes[0].split("-")[1]
+    return f"cp{re.sub(r'[a-z]', '', abi)}-cp{abi}-{platform}"
