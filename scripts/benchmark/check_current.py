@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import table
-from checkout import ATTENTION_HEADER, SKINNY_HEADER, TARGET, Checkout, default_jobs
+from checkout import ATTENTION_HEADER, SKINNY_HEADER, TARGET, TOOLS, Checkout, default_jobs, timed
 
 from buildkit.binary.compare import compare
 
@@ -49,16 +49,17 @@ def seconds(checkout, case):
     return json.loads((checkout.folder / f"{Path(case).name}.json").read_text())[0]
 
 
-def rebuild(checkout, mode):
+def rebuild(checkout, mode, case):
     report = checkout.rebuild("--accelerate", mode)[1]
     print(report["output"].partition("\n{")[0], file=sys.stderr, flush=True)
     assert report["archs"] == ["gfx90a"] and not report["arch_unproven"] and report["compiled"]
+    (checkout.folder / f"{Path(case).name}.sources").write_text(json.dumps(report["compiled"]))
 
 
 def accelerated(checkout, *cases):
     mode = checkout.folder.name
     for case in cases:
-        measure(checkout, case, lambda: rebuild(checkout, mode))
+        measure(checkout, case, functools.partial(rebuild, checkout, mode, case))
     build = checkout.rebuild("--accelerate", mode)[1]
     assert build["up_to_date"]
     units = [unit for unit in checkout.ask("show", build["build"])["compiles"] if unit["archs"]]
@@ -80,6 +81,26 @@ def bare_edits(side):
         before = library.read_bytes()
         measure(checkout, header, functools.partial(checkout.bare_after_edit_of, header))
         assert library.read_bytes() != before
+
+
+def bare_compiles(side):
+    """In place of `bare` and `bare_edits`, in half their time: only the compiles that `kernels_edits` needed.
+
+    That leaves out hipify, the link, the install and the second build, and so flatters the plain tools.
+    """
+    checkout = side("bare")
+    checkout.bare_configure()
+    ninja = [TOOLS / "ninja", "-C", checkout.bare_tree, f"-j{checkout.jobs}"]
+    timed([*ninja, "hipify_all"], env=checkout.bare_env)
+    inputs = timed([*ninja, "-t", "inputs", TARGET], env=checkout.bare_env)[1].split()
+    for header in EDITS:
+        sources = json.loads((side("kernels").folder / f"{Path(header).name}.sources").read_text())
+        stems = {Path(source).stem for source in sources}
+        objects = [
+            name for name in inputs if name.endswith(".o") and Path(name).name.partition(".")[0] in stems
+        ]
+        assert len(objects) == len(stems), objects
+        measure(checkout, header, functools.partial(timed, [*ninja, *objects], env=checkout.bare_env))
 
 
 def kernels(side):
@@ -136,7 +157,7 @@ STEPS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("rig", type=Path)
-parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
+parser.add_argument("--steps", nargs="+", choices=[*STEPS, "bare_compiles"], default=list(STEPS))
 parser.add_argument("--jobs", type=int, default=default_jobs())
 parser.add_argument(
     "--keep", type=Path, metavar="DIR", help="work in this folder, and leave it for more steps"
@@ -146,4 +167,6 @@ given = parser.parse_args()
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
     folder = (given.keep or Path(scratch)).resolve()
     for name in given.steps:
-        STEPS[name](lambda side: Checkout(given.rig.resolve(), folder / side, given.jobs))
+        (STEPS | {"bare_compiles": bare_compiles})[name](
+            lambda side: Checkout(given.rig.resolve(), folder / side, given.jobs)
+        )
