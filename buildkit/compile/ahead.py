@@ -38,6 +38,8 @@ def start(folder: str, environment: dict[str, str]) -> None:
 def work(folder: str) -> None:
     from buildkit.compile import accelerator
 
+    if not _wanted(folder):
+        return
     # Its own locks, so that no compile ever waits for a process that may get no time.
     own, chosen = f"{folder}/{_FOLDER}", settings.load(folder)
     with contextlib.suppress(OSError):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
-KINDS = ("facts", "headers", "objects")
+KINDS = ("facts", "headers", "objects", "passes")
 LIMIT_BYTES = 10 << 30
 ABANDONED_SECONDS = 3600
 TIDY_SECONDS = 600

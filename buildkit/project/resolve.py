@@ -102,6 +102,9 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         chosen = sdk.detect_preset(settings.sdk_root, python, facts)
     preset = presets.load(chosen.value, known)
     system = build_system.detect(folder, settings, preset, known)
+    if defined and system.backend == "setuptools":
+        hint = "Use --set for a constant of the sources, or set the variable that setup.py reads."
+        raise UsageError("usage", "-D sets a CMake variable, and this project builds with setuptools", hint)
     checkout = checkouts.to_copy(folder, settings.checkout, system.build_files(folder))
     package_dir = packages.sources_of(checkout, folder, package.value, python, settings.package_dir)
     assert python.package_folder

@@ -90,3 +90,10 @@ def test_a_header_that_comes_to_shadow_another(hip):
     hip.compile(hip.hip(), "k.hip")
     hip.write("first/late.h", "int late() { return 2; }\n")
     assert passes_after(hip, "11", "12") == {"device", "host"}
+
+
+def test_a_comment_in_a_file_that_is_embedded(hip):
+    hip.write("k.hip", SOURCE + 'extern const char text[] = {\n#embed "include/kernels.h"\n};\n')
+    hip.compile(hip.hip(), "k.hip", "-w")
+    hip.write("include/kernels.h", HEADER.replace("first", "other"))
+    assert_as_plain(hip, "kernels", hip.hip(), "k.hip", "-w")

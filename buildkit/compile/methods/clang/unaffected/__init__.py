@@ -5,6 +5,7 @@ The compiler is asked in both cases. Our own reading of the source only decides 
 """
 
 import json
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from buildkit.compile.methods.clang.unaffected import edits, unused_kernel
 from buildkit.compile.methods.clang.unaffected.edits import Edit
 from buildkit.compile.methods.precompiled.headers import FROZEN
 from buildkit.compile.paths import is_inside
+
+# With these, the time or a file's very bytes reach the code.
+NOT_ONLY_TOKENS = re.compile(FROZEN.pattern + rb"|(#|%:)[^\n]*\bembed\b")
 
 
 class _Last(NamedTuple):
@@ -35,7 +39,7 @@ def or_else(step: Pass, method: str, compile: Callable[[], list[str]]) -> list[s
     key = digests.of_values(
         "pass", method, task.toolchain.digest(), command.cwd, command.source, command.flags, step.options
     )
-    last = _load(task.cache.get("objects", key))
+    last = _load(task.cache.get("passes", key))
     if last and _is_unaffected(step, last):
         paths = [task.new_temporary(".o") for _ in last.outputs] if last.is_split else [step.output]
         for path, content in zip(paths, last.outputs, strict=True):
@@ -44,7 +48,7 @@ def or_else(step: Pass, method: str, compile: Callable[[], list[str]]) -> list[s
     else:
         paths = compile()
     if not step.stderr:  # Messages would have to follow the edit.
-        task.cache.put("objects", key, _entry(step, paths))
+        task.cache.put("passes", key, _entry(step, paths))
     return paths
 
 
@@ -52,7 +56,7 @@ def _is_unaffected(step: Pass, last: _Last) -> bool:
     changed = [path for path, digest in last.reads.items() if not inputs.have_digests({path: digest})]
     found = [edits.between(path, last.texts.get(path)) for path in changed]
     known = [edit for edit in found if edit]
-    if len(known) < len(found) or any(FROZEN.search(text) for text in last.texts.values()):
+    if len(known) < len(found) or any(NOT_ONLY_TOKENS.search(text) for text in last.texts.values()):
         return False
     in_code = [edit for edit in known if edit.lines]
     kernel = unused_kernel.guess(in_code[0]) if len(in_code) == 1 else None
