@@ -146,7 +146,7 @@ def _list_nvcc(
 ) -> None:
     if re.fullmatch(r"[\w/.+-]+", command.work_dir):  # nvcc hands this to a shell, unquoted.
         toolchain.extra = [f"-Xcompiler=-ffile-prefix-map={command.work_dir}=."]
-    code, listing = processes.ask([*command.argv(toolchain.extra, command.depfile), "--dryrun"])
+    code, listing = processes.ask([*without_threads(command.argv(toolchain.extra, command.depfile)), "--dryrun"])
     variables: dict[str, str] = {}
     for line in re.findall(r"^#\$ (.*)", listing if code == 0 else "", re.MULTILINE):
         if assignment := re.fullmatch(r"(\w+)=(.*)", line):
@@ -164,6 +164,12 @@ def _list_nvcc(
         toolchain.folders = _gcc_folders([word for word in host if word != command.source], processes)
         listing = processes.ask([host[0], "-###", "-c", "-x", "c++", os.devnull])[1]
         programs += [job[0] for job in _jobs(listing)]
+
+
+def without_threads(words: list[str]) -> list[str]:
+    """nvcc's flag changes no step, and under CUDA 12 it makes --dryrun fail."""
+    kept = without(words, {"-t": 1, "--threads": 1})
+    return [word for word in kept if not re.fullmatch(r"-t\d+|(-t|--threads)=.*", word)]
 
 
 def _words(line: str) -> list[str]:

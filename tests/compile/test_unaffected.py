@@ -92,8 +92,10 @@ def test_a_header_that_comes_to_shadow_another(hip):
     assert passes_after(hip, "11", "12") == {"device", "host"}
 
 
-def test_a_comment_in_a_file_that_is_embedded(hip):
-    hip.write("k.hip", SOURCE + 'extern const char text[] = {\n#embed "include/kernels.h"\n};\n')
+@pytest.mark.parametrize("has_opening", [True, False])
+def test_a_comment_in_a_file_that_is_embedded(hip, has_opening):
+    source = "int first;\n" * (not has_opening) + SOURCE
+    hip.write("k.hip", source + 'extern const char text[] = {\n#embed "include/kernels.h"\n};\n')
     hip.compile(hip.hip(), "k.hip", "-w")
     hip.write("include/kernels.h", HEADER.replace("first", "other"))
-    assert_as_plain(hip, "kernels", hip.hip(), "k.hip", "-w")
+    assert_as_plain(hip, "plain" if has_opening else "kernels", hip.hip(), "k.hip", "-w")

@@ -18,6 +18,7 @@ from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, value, wit
 WORTH_PRECOMPILING = 1 << 20  # Bytes of headers.
 MODULES_ON = re.compile(r"-std=(c|gnu)\+\+2\w")
 RELATIVE_MAP = re.compile(r"-fmacro-prefix-map=[^/]")
+EMBED = re.compile(rb"(#|%:)\s*embed\b")
 # What names the source or its object, and would keep sources from sharing a header.
 OF_THE_SOURCE = ("-cuid=", "-object-file-name=", "-dwarf-debug-flags", "-record-command-line")
 
@@ -97,6 +98,9 @@ class Pass:
         if not own.issuperset(map(absolute, [*start.contents, *rest.steps])):
             raise Declined("the compiler found other headers than buildkit did")
         own.difference_update(map(absolute, [*rest.remapped.values(), *rest.steps]))
+        for path in (path for path in own if is_inside(path, self.task.command.work_dir)):
+            if EMBED.search(files.read(path)):  # It could name a file that is remapped.
+                raise Declined(f"{os.path.basename(path)} uses #embed")
         for path in own if header.pushed_macros else ():  # Clang's precompiled headers forget those.
             if names := pragmas.unpushed(files.read(path)).intersection(header.pushed_macros):
                 raise Declined(f"{os.path.basename(path)} pops {min(names)}, which a library has pushed")

@@ -8,12 +8,11 @@ from typing import Literal, NamedTuple
 from buildkit.base import digests, files
 from buildkit.compile.methods import made_once
 from buildkit.compile.methods.api import Declined, Failed, Task
-from buildkit.compile.toolchain import value, without
+from buildkit.compile.toolchain import value, without_threads
 
 Kind = Literal["preprocess", "cudafe++", "cicc", "ptxas", "fatbinary", "host"]
 
 UNKNOWN = "nvcc runs steps that buildkit does not know"
-THREADS = re.compile(r"-t\d+|-t=.*|--threads=.*")
 # The folder of one compile's steps. Its name reaches only line markers and debug info.
 FOLDER = re.compile(rb'[^"\s=]*/nvcc-[0-9a-f]{12}')
 
@@ -59,9 +58,7 @@ def listed(task: Task) -> tuple[list[Step], bytes]:
     """In nvcc's order, and what nvcc itself has to say."""
     command = task.command
     os.mkdir(folder := task.temporary(f"nvcc-{os.urandom(6).hex()}"))
-    flags = [
-        word for word in without(command.flags, {"-t": 1, "--threads": 1}) if not THREADS.fullmatch(word)
-    ]
+    flags = without_threads(command.flags)
     keeping = ["--dryrun", "--keep", "--keep-dir", command.portable(folder)]
     code, listing = task.processes.ask(
         [

@@ -12,14 +12,14 @@ from typing import NamedTuple
 from buildkit.base import digests, files
 from buildkit.compile import inputs
 from buildkit.compile.methods import made_once
-from buildkit.compile.methods.clang.frontend import Pass
+from buildkit.compile.methods.clang.frontend import EMBED, Pass
 from buildkit.compile.methods.clang.unaffected import edits, unused_kernel
 from buildkit.compile.methods.clang.unaffected.edits import Edit
 from buildkit.compile.methods.precompiled.headers import FROZEN
 from buildkit.compile.paths import is_inside
 
 # With these, the time or a file's very bytes reach the code.
-NOT_ONLY_TOKENS = re.compile(FROZEN.pattern + rb"|(#|%:)[^\n]*\bembed\b")
+NOT_ONLY_TOKENS = re.compile(FROZEN.pattern + b"|" + EMBED.pattern)
 
 
 class _Last(NamedTuple):
