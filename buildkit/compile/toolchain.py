@@ -146,7 +146,9 @@ def _list_nvcc(
 ) -> None:
     if re.fullmatch(r"[\w/.+-]+", command.work_dir):  # nvcc hands this to a shell, unquoted.
         toolchain.extra = [f"-Xcompiler=-ffile-prefix-map={command.work_dir}=."]
-    code, listing = processes.ask([*without_threads(command.argv(toolchain.extra, command.depfile)), "--dryrun"])
+    code, listing = processes.ask(
+        [*without_threads(command.argv(toolchain.extra, command.depfile)), "--dryrun"]
+    )
     variables: dict[str, str] = {}
     for line in re.findall(r"^#\$ (.*)", listing if code == 0 else "", re.MULTILINE):
         if assignment := re.fullmatch(r"(\w+)=(.*)", line):

@@ -73,9 +73,9 @@ def _preprocessed(step: Pass, edit: Edit, lines: dict[int, bytes], listed: set[s
 
 def _split(old: bytes, new: bytes) -> tuple[_Parts, _Parts] | None:
     """Each around the body of the last kernel that begins before they differ."""
-    at = new.rfind(GLOBAL)
-    while at >= 0 and not old.startswith(new[:at]):
-        at = new.rfind(GLOBAL, 0, at)
+    at, following = -1, new.find(GLOBAL)
+    while following >= 0 and old.startswith(new[max(at, 0) : following], max(at, 0)):
+        at, following = following, new.find(GLOBAL, following + 1)
     if at < 0:
         return None
     start = max(new.rfind(mark, 0, at) for mark in (b";", b"{", b"}")) + 1
