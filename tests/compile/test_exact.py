@@ -8,7 +8,7 @@ import pytest
 
 from buildkit.compile import cache
 from buildkit.compile.methods.clang import lost_symbols
-from tests.compile.checks import assert_as_plain, headers
+from tests.compile.checks import assert_as_plain, headers, jobs_of
 from tests.compile.conftest import RUNTIME
 from tests.workspace import wait_for
 
@@ -286,3 +286,12 @@ def test_small_cxx_is_left_alone(work):
     work.write("a.cpp", "#include <runtime.h>\nint one() { return 1; }\n")
     made = work.compile(["g++"], "a.cpp")
     assert (made.method, made.notes, headers(work)) == ("plain", [], set())
+
+
+def test_gcc_is_not_run_twice_again_for_a_warning_in_a_header(work):
+    work.configure("exact", ccache=False)
+    work.write("own.h", "#warning in a header\n")
+    work.write("a.cpp", '#include <large.h>\n#include "own.h"\nint one() { return 1; }\n')
+    work.compile(["g++"], "a.cpp")
+    work.work_ahead()
+    assert [sum("-c" in job for job in jobs_of(work, ["g++"], "a.cpp")) for _ in range(2)] == [2, 1]

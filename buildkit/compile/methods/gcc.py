@@ -6,6 +6,7 @@ That is harmless if the preprocessor then gives the same text as without the hea
 
 import dataclasses
 import os
+import time
 
 from buildkit.base import digests, files
 from buildkit.compile import depfile, diagnostics, inputs
@@ -35,6 +36,11 @@ def compile(task: Task) -> Made:
     name, with_header = os.path.basename(command.source), [*base, "-include", header.path]
     if header.obstacle:
         raise Declined(f"the libraries that {name} includes cannot be precompiled: {header.obstacle}")
+    # Finding this out costs a whole compile, so it is remembered for the day.
+    noisy = digests.of_values("messages", header.path, command.source, time.time() // 86400)
+    about_a_header = Declined(f"GCC has a message about a header of {name}")
+    if task.cache.fact(noisy):
+        raise about_a_header
     listed: list[str] = []
 
     def check() -> None:
@@ -47,7 +53,8 @@ def compile(task: Task) -> Made:
     assert done
     if diagnostics.INCLUDED in done.stderr or b"<command-line>" in done.stderr:
         # GCC's precompiled headers forget `#pragma GCC diagnostic`, and who included what.
-        raise Declined(f"GCC has a message about a header of {name}")
+        task.cache.set_fact(noisy, not done.code)
+        raise about_a_header
     return Made("exact", diagnostics.check(task, done), listed, [])
 
 
