@@ -87,7 +87,7 @@ def _through_run(
             raise failure
     figures = [each.metrics for each in report.runs]
     metrics = {
-        name: spread.difference([each[name] for each in figures[::2]], [each[name] for each in figures[1::2]])
+        name: spread.paired([each[name] for each in figures[::2]], [each[name] for each in figures[1::2]])
         for name in figures[0]
         if all(name in each for each in figures)
     }
