@@ -8,6 +8,7 @@ from buildkit.base import process
 from buildkit.base.digest_index import Digests
 from buildkit.base.events import Events
 from buildkit.base.lock import is_locked, locked
+from buildkit.cluster.link import Link
 from buildkit.install.installer import Installer
 from buildkit.install.site import Site
 from buildkit.model.project import Project
@@ -34,6 +35,8 @@ class Session:
     store: Store
     confirmations: Confirmations
     site: Site
+    # None unless the config names a cluster.
+    cluster: Link | None
 
     @classmethod
     def open(cls, request: Request, events: Events, *, need_toolchain: bool = True) -> "Session":
@@ -42,12 +45,19 @@ class Session:
             events.once("using", f"{' '.join(project.recalled)}, as the last rebuild did")
         store, site = Store(project.state_dir, known, events), Site(project, known, events)
         site.reload()
-        return cls(request, events, need_toolchain, project, known, store, Confirmations(store), site)
+        cluster = Link(project, events) if project.config.cluster.ray else None
+        return cls(
+            request, events, need_toolchain, project, known, store, Confirmations(store), site, cluster
+        )
 
     def renewed(self) -> "Session":
         """A new look at everything, which takes this one's place in memory."""
         self.digests.close()
         return Session.open(self.request, self.events, need_toolchain=self.need_toolchain)
+
+    def leaving_the_cluster(self) -> contextlib.AbstractContextManager[object]:
+        """Ends the link with the block, if it was used."""
+        return contextlib.closing(self.cluster) if self.cluster else contextlib.nullcontext()
 
     def pinned(self) -> Record | None:
         """The build that the pin names, if it is this store's and its record can be read."""
@@ -99,7 +109,8 @@ def exclusive(
             with contextlib.suppress(OSError):
                 session.installer().notes.write(pin)
         try:
-            yield session
+            with session.leaving_the_cluster():
+                yield session
             with events.optional("a damaged file is still in the store"):
                 session.store.set_damaged_aside()
         finally:

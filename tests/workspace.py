@@ -80,6 +80,8 @@ class Workspace:
 
     # Whether every command starts a Python of its own, and not a fork.
     real_processes = False
+    # What starts buildkit, if not this Python.
+    command = None
 
     def __init__(
         self, root, *, sdk=None, accelerate="exact", project=PROJECTS / "tiny", package="tiny", git=True
@@ -207,9 +209,9 @@ class Workspace:
         self.git("add", "-A")
         self.git("commit", "-qm", "change", "--allow-empty")
 
-    def start(self, *arguments, cwd=None, command=BUILDKIT, **env):
+    def start(self, *arguments, cwd=None, command=None, **env):
         return subprocess.Popen(
-            [*command, *map(str, arguments)],
+            [*(command or self.command or BUILDKIT), *map(str, arguments)],
             cwd=cwd or self.checkout,
             env=self.env | env,
             stdin=subprocess.DEVNULL,
@@ -221,8 +223,8 @@ class Workspace:
     def run(self, *arguments, code=0, cwd=None, command=None, fault=None, **env):
         """Runs buildkit, and checks its exit code. Upper-case options are environment variables."""
         # A fork has its modules already, so it cannot be given others.
-        if command or self.real_processes or "PYTHONPATH" in self.env | env:
-            child = self.start(*arguments, cwd=cwd, command=command or BUILDKIT, **env)
+        if command or self.command or self.real_processes or "PYTHONPATH" in self.env | env:
+            child = self.start(*arguments, cwd=cwd, command=command, **env)
             stdout, stderr = child.communicate(timeout=900)
             done = subprocess.CompletedProcess(arguments, child.returncode, stdout, stderr)
         else:

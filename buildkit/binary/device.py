@@ -1,15 +1,19 @@
 """The device code in a library: its archs and its kernels, or why it cannot be read."""
 
+import functools
 import re
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import xxhash
 
-from buildkit.base import elf
+from buildkit.base import digests, elf
 from buildkit.base.elf import Elf, Malformed
 from buildkit.binary import codeobject, cubin, fatbin
 from buildkit.binary.pieces import Definition, without_unit_id
+from buildkit.compile import version
+from buildkit.compile.cache import Cache
 from buildkit.model.kernel import Kernel
 
 _READERS = {
@@ -30,6 +34,9 @@ class Extra(NamedTuple):
     copies: tuple[str, ...]
 
 
+_Contents = tuple[list[Kernel], list[Extra]]
+
+
 class DeviceCode(NamedTuple):
     """With `unreadable` set, the rest is empty: a part of the archs would pass for all of them."""
 
@@ -43,15 +50,16 @@ def is_device_section(name: str) -> bool:
     return name.endswith("fatbin")
 
 
-def read(path: Path) -> DeviceCode:
+def read(path: Path, cache: Cache | None = None) -> DeviceCode:
+    """With a `cache`, only the images that an edit has changed are read."""
     try:
         library = elf.load(path)
     except Malformed as error:
         return DeviceCode(unreadable=error.message)
-    return read_elf(library)
+    return read_elf(library, cache)
 
 
-def read_elf(library: Elf) -> DeviceCode:
+def read_elf(library: Elf, cache: Cache | None = None) -> DeviceCode:
     archs: set[str] = set()
     kernels: list[Kernel] = []
     extras: list[Extra] = []
@@ -63,9 +71,9 @@ def read_elf(library: Elf) -> DeviceCode:
         try:
             for image in _READERS[section.name](library.content(section)):
                 archs.add(image.arch)
-                found, others = _read_image(image)
+                found, others = _remembered(image, cache) if cache else _contents(image)
                 kernels += found
-                extras += _extras(image.arch, others)
+                extras += others
         except Malformed as error:
             return DeviceCode(unreadable=f"{section.name}: {error.message}")
     if sections and not archs:
@@ -78,6 +86,21 @@ def images(path: Path) -> list[fatbin.Image]:
     library = elf.load(path)
     known = (section for section in library.sections if section.name in _READERS)
     return [image for section in known for image in _READERS[section.name](library.content(section))]
+
+
+def _remembered(image: fatbin.Image, cache: Cache) -> _Contents:
+    key = digests.of_values("kernels", _reader(), image.arch, xxhash.xxh3_128_hexdigest(image.data))
+    return msgspec.convert(cache.remember(key, lambda: msgspec.to_builtins(_contents(image))), _Contents)
+
+
+@functools.cache
+def _reader() -> list[str]:
+    return [digests.of_file(path) for path in version.sources("binary")]
+
+
+def _contents(image: fatbin.Image) -> _Contents:
+    kernels, others = _read_image(image)
+    return kernels, _extras(image.arch, others)
 
 
 def _read_image(image: fatbin.Image) -> tuple[list[Kernel], list[Definition]]:

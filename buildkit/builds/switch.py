@@ -1,16 +1,22 @@
 """Installing a stored build, the one before it, or none."""
 
+import contextlib
+from collections.abc import Iterable
+
 from msgspec import Struct
 
-from buildkit.base import files, units
+from buildkit.base import documents, files, units
 from buildkit.base.errors import Failure, UsageError, some
-from buildkit.builds import installed, unconfirmed
+from buildkit.builds import installed, nodes, unconfirmed
+from buildkit.builds.nodes import NodeReport
 from buildkit.install import imports, package_changes, probe, schemas
 from buildkit.model.inputs import in_words
 from buildkit.model.record import Record
 from buildkit.model.snapshot import Snapshot
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.session import Session
+
+_ROLLBACK = "rollback.json"
 
 
 class UseReport(Struct, frozen=True):
@@ -20,15 +26,28 @@ class UseReport(Struct, frozen=True):
     unconfirmed: list[str]
     differing: list[str]
     warnings: list[str]
+    nodes: list[NodeReport]
 
 
 class RestoreReport(Struct, frozen=True):
     restored: list[str]
+    nodes: list[NodeReport]
+
+
+class Rollback(Struct, frozen=True):
+    """One that has not reached every node yet. Run again, it must not go further back."""
+
+    build: int
+
+
+def holds(session: Session, record: Record) -> bool:
+    """Here, and on every node of the cluster."""
+    return session.installer().holds(record) and nodes.hold(session, record)
 
 
 def use(session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False) -> UseReport:
     """`session` must be exclusive."""
-    project, events, idle = session.project, session.events, session.installer().holds(record)
+    project, events, idle = session.project, session.events, holds(session, record)
     if project.editable or not idle or going_back:
         require_usable(session, record)
     if not idle or going_back:
@@ -47,7 +66,13 @@ def use(session: Session, record: Record, *, overwrite: bool = False, going_back
         for name, target in record.targets.items()
     }
     return UseReport(
-        record.id, idle, targets, standing.unconfirmed, standing.differing, events.texts("warning")
+        record.id,
+        idle,
+        targets,
+        standing.unconfirmed,
+        standing.differing,
+        events.texts("warning"),
+        nodes.report(session),
     )
 
 
@@ -57,14 +82,32 @@ def install(
     """Returns the files that changed."""
     project = session.project
     before = schemas.installed(project, None if session.site.drift() else session.pinned(), record)
-    changed = session.installer(overwrite=overwrite).install(record, going_back=going_back)
+    with nodes.installing(session, record, overwrite=overwrite):
+        if going_back and session.cluster:
+            documents.save(session.site.folder / _ROLLBACK, Rollback(record.id))
+        changed = session.installer(overwrite=overwrite).install(record, going_back=going_back)
+        if not going_back:
+            _forget_rollback(session)
+    _forget_rollback(session)
     if warning := schemas.warning(before, record, project.service_env):
         session.events.warn(warning)
     return changed
 
 
+def _forget_rollback(session: Session) -> None:
+    if (path := session.site.folder / _ROLLBACK).exists():
+        with session.events.optional("the next rollback may stay at this build"):
+            path.unlink()
+
+
 def rollback(session: Session, *, overwrite: bool = False) -> UseReport:
-    pin = session.site.pin
+    pin, pinned = session.site.pin, session.pinned()
+    with contextlib.suppress(documents.Damaged):
+        if pinned and documents.load(session.site.folder / _ROLLBACK, Rollback) == Rollback(pinned.id):
+            session.events.say("repaired", f"the rollback to build {pinned.id} had not reached every node")
+            report = use(session, pinned, overwrite=overwrite)
+            _forget_rollback(session)
+            return report
     if not (pin and pin.store == session.store.id and pin.history):
         hint = "`buildkit restore` puts back the files from before buildkit, and `buildkit use` installs any build."
         raise UsageError(
@@ -80,14 +123,15 @@ def rollback(session: Session, *, overwrite: bool = False) -> UseReport:
 
 
 def restore(session: Session) -> RestoreReport:
-    changed = session.installer().restore()
+    with nodes.restoring(session):
+        changed = session.installer().restore()
     if changed:
         session.events.say("restore", some(session.project.in_wheel(path) for path in changed))
     if not (session.project.has_checkout or session.project.config.state_dir):
         files.remove_tree(session.store.folder)  # It lies in the environment, and its builds came from files.
     summary = f"{units.plural(len(changed), 'file')} restored" if changed else "nothing to restore"
     session.events.say("", f"{summary}: {session.project.package_place} is as it was without buildkit")
-    return RestoreReport(changed)
+    return RestoreReport(changed, nodes.report(session))
 
 
 def require_usable(session: Session, record: Record) -> None:
@@ -106,20 +150,24 @@ def require_usable(session: Session, record: Record) -> None:
             f"Check out that build's sources first: `buildkit show {record.id}` names its commit and patch.",
         )
     fingerprints = Fingerprints(project, Snapshot({}, None), session.digests)
-    stored = {path: session.store.objects.path(file.sha256) for path, file in record.outputs().items()}
     for name, target in record.targets.items():
         outside = session.store.objects.inputs(target.outside)
         changes = fingerprints.changes(outside.digests if outside else {})
         whole = all(map(session.store.objects.holds, target.files.values()))
         if whole and (outside is None or changes or record.python != project.python.executable):
             # It was proven to load with another torch, SDK or Python, so it has to prove that again.
-            with probe.import_check(
-                project, session.events, with_torch=bool(project.python.torch)
-            ) as importer:
-                view = probe.make_view(project, stored, project.work.staging / ".view")
-                for library in target.libraries:
-                    importer.load(view, library, target.libraries)
+            try_loading(session, record, [name])
             if changes:
                 session.events.warn(
                     f"{name} was built against other versions of {some(in_words(change.input) for change in changes)}"
                 )
+
+
+def try_loading(session: Session, record: Record, targets: Iterable[str]) -> None:
+    project = session.project
+    stored = {path: session.store.objects.path(file.sha256) for path, file in record.outputs().items()}
+    with probe.import_check(project, session.events, with_torch=bool(project.python.torch)) as importer:
+        view = probe.make_view(project, stored, project.work.staging / ".view")
+        for libraries in (record.targets[name].libraries for name in targets):
+            for library in libraries:
+                importer.load(view, library, libraries)

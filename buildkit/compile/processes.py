@@ -45,6 +45,11 @@ class Processes:
         self._children: set[subprocess.Popen[bytes]] = set()
         self._guard = threading.Lock()
         self._stopped = False
+        self._threads_with_a_core: set[int] = set()
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped
 
     def ask(self, argv: list[str]) -> tuple[int, str]:
         """A quick question to a tool, outside the budget: its exit code, and both streams as text."""
@@ -69,7 +74,7 @@ class Processes:
         If the process is `public`, its errors are the user's own, and the driver may show them before it ends.
         """
         name = f"{scratch.PUBLIC_LOG if public else 'stderr-'}{threading.get_ident()}"
-        with self._slot(), open(os.path.join(self.temporary, name), "w+b") as log:
+        with self.core(), open(os.path.join(self.temporary, name), "w+b") as log:
             with self._guard:
                 if self._stopped:
                     raise Stopped
@@ -127,9 +132,25 @@ class Processes:
             raise min(errors, key=lambda error: isinstance(error, Stopped))
         return [results[index] for index in range(len(steps))]
 
-    def alone(self, name: str) -> contextlib.AbstractContextManager[None]:
+    def alone(self, name: str) -> contextlib.AbstractContextManager[bool]:
         """Waits while another compile of this work dir is doing the work of that name."""
         return self._lock_one_of([name])
+
+    @contextlib.contextmanager
+    def core(self, unless: Callable[[], bool] = bool) -> Iterator[bool]:
+        """Waits for one of the budget's cores, for all that this thread runs in the block. False if `unless` comes.
+
+        Whoever has a core must wait for nothing but its process, so that waiting cannot deadlock.
+        """
+        if (thread := threading.get_ident()) in self._threads_with_a_core:
+            yield True
+            return
+        with self._lock_one_of([str(number) for number in range(self.jobs)], unless) as has_core:
+            try:
+                self._threads_with_a_core.update([thread] * has_core)
+                yield has_core
+            finally:
+                self._threads_with_a_core.discard(thread)
 
     def resume(self) -> None:
         self._stopped = False
@@ -140,12 +161,8 @@ class Processes:
             for child in self._children:
                 child.terminate()
 
-    def _slot(self) -> contextlib.AbstractContextManager[None]:
-        """A slot is held only while a process runs, so waiting cannot deadlock."""
-        return self._lock_one_of([str(number) for number in range(self.jobs)])
-
     @contextlib.contextmanager
-    def _lock_one_of(self, names: list[str]) -> Iterator[None]:
+    def _lock_one_of(self, names: list[str], unless: Callable[[], bool] = bool) -> Iterator[bool]:
         os.makedirs(self._slots, exist_ok=True)
         while not self._stopped:
             for name in names:
@@ -154,7 +171,10 @@ class Processes:
                         fcntl.flock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     except BlockingIOError:
                         continue
-                    yield
+                    yield True
                     return
+            if unless():
+                yield False
+                return
             time.sleep(POLL_SECONDS)
         raise Stopped

@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
+from buildkit.builds import nodes
+from buildkit.cluster.messages import Look
 from buildkit.doctor import buildable, environment, toolchain
 from buildkit.model.doctor_check import Check
 from buildkit.project import advice
@@ -46,6 +48,7 @@ def examine(request: Request, events: Events) -> Iterator[Check]:
         "git": environment.sources(session),
         "package": environment.package(session),
         "leftovers": environment.leftovers(session),
+        "cluster": _cluster(session),
     }
     for name, found in checks.items():
         for check in _or_error(name, found):
@@ -54,6 +57,16 @@ def examine(request: Request, events: Events) -> Iterator[Check]:
     if complete:
         yield from _or_error("project", buildable.project(session))
     yield from (Check("note", "ok", note) for note in project.preset.notes)
+
+
+def _cluster(session: Session) -> Iterator[Check]:
+    with session.leaving_the_cluster():
+        answers = nodes.ask(session, Look(), None)
+    for name, answer in answers.items():
+        if problem := answer.problem:
+            yield Check("cluster", "error", f"node {name}: {problem.message}", problem.hint)
+        else:
+            yield Check("cluster", "ok", f"node {name} holds {answer.holds}")
 
 
 def _or_error(name: str, checks: Iterable[Check]) -> Iterator[Check]:

@@ -59,22 +59,7 @@ class Installer:
         """Installs and pins a build, and returns the files that changed. `going_back` shortens the history."""
         with self._site.locked():
             site, before = self._site, self._site.pin
-            wanted = site.files_of(record)
-            wanted |= dict.fromkeys(self._shadows(record, wanted))
-            new = {path: file for path, file in wanted.items() if site.digest(path) != digest_of(file)}
-            undone = [path for path in site.originals.digests if path not in wanted]
-            sources = [
-                path for path in new if path in record.package_changes and path not in record.outputs()
-            ]
-            patched = [
-                path
-                for path in sources
-                if self._is_patched(path, record.package_changes[path], not record.baseline)
-            ]
-            self._refuse_patches(
-                patched + [path for path in undone if self._was_edited(path) and not path.endswith(".so")]
-            )
-
+            wanted, new, undone = self._changes_for(record)
             pin = self._next_pin(record, wanted, going_back=going_back)
 
             def commit() -> None:
@@ -84,6 +69,29 @@ class Installer:
 
             with self.notes.changing(before, pin):
                 return self._change(new, undone, pin.transaction, commit)
+
+    def require_possible(self, record: Record) -> None:
+        """Finds what would stop `install`, and changes nothing."""
+        self._site.require_writable()
+        _, new, _ = self._changes_for(record)
+        with tempfile.TemporaryDirectory() as scratch:
+            bytecode.compile_all(self._project, self._stored(new), Path(scratch))
+
+    def _changes_for(
+        self, record: Record
+    ) -> tuple[dict[str, File | None], dict[str, File | None], list[str]]:
+        """All that is wanted, what of it is not there yet, and the files that go back to their originals."""
+        site, changes = self._site, record.package_changes
+        wanted = site.files_of(record)
+        wanted |= dict.fromkeys(self._shadows(record, wanted))
+        new = {path: file for path, file in wanted.items() if site.digest(path) != digest_of(file)}
+        undone = [path for path in site.originals.digests if path not in wanted]
+        sources = [path for path in new if path in changes and path not in record.outputs()]
+        patched = [path for path in sources if self._is_patched(path, changes[path], not record.baseline)]
+        self._refuse_patches(
+            patched + [path for path in undone if self._was_edited(path) and not path.endswith(".so")]
+        )
+        return wanted, new, undone
 
     def _next_pin(self, record: Record, wanted: dict[str, File | None], *, going_back: bool) -> Pin:
         assert self._store.id

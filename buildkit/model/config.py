@@ -25,6 +25,12 @@ class CacheConfig(Struct, frozen=True):
     ] = None
 
 
+class ClusterConfig(Struct, frozen=True):
+    ray: Annotated[
+        str | None, _doc('The [Ray cluster](cluster.md) to work with: its `HOST:PORT`, `"auto"` or `"off"`.')
+    ] = None
+
+
 class ServiceConfig(Struct, frozen=True):
     command: Annotated[str | None, _doc("The command that `run` and `compare` start.")] = None
     port: Annotated[int | None, _doc("The port that it listens on.")] = None
@@ -100,5 +106,6 @@ class Config(Struct, frozen=True):
         dict[str, list[str]], _doc("Per target, the torch ops that its import must register.")
     ] = {}
     cache: CacheConfig = CacheConfig()
+    cluster: ClusterConfig = ClusterConfig()
     service: ServiceConfig = ServiceConfig()
     results: ResultsConfig = ResultsConfig()

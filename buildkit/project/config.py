@@ -15,7 +15,7 @@ from buildkit.project.schema import Table
 FILE_NAME = checkout.CONFIG_FILE
 FROM_ENVIRONMENT = (
     *("preset", "arch", "sdk_root", "python", "package", "targets", "baseline"),
-    *("work_dir", "state_dir", "accelerate", "jobs", "cache.remote"),
+    *("work_dir", "state_dir", "accelerate", "jobs", "cache.remote", "cluster.ray"),
 )
 # These flags are no config keys. Each holds a NAME=VALUE for each time that it was given.
 ASSIGNING = ("define", "set")
@@ -125,8 +125,21 @@ def _tidy(table: Table, base: Path, where: object) -> Table:
             holder[name] = value = value.strip()
             if key in _PATHS or _looks_like_path(value):
                 holder[name] = os.path.normpath(base / os.path.expanduser(value))
+    if isinstance(cluster := table.get("cluster"), dict) and isinstance(cluster.get("ray"), str):
+        cluster["ray"] = _ray_address(cluster["ray"].strip(), where)
     _refuse_misplaced_keys(table, where)
     return table
+
+
+def _ray_address(given: str, where: object) -> str | None:
+    """Ray would take other words for the order to start a cluster."""
+    if given.lower() in ("", "off", "auto"):
+        return "auto" if given.lower() == "auto" else None
+    found = re.fullmatch(r"(ray://)?(?:\[[\da-fA-F:]+\]|[\w.-]+):(\d{1,5})", given)
+    if not found or int(found[2]) > 65535:
+        hint = 'Give the HOST:PORT that `ray start --address` takes, such as "10.0.0.1:6379"; or "auto".'
+        raise UsageError("config", f"{where}: cluster.ray: '{given}' is no address of a Ray cluster", hint)
+    return given
 
 
 def _looks_like_path(value: str) -> bool:

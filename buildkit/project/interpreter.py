@@ -23,7 +23,7 @@ ANSWER = "buildkit-answer "
 
 def probe_command(python: str, probe: str) -> list[str]:
     """Runs a probe with neither its own folder nor the current one on `sys.path`."""
-    script = str(Path(probes.__file__).with_name(f"{probe}.py"))
+    script = str(Path(probes.__file__).parent / f"{probe}.py")
     start = "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
     return [python, "-c", f"{start}runpy.run_path(sys.argv[1], run_name='__main__')", script]
 

@@ -44,10 +44,13 @@ class Request(NamedTuple):
     # Whether the command can do without a checkout, and which package it is then about, if that is known.
     needs_checkout: bool = True
     package: str | None = None
+    # On a node of the cluster: the preset that the checkout's machine has.
+    of_node: Preset | None = None
 
 
 # Stands for the project's folder where there is none.
 _NOWHERE = Path("/nonexistent/no-checkout")
+_NO_TOOLS = Toolchain(sdk=None, sdk_version=None, compiler=None, cmake="", ninja="", ccache=None, git=None)
 
 
 def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, Digests]:
@@ -85,7 +88,8 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         )
         if not name:
             raise no_project
-        settings = msgspec.structs.replace(settings, package=name)
+        # A build from elsewhere must fit the cards, and not every arch that the image's variables name.
+        settings = msgspec.structs.replace(settings, package=name, arch=settings.arch or [archs.NATIVE])
 
     service_dir = Path(settings.service.directory) if settings.service.directory else None
     try:
@@ -100,7 +104,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         chosen = Choice("preset", settings.preset)
     else:
         chosen = sdk.detect_preset(settings.sdk_root, python, facts)
-    preset = presets.load(chosen.value, known)
+    preset = request.of_node or presets.load(chosen.value, known)
     system = build_system.detect(folder, settings, preset, known)
     if defined and system.backend == "setuptools":
         hint = "Use --set for a constant of the sources, or set the variable that setup.py reads."
@@ -110,8 +114,14 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     assert python.package_folder
     sources, installed = Path(python.package_folder), Path(python.library_folder or python.package_folder)
     editable = package_dir is not None and (checkout / package_dir).resolve() == sources
-    if not editable:
-        _refuse_other_checkout(sources, folder, package.value, python)
+    if not editable and _is_in_other_checkout(sources, folder, package.value, python):
+        if not request.of_node:
+            raise UsageError(
+                "other-checkout",
+                f"{python.executable} imports {package.value} from another checkout, {sources}",
+                "Run buildkit there, or install this checkout's package in that environment.",
+            )
+        editable = True
     up = "" if python.is_module else "../" * (package.value.count(".") + 1)
     others = packages.other_sources(checkout, folder, package.value, package_dir, python)
     own = {package_dir: "."} if package_dir and up else {}
@@ -147,7 +157,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         preset_name=preset_name,
         preset=preset,
         archs=vendor.archs,
-        toolchain=_toolchain(preset, vendor, build_env),
+        toolchain=_NO_TOOLS if request.of_node else _toolchain(preset, vendor, build_env),
         python=python,
         package=package.value,
         package_dir=package_dir,
@@ -304,14 +314,9 @@ def _toolchain(preset: Preset, vendor: _Vendor, env: dict[str, str]) -> Toolchai
     )
 
 
-def _refuse_other_checkout(installed: Path, folder: Path, package: str, python: Interpreter) -> None:
+def _is_in_other_checkout(installed: Path, folder: Path, package: str, python: Interpreter) -> bool:
     parent = installed if python.is_module else installed.parents[package.count(".")]
     roots = [parent, parent.parent] if parent.name in ("src", "python") else [parent]
     # A careless wheel may leave a setup.py in site-packages.
     roots = [root for root in roots if root != folder.resolve() and not packages.is_site_packages(root)]
-    if any((root / name).exists() for root in roots for name in checkouts.BUILD_FILES):
-        raise UsageError(
-            "other-checkout",
-            f"{python.executable} imports {package} from another checkout, {installed}",
-            "Run buildkit there, or install this checkout's package in that environment.",
-        )
+    return any((root / name).exists() for root in roots for name in checkouts.BUILD_FILES)

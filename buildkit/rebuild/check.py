@@ -9,6 +9,7 @@ from typing import NamedTuple
 from buildkit.backends.api import Backend, BuildContext, Built
 from buildkit.base import elf, units
 from buildkit.base.errors import Failure
+from buildkit.compile.cache import Cache
 from buildkit.install import probe
 from buildkit.model.kernel import Kernel
 from buildkit.model.record import Evidence
@@ -85,7 +86,8 @@ class Checker(NamedTuple):
         from buildkit.binary import device  # A rebuild that finds a stored build has no use for it.
 
         commanded = sorted({arch for unit in built.compiles for arch in unit.archs})
-        found = [device.read(built.files[path]) for path in libraries]
+        cache = Cache(str(self.context.project.work.cache))
+        found = [device.read(built.files[path], cache) for path in libraries]
         unproven = next((code.unreadable for code in found if code.unreadable), None)
         archs = sorted({arch for code in found for arch in code.archs})
         if commanded and not (archs or unproven):

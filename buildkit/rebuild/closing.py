@@ -48,7 +48,8 @@ def stamp_if_current(run: Rebuilding, record: Record, names: list[str]) -> bool:
 def leave_stamp(run: Rebuilding, session: Session, plan: Plan, record: Record) -> None:
     """`plan` was made in `session`, which may be later than the run's."""
     project, seen = session.project, session.digests.seen
-    if not (run.stamp and run.options.install):
+    # No stat here tells whether a node has changed.
+    if not (run.stamp and run.options.install) or session.cluster:
         return
     if whole_stored_build(session, plan) != record or not session.installer().holds(record):
         return

@@ -25,7 +25,7 @@ def install(run: Rebuilding, plan: Plan, record: Record) -> list[str]:
     for name in plan.names():
         probe.require_ops(name, project.config.ops.get(name, []), record.targets[name].evidence.ops)
     with session.store.naming(options.name, record.id) if options.name else contextlib.nullcontext():
-        if options.install and not session.installer().holds(record):
+        if options.install and not switch.holds(session, record):
             drift = session.site.drift()
             changed = switch.install(session, record, overwrite=options.overwrite)
             if drift:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from buildkit.backends.api import Timeline
 from buildkit.backends.choose import backend_for
 from buildkit.base.events import Events
+from buildkit.builds import switch
 from buildkit.model.record import Record, Target
 from buildkit.project.resolve import Request
-from buildkit.rebuild import check, closing, installing, report, start_over, storing
+from buildkit.rebuild import check, closing, installing, report, sharing, start_over, storing
 from buildkit.rebuild.idle import Stamp
 from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
 from buildkit.rebuild.plan import Plan, plan_rebuild, whole_stored_build
@@ -77,13 +78,16 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
         session, targets, scan, forced=options.forced, only=bool(targets) and not options.targets
     )
     record = whole_stored_build(session, plan)
-    is_idle = record is not None and (not options.install or session.installer().holds(record))
+    is_idle = record is not None and (not options.install or switch.holds(session, record))
     run.hooks.planned(session, plan, idle=is_idle)
     if not is_idle:
         report.say_plan(session, plan)
 
     built: dict[str, Target] = {}
+    tally = None
     if record is None:
+        sharing.start(run)
+
         # Sync: from here on the overlay holds still, whatever is saved.
         copied = Overlay(session.project.work).sync(session.project.checkout, scan.snapshot, session.events)
         if copied != scan.snapshot:
@@ -98,6 +102,7 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
             # With no target named yet, a configure tells which there are.
             if plan.to_build() or not plan.asked:
                 built = _build(run, plan, targets)
+                tally = sharing.say_where(run)
 
         # Record: from here on it survives a failed install.
         record = storing.record(run, plan, built, package_files, patch)
@@ -105,11 +110,11 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
     # With --against: are its results still right, and is it faster?
     replay = options.judge(session, record) if options.judge else None
 
-    # Install: all of the files or none, and then the pin.
+    # Install: all of the files or none, and then the pin. So does each node of a cluster.
     changed = installing.install(run, plan, record)
     if is_idle:
         closing.leave_stamp(run, session, plan, record)
-    done = report.of_run(run, plan, record, built, changed, is_idle=is_idle, replay=replay)
+    done = report.of_run(run, plan, record, built, changed, is_idle=is_idle, replay=replay, tally=tally)
     return _Installed(record, done, bool(built))
 
 

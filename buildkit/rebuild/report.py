@@ -9,7 +9,10 @@ from msgspec import Struct
 from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.base.events import Events
-from buildkit.builds import installed
+from buildkit.builds import installed, nodes
+from buildkit.builds.nodes import NodeReport
+from buildkit.cluster.messages import Tally
+from buildkit.compile.cache import Cache
 from buildkit.model import inputs
 from buildkit.model.inputs import Digested, FileContent
 from buildkit.model.record import Record, Target
@@ -34,6 +37,8 @@ class RebuildReport(Struct, frozen=True):
     warnings: list[str] = []
     repaired: list[str] = []
     replay: Replay | None = None
+    nodes: list[NodeReport] = []
+    cluster: Tally | None = None
 
 
 def of_run(
@@ -45,6 +50,7 @@ def of_run(
     *,
     is_idle: bool,
     replay: Replay | None = None,
+    tally: Tally | None = None,
 ) -> RebuildReport:
     project, targets = run.session.project, {**record.targets, **built}
     return RebuildReport(
@@ -62,6 +68,8 @@ def of_run(
         up_to_date=is_idle,
         installed_files=changed,
         replay=replay,
+        nodes=nodes.report(run.session) if run.options.install else [],
+        cluster=tally,
     )
 
 
@@ -115,7 +123,7 @@ def say_kernels(session: Session, plan: Plan, checked: Mapping[str, Checked]) ->
     """Which kernels differ from each target's previous build."""
     from buildkit.binary import device, kernels
 
-    objects = session.store.objects
+    objects, cache = session.store.objects, Cache(str(session.project.work.cache))
     for target in (each for each in plan.asked if each.name in checked):
         previous, now = target.previous, checked[target.name]
         stored = [previous.files[path] for path in previous.libraries] if previous else []
@@ -123,7 +131,7 @@ def say_kernels(session: Session, plan: Plan, checked: Mapping[str, Checked]) ->
             kernel
             for file in stored
             if objects.holds(file)
-            for kernel in device.read(objects.path(file.sha256)).kernels
+            for kernel in device.read(objects.path(file.sha256), cache).kernels
         ]
         on_device = sum(1 << number for number, unit in enumerate(now.evidence.compiles) if unit.archs)
         edited = (

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
+import msgspec
 from msgspec import Struct
 
 from buildkit.base.errors import some
-from buildkit.builds import installed, unconfirmed
+from buildkit.builds import installed, nodes, unconfirmed
+from buildkit.builds.nodes import NodeReport
+from buildkit.cluster.link import Unreachable
+from buildkit.cluster.messages import Look
 from buildkit.model.inputs import Change, describe
 from buildkit.model.record import Record
 from buildkit.rebuild.plan import plan_rebuild
@@ -38,12 +42,41 @@ class StatusReport(Struct, frozen=True):
     warnings: list[str]
     choices: dict[str, str]
     work_dir: str
+    nodes: list[NodeReport] = []
 
 
 def status(session: Session) -> StatusReport:
-    project, pinned = session.project, session.pinned()
-    if not project.has_checkout:
-        return _without_checkout(session, pinned)
+    pinned = session.pinned()
+    here = (
+        _with_checkout(session, pinned)
+        if session.project.has_checkout
+        else _without_checkout(session, pinned)
+    )
+    try:
+        with session.leaving_the_cluster():
+            answers = nodes.ask(session, Look(), pinned)
+    except Unreachable as error:
+        answers, problems = {}, [error.message]
+    else:
+        problems = [
+            f"node {name}: {answer.problem.message}"
+            if answer.problem
+            else f"node {name} holds {answer.holds}"
+            for name, answer in answers.items()
+            if pinned and not answer.has_record
+        ]
+    problems = here.problems + problems
+    return msgspec.structs.replace(
+        here,
+        up_to_date=not problems,
+        problems=problems,
+        warnings=list(dict.fromkeys([*here.warnings, *session.events.texts("warning")])),
+        nodes=nodes.reports(answers),
+    )
+
+
+def _with_checkout(session: Session, pinned: Record | None) -> StatusReport:
+    project = session.project
     plan = plan_rebuild(
         session, [*project.config.targets, *(pinned.targets if pinned else ())], session.scan()
     )

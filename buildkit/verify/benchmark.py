@@ -54,7 +54,7 @@ def alternate(
 
 def _run(session: Session, record: Record, command: Sequence[str], **env: str) -> tuple[str, float]:
     """What it printed, and its seconds."""
-    if not session.installer().holds(record):
+    if not switch.holds(session, record):
         switch.install(session, record)
         session.site.reload()
     start = time.perf_counter()

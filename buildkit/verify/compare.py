@@ -13,7 +13,7 @@ import msgspec
 from buildkit.base import documents, process
 from buildkit.base.errors import UsageError
 from buildkit.base.events import Events
-from buildkit.builds import switch, unconfirmed
+from buildkit.builds import nodes, switch, unconfirmed
 from buildkit.model.record import Pin, Record
 from buildkit.project.resolve import Request
 from buildkit.session import Session, exclusive
@@ -128,9 +128,11 @@ def _put_back(session: Session, original: Pin | None) -> None:
     site = session.site
     site.reload()
     if original is None:
-        session.installer().restore()
+        with nodes.restoring(session):
+            session.installer().restore()
         return
-    session.installer().install(session.store.find(str(original.build)))
+    with nodes.installing(session, record := session.store.find(str(original.build)), overwrite=False):
+        session.installer().install(record)
     with site.locked():
         assert site.pin
         # So that `rollback` goes where it would have gone.

@@ -3,21 +3,24 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from buildkit.base.errors import Failure, UsageError, suggest
 from buildkit.builds import kernels
+from buildkit.cluster.messages import JudgeFiles, JudgeProcesses
 from buildkit.install import package_changes, probe
-from buildkit.install.loaded import Extension
 from buildkit.model.gate import NAMES, Finding, Gate, conclude
 from buildkit.model.inputs import describe, is_in_checkout
 from buildkit.model.record import Record
 from buildkit.rebuild.plan import plan_rebuild
 from buildkit.session import Session
-from buildkit.verify import built, installed, launches, log, results
+from buildkit.verify import built, installed, launches, log, results, service
+from buildkit.verify.on_nodes import Verdicts
 from buildkit.verify.service import Services
+
+_WORKERS_END_S = 30
 
 
 class GateOptions(NamedTuple):
@@ -89,6 +92,8 @@ class Verification:
         if record is None:
             self.judge(1, lambda: [built.unpinned(site, store)])
             return
+        if session.cluster:
+            session.cluster.start()
         with installed.probing(session.project, targets) as answers:
             edited, outdated = (None, []) if self.as_stored else self._differences()
             if self.options.pinned and session.project.editable:
@@ -106,18 +111,33 @@ class Verification:
                     *built.confirmed(session.confirmations, record, targets),
                 ],
             )
-            self.judge(3, lambda: installed.install(site, store, record, targets, answers))
-            self.judge(4, lambda: installed.ops(session.project, targets, self.options.ops, answers))
+            if self.failed:
+                return
+            ops = list(self.options.ops)
+            there = Verdicts(session, record, JudgeFiles(list(targets), ops))
+            self.judge(
+                3, lambda: [*installed.install(site, store, record, targets, answers), *there.findings(3)]
+            )
+            self.judge(
+                4, lambda: [*installed.ops(session.project, targets, ops, answers), *there.findings(4)]
+            )
 
     def judge_idle(self) -> None:
         project = self.session.project
         port = self.options.port or project.config.service.port
-        self._idle = [] if self.failed else list(self._services().idle(port, project.preset.device.nodes))
+        if not self.failed:
+            # In a comparison, Ray is still ending the workers of the run before.
+            there = self._processes_there(is_idle=True, patience_s=_WORKERS_END_S if self._against else 0)
+            self._idle = there.with_processes_here(self._services().idle(port, project.preset.device.nodes))
         self.judge(5, lambda: self._idle)
 
     def judge_running(self, pids: Sequence[int], port: int | None) -> None:
-        before = [finding._replace(text=f"before the start: {finding.text}") for finding in self._idle]
-        self.judge(5, lambda: [*before, *self._services().running(pids, port)])
+        def look() -> list[Finding]:
+            before = [finding._replace(text=f"before the start: {finding.text}") for finding in self._idle]
+            there = self._processes_there(is_named=bool(pids or port))
+            return [*before, *there.with_processes_here(self._services().running(pids, port, there.doubt))]
+
+        self.judge(5, look)
 
     def _differences(self) -> tuple[list[str], list[str]]:
         """How the checkout differs from the pinned build, and how all its other inputs do."""
@@ -138,45 +158,32 @@ class Verification:
         ) if project.toolchain.sdk or not project.preset.sdk else []
 
     def _services(self) -> Services:
-        project, store, pin, record = (
-            self.session.project,
-            self.session.store,
-            self.session.site.pin,
-            self.record,
+        pin = self.session.site.pin
+        assert pin and self.record
+        return service.of_build(
+            self.session, self.record, list(self._targets), self._loaded(), pin.installed_at
         )
-        assert pin and record
-        paths = {
-            str(project.installed_at(path)): path
-            for target in self._targets.values()
-            for path in target.libraries
-        }
 
-        def known(library: str) -> Iterator[tuple[int, Path]]:
-            # The build that was pinned last is the likeliest, among several with one binary.
-            for each in [*filter(None, map(store.record, pin.history[-1:])), *store.records]:
-                if file := each.outputs().get(paths[library]):
-                    yield each.id, store.objects.path(file.sha256)
+    def _processes_there(self, **how: Any) -> Verdicts:
+        assert self.record
+        return Verdicts(self.session, self.record, JudgeProcesses(list(self._targets), self._loaded(), **how))
 
-        others = [str(project.installed_at(path)) for path in pin.files if path not in record.outputs()]
-        if project.python.library_folder:
-            others += map(str, Path(project.python.package_folder or "").rglob("*.py"))
-        extension = Extension(paths, str(project.package_place), pin.installed_at, known, others)
-        # A target that was only carried along may be one that this service never loads.
-        names = self.options.targets or project.config.targets or record.built or record.targets
-        own = (self._targets[name].libraries[:1] for name in names if name in self._targets)
-        return Services(
-            extension, [str(project.installed_at(path)) for libraries in own for path in libraries]
-        )
+    def _loaded(self) -> list[str]:
+        """The targets that a service must have loaded. One that was only carried along may be of no use to it."""
+        assert self.record
+        record, config = self.record, self.session.project.config
+        names = self.options.targets or config.targets or record.built or record.targets
+        return [name for name in names if name in self._targets]
 
     def dispatch(self, options: GateOptions, since: float) -> Iterator[Finding]:
         """Evidence from before `since` proves nothing."""
-        service = self.session.project.config.service
+        config = self.session.project.config.service
         for path in options.logs:
-            yield from log.judge(path, service.marker, options.expect, since, service.marker_env)
+            yield from log.judge(path, config.marker, options.expect, since, config.marker_env)
         if options.traces:
             yield from launches.judge(options.traces, self._wanted(options), since)
         if not options.logs and not options.traces:
-            fix = f"Give --log with {service.marker} lines, or --trace."
+            fix = f"Give --log with {config.marker} lines, or --trace."
             yield Finding("unproven", "there is no marker line or trace to judge", fix)
 
     def _wanted(self, options: GateOptions) -> launches.Wanted:
@@ -208,11 +215,12 @@ class Verification:
 
 def verify(session: Session, options: GateOptions) -> Verification:
     found = Verification(session, options)
-    found.judge_build()
-    if options.idle:
-        found.judge_idle()
-    else:
-        found.judge_running(options.pids, options.port)
+    with session.leaving_the_cluster():
+        found.judge_build()
+        if options.idle:
+            found.judge_idle()
+        else:
+            found.judge_running(options.pids, options.port)
     since = session.site.pin.installed_at if session.site.pin else 0
     found.judge(6, lambda: found.dispatch(options, since))
     found.judge(7, lambda: found.results(options, since))

@@ -3,22 +3,57 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from buildkit.base.errors import some
 from buildkit.install import loaded, processes
 from buildkit.install.loaded import Extension
 from buildkit.install.processes import Process, ProcessTable
 from buildkit.model.gate import Finding
+from buildkit.model.record import Record
+from buildkit.session import Session
+from buildkit.verify import spanning
+from buildkit.verify.spanning import Span
 
+NOBODY = Finding(
+    "unproven",
+    "no process has the extension loaded",
+    "Start the service and name it with --pid or --port, or pass --idle.",
+)
 _RESTART = "Restart the service, and recapture its graphs."
 _PERMISSION = "Run buildkit as the service's user, or as root."
 _TITLE = re.compile(r"(?!ray::)(\S+)::(EngineCore|Worker|DPCoordinator|APIServer)")
+_RAY_WORKER = re.compile(r"ray::(RayWorker|\w*EngineCoreActor)")
+_RAYLET = re.compile(r"\S*/raylet ")
 _SPAWNED = "multiprocessing.spawn"
 # They keep a card open without computing on it.
 _MONITORS = re.compile(
     r"(\S*/)?(nvidia-persistenced|nv-hostengine|nv-fabricmanager|dcgm-exporter|nvtop|\w+-smi)\b"
 )
+
+
+def of_build(
+    session: Session, record: Record, targets: Sequence[str], wanted: Sequence[str], installed_at: float
+) -> "Services":
+    """`wanted` are those of the targets that a service must have loaded."""
+    project, store, pin = session.project, session.store, session.site.pin
+    paths = {
+        str(project.installed_at(path)): path for name in targets for path in record.targets[name].libraries
+    }
+
+    def known(library: str) -> Iterator[tuple[int, Path]]:
+        # The build that was pinned last is the likeliest, among several with one binary.
+        for each in [*filter(None, map(store.record, pin.history[-1:] if pin else [])), *store.records]:
+            if file := each.outputs().get(paths[library]):
+                yield each.id, store.objects.path(file.sha256)
+
+    placed = pin.files if pin else record.installs()
+    others = [str(project.installed_at(path)) for path in placed if path not in record.outputs()]
+    if project.python.library_folder:
+        others += map(str, Path(project.python.package_folder or "").rglob("*.py"))
+    own = [str(project.installed_at(path)) for name in wanted for path in record.targets[name].libraries[:1]]
+    return Services(Extension(paths, str(project.package_place), installed_at, known, others), own)
 
 
 class Services:
@@ -35,7 +70,10 @@ class Services:
         self._server = re.compile(rf"{program}{name}( serve|\.entrypoints\.(\S*server|cli\.main serve))\b")
         self._driver = re.compile(rf"{program}({name}(\.entrypoints\.cli\.main)? bench\b|benchmark_\w+\.py)")
 
-    def running(self, pids: Sequence[int], port: int | None) -> Iterator[Finding]:
+    def running(
+        self, pids: Sequence[int], port: int | None, doubt: Callable[[Span], Finding | None] = Span.unseen
+    ) -> Iterator[Finding]:
+        """`doubt` says what is left unproven by a sign that the service spans nodes."""
         roots = [self.table.by_pid[pid] for pid in pids if pid in self.table.by_pid]
         for pid in set(pids) - self.table.by_pid.keys():
             yield Finding("fail", f"there is no process {pid}", "Start the service, and name its pid.")
@@ -50,6 +88,25 @@ class Services:
                 yield Finding(
                     "unproven", f"a process that we may not look at listens on port {port}", _PERMISSION
                 )
+        findings = self._judge(roots)
+        suspects = [process for root in roots for process in self.table.tree(root)] + [
+            process
+            for process in self.table
+            if self._maps(process) or (not roots and self._is_service(process))
+        ]
+        doubts = (doubt(span) for process in dict.fromkeys(suspects) for span in self._spans(process))
+        # One process for each fix will do.
+        findings += {each.fix: each for each in reversed(list(filter(None, doubts)))}.values()
+        yield from findings or ([] if (pids or port) and not roots else [NOBODY])
+
+    def below_raylet(self, sibling: Process, *, is_named: bool) -> list[Finding]:
+        """On a node, the named service is the engines and workers that Ray has started beside `sibling`."""
+        raylet = next(filter(_is_raylet, self.table.lineage(sibling.pid)), None)
+        return self._judge(
+            list(filter(self._is_engine, self.table.tree(raylet))) if raylet and is_named else []
+        )
+
+    def _judge(self, roots: Sequence[Process]) -> list[Finding]:
         service = {process.pid: process for root in roots for process in self.table.tree(root)}
         findings = list(self._orphans())
         for process in self.table:
@@ -61,10 +118,7 @@ class Services:
         workers = [process for process in service.values() if self._is_engine(process)]
         for process in dict.fromkeys([*roots, *workers]):
             findings += self._lacks(process)
-        if not findings and not pids and not port:
-            fix = "Start the service and name it with --pid or --port, or pass --idle."
-            findings.append(Finding("unproven", "no process has the extension loaded", fix))
-        yield from findings
+        return findings
 
     def idle(self, port: int | None, nodes: Sequence[str]) -> Iterator[Finding]:
         stop = "Stop it yourself: buildkit stops nothing that it did not start."
@@ -105,7 +159,8 @@ class Services:
     def _lacks(self, process: Process) -> Iterator[Finding]:
         """A launcher or an engine may leave the model to its children, but someone must hold it."""
         tree = self.table.tree(process)
-        if any(member.mappings is None for member in tree):
+        leaves_it_to_nodes = not self._is_worker(process) and any(map(self._spans, tree))
+        if leaves_it_to_nodes or any(member.mappings is None for member in tree):
             return
         held = {library for member in tree for library, _, _ in self.extension.copies(member)}
         if missing := [os.path.basename(library) for library in self.wanted if library not in held]:
@@ -133,6 +188,8 @@ class Services:
         if parent is None:
             # Parent 0 lives outside this container.
             return process.parent == 0
+        if any(map(_is_raylet, self.table.lineage(parent.pid))):
+            return True
         if _TITLE.match(parent.command) or self._server.match(parent.command) or self._maps(parent):
             return True
         if parent.mappings is None:
@@ -148,8 +205,20 @@ class Services:
 
     def _is_engine(self, process: Process) -> bool:
         title = _TITLE.match(process.command)
-        return bool(title and title[2] in ("EngineCore", "Worker"))
+        return bool(title and title[2] in ("EngineCore", "Worker")) or bool(
+            _RAY_WORKER.match(process.command)
+        )
+
+    def _is_worker(self, process: Process) -> bool:
+        return self._is_engine(process) and "Worker" in process.command
+
+    def _spans(self, process: Process) -> list[Span]:
+        return spanning.of(process, is_server=bool(self._server.match(process.command)))
 
     def _is_service(self, process: Process) -> bool:
         title = _TITLE.match(process.command)
         return bool(self._server.match(process.command) or (title and title[1] in self._prefixes))
+
+
+def _is_raylet(process: Process) -> bool:
+    return bool(_RAYLET.match(process.command))

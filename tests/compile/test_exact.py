@@ -8,7 +8,7 @@ import pytest
 
 from buildkit.compile import cache
 from buildkit.compile.methods.clang import lost_symbols
-from tests.compile.checks import assert_as_plain, headers, jobs_of
+from tests.compile.checks import assert_as_plain, assert_same_code, headers, jobs_of
 from tests.compile.conftest import RUNTIME
 from tests.workspace import wait_for
 
@@ -288,10 +288,31 @@ def test_small_cxx_is_left_alone(work):
     assert (made.method, made.notes, headers(work)) == ("plain", [], set())
 
 
-def test_gcc_is_not_run_twice_again_for_a_warning_in_a_header(work):
+NOISY_LIBRARY = """#pragma once
+#include <large.h>
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wsign-compare"
+template <class T> bool less(T a, unsigned b) { return a < b; }
+#pragma GCC diagnostic pop
+template <class T> void idle(T) { T unused; }
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["-fdiagnostics-color=always"]])
+def test_gcc_s_warnings_about_headers(work, flags):
     work.configure("exact", ccache=False)
-    work.write("own.h", "#warning in a header\n")
-    work.write("a.cpp", '#include <large.h>\n#include "own.h"\nint one() { return 1; }\n')
-    work.compile(["g++"], "a.cpp")
+    work.write(work.root / "beside/noisy.h", NOISY_LIBRARY)
+    work.write("own.h", "#include <noisy.h>\nint first;\n#warning in a header\n")
+    work.write("a.cpp", '#include "own.h"\nint one(int x) { idle(x); return less(x, 2); }\n')
+    command = (["g++"], "a.cpp", "-Wall", "-I", work.root / "beside", *flags)
+    work.compile(*command)
     work.work_ahead()
-    assert [sum("-c" in job for job in jobs_of(work, ["g++"], "a.cpp")) for _ in range(2)] == [2, 1]
+    assert work.compile(*command).method == "exact"
+    assert "in a header" in work.stderr and "unused variable" in work.stderr
+    assert "signedness" not in work.stderr and str(work.cache) not in work.stderr
+    assert_same_code(work, *command)
+
+    strict = (*command, "-Werror=sign-compare")
+    work.compile(*strict)
+    work.work_ahead()
+    assert [sum("-c" in job for job in jobs_of(work, *strict)) for _ in range(2)] == [2, 1]

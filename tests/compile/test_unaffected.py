@@ -69,6 +69,27 @@ def test_edits_that_reach_beyond_an_unused_kernel(hip):
         assert passes_after(hip, old, new) == {"device", "host"}, new
 
 
+def test_a_number_that_a_macro_makes_more_of(hip):
+    """The same line stands twice in the kernel, and the one that is edited is an argument of a macro."""
+    macros = "#define PICK(n) PICK_##n\n#define PICK_1 __COUNTER__\n#define PICK_2 0\n"
+    lines = "x[2] =\n  2\n  ;\n  x[3] = PICK(\n  1 // picked\n  );"
+    hip.write("include/kernels.h", macros + HEADER.replace("x[0] = 22;", lines))
+    hip.compile(hip.hip(), "k.hip")
+    assert passes_after(hip, "1 // picked", "2 // picked") == {"device", "host"}
+
+
+def test_sources_that_read_alike_share_the_proof(hip):
+    hip.write("other.hip", "// Another.\n" + SOURCE)
+    hip.write("special.hip", "#define spare other\n" + SOURCE)
+    sources = ("k.hip", "other.hip", "special.hip")
+    for source in sources:
+        hip.compile(hip.hip(), source)
+    hip.write("include/kernels.h", HEADER.replace("22", "23"))
+    jobs = [jobs_of(hip, hip.hip(), source) for source in sources]
+    assert [sum("-E" in job for job in each) for each in jobs] == [2, 2, 2]
+    assert [sum("-fsyntax-only" in job for job in each) for each in jobs] == [4, 0, 4]
+
+
 def test_a_kernel_that_a_macro_names(hip):
     hip.write("k.hip", SOURCE + "template __global__ void JOIN(un, used)(int*);\n")
     hip.compile(hip.hip(), "k.hip")

@@ -198,6 +198,24 @@ def test_every_worker_must_have_it_loaded(site):
     says(site.gate([2**22 + 1]), "fail", "there is no process")
 
 
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        ("--nnodes 2 --node-rank 0", "unproven"),
+        ("-dp 4 --data_parallel_size_local=2", "unproven"),
+        ("--distributed-executor-backend ray", "unproven"),
+        ("--headless", "unproven"),
+        ("--config {config}", "unproven"),
+        ("-n 1 -dp 2 -dpl 2 --distributed-executor-backend mp", "pass"),
+    ],
+)
+def test_a_service_that_spans_nodes_is_not_proven_by_this_one(site, tmp_path, options, status):
+    (config := tmp_path / "serve.yaml").write_text("\ufeffnnodes: '2'  # two\r\n")
+    child = site.start(f"load(); setproctitle('vllm serve model {options.format(config=config)}'); stay()")
+    for gate in (site.gate([child.pid]), site.gate()):
+        assert gate.status == status and ("[cluster]" in gate.hint) == (status == "unproven")
+
+
 def test_an_orphaned_engine_fails_even_under_a_subreaper(site):
     child = site.start(
         "ctypes.CDLL(None).prctl(36, 1)\n"

@@ -14,6 +14,7 @@ from pathlib import Path
 from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import digests, files
+from buildkit.compile.cache import Cache
 
 FILE = "compile_commands.json"
 _CUDA_WORD = re.compile(r"(?i)\w*(?:cu(?:da|blas|b\b)|nv)[\w./]*")
@@ -31,12 +32,8 @@ def write_compile_commands(tree: Tree, origins: Origins) -> None:
         if Path(known.source_folder, source).exists() and Path(known.output_folder, generated).exists()
     ]
     # An ordinary edit brings no new CUDA name, and should not pay for this.
-    words = {
-        word
-        for source, _ in pairs
-        for word in set(re.findall(r"[\w./]+", files.read_text(source)))
-        if _CUDA_WORD.match(word)
-    }
+    cache = Cache(str(tree.project.work.cache))
+    words = {word for source, _ in pairs for word in _cuda_words(source, cache)}
     version = digests.of_names(
         [str(theirs.stat().st_mtime_ns), *words, *(str(source) for source, _ in pairs)]
     )
@@ -47,6 +44,12 @@ def write_compile_commands(tree: Tree, origins: Origins) -> None:
     entries = [_entry(tree, origins, entry, flags) for entry in json.loads(theirs.read_bytes())]
     files.write_if_changed(ours, json.dumps(entries, indent=1))
     stamp.write_text(version)
+
+
+def _cuda_words(source: Path, cache: Cache) -> list[str]:
+    text = files.read_text(source)
+    key = digests.of_values("words", _CUDA_WORD.pattern, digests.of_bytes(text))
+    return cache.remember(key, lambda: list(filter(_CUDA_WORD.match, set(re.findall(r"[\w./]+", text)))))
 
 
 def _entry(tree: Tree, origins: Origins, entry: dict[str, str], cuda_flags: list[str]) -> dict[str, object]:

@@ -12,7 +12,7 @@ from buildkit.backends.ninja.scheduler import Scheduler
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base.errors import some
 from buildkit.model.costs import Costs
-from buildkit.model.inputs import Digested, Input, Inputs
+from buildkit.model.inputs import Digested, Inputs
 from buildkit.model.record import Compile
 
 
@@ -71,16 +71,13 @@ class Done(NamedTuple):
         )
 
     def _inputs(self, units: list[Edge], installing: Digested) -> Inputs:
-        tree, origins = self.tree, Origins(self.tree)
+        tree = self.tree
         assert tree.state.configured
-        read, readers = tree.state.configured | installing | tree.fingerprints.settings, dict[Input, int]()
-        for number, edge in enumerate(units):
-            unit = objects.inputs(tree, self.scheduler.receipts[edge.outputs[0]], origins)
-            read |= unit
-            readers |= {each: readers.get(each, 0) | 1 << number for each in unit}
+        compiled = objects.inputs(tree, (self.scheduler.receipts[edge.outputs[0]] for edge in units))
+        read = tree.state.configured | installing | tree.fingerprints.settings | compiled.digests
         for edge in self.edges:
             if edge.is_hipify:
                 read |= tree.fingerprints.take(hipify.tools(tree, edge))
             elif made := tree.state.made.get(edge.outputs[0]):
                 read |= made.read
-        return Inputs(read, readers)
+        return Inputs(read, compiled.readers)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from buildkit.backends.ninja.tree import Tree
 from buildkit.base import debug, files
 from buildkit.compile import receipt
 from buildkit.compile.receipt import Receipt
-from buildkit.model.inputs import Digested
+from buildkit.model.inputs import Digested, Input, Inputs
 from buildkit.model.snapshot import SOURCE_SUFFIXES
 
 _TICK_NS = 1_000_000
@@ -57,7 +58,7 @@ def why_stale(
     if tree.digests.file(tree.folder / edge.outputs[0]) != found.object_digest:
         return "it is not what was compiled"
     changed = (f"{path} has changed" for path, before in found.reads.items() if digest(path) != before)
-    appeared = (f"{path} has appeared" for path in found.absent if exists(path))
+    appeared = (f"{path} has appeared" for path in filter(exists, found.absent))
     declared = (
         f"{path} is declared"
         for path in graph.declared(edge)
@@ -78,15 +79,29 @@ def backdate(tree: Tree, paths: Iterable[str], run: ninja_log.LogEntry) -> None:
             os.utime(path, ns=(status.st_atime_ns, run.mtime - _TICK_NS))
 
 
-def inputs(tree: Tree, found: Receipt, origins: Origins) -> Digested:
-    """What a compile read, in terms of the checkout, and the folders in which a new file could shadow it."""
-    folders = {os.path.join(os.path.dirname(path), "") for path in found.absent}
-    # A folder's digest stands for its sources, and an ignored file of another kind is not among them.
-    work = f"{tree.project.work.path}/"
-    others = (path for path in found.absent if path.startswith(work) and not path.endswith(SOURCE_SUFFIXES))
-    data = [path for path in others if "." in os.path.basename(path)]
-    read = {each for path in (*found.reads, *folders, *data) if (each := origins.input_at(path))}
-    return {each: found.reads.get(each.path) or tree.fingerprints.of(each) for each in read}
+def inputs(tree: Tree, receipts: Iterable[Receipt]) -> Inputs:
+    """What compiles read, in terms of the checkout, and the folders in which a new file could shadow it."""
+    work, origins = f"{tree.project.work.path}/", Origins(tree)
+    # Sources share most of their thousands of headers, so each path is looked at once.
+    by_path: dict[str, int] = defaultdict(int)
+    recorded: dict[str, str] = {}
+    for number, found in enumerate(receipts):
+        folders = {path[: path.rfind("/") + 1] for path in found.absent}
+        # A folder's digest stands for its sources, and an ignored file of another kind is not among them.
+        others = (
+            path for path in found.absent if path.startswith(work) and not path.endswith(SOURCE_SUFFIXES)
+        )
+        data = [path for path in others if "." in os.path.basename(path)]
+        recorded |= found.reads
+        for path in (*found.reads, *folders, *data):
+            by_path[path] |= 1 << number
+    readers: dict[Input, int] = defaultdict(int)
+    read: Digested = {}
+    for path, units in by_path.items():
+        if each := origins.input_at(path):
+            readers[each] |= units
+            read[each] = recorded.get(each.path) or tree.fingerprints.of(each)
+    return Inputs(read, dict(readers))
 
 
 def drop_accelerated(tree: Tree, edges: Iterable[Edge]) -> None:

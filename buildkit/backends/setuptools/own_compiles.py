@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.backends.ninja import objects
-from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import files, process
 from buildkit.compile import receipt
@@ -27,6 +26,5 @@ def find(tree: Tree) -> OwnCompiles:
     unseen = {os.path.basename(path) for path, found in made.items() if not found or found.incomplete}
     for archive in (path for path in paths if path.endswith(".a")):
         unseen |= set(process.run(["ar", "t", archive], env=tree.env).stdout.splitlines()) - seen
-    origins = Origins(tree)
-    read = {each for found in made.values() if found for each in objects.inputs(tree, found, origins)}
+    read = set(objects.inputs(tree, filter(None, made.values())).digests)
     return OwnCompiles(read, sorted(unseen))

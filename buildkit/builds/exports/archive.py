@@ -10,27 +10,12 @@ from msgspec import Struct
 
 from buildkit.base import digests, documents, files, units
 from buildkit.base.errors import Failure, UsageError
-from buildkit.model.project import Project
 from buildkit.model.record import File, Record
+from buildkit.model.surroundings import Surroundings
 
 SUFFIX = ".buildkit"
 MOST_BYTES, MOST_TEXT_BYTES = 8 * 10**9, 64 * 10**6
 _MANIFEST, _PATCH = "manifest.json", "source.patch"
-
-
-class Surroundings(Struct, frozen=True):
-    """What a build is made for. `abi` is the full suffix of an extension module's name."""
-
-    abi: str
-    torch: str | None
-    version: str | None
-    commit: str | None
-
-    @classmethod
-    def of(cls, project: Project) -> "Surroundings":
-        python = project.python
-        torch = python.torch.flavour if python.torch else None
-        return cls(python.suffixes[0], torch, python.package_version, python.commit)
 
 
 class Manifest(Struct, frozen=True):

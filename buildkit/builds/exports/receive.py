@@ -7,12 +7,12 @@ from pathlib import Path
 import msgspec
 
 from buildkit.base import files
-from buildkit.base.errors import Failure, UsageError, some
+from buildkit.base.errors import Failure, some
+from buildkit.builds import fit
 from buildkit.builds.exports import archive
-from buildkit.builds.exports.archive import Manifest, Surroundings
+from buildkit.builds.exports.archive import Manifest
 from buildkit.model.project import Project
 from buildkit.model.record import Record
-from buildkit.project import compatibility
 from buildkit.session import Session
 from buildkit.store.builds import PATCH
 from buildkit.store.confirmations import Confirmation
@@ -25,34 +25,16 @@ def manifest_of(path: Path) -> Manifest:
 
 def require_fit(session: Session, path: Path, manifest: Manifest) -> None:
     """It changes nothing."""
-    project, record, theirs = session.project, manifest.record, manifest.made_for
-    ours = Surroundings.of(project)
-    pairs = [("package", record.package, project.package), ("Python ABI", theirs.abi, ours.abi)]
-    if theirs.torch:
-        pairs.append(("torch", theirs.torch, ours.torch or "none"))
-    pairs.append(("baseline", f"{record.package} {theirs.version}", f"{project.package} {ours.version}"))
-    if theirs.commit and ours.commit:
-        pairs.append(("baseline", f"commit {theirs.commit}", f"commit {ours.commit}"))
-    for what, wanted, present in pairs:
-        if wanted != present:
-            message = (
-                f"{path.name} is for another {what}: {wanted}, and {project.python.executable} has {present}"
-            )
-            raise UsageError(
-                "mismatch",
-                message,
-                "Use it in the image that it was built in, or name that Python with --python.",
-            )
+    project, record = session.project, manifest.record
+    hint = "Use it in the image that it was built in, or name that Python with --python."
+    fit.require_surroundings(project, record, manifest.made_for, path.name, hint)
+    fit.require_archs(
+        project, record, path.name, "Build it for that arch; or give --arch, if that is not the cards'."
+    )
     for name, target in record.targets.items():
-        archs = target.evidence.archs
-        if archs and not project.archs:
+        if (archs := target.evidence.archs) and not project.archs:
             session.events.warn(
                 f"{name} is for {', '.join(archs)}, and no card was found to hold that against"
-            )
-        elif archs and (lacking := compatibility.lacking(project.archs, archs)):
-            message = f"{path.name} is for another arch: {', '.join(archs)}, and this machine has {', '.join(lacking)}"
-            raise UsageError(
-                "mismatch", message, "Build it for that arch; or give --arch, if that is not the cards'."
             )
     strays = [name for name in record.installs() if not _is_inside(project, name)]
     if strays := strays + [name for name in record.libraries() if name not in record.outputs()]:

@@ -11,6 +11,7 @@ from buildkit.builds.exports import archive, wheel
 from buildkit.model.inputs import Setting
 from buildkit.model.record import Record
 from buildkit.model.snapshot import Snapshot
+from buildkit.model.surroundings import Surroundings
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.session import Session
 from buildkit.store.builds import PATCH
@@ -60,7 +61,7 @@ def export(session: Session, record: Record, folder: Path, *, as_wheel: bool) ->
     else:
         identities = (identity for target in record.targets.values() for identity in target.accelerated())
         confirmed = list(filter(session.confirmations.is_confirmed, identities))
-        manifest = archive.Manifest(record, archive.Surroundings.of(session.project), confirmed)
+        manifest = archive.Manifest(record, Surroundings.of(session.project), confirmed)
         path = folder / f"{'-'.join([record.package, *label])}{archive.SUFFIX}"
         archive.write(path, manifest, stored, store.build_folder(record.id) / PATCH)
     return ExportReport(

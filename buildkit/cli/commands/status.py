@@ -40,6 +40,8 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
         ]
         if rows:
             output.print_table(("target", "edited", "built", "installed"), rows)
+        for node in found.nodes:
+            output.echo(f"node {node.name} holds {node.holds}")
         if found.package_files:
             against = found.baseline or "the installed package"
             output.echo(f"differs from {against}: {some(found.package_files)}")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from buildkit.base import digests, files
+from buildkit.compile import cluster
 from buildkit.compile.methods import made_once
 from buildkit.compile.methods.api import Task
 from buildkit.compile.processes import JobResult
@@ -53,8 +54,8 @@ def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -
     options = [word for word in without(options, FRONT_END) if not word.startswith(LOCATED)]
 
     def run(stem: str) -> JobResult:
-        files.write(stem + ".ir", ir())
-        done = _run(task, options, stem + ".ir", stem + ".o")
+        commands = _commands(options, stem + ".ir", stem + ".o")
+        done = cluster.run(task, stem, lambda: files.write(stem + ".ir", ir()), commands)
         files.remove(stem + ".ir")
         return done
 
@@ -75,11 +76,10 @@ def cached(task: Task, identity: object, run: Callable[[str], JobResult]) -> Gen
     return Generated(code, stderr)
 
 
-def _run(task: Task, options: Job, path: str, output: str) -> JobResult:
+def _commands(options: Job, path: str, output: str) -> list[Job]:
     if not any(map(NOT_IN_IR.match, options)):
-        return task.processes.run([*options, "-o", output, "-x", "ir", path])
+        return [[*options, "-o", output, "-x", "ir", path]]
     # So the IR is linked into an empty source, which takes bitcode only.
     bitcode = ["-emit-llvm-bc", "-emit-llvm-uselists", "-disable-llvm-passes", "-o", output + ".bc"]
-    done = task.processes.run([*without(options, {"-emit-obj": 0}), *bitcode, "-x", "ir", path])
     linked = ["-mlink-bitcode-file", output + ".bc", "-o", output, "-x", "c++", os.devnull]
-    return done if done.code else task.processes.run([*options, *linked])
+    return [[*without(options, {"-emit-obj": 0}), *bitcode, "-x", "ir", path], [*options, *linked]]

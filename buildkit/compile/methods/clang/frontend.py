@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 
-from buildkit.base import files
+from buildkit.base import digests, files
 from buildkit.compile import depfile, diagnostics, inputs
 from buildkit.compile.methods.api import Declined, Task
 from buildkit.compile.methods.clang import lost_symbols, remainder
@@ -114,10 +114,17 @@ class Pass:
             options.append("-fno-cxx-modules")
         return options
 
+    def _of_any_source(self) -> Job:
+        options = without(self._with_header(), {"-main-file-name": 1})
+        return [word for word in options if not word.startswith(OF_THE_SOURCE)]
+
+    def identity(self) -> str:
+        """The same for the passes of all sources that open alike and have the same flags."""
+        text = self._opening.text.hex() if self._opening else ""
+        return digests.of_values(self.task.toolchain.digest(), self._of_any_source(), text)
+
     def header(self, start: Opening) -> headers.Header | None:
-        task, language = self.task, self.job[-3:-1]
-        base = without(self._with_header(), {"-main-file-name": 1})
-        base = [word for word in base if not word.startswith(OF_THE_SOURCE)]
+        task, language, base = self.task, self.job[-3:-1], self._of_any_source()
         # Templates are not instantiated ahead: a later overload or specialisation may change what they mean.
         # Without timestamps, a header that was touched is still known to be included already.
         recipe = headers.Recipe(

@@ -6,7 +6,7 @@ import os
 import re
 
 from buildkit.base import files
-from buildkit.compile import diagnostics
+from buildkit.compile import cluster, diagnostics
 from buildkit.compile.methods import clang, object_files
 from buildkit.compile.methods.api import Declined, Made, Task
 from buildkit.compile.methods.clang import backend
@@ -18,6 +18,8 @@ from buildkit.compile.methods.kernel_groups.callers import Callers
 
 OPTIMISED = {"-O1", "-O2", "-O3", "-Os", "-Oz"}
 INLINE_ALL = {"-amdgpu-early-inline-all=true", "-amdgpu-function-calls=false"}
+# Each group that is on another node takes a thread and two open files.
+MOST_ELSEWHERE = 256
 # How clang words a message about IR. Without debug info, it knows no place.
 MESSAGE = re.compile(
     rb"^(.*?(?:warning|remark): (?:\x1b\[\d*m)*)(?:<unknown>:0:0|(\S+:\d+:\d+)): ", re.MULTILINE
@@ -93,5 +95,6 @@ def _generate(step: Pass, module: ir.Module, parts: list[list[bytes]]) -> list[G
                     raise Declined("the back end gave an error, which only a whole compile can locate")
                 made[index] = generated
 
-    task.processes.together([work] * min(task.processes.jobs, len(parts)))
+    cores = task.processes.jobs + min(cluster.cores(task), MOST_ELSEWHERE)
+    task.processes.together([work] * min(cores, len(parts)))
     return [made[index] for index in range(len(parts))]

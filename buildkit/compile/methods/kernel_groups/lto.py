@@ -3,6 +3,7 @@
 import os
 
 from buildkit.base import digests, files
+from buildkit.compile import cluster
 from buildkit.compile.methods.api import Declined, Task
 from buildkit.compile.methods.clang import jobs
 from buildkit.compile.methods.clang.backend import Generated, cached
@@ -30,13 +31,12 @@ def generate(step: Pass, module: Module, roots: list[bytes], bitcode: Generated)
     linker = [word for word in linker if "lto-partitions=" not in word]
 
     def run(stem: str) -> JobResult:
-        files.write(stem + ".bc", bitcode.code)
         renamed = {step.output: [stem + ".bc"], value(packer, "-o"): [stem + ".out"]}
         renamed[value(linker, "-o")] = [stem + ".hipfb"]
         own = [word for word in packer if not word.startswith("--image=") or step.output in word]
-        done = task.processes.run(jobs.with_files(own, renamed))
         keep = f"--device-linker=--lto-obj-path={stem}.o"
-        done = done if done.code else task.processes.run([*jobs.with_files(linker, renamed), keep])
+        commands = [jobs.with_files(own, renamed), [*jobs.with_files(linker, renamed), keep]]
+        done = cluster.run(task, stem, lambda: files.write(stem + ".bc", bitcode.code), commands)
         if not done.code and (not os.path.exists(stem + ".o") or os.path.exists(stem + ".o1")):
             raise Declined("the linker does not give one object for a group")
         return done

@@ -26,11 +26,13 @@ def compile(task: Task) -> Made:
     host.require_known(task, last)
     run = _Run(task, early)
     run.front_ends(makers[0])
+    (embedded,) = (word.partition("=")[2] for word in packer.argv if word.startswith("--embedded-fatbin="))
+    half = host.Half(task, last, embedded)
+    task.processes.together([*run.assemblers(), half.start_early])
     if run.done.keys() != set(range(len(early))):
         raise Declined(steps.UNKNOWN)
     stderr = remarks + b"".join(run.done[number] for number in range(len(early))) + packer.run(task)
-    (embedded,) = (word.partition("=")[2] for word in packer.argv if word.startswith("--embedded-fatbin="))
-    return Made("exact", stderr + host.compile(task, last, embedded), run.listed, [])
+    return Made("exact", stderr + half.finish(), run.listed, [])
 
 
 class _Run:
@@ -72,7 +74,7 @@ class _Run:
         return step.argv[-1]
 
     def _front_end(self, step: Step, module_id: str) -> None:
-        """With the steps that make its input, and those that assemble its output."""
+        """With the step that makes its input."""
         reads, writes = [self._preprocess(step)], list[str]()
         (writes if MAKES_MODULE_ID in step.argv else reads).append(module_id)
         if step.kind == "cicc":
@@ -81,10 +83,15 @@ class _Run:
             writes += [step.value("--gen_c_file_name")]
         given = step.replacing(step.value(MODULE_ID), module_id)
         self.done[self._steps.index(step)] = given.run_unless_known(self._task, reads, writes)
-        assemblers = [each for each in self._steps if each.kind == "ptxas" and writes[-1] in each.argv]
-        self._task.processes.together(
-            [functools.partial(self._assemble, each, writes[-1]) for each in assemblers]
-        )
+
+    def assemblers(self) -> list[Callable[[], None]]:
+        outputs = [step.value("-o") for step in self._steps if step.kind == "cicc"]
+        return [
+            functools.partial(self._assemble, step, ptx)
+            for ptx in outputs
+            for step in self._steps
+            if step.kind == "ptxas" and ptx in step.argv
+        ]
 
     def _assemble(self, step: Step, ptx: str) -> None:
         if "--generate-line-info" in step.argv:  # That holds each source's size and time.

@@ -21,21 +21,42 @@ def require_known(task: Task, step: Step) -> None:
     flags.require_only_known([word for word in step.argv[1:-3] if word != "-c"])
 
 
-def compile(task: Task, step: Step, fat_binary: str) -> bytes:
-    """`fat_binary` is the C file that the step includes. Returns the messages."""
-    text = files.read(fat_binary)
-    blocks = DATA.findall(text)
-    if len(blocks) != 1:
-        raise Declined("nvcc embeds the fat binary in a way that buildkit does not know")
-    files.write(fat_binary, SIZE.sub(b"", text.replace(blocks[0], b'"%s\\n"\n' % PLACEHOLDER)))
-    *options, source, _, output = step.argv
-    options.remove("-c")
-    assembly, stderr = _assembly(task, step._replace(argv=options), source)
-    if assembly.count(PLACEHOLDER) != 1:
-        raise Declined("the host compiler does not embed the fat binary as it is")
-    data = blocks[0].replace(b'\\n"', b"").replace(b'"', b"")
-    files.write(path := task.new_temporary(".s"), assembly.replace(PLACEHOLDER, data))
-    return stderr + step._replace(argv=options).run(task, "-c", "-x", "assembler", path, "-o", output)
+class Half:
+    """The step includes the fat binary as a C file, which is data in a frame. The frame seldom changes."""
+
+    def __init__(self, task: Task, step: Step, fat_binary: str) -> None:
+        self._task, self._fat_binary = task, fat_binary
+        *options, self._source, _, self._output = step.argv
+        options.remove("-c")
+        self._compiler = step._replace(argv=options)
+        self._key = digests.of_values("frame", task.toolchain.digest(), task.command.flags)
+        self._made: dict[bytes, tuple[bytes, bytes]] = {}
+
+    def start_early(self) -> None:
+        """While the device code is still being assembled, on the frame of the last compile."""
+        if frame := self._task.cache.get("facts", self._key):
+            self._compile(frame)
+
+    def finish(self) -> bytes:
+        """Returns the messages."""
+        task, text = self._task, files.read(self._fat_binary)
+        blocks = DATA.findall(text)
+        if len(blocks) != 1:
+            raise Declined("nvcc embeds the fat binary in a way that buildkit does not know")
+        frame = SIZE.sub(b"", text.replace(blocks[0], b'"%s\\n"\n' % PLACEHOLDER))
+        assembly, stderr = self._compile(frame)
+        if assembly.count(PLACEHOLDER) != 1:
+            raise Declined("the host compiler does not embed the fat binary as it is")
+        task.cache.put("facts", self._key, frame)
+        data = blocks[0].replace(b'\\n"', b"").replace(b'"', b"")
+        files.write(path := task.new_temporary(".s"), assembly.replace(PLACEHOLDER, data))
+        return stderr + self._compiler.run(task, "-c", "-x", "assembler", path, "-o", self._output)
+
+    def _compile(self, frame: bytes) -> tuple[bytes, bytes]:
+        if frame not in self._made:
+            files.write(self._fat_binary, frame)
+            self._made[frame] = _assembly(self._task, self._compiler, self._source)
+        return self._made[frame]
 
 
 def _assembly(task: Task, compiler: Step, source: str) -> tuple[bytes, bytes]:

@@ -45,11 +45,12 @@ def between(path: str, before: bytes | None) -> Edit | None:
         is_continued = index and text[index - 1].rstrip().endswith(b"\\")
         if is_continued or REACHES_FURTHER.search(old) or REACHES_FURTHER.search(new):
             return None
-        if _code(old) != _code(new):
+        if code(old) != code(new):
             lines[index] = old
     return Edit(path, text, lines)
 
 
-def _code(line: bytes) -> bytes:
+def code(line: bytes) -> bytes:
+    """Without a comment at its end."""
     found = CODE_BEFORE_COMMENT.match(line)
     return (found[1] if found else line).rstrip()

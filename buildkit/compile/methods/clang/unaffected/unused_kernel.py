@@ -5,13 +5,13 @@ name, so both versions are parsed, up to the end of the body, and must do the sa
 """
 
 import functools
-import json
 import os
 import re
 from typing import NamedTuple
 
-from buildkit.base import files
+from buildkit.base import digests, files
 from buildkit.compile.methods.clang.frontend import Pass
+from buildkit.compile.methods.clang.unaffected import edits
 from buildkit.compile.methods.clang.unaffected.edits import Edit
 
 GLOBAL = b"__attribute__((global))"
@@ -26,6 +26,8 @@ TOKEN = re.compile(
 IDENTIFIER = re.compile(rb"\b[A-Za-z_]\w*")
 # What a body can hold that lasts beyond it.
 LASTING = re.compile(rb"^#pragma.*|\b(?:extern|friend)\b[^;]*", re.MULTILINE)
+NUMBER = re.compile(rb"(?<![\w.])\.?\d(?:[eEpP][+-]|[\w.])*")
+INSTANTIATION = re.compile(rb'"name":"Instantiate\w+","args":\{"detail":"((?:[^"\\]|\\.)*)"')
 # The parser looks one token ahead, and has to finish the function first.
 STOP = b'\nstatic_assert(true, "");\n#error buildkit stops here\n'
 
@@ -46,9 +48,9 @@ def guess(edit: Edit) -> bytes | None:
 
 def holds(step: Pass, edit: Edit, listed: set[str]) -> bool:
     """`listed` are the files that the pass read last time."""
-    together, versions = step.task.processes.together, (edit.lines, dict[int, bytes]())
-    old, new = together([functools.partial(_preprocessed, step, edit, lines, listed) for lines in versions])
-    if not (old and new and (parts := _split(old, new))):
+    new = _preprocessed(step, edit, {}, listed)
+    old = new and (_with_old_numbers(step, edit, new) or _preprocessed(step, edit, edit.lines, listed))
+    if not (old and (parts := _split(old, new))):
         return False
     was, now = parts
     first, last = (_line_at(step, edit, text) for text in (now.before, now.before + now.body))
@@ -60,15 +62,35 @@ def holds(step: Pass, edit: Edit, listed: set[str]) -> bool:
         and set(IDENTIFIER.findall(was.body)) <= set(IDENTIFIER.findall(now.body))
     ):
         return False
-    texts = (edit.with_lines(lines, last) + STOP for lines in versions)
-    expected, found = together([functools.partial(_instantiated, step, edit.path, text) for text in texts])
-    return found is not None and found == expected
+    expected, found = step.task.processes.together(
+        [
+            functools.partial(_instantiated, step, edit.path, edit.with_lines(lines, last) + STOP, version)
+            for lines, version in ((edit.lines, was), ({}, now))
+        ]
+    )
+    return bool(found) and found == expected
 
 
 def _preprocessed(step: Pass, edit: Edit, lines: dict[int, bytes], listed: set[str]) -> bytes:
     path = step.task.new_temporary(".i")
     read = step.preprocess({edit.path: edit.with_lines(lines)}, "-E", "-o", path)
     return files.read(path) if read == listed else b""
+
+
+def _with_old_numbers(step: Pass, edit: Edit, new: bytes) -> bytes | None:
+    """The old text, if only numbers differ, and on lines that the preprocessor passes on as they are."""
+    for index, line in edit.lines.items():
+        was, now = (b" ".join(edits.code(each).split()) for each in (line, edit.text[index]))
+        if NUMBER.sub(b"0", was) != NUMBER.sub(b"0", now):
+            return None
+        for found in re.finditer(re.escape(now) + b"\n", new):
+            before = new[: found.start()]
+            if not before.rpartition(b"\n")[2].strip() and _line_at(step, edit, before) == index + 1:
+                new = before + was + new[found.end() - 1 :]
+                break
+        else:
+            return None
+    return new
 
 
 def _split(old: bytes, new: bytes) -> tuple[_Parts, _Parts] | None:
@@ -112,13 +134,23 @@ def _line_at(step: Pass, edit: Edit, preprocessed: bytes) -> int:
     return int(marker[1]) + preprocessed.count(b"\n", marker.end())
 
 
-def _instantiated(step: Pass, path: str, text: bytes) -> list[str] | None:
-    """None if there was any message before the stop."""
+def _instantiated(step: Pass, path: str, text: bytes, version: _Parts) -> str:
+    """A digest of what parsing up to the stop instantiates. Sources that read alike so far share the work."""
+    task = step.task
+    idle_in_source = rb'\n# \d+ "%s".*\n*(?=\n# )' % re.escape(os.fsencode(task.command.source))
+    read = [text, re.sub(idle_in_source, b"", b"\n" + version.before), version.body]
+    key = digests.of_values("instantiated", step.identity(), *map(digests.of_bytes, read))
+    with task.processes.alone(f"parse-{key[:3]}"):
+        return task.cache.remember(key, lambda: _parse(step, path, text))
+
+
+def _parse(step: Pass, path: str, text: bytes) -> str:
+    """Empty if there was any message before the stop, or if the trace is not understood."""
     trace = step.task.new_temporary(".json")
     tracing = [f"-ftime-trace={trace}", "-ftime-trace-granularity=0"]
     stderr = step.parse({path: text}, "-Wfatal-errors", "-fno-caret-diagnostics", *tracing)
     messages = [line for line in stderr.splitlines() if b"In file included from" not in line]
     if len(messages) != 1 or b"buildkit stops here" not in messages[0] or not os.path.exists(trace):
-        return None
-    events = json.loads(files.read(trace))["traceEvents"]
-    return [event["args"]["detail"] for event in events if event["name"].startswith("Instantiate")]
+        return ""
+    names = INSTANTIATION.findall(events := files.read(trace))
+    return digests.of_bytes(b"\0".join(names)) if len(names) == events.count(b'"Instantiate') else ""

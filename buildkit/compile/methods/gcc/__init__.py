@@ -12,7 +12,9 @@ from buildkit.base import digests, files
 from buildkit.compile import depfile, diagnostics, inputs
 from buildkit.compile.methods import plain
 from buildkit.compile.methods.api import Declined, Made, Task
+from buildkit.compile.methods.gcc import messages
 from buildkit.compile.methods.precompiled import headers, opening
+from buildkit.compile.methods.precompiled.opening import Opening
 from buildkit.compile.toolchain import Job
 
 WORTH_PRECOMPILING = 8 << 20  # Bytes of headers: more than the standard library, less than torch.
@@ -24,23 +26,24 @@ def takes(task: Task) -> bool:
         return False
     if {"-include", "-imacros"}.intersection(command.flags):  # GCC loads a header only ahead of all else.
         return False
-    return inputs.weigh(_text(task), command.cwd, toolchain.folders, WORTH_PRECOMPILING) >= WORTH_PRECOMPILING
+    weight = inputs.weigh(_opening(task).text, command.cwd, toolchain.folders, WORTH_PRECOMPILING)
+    return weight >= WORTH_PRECOMPILING
 
 
 def compile(task: Task) -> Made:
     """GCC takes longer to write a header than to compile, so that is left for after the build."""
     command, base = task.command, _compiler(task)
     header = precompile(task, make=task.is_sample)
-    if not header or header.stderr:
-        return dataclasses.replace(plain.compile(task), wants_header=not header)
+    if not header:
+        return dataclasses.replace(plain.compile(task), wants_header=True)
     name, with_header = os.path.basename(command.source), [*base, "-include", header.path]
     if header.obstacle:
         raise Declined(f"the libraries that {name} includes cannot be precompiled: {header.obstacle}")
     # Finding this out costs a whole compile, so it is remembered for the day.
-    noisy = digests.of_values("messages", header.path, command.source, time.time() // 86400)
-    about_a_header = Declined(f"GCC has a message about a header of {name}")
-    if task.cache.fact(noisy):
-        raise about_a_header
+    refused = digests.of_values("refused", header.path, command.source, time.time() // 86400)
+    forgetful = Declined(f"-Werror meets a warning that a library of {name} has switched off")
+    if task.cache.fact(refused):
+        raise forgetful
     listed: list[str] = []
 
     def check() -> None:
@@ -51,11 +54,14 @@ def compile(task: Task) -> Made:
     argv = [*with_header, "-Winvalid-pch", "-o", command.output, "-c", command.source]
     done, _ = task.processes.together([lambda: task.processes.run(argv, public=not task.is_sample), check])
     assert done
-    if diagnostics.INCLUDED in done.stderr or b"<command-line>" in done.stderr:
-        # GCC's precompiled headers forget `#pragma GCC diagnostic`, and who included what.
-        task.cache.set_fact(noisy, not done.code)
-        raise about_a_header
-    return Made("exact", diagnostics.check(task, done), listed, [])
+    if done.code and b"[-Werror" in diagnostics.COLOUR.sub(b"", done.stderr):
+        if messages.has_silenced(done.stderr, header):
+            task.cache.set_fact(refused, True)
+            raise forgetful
+        raise Declined("a precompiled header may have turned a warning into an error")
+    stderr = os.fsencode(header.stderr) + messages.without_silenced(done.stderr, header)
+    stderr = messages.relocated(stderr, header, _opening(task))
+    return Made("exact", diagnostics.check(task, done._replace(stderr=stderr)), listed, [])
 
 
 def precompile(task: Task, *, make: bool = True) -> headers.Header | None:
@@ -64,16 +70,17 @@ def precompile(task: Task, *, make: bool = True) -> headers.Header | None:
         lambda listing: [*base, "-E", "-w", "-MD", "-MF", listing, "-x", "c++"],
         [*base, "-c", "-x", "c++-header"],
     )
-    return headers.get(task, _text(task), recipe, make=make)
+    return headers.get(task, _opening(task).text, recipe, make=make)
 
 
 def _compiler(task: Task) -> Job:
     return [task.command.compiler, *task.toolchain.extra, *task.command.flags]
 
 
-def _text(task: Task) -> bytes:
+def _opening(task: Task) -> Opening:
     """Without the guards of the project's headers, which the source has to enter still."""
-    return b"".join(step.text for step in opening.find(task).steps if step.kind in ("library", "macros"))
+    found = opening.find(task)
+    return found._replace(steps=[step for step in found.steps if step.kind in ("library", "macros")])
 
 
 def _preprocess(task: Task, argv: Job) -> tuple[str, list[str]]:

@@ -1,0 +1,112 @@
+"""What a node is asked, and what it answers. Both ends run the same buildkit, so none of this is an interface."""
+
+from msgspec import Struct
+
+from buildkit.model.gate import Finding
+from buildkit.model.preset import Preset
+from buildkit.model.record import Record
+from buildkit.model.surroundings import Surroundings
+
+
+class Setup(Struct, frozen=True):
+    """What a node would otherwise learn from the checkout."""
+
+    # A node pins builds by this store's ids.
+    store: str | None
+    package: str
+    preset_name: str
+    preset: Preset
+    # By config key.
+    settings: dict[str, object]
+    made_for: Surroundings
+
+
+class Look(Struct, frozen=True, tag=True):
+    pass
+
+
+class Stage(Struct, frozen=True, tag=True):
+    """Stores the files that come with it, and finds all that would stop their install."""
+
+    overwrite: bool
+
+
+class Commit(Struct, frozen=True, tag=True):
+    overwrite: bool
+
+
+class Restore(Struct, frozen=True, tag=True):
+    pass
+
+
+class JudgeFiles(Struct, frozen=True, tag=True):
+    """Gates 3 and 4."""
+
+    targets: list[str]
+    ops: list[str]
+
+
+class JudgeProcesses(Struct, frozen=True, tag=True):
+    """Gate 5. `wanted` are the targets that a worker must have loaded, if a service was named."""
+
+    targets: list[str]
+    wanted: list[str]
+    is_named: bool = False
+    is_idle: bool = False
+    # For the workers of a service that was just stopped to end.
+    patience_s: float = 0
+
+
+Step = Look | Stage | Commit | Restore | JudgeFiles | JudgeProcesses
+
+
+class Question(Struct, frozen=True):
+    setup: Setup
+    step: Step
+    record: Record | None
+
+
+class Problem(Struct, frozen=True):
+    """`kind` is an error's, or `lost` for a node that did not answer."""
+
+    kind: str
+    message: str
+    hint: str
+
+
+class Answer(Struct, frozen=True):
+    problem: Problem | None = None
+    # After the step: the build that is installed whole, and in words what is.
+    build: int | None = None
+    holds: str = "unknown"
+    has_record: bool = False
+    # The SHA-256 of the record's files that the node has no copy of.
+    lacks: list[str] = []
+    changed: list[str] = []
+    warnings: list[str] = []
+    # By the gate's number.
+    findings: dict[int, list[Finding]] = {}
+    # The same for two that see the same processes and the same environment.
+    place: str = ""
+    ray_session: str = ""
+
+    @property
+    def has_no_package(self) -> bool:
+        return bool(self.problem and self.problem.kind == "missing-package")
+
+
+class Share(Struct, frozen=True):
+    """What one node compiled."""
+
+    parts: int
+    seconds: float
+    sent: int
+    received: int
+
+
+class Tally(Struct, frozen=True):
+    # All that were compiled, here or there.
+    parts: int
+    nodes: dict[str, Share]
+    # Why a node did less, or nothing.
+    notes: dict[str, str]
