@@ -44,7 +44,7 @@ def ask(
     if not session.cluster:
         return {}
     project, config = session.project, session.project.config
-    settings = {
+    settings: dict[str, object] = {
         "sdk_root": config.sdk_root,
         "env": {name: as_text(value, true="1", false="0") for name, value in config.env.items()},
         "ops": config.ops,

@@ -118,7 +118,7 @@ class Link:
         """None if Ray is not there yet, which is not worth a wait."""
         self._send("tally")
         try:
-            return msgspec.convert(self._receive(_TALLY_S), Tally | None)  # type: ignore[no-any-return]
+            return msgspec.convert(self._receive(_TALLY_S), Tally | None)
         except queue.Empty:
             return None
 

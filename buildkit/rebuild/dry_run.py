@@ -9,6 +9,7 @@ from msgspec import Struct
 from buildkit.backends.api import BuildContext
 from buildkit.backends.choose import backend_for
 from buildkit.base.digests import ABSENT
+from buildkit.builds import switch
 from buildkit.model import costs
 from buildkit.model.costs import Costs
 from buildkit.model.inputs import describe
@@ -44,8 +45,10 @@ def dry_run(session: Session, options: RebuildOptions) -> DryRunReport:
     record = whole_stored_build(session, plan)
     targets = {target.name: _forecast(session, options, plan, target) for target in plan.asked}
     times = [target.estimate_s for target in targets.values()]
+    with session.leaving_the_cluster():
+        is_installed = record is not None and switch.holds(session, record)
     return DryRunReport(
-        up_to_date=record is not None and session.installer().holds(record),
+        up_to_date=is_installed,
         build=record.id if record else None,
         targets=targets,
         package_files=[

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import day
 import edit_loop
+import other_machines
 import storage
 import table
 from checkout import Checkout, default_jobs
@@ -19,6 +20,7 @@ CASES = {
         *(edit_loop.cold, edit_loop.idle, edit_loop.back, edit_loop.error),
         *(storage.team, storage.slow, storage.configure, storage.large, storage.watch),
         *(day.day, edit_loop.audit_kernels, edit_loop.audit_exact),
+        *(other_machines.wheel, other_machines.cluster),
     )
 }
 ON_EVERY_VERSION = ["cold", "idle", "day"]

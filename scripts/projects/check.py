@@ -25,12 +25,15 @@ print(*(path for path in origins if text.encode() in open(path, "rb").read()))
 
 
 @contextlib.contextmanager
-def edited(source):
-    """Gives a new text, which is then in the source's object."""
+def edited(source, old=None, new=None):
+    """By default it gives a new text, which is then in the source's object."""
     before, text = source.read_bytes(), f"edit-{time.time_ns()}"
+    mark = f'\n__attribute__((used, retain)) static const char mark[] = "{text}";\n'
+    number = str(time.time_ns() // 1000 % 10**6)
     source.write_bytes(
-        before + f'\n__attribute__((used, retain)) static const char mark[] = "{text}";\n'.encode()
+        before.replace(old.encode(), new.replace("NEW", number).encode()) if old else before + mark.encode()
     )
+    assert source.read_bytes() != before
     try:
         yield text
     finally:
@@ -92,8 +95,9 @@ def speed(p):
             time.sleep(1)
         idle, edits = [seconds(build) for _ in range(RUNS)], []
         for _ in range(RUNS):
-            with edited(folder / p.project.source):
+            with edited(folder / p.project.source, *p.project.edit):
                 edits.append(seconds(build))
+        print(f"{folder.name}: nothing to do {idle}, edits {edits}", file=sys.stderr, flush=True)
         times[folder] = idle, edits
     lines = []
     for case, theirs, ours in zip(("nothing to do", "an edit"), *times.values(), strict=True):
@@ -107,10 +111,21 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PROJECTS))
     parser.add_argument("--speed", action="store_true")
+    parser.add_argument(
+        "--rig", type=Path, help="that of vLLM 0.18.1: --speed then times a HIP extension too"
+    )
     options, failed = parser.parse_args(), False
-    for name in options.names or (["torchlpc"] if options.speed else PROJECTS):
+    on_rocm = [name for name in PROJECTS if name.endswith("+rocm")]
+    usual = (
+        ["torchlpc", *on_rocm * bool(options.rig)]
+        if options.speed
+        else [n for n in PROJECTS if n not in on_rocm]
+    )
+    for name in options.names or usual:
         try:
-            result = (speed if options.speed else check)(Installed(options.folder.resolve(), name))
+            result = (speed if options.speed else check)(
+                Installed(options.folder.resolve(), name, options.rig and options.rig.resolve())
+            )
         except (AssertionError, RuntimeError) as error:
             result, failed = f"FAILED: {error}", True
         print(f"{name} {PROJECTS[name].version} ({PROJECTS[name].shape}): {result}", flush=True)

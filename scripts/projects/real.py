@@ -10,6 +10,8 @@ import venv
 from pathlib import Path
 from typing import NamedTuple
 
+import rocm
+
 PYTEST = "-m pytest -q -x -p no:cacheprovider"
 
 
@@ -24,6 +26,8 @@ class Project(NamedTuple):
     needs: tuple = ()
     # What `__FILE__` starts with under buildkit, where pip's build has the folder that it ran in.
     files_from: str = ""
+    # For `--speed`: a piece of the source, and what it becomes. NEW is a number that no cache has seen.
+    edit: tuple = ()
 
 
 PROJECTS = {
@@ -56,6 +60,12 @@ PROJECTS = {
         needs=("tqdm",),
         files_from="../../src",
     ),
+    "torch-discounted-cumsum+rocm": Project(
+        "1.1.0",
+        "CUDAExtension under ROCm",
+        "torch_discounted_cumsum/discounted_cumsum_cuda_kernel.cu",
+        edit=("return a + b * pow", "return a + scalar_t(NEW) * b * pow"),
+    ),
     "mapbox-earcut": Project("2.1.0", "scikit-build-core, nanobind", "src/main.cpp", needs=("nanobind",)),
     "pybase64": Project(
         "1.5.4",
@@ -82,7 +92,8 @@ def call(*command, cwd="/", env=None):
 
 
 class Installed:
-    def __init__(self, folder, name):
+    def __init__(self, folder, name, rig=None):
+        """`rig` is that of vLLM 0.18.1, for a name that ends in +rocm."""
         self.project, self.root = PROJECTS[name], folder / name
         self.checkout, self.python = self.root / "checkout", self.root / "service/bin/python"
         self.site = Path(sysconfig.get_path("platlib", vars={"platbase": self.root / "service"}))
@@ -93,8 +104,10 @@ class Installed:
             "BUILDKIT_PRESET": "cpu",
             "CCACHE_DIR": str(self.root / "ccache"),
         }
+        name, _, is_rocm = name.partition("+")
+        self.env |= rocm.variables(self.root / "rocm") if is_rocm else {}
         if not (self.root / "pip's").exists():
-            self._set_up(name)
+            self._set_up(name, is_rocm and rig)
 
     def pip(self, *arguments, **env):
         call(self.python, "-m", "pip", *arguments, env=self.env | env)
@@ -102,11 +115,13 @@ class Installed:
     def buildkit(self, *arguments):
         return call(sys.executable, "-m", "buildkit", *arguments, cwd=self.checkout, env=self.env)
 
-    def _set_up(self, name):
+    def _set_up(self, name, rig):
         shutil.rmtree(self.root, ignore_errors=True)
         venv.create(self.root / "service", symlinks=True)
         # For pip, pytest, torch and the build tools.
         (self.site / "tools.pth").write_text(sysconfig.get_path("platlib"))
+        if rig:
+            rocm.set_up(rig, self.root / "rocm", self.site)
         if self.project.needs:
             self.pip("install", *self.project.needs)
         source = ("--no-deps", "--no-build-isolation", "--no-binary", name)

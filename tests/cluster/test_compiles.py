@@ -47,7 +47,7 @@ def local_core_held(rebuild):
 def test_groups_are_compiled_elsewhere_and_a_lost_node_costs_only_time(workspace, hip_sdk, cluster, join):
     w = workspace(sdk=hip_sdk, accelerate="kernels")
     w.configure(jobs=1)
-    bundler = os.path.realpath(hip_sdk / "lib/llvm/bin/clang-offload-bundler")
+    bundler = (hip_sdk / "lib/llvm/bin/clang++").resolve().with_name("clang-offload-bundler")
     shutil.copy(shutil.which("true"), fork := w.root / "fork")
     mounting = ["unshare", "--mount", "sh", "-c", f'mount --bind "$0" {bundler} && exec "$@"', fork]
     cluster.add("head", w.python)
