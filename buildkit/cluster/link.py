@@ -23,7 +23,7 @@ from buildkit.project import interpreter
 ALONE = "BUILDKIT_CLUSTER_RAY=off leaves the other nodes out."
 # On top of what the nodes are given: for Ray to start, and for a cluster whose head has hung.
 _SLACK_S = 60
-_TALLY_S = 1
+_TALLY_S, _GOODBYE_S = 1, 2
 
 
 class Unreachable(UsageError):
@@ -38,7 +38,7 @@ class Link:
         self._child: subprocess.Popen[str] | None = None
         self._said: queue.Queue[Any] = queue.Queue()
         self._failure: Unreachable | None = None
-        self._unread = 0
+        self._unread, self._has_answered = 0, False
 
     def start(self, *, for_compiles: bool = False, will_ask: bool = True) -> None:
         """Returns at once. `for_compiles` needs the work dir's lock."""
@@ -79,7 +79,7 @@ class Link:
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 assert child.stdin
                 child.stdin.close()
-                child.wait(0.2)
+                child.wait(_GOODBYE_S if self._has_answered else 0)
         self._running.close()
         self._child, self._failure, self._said, self._unread = None, None, queue.Queue(), 0
 
@@ -132,7 +132,7 @@ class Link:
         self._unread += 1
         while self._unread and not self._failure:
             said = self._said.get(timeout=seconds)
-            self._unread -= 1
+            self._unread, self._has_answered = self._unread - 1, True
             if said is EOFError:
                 self._failure = self._unreachable(self._errors.read_text(errors="replace").strip()[-1000:])
             elif said and "error" in said:

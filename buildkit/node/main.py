@@ -1,9 +1,7 @@
 """Answers each line of JSON on standard input with one on standard output, until that input ends."""
 
-import contextlib
 import json
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -24,12 +22,9 @@ def main(folder: str, python: str) -> None:
     # The settings are those of the checkout's machine. Only where the work dir lies is a node's own affair.
     for name in [name for name in os.environ if name.startswith("BUILDKIT_") and name != "BUILDKIT_WORK_DIR"]:
         del os.environ[name]
-    # Its pipe is gone if the link was killed.
-    with contextlib.suppress(BrokenPipeError):
-        for line in sys.stdin:
-            answer = _answer(msgspec.convert(json.loads(line), Question), python, Path(folder))
-            print(json.dumps(msgspec.to_builtins(answer, str_keys=True)), flush=True)
-    shutil.rmtree(folder, ignore_errors=True)
+    for line in sys.stdin:
+        answer = _answer(msgspec.convert(json.loads(line), Question), python, Path(folder))
+        print(json.dumps(msgspec.to_builtins(answer, str_keys=True)), flush=True)
 
 
 def _answer(question: Question, python: str, given: Path) -> Answer:

@@ -37,7 +37,6 @@ def take_in(store: Store, record: Record, given: Path) -> None:
     for sha256 in lacks(store, record):
         if (given / sha256).exists():
             store.objects.add(given / sha256)
-            (given / sha256).unlink()
     documents.save(store.build_folder(record.id) / RECORD, record)
     newest_first = sorted(store.ids(), key=lambda build: -store.build_folder(build).stat().st_mtime)
     _keep_only(store, newest_first[:_BUILDS_KEPT])

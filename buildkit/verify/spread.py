@@ -36,28 +36,13 @@ def _sample(values: Sequence[float]) -> Sample:
     )
 
 
-def difference(first: Sequence[float], second: Sequence[float]) -> MetricChange:
-    """The margin is Welch's 95% interval. One run a side shows no noise, so nothing exceeds it."""
+def paired(first: Sequence[float], second: Sequence[float]) -> MetricChange:
+    """For runs that were made two by two, so that the machine's drift cancels. One pair shows no noise."""
     a, b = _sample(first), _sample(second)
     change = 100 * (b.mean - a.mean) / a.mean if a.mean else None
-    if change is None or a.deviation is None or b.deviation is None:
+    if change is None or len(first) < 2:
         return MetricChange(a, b, change, None, True)
-    x, y = a.deviation**2 / len(first), b.deviation**2 / len(second)
-    freedom = (x + y) ** 2 / (x**2 / (len(first) - 1) + y**2 / (len(second) - 1)) if x + y else 1
-    return _judged(a, b, math.sqrt(x + y), freedom)
-
-
-def paired(first: Sequence[float], second: Sequence[float]) -> MetricChange:
-    """For runs that were made two by two, so that the machine's drift cancels."""
-    if len(first) < 2 or not statistics.fmean(first):
-        return difference(first, second)
     gaps = [after - before for before, after in zip(first, second, strict=True)]
-    return _judged(
-        _sample(first), _sample(second), statistics.stdev(gaps) / math.sqrt(len(gaps)), len(gaps) - 1
-    )
-
-
-def _judged(a: Sample, b: Sample, standard_error: float, freedom: float) -> MetricChange:
-    t = _T[max(degrees for degrees in _T if degrees <= freedom + 1e-9)]
-    change, unit = 100 * (b.mean - a.mean) / a.mean, 100 * standard_error / abs(a.mean)
+    t = _T[max(degrees for degrees in _T if degrees < len(gaps))]
+    unit = 100 * statistics.stdev(gaps) / math.sqrt(len(gaps)) / abs(a.mean)
     return MetricChange(a, b, change, t * unit, abs(change) <= t * unit, (t + _FOUR_IN_FIVE) * unit)

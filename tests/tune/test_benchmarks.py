@@ -65,6 +65,5 @@ def test_the_numbers_in_an_output(text, numbers):
 
 def test_pairs_show_what_drift_hides():
     a, b = [100, 150, 200, 250, 300], [120, 171, 219, 270, 321]
-    assert spread.difference(a, b).within_noise
     found = spread.paired(a, b)
     assert not found.within_noise and found.margin < found.detectable < found.change

@@ -132,12 +132,9 @@ def test_compare_puts_the_pin_back_when_it_is_killed(served, number):
 
 
 def test_noise():
-    # With 4 degrees of freedom, the margin is 2.776 × √(1/3 + 1/3).
-    close, far = (
-        spread.difference([99, 100, 101], [101, 102, 103]),
-        spread.difference([99, 100, 101], [119, 120, 121]),
-    )
-    assert (close.change, close.margin) == (2, pytest.approx(2.267, abs=0.01))
+    # The gaps are 1, 2 and 3. With 2 degrees of freedom, the margin is 4.303 / √3.
+    close, far = (spread.paired([99, 100, 101], other) for other in ([100, 102, 104], [119, 121, 123]))
+    assert (close.change, close.margin) == (2, pytest.approx(2.484, abs=0.01))
     assert (close.within_noise, far.within_noise) == (True, False)
-    assert spread.difference([1], [9]).margin is None
-    assert spread.difference([0, 0], [1, 2]).change is None
+    assert spread.paired([1], [9]).margin is None
+    assert spread.paired([0, 0], [1, 2]).change is None

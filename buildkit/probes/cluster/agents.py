@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -14,6 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+PREFIX = "buildkit-node-"
 ABI = "import importlib.machinery as m; print(m.EXTENSION_SUFFIXES[0])"
 START = "import sys; sys.path.append(sys.argv[1]); from buildkit.node.main import main; main(*sys.argv[1:])"
 
@@ -25,10 +28,12 @@ class Agent:
         """`python` is buildkit's own, which a node of the same image has too."""
         self._program: subprocess.Popen[str] | None = None
         self._abi = abi
+        sweep()
+        self._folder = tempfile.mkdtemp(prefix=PREFIX)
+        fcntl.flock(os.open(self._folder, os.O_RDONLY), fcntl.LOCK_EX)
         fitting = (each for each in (sys.executable, python) if self._fits(each))
         if not (interpreter := next(fitting, None)):
             return
-        self._folder = tempfile.mkdtemp(prefix="buildkit-node-")
         with tarfile.open(fileobj=io.BytesIO(bundle)) as archive:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(self._folder)
@@ -63,10 +68,26 @@ class Agent:
             Path(self._folder, name).write_bytes(contents[number])
         with contextlib.suppress(OSError):
             print(question, file=program.stdin, flush=True)
-        if answer := program.stdout.readline():
+        answer = program.stdout.readline()
+        for name in names:
+            os.unlink(os.path.join(self._folder, name))
+        if answer:
             return json.loads(answer)
-        said = Path(self._errors).read_text()[-2000:] if os.path.exists(self._errors) else ""
+        said = Path(self._errors).read_text()[-2000:]
         return problem(f"buildkit ended there with {program.wait()}. {said}".strip(), is_lost=True)
+
+    def leave(self) -> None:
+        shutil.rmtree(self._folder)
+
+
+def sweep() -> None:
+    """Removes the folders of agents that were killed. A new one is not locked at once."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            if os.fstat(descriptor).st_mtime < time.time() - 60:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
 
 
 def problem(message: str, hint: str = "", is_lost: bool = False) -> Any:
@@ -85,6 +106,10 @@ class Agents:
             for name in new:
                 placed = actor.options(num_cpus=0, scheduling_strategy=self._nodes.on(nodes[name]))
                 self._actors[name] = placed.remote(archive, self._bundle["abi"], self._bundle["python"])
+
+    def leave(self) -> None:
+        if leaving := [actor.leave.remote() for actor in self._actors.values()]:
+            self._ray.wait(leaving, num_returns=len(leaving), timeout=1)
 
     def ask(self, question: str, names: list[str] | None, files: dict[str, str], seconds: float) -> Any:
         """With no `names`, all that are alive. Each is sent the `files`, which are paths by their new names."""

@@ -76,9 +76,10 @@ def main() -> None:
             say(pool and pool.tally())
         else:
             say({"answers": agents.ask(**question), "gone": nodes.gone()})
+    agents.leave()
 
 
 if __name__ == "__main__":
     main()
-    # Ray ends the actors of a driver that is gone, and a goodbye would take seconds.
+    # Ray ends the actors of a driver that is gone, and its own goodbye would take seconds.
     os._exit(0)

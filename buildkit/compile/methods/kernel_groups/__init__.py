@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import marshal
 import os
 import re
+import sys
 
-from buildkit.base import files
+from buildkit.base import digests, files
 from buildkit.compile import cluster, diagnostics
 from buildkit.compile.methods import clang, object_files
 from buildkit.compile.methods.api import Declined, Made, Task
@@ -44,11 +46,7 @@ def compile(task: Task) -> Made:
 
 def _compile_in_groups(step: Pass) -> list[str]:
     task = step.task
-    modules: list[ir.Module] = []
-    step.emit(
-        "-", "-emit-llvm", "-disable-llvm-passes", read=lambda blocks: modules.append(ir.Module(blocks))
-    )
-    (module,) = modules
+    module = _module_of(step)
     # Each group starts with its own copy of the functions and constants that it needs. Most are
     # optimised away. One that is left must exist once, so all that reach it are compiled again, together.
     split = functools.partial(groups.split, module, group_bytes=1 if task.is_sample else groups.GROUP_BYTES)
@@ -70,6 +68,24 @@ def _compile_in_groups(step: Pass) -> list[str]:
     for path, code in zip(paths, objects, strict=True):
         files.write(path, object_files.exclude(code, SECTION.decode()))
     return paths
+
+
+def _module_of(step: Pass) -> ir.Module:
+    cache, modules = step.task.cache, list[ir.Module]()
+    key = digests.of_values(
+        "readings", sys.version, step.task.command.cwd, step.task.command.source, step.options
+    )
+    known = marshal.loads(entry) if (entry := cache.get("passes", key)) else {}
+    step.emit(
+        "-",
+        "-emit-llvm",
+        "-disable-llvm-passes",
+        read=lambda blocks: modules.append(ir.Module(blocks, known)),
+    )
+    (module,) = modules
+    if module.readings and not step.task.is_sample:
+        cache.put("passes", key, marshal.dumps(module.readings))
+    return module
 
 
 def _generate(step: Pass, module: ir.Module, parts: list[list[bytes]]) -> list[Generated]:

@@ -11,7 +11,6 @@ from buildkit.compile.methods.kernel_groups.ir import Module
 
 GROUP_BYTES = 400_000  # Of IR: about a second of work, against a tenth for starting the compiler.
 SMALL_FAMILY = 10  # A family under a tenth of a group shares one with the other small ones.
-INDIRECT_CALL = re.compile(rb" %[-\w.]+\(")
 VARIABLE = re.compile(rb"\S+ = (.*?)\b(global|constant|alias|ifunc) ")
 COPYABLE = re.compile(rb"private|internal|linkonce|weak|available_externally")
 MANGLED_SCOPE = re.compile(rb"@_ZN?L?")
@@ -62,7 +61,7 @@ def left_in(module: Module, code: bytes) -> set[bytes]:
 def _units(module: Module, left: set[bytes]) -> list[list[bytes]]:
     """Roots that must stay together, since they reach something of which there can be only one."""
     symbols = {name: entity for name, entity in module.entities.items() if name.startswith(b"@")}
-    if any(INDIRECT_CALL.search(each.text) for each in symbols.values() if each.text.startswith(b"define")):
+    if any(each.calls_through_a_pointer for each in symbols.values()):
         raise Declined("the device code calls through a pointer")
     defined = [name for name, entity in symbols.items() if _is_defined(entity.heading)]
     kernels = module.kernels

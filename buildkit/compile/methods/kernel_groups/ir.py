@@ -28,6 +28,11 @@ SOURCE_LOCATION = re.compile(rb", !srcloc !\d+$", re.MULTILINE)
 USED = re.compile(
     rb'(@llvm(?:\.compiler)?\.used = .*? global )\[(\d+) x (.*?)\] \[(.*)\], section "llvm.metadata"'
 )
+INDIRECT_CALL = re.compile(rb" %[-\w.]+\(")
+WORTH_REMEMBERING = 2000  # Bytes of text.
+
+# The last three fields of an entity, by a digest of its text.
+Readings = dict[bytes, tuple[bytes, list[bytes], bool]]
 
 
 class Entity(NamedTuple):
@@ -35,6 +40,7 @@ class Entity(NamedTuple):
     text: bytes
     shape: bytes  # A digest of the text, with each token known only by where it first occurs.
     tokens: list[bytes]
+    calls_through_a_pointer: bool
 
     @property
     def heading(self) -> bytes:
@@ -48,8 +54,13 @@ class UsedList(NamedTuple):
 
 
 class Module:
-    def __init__(self, blocks: Iterable[bytes]) -> None:
-        """Takes the text in blocks of any size, so that it can be read while the compiler writes it."""
+    def __init__(self, blocks: Iterable[bytes], known: Readings) -> None:
+        """Takes the text in blocks of any size, so that it can be read while the compiler writes it.
+
+        `known` are the `readings` of an earlier compile, most of which an edit leaves as they were.
+        """
+        self.readings: Readings = {}
+        self._known = known
         self.entities: dict[bytes, Entity] = {}
         self.used: set[bytes] = set()  # What must be kept although nothing refers to it.
         self._common: list[bytes] = []
@@ -95,11 +106,12 @@ class Module:
             text = SOURCE_LOCATION.sub(b"", text)
         if text.startswith(b"!") and (b"!DICompileUnit(" in text or b"!DIFile(" in text):
             text = WHOLE_FILE.sub(b"", text)
-        parts = TOKEN.split(text)
-        numbers = {token: number for number, token in enumerate(dict.fromkeys(parts[1::2]))}
-        shape = xxhash.xxh3_128(b"\0".join(parts[::2]))
-        shape.update(array("I", map(numbers.__getitem__, parts[1::2])).tobytes())
-        self.entities[name] = Entity(position, text, shape.digest(), list(numbers))
+        if len(text) < WORTH_REMEMBERING:
+            shape, tokens, is_indirect = _read(text)
+        else:
+            key = xxhash.xxh3_128_digest(text)
+            shape, tokens, is_indirect = self.readings[key] = self._known.get(key) or _read(text)
+        self.entities[name] = Entity(position, text, shape, list(tokens), is_indirect)
 
     def attributes(self, name: bytes) -> bytes:
         groups = re.findall(rb" (#\d+)", self.entities[name].heading)
@@ -168,3 +180,11 @@ class Module:
                     b", ".join(kept),
                 )
         return text
+
+
+def _read(text: bytes) -> tuple[bytes, list[bytes], bool]:
+    parts = TOKEN.split(text)
+    numbers = {token: number for number, token in enumerate(dict.fromkeys(parts[1::2]))}
+    shape = xxhash.xxh3_128(b"\0".join(parts[::2]))
+    shape.update(array("I", map(numbers.__getitem__, parts[1::2])).tobytes())
+    return shape.digest(), list(numbers), text.startswith(b"define") and bool(INDIRECT_CALL.search(text))
