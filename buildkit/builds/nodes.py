@@ -93,7 +93,8 @@ def installing(session: Session, record: Record, *, overwrite: bool) -> Iterator
     if session.cluster:
         _commit(session, Commit(overwrite), record, known, behind, f"build {record.id}")
         # Also one that has joined meanwhile, and one whose files another has since changed.
-        _update(known, ask(session, Look(), record) if _are_well(known) else {})
+        with contextlib.suppress(Unreachable):
+            _update(known, ask(session, Look(), record) if _are_well(known) else {})
         for name, answer in known.items():
             if not (answer.has_record or answer.problem):
                 known[name] = msgspec.structs.replace(

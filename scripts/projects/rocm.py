@@ -34,6 +34,7 @@ def variables(sdk):
         "BUILDKIT_PRESET": "rocm",
         "HIP_PLATFORM": "amd",
         "HIP_CLANG_PATH": str(sdk / "lib/llvm/bin"),
+        "HIP_CLANG_INCLUDE_PATH": str(sdk / "lib/llvm/include"),
         "DEVICE_LIB_PATH": str(sdk / "amdgcn/bitcode"),
         "LD_LIBRARY_PATH": str(sdk / "lib"),
     }
@@ -44,6 +45,11 @@ def set_up(rig, sdk, site):
     shutil.copytree(source / "include/hip", sdk / "include/hip")
     shutil.copytree(SHIM, sdk / "include", dirs_exist_ok=True)
     shutil.copytree(source / "lib/llvm", sdk / "lib/llvm", symlinks=True)
+    # Debian's hipcc asks for its own clang by name.
+    clang = (sdk / "lib/llvm/bin/clang++").resolve()
+    for name in ("clang", "clang++"):
+        (sdk / f"lib/llvm/bin/{name}-15").symlink_to(clang.with_name(name))
+    (sdk / "lib/llvm/include").symlink_to(next(clang.parents[1].glob("lib/clang/*/include")))
     for name in ("amdgcn", "share"):
         (sdk / name).symlink_to(source / name)
     for library in source.glob("lib/libamdhip64.so*"):

@@ -1,15 +1,16 @@
 """Groups of kernels are compiled on a node that has the same toolchain, and on no other."""
 
 import contextlib
+import fcntl
 import json
 import os
+import re
 import shutil
-
-import psutil
 
 from tests.workspace import wait_for
 
 SOURCE = "csrc/rocm/attention.cu"
+GROUPS = "*/*/tools/running/*/*.ir"
 
 
 def kernels(seed):
@@ -17,31 +18,25 @@ def kernels(seed):
     body = "".join(f"x[{line}] = x[{line + 1}] * NUMBER + {seed};\n" for line in range(150))
     return "".join(
         f"__global__ void large{number}(int* x) {{\n{body.replace('NUMBER', str(number + 2))}}}\n"
-        for number in range(8)
+        for number in range(10)
     )
 
 
 @contextlib.contextmanager
-def local_core_held(rebuild):
-    """Stops the first group that is compiled here, so that all others find the one core busy."""
+def local_core_held(w, rebuild):
+    """From the first group on, so that the others find the one core busy."""
 
-    def group():
-        for process in psutil.Process(rebuild.pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error, OSError):
-                words = process.cmdline()
-                if (
-                    words[-2:-1] == ["ir"]
-                    and "-fcuda-is-device" in words
-                    and os.path.getsize(words[-1]) > 30_000
-                ):
-                    process.suspend()
-                    return process
+    def has_begun():
         assert rebuild.poll() is None, rebuild.communicate()
-        return None
+        with contextlib.suppress(FileNotFoundError):
+            return any(
+                re.search(rb"amdgpu_kernel .*large", path.read_bytes()) for path in w.work.glob(GROUPS)
+            )
 
-    held = wait_for(group)
-    yield
-    held.resume()
+    wait_for(has_begun)
+    with next(w.work.glob("*/*/tools/slots/0")).open() as core:
+        fcntl.flock(core, fcntl.LOCK_EX)
+        yield
 
 
 def test_groups_are_compiled_elsewhere_and_a_lost_node_costs_only_time(workspace, hip_sdk, cluster, join):
@@ -61,17 +56,17 @@ def test_groups_are_compiled_elsewhere_and_a_lost_node_costs_only_time(workspace
         seen.update(path.name for path in (cluster.folder / "same").glob("buildkit-part-*"))
         return len(seen)
 
-    def rebuild(seed, meanwhile):
+    def rebuild(seed, meanwhile, *options):
         w.write(SOURCE, original + kernels(seed))
-        running = w.start("rebuild", "--no-install", "--json")
-        with local_core_held(running):
+        running = w.start("rebuild", *options, "--json")
+        with local_core_held(w, running):
             meanwhile()
         stdout, stderr = running.communicate()
         assert running.returncode == 0, stderr
         return json.loads(stdout), stderr
 
     number = os.getpid()  # Other tests share the accelerator's cache.
-    report, stderr = rebuild(number, lambda: wait_for(lambda: parts_begun() >= 3))
+    report, stderr = rebuild(number, lambda: wait_for(lambda: parts_begun() >= 3), "--no-install")
     assert list(report["cluster"]["nodes"]) == ["same"] and report["cluster"]["nodes"]["same"]["parts"] >= 3
     assert "node fork compiles nothing: its toolchain is another" in stderr and " on same (" in stderr
 
@@ -81,7 +76,8 @@ def test_groups_are_compiled_elsewhere_and_a_lost_node_costs_only_time(workspace
         cluster.kill("same")
 
     after_loss, stderr = rebuild(number + 1, kill)
-    assert "it dropped out" in stderr
+    assert "it dropped out" in stderr and "node same has left" in stderr
+    assert [node["build"] for node in after_loss["nodes"]] == [after_loss["build"]] * 2
 
     for seed, made in enumerate((report, after_loss), number):
         w.write(SOURCE, original + kernels(seed))

@@ -115,7 +115,9 @@ class Agents:
         """With no `names`, all that are alive. Each is sent the `files`, which are paths by their new names."""
         if names is None:
             self.start(alive := self._nodes.alive())
-            names = list(alive)
+            answers = self.ask(question, list(alive), files, seconds)
+            # Ray takes a while to miss a node, and has by the time its actor fails.
+            return {name: answers[name] for name in self._nodes.alive() if name in answers}
         contents = [self._ray.put(Path(path).read_bytes()) for path in files.values()]
         coming = {name: self._actors[name].ask.remote(question, list(files), *contents) for name in names}
         deadline, errors, answers = time.monotonic() + seconds, self._ray.exceptions, {}

@@ -50,7 +50,8 @@ class Nodes:
         """Those that have left, and whose place no other has taken."""
         nodes = self._ray.nodes()
         alive = {node["NodeName"] for node in nodes if node["Alive"]}
-        return sorted({node["NodeName"] for node in nodes} - alive)
+        dead = (self._names.get(node["NodeID"], node["NodeName"]) for node in nodes if not node["Alive"])
+        return sorted(set(dead) - alive)
 
     def on(self, node: dict[str, Any]) -> Any:
         return self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
