@@ -10,7 +10,7 @@ import json
 import os
 import subprocess
 
-from buildkit.base import digests, files
+from buildkit.base import digests, files, priority
 from buildkit.compile import scratch, settings, toolchain
 from buildkit.compile.cache import Cache
 from buildkit.compile.command import Command
@@ -43,7 +43,9 @@ def work(folder: str) -> None:
     # Its own locks, so that no compile ever waits for a process that may get no time.
     own, chosen = f"{folder}/{_FOLDER}", settings.load(folder)
     with contextlib.suppress(OSError):
-        os.nice(19)
+        os.nice(priority.LOWEST)
+        os.setsid()
+        priority.extend_to_session()
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     with open(f"{own}/lock", "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -8,7 +8,7 @@ import sys
 import time
 from types import FrameType
 
-from buildkit.base import digests, files
+from buildkit.base import digests, files, priority
 from buildkit.compile import (
     ahead,
     ccache,
@@ -34,6 +34,7 @@ def main(arguments: list[str]) -> int:
     if words == [ahead.OPTION]:
         ahead.work(folder)
         return 0
+    priority.extend_to_session()  # As when `watch` confirms a build.
     # A setup.py gives each of its commands a folder and variables.
     while words and words[0].startswith(("--in=", "--env=")):
         option, _, value = words.pop(0).partition("=")

@@ -36,6 +36,7 @@ def variables(sdk):
         "HIP_CLANG_PATH": str(sdk / "lib/llvm/bin"),
         "HIP_CLANG_INCLUDE_PATH": str(sdk / "lib/llvm/include"),
         "DEVICE_LIB_PATH": str(sdk / "amdgcn/bitcode"),
+        "LDFLAGS": f"-Wl,-rpath,{sdk}/runtime",
         "LD_LIBRARY_PATH": str(sdk / "lib"),
     }
 
@@ -52,8 +53,9 @@ def set_up(rig, sdk, site):
     (sdk / "lib/llvm/include").symlink_to(next(clang.parents[1].glob("lib/clang/*/include")))
     for name in ("amdgcn", "share"):
         (sdk / name).symlink_to(source / name)
-    for library in source.glob("lib/libamdhip64.so*"):
-        (sdk / "lib" / library.name).symlink_to(library)
+    (sdk / "lib/libamdhip64.so").symlink_to(source / "lib/libamdhip64.so")
+    # The runtime finds its own libraries only in its own folder.
+    (sdk / "runtime").symlink_to(source / "lib")
     for name in ("c10_hip", "torch_hip"):
         subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", sdk / f"lib/lib{name}.so"], check=True)
     (sdk / "bin").mkdir()

@@ -1,0 +1,13 @@
+"""Lets work in the background take only the time that nothing else wants."""
+
+import contextlib
+import os
+
+LOWEST = 19
+
+
+def extend_to_session() -> None:
+    """Outside a container, the kernel shares the cores out among sessions, whatever their processes' priority."""
+    if os.nice(0) == LOWEST and os.getsid(0) == os.getpid():
+        with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as session:
+            session.write(str(LOWEST))
