@@ -14,6 +14,10 @@ from table import Limit, Row
 sys.path.append(str(ROOT))
 from tests.cluster.rig import ADDRESS, Cluster
 
+FIRST_CORE, SECOND_CORE = (
+    ["taskset", "--cpu-list", str(core)]
+    for core in (min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0)))
+)
 IMPORT = "import torch, vllm._rocm_C as m; torch.ops._rocm_C.LLMM1; print(m.__file__)"
 
 
@@ -35,32 +39,43 @@ def wheel(checkout, runs):
     )
 
 
+def cold_attention(checkout, *wrapper, **env):
+    """On the first core. The seconds, and the report."""
+    for folder in checkout.folder.glob("work/cache/[hop]*"):
+        shutil.rmtree(folder)
+    source = checkout.path / ATTENTION
+    source.write_text(f"{source.read_text()}// {time.time()}\n")
+    command = checkout.command("rebuild", TARGET, "--no-install", "--json")
+    seconds, output = timed([*wrapper, *FIRST_CORE, *command], env=checkout.env | env)
+    print(output.partition("\n{")[0], file=sys.stderr, flush=True)
+    report = json.loads(output.splitlines()[-1])
+    assert report["targets"][TARGET]["compiled"] == [ATTENTION]
+    return seconds, report
+
+
 def cluster(checkout, runs):
     """buildkit has one core. The second node, and all of Ray but buildkit's own link, have another."""
-    ours, theirs = (["taskset", "--cpu-list", str(core)] for core in sorted(os.sched_getaffinity(0))[:2])
     (checkout.site / "with_ray.pth").write_text(sysconfig.get_path("platlib"))
     checkout.edit(ATTENTION)
-
-    def cold(*wrapper, **env):
-        for folder in checkout.folder.glob("work/cache/[hop]*"):
-            shutil.rmtree(folder)
-        source = checkout.path / ATTENTION
-        source.write_text(f"{source.read_text()}// {time.time()}\n")
-        command = checkout.command("rebuild", TARGET, "--no-install", "--json")
-        seconds, output = timed([*wrapper, *ours, *command], env=checkout.env | env)
-        print(output.partition("\n{")[0], file=sys.stderr, flush=True)
-        report = json.loads(output.splitlines()[-1])
-        assert report["targets"][TARGET]["compiled"] == [ATTENTION]
-        return seconds, report
-
     with Cluster() as nodes:
         for name in ("head", "second"):
-            nodes.add(name, checkout.python, wrapper=theirs)
+            nodes.add(name, checkout.python, wrapper=SECOND_CORE)
         while not nodes.are_up():
             time.sleep(0.1)
-        together, shared = cold(*nodes.inside, BUILDKIT_CLUSTER_RAY=ADDRESS, **nodes.credentials)
+        together, shared = cold_attention(
+            checkout, *nodes.inside, BUILDKIT_CLUSTER_RAY=ADDRESS, **nodes.credentials
+        )
     print(shared["cluster"], file=sys.stderr, flush=True)
-    alone, report = cold()
     (checkout.site / "with_ray.pth").unlink()
+    alone, report = cold_attention(checkout)
     assert report["targets"][TARGET]["sha256"] == shared["targets"][TARGET]["sha256"]
     yield Row("a cold attention.cu, on one core and with a second node", [alone], [together], 1.6)
+
+    # Virtual cores may slow each other down, which those of two machines would not.
+    loop = "while echo '#include <regex>' | c++ -fsyntax-only -xc++ -; do :; done"
+    with subprocess.Popen([*SECOND_CORE, "sh", "-c", loop]) as other_work:
+        try:
+            beside = cold_attention(checkout)[0]
+        finally:
+            other_work.kill()
+    yield Row("the same, if other work keeps the second core busy", [beside], [together], None)
