@@ -1,4 +1,4 @@
-"""Lets a CUDAExtension build under ROCm with no GPU: the vLLM rig's SDK, a real hipcc, and CPU torch posing as ROCm's."""
+"""Lets a CUDAExtension build under ROCm with no GPU: the vLLM rig's SDK, a real hipcc, and CPU torch."""
 
 import shutil
 import subprocess
