@@ -56,7 +56,7 @@ def status(session: Session) -> StatusReport:
         with session.leaving_the_cluster():
             answers = nodes.ask(session, Look(), pinned)
     except Unreachable as error:
-        answers, problems = {}, [error.message]
+        answers, problems = {}, [f"{error.message}. {error.hint}"]
     else:
         problems = [
             f"node {name}: {answer.problem.message}"

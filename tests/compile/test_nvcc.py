@@ -65,5 +65,4 @@ def test_messages_and_what_is_left_to_nvcc(cuda):
     assert "-rdc=true" in cuda.compile(COMPILER, "k.cu", "-rdc=true").notes[0]
     cuda.write("k.cu", SOURCE.replace("* 3", "* typo"))
     ours, (theirs, _) = cuda.run(COMPILER, "k.cu"), cuda.plain(COMPILER, "k.cu")
-    # The code is that of the front end which fails first.
-    assert ours.returncode and theirs.returncode and ours.stderr == theirs.stderr and "typo" in ours.stderr
+    assert (ours.returncode, ours.stderr) == (theirs.returncode, theirs.stderr) and "typo" in ours.stderr

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from buildkit.base import digests, files
 from buildkit.compile import depfile
-from buildkit.compile.methods.api import Declined, Made, Task
+from buildkit.compile.methods.api import Declined, Failed, Made, Task
 from buildkit.compile.methods.nvcc import host, steps
 from buildkit.compile.methods.nvcc.steps import Step
 
@@ -57,7 +57,20 @@ class _Run:
         # A source with no external symbol gets a new id every time.
         is_guessing = bool(guess and was_right)
         early = on(guess) if is_guessing else [functools.partial(self._preprocess, step) for step in others]
-        task.processes.together([first, *early])
+        failures: dict[int, Failed] = {}
+
+        def deferring(number: int) -> None:
+            try:
+                early[number]()
+            except Failed as failure:
+                failures[number] = failure
+
+        # nvcc reports the failure of its earliest step, whichever ends first here.
+        task.processes.together(
+            [first, *(functools.partial(deferring, number) for number in range(len(early)))]
+        )
+        if failures:
+            raise failures[min(failures)]
         module_id = files.read_text(path)
         task.cache.set_fact(key, [module_id, guess in ("", module_id)])
         if not (is_guessing and module_id == guess):
