@@ -12,6 +12,8 @@ from buildkit.binary.pieces import Layout, Link, Piece, without_unit_id
 
 X86_64 = 62
 _EXCEPTIONS = ".gcc_except_table"
+# How a table begins that has no list of types, as most have not.
+_CATCHES_NO_TYPE = b"\xff\xff"
 # What the linker derives from the rest, or the compiler from a path.
 _DERIVED = (".dyn", ".rel", ".hash", ".gnu.", ".eh_frame", ".plt", ".got.plt", ".sframe", "__nv_module_id")
 
@@ -139,6 +141,8 @@ def _table_entries(layout: Layout, start: int) -> Iterator[tuple[int, int]]:
 
 def _caught_types(layout: Layout, start: int) -> Iterator[tuple[int, int]]:
     """An exception table is relative to its function, but for aligned pointers to the types it catches."""
+    if layout.rest(start)[:2] == _CATCHES_NO_TYPE:
+        return
     for position, distance in _words(layout, start, -start % 4):
         target = start + position + distance
         section = layout.section_at(target)
