@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.base.elf import EXECUTE, NOTE, Elf, Section, Symbol, rows
+from buildkit.base.elf import EXECUTE, NOTE, Elf, Section, Symbol, fields, rows
 from buildkit.binary import device, registration, unwind
 from buildkit.binary.disassembly import Disassembly, disassemble
 from buildkit.binary.pieces import Layout, Link, Piece, without_unit_id
 
 X86_64 = 62
 _EXCEPTIONS = ".gcc_except_table"
-# How a table begins that has no list of types, as most have not.
-_CATCHES_NO_TYPE = b"\xff\xff"
 # What the linker derives from the rest, or the compiler from a path.
 _DERIVED = (".dyn", ".rel", ".hash", ".gnu.", ".eh_frame", ".plt", ".got.plt", ".sframe", "__nv_module_id")
 
@@ -74,7 +72,7 @@ def _cut(
     bounds = {address for frame in frames for address in frame}
     outline = Layout(elf, symbols, bounds)
     bounds |= {
-        each.handlers + unwind.handlers_size(outline.rest(each.handlers)) for each in frames if each.handlers
+        each.handlers + unwind.handlers(outline.rest(each.handlers)).size for each in frames if each.handlers
     }
     # Code that nothing describes starts after the padding of the function before it.
     bounds |= {
@@ -133,25 +131,17 @@ def _jump_tables(layout: Layout, listing: Disassembly) -> Iterator[int]:
 
 
 def _table_entries(layout: Layout, start: int) -> Iterator[tuple[int, int]]:
-    for position, distance in _words(layout, start, 0):
+    data = layout.rest(start)[: layout.size(start) & ~3]
+    for index, (distance,) in enumerate(rows("<i", data)):
         if not distance or not layout.section_at(start + distance):
             return
-        yield position, start + distance
+        yield 4 * index, start + distance
 
 
 def _caught_types(layout: Layout, start: int) -> Iterator[tuple[int, int]]:
-    """An exception table is relative to its function, but for aligned pointers to the types it catches."""
-    if layout.rest(start)[:2] == _CATCHES_NO_TYPE:
-        return
-    for position, distance in _words(layout, start, -start % 4):
-        target = start + position + distance
-        section = layout.section_at(target)
-        # Other fields may look like a pointer into the vtables, but hardly into the few slots of .data.
-        if target in layout.pointers and section and section.name == ".data":
+    """An exception table is relative to its function, but for its pointers to the types that it catches."""
+    table = layout.rest(start)
+    for position in unwind.handlers(table).types:
+        target = start + position + fields("<i", table, position)[0]
+        if target in layout.pointers:
             yield position, target
-
-
-def _words(layout: Layout, start: int, skip: int) -> Iterator[tuple[int, int]]:
-    data = layout.rest(start)[skip : layout.size(start)]
-    for index, (word,) in enumerate(rows("<i", data[: len(data) & ~3])):
-        yield skip + 4 * index, word

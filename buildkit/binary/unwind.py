@@ -1,11 +1,13 @@
 """Reads x86-64 unwind data, which `strip` keeps: where functions lie, and what they catch."""
 
+import struct
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from buildkit.base.elf import Elf, fields
 
-_OMITTED = 0xFF
+_OMITTED, _ULEB128 = 0xFF, 0x01
 
 
 class Frame(NamedTuple):
@@ -29,12 +31,44 @@ def frames(elf: Elf) -> Iterator[Frame]:
             offset += 4 + length
 
 
-def handlers_size(table: memoryview) -> int:
-    """An exception table ends with the types that it catches or, if there are none, with its call sites."""
-    _, types = fields("<BB", table)
-    offset, size, shift = 3 if types == _OMITTED else 2, 0, 0
-    while True:
-        (byte,) = fields("<B", table, offset)
-        offset, size, shift = offset + 1, size | (byte & 0x7F) << shift, shift + 7
-        if byte < 0x80:
-            return offset + size
+class Handlers(NamedTuple):
+    """`types` are the offsets of the table's pointers to the types that it catches."""
+
+    size: int
+    types: range
+
+
+def handlers(table: memoryview) -> Handlers:
+    """An exception table is a header, call sites, the actions that they name, and then any types."""
+    cursor = _Cursor(table, 2)
+    end = None if fields("<BB", table)[1] == _OMITTED else cursor.number() + cursor.offset
+    (site_format,) = cursor.take("<B")
+    actions = cursor.number() + cursor.offset
+    if end is None:
+        return Handlers(actions, range(0))
+    # An action leads only to earlier ones, so the last one is named by a call site.
+    last = 0
+    while cursor.offset < actions:
+        for _ in ("start", "length", "landing pad"):
+            cursor.number() if site_format == _ULEB128 else cursor.take("<I")
+        last = max(last, cursor.number())
+    if last:
+        cursor.offset = actions + last - 1
+        for _ in ("type", "next action"):
+            cursor.number()
+    return Handlers(end, range(cursor.offset + (end - cursor.offset) % 4, end, 4))
+
+
+@dataclass
+class _Cursor:
+    data: memoryview
+    offset: int
+
+    def take(self, layout: str) -> tuple[int, ...]:
+        self.offset += struct.calcsize(layout)
+        return fields(layout, self.data, self.offset - struct.calcsize(layout))
+
+    def number(self) -> int:
+        """In LEB128: seven bits a byte, the lowest first."""
+        (byte,) = self.take("<B")
+        return byte if byte < 0x80 else byte & 0x7F | self.number() << 7
