@@ -37,15 +37,20 @@ def cores(task: Task) -> int:
         return int(greeting or 0)
 
 
+def announce(task: Task) -> None:
+    """The nodes compare their toolchains with this one while the source is parsed."""
+    with _link(task) as link:
+        if link:
+            link.introduce(has_part=False)
+
+
 def run(task: Task, stem: str, write_input: Callable[[], None], commands: list[Job]) -> JobResult:
     """The commands read and write only files whose names start with `stem`. The result is the last one's."""
     with contextlib.ExitStack() as held:
         with _NEXT_IN_LINE:
             link = held.enter_context(_link(task))
             if link:
-                tools = [path for path in task.toolchain.reads if not is_inside(path, task.command.work_dir)]
-                variables = task.processes.environment
-                link.send([tools, {name: variables[name] for name in VARIABLES if name in variables}])
+                link.introduce(has_part=True)
                 if held.enter_context(task.processes.core(unless=link.is_granted)):
                     link.close()
                     link = None
@@ -61,14 +66,19 @@ def run(task: Task, stem: str, write_input: Callable[[], None], commands: list[J
 
 
 class _Link:
-    """Lines of JSON. The other end says its cores, then grants one, then gives the messages; or hangs up."""
+    """Lines of JSON. The other end says its cores, grants one for a part, then gives the messages; or hangs up."""
 
     def __init__(self, task: Task, connection: socket.socket) -> None:
         self._task, self._connection, self._unread = task, connection, b""
 
-    def send(self, value: object) -> None:
+    def send(self, *values: object) -> None:
         with contextlib.suppress(OSError):
-            self._connection.sendall(json.dumps(value).encode() + b"\n")
+            self._connection.sendall(b"".join(json.dumps(value).encode() + b"\n" for value in values))
+
+    def introduce(self, *, has_part: bool) -> None:
+        task, variables = self._task, self._task.processes.environment
+        tools = [path for path in task.toolchain.reads if not is_inside(path, task.command.work_dir)]
+        self.send([tools, {name: variables[name] for name in VARIABLES if name in variables}], has_part)
 
     def is_granted(self) -> bool:
         while (said := self.receive(0)) is not None:

@@ -24,6 +24,9 @@ SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # Every node's housekeeping runs on this one machine, at the cost of the compiles.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
     # A node that is killed is missed in seconds, and one on a busy machine is not.
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "500",
@@ -78,6 +81,7 @@ class Cluster(contextlib.ExitStack):
             f"--node-name={name}",
             f"--num-cpus={cores}",
             "--num-gpus=0",
+            "--include-log-monitor=false",
             "--object-store-memory=200000000",
         ]
         options += [

@@ -182,3 +182,12 @@ def test_a_group_is_allocated_as_after_the_kernels_before_it(work):
     # lld 15 cannot drop the stand-ins, so there the file is compiled whole.
     assert_as_plain(work, "exact" if "++-15" in work.hip()[0] else "kernels", work.hip(), "k.hip")
     assert b"stand_in" not in work.root.joinpath("ours.o").read_bytes()
+
+
+def test_a_single_core_parses_the_device_code_first(work):
+    work.configure("kernels", ccache=False, jobs=1)
+    work.write("k.hip", START + "#ifdef __HIP_DEVICE_COMPILE__\n#error one\n#else\n#error two\n#endif\n")
+    stderr = work.run(work.hip(), "k.hip").stderr
+    assert "error: one" in stderr and "error: two" not in stderr
+    work.write("k.hip", START + family("first", ""))
+    assert_as_plain(work, "kernels", work.hip("gfx90a", "gfx906"), "k.hip")

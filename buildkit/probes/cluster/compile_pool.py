@@ -125,6 +125,10 @@ class Pool:
             with contextlib.suppress(OSError):
                 say(self._cores if self._is_open.is_set() else 8)
             free = self._free_for(request := lines.readline().decode())
+            if not json.loads(lines.readline()):  # The compile has no part yet.
+                return
+            with self._guard:
+                self._asked += 1
             while not has_hung_up(connection):
                 with contextlib.suppress(queue.Empty):
                     name, expected = token = free.get(timeout=0.1)
@@ -143,7 +147,6 @@ class Pool:
     def _free_for(self, request: str) -> queue.Queue[tuple[str, list[list[int]]]]:
         toolchain = toolchain_of(request)
         with self._guard:
-            self._asked += 1
             if request not in self._free:
                 self._free[request] = queue.Queue()
                 threading.Thread(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from buildkit.base import digests, elf, files
-from buildkit.compile import diagnostics
+from buildkit.compile import cluster, diagnostics
 from buildkit.compile.methods import object_files
 from buildkit.compile.methods.api import Declined, Failed, Made, Task
 from buildkit.compile.methods.clang import backend, jobs, lost_symbols, unaffected
@@ -47,23 +47,33 @@ def precompile(task: Task) -> None:
 def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass], list[str]]) -> Made:
     """`compile_device` returns the files that take the place of a device pass's output."""
     plan = jobs.plan(task)
+    cluster.announce(task)
     start = worthwhile_opening(task, plan.host)
     *devices, host = steps = [Pass(task, job, start) for job in task.toolchain.passes]
 
     outputs: dict[str, list[str]] = {}
 
-    def unless_unaffected(step: Pass, compile: Callable[[Pass], list[str]]) -> Callable[[], list[str]]:
-        return lambda: unaffected.or_else(step, method, lambda: compile(step))
+    def device_pass(step: Pass) -> list[str]:
+        try:
+            return unaffected.or_else(step, method, lambda: compile_device(step))
+        finally:
+            step.front_end_done.set()
+
+    def host_pass() -> None:
+        # Other nodes can help only once there is device IR, so a single core makes that first.
+        if task.processes.jobs == 1:
+            devices[0].front_end_done.wait()
+        unaffected.or_else(host, method, lambda: _host_code(host, plan))
 
     def device_code() -> None:
-        made = task.processes.together([unless_unaffected(step, compile_device) for step in devices])
+        made = task.processes.together([functools.partial(device_pass, step) for step in devices])
         outputs.update((step.output, paths) for step, paths in zip(devices, made, strict=True))
         for job in plan.packing:
             _run_tool(jobs.with_files(job, outputs), devices)
             if "lld" in os.path.basename(job[0]):
                 _require_no_stand_in(job[job.index("-o") + 1])
 
-    task.processes.together([device_code, unless_unaffected(host, lambda step: _host_code(step, plan))])
+    task.processes.together([device_code, host_pass])
     made = [files.read(path) for paths in outputs.values() for path in paths]
     if start and lost_symbols.on_host(files.read(host.output), made):
         steps[-1] = Pass(task, host.job, None)
@@ -107,6 +117,7 @@ def _by_way_of_ir(step: Pass, options: list[str], identity: Callable[[str], str]
     """Only a compile from the source can locate a message of the back end."""
     if not any(map(backend.NOT_IN_IR.match, step.options)):
         step.emit(step.output, *UNOPTIMISED, *options)
+        step.front_end_done.set()
         bitcode = functools.partial(files.read, step.output)
         made = backend.generate(step.task, [*step.options, *step.action], identity(step.output), bitcode)
         if made and not made.stderr:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import threading
 
 from buildkit.base import digests, files
 from buildkit.compile import depfile, diagnostics, inputs
@@ -33,6 +34,7 @@ class Pass:
         self.stderr = b""
         self.listed: list[str] = []
         self.notes: list[str] = []
+        self.front_end_done = threading.Event()
 
     def emit(self, output: str, *action: str, read: Reader | None = None) -> None:
         """Compiles the source. The messages of the latest call stand for the pass."""

@@ -111,6 +111,7 @@ def _generate(step: Pass, module: ir.Module, parts: list[list[bytes]]) -> list[G
                     raise Declined("the back end gave an error, which only a whole compile can locate")
                 made[index] = generated
 
+    step.front_end_done.set()
     cores = task.processes.jobs + min(cluster.cores(task), MOST_ELSEWHERE)
     task.processes.together([work] * min(cores, len(parts)))
     return [made[index] for index in range(len(parts))]
