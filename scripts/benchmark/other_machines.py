@@ -70,12 +70,3 @@ def cluster(checkout, runs):
     alone, report = cold_attention(checkout)
     assert report["targets"][TARGET]["sha256"] == shared["targets"][TARGET]["sha256"]
     yield Row("a cold attention.cu, on one core and with a second node", [alone], [together], 1.6)
-
-    # Virtual cores may slow each other down, which those of two machines would not.
-    loop = "while echo '#include <regex>' | c++ -fsyntax-only -xc++ -; do :; done"
-    with subprocess.Popen([*SECOND_CORE, "sh", "-c", loop]) as other_work:
-        try:
-            beside = cold_attention(checkout)[0]
-        finally:
-            other_work.kill()
-    yield Row("the same, if other work keeps the second core busy", [beside], [together], None)
