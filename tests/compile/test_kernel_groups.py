@@ -179,8 +179,7 @@ def test_a_group_is_allocated_as_after_the_kernels_before_it(work):
         return family(name, products).replace("__global__", f"__global__ {bounds}", 1)
 
     work.write("k.hip", start + bounded("roomy", 1) + bounded("tight", 5))
-    # lld 15 cannot drop the stand-ins, so there the file is compiled whole.
-    assert_as_plain(work, "exact" if "++-15" in work.hip()[0] else "kernels", work.hip(), "k.hip")
+    assert_as_plain(work, "kernels", work.hip(), "k.hip")
     assert b"stand_in" not in work.root.joinpath("ours.o").read_bytes()
 
 

@@ -94,10 +94,10 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
 
 
 def _require_no_stand_in(code_object: str) -> None:
-    """lld 15 turns a symbol of a section that it drops into an undefined one, which a loader may refuse."""
+    """A toolchain might leave one behind as an undefined symbol, which a loader may refuse."""
     symbols = elf.load(Path(code_object)).symbols()
     if any(symbol.name.startswith("stand_in.") and not symbol.section for symbol in symbols):
-        raise Declined("this linker cannot drop the functions that prepare the register allocator")
+        raise Declined("this toolchain leaves a symbol of the functions that stand in for other groups")
 
 
 def _device_code(step: Pass) -> list[str]:

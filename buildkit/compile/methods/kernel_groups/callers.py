@@ -106,7 +106,8 @@ class Callers:
         if len(entity.text) > SPECIALISED_BYTES:
             body += b"".join(call(values, b"") for values in sorted(elsewhere))
         name = b"@stand_in." + digests.of_bytes(body).encode()
-        heading = b"define available_externally void %s(%s)" % (name, b", ".join(parameters))
+        # Without unnamed_addr, clang 15 lists it as address-significant, which leaves an undefined symbol.
+        heading = b"define available_externally void %s(%s) unnamed_addr" % (name, b", ".join(parameters))
         self._module.keep(name, heading + b" convergent noinline optnone {\n" + body + b"  ret void\n}\n")
         return name
 
