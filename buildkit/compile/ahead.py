@@ -18,6 +18,7 @@ from buildkit.compile.methods.api import Task
 from buildkit.compile.processes import Processes
 
 OPTION = "--ahead"
+JOBS_FOR_A_SOURCE = 4  # Its two passes then leave half of the budget alone.
 _FOLDER, _WANTED = "ahead", "ahead/wanted"
 
 
@@ -36,8 +37,6 @@ def start(folder: str, environment: dict[str, str]) -> None:
 
 
 def work(folder: str) -> None:
-    from buildkit.compile import accelerator
-
     if not _wanted(folder):
         return
     # Its own locks, so that no compile ever waits for a process that may get no time.
@@ -49,21 +48,37 @@ def work(folder: str) -> None:
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     with open(f"{own}/lock", "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for path in _wanted(folder):
-            # Whatever goes wrong here, the source's next compile meets it too, and reports it.
-            with contextlib.suppress(Exception), scratch.create(own, path) as temporary:
-                command = Command(**json.loads(files.read(path)))
-                os.chdir(command.cwd)
-                processes, cache = Processes(own, 1, temporary), Cache(chosen.cache_dir)
-                tools = toolchain.inspect(command, processes, cache)
-                accelerator.precompile(
-                    Task(chosen, command, tools, processes, cache, scratch.started_ns(temporary))
-                )
-            files.remove(path)
+        running: dict[int, str] = {}
+        while (waiting := [path for path in _wanted(folder) if path not in running.values()]) or running:
+            if not waiting or len(running) >= max(1, chosen.jobs // JOBS_FOR_A_SOURCE):
+                files.remove(running.pop(os.wait()[0]))
+            elif (
+                child := os.fork()
+            ):  # A process remembers each file's digest, so every source gets a new one.
+                running[child] = waiting[-1]
+            else:
+                try:
+                    _precompile(own, chosen, waiting[-1])
+                finally:  # Whatever went wrong, the source's next compile meets it too, and reports it.
+                    os._exit(0)
+
+
+def _precompile(own: str, chosen: settings.Settings, request: str) -> None:
+    from buildkit.compile import accelerator
+
+    with scratch.create(own, request) as temporary:
+        command = Command(**json.loads(files.read(request)))
+        os.chdir(command.cwd)
+        processes, cache = Processes(own, chosen.jobs, temporary), Cache(chosen.cache_dir)
+        tools = toolchain.inspect(command, processes, cache)
+        started_ns = scratch.started_ns(temporary)
+        accelerator.precompile(Task(chosen, command, tools, processes, cache, started_ns, is_ahead=True))
 
 
 def _wanted(folder: str) -> list[str]:
+    """The source that was compiled last comes last, since it is the likeliest to be edited next."""
     try:
-        return [entry.path for entry in os.scandir(f"{folder}/{_WANTED}") if entry.name.endswith(".json")]
+        found = [entry for entry in os.scandir(f"{folder}/{_WANTED}") if entry.name.endswith(".json")]
+        return [entry.path for entry in sorted(found, key=lambda entry: entry.stat().st_mtime_ns)]
     except OSError:
         return []

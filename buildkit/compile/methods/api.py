@@ -27,6 +27,7 @@ class Task:
     started_ns: int
     # A self-test's source: small as it is, it is precompiled and split, and its errors are not the user's.
     is_sample: bool = False
+    is_ahead: bool = False  # Only its headers are made, and nobody waits for them.
 
     @property
     def declared(self) -> list[str]:

@@ -6,6 +6,8 @@ It returns `early` code, which may land on either side of the precompiled bounda
 
 from typing import NamedTuple
 
+from tests.compile import later_code
+
 
 class Piece(NamedTuple):
     early: str
@@ -176,6 +178,11 @@ def late_declaration(pick, n, v):
     )
     late += f"\nint host_{n}() {{ return first_{n}(); }}\nKERNEL(pick_{n}, first_{n}())\n"
     return Piece(tag + early + relay.replace("CHOICE", choice), late)
+
+
+def after_a_template(pick, n, v):
+    case = pick([*later_code.WITHIN_REACH.values(), *[*later_code.OUT_OF_REACH.values()] * 3])
+    return Piece(*case.texts(v))
 
 
 def virtual_member(pick, n, v):

@@ -112,6 +112,10 @@ def versions(seed, edits, language=None):
     program = Program(
         language, flags, [new_part() for _ in range(chance.randint(2, 4))], chance.randrange(1 << 30)
     )
+    if edits and language in ("hip", "clang"):
+        program = program._replace(
+            parts=[*program.parts, Part(features.after_a_template, seed + (1 << 30), 2, "library")]
+        )
     if edits and language == "hip":
         # An edit that some pass may make nothing of.
         dormant = Part(features.dormant_code, seed, 2, chance.choice(["header", "source"]))

@@ -9,7 +9,7 @@ from unittest import mock
 from buildkit.binary.compare import compare
 from buildkit.compile import accelerator, ahead, receipt, self_test, settings, shim
 from buildkit.compile.methods import gcc, object_files
-from buildkit.compile.methods.clang import frontend
+from buildkit.compile.methods.clang import frontend, header_choice, instantiated
 from buildkit.compile.methods.kernel_groups import groups
 from tests.compile.conftest import NVCC
 from tests.compile.generated import programs
@@ -17,12 +17,17 @@ from tests.compile.generated import programs
 # However small a program is, it is precompiled and each kernel is a group. No self-test shields a method.
 THRESHOLDS = [
     (frontend, "WORTH_PRECOMPILING", 1),
+    (header_choice, "LARGE_OPENING", 1),
+    (header_choice, "COMPILES_WITHOUT", 0),
+    # All programs have one name, so that a refusal would stand for the rest.
+    (header_choice.HeaderChoice, "_may_instantiate", lambda self: self._sizes[1]),
     (gcc, "WORTH_PRECOMPILING", 1),
     (groups, "GROUP_BYTES", 1),
     (accelerator.self_test, "require_same_code", lambda *_: None),
     (self_test, "recording_gap", lambda _: ""),
 ]
-
+JUDGE = instantiated.judge
+NO_VERDICT = (instantiated, "judge", lambda *given, **named: JUDGE(*given, **named)._replace(obstacle=""))
 
 DEVICE_SECTIONS = (".hip_fatbin", ".nv_fatbin")
 
@@ -43,28 +48,33 @@ class Runner:
         """In words. `patches` are an object, a name and a value each, for the compiles only."""
         found = []
         for number, program in enumerate(programs.versions(seed, edits, language)):
-            for name, text in program.files().items():
-                (path := self.work / name).parent.mkdir(parents=True, exist_ok=True)
-                if not path.exists() or path.read_text() != text:
-                    path.write_text(text)
-            command = self._command(program)
-            bare = subprocess.run([*command, "-o", "bare.o"], cwd=self.build, capture_output=True)
-            for mode in ("exact", "kernels") if program.language == "hip" else ("exact",):
-                found += (
-                    f"seed {seed}, edit {number}, {mode}: {each}"
-                    for each in self._check(command, mode, patches, bare.returncode)
-                )
+            modes = ["exact", "kernels"] if program.language in ("hip", "clang") else ["exact"]
+            compiler = [*self._compiler(program.language), *program.flags]
+            for each in self.check(program.files(), compiler, program.source, modes, patches):
+                found.append(f"seed {seed}, edit {number}, {each}")
         return found
 
-    def _command(self, program):
+    def check(self, files, compiler, source, modes, patches):
+        for name, text in files.items():
+            (path := self.work / name).parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists() or path.read_text() != text:
+                path.write_text(text)
+        command = [*compiler, "-w", "-isystem", str(self.work.parent / "library"), "-c", f"../src/{source}"]
+        bare = subprocess.run([*command, "-o", "bare.o"], cwd=self.build, capture_output=True)
+        return [
+            f"{mode}: {each}"
+            for mode in modes
+            for each in self._check(command, mode, patches, bare.returncode)
+        ]
+
+    def _compiler(self, language):
         compiler = {
             "hip": [*self.clang, "-nogpuinc", "-cuid=same"],
             "clang": self.clang[:1],
             "gcc": ["g++"],
             "cuda": [NVCC, "--extended-lambda", "-Xcompiler"],
         }
-        flags = ["-fPIC", *program.flags, "-w", "-isystem", str(self.work.parent / "library")]
-        return [*compiler[program.language], *flags, "-c", f"../src/{program.source}"]
+        return [*compiler[language], "-fPIC"]
 
     def _check(self, command, mode, patches, bare_code):
         tools = self.work / "tools"
@@ -86,8 +96,10 @@ class Runner:
         comparison = compare(self.build / "ours.o", self.build / "bare.o")
         found = comparison.differences + comparison.unproven
         # Debug info names the work dir, which only the bare compiler spells out.
-        is_exact = made.method == "exact" and not any(
-            word in ("-g", "-g1", "-gline-tables-only", "-lineinfo") for word in command
+        is_exact = (
+            mode == "exact"
+            and made.method == "exact"
+            and not any(word in ("-g", "-g1", "-gline-tables-only", "-lineinfo") for word in command)
         )
         if is_exact and _device_code(self.build / "ours.o") != _device_code(self.build / "bare.o"):
             found.append("the device code has other bytes")

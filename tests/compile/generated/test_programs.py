@@ -7,22 +7,21 @@ import os
 
 import pytest
 
-from buildkit.compile.methods.clang import frontend, lost_symbols
+from buildkit.compile.methods.clang import lost_symbols
 from buildkit.compile.methods.kernel_groups import callers, groups
 from buildkit.compile.methods.precompiled import pragmas
 from tests.compile.conftest import CLANGS, clang_command
-from tests.compile.generated.runner import Runner
+from tests.compile.generated.runner import NO_VERDICT, Runner
 
 PROGRAMS = int(os.environ.get("PROGRAMS", "8"))
 BATCHES = 4
-WITH_HEADER = frontend.Pass._with_header
 
 # Each takes one safeguard out. With it goes a seed whose program then comes out wrong.
 FAULTS = {
     "a device variable is lost": (1001, (lost_symbols, "on_device", lambda *_: "")),
     "templates are instantiated ahead": (
         325,
-        (frontend.Pass, "_with_header", lambda self: [*WITH_HEADER(self), "-fpch-instantiate-templates"]),
+        NO_VERDICT,
     ),
     "a pragma is forgotten": (691, (pragmas, "lasting", lambda _: None)),
     "each group has its own copy": (23, (groups, "left_in", lambda *_: set())),

@@ -39,9 +39,8 @@ def compile(task: Task) -> Made:
 
 
 def precompile(task: Task) -> None:
-    for job in task.toolchain.passes:
-        if start := worthwhile_opening(task, task.toolchain.passes[-1]):
-            Pass(task, job, start).header(start)
+    start = worthwhile_opening(task, task.toolchain.passes[-1])
+    task.processes.together([Pass(task, job, start).header for job in task.toolchain.passes])
 
 
 def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass], list[str]]) -> Made:
@@ -138,10 +137,12 @@ def _run_tool(job: Job, before: list[Pass]) -> None:
 
 
 def _made(task: Task, method: MethodName, steps: list[Pass]) -> Made:
+    choices = [step.choice for step in steps if step.choice]
     return Made(
         method,
         os.fsencode(task.toolchain.remarks) + b"".join(step.stderr for step in steps),
         [path for step in steps for path in step.listed],
         [step.job for step in steps],
-        [note for step in steps for note in step.notes][:1],
+        [note for choice in choices for note in choice.notes][:1],
+        wants_header=any(choice.is_postponed for choice in choices),
     )

@@ -8,7 +8,8 @@ import threading
 from buildkit.base import digests, files
 from buildkit.compile import depfile, diagnostics, inputs
 from buildkit.compile.methods.api import Declined, Task
-from buildkit.compile.methods.clang import lost_symbols, remainder
+from buildkit.compile.methods.clang import remainder
+from buildkit.compile.methods.clang.header_choice import HeaderChoice
 from buildkit.compile.methods.clang.remainder import Remainder
 from buildkit.compile.methods.precompiled import headers, opening, pragmas
 from buildkit.compile.methods.precompiled.opening import Opening
@@ -18,7 +19,7 @@ from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, value, wit
 
 WORTH_PRECOMPILING = 1 << 20  # Bytes of headers.
 MODULES_ON = re.compile(r"-std=(c|gnu)\+\+2\w")
-RELATIVE_MAP = re.compile(r"-fmacro-prefix-map=[^/]")
+OF_MESSAGES = re.compile(r"-W|-w$|-pedantic|-fcolor-diagnostics")
 EMBED = re.compile(rb"(#|%:)\s*embed\b")
 # What names the source or its object, and would keep sources from sharing a header.
 OF_THE_SOURCE = ("-cuid=", "-object-file-name=", "-dwarf-debug-flags", "-record-command-line")
@@ -33,8 +34,10 @@ class Pass:
         self.options = [word for word in without(job[:-3], PASS_OUTPUTS) if not word.startswith(embedding)]
         self.stderr = b""
         self.listed: list[str] = []
-        self.notes: list[str] = []
         self.front_end_done = threading.Event()
+        self.choice = start and HeaderChoice(
+            task, start, self._of_any_source(), job[-3:-1], self._parse_to_end
+        )
 
     def emit(self, output: str, *action: str, read: Reader | None = None) -> None:
         """Compiles the source. The messages of the latest call stand for the pass."""
@@ -46,13 +49,15 @@ class Pass:
             argv = [*options, *action, *listing_to(listing), "-o", output, *self.job[-3:]]
             return task.processes.run(argv, read=read, public=not task.is_sample)
 
-        if not (start and (header := self.header(start))):
+        if not (start and (header := self.header())):
             self.stderr, self.listed = diagnostics.check(task, run(self.options)), depfile.read(listing)
             return
         rest = remainder.write(task, start)
         done = run([*self._on(header), *_remapping(rest.remapped)])
         stderr = _relocate(os.fsencode(header.stderr) + done.stderr, header.path, start)
         self.stderr = diagnostics.check(task, done._replace(stderr=stderr))
+        if self.choice and self.choice.is_faulty:
+            raise Declined("the source compiles, but could not be checked")
         self.listed = [*header.listed, *self._own_files(depfile.read(listing), header, start, rest)]
         if not read and any(word.startswith("-debug-info-kind=") for word in self.options):
             remainder.restore_checksums(output, start, rest)
@@ -68,17 +73,24 @@ class Pass:
 
     def parse(self, texts: dict[str, bytes], *action: str) -> bytes:
         """With `texts`, which open as those files do, in their place. Returns the messages."""
-        task, start, options, remapped = self.task, self._opening, self.options, {}
-        if start and (header := self.header(start)):
-            absolute = task.command.absolute
+        return self.task.processes.run([*self._reading(self.header(), texts), *action, *self.job[-3:]]).stderr
+
+    def _parse_to_end(self, header: headers.Header, ending: bytes, action: list[str], read: Reader) -> bytes:
+        assert self._opening
+        command = self.task.command
+        texts = {command.absolute(command.source): self._opening.contents[command.source] + ending}
+        options = [word for word in self._reading(header, texts) if not OF_MESSAGES.match(word)]
+        return self.task.processes.run([*options, *action, *self.job[-3:]], read=read).stderr
+
+    def _reading(self, header: headers.Header | None, texts: dict[str, bytes]) -> Job:
+        start, options, remapped = self._opening, self.options, {}
+        if start and header:
+            absolute = self.task.command.absolute
             contents = {path: texts.get(absolute(path), text) for path, text in start.contents.items()}
-            options, remapped = (
-                self._on(header),
-                remainder.write(task, start._replace(contents=contents)).remapped,
-            )
+            options = self._on(header)
+            remapped = remainder.write(self.task, start._replace(contents=contents)).remapped
             texts = {path: text for path, text in texts.items() if path not in map(absolute, remapped)}
-        remapping = _remapping(remapped | self._written(texts))
-        return task.processes.run([*options, *remapping, "-fsyntax-only", *action, *self.job[-3:]]).stderr
+        return [*options, *_remapping(remapped | self._written(texts))]
 
     def _written(self, texts: dict[str, bytes]) -> dict[str, str]:
         paths = {path: self.task.new_temporary() for path in texts}
@@ -125,30 +137,8 @@ class Pass:
         text = self._opening.text.hex() if self._opening else ""
         return digests.of_values(self.task.toolchain.digest(), self._of_any_source(), text)
 
-    def header(self, start: Opening) -> headers.Header | None:
-        task, language, base = self.task, self.job[-3:-1], self._of_any_source()
-        # Templates are not instantiated ahead: a later overload or specialisation may change what they mean.
-        # Without timestamps, a header that was touched is still known to be included already.
-        recipe = headers.Recipe(
-            lambda listing: [*base, "-E", "-w", *listing_to(listing), *language],
-            [*base, "-emit-pch", "-fno-pch-timestamp", *language],
-            lambda path, preprocessed: lost_symbols.on_device(task, base, language, path, preprocessed),
-        )
-        header = headers.get(task, start.text, recipe)
-        if header and (obstacle := header.obstacle or self._misfit(header, start)):
-            name = os.path.basename(task.command.source)
-            self.notes.append(f"the libraries that {name} includes are not precompiled: {obstacle}")
-            return None
-        return header
-
-    def _misfit(self, header: headers.Header, start: Opening) -> str:
-        command = self.task.command
-        own = [os.path.realpath(path) for path in header.listed if is_inside(path, command.work_dir)]
-        if not set(map(os.path.realpath, start.contents)).isdisjoint(own):
-            return "they include a header of the project that includes them"
-        if own and any(map(RELATIVE_MAP.match, self.options)):
-            return "a prefix map names a relative path"
-        return ""
+    def header(self) -> headers.Header | None:
+        return self.choice.header() if self.choice else None
 
 
 def worthwhile_opening(task: Task, job: Job) -> Opening | None:

@@ -33,7 +33,7 @@ class Header(NamedTuple):
     pushed_macros: list[str]
     reads: dict[str, str]
     absent: list[str]
-    digests: dict[str, str]  # Of those two files.
+    digests: dict[str, str]  # Of those two files, and of any that the recipe left beside them.
 
 
 class Recipe(NamedTuple):
@@ -43,6 +43,7 @@ class Recipe(NamedTuple):
     precompile: Job
     # Given the header's path and its preprocessed text: what its compiled form has lost, if anything.
     loss: Callable[[str, bytes], str] = lambda path, preprocessed: ""
+    suffixes: tuple[str, ...] = ()  # Of what `loss` leaves beside the header.
 
 
 def get(task: Task, text: bytes, recipe: Recipe, *, make: bool = True) -> Header | None:
@@ -101,7 +102,8 @@ def _make(task: Task, text: bytes, recipe: Recipe) -> Header | None:
             obstacle, stderr = recipe.loss(path, preprocessed), messages
         if not task.is_sample:  # Its sources were written after the compile began.
             inputs.check_unchanged(found, task.toolchain.reads, task.started_ns)
-        digests = {each: task.cache.digest(each) for each in (path, path + SUFFIX) if not obstacle}
+        kept = () if obstacle else ("", SUFFIX, *recipe.suffixes)
+        digests = {path + suffix: task.cache.digest(path + suffix) for suffix in kept}
         if not obstacle:
             undo.pop_all()
         absent = sorted(found.absent)

@@ -48,6 +48,8 @@ def guess(edit: Edit) -> bytes | None:
 
 def holds(step: Pass, edit: Edit, listed: set[str]) -> bool:
     """`listed` are the files that the pass read last time."""
+    if not step.header() and step.choice:  # Parsing the libraries twice takes longer than compiling.
+        return False
     new = _preprocessed(step, edit, {}, listed)
     old = new and (_with_old_numbers(step, edit, new) or _preprocessed(step, edit, edit.lines, listed))
     if not (old and (parts := _split(old, new))):
@@ -148,7 +150,7 @@ def _parse(step: Pass, path: str, text: bytes) -> str:
     """Empty if there was any message before the stop, or if the trace is not understood."""
     trace = step.task.new_temporary(".json")
     tracing = [f"-ftime-trace={trace}", "-ftime-trace-granularity=0"]
-    stderr = step.parse({path: text}, "-Wfatal-errors", "-fno-caret-diagnostics", *tracing)
+    stderr = step.parse({path: text}, "-fsyntax-only", "-Wfatal-errors", "-fno-caret-diagnostics", *tracing)
     messages = [line for line in stderr.splitlines() if b"In file included from" not in line]
     if len(messages) != 1 or b"buildkit stops here" not in messages[0] or not os.path.exists(trace):
         return ""

@@ -1,0 +1,188 @@
+"""Which precompiled form of its opening a pass compiles on, and whether it waits for that to be made."""
+
+import functools
+import os
+import re
+import time
+from collections.abc import Callable
+
+from buildkit.base import digests
+from buildkit.compile import depfile, inputs
+from buildkit.compile.methods.api import Task
+from buildkit.compile.methods.clang import instantiated, lost_symbols
+from buildkit.compile.methods.clang.instantiated import libraries
+from buildkit.compile.methods.precompiled import headers
+from buildkit.compile.methods.precompiled.headers import Header
+from buildkit.compile.methods.precompiled.opening import Opening
+from buildkit.compile.paths import is_inside
+from buildkit.compile.processes import Reader
+from buildkit.compile.toolchain import Job, listing_to
+
+RELATIVE_MAP = re.compile(r"-fmacro-prefix-map=[^/]")
+# In bytes of headers: more than the standard library, less than torch.
+LARGE_OPENING = 8 << 20
+# With more than this after the opening, checking the source costs more than instantiating ahead saves.
+MOST_AFTER_OPENING = 3 << 20
+# A large opening takes about as long to precompile as this many compiles lose without it.
+COMPILES_WITHOUT = 2
+
+# Parses the source on a header, with a text added to its end and these options. Returns the messages.
+Parse = Callable[[Header, bytes, list[str], Reader], bytes]
+
+
+class HeaderChoice:
+    def __init__(self, task: Task, start: Opening, options: Job, language: Job, parse: Parse) -> None:
+        """`options` are the pass's, without those that name its source."""
+        self._task, self._start, self._options, self._language, self._parse = (
+            task,
+            start,
+            options,
+            language,
+            parse,
+        )
+        self._source = task.command.absolute(task.command.source)
+        self.identity = digests.of_values(task.toolchain.digest(), options, start.text.hex())
+        self._verdict_key = digests.of_values("verdict", self.identity, self._source)
+        self._day = time.time() // 86400
+        self.notes: list[str] = []
+        # The source leaves the libraries' templates alone, so they may be instantiated ahead.
+        self._is_judged_independent = self.is_taken_as_independent = False
+        self.is_faulty = False
+        self.is_postponed = False
+        self._found: dict[bool, Header | None] = {}
+
+    @property
+    def is_independent(self) -> bool:
+        return self._is_judged_independent or self.is_taken_as_independent
+
+    def header(self) -> Header | None:
+        if not self.is_independent and False not in self._found and self._may_instantiate():
+            self._judge()
+        if self.is_postponed:
+            return None
+        header = self._get(is_instantiated=self.is_independent)
+        if header and (obstacle := header.obstacle or self._misfit(header)):
+            name = os.path.basename(self._source)
+            self.notes.append(f"the libraries that {name} includes are not precompiled: {obstacle}")
+            return None
+        return header
+
+    def was_independent(self, reads: dict[str, str]) -> bool:
+        """Whether the last source to be judged so was the one with these files."""
+        _, judged = self._task.cache.fact(self._verdict_key) or ([], "")
+        return bool(judged == digests.of_values(sorted(reads.items())))
+
+    @functools.cached_property
+    def _sizes(self) -> list[bool]:
+        """Whether the opening is large, and whether little comes after it."""
+        task, command, folders = self._task, self._task.command, self._task.toolchain.folders
+
+        def weigh() -> list[bool]:
+            opening = sum(map(len, inputs.included(self._start.text, command.cwd, folders)))
+            text, most = self._start.contents[command.source], opening + MOST_AFTER_OPENING
+            is_large = opening >= LARGE_OPENING or task.is_sample
+            return [
+                is_large,
+                is_large and inputs.weigh(text, os.path.dirname(self._source), folders, most) < most,
+            ]
+
+        # Instantiating ahead can change the order of functions, which `exact` must not.
+        if task.settings.accelerate != "kernels":
+            return [False, False]
+        return task.cache.remember(digests.of_values("sizes", self._verdict_key, self._day), weigh)
+
+    def _may_instantiate(self) -> bool:
+        refusals = (
+            digests.of_values("refused", key, self._day) for key in (self.identity, self._verdict_key)
+        )
+        return self._sizes[1] and not any(map(self._task.cache.fact, refusals))
+
+    def _judge(self) -> None:
+        """A refusal stands for the day, so that a source does not pay for the check in vain each time."""
+        header = self._get(is_instantiated=True)
+        if self.is_postponed:
+            return
+        if not header or "requested here" in header.stderr:
+            refused, obstacle = self.identity, "they draw a message"
+        else:
+            refused, obstacle = (
+                self._verdict_key,
+                header.obstacle or self._misfit(header) or self._check(header),
+            )
+        self._is_judged_independent = not obstacle
+        if not obstacle:
+            return
+        # An opening that does not compile at all is about to be mended.
+        other = self._get(is_instantiated=False)
+        if other or self.is_postponed:
+            self._task.cache.set_fact(digests.of_values("refused", refused, self._day), True)
+        if self.is_postponed or (other and not other.obstacle):
+            name = os.path.basename(self._source)
+            self.notes.append(f"{name} instantiates the libraries' templates in every compile: {obstacle}")
+
+    def _check(self, header: Header) -> str:
+        task, listing = self._task, self._task.new_temporary(".d")
+        known, _ = task.cache.fact(self._verdict_key) or ([], "")
+        verdict = instantiated.judge(
+            header,
+            lambda ending, options, read: self._parse(header, ending, [*options, *listing_to(listing)], read),
+            [(source, target) for source, target in known],
+            is_hip=task.toolchain.language == "hip",
+        )
+        self.is_faulty = verdict.is_faulty
+        if not (verdict.obstacle or verdict.is_faulty or task.is_sample):
+            listed = {*header.listed, *map(task.command.absolute, depfile.read(listing))} - {*header.digests}
+            reads = {
+                path: inputs.digest(path) for path in listed if not is_inside(path, task.processes.temporary)
+            }
+            inputs.check_unchanged(inputs.Reads(reads), {}, task.started_ns)
+            task.cache.set_fact(
+                self._verdict_key, [verdict.conversions, digests.of_values(sorted(reads.items()))]
+            )
+        return verdict.obstacle
+
+    def _get(self, *, is_instantiated: bool) -> Header | None:
+        if is_instantiated not in self._found:
+            task, text, recipe = self._task, self._start.text, self._recipe(is_instantiated=is_instantiated)
+            found = headers.get(task, text, recipe, make=False)
+            self.is_postponed = not found and self._can_wait(recipe)
+            self._found[is_instantiated] = found or headers.get(
+                task, text, recipe, make=not self.is_postponed
+            )
+        return self._found[is_instantiated]
+
+    def _can_wait(self, recipe: headers.Recipe) -> bool:
+        """Until the build has ended. Counts the compiles that went without."""
+        task = self._task
+        if task.is_sample or task.is_ahead or not self._sizes[0]:
+            return False
+        key = digests.of_values("went without", self.identity, recipe.precompile, self._day)
+        with task.processes.alone(key):
+            count = int(task.cache.fact(key) or 0)
+            task.cache.set_fact(key, count + 1)
+        return count < COMPILES_WITHOUT
+
+    def _recipe(self, *, is_instantiated: bool) -> headers.Recipe:
+        task, base, language = self._task, self._options, self._language
+        extra = [instantiated.OPTION] * is_instantiated
+
+        def loss(path: str, preprocessed: bytes) -> str:
+            obstacle = instantiated.obstacle_in(task, base, language, path, preprocessed) if extra else ""
+            return obstacle or lost_symbols.on_device(task, [*base, *extra], language, path, preprocessed)
+
+        # Without timestamps, a header that was touched is still known to be included already.
+        return headers.Recipe(
+            lambda listing: [*base, "-E", "-w", *listing_to(listing), *language],
+            [*base, *extra, "-emit-pch", "-fno-pch-timestamp", *language],
+            loss,
+            (libraries.SUFFIX,) * is_instantiated,
+        )
+
+    def _misfit(self, header: Header) -> str:
+        work_dir = self._task.command.work_dir
+        own = [os.path.realpath(path) for path in header.listed if is_inside(path, work_dir)]
+        if not set(map(os.path.realpath, self._start.contents)).isdisjoint(own):
+            return "they include a header of the project that includes them"
+        if own and any(map(RELATIVE_MAP.match, self._options)):
+            return "a prefix map names a relative path"
+        return ""

@@ -1,0 +1,127 @@
+"""A precompiled opening in which the libraries' templates are instantiated already, and the sources that may use it.
+
+With torch, those templates are two thirds of a front end's work. A plain compile instantiates them
+after the whole source, so each pass first parses the source, and checks that nothing in it could change them.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from buildkit.base import files
+from buildkit.compile.methods.api import Declined, Task
+from buildkit.compile.methods.clang.instantiated import extern_templates, libraries
+from buildkit.compile.methods.clang.instantiated.influence import Conversion, Influence, WithinReach
+from buildkit.compile.methods.precompiled import headers
+from buildkit.compile.processes import Reader
+from buildkit.compile.toolchain import Job
+
+OPTION = "-fpch-instantiate-templates"
+LONGEST_DUMP = 200 << 20  # Bytes.
+
+LISTING = ["-ast-dump", "-Wfatal-errors", "-fno-caret-diagnostics", *extern_templates.OPTIONS]
+# The stop spares it the source's own instantiations. What comes before shows that each sign can be seen.
+ENDING = b"""
+
+#if __INCLUDE_LEVEL__ == 0
+#line 1 "%s"
+template <class> void buildkit_template();
+extern template void buildkit_template<int>();
+inline float buildkit_end(float buildkit_value) { return buildkit_value * buildkit_value; }
+struct buildkit_any { template <class buildkit_type> buildkit_any(buildkit_type&&); };
+template <class buildkit_type> buildkit_type&& buildkit_make();
+%s
+static_assert(true, "");
+#error buildkit stops here
+#endif
+"""
+# It is ambiguous if the type converts to the class, on the host or the device.
+NO_CONVERSION = b"""char buildkit_take_NUMBER(buildkit_any) __attribute__((BUILDKIT_BOTH));
+char buildkit_take_NUMBER(CLASS) __attribute__((BUILDKIT_BOTH));
+__attribute__((BUILDKIT_BOTH)) inline int buildkit_try_NUMBER() {
+  return sizeof(buildkit_take_NUMBER(static_cast<TYPE>(buildkit_make<TYPE>())));
+}
+"""
+# Old releases of clang apply these to what they instantiate meanwhile.
+STRICT_ARITHMETIC = (b" AllowFEnvAccess=", b"RoundingMode=", b"ExceptionMode=")
+INITIALISERS = re.compile(rb"^@llvm.global_ctors = .*", re.MULTILINE)
+OWN_INITIALISER = re.compile(rb"@(?!llvm\.|_GLOBAL__|__hip_module_ctor)")
+
+# Parses the source with a text added to its end and these options, and returns the messages.
+Parse = Callable[[bytes, list[str], Reader], bytes]
+
+
+class Verdict(NamedTuple):
+    obstacle: str = ""
+    # What the compiler was asked to rule out. The next check starts with these, and so parses only once.
+    conversions: Sequence[Conversion] = ()
+    # The source has an error, which is also a plain compile's first.
+    is_faulty: bool = False
+
+
+def obstacle_in(task: Task, options: Job, language: Job, path: str, preprocessed: bytes) -> str:
+    """Why no source may use the header at `path`, if so. Otherwise this leaves what `judge` needs beside it."""
+    text = libraries.MARKER.sub(b"\n", preprocessed)
+    if name := libraries.switched_on_by_instantiating(text):
+        return f"instantiating one of them defines {os.fsdecode(name)}"
+    empty = [*options, "-include-pch", path + headers.SUFFIX, *language, os.devnull]
+    output = task.new_temporary(".ll")
+    if task.processes.run([*empty, "-w", "-emit-llvm", "-disable-llvm-passes", "-o", output]).code:
+        return "they do not compile by themselves"
+    if any(map(OWN_INITIALISER.search, INITIALISERS.findall(files.read(output)))):
+        return "their variables could be initialised in another order"
+    files.write(path + libraries.SUFFIX, libraries.summary(text))
+    return ""
+
+
+def judge(header: headers.Header, parse: Parse, conversions: list[Conversion], *, is_hip: bool) -> Verdict:
+    names = libraries.load(files.read(header.path + libraries.SUFFIX))
+    for _ in range(2):
+        blocks: list[bytes] = []
+        try:
+            tests = _tests_of(conversions).replace(b"BUILDKIT_BOTH", b"host, device" * is_hip)
+            ending = ENDING % (extern_templates.OURS, tests)
+            stderr = parse(ending, LISTING, functools.partial(_collect, blocks))
+            dump = b"".join(blocks)
+            influence = Influence(dump, names)
+            needed = influence.conversions_to_rule_out()
+        except WithinReach as name:
+            return Verdict(f"they could use {name}, which comes later")
+        except Declined as reason:
+            return Verdict(str(reason))
+        is_whole = b" buildkit_end '" in dump
+        if b"after instantiation" in stderr:
+            return Verdict("one of them is specialised later")
+        if is_whole != extern_templates.are_shown(stderr) or not extern_templates.are_all_of(
+            stderr, influence.new_templates()
+        ):
+            return Verdict("an `extern template` may name one of them")
+        if any(sign in dump for sign in STRICT_ARITHMETIC):
+            return Verdict("a pragma sets the floating-point environment")
+        if not is_whole:
+            return Verdict(is_faulty=True)
+        if not needed or (needed == conversions and b"buildkit stops here" in stderr):
+            return Verdict(conversions=needed)
+        if needed == conversions:
+            break
+        conversions = needed
+    return Verdict("they could use a later function, by converting an argument to a later class")
+
+
+def _collect(blocks: list[bytes], stream: Iterator[bytes]) -> None:
+    size = 0
+    for block in stream:
+        blocks.append(block)
+        if (size := size + len(block)) > LONGEST_DUMP:
+            raise Declined("the source is too long to check")
+
+
+def _tests_of(conversions: list[Conversion]) -> bytes:
+    return b"".join(
+        NO_CONVERSION.replace(b"NUMBER", b"%d" % number)
+        .replace(b"CLASS", os.fsencode(target))
+        .replace(b"TYPE", os.fsencode(source))
+        for number, (source, target) in enumerate(conversions)
+    )

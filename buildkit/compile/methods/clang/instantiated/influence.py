@@ -1,0 +1,186 @@
+"""Whether what a source declares after its opening could change a template that the opening has used.
+
+A plain compile instantiates those templates last. They can then find a later overload, specialisation
+or definition. Whatever is not known here to be out of their reach counts as within it.
+"""
+
+import os
+import re
+from collections import Counter
+
+from buildkit.compile.methods.clang.instantiated import declarations
+from buildkit.compile.methods.clang.instantiated.declarations import Declaration
+from buildkit.compile.methods.clang.instantiated.libraries import Names
+
+# A template has looked these up where it was written, or not at all.
+BOUND_EARLY = {
+    b"Typedef",
+    b"TypeAlias",
+    b"TypeAliasTemplate",
+    b"Concept",
+    b"NamespaceAlias",
+    b"UsingDirective",
+}
+BOUND_EARLY |= {
+    b"Using",
+    b"UsingEnum",
+    b"StaticAssert",
+    b"Empty",
+    b"FileScopeAsm",
+    b"Decomposition",
+    b"Binding",
+}
+NOT_OVERLOADED = {b"CXXRecord", b"Enum", b"Var", b"ClassTemplate", b"VarTemplate"}
+FUNCTIONS = (b"Function", b"CXXDeductionGuide")
+OPERATOR = re.compile(rb"operator\b")
+# Neither operand of these can be a list in braces, which could become any class.
+OF_EXPRESSIONS = re.compile(rb"operator(?:[-+*/%^&|<>,]|[<>=!]=|<<|>>|\+\+|--|&&|\|\||<=>)")
+CLASS_PARAMETER = re.compile(rb"(?:const )?(?:\w+::)*(\w+)(?: ?&&?)?")
+CLASS_NAME = re.compile(rb" (?:struct|class|union) (\w+)")
+USED_FUNCTION = re.compile(rb"Function\w* 0x\w+ '([^']*)'")
+
+# A type, and a later class to which it must not convert.
+Conversion = tuple[str, str]
+
+
+class WithinReach(Exception):
+    """The name of a declaration."""
+
+
+class Influence:
+    def __init__(self, dump: bytes, names: Names) -> None:
+        self._dump, self._names = dump, names
+        self._unit = declarations.read(dump)
+        self._later = {each.address: each for each in self._unit.descendants()}
+        # The namespaces that only later code has, so that no type of a library leads to them.
+        self._new: set[bytes] = set()
+        self._classes: dict[bytes, tuple[bytes, Declaration]] = {}
+        self._conversions: set[Conversion] = set()
+        kinds = (b"CXXRecord", b"Enum", b"Typedef", b"TypeAlias", b"TemplateTypeParm")
+        types = (
+            each for each in self._later.values() if each.kind in kinds and b"implicit" not in each.words
+        )
+        self._type_names = Counter(word for each in types for word in each.words)
+
+    def conversions_to_rule_out(self) -> list[Conversion]:
+        """Only the compiler can tell these. Raises WithinReach if ruling them out would not be enough."""
+        self._scope(self._unit, b"::", is_new=False)
+        for friend in (each for each in self._later.values() if each.kind == b"Friend"):
+            for each in friend.descendants():
+                # Its definition could be that of a library's function, whose value or type a template needs.
+                is_needed_early = each.previous or b"constexpr" in each.words or b"auto" in each.type
+                name = each.words[-1] if each.kind == b"Function" else b""
+                if is_needed_early and name in self._names.called and each.previous not in self._later:
+                    raise WithinReach(os.fsdecode(name))
+        # A range converts to any class that says it is a pair.
+        if self._conversions and any(_name(each) == b"tuple_size" for each in self._later.values()):
+            raise WithinReach("tuple_size")
+        return sorted(self._conversions)
+
+    def new_templates(self) -> set[bytes]:
+        """The names of later templates, if the libraries have no such word."""
+        kinds = (b"ClassTemplate", b"FunctionTemplate", b"VarTemplate")
+        return {_name(each) for each in self._later.values() if each.kind in kinds} - self._names.words
+
+    def _scope(self, scope: Declaration, path: bytes, *, is_new: bool) -> None:
+        templates: set[bytes] = set()
+        for each in scope.children:
+            if each.kind == b"Namespace":
+                is_first = not each.previous and b"inline" not in each.words
+                if is_new or is_first or each.previous in self._new:
+                    self._new.add(each.address)
+                inner = path + b"".join(
+                    name + b"::" for name in each.words[:1] if name.isalnum() or b"_" in name
+                )
+                self._scope(each, inner, is_new=each.address in self._new)
+            elif each.kind == b"LinkageSpec":
+                self._scope(each, path, is_new=is_new)
+            else:
+                name = _name(each)
+                if not (is_new or self._is_out_of_reach(each, name, templates)):
+                    raise WithinReach(os.fsdecode(name or each.kind))
+                if each.kind == b"CXXRecord" and b"definition" in each.words:
+                    self._classes[name] = path + name, each
+                elif each.kind in (b"ClassTemplate", b"VarTemplate"):
+                    templates.add(name)
+
+    def _is_out_of_reach(self, each: Declaration, name: bytes, templates: set[bytes]) -> bool:
+        """`templates` are those that later code has declared in this scope."""
+        if each.kind == b"UsingShadow":
+            used = USED_FUNCTION.search(each.line)
+            return not (used and self._is_called(used[1]))
+        if each.kind in BOUND_EARLY or (each.words[:1] == [b"implicit"] and name != b"implicit"):
+            return True
+        owner = self._later.get(each.parent or b"")
+        if owner and (owner.kind != b"Namespace" or owner.address in self._new):
+            return True
+        if b"Specialization" in each.kind:
+            return (
+                name not in self._names.words
+                or (name in templates and not each.parent)
+                or self._is_for_later_type(each)
+            )
+        is_first = each.previous in self._later or not (each.previous or each.parent)
+        if each.kind in NOT_OVERLOADED:
+            return is_first
+        function = (
+            each.of_kind(*FUNCTIONS)[0]
+            if each.kind == b"FunctionTemplate" and each.of_kind(*FUNCTIONS)
+            else each
+        )
+        if function.kind == b"CXXDeductionGuide":
+            return name.removesuffix(b">") not in self._names.words
+        if function.kind != b"Function":
+            return False
+        # <assert.h> is meant to be included again, and declares its functions each time.
+        if name.startswith(b"__assert") or not self._is_called(name):
+            return True
+        return self._needs_later_class(function, name) if is_first else self._is_for_later_type(each)
+
+    def _is_called(self, name: bytes) -> bool:
+        return name in self._names.called or bool(OPERATOR.match(name))
+
+    def _is_for_later_type(self, specialisation: Declaration) -> bool:
+        return not self._later.keys().isdisjoint(declarations.type_arguments(self._dump, specialisation))
+
+    def _needs_later_class(self, function: Declaration, name: bytes) -> bool:
+        """Whether it can be called only with an object that no library can make."""
+        parameters = [each.type for each in function.of_kind(b"ParmVar")]
+        found = [sources for each in parameters if (sources := self._made_from(each)) is not None]
+        is_enough = OF_EXPRESSIONS.fullmatch(name) or len(found) == len(parameters)
+        if not (found and is_enough) or self._names.convert_to_any_type or b"..." in function.type:
+            return False
+        self._conversions.update(*found)
+        return True
+
+    def _made_from(self, parameter: bytes) -> list[Conversion] | None:
+        """What its constructors take, if it is a later class and they are all known."""
+        spelled = CLASS_PARAMETER.fullmatch(parameter)
+        name = spelled[1] if spelled else b""
+        if name not in self._classes or name in self._names.words or self._type_names[name] != 1:
+            return None
+        path, record = self._classes[name]
+        templated = (each for template in record.of_kind(b"FunctionTemplate") for each in template.children)
+        if record.of_kind(b"Using") or any(each.kind == b"CXXConstructor" for each in templated):
+            return None
+        found = []
+        for constructor in record.of_kind(b"CXXConstructor"):
+            parameters = constructor.of_kind(b"ParmVar")
+            if b"..." in constructor.type:
+                return None
+            if parameters and all(b" cinit" in each.line for each in parameters[1:]):
+                source = CLASS_PARAMETER.fullmatch(parameters[0].type)
+                if not (source and source[1] == name):
+                    found.append((os.fsdecode(parameters[0].type), os.fsdecode(path)))
+        return found
+
+
+def _name(each: Declaration) -> bytes:
+    if each.kind in (b"ClassTemplate", b"VarTemplate", b"FunctionTemplate"):
+        inner = each.of_kind(b"CXXRecord", b"Var", *FUNCTIONS)
+        return _name(inner[0]) if inner else b""
+    if each.kind == b"CXXRecord" or each.kind.startswith(b"ClassTemplate"):
+        found = CLASS_NAME.search(each.line)
+        return found[1] if found else b""
+    operator = next((n for n, word in enumerate(each.words) if OPERATOR.match(word)), -1)
+    return b" ".join(each.words[operator:])

@@ -1,0 +1,153 @@
+"""Code that follows a library which has used its own template, `relay`, and may or may not change what that does."""
+
+from typing import NamedTuple
+
+LIBRARY = """struct Tag {{}};
+enum Kind {{ KIND }};
+template <class T> T&& made();
+{declarations}
+template <class T> BOTH int relay(T t) {{ {body}; }}
+BOTH inline int relayed() {{ return relay({argument}); }}
+"""
+USE = "\nint on_host() { return relayed() + VALUE; }\nKERNEL(on_device, relayed() + VALUE)\n"
+
+
+class Case(NamedTuple):
+    declarations: str
+    body: str
+    later: str
+    argument: str = "Tag()"
+
+    def texts(self, value):
+        """The library's, and the source's."""
+        return LIBRARY.format(**self._asdict()), (self.later + USE).replace("VALUE", str(value))
+
+
+FALLBACK, CALL = "template <class T> BOTH int choose(T, long) { return 1; }", "return choose(t, 0)"
+SIZE, READ = "template <class T> struct Size { static const int is = 1; };", "return Size<T*>::is"
+BETTER = "BOTH inline int choose(Tag, int) { return VALUE; }"
+
+
+def can(expression):
+    """Declarations and a body that give 7 if the expression compiles."""
+    return (
+        f"template <class T> BOTH auto can(T t, int) -> decltype({expression}, 0) {{ return 7; }}\n"
+        "template <class T> BOTH int can(T, long) { return 1; }",
+        "return can(t, 0)",
+    )
+
+
+def with_operator(constructor):
+    return f"struct Late {{ {constructor} }};\nBOTH inline int operator+(Late, Late) {{ return 0; }}"
+
+
+# With the library's templates instantiated ahead, each gives other code, or an error.
+WITHIN_REACH = {
+    "an overload": Case(FALLBACK, CALL, BETTER),
+    "an overload with C linkage": Case(FALLBACK, CALL, f'extern "C" {{ {BETTER} }}'),
+    "an overload in an inline namespace": Case(FALLBACK, CALL, f"inline namespace late {{ {BETTER} }}"),
+    "an overload by a using-declaration": Case(
+        FALLBACK, CALL, f"namespace late {{ {BETTER} }}\nusing late::choose;"
+    ),
+    "an overload in the library's namespace": Case(
+        f"namespace lib {{ struct Inner {{}}; }}\n{FALLBACK}",
+        CALL,
+        f"namespace lib {{ {BETTER.replace('Tag', 'Inner')} }}",
+        "lib::Inner()",
+    ),
+    "an overload from a macro": Case(
+        f"{FALLBACK}\n#define PASTE(a) a##ose", CALL, BETTER.replace("choose", "PASTE(cho)")
+    ),
+    "a partial specialisation": Case(
+        SIZE, READ, "template <class T> struct Size<T*> { static const int is = VALUE; };"
+    ),
+    "a specialisation of a class": Case(
+        SIZE, READ, "template <> struct Size<Tag*> { static const int is = VALUE; };"
+    ),
+    "a specialisation of a function": Case(
+        FALLBACK, CALL, "template <> BOTH int choose(Tag, long) { return VALUE; }"
+    ),
+    "a specialisation of a variable": Case(
+        "template <class T> constexpr int size = 1;",
+        "return size<T*>",
+        "template <class T> constexpr int size<T*> = VALUE;",
+    ),
+    "the definition of a class": Case(
+        f"struct Open;\n{can('sizeof(*t)')[0]}", can("")[1], "struct Open { int field; };", "(Open*)0"
+    ),
+    "an operator": Case(*can("t + t"), "BOTH inline int operator+(Tag, Tag) { return 0; }"),
+    "an operator of a class that converts": Case(*can("t + t"), with_operator("BOTH Late(Tag) {}")),
+    "an operator of a class that converts anything": Case(
+        *can("t + t"), with_operator("template <class T> BOTH Late(T) {}")
+    ),
+    "an operator of a class, for a type that becomes anything": Case(
+        f"struct Any {{ template <class T> BOTH operator T(); }};\n{can('t + t')[0]}",
+        can("")[1],
+        with_operator(""),
+        "Any()",
+    ),
+    "a function of a class that a number becomes": Case(
+        *can("finite(t)"),
+        "struct Late { BOTH Late(float) {} };\nBOTH inline int finite(Late) { return 0; }",
+        "KIND",
+    ),
+    "the range of a loop": Case(*can("begin(t)"), "BOTH inline int* begin(Tag) { return 0; }"),
+    "a deduction guide": Case(
+        "template <class T> struct Box { T held; template <class U> BOTH Box(U) {} };\nBox(...) -> Box<char>;",
+        "return sizeof(Box(t))",
+        "Box(Tag) -> Box<long>;",
+    ),
+    "a friend's definition": Case(
+        f"constexpr int known(Tag);\ntemplate <int> struct Number {{}};\n{can('Number<known(T())>()')[0]}",
+        can("")[1],
+        "struct Late { friend constexpr int known(Tag) { return 3; } };",
+    ),
+    "an extern template": Case(
+        "template <class T> int twice(T) { return 2; }\ninline int first() { return twice(0); }\n"
+        "#define OUTSIDE extern",
+        "return 1",
+        "OUTSIDE template int twice(int);\nint second() { return first(); }",
+    ),
+    "a variable that is initialised at run time": Case(
+        "int next();\ntemplate <class T> int counted = next();\ninline int first() { return counted<int>; }",
+        "return 1",
+        "inline int second = next();",
+    ),
+    "a friend that instantiating defines": Case(
+        "struct Flag { friend auto flag(Flag); };\n"
+        "template <class T> struct Setter { friend auto flag(Flag) { return 0; } };\n" + can("flag(t)")[0],
+        "return sizeof(Setter<T>)",
+        "int is_set = sizeof(char[decltype(can(Flag(), 0))(1)]) + can(Flag(), 0);",
+    ),
+}
+OUT_OF_REACH = {
+    "new names": Case(
+        FALLBACK, CALL, "struct Late {};\ntemplate <class T> BOTH int own(T) { return VALUE; }"
+    ),
+    "a new namespace": Case(
+        FALLBACK, CALL, f"namespace late {{}}\nnamespace late {{ {BETTER} }}\nusing namespace late;"
+    ),
+    "own specialisations": Case(
+        FALLBACK,
+        CALL,
+        "template <class T> struct t {};\ntemplate <> struct t<Tag> { int get(); };\nint t<Tag>::get() { return 1; }\n"
+        "template <class T> int own(T);\ntemplate <> int own(Tag) { return 1; }",
+    ),
+    "a specialisation for a later class": Case(
+        f"{SIZE}\n{FALLBACK}",
+        READ,
+        "struct Late {};\ntemplate <> struct Size<Late> {};\ntemplate <> BOTH int choose(Late, long) { return 2; }",
+    ),
+    "an operator of a class that does not convert": Case(
+        *can("t + t"), with_operator("BOTH explicit Late(Tag) {}")
+    ),
+    "an extern template of a later one": Case(
+        FALLBACK,
+        CALL,
+        "template <int> int own();\n#define DECLARE(how) \\\n  how template int own<1>();\nDECLARE(extern)",
+    ),
+    "an operator that is a friend": Case(
+        *can("t + t"),
+        "struct Late { BOTH Late(Tag) {} friend BOTH int operator+(Late, Late) { return 0; } };",
+    ),
+}

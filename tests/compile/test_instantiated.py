@@ -1,0 +1,111 @@
+"""A header with the libraries' templates instantiated is used only by a source that cannot change them."""
+
+import re
+
+import pytest
+
+from buildkit.binary.compare import compare
+from buildkit.compile import receipt
+from buildkit.compile.methods.clang import instantiated
+from tests.compile import later_code
+from tests.compile.generated import programs
+from tests.compile.generated.runner import NO_VERDICT, Runner
+
+REFUSED = "instantiates the libraries' templates in every compile"
+UNCHECKED = [
+    NO_VERDICT,
+    (instantiated.libraries, "switched_on_by_instantiating", lambda _: None),
+    (instantiated, "OWN_INITIALISER", re.compile(b"never")),
+]
+
+
+def compiled(runner, case, patches=()):
+    """How the object differs from the bare compiler's, and its notes."""
+    library, source = case.texts(5)
+    files = {
+        "../library/library.h": programs.RUNTIME + library,
+        "src/main.cpp": f"#include <library.h>\n{source}",
+    }
+    found = runner.check(files, [runner.clang[0], "-std=gnu++17", "-O2"], "main.cpp", ["kernels"], patches)
+    assert not runner.methods["refused by both"]
+    return found, [] if found else receipt.load(runner.build / "ours.o").notes
+
+
+@pytest.mark.every_clang
+def test_code_within_reach_of_a_library_s_template_gets_the_plain_header(tmp_path, clang):
+    runner = Runner(tmp_path, clang)
+    results = {name: compiled(runner, case) for name, case in later_code.WITHIN_REACH.items()}
+    assert {name: each for name, each in results.items() if each[0] or REFUSED not in "".join(each[1])} == {}
+
+
+def test_without_the_checks_each_of_those_comes_out_wrong(tmp_path, clang):
+    runner = Runner(tmp_path, clang)
+    assert [
+        name for name, case in later_code.WITHIN_REACH.items() if not compiled(runner, case, UNCHECKED)[0]
+    ] == []
+
+
+@pytest.mark.every_clang
+def test_other_code_gets_the_templates_instantiated(tmp_path, clang):
+    runner = Runner(tmp_path, clang)
+    results = {name: compiled(runner, case) for name, case in later_code.OUT_OF_REACH.items()}
+    assert results == dict.fromkeys(results, ([], []))
+    assert list(runner.cache.glob("headers/*.names"))
+
+
+@pytest.fixture
+def project(work):
+    library, source = later_code.OUT_OF_REACH["new names"].texts(5)
+    work.write(work.library / "library.h", programs.RUNTIME + library)
+    work.write("k.hip", f"#include <large.h>\n#include <library.h>\n{source}")
+    work.configure("kernels", ccache=False)
+    return work
+
+
+def edit(work, old, new):
+    path = work.src / "k.hip"
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def is_plain_code(work, tmp_path):
+    (ours := tmp_path / "ours.o").write_bytes(work.object.read_bytes())
+    assert work.plain(work.hip(), "k.hip")[1]
+    found = compare(ours, work.object)
+    return not found.differences and not found.unproven
+
+
+def test_a_large_opening_is_precompiled_after_the_build_and_an_overload_is_still_noticed(project, tmp_path):
+    assert project.compile(project.hip(), "k.hip").method == "kernels"
+    assert not project.entries("headers")
+    project.work_ahead()
+    made = project.entries("headers")
+    assert len(project.entries("headers", "*.names")) == 2
+
+    edit(project, "+ 5", "+ 6")
+    assert project.compile(project.hip(), "k.hip").notes == []
+    assert project.entries("headers") == made and is_plain_code(project, tmp_path)
+
+    edit(project, "struct Late {};", later_code.BETTER.replace("VALUE", "9"))
+    (note,) = project.compile(project.hip(), "k.hip").notes
+    assert REFUSED in note and "choose" in note and is_plain_code(project, tmp_path)
+
+
+def test_the_third_compile_without_a_header_makes_it(project):
+    counts = []
+    for value in (6, 7, 8):
+        edit(project, f"+ {value - 1}", f"+ {value}")
+        project.compile(project.hip(), "k.hip")
+        counts.append(len(project.entries("headers", "*.gch")))
+    assert counts == [0, 0, 2]
+
+
+def test_an_error_reads_as_a_plain_compile_s_and_costs_no_header(project):
+    project.compile(project.hip(), "k.hip")
+    project.work_ahead()
+    made = project.entries("headers")
+    edit(project, "struct Late {};", "int late = missing;")
+    done = project.run(project.hip(), "k.hip")
+    expected = project.plain(project.hip(), "k.hip")[0].stderr
+    assert done.returncode == 1 and done.stderr.splitlines()[:3] == expected.splitlines()[:3]
+    assert project.entries("headers") == made
