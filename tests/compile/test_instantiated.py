@@ -109,3 +109,13 @@ def test_an_error_reads_as_a_plain_compile_s_and_costs_no_header(project):
     expected = project.plain(project.hip(), "k.hip")[0].stderr
     assert done.returncode == 1 and done.stderr.splitlines()[:3] == expected.splitlines()[:3]
     assert project.entries("headers") == made
+
+
+def test_a_header_that_comes_to_shadow_another_is_checked_too(project, tmp_path):
+    project.write("include/late.h", "")
+    edit(project, "struct Late {};", "struct Late {};\n#include <late.h>")
+    project.compile(project.hip(), "k.hip")
+    project.work_ahead()
+    project.write("first/late.h", later_code.BETTER.replace("VALUE", "9"))
+    (note,) = project.compile(project.hip(), "k.hip").notes
+    assert REFUSED in note and is_plain_code(project, tmp_path)

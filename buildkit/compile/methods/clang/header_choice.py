@@ -1,16 +1,19 @@
 """Which precompiled form of its opening a pass compiles on, and whether it waits for that to be made."""
 
+import contextlib
 import functools
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from buildkit.base import digests
 from buildkit.compile import depfile, inputs
 from buildkit.compile.methods.api import Task
 from buildkit.compile.methods.clang import instantiated, lost_symbols
 from buildkit.compile.methods.clang.instantiated import libraries
+from buildkit.compile.methods.clang.instantiated.influence import Conversion
 from buildkit.compile.methods.precompiled import headers
 from buildkit.compile.methods.precompiled.headers import Header
 from buildkit.compile.methods.precompiled.opening import Opening
@@ -30,6 +33,15 @@ COMPILES_WITHOUT = 2
 Parse = Callable[[Header, bytes, list[str], Reader], bytes]
 
 
+class _Passed(NamedTuple):
+    """The last check that a source passed."""
+
+    paths: Sequence[str] = ()  # What it read after the opening,
+    absent: Sequence[str] = ()  # and would have read.
+    outline: str = ""
+    conversions: Sequence[Conversion] = ()
+
+
 class HeaderChoice:
     def __init__(self, task: Task, start: Opening, options: Job, language: Job, parse: Parse) -> None:
         """`options` are the pass's, without those that name its source."""
@@ -46,31 +58,22 @@ class HeaderChoice:
         self._day = time.time() // 86400
         self.notes: list[str] = []
         # The source leaves the libraries' templates alone, so they may be instantiated ahead.
-        self._is_judged_independent = self.is_taken_as_independent = False
+        self._is_independent = False
         self.is_faulty = False
         self.is_postponed = False
         self._found: dict[bool, Header | None] = {}
 
-    @property
-    def is_independent(self) -> bool:
-        return self._is_judged_independent or self.is_taken_as_independent
-
     def header(self) -> Header | None:
-        if not self.is_independent and False not in self._found and self._may_instantiate():
+        if not self._is_independent and False not in self._found and self._may_instantiate():
             self._judge()
         if self.is_postponed:
             return None
-        header = self._get(is_instantiated=self.is_independent)
+        header = self._get(is_instantiated=self._is_independent)
         if header and (obstacle := header.obstacle or self._misfit(header)):
             name = os.path.basename(self._source)
             self.notes.append(f"the libraries that {name} includes are not precompiled: {obstacle}")
             return None
         return header
-
-    def was_independent(self, reads: dict[str, str]) -> bool:
-        """Whether the last source to be judged so was the one with these files."""
-        _, judged = self._task.cache.fact(self._verdict_key) or ([], "")
-        return bool(judged == digests.of_values(sorted(reads.items())))
 
     @functools.cached_property
     def _sizes(self) -> list[bool]:
@@ -109,7 +112,7 @@ class HeaderChoice:
                 self._verdict_key,
                 header.obstacle or self._misfit(header) or self._check(header),
             )
-        self._is_judged_independent = not obstacle
+        self._is_independent = not obstacle
         if not obstacle:
             return
         # An opening that does not compile at all is about to be mended.
@@ -121,24 +124,30 @@ class HeaderChoice:
             self.notes.append(f"{name} instantiates the libraries' templates in every compile: {obstacle}")
 
     def _check(self, header: Header) -> str:
-        task, listing = self._task, self._task.new_temporary(".d")
-        known, _ = task.cache.fact(self._verdict_key) or ([], "")
+        task, command, listing = self._task, self._task.command, self._task.new_temporary(".d")
+        last = _Passed(*task.cache.fact(self._verdict_key) or ())
+        with contextlib.suppress(OSError):
+            is_same = last.paths and last.outline == instantiated.outline_of(task, header, list(last.paths))
+            if is_same and not any(map(os.path.exists, last.absent)):
+                return ""
         verdict = instantiated.judge(
             header,
             lambda ending, options, read: self._parse(header, ending, [*options, *listing_to(listing)], read),
-            [(source, target) for source, target in known],
+            [(source, target) for source, target in last.conversions],
             is_hip=task.toolchain.language == "hip",
         )
         self.is_faulty = verdict.is_faulty
         if not (verdict.obstacle or verdict.is_faulty or task.is_sample):
-            listed = {*header.listed, *map(task.command.absolute, depfile.read(listing))} - {*header.digests}
-            reads = {
-                path: inputs.digest(path) for path in listed if not is_inside(path, task.processes.temporary)
-            }
-            inputs.check_unchanged(inputs.Reads(reads), {}, task.started_ns)
-            task.cache.set_fact(
-                self._verdict_key, [verdict.conversions, digests.of_values(sorted(reads.items()))]
+            listed = set(map(command.absolute, depfile.read(listing))).difference(header.digests)
+            listed = {path for path in listed if not is_inside(path, task.processes.temporary)}
+            found = inputs.scan(command, [*listed, *header.listed], task.toolchain.folders)
+            paths, absent = (
+                sorted(found.reads.keys() - header.reads.keys()),
+                sorted(found.absent.difference(header.absent)),
             )
+            passed = _Passed(paths, absent, instantiated.outline_of(task, header, paths), verdict.conversions)
+            inputs.check_unchanged(found, task.toolchain.reads, task.started_ns)
+            task.cache.set_fact(self._verdict_key, passed)
         return verdict.obstacle
 
     def _get(self, *, is_instantiated: bool) -> Header | None:
@@ -166,8 +175,10 @@ class HeaderChoice:
         task, base, language = self._task, self._options, self._language
         extra = [instantiated.OPTION] * is_instantiated
 
-        def loss(path: str, preprocessed: bytes) -> str:
-            obstacle = instantiated.obstacle_in(task, base, language, path, preprocessed) if extra else ""
+        def loss(path: str, preprocessed: bytes, texts: list[bytes]) -> str:
+            obstacle = (
+                instantiated.obstacle_in(task, base, language, path, preprocessed, texts) if extra else ""
+            )
             return obstacle or lost_symbols.on_device(task, [*base, *extra], language, path, preprocessed)
 
         # Without timestamps, a header that was touched is still known to be included already.
@@ -175,7 +186,7 @@ class HeaderChoice:
             lambda listing: [*base, "-E", "-w", *listing_to(listing), *language],
             [*base, *extra, "-emit-pch", "-fno-pch-timestamp", *language],
             loss,
-            (libraries.SUFFIX,) * is_instantiated,
+            (libraries.SUFFIX, libraries.MACROS_SUFFIX) * is_instantiated,
         )
 
     def _misfit(self, header: Header) -> str:

@@ -41,8 +41,8 @@ class Recipe(NamedTuple):
 
     preprocess: Callable[[str], Job]  # Given where to list the files that it reads.
     precompile: Job
-    # Given the header's path and its preprocessed text: what its compiled form has lost, if anything.
-    loss: Callable[[str, bytes], str] = lambda path, preprocessed: ""
+    # Given the header's path, its preprocessed text and its files: what its compiled form has lost, if anything.
+    loss: Callable[[str, bytes, list[bytes]], str] = lambda path, preprocessed, texts: ""
     suffixes: tuple[str, ...] = ()  # Of what `loss` leaves beside the header.
 
 
@@ -99,7 +99,7 @@ def _make(task: Task, text: bytes, recipe: Recipe) -> Header | None:
             messages = _run(task, [*recipe.precompile, path, "-o", path + SUFFIX])
             if messages is None:
                 return None
-            obstacle, stderr = recipe.loss(path, preprocessed), messages
+            obstacle, stderr = recipe.loss(path, preprocessed, list(texts.values())), messages
         if not task.is_sample:  # Its sources were written after the compile began.
             inputs.check_unchanged(found, task.toolchain.reads, task.started_ns)
         kept = () if obstacle else ("", SUFFIX, *recipe.suffixes)

@@ -5,16 +5,18 @@ after the whole source, so each pass first parses the source, and checks that no
 """
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from buildkit.base import files
+from buildkit.base import digests, files
 from buildkit.compile.methods.api import Declined, Task
-from buildkit.compile.methods.clang.instantiated import extern_templates, libraries
+from buildkit.compile.methods.clang.instantiated import extern_templates, libraries, macros, outline
 from buildkit.compile.methods.clang.instantiated.influence import Conversion, Influence, WithinReach
 from buildkit.compile.methods.precompiled import headers
+from buildkit.compile.paths import is_inside
 from buildkit.compile.processes import Reader
 from buildkit.compile.toolchain import Job
 
@@ -61,8 +63,10 @@ class Verdict(NamedTuple):
     is_faulty: bool = False
 
 
-def obstacle_in(task: Task, options: Job, language: Job, path: str, preprocessed: bytes) -> str:
-    """Why no source may use the header at `path`, if so. Otherwise this leaves what `judge` needs beside it."""
+def obstacle_in(
+    task: Task, options: Job, language: Job, path: str, preprocessed: bytes, texts: list[bytes]
+) -> str:
+    """Why no source may use the header at `path`, if so. Otherwise this leaves beside it what the checks need."""
     text = libraries.MARKER.sub(b"\n", preprocessed)
     if name := libraries.switched_on_by_instantiating(text):
         return f"instantiating one of them defines {os.fsdecode(name)}"
@@ -72,12 +76,30 @@ def obstacle_in(task: Task, options: Job, language: Job, path: str, preprocessed
         return "they do not compile by themselves"
     if any(map(OWN_INITIALISER.search, INITIALISERS.findall(files.read(output)))):
         return "their variables could be initialised in another order"
-    files.write(path + libraries.SUFFIX, libraries.summary(text))
+    libraries.save(path + libraries.SUFFIX, libraries.names_in(text))
+    given = (
+        os.fsencode("#define " + value.replace("=", " ", 1))
+        for flag, value in itertools.pairwise(options)
+        if flag == "-D"
+    )
+    defined = macros.definitions(
+        [*given, *(macros.SPLICE.sub(b"", each) for each in (files.read(path), *texts))]
+    )
+    libraries.save(path + libraries.MACROS_SUFFIX, macros.summary(defined))
     return ""
 
 
+def outline_of(task: Task, header: headers.Header, paths: list[str]) -> str:
+    """A verdict stands for as long as this digest of the files after the opening does."""
+    own = [path for path in paths if is_inside(path, task.command.work_dir)]
+    others = [files.read(path) for path in paths if path not in own]
+    opening = macros.Macros(*libraries.load(header.path + libraries.MACROS_SUFFIX))
+    outlined = outline.digest(list(map(files.read, own)), others, opening)
+    return digests.of_values(header.path, outlined, *map(digests.of_bytes, others))
+
+
 def judge(header: headers.Header, parse: Parse, conversions: list[Conversion], *, is_hip: bool) -> Verdict:
-    names = libraries.load(files.read(header.path + libraries.SUFFIX))
+    names = libraries.Names(*libraries.load(header.path + libraries.SUFFIX))
     for _ in range(2):
         blocks: list[bytes] = []
         try:

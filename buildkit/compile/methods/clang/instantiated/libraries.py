@@ -1,9 +1,12 @@
 """What the libraries of an opening say, as far as that decides whether later code can reach their templates."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
-SUFFIX = ".names"
+from buildkit.base import files
+
+SUFFIX, MACROS_SUFFIX = ".names", ".macros"
 MARKER = re.compile(rb"(?:\n#.*)+\n")
 WORD = re.compile(rb"(\.|->|::)?\b([A-Za-z_]\w*)\s*([(<]|\)\s*\()?")
 # The language itself looks these up by their arguments.
@@ -25,17 +28,21 @@ class Names(NamedTuple):
         return ANY_TYPE in self.words
 
 
-def summary(text: bytes) -> bytes:
+def names_in(text: bytes) -> Names:
     found = set(WORD.findall(text))
     words = IMPLIED | {word for _, word, _ in found}
     called = IMPLIED | {word for scope, word, bracket in found if bracket and not scope}
     if any(_is_template(text, conversion) for conversion in CONVERSION.finditer(text)):
         words.add(ANY_TYPE)
-    return b" ".join(words) + b"\n" + b" ".join(called)
+    return Names(words, called)
 
 
-def load(stored: bytes) -> Names:
-    return Names(*(set(line.split()) for line in stored.split(b"\n")))
+def save(path: str, sets: Iterable[set[bytes]]) -> None:
+    files.write(path, b"\n".join(b" ".join(each) for each in sets))
+
+
+def load(path: str) -> list[set[bytes]]:
+    return [set(line.split()) for line in files.read(path).split(b"\n")]
 
 
 def switched_on_by_instantiating(text: bytes) -> bytes | None:

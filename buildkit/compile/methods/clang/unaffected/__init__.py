@@ -27,7 +27,6 @@ class _Last(NamedTuple):
     texts: dict[str, bytes]  # Of those that are the project's.
     outputs: list[bytes]
     is_split: bool
-    is_independent: bool
 
 
 def or_else(step: Pass, method: str, compile: Callable[[], list[str]]) -> list[str]:
@@ -41,17 +40,12 @@ def or_else(step: Pass, method: str, compile: Callable[[], list[str]]) -> list[s
         "pass", method, task.toolchain.digest(), command.cwd, command.source, command.flags, step.options
     )
     last = _load(task.cache.get("passes", key))
-    # Such an edit declares nothing, so the header that suited the last version suits this one.
-    if last and step.choice:
-        step.choice.is_taken_as_independent = last.is_independent or step.choice.was_independent(last.reads)
     if last and _is_unaffected(step, last):
         paths = [task.new_temporary(".o") for _ in last.outputs] if last.is_split else [step.output]
         for path, content in zip(paths, last.outputs, strict=True):
             files.write(path, content)
         step.listed = list(last.reads)
     else:
-        if step.choice:
-            step.choice.is_taken_as_independent = False
         paths = compile()
     if not step.stderr:  # Messages would have to follow the edit.
         task.cache.put("passes", key, _entry(step, paths))
@@ -88,9 +82,7 @@ def _entry(step: Pass, paths: list[str]) -> bytes:
     reads = {path: inputs.digest(path) for path in map(task.command.absolute, step.listed)}
     texts = {path: files.read(path) for path in reads if is_inside(path, task.command.work_dir)}
     inputs.check_unchanged(inputs.Reads(reads), {}, task.started_ns)
-    index = json.dumps(
-        [reads, list(texts), paths != [step.output], bool(step.choice and step.choice.is_independent)]
-    ).encode()
+    index = json.dumps([reads, list(texts), paths != [step.output]]).encode()
     return made_once.pack([index, *texts.values(), *map(files.read, paths)])
 
 
@@ -98,5 +90,5 @@ def _load(entry: bytes | None) -> _Last | None:
     if not entry:
         return None
     index, *parts = made_once.unpack(entry)
-    reads, paths, *traits = json.loads(index)
-    return _Last(reads, dict(zip(paths, parts, strict=False)), parts[len(paths) :], *traits)
+    reads, paths, is_split = json.loads(index)
+    return _Last(reads, dict(zip(paths, parts, strict=False)), parts[len(paths) :], is_split)
