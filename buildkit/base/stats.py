@@ -1,9 +1,12 @@
 """Stat signatures: the cheap sign that a file has not changed, on local and on network disks."""
 
+import contextlib
 import functools
+import itertools
+import operator
 import os
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, NewType, TypeVar
 
 from buildkit.base import mounts
@@ -12,6 +15,7 @@ from buildkit.base import mounts
 # Packed, as a tuple takes three times the memory, and a checkout has tens of thousands.
 Signature = NewType("Signature", bytes)
 _LAYOUT = struct.Struct("<IQQQQ")
+_FIELDS = operator.attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 _64_BITS = (1 << 64) - 1
 Batch = tuple[str, list[str], list[Signature | None]]
 MISSING = (FileNotFoundError, NotADirectoryError)
@@ -73,7 +77,7 @@ def signature(path: str, folder: int | None = None, *, remote: bool = False) -> 
     return _pack(stat.st_mode, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
 
 
-def signatures(folder: str, names: Iterable[str]) -> list[Signature | None]:
+def signatures(folder: str, names: Collection[str]) -> list[Signature | None]:
     """Of several entries of one folder, whose path is then looked up only once."""
     remote = f"{folder}/".startswith(mounts.remote_points())
     try:
@@ -81,6 +85,11 @@ def signatures(folder: str, names: Iterable[str]) -> list[Signature | None]:
     except (*MISSING, PermissionError):
         return [None for _ in names]
     try:
+        if not remote:
+            # An idle rebuild is mostly this loop. It has no call to spare for a missing file or an odd date.
+            with contextlib.suppress(OSError, struct.error):
+                found = map(functools.partial(os.stat, dir_fd=descriptor), names)
+                return list(itertools.starmap(_LAYOUT.pack, map(_FIELDS, found)))  # type: ignore[arg-type]
         return [signature(name, descriptor, remote=remote) for name in names]
     finally:
         os.close(descriptor)

@@ -114,6 +114,12 @@ def _text(path: str) -> _Text:
     return _Text(digests.of_bytes(content), DIRECTIVE.findall(content), probes, bool(EMBEDS.search(content)))
 
 
+def read_ahead(command: Command, paths: Iterable[str]) -> None:
+    """Does most of the work of `scan`, while a core would be idle."""
+    for path in paths:
+        _text(command.absolute(path))
+
+
 def may_embed(paths: Iterable[str]) -> bool:
     return any(_text(path).may_embed for path in paths)
 

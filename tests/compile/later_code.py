@@ -58,6 +58,12 @@ WITHIN_REACH = {
     "an overload from a macro": Case(
         f"{FALLBACK}\n#define PASTE(a) a##ose", CALL, BETTER.replace("choose", "PASTE(cho)")
     ),
+    "an overload for a virtual member": Case(
+        f"{FALLBACK}\ntemplate <class T> struct Shape {{ BOTH virtual int area() {{ return choose(T(), 0); }} }};\n"
+        "inline void* shape() { return new Shape<Tag>; }",
+        "return 1",
+        f"{BETTER}\nvoid* made_shape() {{ return shape(); }}",
+    ),
     "a partial specialisation": Case(
         SIZE, READ, "template <class T> struct Size<T*> { static const int is = VALUE; };"
     ),

@@ -6,7 +6,7 @@ import pytest
 
 from buildkit.binary.compare import compare
 from buildkit.compile import receipt
-from buildkit.compile.methods.clang import instantiated
+from buildkit.compile.methods.clang.instantiated import making
 from tests.compile import later_code
 from tests.compile.generated import programs
 from tests.compile.generated.runner import NO_VERDICT, Runner
@@ -14,8 +14,8 @@ from tests.compile.generated.runner import NO_VERDICT, Runner
 REFUSED = "instantiates the libraries' templates in every compile"
 UNCHECKED = [
     NO_VERDICT,
-    (instantiated.libraries, "switched_on_by_instantiating", lambda _: None),
-    (instantiated, "OWN_INITIALISER", re.compile(b"never")),
+    (making.libraries, "switched_on_by_instantiating", lambda _: None),
+    (making, "OWN_INITIALISER", re.compile(b"never")),
 ]
 
 
@@ -113,9 +113,25 @@ def test_an_error_reads_as_a_plain_compile_s_and_costs_no_header(project):
 
 def test_a_header_that_comes_to_shadow_another_is_checked_too(project, tmp_path):
     project.write("include/late.h", "")
+    project.write("first/other.h", "")
     edit(project, "struct Late {};", "struct Late {};\n#include <late.h>")
     project.compile(project.hip(), "k.hip")
     project.work_ahead()
     project.write("first/late.h", later_code.BETTER.replace("VALUE", "9"))
     (note,) = project.compile(project.hip(), "k.hip").notes
     assert REFUSED in note and is_plain_code(project, tmp_path)
+
+
+@pytest.mark.every_clang
+def test_a_warning_in_a_library_s_template_reads_as_a_plain_compile_s(project):
+    project.write(
+        project.root / "shared/noisy.h", "template <class T> int noisy(T t) { t == 1; return 0; }\n"
+    )
+    edit(project, "#include <library.h>", "#include <noisy.h>\n#include <library.h>")
+    edit(project, "struct Late {};", "int late = noisy(1);")
+    command = project.hip(), "k.hip", f"-I{project.root}/shared"
+    project.compile(*command)
+    project.work_ahead()
+    edit(project, "+ 5", "+ 6")
+    assert project.compile(*command).notes == [] and project.entries("headers", "*.names")
+    assert "noisy.h:1" in project.stderr and project.stderr == project.plain(*command)[0].stderr

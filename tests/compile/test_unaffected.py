@@ -38,6 +38,11 @@ def hip(work):
     return work
 
 
+def build(hip, source, *flags):
+    hip.compile(hip.hip(), source, *flags)
+    hip.work_ahead()
+
+
 def passes_after(hip, old, new):
     """Which passes compile the source after this edit of the header."""
     header = hip.src / "include/kernels.h"
@@ -51,14 +56,14 @@ def passes_after(hip, old, new):
 
 @pytest.mark.every_clang
 def test_edits_that_a_pass_makes_nothing_of(hip):
-    hip.compile(hip.hip(), "k.hip")
+    build(hip, "k.hip")
     assert passes_after(hip, "11", "12") == {"device"}
     assert passes_after(hip, "22", "23 * x[2]") == set()
     assert passes_after(hip, "first", "second") == set()
 
 
 def test_edits_that_reach_beyond_an_unused_kernel(hip):
-    hip.compile(hip.hip(), "k.hip")
+    build(hip, "k.hip")
     for old, new in [
         ("22", "__COUNTER__"),
         ("Tile<8>", "Tile<9>"),
@@ -74,7 +79,7 @@ def test_a_number_that_a_macro_makes_more_of(hip):
     macros = "#define PICK(n) PICK_##n\n#define PICK_1 __COUNTER__\n#define PICK_2 0\n"
     lines = "x[2] =\n  2\n  ;\n  x[3] = PICK(\n  1 // picked\n  );"
     hip.write("include/kernels.h", macros + HEADER.replace("x[0] = 22;", lines))
-    hip.compile(hip.hip(), "k.hip")
+    build(hip, "k.hip")
     assert passes_after(hip, "1 // picked", "2 // picked") == {"device", "host"}
 
 
@@ -83,7 +88,7 @@ def test_sources_that_read_alike_share_the_proof(hip):
     hip.write("special.hip", "#define spare other\n" + SOURCE)
     sources = ("k.hip", "other.hip", "special.hip")
     for source in sources:
-        hip.compile(hip.hip(), source)
+        build(hip, source)
     hip.write("include/kernels.h", HEADER.replace("22", "23"))
     jobs = [jobs_of(hip, hip.hip(), source) for source in sources]
     assert [sum("-E" in job for job in each) for each in jobs] == [2, 2, 2]
@@ -92,12 +97,12 @@ def test_sources_that_read_alike_share_the_proof(hip):
 
 def test_a_kernel_that_a_macro_names(hip):
     hip.write("k.hip", SOURCE + "template __global__ void JOIN(un, used)(int*);\n")
-    hip.compile(hip.hip(), "k.hip")
+    build(hip, "k.hip")
     assert passes_after(hip, "22", "23") == {"device", "host"}
 
 
 def test_messages_from_an_unused_kernel(hip):
-    hip.compile(hip.hip(), "k.hip")
+    build(hip, "k.hip")
     hip.write("include/kernels.h", HEADER.replace("22", "22 + 1 / 0"))
     assert_as_plain(hip, "kernels", hip.hip(), "k.hip")
     assert "division by zero" in hip.stderr
@@ -108,7 +113,7 @@ def test_messages_from_an_unused_kernel(hip):
 def test_a_header_that_comes_to_shadow_another(hip):
     hip.write("k.hip", SOURCE + "#include <late.h>\n")
     hip.write("include/late.h", "int late() { return 1; }\n")
-    hip.compile(hip.hip(), "k.hip")
+    build(hip, "k.hip")
     hip.write("first/late.h", "int late() { return 2; }\n")
     assert passes_after(hip, "11", "12") == {"device", "host"}
 
@@ -117,6 +122,6 @@ def test_a_header_that_comes_to_shadow_another(hip):
 def test_a_comment_in_a_file_that_is_embedded(hip, has_opening):
     source = "int first;\n" * (not has_opening) + SOURCE
     hip.write("k.hip", source + 'extern const char text[] = {\n#embed "include/kernels.h"\n};\n')
-    hip.compile(hip.hip(), "k.hip", "-w")
+    build(hip, "k.hip", "-w")
     hip.write("include/kernels.h", HEADER.replace("first", "other"))
     assert_as_plain(hip, "plain" if has_opening else "kernels", hip.hip(), "k.hip", "-w")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from buildkit.base import digests, elf, files
-from buildkit.compile import cluster, diagnostics
+from buildkit.compile import cluster, diagnostics, inputs
 from buildkit.compile.methods import object_files
 from buildkit.compile.methods.api import Declined, Failed, Made, Task
 from buildkit.compile.methods.clang import backend, jobs, lost_symbols, unaffected
@@ -63,6 +63,7 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
         if task.processes.jobs == 1:
             devices[0].front_end_done.wait()
         unaffected.or_else(host, method, lambda: _host_code(host, plan))
+        inputs.read_ahead(task.command, host.listed)
 
     def device_code() -> None:
         made = task.processes.together([functools.partial(device_pass, step) for step in devices])
@@ -71,6 +72,7 @@ def compile_hip(task: Task, method: MethodName, compile_device: Callable[[Pass],
             _run_tool(jobs.with_files(job, outputs), devices)
             if "lld" in os.path.basename(job[0]):
                 _require_no_stand_in(job[job.index("-o") + 1])
+        inputs.read_ahead(task.command, devices[0].listed)
 
     task.processes.together([device_code, host_pass])
     made = [files.read(path) for paths in outputs.values() for path in paths]

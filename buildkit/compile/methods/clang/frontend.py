@@ -106,9 +106,7 @@ class Pass:
     ) -> set[str]:
         """Those that the pass read beyond the header. They must show that it took up where the header ends."""
         absolute = self.task.command.absolute
-        own = set(map(absolute, listed)).difference(
-            header.listed, [header.path, header.path + headers.SUFFIX]
-        )
+        own = set(map(absolute, listed)).difference(header.listed, header.digests)
         if not own.issuperset(map(absolute, [*start.contents, *rest.steps])):
             raise Declined("the compiler found other headers than buildkit did")
         own.difference_update(map(absolute, [*rest.remapped.values(), *rest.steps]))
@@ -165,7 +163,7 @@ def _relocate(stderr: bytes, path: str, start: Opening) -> bytes:
 
     ours = re.escape(os.fsencode(path)) + rb":(\d+):"
     # Clang counts the precompiled header as included from the top of the source.
-    top = rb"(?:%s[^\n]*\n)?" % diagnostics.INCLUDED
+    top = rb"(?:%s[^\n]*\n)*?" % diagnostics.INCLUDED
     stderr = re.sub(
         top + diagnostics.INCLUDED + ours + b"\n", lambda at: chain(start.origin(int(at[1]))), stderr
     )

@@ -12,7 +12,7 @@ from buildkit.base import digests
 from buildkit.compile import depfile, inputs
 from buildkit.compile.methods.api import Task
 from buildkit.compile.methods.clang import instantiated, lost_symbols
-from buildkit.compile.methods.clang.instantiated import libraries
+from buildkit.compile.methods.clang.instantiated import making
 from buildkit.compile.methods.clang.instantiated.influence import Conversion
 from buildkit.compile.methods.precompiled import headers
 from buildkit.compile.methods.precompiled.headers import Header
@@ -173,20 +173,20 @@ class HeaderChoice:
 
     def _recipe(self, *, is_instantiated: bool) -> headers.Recipe:
         task, base, language = self._task, self._options, self._language
-        extra = [instantiated.OPTION] * is_instantiated
+        # Without timestamps, a header that was touched is still known to be included already.
+        precompile = making.PRECOMPILE if is_instantiated else ["-emit-pch", "-fno-pch-timestamp"]
 
         def loss(path: str, preprocessed: bytes, texts: list[bytes]) -> str:
             obstacle = (
-                instantiated.obstacle_in(task, base, language, path, preprocessed, texts) if extra else ""
+                making.finish(task, base, language, path, preprocessed, texts) if is_instantiated else ""
             )
-            return obstacle or lost_symbols.on_device(task, [*base, *extra], language, path, preprocessed)
+            return obstacle or lost_symbols.on_device(task, base, language, path, preprocessed, precompile)
 
-        # Without timestamps, a header that was touched is still known to be included already.
         return headers.Recipe(
             lambda listing: [*base, "-E", "-w", *listing_to(listing), *language],
-            [*base, *extra, "-emit-pch", "-fno-pch-timestamp", *language],
+            [*base, *precompile, *language],
             loss,
-            (libraries.SUFFIX, libraries.MACROS_SUFFIX) * is_instantiated,
+            making.SUFFIXES if is_instantiated else (),
         )
 
     def _misfit(self, header: Header) -> str:

@@ -24,11 +24,11 @@ NUMBER = re.compile(rb"(?<=[@%.])\d+")
 FILE_MARKER = re.compile(rb'^# \d+ "(.*)".*\n', re.MULTILINE)
 
 
-def on_device(task: Task, options: Job, language: Job, path: str, preprocessed: bytes) -> str:
+def on_device(task: Task, options: Job, language: Job, path: str, preprocessed: bytes, made_by: Job) -> str:
     """What was lost, in words. It takes a second parse, unless each line has been through one already."""
     if "-fcuda-is-device" not in options:
         return ""
-    key = digests.of_values("checked lines", task.toolchain.digest(), without(options, FRONT_END))
+    key = digests.of_values("checked lines", task.toolchain.digest(), without(options, FRONT_END), made_by)
     lines = _lines(preprocessed)
     with task.processes.alone(key):
         checked = set(array("Q", task.cache.get("facts", key) or b""))

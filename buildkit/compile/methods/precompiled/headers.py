@@ -83,8 +83,9 @@ def _make(task: Task, text: bytes, recipe: Recipe) -> Header | None:
     if shutil.disk_usage(task.cache.folder).free < FREE_BYTES_NEEDED and not task.is_sample:
         raise Declined(f"{task.cache.folder} has less than {FREE_BYTES_NEEDED >> 30} GB free")
     with contextlib.ExitStack() as undo:
-        undo.callback(files.remove, path)
-        undo.callback(files.remove, path + SUFFIX)
+        suffixes = ("", SUFFIX, *recipe.suffixes)
+        for suffix in suffixes:
+            undo.callback(files.remove, path + suffix)
         files.write(path, text)
         listing, output = task.new_temporary(".d"), task.new_temporary(".i")
         if _run(task, [*recipe.preprocess(listing), path, "-o", output]) is None:
@@ -102,8 +103,7 @@ def _make(task: Task, text: bytes, recipe: Recipe) -> Header | None:
             obstacle, stderr = recipe.loss(path, preprocessed, list(texts.values())), messages
         if not task.is_sample:  # Its sources were written after the compile began.
             inputs.check_unchanged(found, task.toolchain.reads, task.started_ns)
-        kept = () if obstacle else ("", SUFFIX, *recipe.suffixes)
-        digests = {path + suffix: task.cache.digest(path + suffix) for suffix in kept}
+        digests = {path + each: task.cache.digest(path + each) for each in suffixes if not obstacle}
         if not obstacle:
             undo.pop_all()
         absent = sorted(found.absent)

@@ -5,9 +5,7 @@ after the whole source, so each pass first parses the source, and checks that no
 """
 
 import functools
-import itertools
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,9 +16,7 @@ from buildkit.compile.methods.clang.instantiated.influence import Conversion, In
 from buildkit.compile.methods.precompiled import headers
 from buildkit.compile.paths import is_inside
 from buildkit.compile.processes import Reader
-from buildkit.compile.toolchain import Job
 
-OPTION = "-fpch-instantiate-templates"
 LONGEST_DUMP = 200 << 20  # Bytes.
 
 LISTING = ["-ast-dump", "-Wfatal-errors", "-fno-caret-diagnostics", *extern_templates.OPTIONS]
@@ -48,8 +44,6 @@ __attribute__((BUILDKIT_BOTH)) inline int buildkit_try_NUMBER() {
 """
 # Old releases of clang apply these to what they instantiate meanwhile.
 STRICT_ARITHMETIC = (b" AllowFEnvAccess=", b"RoundingMode=", b"ExceptionMode=")
-INITIALISERS = re.compile(rb"^@llvm.global_ctors = .*", re.MULTILINE)
-OWN_INITIALISER = re.compile(rb"@(?!llvm\.|_GLOBAL__|__hip_module_ctor)")
 
 # Parses the source with a text added to its end and these options, and returns the messages.
 Parse = Callable[[bytes, list[str], Reader], bytes]
@@ -61,32 +55,6 @@ class Verdict(NamedTuple):
     conversions: Sequence[Conversion] = ()
     # The source has an error, which is also a plain compile's first.
     is_faulty: bool = False
-
-
-def obstacle_in(
-    task: Task, options: Job, language: Job, path: str, preprocessed: bytes, texts: list[bytes]
-) -> str:
-    """Why no source may use the header at `path`, if so. Otherwise this leaves beside it what the checks need."""
-    text = libraries.MARKER.sub(b"\n", preprocessed)
-    if name := libraries.switched_on_by_instantiating(text):
-        return f"instantiating one of them defines {os.fsdecode(name)}"
-    empty = [*options, "-include-pch", path + headers.SUFFIX, *language, os.devnull]
-    output = task.new_temporary(".ll")
-    if task.processes.run([*empty, "-w", "-emit-llvm", "-disable-llvm-passes", "-o", output]).code:
-        return "they do not compile by themselves"
-    if any(map(OWN_INITIALISER.search, INITIALISERS.findall(files.read(output)))):
-        return "their variables could be initialised in another order"
-    libraries.save(path + libraries.SUFFIX, libraries.names_in(text))
-    given = (
-        os.fsencode("#define " + value.replace("=", " ", 1))
-        for flag, value in itertools.pairwise(options)
-        if flag == "-D"
-    )
-    defined = macros.definitions(
-        [*given, *(macros.SPLICE.sub(b"", each) for each in (files.read(path), *texts))]
-    )
-    libraries.save(path + libraries.MACROS_SUFFIX, macros.summary(defined))
-    return ""
 
 
 def outline_of(task: Task, header: headers.Header, paths: list[str]) -> str:
