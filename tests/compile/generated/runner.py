@@ -20,7 +20,7 @@ THRESHOLDS = [
     (header_choice, "LARGE_OPENING", 1),
     (header_choice, "COMPILES_WITHOUT", 0),
     # All programs have one name, so that a refusal would stand for the rest.
-    (header_choice.HeaderChoice, "_may_instantiate", lambda self: self._sizes[1]),
+    (header_choice.HeaderChoice, "_refusal", lambda _: ""),
     (gcc, "WORTH_PRECOMPILING", 1),
     (groups, "GROUP_BYTES", 1),
     (accelerator.self_test, "require_same_code", lambda *_: None),

@@ -33,6 +33,11 @@ COMPILES_WITHOUT = 2
 Parse = Callable[[Header, bytes, list[str], Reader], bytes]
 
 
+class _Sizes(NamedTuple):
+    is_large: bool = False  # The opening.
+    is_worth_checking: bool = False
+
+
 class _Passed(NamedTuple):
     """The last check that a source passed."""
 
@@ -45,83 +50,68 @@ class _Passed(NamedTuple):
 class HeaderChoice:
     def __init__(self, task: Task, start: Opening, options: Job, language: Job, parse: Parse) -> None:
         """`options` are the pass's, without those that name its source."""
-        self._task, self._start, self._options, self._language, self._parse = (
-            task,
-            start,
-            options,
-            language,
-            parse,
-        )
+        self._task, self._start, self._parse = task, start, parse
+        self._options, self._language = options, language
         self._source = task.command.absolute(task.command.source)
         self.identity = digests.of_values(task.toolchain.digest(), options, start.text.hex())
         self._verdict_key = digests.of_values("verdict", self.identity, self._source)
         self._day = time.time() // 86400
         self.notes: list[str] = []
-        # The source leaves the libraries' templates alone, so they may be instantiated ahead.
-        self._is_independent = False
         self.is_faulty = False
         self.is_postponed = False
         self._found: dict[bool, Header | None] = {}
+        # Before Python 3.12, a cached_property would make the passes wait for each other.
+        self._sizes = functools.cache(self._weigh)
+        self._obstacle_to_instantiating = functools.cache(self._judge)
 
     def header(self) -> Header | None:
-        if not self._is_independent and False not in self._found and self._may_instantiate():
-            self._judge()
-        if self.is_postponed:
+        obstacle = self._obstacle_to_instantiating()
+        header, name = self._get(is_instantiated=obstacle == ""), os.path.basename(self._source)
+        if header and (flaw := header.obstacle or self._misfit(header)):
+            self.notes.append(f"the libraries that {name} includes are not precompiled: {flaw}")
             return None
-        header = self._get(is_instantiated=self._is_independent)
-        if header and (obstacle := header.obstacle or self._misfit(header)):
-            name = os.path.basename(self._source)
-            self.notes.append(f"the libraries that {name} includes are not precompiled: {obstacle}")
-            return None
+        if obstacle:
+            self.notes.append(f"{name} instantiates the libraries' templates in every compile: {obstacle}")
         return header
 
-    @functools.cached_property
-    def _sizes(self) -> list[bool]:
-        """Whether the opening is large, and whether little comes after it."""
+    def _weigh(self) -> _Sizes:
         task, command, folders = self._task, self._task.command, self._task.toolchain.folders
 
-        def weigh() -> list[bool]:
+        def read() -> _Sizes:
             opening = sum(map(len, inputs.included(self._start.text, command.cwd, folders)))
+            if opening < LARGE_OPENING and not task.is_sample:
+                return _Sizes()
             text, most = self._start.contents[command.source], opening + MOST_AFTER_OPENING
-            is_large = opening >= LARGE_OPENING or task.is_sample
-            return [
-                is_large,
-                is_large and inputs.weigh(text, os.path.dirname(self._source), folders, most) < most,
-            ]
+            return _Sizes(True, inputs.weigh(text, os.path.dirname(self._source), folders, most) < most)
 
         # Instantiating ahead can change the order of functions, which `exact` must not.
         if task.settings.accelerate != "kernels":
-            return [False, False]
-        return task.cache.remember(digests.of_values("sizes", self._verdict_key, self._day), weigh)
+            return _Sizes()
+        return _Sizes(*task.cache.remember(digests.of_values("sizes", self._verdict_key, self._day), read))
 
-    def _may_instantiate(self) -> bool:
-        refusals = (
-            digests.of_values("refused", key, self._day) for key in (self.identity, self._verdict_key)
-        )
-        return self._sizes[1] and not any(map(self._task.cache.fact, refusals))
-
-    def _judge(self) -> None:
-        """A refusal stands for the day, so that a source does not pay for the check in vain each time."""
+    def _judge(self) -> str | None:
+        """Empty if there is none, and None if there is nothing to gain."""
+        if not self._sizes().is_worth_checking:
+            return None
+        if obstacle := self._refusal():
+            return obstacle
         header = self._get(is_instantiated=True)
         if self.is_postponed:
-            return
+            return ""
         if not header or "requested here" in header.stderr:
-            refused, obstacle = self.identity, "they draw a message"
+            refused, obstacle = self.identity, "they draw a message when they come first"
         else:
-            refused, obstacle = (
-                self._verdict_key,
-                header.obstacle or self._misfit(header) or self._check(header),
-            )
-        self._is_independent = not obstacle
-        if not obstacle:
-            return
+            refused = self._verdict_key
+            obstacle = header.obstacle or self._misfit(header) or self._check(header)
         # An opening that does not compile at all is about to be mended.
-        other = self._get(is_instantiated=False)
-        if other or self.is_postponed:
-            self._task.cache.set_fact(digests.of_values("refused", refused, self._day), True)
-        if self.is_postponed or (other and not other.obstacle):
-            name = os.path.basename(self._source)
-            self.notes.append(f"{name} instantiates the libraries' templates in every compile: {obstacle}")
+        if obstacle and (self._get(is_instantiated=False) or self.is_postponed):
+            self._task.cache.set_fact(digests.of_values("refused", refused, self._day), obstacle)
+        return obstacle
+
+    def _refusal(self) -> str:
+        """One stands for the day, so that a source does not pay for the check in vain each time."""
+        keys = (digests.of_values("refused", key, self._day) for key in (self.identity, self._verdict_key))
+        return next(filter(None, map(self._task.cache.fact, keys)), "")
 
     def _check(self, header: Header) -> str:
         task, command, listing = self._task, self._task.command, self._task.new_temporary(".d")
@@ -163,7 +153,7 @@ class HeaderChoice:
     def _can_wait(self, recipe: headers.Recipe) -> bool:
         """Until the build has ended. Counts the compiles that went without."""
         task = self._task
-        if task.is_sample or task.is_ahead or not self._sizes[0]:
+        if task.is_sample or task.is_ahead or not self._sizes().is_large:
             return False
         key = digests.of_values("went without", self.identity, recipe.precompile, self._day)
         with task.processes.alone(key):
