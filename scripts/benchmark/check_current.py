@@ -60,6 +60,7 @@ def accelerated(checkout, *cases):
     mode = checkout.folder.name
     for case in cases:
         measure(checkout, case, functools.partial(rebuild, checkout, mode, case))
+        checkout.wait_for_headers()
     build = checkout.rebuild("--accelerate", mode)[1]
     assert build["up_to_date"]
     units = [unit for unit in checkout.ask("show", build["build"])["compiles"] if unit["archs"]]

@@ -81,6 +81,17 @@ WITHIN_REACH = {
     "the definition of a class": Case(
         f"struct Open;\n{can('sizeof(*t)')[0]}", can("")[1], "struct Open { int field; };", "(Open*)0"
     ),
+    "the definition of a template that was made a friend": Case(
+        f"template <class> struct Open;\n{can('sizeof(Open<T>)')[0]}",
+        can("")[1],
+        "struct Late { template <class> friend struct Open; };\ntemplate <class> struct Open {};",
+    ),
+    "a specialisation for a class that a using-declaration names": Case(
+        f"namespace lib {{ struct Inner {{}}; }}\n{SIZE}",
+        "return Size<T>::is",
+        "using lib::Inner;\ntemplate <> struct Size<Inner> { static const int is = VALUE; };",
+        "lib::Inner()",
+    ),
     "an operator": Case(*can("t + t"), "BOTH inline int operator+(Tag, Tag) { return 0; }"),
     "an operator of a class that converts": Case(*can("t + t"), with_operator("BOTH Late(Tag) {}")),
     "an operator of a class that converts anything": Case(
@@ -130,6 +141,7 @@ OUT_OF_REACH = {
     "new names": Case(
         FALLBACK, CALL, "struct Late {};\ntemplate <class T> BOTH int own(T) { return VALUE; }"
     ),
+    "a namesake without parameters": Case(FALLBACK, CALL, "inline int choose() { return VALUE; }"),
     "a new namespace": Case(
         FALLBACK, CALL, f"namespace late {{}}\nnamespace late {{ {BETTER} }}\nusing namespace late;"
     ),

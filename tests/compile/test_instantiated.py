@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from buildkit.binary.compare import compare
 from buildkit.compile import receipt
 from buildkit.compile.methods.clang.instantiated import making
 from tests.compile import later_code
+from tests.compile.checks import assert_same_code, jobs_of
 from tests.compile.generated import programs
 from tests.compile.generated.runner import NO_VERDICT, Runner
 
@@ -68,14 +68,7 @@ def edit(work, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-def is_plain_code(work, tmp_path):
-    (ours := tmp_path / "ours.o").write_bytes(work.object.read_bytes())
-    assert work.plain(work.hip(), "k.hip")[1]
-    found = compare(ours, work.object)
-    return not found.differences and not found.unproven
-
-
-def test_a_large_opening_is_precompiled_after_the_build_and_an_overload_is_still_noticed(project, tmp_path):
+def test_a_large_opening_is_precompiled_after_the_build_and_an_overload_is_still_noticed(project):
     assert project.compile(project.hip(), "k.hip").method == "kernels"
     assert not project.entries("headers")
     project.work_ahead()
@@ -84,11 +77,18 @@ def test_a_large_opening_is_precompiled_after_the_build_and_an_overload_is_still
 
     edit(project, "+ 5", "+ 6")
     assert project.compile(project.hip(), "k.hip").notes == []
-    assert project.entries("headers") == made and is_plain_code(project, tmp_path)
+    assert project.entries("headers") == made
+    assert_same_code(project, project.hip(), "k.hip")
 
     edit(project, "struct Late {};", later_code.BETTER.replace("VALUE", "9"))
     (note,) = project.compile(project.hip(), "k.hip").notes
-    assert REFUSED in note and "choose" in note and is_plain_code(project, tmp_path)
+    assert REFUSED in note and "choose" in note
+    assert_same_code(project, project.hip(), "k.hip")
+
+    edit(project, "BOTH inline int choose", "namespace own { BOTH inline int choose")
+    edit(project, "return 9; }", "return 9; } }")
+    assert project.compile(project.hip(), "k.hip").notes == []
+    assert_same_code(project, project.hip(), "k.hip")
 
 
 def test_the_third_compile_without_a_header_makes_it(project):
@@ -111,7 +111,7 @@ def test_an_error_reads_as_a_plain_compile_s_and_costs_no_header(project):
     assert project.entries("headers") == made
 
 
-def test_a_header_that_comes_to_shadow_another_is_checked_too(project, tmp_path):
+def test_a_header_that_comes_to_shadow_another_is_checked_too(project):
     project.write("include/late.h", "")
     project.write("first/other.h", "")
     edit(project, "struct Late {};", "struct Late {};\n#include <late.h>")
@@ -119,7 +119,8 @@ def test_a_header_that_comes_to_shadow_another_is_checked_too(project, tmp_path)
     project.work_ahead()
     project.write("first/late.h", later_code.BETTER.replace("VALUE", "9"))
     (note,) = project.compile(project.hip(), "k.hip").notes
-    assert REFUSED in note and is_plain_code(project, tmp_path)
+    assert REFUSED in note
+    assert_same_code(project, project.hip(), "k.hip")
 
 
 @pytest.mark.every_clang
@@ -135,3 +136,17 @@ def test_a_warning_in_a_library_s_template_reads_as_a_plain_compile_s(project):
     edit(project, "+ 5", "+ 6")
     assert project.compile(*command).notes == [] and project.entries("headers", "*.names")
     assert "noisy.h:1" in project.stderr and project.stderr == project.plain(*command)[0].stderr
+
+
+def test_only_an_edit_that_may_declare_something_is_checked(project):
+    project.compile(project.hip(), "k.hip")
+    project.work_ahead()
+    counts = []
+    for old, new in [
+        ("on_host() { return", "on_host() {\n  return 2 *"),
+        ("struct Late {};", "struct Later {};"),
+    ]:
+        edit(project, old, new)
+        counts.append(sum("-ast-dump" in job for job in jobs_of(project, project.hip(), "k.hip")))
+        assert_same_code(project, project.hip(), "k.hip")
+    assert counts == [0, 2]

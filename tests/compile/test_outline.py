@@ -18,7 +18,7 @@ SAME = {
     "a branch in a body": "void f() {\n#if A\n if (a) { g(@); }\n#else\n h();\n#endif\n}",
     "a loop that two branches open": "void f() {\n#if A\nwhile (a) {\n#else\nwhile (b) {\n#endif\n g(@); } }",
     "a macro with a comment": "#define RUN { /* don't } */ }\nvoid f() { RUN g(@); }",
-    "a macro that only bodies use": "#define INNER g(@)\n#define RUN \\\n { INNER; }\nvoid f() { RUN }",
+    "a macro that only bodies use": "#define INNER g(@)\n#define RUN \\\n { INNER; }\nvoid f() { RUN }\n#undef RUN",
 }
 OTHER = {
     "a declaration": "void f() {}\nint g@(int);",

@@ -56,8 +56,8 @@ class Pass:
         done = run([*self._on(header), *_remapping(rest.remapped)])
         stderr = _relocate(os.fsencode(header.stderr) + done.stderr, header.path, start)
         self.stderr = diagnostics.check(task, done._replace(stderr=stderr))
-        if self.choice and self.choice.is_faulty:
-            raise Declined("the source compiles, but could not be checked")
+        if self.choice:
+            self.choice.require_checked()
         self.listed = [*header.listed, *self._own_files(depfile.read(listing), header, start, rest)]
         if not read and any(word.startswith("-debug-info-kind=") for word in self.options):
             remainder.restore_checksums(output, start, rest)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from buildkit.base import digests
 from buildkit.compile import depfile, inputs
-from buildkit.compile.methods.api import Task
+from buildkit.compile.methods.api import Declined, Task
 from buildkit.compile.methods.clang import instantiated, lost_symbols
 from buildkit.compile.methods.clang.instantiated import making
 from buildkit.compile.methods.clang.instantiated.influence import Conversion
@@ -38,13 +38,12 @@ class _Sizes(NamedTuple):
     is_worth_checking: bool = False
 
 
-class _Passed(NamedTuple):
-    """The last check that a source passed."""
-
+class _LastCheck(NamedTuple):
     paths: Sequence[str] = ()  # What it read after the opening,
     absent: Sequence[str] = ()  # and would have read.
     outline: str = ""
     conversions: Sequence[Conversion] = ()
+    obstacle: str = ""
 
 
 class HeaderChoice:
@@ -57,7 +56,7 @@ class HeaderChoice:
         self._verdict_key = digests.of_values("verdict", self.identity, self._source)
         self._day = time.time() // 86400
         self.notes: list[str] = []
-        self.is_faulty = False
+        self._is_faulty = False
         self.is_postponed = False
         self._found: dict[bool, Header | None] = {}
         # Before Python 3.12, a cached_property would make the passes wait for each other.
@@ -73,6 +72,12 @@ class HeaderChoice:
         if obstacle:
             self.notes.append(f"{name} instantiates the libraries' templates in every compile: {obstacle}")
         return header
+
+    def require_checked(self) -> None:
+        """After a compile that worked. If the check met an error, it has not seen the whole source."""
+        if self._is_faulty:
+            self._refuse(self._verdict_key, reason := "the source compiles, but not when it is checked")
+            raise Declined(reason)
 
     def _weigh(self) -> _Sizes:
         task, command, folders = self._task, self._task.command, self._task.toolchain.folders
@@ -90,7 +95,7 @@ class HeaderChoice:
         return _Sizes(*task.cache.remember(digests.of_values("sizes", self._verdict_key, self._day), read))
 
     def _judge(self) -> str | None:
-        """Empty if there is none, and None if there is nothing to gain."""
+        """The obstacle to instantiating ahead, which may be empty. None if there is nothing to gain."""
         if not self._sizes().is_worth_checking:
             return None
         if obstacle := self._refusal():
@@ -98,56 +103,63 @@ class HeaderChoice:
         header = self._get(is_instantiated=True)
         if self.is_postponed:
             return ""
-        if not header or "requested here" in header.stderr:
-            refused, obstacle = self.identity, "they draw a message when they come first"
-        else:
-            refused = self._verdict_key
-            obstacle = header.obstacle or self._misfit(header) or self._check(header)
+        if header and "requested here" not in header.stderr:
+            return header.obstacle or self._misfit(header) or self._check(header)
+        obstacle = "they draw a message when they come first"
         # An opening that does not compile at all is about to be mended.
-        if obstacle and (self._get(is_instantiated=False) or self.is_postponed):
-            self._task.cache.set_fact(digests.of_values("refused", refused, self._day), obstacle)
+        if self._get(is_instantiated=False) or self.is_postponed:
+            self._refuse(self.identity, obstacle)
         return obstacle
 
+    def _refuse(self, key: str, obstacle: str) -> None:
+        self._task.cache.set_fact(digests.of_values("refused", key, self._day), obstacle)
+
     def _refusal(self) -> str:
-        """One stands for the day, so that a source does not pay for the check in vain each time."""
+        """For causes that no outline shows. One stands for the day, as finding it out takes long."""
         keys = (digests.of_values("refused", key, self._day) for key in (self.identity, self._verdict_key))
         return next(filter(None, map(self._task.cache.fact, keys)), "")
 
     def _check(self, header: Header) -> str:
-        task, command, listing = self._task, self._task.command, self._task.new_temporary(".d")
-        last = _Passed(*task.cache.fact(self._verdict_key) or ())
+        task, listing = self._task, self._task.new_temporary(".d")
+        last = _LastCheck(*task.cache.fact(self._verdict_key) or ())
         with contextlib.suppress(OSError):
             is_same = last.paths and last.outline == instantiated.outline_of(task, header, list(last.paths))
             if is_same and not any(map(os.path.exists, last.absent)):
-                return ""
+                return last.obstacle
         verdict = instantiated.judge(
             header,
             lambda ending, options, read: self._parse(header, ending, [*options, *listing_to(listing)], read),
             [(source, target) for source, target in last.conversions],
             is_hip=task.toolchain.language == "hip",
         )
-        self.is_faulty = verdict.is_faulty
-        if not (verdict.obstacle or verdict.is_faulty or task.is_sample):
-            listed = set(map(command.absolute, depfile.read(listing))).difference(header.digests)
-            listed = {path for path in listed if not is_inside(path, task.processes.temporary)}
-            found = inputs.scan(command, [*listed, *header.listed], task.toolchain.folders)
-            paths, absent = (
-                sorted(found.reads.keys() - header.reads.keys()),
-                sorted(found.absent.difference(header.absent)),
-            )
-            passed = _Passed(paths, absent, instantiated.outline_of(task, header, paths), verdict.conversions)
-            inputs.check_unchanged(found, task.toolchain.reads, task.started_ns)
-            task.cache.set_fact(self._verdict_key, passed)
+        self._is_faulty = verdict.is_faulty
+        if not os.path.exists(listing):
+            if verdict.obstacle:
+                self._refuse(self._verdict_key, verdict.obstacle)
+        elif not (verdict.is_faulty or task.is_sample):
+            self._remember(header, depfile.read(listing), verdict)
         return verdict.obstacle
+
+    def _remember(self, header: Header, listed: list[str], verdict: instantiated.Verdict) -> None:
+        task = self._task
+        read = set(map(task.command.absolute, listed)).difference(header.digests)
+        read = {path for path in read if not is_inside(path, task.processes.temporary)}
+        found = inputs.scan(task.command, [*read, *header.listed], task.toolchain.folders)
+        paths = sorted(found.reads.keys() - header.reads.keys())
+        absent = sorted(found.absent.difference(header.absent))
+        outline = instantiated.outline_of(task, header, paths)
+        inputs.check_unchanged(found, task.toolchain.reads, task.started_ns)
+        check = _LastCheck(paths, absent, outline, verdict.conversions, verdict.obstacle)
+        task.cache.set_fact(self._verdict_key, check)
 
     def _get(self, *, is_instantiated: bool) -> Header | None:
         if is_instantiated not in self._found:
             task, text, recipe = self._task, self._start.text, self._recipe(is_instantiated=is_instantiated)
             found = headers.get(task, text, recipe, make=False)
             self.is_postponed = not found and self._can_wait(recipe)
-            self._found[is_instantiated] = found or headers.get(
-                task, text, recipe, make=not self.is_postponed
-            )
+            if not (found or self.is_postponed):
+                found = headers.get(task, text, recipe)
+            self._found[is_instantiated] = found
         return self._found[is_instantiated]
 
     def _can_wait(self, recipe: headers.Recipe) -> bool:

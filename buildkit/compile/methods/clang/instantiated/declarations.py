@@ -32,7 +32,8 @@ class Declaration(NamedTuple):
     def descendants(self) -> Iterator["Declaration"]:
         for child in self.children:
             yield child
-            yield from child.descendants()
+            if child.kind != b"UsingShadow":  # Under that, clang shows what it names.
+                yield from child.descendants()
 
 
 def read(dump: bytes) -> Declaration:

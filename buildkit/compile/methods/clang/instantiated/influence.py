@@ -13,23 +13,8 @@ from buildkit.compile.methods.clang.instantiated.declarations import Declaration
 from buildkit.compile.methods.clang.instantiated.libraries import Names
 
 # A template has looked these up where it was written, or not at all.
-BOUND_EARLY = {
-    b"Typedef",
-    b"TypeAlias",
-    b"TypeAliasTemplate",
-    b"Concept",
-    b"NamespaceAlias",
-    b"UsingDirective",
-}
-BOUND_EARLY |= {
-    b"Using",
-    b"UsingEnum",
-    b"StaticAssert",
-    b"Empty",
-    b"FileScopeAsm",
-    b"Decomposition",
-    b"Binding",
-}
+ALIASES = {b"Typedef", b"TypeAlias", b"TypeAliasTemplate", b"Concept", b"NamespaceAlias", b"UsingDirective"}
+INERT = {b"Using", b"UsingEnum", b"StaticAssert", b"Empty", b"FileScopeAsm", b"Decomposition", b"Binding"}
 NOT_OVERLOADED = {b"CXXRecord", b"Enum", b"Var", b"ClassTemplate", b"VarTemplate"}
 FUNCTIONS = (b"Function", b"CXXDeductionGuide")
 OPERATOR = re.compile(rb"operator\b")
@@ -51,7 +36,11 @@ class Influence:
     def __init__(self, dump: bytes, names: Names) -> None:
         self._dump, self._names = dump, names
         self._unit = declarations.read(dump)
-        self._later = {each.address: each for each in self._unit.descendants()}
+        # What no library has declared before, by its address.
+        self._later: dict[bytes | None, Declaration] = {}
+        for each in self._unit.descendants():
+            if not each.previous or each.previous in self._later:
+                self._later[each.address] = each
         # The namespaces that only later code has, so that no type of a library leads to them.
         self._new: set[bytes] = set()
         self._classes: dict[bytes, tuple[bytes, Declaration]] = {}
@@ -109,9 +98,9 @@ class Influence:
         if each.kind == b"UsingShadow":
             used = USED_FUNCTION.search(each.line)
             return not (used and self._is_called(used[1]))
-        if each.kind in BOUND_EARLY or (each.words[:1] == [b"implicit"] and name != b"implicit"):
+        if each.kind in ALIASES | INERT or (each.words[:1] == [b"implicit"] and name != b"implicit"):
             return True
-        owner = self._later.get(each.parent or b"")
+        owner = self._later.get(each.parent)
         if owner and (owner.kind != b"Namespace" or owner.address in self._new):
             return True
         if b"Specialization" in each.kind:
@@ -123,13 +112,9 @@ class Influence:
         is_first = each.previous in self._later or not (each.previous or each.parent)
         if each.kind in NOT_OVERLOADED:
             return is_first
-        function = (
-            each.of_kind(*FUNCTIONS)[0]
-            if each.kind == b"FunctionTemplate" and each.of_kind(*FUNCTIONS)
-            else each
-        )
+        function = next(iter(each.of_kind(*FUNCTIONS)), each) if each.kind == b"FunctionTemplate" else each
         if function.kind == b"CXXDeductionGuide":
-            return name.removesuffix(b">") not in self._names.words
+            return name not in self._names.words
         if function.kind != b"Function":
             return False
         # <assert.h> is meant to be included again, and declares its functions each time.
@@ -148,7 +133,9 @@ class Influence:
         parameters = [each.type for each in function.of_kind(b"ParmVar")]
         found = [sources for each in parameters if (sources := self._made_from(each)) is not None]
         is_enough = OF_EXPRESSIONS.fullmatch(name) or len(found) == len(parameters)
-        if not (found and is_enough) or self._names.convert_to_any_type or b"..." in function.type:
+        if b"..." in function.type or not parameters:  # With no argument, no lookup by arguments.
+            return b"..." not in function.type
+        if not (found and is_enough) or self._names.convert_to_any_type:
             return False
         self._conversions.update(*found)
         return True
@@ -183,4 +170,5 @@ def _name(each: Declaration) -> bytes:
         found = CLASS_NAME.search(each.line)
         return found[1] if found else b""
     operator = next((n for n, word in enumerate(each.words) if OPERATOR.match(word)), -1)
-    return b" ".join(each.words[operator:])
+    name = b" ".join(each.words[operator:])
+    return name.removesuffix(b">") if each.kind == b"CXXDeductionGuide" else name

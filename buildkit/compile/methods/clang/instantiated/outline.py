@@ -12,6 +12,7 @@ from buildkit.compile.methods.clang.instantiated.macros import DEFINITION, LITER
 
 TOKEN = re.compile(rb"^[ \t]*#[ \t]*(\w*).*|%s|[(){};]" % LITERAL, re.MULTILINE)
 DIRECTIVE = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
+UNDEFINITION = re.compile(rb"#[ \t]*undef[ \t]+\w+")
 # With these, a reader of the text may see other tokens or branches than the compiler does.
 ODD = re.compile(rb'R"|\?\?[<>=/\']|<%|%>|%:|\r(?!\n)|#[ \t]*(?:el)?if.*__(?:LINE|COUNTER)__')
 AFTER_PARAMETERS = re.compile(rb"(?:\s|const\b|noexcept\b)*")
@@ -62,7 +63,7 @@ def digest(own: list[bytes], libraries: list[bytes], opening: Macros) -> str:
     ]
     needed = opening.mentioned | later.closing
     for text in (*outlines, *others):
-        needed.update(WORD.findall(DEFINITION.sub(b"", text)))
+        needed.update(WORD.findall(UNDEFINITION.sub(b"", DEFINITION.sub(b"", text))))
     for text in filter(ODD.search, own):
         needed.update(WORD.findall(text))
     waiting = list(needed & defined.keys())
