@@ -5,10 +5,12 @@ import gc
 
 
 def main() -> None:
+    # A rebuild keeps tens of thousands of small objects. The collector would go through them again and
+    # again, and once more on the way out.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     from buildkit.cli import shortcut
 
-    # Python would go through every object once more on its way out.
-    atexit.register(gc.freeze)
     if not shortcut.answers():
         from buildkit.cli.app import run
 

@@ -1,6 +1,5 @@
 """The `buildkit` group, and the one place that turns errors into exits."""
 
-import gc
 import importlib
 import os
 import signal
@@ -64,8 +63,6 @@ def app(context: click.Context, directory: Path | None, config: Path | None, is_
 
 
 def run() -> NoReturn:
-    # A rebuild keeps tens of thousands of small objects, which the collector would go through again and again.
-    gc.set_threshold(50_000)
     secrets.learn(os.environ)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:

@@ -4,6 +4,7 @@ GCC cannot skip the opening in the source itself, so the libraries are included 
 That is harmless if the preprocessor then gives the same text as without the header, which is checked.
 """
 
+import contextlib
 import dataclasses
 import os
 import time
@@ -20,36 +21,54 @@ from buildkit.compile.toolchain import Job
 WORTH_PRECOMPILING = 8 << 20  # Bytes of headers: more than the standard library, less than torch.
 
 
+class _Outdated(Exception):
+    """The header that a compile was started on."""
+
+
 def takes(task: Task) -> bool:
     command, toolchain = task.command, task.toolchain
     if toolchain.family != "gcc" or toolchain.language != "c++":
         return False
     if {"-include", "-imacros"}.intersection(command.flags):  # GCC loads a header only ahead of all else.
         return False
-    weight = inputs.weigh(_opening(task).text, command.cwd, toolchain.folders, WORTH_PRECOMPILING)
-    return weight >= WORTH_PRECOMPILING
+    text = _opening(task).text
+    if headers.last_made(task, text, _recipe(task)):
+        return True
+    return inputs.weigh(text, command.cwd, toolchain.folders, WORTH_PRECOMPILING) >= WORTH_PRECOMPILING
 
 
 def compile(task: Task) -> Made:
     """GCC takes longer to write a header than to compile, so that is left for after the build."""
+    header = headers.last_made(task, _opening(task).text, _recipe(task))
+    if not header or header.obstacle or not os.path.exists(header.path + headers.SUFFIX):
+        header = precompile(task, make=task.is_sample)
+    if header:
+        with contextlib.suppress(_Outdated):
+            return _compile_on(task, header)
+        task.processes.resume()
+    return dataclasses.replace(plain.compile(task), wants_header=True)
+
+
+def _compile_on(task: Task, header: headers.Header) -> Made:
+    """The checks run beside the compile."""
     command, base = task.command, _compiler(task)
-    header = precompile(task, make=task.is_sample)
-    if not header:
-        return dataclasses.replace(plain.compile(task), wants_header=True)
     name, with_header = os.path.basename(command.source), [*base, "-include", header.path]
     if header.obstacle:
         raise Declined(f"the libraries that {name} includes cannot be precompiled: {header.obstacle}")
     # Finding this out costs a whole compile, so it is remembered for the day.
     refused = digests.of_values("refused", header.path, command.source, time.time() // 86400)
     forgetful = Declined(f"-Werror meets a warning that a library of {name} has switched off")
-    if task.cache.fact(refused):
+    if task.cache.fact(refused) and _is_valid(task, header):
         raise forgetful
     listed: list[str] = []
 
     def check() -> None:
+        if not _is_valid(task, header):
+            raise _Outdated
         expected, listed[:] = _preprocess(task, base)
         if _preprocess(task, with_header)[0] != expected:
             raise Declined(f"{name} reads differently when its libraries have been included before")
+        inputs.read_ahead(command, listed)
 
     argv = [*with_header, "-Winvalid-pch", "-o", command.output, "-c", command.source]
     done, _ = task.processes.together([lambda: task.processes.run(argv, public=not task.is_sample), check])
@@ -65,12 +84,20 @@ def compile(task: Task) -> Made:
 
 
 def precompile(task: Task, *, make: bool = True) -> headers.Header | None:
+    return headers.get(task, _opening(task).text, _recipe(task), make=make)
+
+
+def _is_valid(task: Task, header: headers.Header) -> bool:
+    found = precompile(task, make=False)
+    return found is not None and found.path == header.path
+
+
+def _recipe(task: Task) -> headers.Recipe:
     base = _compiler(task)
-    recipe = headers.Recipe(
+    return headers.Recipe(
         lambda listing: [*base, "-E", "-w", "-MD", "-MF", listing, "-x", "c++"],
         [*base, "-c", "-x", "c++-header"],
     )
-    return headers.get(task, _opening(task).text, recipe, make=make)
 
 
 def _compiler(task: Task) -> Job:

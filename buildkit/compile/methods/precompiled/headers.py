@@ -48,9 +48,7 @@ class Recipe(NamedTuple):
 
 def get(task: Task, text: bytes, recipe: Recipe, *, make: bool = True) -> Header | None:
     """None if `text` does not compile, which the source's own compile will explain; or if it is not made."""
-    key = digests.of_values(
-        "header", task.toolchain.digest(), task.command.cwd, recipe.precompile, text.hex()
-    )
+    key = _key(task, text, recipe)
     # Sources that open alike start together, and one of them does the work.
     with task.processes.alone(key):
         if known := task.cache.fact(key):
@@ -63,6 +61,18 @@ def get(task: Task, text: bytes, recipe: Recipe, *, make: bool = True) -> Header
         if made:
             task.cache.set_fact(key, made)
         return made
+
+
+def last_made(task: Task, text: bytes, recipe: Recipe) -> Header | None:
+    """Not known to be valid still. A compile may start on it, but counts only if `get` gives the same."""
+    known = task.cache.fact(_key(task, text, recipe))
+    return Header(*known) if known else None
+
+
+def _key(task: Task, text: bytes, recipe: Recipe) -> str:
+    return digests.of_values(
+        "header", task.toolchain.digest(), task.command.cwd, recipe.precompile, text.hex()
+    )
 
 
 def _holds(task: Task, header: Header) -> bool:
