@@ -85,7 +85,7 @@ def test_a_large_opening_is_precompiled_after_the_build_and_an_overload_is_still
     assert REFUSED in note and "choose" in note
     assert_same_code(project, project.hip(), "k.hip")
 
-    edit(project, "BOTH inline int choose", "namespace own { BOTH inline int choose")
+    edit(project, "BOTH inline int choose", "namespace mine { BOTH inline int choose")
     edit(project, "return 9; }", "return 9; } }")
     assert project.compile(project.hip(), "k.hip").notes == []
     assert_same_code(project, project.hip(), "k.hip")

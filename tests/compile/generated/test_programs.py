@@ -19,10 +19,7 @@ BATCHES = 4
 # Each takes one safeguard out. With it goes a seed whose program then comes out wrong.
 FAULTS = {
     "a device variable is lost": (1001, (lost_symbols, "on_device", lambda *_: "")),
-    "templates are instantiated ahead": (
-        325,
-        NO_VERDICT,
-    ),
+    "templates are instantiated ahead": (180, NO_VERDICT),
     "a pragma is forgotten": (691, (pragmas, "lasting", lambda _: None)),
     "each group has its own copy": (23, (groups, "left_in", lambda *_: set())),
     "a helper is inlined in each group": (823, (callers.Callers, "stand_ins", lambda *_: [])),
