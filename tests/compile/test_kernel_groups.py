@@ -83,7 +83,7 @@ def test_a_back_end_warning_costs_no_group_and_is_repeated(work):
 
 @pytest.mark.every_clang
 @pytest.mark.parametrize(
-    "flags", ["-g", "-gline-tables-only -ffast-math", "--offload-new-driver --offload-compress"]
+    "flags", ["-g", "-gline-tables-only -ffast-math", "--offload-new-driver --offload-compress -ffast-math"]
 )
 def test_everyday_flags_keep_the_groups_of_an_edit_apart(work, flags):
     work.configure("kernels", ccache=False)

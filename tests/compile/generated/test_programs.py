@@ -32,6 +32,7 @@ def test_all_methods_agree_with_the_bare_compiler(tmp_path, hip_sdk, batch):
     runner = Runner(tmp_path, clang_command(CLANGS[batch % len(CLANGS)], hip_sdk))
     assert [each for seed in range(batch, PROGRAMS, BATCHES) for each in runner.differences(seed)] == []
     print(dict(runner.methods), dict(runner.notes))
+    assert not [note for note in runner.notes if "the back end gave an error" in note]
     assert (
         runner.methods["exact as exact"]
         > runner.methods["exact as plain"] + runner.methods["refused by both"]

@@ -82,4 +82,5 @@ def _commands(options: Job, path: str, output: str) -> list[Job]:
     # So the IR is linked into an empty source, which takes bitcode only.
     bitcode = ["-emit-llvm-bc", "-emit-llvm-uselists", "-disable-llvm-passes", "-o", output + ".bc"]
     linked = ["-mlink-bitcode-file", output + ".bc", "-o", output, "-x", "c++", os.devnull]
-    return [[*without(options, {"-emit-obj": 0}), *bitcode, "-x", "ir", path], [*options, *linked]]
+    inactive = without(options, {"-emit-obj": 0, "-emit-llvm-bc": 0})
+    return [[*inactive, *bitcode, "-x", "ir", path], [*options, *linked]]
