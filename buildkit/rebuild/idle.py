@@ -20,6 +20,7 @@ from buildkit.install.old_processes import OnDisk
 
 # These differ between shells and between commands, and reach no build.
 _VOLATILE = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES")
+_BATCHES_WORTH_A_FORK = 100
 
 
 class IdleAnswer(NamedTuple):
@@ -66,9 +67,23 @@ def _recall(path: str, setting: str) -> IdleAnswer | None:
     left_in, batches, stored = cachefile.load(path) or (None, [], None)
     if not stored or left_in != setting:
         debug.say("scanning: the last idle run, if there was one, had other variables")
-    elif differing := stats.differing(batches):
+    elif differing := _differing(batches):
         debug.say(f"scanning: {some(differing)} changed since the last idle run")
     # To say which build an old process runs takes the store, and so the long way.
     elif not old_processes.warnings(*stored[0]):
         return IdleAnswer(OnDisk(*stored[0]), *stored[1:])
     return None
+
+
+def _differing(batches: list[stats.Batch]) -> dict[str, Signature | None]:
+    """A second process takes half of them, as threads would wait for each other."""
+    if len(batches) < _BATCHES_WORTH_A_FORK:
+        return stats.differing(batches)
+    ours, theirs = batches[::2], batches[1::2]
+    if not (child := os.fork()):
+        try:
+            os._exit(bool(stats.differing(theirs)))
+        finally:
+            os._exit(1)
+    found = stats.differing(ours)
+    return found | stats.differing(theirs) if os.waitpid(child, 0)[1] else found
