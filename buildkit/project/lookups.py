@@ -7,7 +7,7 @@ import os
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from buildkit.base import stats
@@ -37,22 +37,32 @@ class Disk:
     def __init__(self, known: Digests) -> None:
         self._known = known
         self._listings: dict[str, set[str]] = {}
+        self._trees: dict[str, list[str]] = {}
 
-    def matches(self, folder: str, pattern: str) -> Iterator[str]:
+    def matches(self, folder: str, pattern: str) -> list[str]:
+        return self._matches_in([folder], pattern)
+
+    def _matches_in(self, folders: list[str], pattern: str) -> list[str]:
         part, _, rest = pattern.partition("/")
         if part == "**":
-            yield from self.matches(folder, rest)
-            names, rest = self.subfolders(folder), pattern
-        elif glob.has_magic(_ESCAPED.sub("", part)):
+            return self._matches_in([each for folder in folders for each in self._tree(folder)], rest)
+        if glob.has_magic(_ESCAPED.sub("", part)):
             accepts = re.compile(fnmatch.translate(part)).match
-            names = [name for name in self.listing(folder) if accepts(name.removesuffix("/"))]
+            listed = ((folder, name) for folder in folders for name in self.listing(folder))
+            found = [folder + name for folder, name in listed if accepts(name.removesuffix("/"))]
         else:
-            names = self.named(folder, _ESCAPED.sub(r"\1", part))
-        for name in names:
-            if not rest:
-                yield folder + name
-            elif name.endswith("/"):
-                yield from self.matches(folder + name, rest)
+            literal = _ESCAPED.sub(r"\1", part)
+            found = [folder + name for folder in folders for name in self.named(folder, literal)]
+        return self._matches_in([path for path in found if path.endswith("/")], rest) if rest else found
+
+    def _tree(self, top: str) -> list[str]:
+        """A folder and all those below it."""
+        if top not in self._trees:
+            tree = [top]
+            for folder in tree:
+                tree += [folder + name for name in self.subfolders(folder)]
+            self._trees[top] = tree
+        return self._trees[top]
 
     def named(self, folder: str, name: str) -> list[str]:
         signature = self._known.seen.note(folder + name)
