@@ -29,7 +29,7 @@ extern "C" int hipLaunchKernel(const void*, dim3, dim3, void**, unsigned long, s
 
 
 class WorkDir:
-    def __init__(self, root, name, clang):
+    def __init__(self, root, name, clang, facts):
         self.root, self.path, self.clang = root, root / name, clang
         self.src, self.build = self.path / "src", self.path / "build"
         self.library = root / "library"
@@ -40,6 +40,8 @@ class WorkDir:
         self.environment["CCACHE_DIR"] = str(root / "ccache")
         self.build.mkdir(parents=True)
         if not self.library.exists():
+            self.cache.mkdir()
+            (self.cache / "facts").symlink_to(facts)
             self.write(self.library / "runtime.h", RUNTIME)
             # The launcher precompiles by the size of what is included.
             self.write(self.library / "large.h", RUNTIME.splitlines()[0] + "\n" + f"// {'.' * 9000}\n" * 1000)
@@ -121,6 +123,9 @@ class WorkDir:
         counts = dict(line.split("\t") for line in listing.splitlines())
         return int(counts["direct_cache_hit"]), int(counts["cache_miss"])
 
+    def keep_own_facts(self):
+        (self.cache / "facts").unlink()
+
     def entries(self, kind, pattern="*"):
         return set((self.cache / kind).glob(pattern))
 
@@ -144,9 +149,15 @@ def clang(request, hip_sdk):
     return clang_command(request.param, hip_sdk)
 
 
+@pytest.fixture(scope="session")
+def facts(tmp_path_factory):
+    """Shared, so that a compiler takes its self-tests once and not in every test."""
+    return tmp_path_factory.mktemp("facts")
+
+
 @pytest.fixture
-def new_work(tmp_path, clang):
-    return lambda name: WorkDir(tmp_path, name, clang)
+def new_work(tmp_path, clang, facts):
+    return lambda name: WorkDir(tmp_path, name, clang, facts)
 
 
 @pytest.fixture

@@ -196,6 +196,7 @@ def test_a_compiler_that_does_not_run_the_jobs_it_lists_fails_the_self_test(hip)
 
 
 def test_a_damaged_or_unusable_cache_costs_only_time(hip):
+    hip.keep_own_facts()
     good = hip.compile(hip.hip(), "k.hip").object_digest
     for kinds in (["headers", "objects"], ["facts"]):
         for path in (path for kind in kinds for path in hip.entries(kind)):
@@ -209,6 +210,7 @@ def test_a_damaged_or_unusable_cache_costs_only_time(hip):
 
 
 def test_kills_at_any_moment_leave_a_sound_cache(hip):
+    hip.keep_own_facts()
     for kind, count in (("facts", 1), ("headers", 1), ("headers", 3), ("objects", 1)):
         shim = hip.start(hip.hip(), "k.hip", start_new_session=True)
         wait_for(lambda: len(hip.entries(kind)) >= count)  # noqa: B023
@@ -218,6 +220,7 @@ def test_kills_at_any_moment_leave_a_sound_cache(hip):
 
 
 def test_trim_drops_the_least_recently_used(hip):
+    hip.keep_own_facts()
     hip.compile(hip.hip(), "k.hip")
     oldest, used = sorted(headers(hip))
     for path in (oldest, oldest.with_suffix(""), used):  # A header's text tells when it was last used.
