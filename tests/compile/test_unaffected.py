@@ -2,6 +2,7 @@
 
 import pytest
 
+from buildkit.compile.methods.clang import unaffected
 from tests.compile.checks import assert_as_plain, assert_same_code, jobs_of
 
 HEADER = """#pragma once
@@ -31,7 +32,8 @@ int counter() { return __COUNTER__; }
 
 
 @pytest.fixture
-def hip(work):
+def hip(work, monkeypatch):
+    monkeypatch.setattr(unaffected, "WORTH_PROVING", 0)
     work.configure("kernels", ccache=False)
     work.write("include/kernels.h", HEADER)
     work.write("k.hip", SOURCE)
@@ -60,6 +62,57 @@ def test_edits_that_a_pass_makes_nothing_of(hip):
     assert passes_after(hip, "11", "12") == {"device"}
     assert passes_after(hip, "22", "23 * x[2]") == set()
     assert passes_after(hip, "first", "second") == set()
+    assert passes_after(hip, "x[0] = 12;", "x[0] = 12;\n  x[1] = 13;") == {"device"}
+    assert passes_after(hip, "// second", "\n  if (x[3])\n    return;") == set()
+    assert passes_after(hip, "  x[1] = 13;\n", "") == {"device"}
+    assert passes_after(hip, "static const int spare", "// Why.\n\nstatic const int spare") == set()
+
+
+def test_a_small_source_is_compiled_rather_than_parsed_twice(hip, monkeypatch):
+    monkeypatch.undo()
+    build(hip, "k.hip")
+    assert passes_after(hip, "22", "23") == {"device", "host"}
+
+
+PLACE = "struct Place { int line; static Place current(int line = __builtin_LINE()) { return {line}; } };\n"
+# What a library declares, and a value that changes when the code that takes it moves.
+TELLS_ITS_LINE = {
+    "a macro": ("#define HERE __LINE__", "HERE"),
+    "the builtin": ("#define HERE __builtin_LINE()", "HERE"),
+    "a source location": (PLACE, "Place::current().line"),
+    "a default argument": ("inline int here(int line = __builtin_LINE()) { return line; }", "here()"),
+    "one that is passed on": (
+        PLACE + "inline int here(Place at = Place::current()) { return at.line; }",
+        "here()",
+    ),
+    "a member's initialiser": ("struct Here { int line = __builtin_LINE(); };", "Here{}.line"),
+    "one in braces": (PLACE + "struct Here { int first; Place at{(Place::current)()}; };", "Here{}.at.line"),
+    "a lambda's name": ("template <class T> auto name(T) { return __PRETTY_FUNCTION__; }", "name([] {})"),
+    "an unnamed type's": (
+        "template <class T> auto name(T) { return __PRETTY_FUNCTION__; }\n#define NEW(x) struct {} x",
+        "({ NEW(x); name(x); })",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", TELLS_ITS_LINE)
+def test_code_that_can_tell_that_it_has_moved(hip, way):
+    library, value = TELLS_ITS_LINE[way]
+    hip.configure("exact", ccache=False)
+    hip.write("k.hip", f'{library}\n#include "kernels.h"\n')
+    hip.write(
+        "include/kernels.h", HEADER.replace("#include <large.h>", "") + f"auto below() {{ return {value}; }}"
+    )
+    hip.compile(hip.hip(), "k.hip")
+    before = hip.object.read_bytes()
+    assert "host" in passes_after(hip, "// first", "\n  x[2] = 1;")
+    assert hip.object.read_bytes() != before
+
+
+def test_a_library_that_takes_only_its_own_lines(hip):
+    hip.write("k.hip", PLACE + "int log() { if (Place::current().line >= 1) return 1; return 0; }\n" + SOURCE)
+    build(hip, "k.hip")
+    assert passes_after(hip, "// first", "\n  x[2] = 1;") == set()
 
 
 def test_edits_that_reach_beyond_an_unused_kernel(hip):
@@ -69,7 +122,7 @@ def test_edits_that_reach_beyond_an_unused_kernel(hip):
         ("Tile<8>", "Tile<9>"),
         (" + spare", ""),
         ("// first", "} __global__ void more(int* x) {"),
-        ("x[0] = 11;", "x[0] = 11;\n"),
+        ("x[0] = 11;", "x[0] = 11;\n#define MORE\n"),
     ]:
         assert passes_after(hip, old, new) == {"device", "host"}, new
 
@@ -102,9 +155,10 @@ def test_a_kernel_that_a_macro_names(hip):
 
 
 def test_messages_from_an_unused_kernel(hip):
+    hip.configure("exact", ccache=False)
     build(hip, "k.hip")
     hip.write("include/kernels.h", HEADER.replace("22", "22 + 1 / 0"))
-    assert_as_plain(hip, "kernels", hip.hip(), "k.hip")
+    assert_as_plain(hip, "exact", hip.hip(), "k.hip")
     assert "division by zero" in hip.stderr
     hip.write("include/kernels.h", HEADER.replace("22", "22 + typo"))
     assert "typo" in hip.run(hip.hip(), "k.hip").stderr

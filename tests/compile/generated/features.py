@@ -250,13 +250,18 @@ def dormant_code(pick, n, v):
     early = f"""template <int N> struct Size{n} {{ static const int is = N; }};
 __device__ inline int step_{n}(int a) {{ return a + 1; }}
 #define JOIN_{n}(a, b) a##b
+#define HERE_{n} __LINE__
+struct At{n} {{ static constexpr int current(int line = __builtin_LINE()) {{ return line; }}; }};
 """
     line = pick([f"x[0] = {v};", f"x[0] = Size{n}<{v}>::is;", f"x[0] = {' + '.join(['__COUNTER__'] * v)};"])
+    line += pick(["", "\n  x[2] += 1;" * v])
     start = pick(["template <class T>", "template <class T>", "template <class T>", ""])
     code = f"{start}\n__global__ void {n}({'T' if start else 'int'}* x) {{\n  x[1] = step_{n}(1);\n  {line}\n}}\n"
     condition = pick([None, None, "defined(__HIP_DEVICE_COMPILE__)", "defined(__gfx906__)", "0"])
     if condition:
         code = f"#if {condition}\n{code}#else\n{start} __global__ void {n}({'T' if start else 'int'}* x) {{}}\n#endif\n"
+    below = pick(["0", "0", f"HERE_{n}", f"At{n}::current()"])
+    code += f"KERNEL(below_{n}, {below})\nint host_below_{n}() {{ return {below}; }}\n"
     name = pick([None, None, n, f"JOIN_{n}({n[:1]}, {n[1:]})"])
     late = f"KERNEL(count_{n}, __COUNTER__)\n"
     late += f"void run_{n}(int* x) {{ {name}<<<dim3(), dim3()>>>(x); }}\n" if name else ""

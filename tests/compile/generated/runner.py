@@ -9,7 +9,7 @@ from unittest import mock
 from buildkit.binary.compare import compare
 from buildkit.compile import accelerator, ahead, receipt, self_test, settings, shim
 from buildkit.compile.methods import gcc, object_files
-from buildkit.compile.methods.clang import frontend, header_choice, instantiated
+from buildkit.compile.methods.clang import frontend, header_choice, instantiated, unaffected
 from buildkit.compile.methods.kernel_groups import groups
 from tests.compile.conftest import NVCC
 from tests.compile.generated import programs
@@ -23,6 +23,7 @@ THRESHOLDS = [
     (header_choice.HeaderChoice, "_refusal", lambda _: ""),
     (gcc, "WORTH_PRECOMPILING", 1),
     (groups, "GROUP_BYTES", 1),
+    (unaffected, "WORTH_PROVING", 0),
     (accelerator.self_test, "require_same_code", lambda *_: None),
     (self_test, "recording_gap", lambda _: ""),
 ]

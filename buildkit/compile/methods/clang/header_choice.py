@@ -73,6 +73,9 @@ class HeaderChoice:
             self.notes.append(f"{name} instantiates the libraries' templates in every compile: {obstacle}")
         return header
 
+    def is_instantiated(self) -> bool:
+        return self._obstacle_to_instantiating() == "" and not self.is_postponed
+
     def require_checked(self) -> None:
         """After a compile that worked. If the check met an error, it has not seen the whole source."""
         if self._is_faulty:

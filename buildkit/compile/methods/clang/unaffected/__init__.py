@@ -13,13 +13,15 @@ from buildkit.base import digests, files
 from buildkit.compile import inputs
 from buildkit.compile.methods import made_once
 from buildkit.compile.methods.clang.frontend import EMBED, Pass
-from buildkit.compile.methods.clang.unaffected import edits, unused_kernel
+from buildkit.compile.methods.clang.unaffected import edits, moved_lines, unused_kernel
 from buildkit.compile.methods.clang.unaffected.edits import Edit
 from buildkit.compile.methods.precompiled.headers import FROZEN
 from buildkit.compile.paths import is_inside
 
 # With these, the time or a file's very bytes reach the code.
 NOT_ONLY_TOKENS = re.compile(FROZEN.pattern + b"|" + EMBED.pattern)
+# Bytes of output. On instantiated libraries, compiling less than this is as quick as parsing twice.
+WORTH_PROVING = 600_000
 
 
 class _Last(NamedTuple):
@@ -58,7 +60,12 @@ def _is_unaffected(step: Pass, last: _Last) -> bool:
     known = [edit for edit in found if edit]
     if len(known) < len(found) or any(NOT_ONLY_TOKENS.search(text) for text in last.texts.values()):
         return False
-    in_code = [edit for edit in known if edit.lines]
+    moving = [edit for edit in known if edit.first_moved is not None]
+    if moving and not (
+        len(known) == 1 and moved_lines.are_worth_checking(moving[0]) and _is_slow(step, last)
+    ):
+        return False
+    in_code = [edit for edit in known if edit.changes]
     kernel = unused_kernel.guess(in_code[0]) if len(in_code) == 1 else None
     may_be_unused = bool(kernel and not any(kernel in output for output in last.outputs))
     # A source's only device pass nearly always takes the branch that its author is editing.
@@ -67,13 +74,18 @@ def _is_unaffected(step: Pass, last: _Last) -> bool:
     )
     is_conditional = all(edit.is_conditional for edit in in_code)
     if (not in_code or (may_be_skipped and is_conditional)) and _are_skipped(step, in_code, last):
-        return True
-    return may_be_unused and unused_kernel.holds(step, in_code[0], set(last.reads))
+        return not moving or moved_lines.change_nothing(step, moving[0], set(last.reads))
+    return may_be_unused and _is_slow(step, last) and unused_kernel.holds(step, in_code[0], set(last.reads))
+
+
+def _is_slow(step: Pass, last: _Last) -> bool:
+    is_prepared = step.choice and step.choice.is_instantiated()
+    return not is_prepared or sum(map(len, last.outputs)) >= WORTH_PROVING
 
 
 def _are_skipped(step: Pass, found: list[Edit], last: _Last) -> bool:
     """The list of files also shows that no header has come to shadow another."""
-    texts = {edit.path: edit.with_lines(dict.fromkeys(edit.lines, b"#error")) for edit in found}
+    texts = {edit.path: edit.marked(b"#error") for edit in found}
     return step.preprocess(texts, "-Eonly") == set(last.reads)
 
 

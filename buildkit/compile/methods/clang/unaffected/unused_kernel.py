@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from buildkit.base import digests, files
 from buildkit.compile.methods.clang.frontend import Pass
-from buildkit.compile.methods.clang.unaffected import edits
+from buildkit.compile.methods.clang.unaffected import edits, moved_lines
 from buildkit.compile.methods.clang.unaffected.edits import Edit
 
 GLOBAL = b"__attribute__((global))"
@@ -41,7 +41,7 @@ class _Parts(NamedTuple):
 
 def guess(edit: Edit) -> bytes | None:
     """The kernel that the edit seems to be in, going by the usual layout of a source."""
-    _, found, since = edit.with_lines({}, max(edit.lines)).rpartition(b"__global__")
+    _, found, since = b"\n".join(edit.text[: edit.changes[-1].start]).rpartition(b"__global__")
     name = NAME.search(since)
     return name[1] if found and name and b"\n}" not in since else None
 
@@ -50,38 +50,38 @@ def holds(step: Pass, edit: Edit, listed: set[str]) -> bool:
     """`listed` are the files that the pass read last time."""
     if not step.header() and step.choice:  # Parsing the libraries twice takes longer than compiling.
         return False
-    new = _preprocessed(step, edit, {}, listed)
-    old = new and (_with_old_numbers(step, edit, new) or _preprocessed(step, edit, edit.lines, listed))
+    new = moved_lines.preprocessed(step, edit, edit.text, listed)
+    old = new and (
+        _with_old_numbers(step, edit, new) or moved_lines.preprocessed(step, edit, edit.before, listed)
+    )
     if not (old and (parts := _split(old, new))):
         return False
     was, now = parts
-    first, last = (_line_at(step, edit, text) for text in (now.before, now.before + now.body))
+    first, last, last_before = (_line_at(step, edit, now.before + body) for body in (b"", now.body, was.body))
     if not (
-        (was.before, was.after) == (now.before, now.after)
-        and 0 < first <= min(edit.lines) <= max(edit.lines) < last - 1
+        was.before == now.before
+        and moved_lines.have_same_code(was.after, now.after)
+        and 0 < first <= edit.changes[0].start <= edit.changes[-1].end < last
         and all(len(re.findall(rb"%s\b" % now.name, text)) == 1 for text in (old, new))
         and LASTING.findall(was.body) == LASTING.findall(now.body)
         and set(IDENTIFIER.findall(was.body)) <= set(IDENTIFIER.findall(now.body))
+        and (edit.first_moved is None or moved_lines.cannot_be_told(step, edit, new))
     ):
         return False
     expected, found = step.task.processes.together(
         [
-            functools.partial(_instantiated, step, edit.path, edit.with_lines(lines, last) + STOP, version)
-            for lines, version in ((edit.lines, was), ({}, now))
+            functools.partial(_instantiated, step, edit.path, b"\n".join(lines) + STOP, version)
+            for lines, version in ((edit.before[:last_before], was), (edit.text[:last], now))
         ]
     )
     return bool(found) and found == expected
 
 
-def _preprocessed(step: Pass, edit: Edit, lines: dict[int, bytes], listed: set[str]) -> bytes:
-    path = step.task.new_temporary(".i")
-    read = step.preprocess({edit.path: edit.with_lines(lines)}, "-E", "-o", path)
-    return files.read(path) if read == listed else b""
-
-
 def _with_old_numbers(step: Pass, edit: Edit, new: bytes) -> bytes | None:
     """The old text, if only numbers differ, and on lines that the preprocessor passes on as they are."""
-    for index, line in edit.lines.items():
+    if edit.first_moved is not None:
+        return None
+    for index, _, (line,) in edit.changes:
         was, now = (b" ".join(edits.code(each).split()) for each in (line, edit.text[index]))
         if NUMBER.sub(b"0", was) != NUMBER.sub(b"0", now):
             return None
