@@ -34,14 +34,14 @@ class Digests:
     def file(self, path: Path | str) -> str:
         """The digest of a regular file, or ABSENT."""
         signature = self.seen.note(path)
-        if signature is None or not stat.S_ISREG(stats.unpack(signature).mode):
+        if signature is None or not stat.S_ISREG(stats.mode(signature)):
             return ABSENT
         return self.known_as(str(path), signature)
 
     def folder(self, path: str) -> str:
         """The digest of the names in a folder, or ABSENT."""
         signature = self.seen.note(path)
-        if signature is None or not stat.S_ISDIR(stats.unpack(signature).mode):
+        if signature is None or not stat.S_ISDIR(stats.mode(signature)):
             return ABSENT
         return self.known_as(path, signature)
 
@@ -55,7 +55,7 @@ class Digests:
             return digest
         settled = self.seen.is_settled(path, signature)
         try:
-            if stat.S_ISDIR(stats.unpack(signature).mode):
+            if stat.S_ISDIR(stats.mode(signature)):
                 digest = digests.of_names(name for name in os.listdir(path) if name != "__pycache__")
             else:
                 digest = digests.of_file(path)
@@ -78,4 +78,4 @@ class Digests:
 
 
 def _index_key(path: str) -> int:
-    return xxhash.xxh3_64_intdigest(os.fsencode(path))
+    return xxhash.xxh3_64_intdigest(path.encode("utf-8", "surrogateescape"))

@@ -8,6 +8,7 @@ from buildkit.base.stats import Signature
 
 # Timestamps are only as fine as the kernel's tick, or two seconds on some disks.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+_UNSEEN = object()
 
 
 class Seen:
@@ -21,15 +22,16 @@ class Seen:
         """Stats a path, and remembers that the outcome of this run depends on it."""
         name = str(path)
         signature = stats.signature(name, remote=name.startswith(mounts.remote_points()))
-        if self.signatures.setdefault(name, signature) != signature or (
-            signature and not self.is_settled(name, signature)
-        ):
-            self.unsettled.add(name)
+        # Most paths are asked about several times.
+        if (earlier := self.signatures.get(name, _UNSEEN)) != signature:
+            self.signatures.setdefault(name, signature)
+            if earlier is not _UNSEEN or (signature and not self.is_settled(name, signature)):
+                self.unsettled.add(name)
         return signature
 
     def is_settled(self, path: str, signature: Signature) -> bool:
         """Whether any later change must give the file another signature."""
-        ctime = stats.unpack(signature).ctime_ns
+        ctime = stats.ctime_ns(signature)
         now = time.time_ns()
         for folder, skew in self._skews.items():
             if path.startswith(folder):
@@ -40,3 +42,5 @@ class Seen:
     def use_clock(self, folder: Path, now_ns: int) -> None:
         """Files below `folder` are stamped by a server whose clock reads `now_ns`."""
         self._skews[str(folder)] = now_ns - time.time_ns()
+        noted = self.signatures.items()
+        self.unsettled.update(path for path, found in noted if found and not self.is_settled(path, found))

@@ -41,6 +41,14 @@ def unpack(signature: Signature) -> Stat:
     return Stat._make(_LAYOUT.unpack(signature))
 
 
+def mode(signature: Signature) -> int:
+    return _LAYOUT.unpack(signature)[0]  # type: ignore[no-any-return]
+
+
+def ctime_ns(signature: Signature) -> int:
+    return _LAYOUT.unpack(signature)[3]  # type: ignore[no-any-return]
+
+
 def _pack(mode: int, size: int, mtime_ns: int, ctime_ns: int, inode: int) -> Signature:
     # A file can be dated before 1970, or centuries ahead.
     return Signature(_LAYOUT.pack(mode, size, mtime_ns & _64_BITS, ctime_ns & _64_BITS, inode))

@@ -52,6 +52,17 @@ def is_device_section(name: str) -> bool:
 
 def read(path: Path, cache: Cache | None = None) -> DeviceCode:
     """With a `cache`, only the images that an edit has changed are read."""
+    if cache:
+        # Each rebuild holds its library against that of the one before.
+        key = digests.of_values("device code", _reader(), digests.of_file(path))
+        if entry := cache.get("facts", key):
+            return msgspec.msgpack.decode(entry, type=DeviceCode)
+        cache.put("facts", key, msgspec.msgpack.encode(code := _read_file(path, cache)))
+        return code
+    return _read_file(path, None)
+
+
+def _read_file(path: Path, cache: Cache | None) -> DeviceCode:
     try:
         library = elf.load(path)
     except Malformed as error:

@@ -1,5 +1,6 @@
 """Which kernels differ between two builds, and how to say so."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -37,8 +38,9 @@ class KernelChange(NamedTuple):
 def diff(before: Iterable[Kernel], after: Iterable[Kernel]) -> list[KernelChange]:
     """A name may occur more than once, as each source file holds its own copy of a template."""
     sides: dict[tuple[str, str], tuple[list[Kernel], list[Kernel]]] = {}
-    for side, kernels in enumerate((before, after)):
-        for kernel in kernels:
+    was, now = Counter(before), Counter(after)
+    for side, kernels in enumerate((was - now, now - was)):
+        for kernel in kernels.elements():
             sides.setdefault((kernel.arch, without_unit_id(kernel.name)), ([], []))[side].append(kernel)
     changes = []
     for _, (old, new) in sorted(sides.items()):

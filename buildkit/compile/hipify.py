@@ -4,6 +4,7 @@ torch's hipify is plain Python that needs nothing else of torch, and `import tor
 script's time. If the script does reach for more, it is run again in the ordinary way.
 """
 
+import gc
 import importlib.util
 import os
 import runpy
@@ -38,6 +39,7 @@ def main() -> None:
     sys.path[0] = os.path.dirname(os.path.abspath(command[0]))
     spec = importlib.util.find_spec("torch")
     if os.environ.get(WITHOUT_TORCH) and spec and spec.origin:
+        gc.disable()
         folder = os.path.dirname(spec.origin)
         for name, path in (("torch", folder), ("torch.utils", os.path.join(folder, "utils"))):
             sys.modules[name] = BarePackage(name)

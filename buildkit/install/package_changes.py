@@ -30,7 +30,11 @@ class PackagePlan(NamedTuple):
 
 
 def digest(snapshot: Snapshot, project: Project) -> str:
-    return digests.of_names(f"{path} {entry.digest}" for path, entry in _sources(snapshot, project).items())
+    return _digest_of(_sources(snapshot, project))
+
+
+def _digest_of(sources: dict[str, Entry]) -> str:
+    return digests.of_names(f"{path} {entry.digest}" for path, entry in sources.items())
 
 
 def _sources(snapshot: Snapshot, project: Project) -> dict[str, Entry]:
@@ -43,10 +47,9 @@ def _sources(snapshot: Snapshot, project: Project) -> dict[str, Entry]:
 
 def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None) -> PackagePlan:
     project = site.project
-    whole = digest(snapshot, project)
+    whole = _digest_of(sources := _sources(snapshot, project))
     if not project.sources:
         return PackagePlan({}, whole, None, [], [])
-    sources = _sources(snapshot, project)
     if not (baseline and (baseline.installed or project.editable)):
         if project.editable:
             return PackagePlan({}, whole, None, [], [])
@@ -71,6 +74,8 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
 
     def forms(path: str) -> tuple[str | None, ...]:
         """To git they are the same, and the wheel may have been made from either."""
+        if not baseline.as_stored:
+            return (tracked.get(path),)
         return tracked.get(path), baseline.as_stored.get(project.in_checkout(path), tracked.get(path))
 
     def original(path: str) -> str | None:

@@ -118,7 +118,8 @@ def companions(view: Path, library: str, project: Project) -> list[str]:
 
 
 def _libraries_in(folder: Path) -> Iterator[str]:
-    for top, _, listed in os.walk(folder, followlinks=True):
+    for top, folders, listed in os.walk(folder, followlinks=True):
+        folders[:] = set(folders) - {"__pycache__"}
         yield from (f"{top}/{name}" for name in listed if name.endswith(".so"))
 
 

@@ -57,7 +57,7 @@ class Site:
 
     def digest(self, path: str) -> str:
         """Of a file in the installed package."""
-        return self._known.file(str(self.project.installed_at(path)))
+        return self._known.file(os.path.normpath(f"{self.project.installed}/{path}"))
 
     def original_digest(self, path: str) -> str:
         """Of what would be there without buildkit."""

@@ -7,6 +7,7 @@ while the compiler still works. The second line names the library.
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import importlib.util
 import json
@@ -82,6 +83,7 @@ def clashes(question: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def main() -> None:
+    gc.disable()  # A fifth of the time that importing torch takes.
     for module in json.loads(sys.stdin.readline()):
         importlib.import_module(module)
     before = registered_ops()

@@ -93,6 +93,14 @@ class Checkout(Disk):
         super().__init__(known)
         self._root, self._snapshot = f"{root}/", snapshot
 
+    def matches(self, folder: str, pattern: str) -> list[str]:
+        """Dozens of names are looked for in all folders, so those searches go by an index."""
+        name = pattern.removeprefix("**/")
+        if name == pattern or "/" in name or glob.has_magic(name) or folder not in self._folders:
+            return super().matches(folder, pattern)
+        holders = ((holder, form) for form in (name, f"{name}/") for holder in self._holders.get(form, ()))
+        return [holder + form for holder, form in holders if holder.startswith(folder)]
+
     def named(self, folder: str, name: str) -> list[str]:
         return [form for form in (name, f"{name}/") if form in self.listing(folder)]
 
@@ -108,5 +116,15 @@ class Checkout(Disk):
     @functools.cached_property
     def _folders(self) -> dict[str, set[str]]:
         snapshot = self._snapshot
-        walked = (path for path in snapshot.files if not snapshot.is_unwalked(path))
+        is_unwalked = functools.cache(snapshot.is_unwalked)
+        walked = (path for path in snapshot.files if not is_unwalked(path[: path.rfind("/") + 1]))
         return folders_of([*(walked if snapshot.looked_for else snapshot.files), *snapshot.left_out])
+
+    @functools.cached_property
+    def _holders(self) -> dict[str, list[str]]:
+        """For each name, the folders that have it."""
+        holders = defaultdict(list)
+        for folder, names in self._folders.items():
+            for name in names:
+                holders[name].append(folder)
+        return holders

@@ -34,6 +34,7 @@ class _Ledger(NamedTuple):
 class Overlay:
     def __init__(self, work: WorkDir) -> None:
         self._work = work
+        self._root, self._boot = f"{work.overlay}/", stats.boot().encode()
         self._ledger_path = work.path / "overlay.index"
 
     def path(self, name: str) -> Path:
@@ -86,24 +87,25 @@ class Overlay:
 
     def additions(self, snapshot: Snapshot) -> Iterator[str]:
         """The files and folders that a build has put there, parents first."""
-        root = f"{self._work.overlay}/"
         folders = {os.path.dirname(path) for path in (*snapshot.files, *snapshot.looked_for)}
         for folder in list(folders):
             while (folder := os.path.dirname(folder)) not in folders and folder:
                 folders.add(folder)
         for path in files.below(self._work.overlay):
-            name = path[len(root) :]
+            name = path[len(self._root) :]
             if not (name in snapshot.files or name in folders or name in (PRESETS, PROJECT_PRESETS)):
                 yield path
 
     def accessed(self, names: Iterable[str]) -> list[str]:
         """Those that were read since their access times were zeroed."""
-        found, root = [], f"{self._work.overlay}/"
-        for name in names:
-            with contextlib.suppress(*stats.MISSING):
-                if os.stat(root + name).st_atime_ns:
-                    found.append(name)
-        return found
+
+        def was_read(name: str) -> bool:
+            try:
+                return bool(os.stat(self._root + name).st_atime_ns)
+            except stats.MISSING:
+                return False
+
+        return list(filter(was_read, names))
 
     def _sync(self, source: Path, snapshot: Snapshot, ledger: _Ledger) -> Snapshot:
         lines, folders = ledger.lines, sorted(path for path in snapshot.looked_for if path.endswith("/"))
@@ -167,10 +169,10 @@ class Overlay:
         return digest
 
     def _line(self, name: str, version: str) -> str:
-        signature = stats.signature(f"{self._work.overlay}/{PROJECT_PRESETS if name == PRESETS else name}")
+        signature = stats.signature(self._root + (PROJECT_PRESETS if name == PRESETS else name))
         if signature is None:
             return f"{version} - -"
-        return f"{version} {stats.unpack(signature).mtime_ns:x} {zlib.crc32(signature + stats.boot().encode()):x}"
+        return f"{version} {stats.unpack(signature).mtime_ns:x} {zlib.crc32(signature + self._boot):x}"
 
     def _copy(self, source: Path, copy: Path, entry: Entry, instead: bytes | None) -> Entry | None:
         """The copy gets a fresh local mtime, whatever the source's says, and is marked as unread."""

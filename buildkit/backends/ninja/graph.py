@@ -92,12 +92,13 @@ class Graph:
         return cls(build, os.fsdecode(files.read(build / "build.ninja")))
 
     def rule_text(self, rule: str) -> list[str]:
-        return re.findall(rf"^rule {re.escape(rule)}\n((?:  .*\n)*)", self._with_includes, re.MULTILINE)
+        return [text for name, text in self._rules if name == rule]
 
     @functools.cached_property
-    def _with_includes(self) -> str:
+    def _rules(self) -> list[tuple[str, str]]:
         included = re.findall(r"^include (.*)$", self.text, re.MULTILINE)
-        return "\n".join([self.text, *(files.read_text(self.absolute(path)) for path in included)])
+        whole = "\n".join([self.text, *(files.read_text(self.absolute(path)) for path in included)])
+        return re.findall(r"^rule (.*)\n((?:  .*\n)*)", whole, re.MULTILINE)
 
     def absolute(self, path: str) -> str:
         return os.path.normpath(os.path.join(self._build, path))

@@ -14,10 +14,10 @@ def of_object(tree: Tree, graph: Graph, edge: Edge, found: Receipt) -> str:
     parts = [
         found.object_digest,
         *graph.rule_text(edge.rule),
-        *(f"{name} {value}" for name, value in edge.variables.items()),
-        *(f"{path} {digest}" for path, digest in found.reads.items()),
+        *map(" ".join, edge.variables.items()),
+        *map(" ".join, found.reads.items()),
         *(f"${name} {value}" for name, value in environment.affecting_code(tree.project).items()),
     ]
     work = str(tree.project.work.path)
     real = os.path.realpath(work)
-    return digests.of_names(part.replace(real, "").replace(work, "") for part in parts)
+    return digests.of_names("\0".join(parts).replace(real, "").replace(work, "").split("\0"))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import os
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
@@ -57,7 +58,8 @@ def why_stale(
         return f"it was made by `{found.method}`"
     if tree.digests.file(tree.folder / edge.outputs[0]) != found.object_digest:
         return "it is not what was compiled"
-    changed = (f"{path} has changed" for path, before in found.reads.items() if digest(path) != before)
+    differs = map(operator.ne, map(digest, found.reads), found.reads.values())
+    changed = (f"{path} has changed" for path in itertools.compress(found.reads, differs))
     appeared = (f"{path} has appeared" for path in filter(exists, found.absent))
     declared = (
         f"{path} is declared"
@@ -85,16 +87,19 @@ def inputs(tree: Tree, receipts: Iterable[Receipt]) -> Inputs:
     # Sources share most of their thousands of headers, so each path is looked at once.
     by_path: dict[str, int] = defaultdict(int)
     recorded: dict[str, str] = {}
-    for number, found in enumerate(receipts):
-        folders = {path[: path.rfind("/") + 1] for path in found.absent}
+
+    @functools.cache
+    def watched_for(absent: str) -> tuple[str, ...]:
+        folder, _, name = absent.rpartition("/")
         # A folder's digest stands for its sources, and an ignored file of another kind is not among them.
-        others = (
-            path for path in found.absent if path.startswith(work) and not path.endswith(SOURCE_SUFFIXES)
-        )
-        data = [path for path in others if "." in os.path.basename(path)]
+        is_data = absent.startswith(work) and "." in name and not name.endswith(SOURCE_SUFFIXES)
+        return (f"{folder}/", absent) if is_data else (f"{folder}/",)
+
+    for number, found in enumerate(receipts):
         recorded |= found.reads
-        for path in (*found.reads, *folders, *data):
-            by_path[path] |= 1 << number
+        bit = 1 << number
+        for path in itertools.chain(found.reads, *set(map(watched_for, found.absent))):
+            by_path[path] |= bit
     readers: dict[Input, int] = defaultdict(int)
     read: Digested = {}
     for path, units in by_path.items():
