@@ -1,11 +1,12 @@
 """A header with the libraries' templates instantiated is used only by a source that cannot change them."""
 
 import re
+import subprocess
 
 import pytest
 
 from buildkit.compile import receipt
-from buildkit.compile.methods.clang.instantiated import making
+from buildkit.compile.methods.clang.instantiated import bitstream, making
 from tests.compile import later_code
 from tests.compile.checks import assert_same_code, jobs_of
 from tests.compile.generated import programs
@@ -150,3 +151,34 @@ def test_only_an_edit_that_may_declare_something_is_checked(project):
         counts.append(sum("-ast-dump" in job for job in jobs_of(project, project.hip(), "k.hip")))
         assert_same_code(project, project.hip(), "k.hip")
     assert counts == [0, 2]
+
+
+@pytest.mark.every_clang
+def test_a_host_call_that_a_kernel_reaches_through_a_library_s_template_is_an_error(project):
+    project.write(project.library / "apply.h", "template <class F> BOTH int apply(F f) { return f(); }\n")
+    edit(project, "#include <library.h>", "#include <library.h>\n#include <apply.h>")
+    late = "int elsewhere();\nstruct Call { BOTH int operator()() { return 0; } };\n"
+    edit(project, "struct Late {};", late + "__global__ void calls(int* x) { *x = apply(Call()); }")
+    project.compile(project.hip(), "k.hip")
+    project.work_ahead()
+    edit(project, "operator()() { return 0;", "operator()() { return elsewhere();")
+    done = project.run(project.hip(), "k.hip")
+    assert project.entries("headers", "*.names") and "reference to __host__ function" in done.stderr
+    assert done.stderr == project.plain(project.hip(), "k.hip")[0].stderr
+
+
+@pytest.mark.every_clang
+def test_clang_loads_no_function_of_a_hidden_list(tmp_path, clang):
+    (tmp_path / "many.h").write_text("".join(f"inline void f{number}() {{}}\n" for number in range(500)))
+    front_end = [clang[0], "-cc1", "-x", "hip"]
+    subprocess.run([*front_end, "-emit-pch", "many.h", "-o", "many.pch"], cwd=tmp_path, check=True)
+
+    def loaded():
+        command = [*front_end, "-include-pch", "many.pch", "-dump-deserialized-decls", "/dev/null"]
+        done = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
+        return done.stdout.count("Function")
+
+    bitstream.hide(str(tmp_path / "many.pch"), b"NO_SUCH_RECORD")
+    assert loaded() >= 500
+    bitstream.hide(str(tmp_path / "many.pch"), making.TO_CHECK_AT_THE_END)
+    assert loaded() < 50

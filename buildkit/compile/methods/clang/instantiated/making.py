@@ -6,7 +6,7 @@ import re
 
 from buildkit.base import files
 from buildkit.compile.methods.api import Task
-from buildkit.compile.methods.clang.instantiated import libraries, macros
+from buildkit.compile.methods.clang.instantiated import bitstream, libraries, macros
 from buildkit.compile.methods.precompiled import headers
 from buildkit.compile.toolchain import Job
 
@@ -17,6 +17,8 @@ SUFFIXES = (FIRST_PART, SECOND_TEXT, libraries.SUFFIX, libraries.MACROS_SUFFIX)
 ANY_TEMPLATE = b"""template <class> void buildkit_virtual_members() {}
 inline void buildkit_use_virtual_members() { buildkit_virtual_members<int>(); }
 """
+# Each HIP pass would load all these functions, for messages that the header does not hold.
+TO_CHECK_AT_THE_END = b"DECLS_TO_CHECK_FOR_DEFERRED_DIAGS"
 INITIALISERS = re.compile(rb"^@llvm.global_ctors = .*", re.MULTILINE)
 OWN_INITIALISER = re.compile(rb"@(?!llvm\.|_GLOBAL__|__hip_module_ctor)")
 
@@ -33,6 +35,8 @@ def finish(
     second = ["-include-pch", path + FIRST_PART, *language, path + SECOND_TEXT, "-o", path + headers.SUFFIX]
     if any(task.processes.run([*options, *PRECOMPILE, *second])):
         return "their virtual members draw a message"
+    for part in (FIRST_PART, headers.SUFFIX):
+        bitstream.hide(path + part, TO_CHECK_AT_THE_END)
     empty = [*options, "-include-pch", path + headers.SUFFIX, *language, os.devnull]
     output = task.new_temporary(".ll")
     if task.processes.run([*empty, "-w", "-emit-llvm", "-disable-llvm-passes", "-o", output]).code:
