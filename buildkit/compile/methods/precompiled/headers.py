@@ -19,6 +19,7 @@ from buildkit.compile.toolchain import Job
 
 SUFFIX = ".gch"  # GCC finds it by this name, and clang takes any.
 FREE_BYTES_NEEDED = 3 << 30
+PREFETCH_BYTES = 1 << 20  # The kernel reads little more than this for one request.
 # A precompiled header would freeze these at values that are not the source's.
 FROZEN = re.compile(rb"__(?:TIME|DATE|TIMESTAMP|BASE_FILE|INCLUDE_LEVEL)__")
 
@@ -54,6 +55,8 @@ def get(task: Task, text: bytes, recipe: Recipe, *, make: bool = True) -> Header
         if known := task.cache.fact(key):
             header = Header(*known)
             if _holds(task, header):
+                for path in header.digests:
+                    _prefetch(path)
                 return header
             for path in header.digests:
                 files.remove(path)
@@ -83,6 +86,13 @@ def _holds(task: Task, header: Header) -> bool:
     except OSError:
         return False
     return inputs.have_digests(header.reads) and not any(os.access(path, os.F_OK) for path in header.absent)
+
+
+def _prefetch(path: str) -> None:
+    """Compilers map a header and touch it at random, which is slow once it has left the page cache."""
+    with contextlib.suppress(OSError), open(path, "rb") as stream:
+        for offset in range(0, os.path.getsize(path), PREFETCH_BYTES):
+            os.posix_fadvise(stream.fileno(), offset, PREFETCH_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def _make(task: Task, text: bytes, recipe: Recipe) -> Header | None:
