@@ -53,6 +53,8 @@ def _command(arguments, cwd, env, logs, fault):
     sys.argv = ["buildkit", *arguments]
     if fault:
         _plant(*fault)
+    else:
+        os.fsync = lambda descriptor: None  # No test cuts the power.
     main()
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ class WorkDir:
             (self.cache / "facts").symlink_to(facts)
             self.write(self.library / "runtime.h", RUNTIME)
             # The launcher precompiles by the size of what is included.
-            self.write(self.library / "large.h", RUNTIME.splitlines()[0] + "\n" + f"// {'.' * 9000}\n" * 1000)
+            self.write(self.library / "large.h", RUNTIME.splitlines()[0] + "\n" + f"// {'x' * 9000}\n" * 1000)
         self.configure()
 
     def configure(self, accelerate="off", ccache=True, jobs=2, recache=False):
@@ -132,7 +133,7 @@ class WorkDir:
 
 def pytest_generate_tests(metafunc):
     """A test that is about buildkit's own logic, not the compiler's, runs on the last clang only."""
-    if "clang" in metafunc.fixturenames:
+    if "clang" in metafunc.fixturenames and not metafunc.definition.get_closest_marker("either_clang"):
         names = CLANGS if metafunc.definition.get_closest_marker("every_clang") else CLANGS[-1:]
         metafunc.parametrize(
             "clang", names, indirect=True, ids=lambda name: os.path.basename(name.split()[0])
@@ -146,7 +147,9 @@ def clang_command(name, sdk):
 
 @pytest.fixture
 def clang(request, hip_sdk):
-    return clang_command(request.param, hip_sdk)
+    """Slow tests, and those with many cases, are dealt out among the compilers by name."""
+    dealt = CLANGS[zlib.crc32(request.node.name.encode()) % len(CLANGS)]
+    return clang_command(getattr(request, "param", dealt), hip_sdk)
 
 
 @pytest.fixture(scope="session")

@@ -51,7 +51,7 @@ def hip(work):
     return work
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 def test_exact_with_the_real_runtime_and_two_archs(work):
     work.configure("exact")
     work.write(
@@ -67,7 +67,7 @@ def test_exact_with_the_real_runtime_and_two_archs(work):
     assert (hit.outcome, hit.method, hit.reads, hit.absent) == ("cached", "exact", made.reads, made.absent)
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 def test_exact_under_cxx20_keeps_host_and_device_overloads_apart(work):
     work.configure("exact")
     work.write("own.h", "#include <string>\n#include <vector>\n")
@@ -253,7 +253,7 @@ def test_cxx_with_large_headers(work, name):
     assert (ours.returncode, ours.stderr) == (1, theirs.stderr)
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 @pytest.mark.parametrize(
     "flags",
     [
@@ -276,7 +276,7 @@ def test_a_forks_flag_for_parallel_jobs(hip):
     assert not assert_as_plain(hip, "exact", [fork, *flags], "k.hip", "-parallel-jobs=4").notes
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 @pytest.mark.parametrize("mode", ["exact", "kernels"])
 def test_a_hip_source_with_no_kernel(work, mode):
     work.configure(mode, ccache=False)

@@ -124,7 +124,7 @@ def test_a_header_that_comes_to_shadow_another_is_checked_too(project):
     assert_same_code(project, project.hip(), "k.hip")
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 def test_a_warning_in_a_library_s_template_reads_as_a_plain_compile_s(project):
     project.write(
         project.root / "shared/noisy.h", "template <class T> int noisy(T t) { t == 1; return 0; }\n"

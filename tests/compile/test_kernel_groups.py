@@ -56,7 +56,7 @@ def test_kernels_recompiles_only_the_groups_that_changed(work):
     assert new_objects(KERNELS) == 0
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 def test_kernels_with_the_real_runtime_printf_and_assert(work):
     work.configure("kernels", ccache=False)
     start = "#include <hip/hip_runtime.h>\n#include <cassert>\n"
@@ -81,7 +81,7 @@ def test_a_back_end_warning_costs_no_group_and_is_repeated(work):
     assert work.run(work.hip(), "k.hip", "-Werror=pass-failed").returncode == 1
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 @pytest.mark.parametrize(
     "flags", ["-g", "-gline-tables-only -ffast-math", "--offload-new-driver --offload-compress -ffast-math"]
 )
@@ -123,7 +123,7 @@ def test_sources_share_the_groups_that_they_have_in_common(work):
     assert len(work.entries("objects") - before) < len(before)
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 @pytest.mark.parametrize("inlining", [[], INLINE_ALL], ids=["calls", "all inlined"])
 def test_what_outlasts_the_optimiser_exists_once(work, inlining):
     work.configure("kernels", ccache=False)

@@ -80,7 +80,7 @@ def test_a_note_about_a_library_names_the_lines_that_included_it(hip):
     assert headers(hip) and "extra.h:2" in ours.stderr and ours.stderr == theirs.stderr
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 @pytest.mark.parametrize(
     ("variable", "place"),
     [

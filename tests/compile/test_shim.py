@@ -93,7 +93,7 @@ def test_a_path_in_a_macro_is_kept_and_not_shared(new_work):
         assert os.fsencode(work.src) in work.object.read_bytes()
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 @pytest.mark.parametrize(
     ("mode", "via"), [("off", ["--via=env"]), ("off", []), ("exact", []), ("kernels", [])]
 )

@@ -1,5 +1,8 @@
 # The quickest project that is still shaped like vLLM. The tests add the demo's cmake/hipify.*.
 cmake_minimum_required(VERSION 3.26)
+# Spares each configure a trial build. The tests' other projects have theirs.
+set(CMAKE_CXX_ABI_COMPILED TRUE)
+set(CMAKE_CXX_COMPILER_WORKS TRUE)
 project(tiny LANGUAGES CXX)
 
 execute_process(COMMAND "${Python_EXECUTABLE}" -Sc "import sysconfig; print(sysconfig.get_path('include'))"

@@ -1,3 +1,5 @@
+// Spares each test the C++ library's <cmath>, which is most of this compile.
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS
 #include <Python.h>
 
 #define JOIN(a, b) a##b
