@@ -1,5 +1,7 @@
 """Tries the methods from the fastest down, each only once it has passed its self-test."""
 
+from dataclasses import replace
+
 from buildkit.compile import self_test
 from buildkit.compile.methods import clang, flags, gcc, kernel_groups, nvcc, plain
 from buildkit.compile.methods.api import MISREAD, Declined, Made, Method, Task
@@ -19,8 +21,7 @@ def compile(task: Task) -> Made:
         try:
             if method.takes(task):
                 flags.require_known(task)
-                self_test.require_same_code(task, method)
-                made = method.compile(task)
+                made = method.compile(_proven(task, method))
                 task.cache.tidy()
                 break
         except (Declined, OSError, *MISREAD) as reason:
@@ -37,7 +38,17 @@ def precompile(task: Task) -> None:
     flags.require_known(task)
     for method in (clang, gcc):
         if method.takes(task):
-            self_test.require_same_code(task, method)
-            method.precompile(task)
+            method.precompile(_proven(task, method))
     if kernel_groups.takes(task):
         self_test.require_same_code(task, kernel_groups)
+
+
+def _proven(task: Task, method: Method) -> Task:
+    """In `kernels`, clang instantiates templates ahead. A toolchain that fails with that may pass without."""
+    try:
+        self_test.require_same_code(task, method)
+    except Declined:
+        if method is not clang or task.settings.accelerate == "exact":
+            raise
+        return _proven(replace(task, settings=replace(task.settings, accelerate="exact")), method)
+    return task

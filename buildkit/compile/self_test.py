@@ -62,7 +62,8 @@ def recording_gap(task: Task) -> str:
 
 def require_same_code(task: Task, method: Method) -> None:
     """Raises Declined unless `method` gives the code and the inputs of a plain compile."""
-    if fault := _once(task, method.compile.__module__, lambda: _method_fault(task, method)):
+    subject = f"{method.compile.__module__} in {task.settings.accelerate}"
+    if fault := _once(task, subject, lambda: _method_fault(task, method)):
         raise Declined(f"{task.command.compiler} failed the accelerator's self-test ({fault})")
 
 

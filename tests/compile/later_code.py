@@ -94,6 +94,22 @@ WITHIN_REACH = {
     ),
     "an operator": Case(*can("t + t"), "BOTH inline int operator+(Tag, Tag) { return 0; }"),
     "an operator of a class that converts": Case(*can("t + t"), with_operator("BOTH Late(Tag) {}")),
+    "an operator of a class that converts a namespace's namesake": Case(
+        f"namespace lib {{ struct Tag {{}}; }}\n{can('t + t')[0]}",
+        can("")[1],
+        f"namespace lib {{ {with_operator('BOTH Late(const Tag&) {}')} }}",
+        "lib::Tag()",
+    ),
+    "an operator of a class that converts a member's namesake": Case(
+        f"struct Other {{}};\n{can('t + t')[0]}",
+        can("")[1],
+        with_operator("using Other = Tag; BOTH Late(const Other&) {}"),
+    ),
+    "an operator of a class that converts an inherited namesake": Case(
+        f"struct Other {{}};\nstruct Base {{ using Other = Tag; }};\n{can('t + t')[0]}",
+        can("")[1],
+        with_operator("BOTH Late(const Other&) {}").replace("Late {", "Late : Base {"),
+    ),
     "an operator of a class that converts anything": Case(
         *can("t + t"), with_operator("template <class T> BOTH Late(T) {}")
     ),
@@ -158,6 +174,11 @@ OUT_OF_REACH = {
     ),
     "an operator of a class that does not convert": Case(
         *can("t + t"), with_operator("BOTH explicit Late(Tag) {}")
+    ),
+    "such an operator in a namespace that is named": Case(
+        f"namespace lib {{}}\n{can('t + t')[0]}",
+        can("")[1],
+        f"namespace lib {{ {with_operator('BOTH explicit Late(int) {}')} }}\nusing Named = lib::Late;",
     ),
     "an extern template of a later one": Case(
         FALLBACK,

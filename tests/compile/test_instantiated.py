@@ -8,7 +8,7 @@ import pytest
 from buildkit.compile import receipt
 from buildkit.compile.methods.clang.instantiated import bitstream, making
 from tests.compile import later_code
-from tests.compile.checks import assert_same_code, jobs_of
+from tests.compile.checks import assert_as_plain, assert_same_code, jobs_of
 from tests.compile.generated import programs
 from tests.compile.generated.runner import NO_VERDICT, Runner
 
@@ -90,6 +90,21 @@ def test_a_large_opening_is_precompiled_after_the_build_and_an_overload_is_still
     edit(project, "return 9; }", "return 9; } }")
     assert project.compile(project.hip(), "k.hip").notes == []
     assert_same_code(project, project.hip(), "k.hip")
+
+
+def test_a_compiler_whose_declarations_cannot_be_read_still_gets_exact(project):
+    compiler, *flags = project.hip()
+    fork = project.script(
+        "clang-fork",
+        f"""case "$*" in
+        *"-###"*) "{compiler}" "$@" 2>&1 | sed "s|^ [^ ]* .-cc1. | \\"$0\\" \\"-cc1\\" |" >&2;;
+        *-ast-dump*) "{compiler}" "$@" | sed s/FunctionTemplateDecl/UnheardOfDecl/;;
+        *) exec "{compiler}" "$@";;
+        esac""",
+    )
+    (note,) = assert_as_plain(project, "exact", [fork, *flags], "k.hip").notes
+    assert "self-test" in note and REFUSED in note
+    assert project.entries("headers", "*.gch") and not project.entries("headers", "*.names")
 
 
 def test_the_third_compile_without_a_header_makes_it(project):

@@ -11,6 +11,8 @@ START = re.compile(rb"((?:[| ] )*[|`]-)?(\w+)Decl (0x\w+)(?: parent (0x\w+))?(?:
 AFTER_LOCATION = re.compile(rb".*?(?:\d|sloc>)> (?:<invalid sloc>|.*?:\d+)(?= |$)(.*)")
 # As written and, if that differs, without typedefs.
 TYPE = re.compile(rb" '(?:[^']*':')?([^']*)'")
+LINKAGE = re.compile(rb" [\w-]+-linkage\b")
+BASE = rb"\n[| ]{%d}[|`]-(?:virtual|public|protected|private) "
 TYPE_ARGUMENT = rb"\n[| ]{%d}[|`]-TemplateArgument type .*\n.*-(?:Record|Enum)Type .*\n.*-\w+ (0x\w+)"
 
 
@@ -52,7 +54,7 @@ def read(dump: bytes) -> Declaration:
         if not (rest := AFTER_LOCATION.match(line)):
             raise Declined("the compiler lists declarations in an unknown form")
         typed = TYPE.search(rest[1])
-        words = rest[1][: typed.start() if typed else None].split()
+        words = LINKAGE.sub(b"", rest[1][: typed.start() if typed else None]).split()
         _, kind, address, parent, previous = found.groups()
         new = Declaration(
             kind, address, parent, previous, words, typed[1] if typed else b"", rest[1], start, depth, []
@@ -67,7 +69,15 @@ def read(dump: bytes) -> Declaration:
 
 def type_arguments(dump: bytes, specialisation: Declaration) -> list[bytes]:
     """The addresses of the classes and enums that are its template arguments."""
-    own = re.compile(rb"(?:\n[| ]{%d}[| `][ -].*)*" % (2 * specialisation.depth))
-    lines = own.match(dump, dump.index(b"\n", specialisation.start))
+    return re.findall(TYPE_ARGUMENT % (2 * specialisation.depth), _lines_under(dump, specialisation))
+
+
+def has_base(dump: bytes, record: Declaration) -> bool:
+    return bool(re.search(BASE % (2 * record.depth), _lines_under(dump, record)))
+
+
+def _lines_under(dump: bytes, declaration: Declaration) -> bytes:
+    own = re.compile(rb"(?:\n[| ]{%d}[| `][ -].*)*" % (2 * declaration.depth))
+    lines = own.match(dump, dump.index(b"\n", declaration.start))
     assert lines
-    return re.findall(TYPE_ARGUMENT % (2 * specialisation.depth), lines[0])
+    return lines[0]

@@ -11,17 +11,22 @@ from collections import Counter
 from buildkit.compile.methods.clang.instantiated import declarations
 from buildkit.compile.methods.clang.instantiated.declarations import Declaration
 from buildkit.compile.methods.clang.instantiated.libraries import Names
+from buildkit.compile.methods.clang.instantiated.macros import WORD
 
 # A template has looked these up where it was written, or not at all.
 ALIASES = {b"Typedef", b"TypeAlias", b"TypeAliasTemplate", b"Concept", b"NamespaceAlias", b"UsingDirective"}
 INERT = {b"Using", b"UsingEnum", b"StaticAssert", b"Empty", b"FileScopeAsm", b"Decomposition", b"Binding"}
+INERT |= {b"ExplicitInstantiation"}  # Only its spelling, which clang lists from 23 on.
 NOT_OVERLOADED = {b"CXXRecord", b"Enum", b"Var", b"ClassTemplate", b"VarTemplate"}
+NAMESPACE_TRAITS = {b"referenced", b"inline", b"nested"}
 FUNCTIONS = (b"Function", b"CXXDeductionGuide")
 OPERATOR = re.compile(rb"operator\b")
 # Neither operand of these can be a list in braces, which could become any class.
 OF_EXPRESSIONS = re.compile(rb"operator(?:[-+*/%^&|<>,]|[<>=!]=|<<|>>|\+\+|--|&&|\|\||<=>)")
 CLASS_PARAMETER = re.compile(rb"(?:const )?(?:\w+::)*(\w+)(?: ?&&?)?")
 CLASS_NAME = re.compile(rb" (?:struct|class|union) (\w+)")
+KEYWORDS_OF_TYPES = {b"const", b"volatile", b"void", b"bool", b"char", b"short", b"int", b"long", b"signed"}
+KEYWORDS_OF_TYPES |= {b"unsigned", b"float", b"double", b"_Float16", b"__fp16", b"__bf16", b"__int128"}
 USED_FUNCTION = re.compile(rb"Function\w* 0x\w+ '([^']*)'")
 
 # A type, and a later class to which it must not convert.
@@ -78,9 +83,7 @@ class Influence:
                 is_first = not each.previous and b"inline" not in each.words
                 if is_new or is_first or each.previous in self._new:
                     self._new.add(each.address)
-                inner = path + b"".join(
-                    name + b"::" for name in each.words[:1] if name.isalnum() or b"_" in name
-                )
+                inner = path + b"".join(word + b"::" for word in each.words if word not in NAMESPACE_TRAITS)
                 self._scope(each, inner, is_new=each.address in self._new)
             elif each.kind == b"LinkageSpec":
                 self._scope(each, path, is_new=is_new)
@@ -157,9 +160,22 @@ class Influence:
                 return None
             if parameters and all(b" cinit" in each.line for each in parameters[1:]):
                 source = CLASS_PARAMETER.fullmatch(parameters[0].type)
-                if not (source and source[1] == name):
-                    found.append((os.fsdecode(parameters[0].type), os.fsdecode(path)))
+                if source and source[1] == name:
+                    continue
+                if not self._means_the_same_outside(parameters[0].type, name):
+                    return None
+                found.append((os.fsdecode(parameters[0].type), os.fsdecode(path)))
         return found
+
+    def _means_the_same_outside(self, spelling: bytes, name: bytes) -> bool:
+        """Clang spells a type as it is written in the class of that name. We ask about it at global scope."""
+        path, record = self._classes[name]
+        words = set(WORD.findall(spelling)) - KEYWORDS_OF_TYPES - {name}
+        return not words or (
+            path == b"::" + name
+            and not declarations.has_base(self._dump, record)
+            and all(words.isdisjoint(each.words) for each in record.descendants())
+        )
 
 
 def _name(each: Declaration) -> bytes:
