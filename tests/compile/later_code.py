@@ -110,6 +110,9 @@ WITHIN_REACH = {
         can("")[1],
         with_operator("BOTH Late(const Other&) {}").replace("Late {", "Late : Base {"),
     ),
+    "an operator of a class that converts by a later default argument": Case(
+        *can("t + t"), with_operator("BOTH Late(Tag, int);") + "\nBOTH inline Late::Late(Tag, int = 0) {}"
+    ),
     "an operator of a class that converts anything": Case(
         *can("t + t"), with_operator("template <class T> BOTH Late(T) {}")
     ),

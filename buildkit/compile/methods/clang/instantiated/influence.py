@@ -154,7 +154,12 @@ class Influence:
         if record.of_kind(b"Using") or any(each.kind == b"CXXConstructor" for each in templated):
             return None
         found = []
-        for constructor in record.of_kind(b"CXXConstructor"):
+        # A definition outside the class may add default arguments.
+        members = [
+            *record.children,
+            *(each for each in self._later.values() if each.parent == record.address),
+        ]
+        for constructor in (each for each in members if each.kind == b"CXXConstructor"):
             parameters = constructor.of_kind(b"ParmVar")
             if b"..." in constructor.type:
                 return None
