@@ -41,6 +41,18 @@ def with_operator(constructor):
     return f"struct Late {{ {constructor} }};\nBOTH inline int operator+(Late, Late) {{ return 0; }}"
 
 
+def becoming_anything(conversion, before=""):
+    return Case(
+        f"{before}struct Any {{ {conversion}; }};\n{can('t + t')[0]}", can("")[1], with_operator(""), "Any()"
+    )
+
+
+def evaluating(declaration, expression, later):
+    """The library declares something, and tests whether the expression is a constant."""
+    declarations, body = can(f"Number<{expression}>()")
+    return Case(f"{declaration};\ntemplate <int> struct Number {{}};\n{declarations}", body, later)
+
+
 # With the library's templates instantiated ahead, each gives other code, or an error.
 WITHIN_REACH = {
     "an overload": Case(FALLBACK, CALL, BETTER),
@@ -116,11 +128,21 @@ WITHIN_REACH = {
     "an operator of a class that converts anything": Case(
         *can("t + t"), with_operator("template <class T> BOTH Late(T) {}")
     ),
-    "an operator of a class, for a type that becomes anything": Case(
-        f"struct Any {{ template <class T> BOTH operator T(); }};\n{can('t + t')[0]}",
-        can("")[1],
-        with_operator(""),
-        "Any()",
+    "an operator of a class that converts one value": Case(
+        *can("t + 3"),
+        'struct Late { BOTH Late(int n) __attribute__((enable_if(n == 3, ""))) {} };\n'
+        "BOTH inline int operator+(Tag, Late) { return 0; }",
+    ),
+    "an operator of a class, for a type that becomes anything": becoming_anything(
+        "template <class T> BOTH operator T()"
+    ),
+    "the same through an alias": becoming_anything(
+        "template <class T> BOTH operator Same<T>()", "template <class T> using Same = T;\n"
+    ),
+    "the same in brackets": becoming_anything("template <class T, int = int{}> BOTH (operator T)()"),
+    "a function with an unusual letter": Case(*can("größe(t)"), "BOTH inline int größe(Tag) { return 0; }"),
+    "a function named like assert's": Case(
+        *can("__assert_it(t)"), "BOTH inline int __assert_it(Tag) { return 0; }"
     ),
     "a function of a class that a number becomes": Case(
         *can("finite(t)"),
@@ -133,10 +155,25 @@ WITHIN_REACH = {
         "return sizeof(Box(t))",
         "Box(Tag) -> Box<long>;",
     ),
-    "a friend's definition": Case(
-        f"constexpr int known(Tag);\ntemplate <int> struct Number {{}};\n{can('Number<known(T())>()')[0]}",
-        can("")[1],
+    "a friend's definition": evaluating(
+        "constexpr int known(Tag)",
+        "known(T())",
         "struct Late { friend constexpr int known(Tag) { return 3; } };",
+    ),
+    "a friend's definition of an operator": evaluating(
+        "constexpr int operator+(Tag, Tag)",
+        "T() + T()",
+        "struct Late { friend constexpr int operator+(Tag, Tag) { return 3; } };",
+    ),
+    "a definition with C linkage in a new namespace": evaluating(
+        'extern "C" const int known',
+        "(sizeof(T), known)",
+        'namespace late { extern "C" const int known = 3; }',
+    ),
+    "the definition of what a typedef declared": evaluating(
+        "using Function = int(Tag);\nconstexpr Function known",
+        "::known(T())",
+        "constexpr int known(Tag) { return 3; }",
     ),
     "an extern template": Case(
         "template <class T> int twice(T) { return 2; }\ninline int first() { return twice(0); }\n"
@@ -178,6 +215,12 @@ OUT_OF_REACH = {
     "an operator of a class that does not convert": Case(
         *can("t + t"), with_operator("BOTH explicit Late(Tag) {}")
     ),
+    "an operator of a class, for a type that becomes any number": becoming_anything(
+        "template <class T, enable_if_t<is_integral<T>{}>* = nullptr> BOTH operator T()",
+        "template <class T> struct is_integral { constexpr operator bool() const { return __is_integral(T); } };\n"
+        "template <bool> struct If {};\ntemplate <> struct If<true> { using type = void; };\n"
+        "template <bool is> using enable_if_t = typename If<is>::type;\n",
+    ),
     "such an operator in a namespace that is named": Case(
         f"namespace lib {{}}\n{can('t + t')[0]}",
         can("")[1],
@@ -187,6 +230,13 @@ OUT_OF_REACH = {
         FALLBACK,
         CALL,
         "template <int> int own();\n#define DECLARE(how) \\\n  how template int own<1>();\nDECLARE(extern)",
+    ),
+    "a template's own friends, and specialisations in a new namespace": Case(
+        FALLBACK,
+        CALL,
+        "template <class T> struct Late { friend constexpr bool operator==(const Late&, T) { return true; } };\n"
+        "Late<int> late;\n"
+        "namespace own { template <class T> int choose(T); template <> int choose(Tag) { return 1; } }",
     ),
     "an operator that is a friend": Case(
         *can("t + t"),

@@ -13,7 +13,8 @@ AFTER_LOCATION = re.compile(rb".*?(?:\d|sloc>)> (?:<invalid sloc>|.*?:\d+)(?= |$
 TYPE = re.compile(rb" '(?:[^']*':')?([^']*)'")
 LINKAGE = re.compile(rb" [\w-]+-linkage\b")
 BASE = rb"\n[| ]{%d}[|`]-(?:virtual|public|protected|private) "
-TYPE_ARGUMENT = rb"\n[| ]{%d}[|`]-TemplateArgument type .*\n.*-(?:Record|Enum)Type .*\n.*-\w+ (0x\w+)"
+ARGUMENT = rb"\n[| ]{%d}[|`]-TemplateArgument "
+TYPE_ARGUMENT = ARGUMENT + rb"type .*\n.*-(?:Record|Enum)Type .*\n.*-\w+ (0x\w+)"
 
 
 class Declaration(NamedTuple):
@@ -69,14 +70,18 @@ def read(dump: bytes) -> Declaration:
 
 def type_arguments(dump: bytes, specialisation: Declaration) -> list[bytes]:
     """The addresses of the classes and enums that are its template arguments."""
-    return re.findall(TYPE_ARGUMENT % (2 * specialisation.depth), _lines_under(dump, specialisation))
+    return re.findall(TYPE_ARGUMENT % (2 * specialisation.depth), lines_under(dump, specialisation))
+
+
+def is_specialisation(dump: bytes, function: Declaration) -> bool:
+    return bool(re.search(ARGUMENT % (2 * function.depth), lines_under(dump, function)))
 
 
 def has_base(dump: bytes, record: Declaration) -> bool:
-    return bool(re.search(BASE % (2 * record.depth), _lines_under(dump, record)))
+    return bool(re.search(BASE % (2 * record.depth), lines_under(dump, record)))
 
 
-def _lines_under(dump: bytes, declaration: Declaration) -> bytes:
+def lines_under(dump: bytes, declaration: Declaration) -> bytes:
     own = re.compile(rb"(?:\n[| ]{%d}[| `][ -].*)*" % (2 * declaration.depth))
     lines = own.match(dump, dump.index(b"\n", declaration.start))
     assert lines

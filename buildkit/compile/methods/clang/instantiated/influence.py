@@ -20,6 +20,9 @@ INERT |= {b"ExplicitInstantiation"}  # Only its spelling, which clang lists from
 NOT_OVERLOADED = {b"CXXRecord", b"Enum", b"Var", b"ClassTemplate", b"VarTemplate"}
 NAMESPACE_TRAITS = {b"referenced", b"inline", b"nested"}
 FUNCTIONS = (b"Function", b"CXXDeductionGuide")
+# <assert.h> is meant to be included again, and declares these each time.
+OF_ASSERT = {b"__assert", b"__assert_fail", b"__assert_perror_fail"}
+EVALUATED = {b"constexpr", b"consteval"}
 OPERATOR = re.compile(rb"operator\b")
 # Neither operand of these can be a list in braces, which could become any class.
 OF_EXPRESSIONS = re.compile(rb"operator(?:[-+*/%^&|<>,]|[<>=!]=|<<|>>|\+\+|--|&&|\|\||<=>)")
@@ -59,13 +62,12 @@ class Influence:
     def conversions_to_rule_out(self) -> list[Conversion]:
         """Only the compiler can tell these. Raises WithinReach if ruling them out would not be enough."""
         self._scope(self._unit, b"::", is_new=False)
-        for friend in (each for each in self._later.values() if each.kind == b"Friend"):
-            for each in friend.descendants():
-                # Its definition could be that of a library's function, whose value or type a template needs.
-                is_needed_early = each.previous or b"constexpr" in each.words or b"auto" in each.type
-                name = each.words[-1] if each.kind == b"Function" else b""
-                if is_needed_early and name in self._names.called and each.previous not in self._later:
-                    raise WithinReach(os.fsdecode(name))
+        listed = {each.address for each in self._unit.descendants()}
+        for each in self._unit.descendants():
+            if each.previous and each.previous not in listed and self._may_define_a_library_s(each):
+                raise WithinReach(os.fsdecode(_name(each)))
+            if each.kind in (b"CXXRecord", b"ClassTemplatePartialSpecialization"):
+                self._friends(each)
         # A range converts to any class that says it is a pair.
         if self._conversions and any(_name(each) == b"tuple_size" for each in self._later.values()):
             raise WithinReach("tuple_size")
@@ -75,6 +77,22 @@ class Influence:
         """The names of later templates, if the libraries have no such word."""
         kinds = (b"ClassTemplate", b"FunctionTemplate", b"VarTemplate")
         return {_name(each) for each in self._later.values() if each.kind in kinds} - self._names.words
+
+    def _may_define_a_library_s(self, each: Declaration) -> bool:
+        """For what was declared before. A friend, or one with C linkage, can do that from any namespace."""
+        if each.kind == b"Function":
+            return _name(each) not in OF_ASSERT and not declarations.is_specialisation(self._dump, each)
+        return each.kind == b"Var" and not each.parent
+
+    def _friends(self, record: Declaration) -> None:
+        """In a template, a friend defines a library's function only once some body uses the class."""
+        itself = re.compile(rb"(?:const )?(?:\w+::)*%s(?:<[^<>]*>)?[ &]*" % _name(record))
+        for friend in record.of_kind(b"Friend"):
+            for each in (each for each in friend.descendants() if each.kind == b"Function"):
+                is_needed_early = b"auto" in each.type or not EVALUATED.isdisjoint(each.words)
+                is_its_own = any(itself.fullmatch(taken.type) for taken in each.of_kind(b"ParmVar"))
+                if is_needed_early and not is_its_own and self._names.mention(_name(each)):
+                    raise WithinReach(os.fsdecode(_name(each)))
 
     def _scope(self, scope: Declaration, path: bytes, *, is_new: bool) -> None:
         templates: set[bytes] = set()
@@ -100,7 +118,7 @@ class Influence:
         """`templates` are those that later code has declared in this scope."""
         if each.kind == b"UsingShadow":
             used = USED_FUNCTION.search(each.line)
-            return not (used and self._is_called(used[1]))
+            return not (used and self._names.call(used[1]))
         if each.kind in ALIASES | INERT or (each.words[:1] == [b"implicit"] and name != b"implicit"):
             return True
         owner = self._later.get(each.parent)
@@ -108,7 +126,7 @@ class Influence:
             return True
         if b"Specialization" in each.kind:
             return (
-                name not in self._names.words
+                not self._names.mention(name)
                 or (name in templates and not each.parent)
                 or self._is_for_later_type(each)
             )
@@ -117,16 +135,12 @@ class Influence:
             return is_first
         function = next(iter(each.of_kind(*FUNCTIONS)), each) if each.kind == b"FunctionTemplate" else each
         if function.kind == b"CXXDeductionGuide":
-            return name not in self._names.words
+            return not self._names.mention(name)
         if function.kind != b"Function":
             return False
-        # <assert.h> is meant to be included again, and declares its functions each time.
-        if name.startswith(b"__assert") or not self._is_called(name):
+        if name in OF_ASSERT or not self._names.call(name):
             return True
         return self._needs_later_class(function, name) if is_first else self._is_for_later_type(each)
-
-    def _is_called(self, name: bytes) -> bool:
-        return name in self._names.called or bool(OPERATOR.match(name))
 
     def _is_for_later_type(self, specialisation: Declaration) -> bool:
         return not self._later.keys().isdisjoint(declarations.type_arguments(self._dump, specialisation))
@@ -152,6 +166,8 @@ class Influence:
         path, record = self._classes[name]
         templated = (each for template in record.of_kind(b"FunctionTemplate") for each in template.children)
         if record.of_kind(b"Using") or any(each.kind == b"CXXConstructor" for each in templated):
+            return None
+        if b"-EnableIfAttr " in declarations.lines_under(self._dump, record):  # It depends on a value.
             return None
         found = []
         # A definition outside the class may add default arguments.

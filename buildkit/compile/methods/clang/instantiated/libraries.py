@@ -11,7 +11,15 @@ MARKER = re.compile(rb"(?:\n#.*)+\n")
 WORD = re.compile(rb"(\.|->|::)?\b([A-Za-z_]\w*)\s*([(<]|\)\s*\()?")
 # The language itself looks these up by their arguments.
 IMPLIED = {b"begin", b"end", b"get", b"tuple_size", b"tuple_element"}
-CONVERSION = re.compile(rb"operator\s+(?:const\s+)?(\w+)\s*(?:const\s*)?&*\s*\(")
+PLAIN_NAME = re.compile(rb"[A-Za-z_]\w*")
+# The name of the type, and the bracket that may follow it.
+CONVERSION = re.compile(
+    rb"operator(?:\s+(?:const|volatile|typename|template)\b|\s*\w*\s*::)*\s*\b(\w+)(?:\s*(<)|[\w\s&]*[()\[])"
+)
+# Where the head of a template declares it.
+PARAMETER = rb"(?:>|\b(?!const\b|(?:un)?signed\b|long\b)\w+\s)\s*%s\s*[,=>]"
+# As HIP's `__half` restricts it.
+ONLY_NUMBERS = rb"\b[Ee]nable_if_t<(?:\w+::)*is_(?:floating_point|integral|arithmetic)<%s>(?:\{|::value)>"
 FRIEND_DEFINITION = re.compile(rb"friend\b([^;{}()]*)\b(?<!operator )(\w+)\s*\([^;{}]*\{")
 READ_WHILE_COMPILING = re.compile(rb"\b(?:constexpr|consteval|auto)\b")
 FOR_THEIR_OWN_CLASS = {b"swap", b"iter_swap", b"iter_move", b"begin", b"end", b"get"}
@@ -22,6 +30,13 @@ class Names(NamedTuple):
     words: set[bytes]
     # Unqualified, so that a template may find a later function of this name through its arguments.
     called: set[bytes]
+
+    def mention(self, name: bytes) -> bool:
+        """An operator, or a name with an unusual character, is not among the words and always counts."""
+        return name in self.words or not PLAIN_NAME.fullmatch(name)
+
+    def call(self, name: bytes) -> bool:
+        return name in self.called or not PLAIN_NAME.fullmatch(name)
 
     @property
     def convert_to_any_type(self) -> bool:
@@ -57,15 +72,32 @@ def switched_on_by_instantiating(text: bytes) -> bytes | None:
 
 
 def _is_template(text: bytes, conversion: re.Match[bytes]) -> bool:
-    head = _statement_before(text, conversion.start())
-    if re.search(rb"\bexplicit\b(?!\s*\()", head) or conversion[1] == b"_PairLike":
+    """Whether it converts to a parameter of its own, or to an alias that may stand for one."""
+    name, has_arguments = conversion.groups()
+    statement = _statement_before(text, conversion.start())
+    is_outside_its_class = statement.rstrip().endswith(b"::")
+    if is_outside_its_class or re.search(rb"\bexplicit\b(?!\s*\()", statement) or name == b"_PairLike":
         return False
-    is_member_of_a_template = head.rstrip().endswith(b"::")
-    return (
-        b"template" in head
-        and not is_member_of_a_template
-        and bool(re.search(rb"\b%s\b" % conversion[1], head))
-    )
+    head = _members_before(text, conversion.start())
+    if b"template" not in head:
+        return False
+    if has_arguments:
+        return bool(re.search(rb"using\s+%s\b[^;=]*=" % name, text))
+    _, *after_parameter = re.split(PARAMETER % name, head)
+    return bool(after_parameter) and not re.search(ONLY_NUMBERS % name, after_parameter[-1])
+
+
+def _members_before(text: bytes, end: int) -> bytes:
+    """Back to a semicolon or the start of the class, without what is in braces, as a template's head may have some."""
+    kept, depth = bytearray(), 0
+    for at in reversed(range(end)):
+        byte = text[at]
+        if not depth and byte in b";{":
+            break
+        depth += (byte in b"}") - (byte in b"{")
+        if not depth:
+            kept.append(byte)
+    return bytes(reversed(kept))
 
 
 def _statement_before(text: bytes, end: int) -> bytes:
