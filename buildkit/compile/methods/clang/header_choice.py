@@ -13,7 +13,7 @@ from buildkit.compile import depfile, inputs
 from buildkit.compile.methods.api import Declined, Task
 from buildkit.compile.methods.clang import instantiated, lost_symbols
 from buildkit.compile.methods.clang.instantiated import making
-from buildkit.compile.methods.clang.instantiated.influence import Conversion
+from buildkit.compile.methods.clang.instantiated.later_classes import Conversion
 from buildkit.compile.methods.precompiled import headers
 from buildkit.compile.methods.precompiled.headers import Header
 from buildkit.compile.methods.precompiled.opening import Opening

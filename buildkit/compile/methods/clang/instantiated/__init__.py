@@ -12,7 +12,8 @@ from typing import NamedTuple
 from buildkit.base import digests, files
 from buildkit.compile.methods.api import Declined, Task
 from buildkit.compile.methods.clang.instantiated import extern_templates, libraries, macros, outline
-from buildkit.compile.methods.clang.instantiated.influence import Conversion, Influence, WithinReach
+from buildkit.compile.methods.clang.instantiated.influence import Influence, WithinReach
+from buildkit.compile.methods.clang.instantiated.later_classes import Conversion
 from buildkit.compile.methods.precompiled import headers
 from buildkit.compile.paths import is_inside
 from buildkit.compile.processes import Reader

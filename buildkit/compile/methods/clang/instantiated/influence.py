@@ -6,12 +6,11 @@ or definition. Whatever is not known here to be out of their reach counts as wit
 
 import os
 import re
-from collections import Counter
 
 from buildkit.compile.methods.clang.instantiated import declarations
 from buildkit.compile.methods.clang.instantiated.declarations import Declaration
+from buildkit.compile.methods.clang.instantiated.later_classes import Conversion, LaterClasses
 from buildkit.compile.methods.clang.instantiated.libraries import Names
-from buildkit.compile.methods.clang.instantiated.macros import WORD
 
 # A template has looked these up where it was written, or not at all.
 ALIASES = {b"Typedef", b"TypeAlias", b"TypeAliasTemplate", b"Concept", b"NamespaceAlias", b"UsingDirective"}
@@ -26,14 +25,8 @@ EVALUATED = {b"constexpr", b"consteval"}
 OPERATOR = re.compile(rb"operator\b")
 # Neither operand of these can be a list in braces, which could become any class.
 OF_EXPRESSIONS = re.compile(rb"operator(?:[-+*/%^&|<>,]|[<>=!]=|<<|>>|\+\+|--|&&|\|\||<=>)")
-CLASS_PARAMETER = re.compile(rb"(?:const )?(?:\w+::)*(\w+)(?: ?&&?)?")
 CLASS_NAME = re.compile(rb" (?:struct|class|union) (\w+)")
-KEYWORDS_OF_TYPES = {b"const", b"volatile", b"void", b"bool", b"char", b"short", b"int", b"long", b"signed"}
-KEYWORDS_OF_TYPES |= {b"unsigned", b"float", b"double", b"_Float16", b"__fp16", b"__bf16", b"__int128"}
 USED_FUNCTION = re.compile(rb"Function\w* 0x\w+ '([^']*)'")
-
-# A type, and a later class to which it must not convert.
-Conversion = tuple[str, str]
 
 
 class WithinReach(Exception):
@@ -51,13 +44,8 @@ class Influence:
                 self._later[each.address] = each
         # The namespaces that only later code has, so that no type of a library leads to them.
         self._new: set[bytes] = set()
-        self._classes: dict[bytes, tuple[bytes, Declaration]] = {}
+        self._classes = LaterClasses(dump, self._later, names)
         self._conversions: set[Conversion] = set()
-        kinds = (b"CXXRecord", b"Enum", b"Typedef", b"TypeAlias", b"TemplateTypeParm")
-        types = (
-            each for each in self._later.values() if each.kind in kinds and b"implicit" not in each.words
-        )
-        self._type_names = Counter(word for each in types for word in each.words)
 
     def conversions_to_rule_out(self) -> list[Conversion]:
         """Only the compiler can tell these. Raises WithinReach if ruling them out would not be enough."""
@@ -110,7 +98,7 @@ class Influence:
                 if not (is_new or self._is_out_of_reach(each, name, templates)):
                     raise WithinReach(os.fsdecode(name or each.kind))
                 if each.kind == b"CXXRecord" and b"definition" in each.words:
-                    self._classes[name] = path + name, each
+                    self._classes.add(name, path, each)
                 elif each.kind in (b"ClassTemplate", b"VarTemplate"):
                     templates.add(name)
 
@@ -148,7 +136,7 @@ class Influence:
     def _needs_later_class(self, function: Declaration, name: bytes) -> bool:
         """Whether it can be called only with an object that no library can make."""
         parameters = [each.type for each in function.of_kind(b"ParmVar")]
-        found = [sources for each in parameters if (sources := self._made_from(each)) is not None]
+        found = [sources for each in parameters if (sources := self._classes.made_from(each)) is not None]
         is_enough = OF_EXPRESSIONS.fullmatch(name) or len(found) == len(parameters)
         if b"..." in function.type or not parameters:  # With no argument, no lookup by arguments.
             return b"..." not in function.type
@@ -156,47 +144,6 @@ class Influence:
             return False
         self._conversions.update(*found)
         return True
-
-    def _made_from(self, parameter: bytes) -> list[Conversion] | None:
-        """What its constructors take, if it is a later class and they are all known."""
-        spelled = CLASS_PARAMETER.fullmatch(parameter)
-        name = spelled[1] if spelled else b""
-        if name not in self._classes or name in self._names.words or self._type_names[name] != 1:
-            return None
-        path, record = self._classes[name]
-        templated = (each for template in record.of_kind(b"FunctionTemplate") for each in template.children)
-        if record.of_kind(b"Using") or any(each.kind == b"CXXConstructor" for each in templated):
-            return None
-        if b"-EnableIfAttr " in declarations.lines_under(self._dump, record):  # It depends on a value.
-            return None
-        found = []
-        # A definition outside the class may add default arguments.
-        members = [
-            *record.children,
-            *(each for each in self._later.values() if each.parent == record.address),
-        ]
-        for constructor in (each for each in members if each.kind == b"CXXConstructor"):
-            parameters = constructor.of_kind(b"ParmVar")
-            if b"..." in constructor.type:
-                return None
-            if parameters and all(b" cinit" in each.line for each in parameters[1:]):
-                source = CLASS_PARAMETER.fullmatch(parameters[0].type)
-                if source and source[1] == name:
-                    continue
-                if not self._means_the_same_outside(parameters[0].type, name):
-                    return None
-                found.append((os.fsdecode(parameters[0].type), os.fsdecode(path)))
-        return found
-
-    def _means_the_same_outside(self, spelling: bytes, name: bytes) -> bool:
-        """Clang spells a type as it is written in the class of that name. We ask about it at global scope."""
-        path, record = self._classes[name]
-        words = set(WORD.findall(spelling)) - KEYWORDS_OF_TYPES - {name}
-        return not words or (
-            path == b"::" + name
-            and not declarations.has_base(self._dump, record)
-            and all(words.isdisjoint(each.words) for each in record.descendants())
-        )
 
 
 def _name(each: Declaration) -> bytes:
