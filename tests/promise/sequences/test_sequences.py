@@ -87,4 +87,4 @@ def test_any_sequence_of_changes_installs_what_a_clean_build_gives(workspace, hi
     finally:
         print(*day.story, sep="\n")
         print(f"seed {seed}: {dict(day.tally)}, against {len(day.oracle.libraries)} clean builds")
-    shutil.rmtree(w.root)
+    shutil.rmtree(w.root, ignore_errors=True)  # Headers may still be in the making.
