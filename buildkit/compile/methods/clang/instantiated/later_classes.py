@@ -35,7 +35,7 @@ class LaterClasses:
         """What its constructors take, if it is a later class and they are all known."""
         spelled = CLASS_PARAMETER.fullmatch(parameter)
         name = spelled[1] if spelled else b""
-        if name not in self._classes or name in self._names.words or self._type_names[name] != 1:
+        if name not in self._classes or self._names.mention(name) or self._type_names[name] != 1:
             return None
         path, record = self._classes[name]
         templated = (each for template in record.of_kind(b"FunctionTemplate") for each in template.children)

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from buildkit.base import files
+from buildkit.compile.methods.clang.instantiated import macros
 
 SUFFIX, MACROS_SUFFIX = ".names", ".macros"
 MARKER = re.compile(rb"(?:\n#.*)+\n")
 WORD = re.compile(rb"(\.|->|::)?\b([A-Za-z_]\w*)\s*([(<]|\)\s*\()?")
 # The language itself looks these up by their arguments.
 IMPLIED = {b"begin", b"end", b"get", b"tuple_size", b"tuple_element"}
-PLAIN_NAME = re.compile(rb"[A-Za-z_]\w*")
 # The name of the type, and the bracket that may follow it.
 CONVERSION = re.compile(
     rb"operator(?:\s+(?:const|volatile|typename|template)\b|\s*\w*\s*::)*\s*\b(\w+)(?:\s*(<)|[\w\s&]*[()\[])"
@@ -33,10 +33,10 @@ class Names(NamedTuple):
 
     def mention(self, name: bytes) -> bool:
         """An operator, or a name with an unusual character, is not among the words and always counts."""
-        return name in self.words or not PLAIN_NAME.fullmatch(name)
+        return name in self.words or not macros.WORD.fullmatch(name)
 
     def call(self, name: bytes) -> bool:
-        return name in self.called or not PLAIN_NAME.fullmatch(name)
+        return name in self.called or not macros.WORD.fullmatch(name)
 
     @property
     def convert_to_any_type(self) -> bool:
