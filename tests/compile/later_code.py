@@ -53,6 +53,12 @@ def evaluating(declaration, expression, later):
     return Case(f"{declaration};\ntemplate <int> struct Number {{}};\n{declarations}", body, later)
 
 
+def extern(later):
+    """The library has used `twice(int)`, which a plain compile inlines unless it is declared `extern`."""
+    library = "template <class T> int twice(T) { return 2; }\ninline int first() { return twice(0); }\n"
+    return Case(library + "#define OUTSIDE extern", "return 1", later + "\nint second() { return first(); }")
+
+
 # With the library's templates instantiated ahead, each gives other code, or an error.
 WITHIN_REACH = {
     "an overload": Case(FALLBACK, CALL, BETTER),
@@ -175,11 +181,23 @@ WITHIN_REACH = {
         "::known(T())",
         "constexpr int known(Tag) { return 3; }",
     ),
-    "an extern template": Case(
-        "template <class T> int twice(T) { return 2; }\ninline int first() { return twice(0); }\n"
-        "#define OUTSIDE extern",
-        "return 1",
-        "OUTSIDE template int twice(int);\nint second() { return first(); }",
+    "what makes a class a tuple": Case(
+        "struct Two { int a, b; template <int> BOTH int get() { return 9; } };",
+        "auto [a, b] = t; return a + b",
+        "namespace std { template <class> struct tuple_size { static const int value = 2; };\n"
+        "template <__SIZE_TYPE__, class> struct tuple_element { using type = int; }; }",
+        "Two{1, 2}",
+    ),
+    "an extern template": extern("OUTSIDE template int twice(int);"),
+    "one that mentions a later template": extern(
+        "template <class> struct Own { using type = int; };\nextern template int twice(Own<int>::type);"
+    ),
+    "one beside a later template's": extern(
+        "template <class> struct Own {};\nextern template struct Own<int>; extern\ntemplate int twice(int);"
+    ),
+    "one whose warning is switched off": extern(
+        '#pragma clang diagnostic push\n#pragma clang diagnostic ignored "-Weverything"\n'
+        "extern template int twice(int);\n#pragma clang diagnostic pop"
     ),
     "a variable that is initialised at run time": Case(
         "int next();\ntemplate <class T> int counted = next();\ninline int first() { return counted<int>; }",
@@ -192,8 +210,21 @@ WITHIN_REACH = {
         "return sizeof(Setter<T>)",
         "int is_set = sizeof(char[decltype(can(Flag(), 0))(1)]) + can(Flag(), 0);",
     ),
+    "an operator that instantiating defines": evaluating(
+        "constexpr int operator+(Tag, Tag);\n"
+        "template <class T> struct Setter { friend constexpr int operator+(T, T) { return 3; } }",
+        "T() + T()",
+        "int set() { return sizeof(Setter<Tag>) + (Tag() + Tag()); }",
+    ),
 }
 OUT_OF_REACH = {
+    "a library's friends beside a function that it defines later": Case(
+        "template <class A> constexpr int get(const A& a);\n"
+        "template <class B> constexpr int get(const B&) { return 1; }\n"
+        "template <class> struct Box { template <class T> friend constexpr int get(Box, T) { return 2; } };",
+        "return get(t)",
+        "",
+    ),
     "new names": Case(
         FALLBACK, CALL, "struct Late {};\ntemplate <class T> BOTH int own(T) { return VALUE; }"
     ),
@@ -227,9 +258,10 @@ OUT_OF_REACH = {
         f"namespace lib {{ {with_operator('BOTH explicit Late(int) {}')} }}\nusing Named = lib::Late;",
     ),
     "an extern template of a later one": Case(
-        FALLBACK,
+        FALLBACK + "\nextern template int choose(int, long);",
         CALL,
-        "template <int> int own();\n#define DECLARE(how) \\\n  how template int own<1>();\nDECLARE(extern)",
+        "template <int> int own();\n#define DECLARE(how) \\\n  how template int own<1>();\nDECLARE(extern)\n"
+        "template <class> struct Own {};\nextern template struct __attribute__((packed)) Own<int (*)(Own<Tag>)>;",
     ),
     "a template's own friends, and specialisations in a new namespace": Case(
         FALLBACK,

@@ -15,7 +15,7 @@ from tests.compile.generated.runner import NO_VERDICT, Runner
 REFUSED = "instantiates the libraries' templates in every compile"
 UNCHECKED = [
     NO_VERDICT,
-    (making.libraries, "switched_on_by_instantiating", lambda _: None),
+    (making.friends, "defined_by_instantiating", lambda _: None),
     (making, "OWN_INITIALISER", re.compile(b"never")),
 ]
 

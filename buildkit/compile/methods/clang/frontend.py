@@ -36,7 +36,7 @@ class Pass:
         self.listed: list[str] = []
         self.front_end_done = threading.Event()
         self.choice = start and HeaderChoice(
-            task, start, self._of_any_source(), job[-3:-1], self._parse_to_end
+            task, start, self._of_any_source(), job[-3:-1], self._parse_to_end, self._preprocessed
         )
 
     def emit(self, output: str, *action: str, read: Reader | None = None) -> None:
@@ -81,6 +81,11 @@ class Pass:
         texts = {command.absolute(command.source): self._opening.contents[command.source] + ending}
         options = [word for word in self._reading(header, texts) if not OF_MESSAGES.match(word)]
         return self.task.processes.run([*options, *action, *self.job[-3:]], read=read).stderr
+
+    def _preprocessed(self) -> bytes:
+        """Empty if that fails."""
+        output = self.task.new_temporary()
+        return b"" if self.preprocess({}, "-E", "-P", "-o", output) is None else files.read(output)
 
     def _reading(self, header: headers.Header | None, texts: dict[str, bytes]) -> Job:
         start, options, remapped = self._opening, self.options, {}

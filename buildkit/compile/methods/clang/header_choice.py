@@ -47,9 +47,17 @@ class _LastCheck(NamedTuple):
 
 
 class HeaderChoice:
-    def __init__(self, task: Task, start: Opening, options: Job, language: Job, parse: Parse) -> None:
+    def __init__(
+        self,
+        task: Task,
+        start: Opening,
+        options: Job,
+        language: Job,
+        parse: Parse,
+        preprocess: Callable[[], bytes],
+    ) -> None:
         """`options` are the pass's, without those that name its source."""
-        self._task, self._start, self._parse = task, start, parse
+        self._task, self._start, self._parse, self._preprocess = task, start, parse, preprocess
         self._options, self._language = options, language
         self._source = task.command.absolute(task.command.source)
         self.identity = digests.of_values(task.toolchain.digest(), options, start.text.hex())
@@ -132,6 +140,7 @@ class HeaderChoice:
         verdict = instantiated.judge(
             header,
             lambda ending, options, read: self._parse(header, ending, [*options, *listing_to(listing)], read),
+            self._preprocess,
             [(source, target) for source, target in last.conversions],
             is_hip=task.toolchain.language == "hip",
         )

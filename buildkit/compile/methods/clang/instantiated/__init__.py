@@ -26,6 +26,7 @@ ENDING = b"""
 
 #if __INCLUDE_LEVEL__ == 0
 #line 1 "%s"
+#pragma clang diagnostic ignored "-Weverything"
 template <class> void buildkit_template();
 extern template void buildkit_template<int>();
 inline float buildkit_end(float buildkit_value) { return buildkit_value * buildkit_value; }
@@ -67,7 +68,15 @@ def outline_of(task: Task, header: headers.Header, paths: list[str]) -> str:
     return digests.of_values(header.path, outlined, *map(digests.of_bytes, others))
 
 
-def judge(header: headers.Header, parse: Parse, conversions: list[Conversion], *, is_hip: bool) -> Verdict:
+def judge(
+    header: headers.Header,
+    parse: Parse,
+    preprocess: Callable[[], bytes],
+    conversions: list[Conversion],
+    *,
+    is_hip: bool,
+) -> Verdict:
+    """`preprocess` gives the whole source, with its opening."""
     names = libraries.Names(*libraries.load(header.path + libraries.SUFFIX))
     for _ in range(2):
         blocks: list[bytes] = []
@@ -86,7 +95,7 @@ def judge(header: headers.Header, parse: Parse, conversions: list[Conversion], *
         if b"after instantiation" in stderr:
             return Verdict("one of them is specialised later")
         if is_whole != extern_templates.are_shown(stderr) or not extern_templates.are_all_of(
-            stderr, influence.new_templates()
+            influence.new_templates(), stderr, preprocess, names.extern_templates
         ):
             return Verdict("an `extern template` may name one of them")
         if any(sign in dump for sign in STRICT_ARITHMETIC):

@@ -95,6 +95,12 @@ class Influence:
                 self._scope(each, path, is_new=is_new)
             else:
                 name = _name(each)
+                # A structured binding looks for this one, and does without it in silence.
+                is_sought = (each.kind, name) == (b"ClassTemplate", b"tuple_size") and path.startswith(
+                    b"::std::"
+                )
+                if is_sought and not each.previous:
+                    raise WithinReach("tuple_size")
                 if not (is_new or self._is_out_of_reach(each, name, templates)):
                     raise WithinReach(os.fsdecode(name or each.kind))
                 if each.kind == b"CXXRecord" and b"definition" in each.words:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from buildkit.base import files
-from buildkit.compile.methods.clang.instantiated import macros
+from buildkit.compile.methods.clang.instantiated import extern_templates, macros
 
 SUFFIX, MACROS_SUFFIX = ".names", ".macros"
 MARKER = re.compile(rb"(?:\n#.*)+\n")
@@ -20,9 +20,6 @@ CONVERSION = re.compile(
 PARAMETER = rb"(?:>|\b(?!const\b|(?:un)?signed\b|long\b)\w+\s)\s*%s\s*[,=>]"
 # As HIP's `__half` restricts it.
 ONLY_NUMBERS = rb"\b[Ee]nable_if_t<(?:\w+::)*is_(?:floating_point|integral|arithmetic)<%s>(?:\{|::value)>"
-FRIEND_DEFINITION = re.compile(rb"friend\b([^;{}()]*)\b(?<!operator )(\w+)\s*\([^;{}]*\{")
-READ_WHILE_COMPILING = re.compile(rb"\b(?:constexpr|consteval|auto)\b")
-FOR_THEIR_OWN_CLASS = {b"swap", b"iter_swap", b"iter_move", b"begin", b"end", b"get"}
 ANY_TYPE = b"*"
 
 
@@ -30,6 +27,7 @@ class Names(NamedTuple):
     words: set[bytes]
     # Unqualified, so that a template may find a later function of this name through its arguments.
     called: set[bytes]
+    extern_templates: set[bytes]
 
     def mention(self, name: bytes) -> bool:
         """An operator, or a name with an unusual character, is not among the words and always counts."""
@@ -49,7 +47,7 @@ def names_in(text: bytes) -> Names:
     called = IMPLIED | {word for scope, word, bracket in found if bracket and not scope}
     if any(_is_template(text, conversion) for conversion in CONVERSION.finditer(text)):
         words.add(ANY_TYPE)
-    return Names(words, called)
+    return Names(words, called, extern_templates.digests_in(text))
 
 
 def save(path: str, sets: Iterable[set[bytes]]) -> None:
@@ -60,21 +58,10 @@ def load(path: str) -> list[set[bytes]]:
     return [set(line.split()) for line in files.read(path).split(b"\n")]
 
 
-def switched_on_by_instantiating(text: bytes) -> bytes | None:
-    """A function that is declared alone and defined as a friend. Code can test whether that has happened yet."""
-    friends = {name for head, name in FRIEND_DEFINITION.findall(text) if READ_WHILE_COMPILING.search(head)}
-    for name in friends - FOR_THEIR_OWN_CLASS:
-        for found in re.finditer(rb"%s\s*\([^;{}()]*\)[\w\s]*;" % name, text):
-            head = _statement_before(text, found.start())
-            if READ_WHILE_COMPILING.search(head) and re.fullmatch(rb"[^=(]*[\s*&]", head):
-                return bytes(name)
-    return None
-
-
 def _is_template(text: bytes, conversion: re.Match[bytes]) -> bool:
     """Whether it converts to a parameter of its own, or to an alias that may stand for one."""
     name, has_arguments = conversion.groups()
-    statement = _statement_before(text, conversion.start())
+    statement = statement_before(text, conversion.start())
     is_outside_its_class = statement.rstrip().endswith(b"::")
     if is_outside_its_class or re.search(rb"\bexplicit\b(?!\s*\()", statement) or name == b"_PairLike":
         return False
@@ -100,6 +87,6 @@ def _members_before(text: bytes, end: int) -> bytes:
     return bytes(reversed(kept))
 
 
-def _statement_before(text: bytes, end: int) -> bytes:
+def statement_before(text: bytes, end: int) -> bytes:
     start = max(text.rfind(mark, 0, end) for mark in (b";", b"{", b"}"))
     return text[start + 1 : end]

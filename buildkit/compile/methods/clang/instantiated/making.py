@@ -6,7 +6,7 @@ import re
 
 from buildkit.base import files
 from buildkit.compile.methods.api import Task
-from buildkit.compile.methods.clang.instantiated import bitstream, libraries, macros
+from buildkit.compile.methods.clang.instantiated import bitstream, friends, libraries, macros
 from buildkit.compile.methods.precompiled import headers
 from buildkit.compile.toolchain import Job
 
@@ -28,7 +28,7 @@ def finish(
 ) -> str:
     """Why no source may use the header at `path`, if so. Otherwise this leaves beside it what the checks need."""
     text = libraries.MARKER.sub(b"\n", preprocessed)
-    if name := libraries.switched_on_by_instantiating(text):
+    if name := friends.defined_by_instantiating(text):
         return f"instantiating one of them defines {os.fsdecode(name)}"
     os.rename(path + headers.SUFFIX, path + FIRST_PART)
     files.write(path + SECOND_TEXT, ANY_TEMPLATE)
