@@ -16,6 +16,11 @@ from tests.workspace import ROOT, Workspace
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """A long test that starts last would leave the other workers idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 @pytest.fixture(scope="session")
 def hip_sdk(tmp_path_factory):
     """A ROCm-shaped folder around the real clang, which is its lib/llvm/bin/clang++."""

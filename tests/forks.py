@@ -1,9 +1,10 @@
-"""Runs buildkit in a fork that has done the imports already, if asked with a fault at its Nth change below a folder.
+"""Runs buildkit or its shim in a fork that has done the imports, if asked with a fault at its Nth write.
 
 The tests run some 2,000 commands, and the imports are most of each one's time.
 """
 
 import errno
+import functools
 import multiprocessing
 import os
 import signal
@@ -14,17 +15,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.cli import commands, main
+from buildkit.compile import shim
 
 CHANGES = {f"os.{name}" for name in ("rename", "link", "remove", "mkdir", "rmdir", "chmod", "utime")}
 CHANGES.add("shutil.rmtree")
 FORKS = multiprocessing.get_context("forkserver")
 _COMMANDS = (path.stem for path in Path(commands.__file__).parent.glob("[a-z]*.py"))
 _IMPORTED_LATE = ("cli.app", "rebuild.pipeline", "backends.cmake.backend", "verify.compare", "rebuild.audit")
+_IMPORTED_LATE += (
+    "compile.accelerator",
+    *(f"compile.methods.{name}" for name in ("kernel_groups", "gcc", "nvcc")),
+)
 FORKS.set_forkserver_preload(
     [
         *(f"{commands.__name__}.{name}" for name in _COMMANDS),
         *(f"buildkit.{name}" for name in _IMPORTED_LATE),
-        *("git", "structlog", __name__),
+        *("git", "ninja", "structlog", "encodings.utf_8_sig", __name__),
     ]
 )
 
@@ -36,20 +42,38 @@ class Fault(NamedTuple):
 
 
 def run(arguments, cwd, env, fault=None):
+    return _run(functools.partial(_buildkit, fault), arguments, cwd, env)
+
+
+def run_shim(script, arguments, cwd, env):
+    return _run(_shim, [str(script.parent), *map(str, arguments)], cwd, env)
+
+
+def _run(program, arguments, cwd, env):
     with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
-        child = FORKS.Process(target=_command, args=(arguments, cwd, env, [stdout.name, stderr.name], fault))
+        child = FORKS.Process(
+            target=_command, args=(program, arguments, cwd, env, [stdout.name, stderr.name])
+        )
         child.start()
         child.join(900)
         assert child.exitcode is not None, "timed out"
         return subprocess.CompletedProcess(arguments, child.exitcode, stdout.read(), stderr.read())
 
 
-def _command(arguments, cwd, env, logs, fault):
+def _command(program, arguments, cwd, env, logs):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
     for descriptor, log in enumerate(logs, 1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+    program(arguments)
+
+
+def _shim(arguments):
+    sys.exit(shim.main(arguments))
+
+
+def _buildkit(fault, arguments):
     sys.argv = ["buildkit", *arguments]
     if fault:
         _plant(*fault)

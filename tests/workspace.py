@@ -22,6 +22,9 @@ from tests import forks
 ROOT = Path(__file__).parent.parent
 PROJECTS = ROOT / "tests/projects"
 BUILDKIT = [sys.executable, "-m", "buildkit"]
+# For a .pth file. Looking for garbage is a third of what it takes to import torch and exit.
+OUR_PACKAGES = sysconfig.get_path("platlib")
+OUR_PACKAGES += "\nimport atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze)\n"
 _MARK = re.compile(rb"(.)\xa1\xed\x5e", re.DOTALL)
 
 
@@ -102,6 +105,7 @@ class Workspace:
             "HOME": str(root),
             "BUILDKIT_WORK_DIR": str(self.work),
             "CCACHE_DIR": str(root / "ccache"),
+            "OMP_NUM_THREADS": "1",  # More would only spin while the other tests want the cores.
         }
         self.settings = {"python": str(self.python), "accelerate": accelerate, "targets": [self.target]}
         self.settings |= (
@@ -118,7 +122,7 @@ class Workspace:
         """As a new container has it: the wheel, and the torch of the tests' own environment."""
         shutil.rmtree(self.root / "service", ignore_errors=True)
         venv.create(self.root / "service", symlinks=True)
-        (self.site / "torch.pth").write_text(sysconfig.get_path("platlib"))
+        (self.site / "torch.pth").write_text(OUR_PACKAGES)
         self.install_wheel()
 
     def install_wheel(self, version="1.0"):
@@ -177,6 +181,9 @@ class Workspace:
         text = (self.checkout / path).read_text()
         assert old in text
         self.write(path, text.replace(old, new))
+
+    def include_python_h(self):
+        self.edit("csrc/module.cpp", "#ifndef Py_PYTHON_H", "#include <Python.h>\n#ifndef Py_PYTHON_H")
 
     def wrap_compiler(self, script):
         """Runs a line of shell before each compile, as the project's own launcher."""

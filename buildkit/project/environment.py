@@ -2,17 +2,16 @@
 
 import fnmatch
 import os
-import re
 from collections.abc import Iterable, Mapping
 
 from buildkit.model.project import Project
 
 
 def matching(names: Iterable[str], patterns: list[str]) -> list[str]:
-    if not patterns:
-        return []
-    accepts = re.compile("|".join(map(fnmatch.translate, patterns))).match
-    return sorted(name for name in names if accepts(name))
+    # Most patterns are plain names, and compiling those costs more than all the matching.
+    plain, names = set(filter(str.isidentifier, patterns)), list(names)
+    wild = (fnmatch.filter(names, pattern) for pattern in patterns if pattern not in plain)
+    return sorted(plain.intersection(names).union(*wild))
 
 
 def only(env: Mapping[str, str], patterns: list[str]) -> dict[str, str]:

@@ -72,7 +72,7 @@ def apply(checkout, edit):
 
 def day(checkout, runs):
     """Each edit is made once, on top of those before it, and both sides build it."""
-    ratios, peaks = [], []
+    ratios, ceilings, peaks = [], [], []
     for edit in DAYS[checkout.version]:
         apply(checkout, edit)
         library = checkout.bare_tree / f"{TARGET}.abi3.so"
@@ -85,9 +85,14 @@ def day(checkout, runs):
         assert report["compiled"] and report["linked"], report["output"]
         print(report["output"].partition("\n{")[0], file=sys.stderr)
         ratios.append(bare / seconds)
+        ceilings.append(bare / sampled.compiling_seconds)
         peaks.append((theirs.peak_bytes, sampled.peak_bytes))
-        yield Row(edit.name, [bare], [seconds], None, floor=sampled.generating_seconds / checkout.jobs)
+        floor = sampled.generating_seconds / checkout.jobs
+        yield Row(edit.name, [bare], [seconds], None, floor, sampled.compiling_seconds)
     yield Limit("the geometric mean of these edits", geometric_mean(ratios), "times faster", 8, at_least=True)
+    yield Limit(
+        "the same if only the compilers took time", geometric_mean(ceilings), "times faster", 8, at_least=True
+    )
     yield Limit("the worst of them", min(ratios), "times faster", 2, at_least=True)
     bare_peak, peak = map(max, zip(*peaks, strict=True))
     yield Limit(f"peak memory in them, against {bare_peak / 1e9:.1f} GB", peak / bare_peak, "times", 1.5)

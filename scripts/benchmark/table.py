@@ -13,6 +13,8 @@ class Row(NamedTuple):
     goal: float | None
     # The seconds of generating the changed kernels' code, divided by the cores.
     floor: float | None = None
+    # The seconds of `ours` in which a compiler or the linker ran.
+    compiling: float | None = None
 
     def summary(self):
         ratio = median(self.baseline) / median(self.ours)
@@ -27,6 +29,7 @@ class Row(NamedTuple):
             "ratio": ratio,
             "goal": self.goal,
             "floor_s": self.floor,
+            "compiling_s": self.compiling,
             "met": not self.goal or ratio >= self.goal,
         }
 
@@ -57,6 +60,7 @@ def line(summary):
     ]
     goal = f"  (at least {summary['goal']:g})" if summary["goal"] else ""
     goal += "" if summary["floor_s"] is None else f"  floor {summary['floor_s']:.1f} s"
+    goal += "" if summary["compiling_s"] is None else f"  in compilers {summary['compiling_s']:.1f} s"
     return f"{summary['case']:52} {sides[0]:32} {sides[1]:32} {summary['ratio']:.2f}x{goal}{verdict}"
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from buildkit.compile import ahead, receipt, settings
+from tests import forks
 
 # Each is a compiler with the flags that it needs. `scripts/check-clang` gives others.
 CLANGS = os.environ.get("TEST_CLANGS", "clang++-19,clang++-22").split(",")
@@ -97,9 +98,8 @@ class WorkDir:
         return subprocess.Popen(self.command(*command), cwd=self.build, env=self.environment, **options)
 
     def run(self, *command):
-        return subprocess.run(
-            self.command(*command), cwd=self.build, env=self.environment, capture_output=True, text=True
-        )
+        script, *arguments = self.command(*command)
+        return forks.run_shim(script, arguments, self.build, self.environment)
 
     def compile(self, *command):
         done = self.run(*command)

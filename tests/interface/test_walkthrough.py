@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.workspace import ROOT
 
 PAGE = ROOT / "docs/walkthrough.md"
@@ -18,6 +20,7 @@ def pattern(line):
     return ".*".join(map(re.escape, re.split(VARYING, " ".join(line.split()))))
 
 
+@pytest.mark.long
 def test_the_walkthrough_does_what_it_says(tmp_path, alone):
     blocks = "".join(re.findall(r"```console\n(.*?)```", PAGE.read_text(), re.DOTALL))
     steps = [step.splitlines() for step in re.split(r"^\$ ", blocks, flags=re.MULTILINE)[1:]]

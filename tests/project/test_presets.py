@@ -71,7 +71,7 @@ def test_dtk_is_told_from_rocm_and_builds_with_its_script_compiler_and_launch_bo
 
 
 def test_dtk_named_in_the_config_means_gfx936_which_upstream_clang_refuses(hip, dtk):
-    hip.configure(preset="dtk", sdk_root=str(dtk), arch=None)
+    hip.configure(preset="dtk", sdk_root=str(dtk), arch=None, cmake={"TRIAL_BUILD": "ON"})
     assert "told its arch" in hip.rebuild("--arch", "native", code=2)["error"]["message"]
     report = hip.rebuild(code=1)
     assert "arch gfx936 (the preset's default)" in report["stderr"]
@@ -165,6 +165,7 @@ def test_neuware_builds_a_plugin_with_no_device_code_into_its_package(cpu):
     script(root / "bin/cncc", "exit 1")
     (root / "version.txt").write_text("Neuware Version 4.4.3\n")
     cpu.edit("CMakeLists.txt", "DESTINATION tiny COMPONENT ${name}", "DESTINATION ${CMAKE_INSTALL_PREFIX}")
+    cpu.include_python_h()
     cpu.edit("CMakeLists.txt", '"${PYTHON_HEADERS}"', "$ENV{PYTHON_INCLUDE_PATH}")
     undecided(cpu, NEUWARE_HOME=root)
     report = cpu.rebuild()

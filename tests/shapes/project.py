@@ -9,7 +9,7 @@ import venv
 from pathlib import Path
 
 from buildkit.binary.compare import compare
-from tests.workspace import Workspace, contents
+from tests.workspace import OUR_PACKAGES, Workspace, contents
 
 PIP = ["-m", "pip", "install", "-q", "--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
 PIP += ["--use-pep517", "--disable-pip-version-check"]
@@ -23,7 +23,7 @@ class Project(Workspace):
         self.checkout, self.python = root / "checkout", root / "service/bin/python"
         self.site = Path(sysconfig.get_path("platlib", vars={"platbase": root / "service"}))
         venv.create(root / "service", symlinks=True)
-        (self.site / "tools.pth").write_text(sysconfig.get_path("platlib"))
+        (self.site / "tools.pth").write_text(OUR_PACKAGES)
         self.env = {
             "PATH": f"{os.environ['PATH']}:{Path(sys.executable).parent}",
             "HOME": str(root),

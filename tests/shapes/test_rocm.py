@@ -64,6 +64,7 @@ def plugin(tmp_path, hip_sdk):
     return p
 
 
+@pytest.mark.long
 def test_edits_cost_only_their_compiles_and_old_translations_in_the_checkout_do_not_count(plugin):
     p = plugin.pip_install(editable=True)
     (p.root / ".gitconfig").unlink()

@@ -112,6 +112,7 @@ def test_the_file_is_new_but_an_old_process_or_an_orphan_runs_the_old_one(cpu, s
 
 
 def test_ops_need_a_kernel_for_the_device(cpu):
+    cpu.include_python_h()
     cpu.edit("csrc/module.cpp", "  return PyModule_Create", REGISTER)
     cpu.configure(ops={"_C": ["norm"]})
     cpu.rebuild()
@@ -133,6 +134,7 @@ def test_the_real_import_error_is_shown(cpu):
       if (getenv("CRASH")) abort();
       if (getenv("REFUSE")) return PyErr_Format(PyExc_ImportError, "no driver today");
       return PyModule_Create"""
+    cpu.include_python_h()
     cpu.edit("csrc/module.cpp", "  return PyModule_Create", guard)
     cpu.rebuild()
     assert "ImportError: no driver today" in failing(cpu, 4, REFUSE="1")

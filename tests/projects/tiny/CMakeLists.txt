@@ -1,8 +1,12 @@
 # The quickest project that is still shaped like vLLM. The tests add the demo's cmake/hipify.*.
 cmake_minimum_required(VERSION 3.26)
 # Spares each configure a trial build. The tests' other projects have theirs.
-set(CMAKE_CXX_ABI_COMPILED TRUE)
-set(CMAKE_CXX_COMPILER_WORKS TRUE)
+if(NOT TRIAL_BUILD)
+  foreach(language CXX HIP)
+    set(CMAKE_${language}_ABI_COMPILED TRUE)
+    set(CMAKE_${language}_COMPILER_WORKS TRUE)
+  endforeach()
+endif()
 project(tiny LANGUAGES CXX)
 
 execute_process(COMMAND "${Python_EXECUTABLE}" -Sc "import sysconfig; print(sysconfig.get_path('include'))"
