@@ -30,7 +30,10 @@ class InitReport(Struct, frozen=True):
 
 
 def init(request: Request) -> InitReport:
-    path = (request.config_file or checkout.find_project(Path.cwd())[0] / config.FILE_NAME).absolute()
+    folder, _ = checkout.find_project(Path.cwd())
+    if not folder:
+        raise checkout.no_project(Path.cwd())
+    path = (request.config_file or folder / config.FILE_NAME).absolute()
     exists = UsageError("exists", f"{path} exists, and was left as it is", "Edit it, or remove it first.")
     if path.exists():
         raise exists

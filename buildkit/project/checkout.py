@@ -1,5 +1,6 @@
 """Finds the project's folder, and the folder that has to be copied to build it."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ _MAY_GO_UP = re.compile(
 )
 
 
-def find_project(start: Path) -> tuple[Path, list[Path]]:
+def find_project(start: Path) -> tuple[Path | None, list[Path]]:
     """The nearest one with a config file; else the outermost CMake project, or the nearest Python one.
 
     Also returns every path whose presence or content led there.
@@ -39,19 +40,23 @@ def find_project(start: Path) -> tuple[Path, list[Path]]:
             break
     # A CMake folder with no package of its own, such as csrc/, is a part of the Python project above it.
     is_part = cmake and python in cmake.parents and not any(cmake.glob("**/__init__.py"))
-    if found := python if is_part else cmake or python:
-        return found, consulted
+    return python if is_part else cmake or python, consulted
+
+
+def no_project(start: Path) -> UsageError:
+    """Its hint takes a search, which is slow from the top of a file system."""
     hint = "Run buildkit in the project's checkout, or name it with -C DIR."
     message = f"there is no CMakeLists.txt, setup.py or pyproject.toml in {start} or above it"
-    raise UsageError("no-project", message, hint_at_projects_below(start) or hint)
+    return UsageError("no-project", message, hint_at_projects_below(start) or hint)
 
 
 def hint_at_projects_below(folder: Path) -> str:
     """Empty if there is none."""
-    for depth in ("[!.]*", "[!.]*/[!.]*"):
-        if found := sorted({path.parent for name in BUILD_FILES for path in folder.glob(f"{depth}/{name}")}):
-            names = some((str(path.relative_to(folder)) for path in found), 12)
-            return f"Name one of the projects below with -C DIR: {names}."
+    for depth in ("*", "*/*"):
+        # Unlike `Path.glob`, this passes over all that it cannot look into, as in /proc.
+        paths = (path for name in BUILD_FILES for path in glob.glob(f"{depth}/{name}", root_dir=folder))
+        if found := sorted(set(map(os.path.dirname, paths))):
+            return f"Name one of the projects below with -C DIR: {some(found, 12)}."
     return ""
 
 

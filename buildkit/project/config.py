@@ -26,24 +26,20 @@ _WORD_LISTS = ("arch", "targets", "pass_env")
 
 
 class Located(NamedTuple):
-    # The project's.
-    folder: Path
     file: Path | None
     config: Config
-    # Every path whose presence or content led here.
-    consulted: list[Path]
+    # The file, whether it is there or not.
+    consulted: Path
 
 
 def variable_for(key: str) -> str:
     return f"BUILDKIT_{key.upper().replace('.', '_')}"
 
 
-def load(config_file: Path | None, flags: Mapping[str, object], given: Path | None = None) -> Located:
-    """The project's folder is found from the current one, unless it is `given`."""
+def load(config_file: Path | None, flags: Mapping[str, object], folder: Path) -> Located:
+    """`folder` is the project's."""
     here = Path.cwd()
-    folder, consulted = (given, []) if given else checkout.find_project(here)
     file = here / config_file.expanduser() if config_file else folder / FILE_NAME
-    consulted.append(file)
     found = bool(config_file) or file.exists()
     table = _tidy(schema.read_toml(file), file.parent, file) if found else {}
     schema.convert(table, Config, file)
@@ -61,7 +57,7 @@ def load(config_file: Path | None, flags: Mapping[str, object], given: Path | No
     if config.jobs is not None and config.jobs < 1:
         raise UsageError("config", f"jobs is {config.jobs}", "Give 1 or more, or leave it out.")
     secrets.learn({name: as_text(value) for name, value in {**config.env, **config.cmake}.items()})
-    return Located(folder, file if found else None, config, consulted)
+    return Located(file if found else None, config, file)
 
 
 def assignments(flag: str, flags: Mapping[str, object]) -> dict[str, str]:

@@ -55,19 +55,17 @@ _NO_TOOLS = Toolchain(sdk=None, sdk_version=None, compiler=None, cmake="", ninja
 
 def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, Digests]:
     """Without `need_toolchain`, a missing SDK or arch is no error: stored builds can still be handled."""
-    no_project = None
-    try:
-        folder, config_file, settings, consulted = config.load(request.config_file, request.flags)
-    except UsageError as error:
-        if error.kind != "no-project" or request.needs_checkout:
-            raise
-        no_project, need_toolchain = error, False
-        folder, config_file, settings, consulted = config.load(request.config_file, request.flags, _NOWHERE)
+    # A node works on what it is sent, whatever lies around it.
+    found, consulted = (None, []) if request.of_node else checkouts.find_project(Path.cwd())
+    if not found and request.needs_checkout:
+        raise checkouts.no_project(Path.cwd())
+    folder, need_toolchain = found or _NOWHERE, need_toolchain and found is not None
+    config_file, settings, looked_for = config.load(request.config_file, request.flags, folder)
     root = Path(workroot.claim(settings.work_dir or workroot.default()))
     label = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)
     home = root / f"{label}-{digests.of_bytes(str(folder))[:8]}"
     known = Digests.load(home / "index")
-    for path in consulted:
+    for path in (*consulted, looked_for):
         known.seen.note(path)
     recalled = {
         name: value
@@ -82,12 +80,12 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     )
     settings = msgspec.structs.replace(settings, cmake={**settings.cmake, **defined})
     facts = Facts(home / FOLDER_NAME, known)
-    if no_project:
+    if not found:
         name = (
             request.package or settings.package or no_checkout.pinned_package(settings.python, folder, facts)
         )
         if not name:
-            raise no_project
+            raise checkouts.no_project(Path.cwd())
         # A build from elsewhere must fit the cards, and not every arch that the image's variables name.
         settings = msgspec.structs.replace(settings, package=name, arch=settings.arch or [archs.NATIVE])
 
@@ -145,7 +143,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     own_env = vendor.env | _config_env(settings)
     build_env = _let_through(preset, settings) | own_env
     given = _user_variables(settings, build_env)
-    usual_store = no_checkout.store_of(python, package.value) if no_project else folder / ".buildkit"
+    usual_store = folder / ".buildkit" if found else no_checkout.store_of(python, package.value)
     preset_name = Path(chosen.value).stem.lower()
     project = Project(
         checkout=checkout,
@@ -176,7 +174,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         recalled=[word.replace("=", " ", 1) for word in config.as_words(recalled)],
         defined=defined,
         constants=constants,
-        has_checkout=not no_project,
+        has_checkout=found is not None,
     )
     return project, known
 

@@ -108,6 +108,13 @@ def test_usage_errors_are_one_message_with_a_fix(cpu):
         assert error["kind"] == kind and error["hint"]
 
 
+def test_a_node_ignores_a_checkout_that_it_happens_to_run_in(resolved, clean):
+    here = resolved(clean)
+    flags = {"arch": "gfx90a", "python": here.python.executable, "preset": "rocm"}
+    request = Request(None, flags, needs_checkout=False, package=here.package, of_node=here.preset)
+    assert here.has_checkout and not resolve(request)[0].has_checkout
+
+
 def test_init_writes_what_is_detected_and_overwrites_nothing(hip, hip_sdk):
     path = hip.checkout / "buildkit.toml"
     path.unlink()
