@@ -79,6 +79,16 @@ def test_several_targets_and_the_ones_left_behind(hip):
     assert hip.json("status")["ok"]
 
 
+def test_the_compile_that_took_longest_starts_first(cpu):
+    log = cpu.root / "order"
+    cpu.wrap_compiler(
+        f"""case "$*" in *norm.cpp) echo norm; sleep 1;; *module.cpp) echo module;; esac >>{log}"""
+    )
+    cpu.rebuild("-j1")
+    cpu.rebuild("-j1", "--force")
+    assert log.read_text().split() == ["module", "norm", "norm", "module"]
+
+
 def test_a_compile_error_names_the_line_of_the_cu_file_and_installs_nothing(hip):
     hip.rebuild()
     installed = contents(hip.installed)

@@ -95,7 +95,7 @@ class NinjaBackend(abc.ABC):
         if reason:
             self.write_graph(reason)
             tree.require_nothing_left_out()
-        self.graph.derive(self._shim_settings.jobs)
+        self.graph.derive(self._shim_settings.jobs, self._scheduler.expected_seconds)
 
     def compiles(self, target: str) -> dict[str, list[str]]:
         archs: dict[str, list[str]] = {}

@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,11 +81,15 @@ class Graph:
     def __init__(self, build: Path, text: str) -> None:
         self._build, self.text = build, text
         self._producers: dict[str, Edge] = {}
-        for outputs, rule, inputs, body in _STATEMENT.findall(self.text):
+        self._compiles: dict[str, Edge] = {}  # By their statements.
+        for found in _STATEMENT.finditer(self.text):
+            outputs, rule, inputs, body = found.groups()
             assignments = (line.strip().partition(" = ") for line in body.splitlines())
             variables = {name: _unescape(value) for name, _, value in assignments}
             edge = Edge(rule, _paths(outputs), _paths(inputs), variables, _paths(inputs.partition(" || ")[0]))
             self._producers.update((self.absolute(output), edge) for output in edge.outputs)
+            if edge.is_compile:
+                self._compiles[found[0]] = edge
 
     @classmethod
     def read(cls, build: Path) -> "Graph":
@@ -129,16 +133,17 @@ class Graph:
         """The file that a compile is given, as an absolute path."""
         return self.absolute(edge.inputs[0])
 
-    def derive(self, jobs: int) -> None:
+    def derive(self, jobs: int, seconds: Callable[[Edge], float]) -> None:
+        """`seconds` are those that a compile is expected to take."""
         wrapper = shlex.quote(hipify.__file__).replace("$", "$$")
         text = _HIPIFY_CALL.sub(lambda call: f"$${SKIP_HIPIFY} {call[1]} {wrapper} {call[2]}", self.text)
-        # Ninja starts commands in the file's order. A HIP compile can use several cores, so the build should end
-        # with those. The first few keep their place: with only a few, one of them is what the build waits for.
-        last = dict.fromkeys(
-            [found[0] for found in _STATEMENT.finditer(text) if found[2].startswith(_HIP_RULE)][jobs:]
-        )
-        text = _STATEMENT.sub(lambda found: "" if found[0] in last else found[0], text)
-        files.write_if_changed(self._build / DERIVED, "\n".join([text, *last]))
+        text = _STATEMENT.sub(lambda found: "" if found[0] in self._compiles else found[0], text)
+        # Ninja starts commands in the file's order, and the longest should start first. A HIP compile can use
+        # several cores, so the build should end with those, but for the few that it may be waiting for.
+        ordered = sorted(self._compiles, key=lambda statement: -seconds(self._compiles[statement]))
+        last = set([each for each in ordered if self._compiles[each].rule.startswith(_HIP_RULE)][jobs:])
+        ordered.sort(key=last.__contains__)
+        files.write_if_changed(self._build / DERIVED, "\n".join([text, *ordered]))
 
 
 def _paths(text: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Runs a target's commands through Ninja until nothing in them is stale, and says what happens."""
 
 import contextlib
+import math
 import os
 import re
 import threading
@@ -45,6 +46,10 @@ class Scheduler:
 
     def source_of(self, edge: Edge) -> str:
         return self._origins.name(self._graph.source_of(edge))
+
+    def expected_seconds(self, edge: Edge) -> float:
+        """One that was never compiled may be the longest."""
+        return self._expected.get(self.source_of(edge), math.inf)
 
     def run(self, targets: list[str], *, keep_going: bool = False) -> runner.NinjaRun | None:
         """Returns the Ninja call that failed, if one did."""
