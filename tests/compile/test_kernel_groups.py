@@ -1,5 +1,6 @@
 """`kernels` gives the code of a plain compile, and compiles only the groups that changed."""
 
+import itertools
 import re
 import subprocess
 
@@ -54,6 +55,25 @@ def test_kernels_recompiles_only_the_groups_that_changed(work):
     assert new_objects(KERNELS.replace("%0, 1 ; !7", "%0, 2 ; !7")) == 1
     assert new_objects(KERNELS.replace("x * x + 1", "x * x + 2")) >= 4
     assert new_objects(KERNELS) == 0
+
+
+def test_an_edit_for_one_type_or_a_new_tile_size_spares_the_other_instances(work):
+    work.configure("kernels", ccache=False)
+
+    def new_objects(factor, tiles):
+        before = work.entries("objects")
+        text = f"{START}template <class T, int TILE, int N> __global__ void gemm(T* x) {{\n"
+        text += "  { T unused = x[N] * T(TILE); }" * 100
+        text += f"  if constexpr (sizeof(T) == 8) x[N] *= {factor}; else x[N] += TILE;\n}}\n"
+        for n, tile, kind in itertools.product(range(1, 9), tiles, ("float", "double")):
+            text += f"template __global__ void gemm<{kind}, {tile}, {n}>({kind}*);\n"
+        work.write("k.hip", text)
+        assert work.compile(work.hip(), "k.hip", "-std=c++17").method == "kernels"
+        return len(work.entries("objects") - before)
+
+    new_objects(3, [1, 2])  # Each type's tile size is a group.
+    assert new_objects(5, [1, 2]) == 2
+    assert new_objects(5, [1, 2, 3]) == 2 + 1  # And the host's code.
 
 
 @pytest.mark.either_clang

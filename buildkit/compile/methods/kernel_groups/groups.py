@@ -3,13 +3,11 @@
 import re
 from collections import Counter, defaultdict
 
-import xxhash
-
 from buildkit.compile.methods import object_files
 from buildkit.compile.methods.api import Declined
 from buildkit.compile.methods.kernel_groups.ir import Module
 
-GROUP_BYTES = 400_000  # Of IR: about a second of work, against a tenth for starting the compiler.
+GROUP_BYTES = 500_000  # Of IR, at most: about a second of work, against a tenth for starting the compiler.
 SMALL_FAMILY = 10  # A family under a tenth of a group shares one with the other small ones.
 VARIABLE = re.compile(rb"\S+ = (.*?)\b(global|constant|alias|ifunc) ")
 COPYABLE = re.compile(rb"private|internal|linkonce|weak|available_externally")
@@ -31,17 +29,17 @@ def split(module: Module, left: set[bytes], group_bytes: int) -> list[list[bytes
 
     small = [name for name, units in families.items() if size(units) * SMALL_FAMILY < group_bytes]
     families[b""] = [unit for name in small for unit in families.pop(name)]
-    groups: dict[tuple[bytes, int], list[bytes]] = defaultdict(list)
-    for family, units in families.items():
-        # A power of two, so that a family seldom regroups as it grows.
-        count = 1 << (size(units) // group_bytes).bit_length()
-        for unit in units:
-            groups[family, xxhash.xxh3_64_intdigest(unit[0]) % count] += unit
+    groups, waiting = [], list(filter(None, families.values()))
+    while waiting:
+        if len(units := waiting.pop()) > 1 and size(units) > group_bytes:
+            waiting += _halves(units)
+        else:
+            groups.append([name for unit in units for name in unit])
 
     def position(name: bytes) -> float:
         return module.entities[name].position
 
-    ordered = [sorted(roots, key=position) for roots in groups.values()]
+    ordered = [sorted(roots, key=position) for roots in groups]
     return sorted(ordered, key=lambda roots: position(roots[-1])) or [[]]
 
 
@@ -92,6 +90,20 @@ def _units(module: Module, left: set[bytes]) -> list[list[bytes]]:
     for root in roots:
         units[leader(root)].append(root)
     return list(units.values())
+
+
+def _halves(units: list[list[bytes]]) -> list[list[list[bytes]]]:
+    """Cut at the first bit in which their names differ, which other instances coming or going seldom move.
+
+    So neighbours share their first template arguments, and an edit for one type or tile size spares the rest.
+    """
+    width = max(len(unit[0]) for unit in units)
+    numbers = [int.from_bytes(unit[0].ljust(width, b"\0"), "big") for unit in units]
+    bit = (min(numbers) ^ max(numbers)).bit_length() - 1
+    return [
+        [unit for unit, number in zip(units, numbers, strict=True) if number >> bit & 1 == side]
+        for side in (0, 1)
+    ]
 
 
 def _is_defined(heading: bytes) -> bool:
