@@ -32,10 +32,10 @@ exit "$code"
 COPIER_SCRIPT = """#!/bin/sh
 mv given entry.o && echo 'entry.o: entry.c entry.h' > entry.d
 """
-# A compile is short, and makes next to no cycles: looking for them only costs time.
+# A compile is short, so looking for cycles, and freeing all at its end, only cost time.
 START = (
-    "import gc, sys; gc.disable(); sys.path += {!r}; "
-    "from buildkit.compile.shim import main; sys.exit(main(sys.argv[1:]))"
+    "import gc, os, sys; gc.disable(); sys.path += {!r}; from buildkit.compile.shim import main; "
+    "code = main(sys.argv[1:]); sys.stderr.flush(); os._exit(code)"
 )
 
 

@@ -1,11 +1,12 @@
 # The quickest project that is still shaped like vLLM. The tests add the demo's cmake/hipify.*.
 cmake_minimum_required(VERSION 3.26)
-# Spares each configure a trial build. The tests' other projects have theirs.
+# Spares each configure a trial build and a link. The tests' other projects have theirs.
 if(NOT TRIAL_BUILD)
   foreach(language CXX HIP)
     set(CMAKE_${language}_ABI_COMPILED TRUE)
     set(CMAKE_${language}_COMPILER_WORKS TRUE)
   endforeach()
+  set(CMAKE_CXX_COMPILER_ID_FLAGS_ALWAYS -c)
 endif()
 project(tiny LANGUAGES CXX)
 
