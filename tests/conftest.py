@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +59,13 @@ def cpu(workspace):
 def hip(workspace, hip_sdk):
     """The tiny project's _rocm_C: two .cu files, through torch's hipify."""
     return workspace(sdk=hip_sdk)
+
+
+@pytest.fixture
+def in_memory():
+    """A folder of ordinary files below /dev."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

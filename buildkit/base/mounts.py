@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 
 _REMOTE = (
     *("nfs", "fuse", "cifs", "smb", "ceph", "lustre", "gpfs", "beegfs", "gluster", "9p", "virtiofs"),
@@ -9,6 +10,8 @@ _REMOTE = (
 )
 # Rootless containers keep their own, local files on this one.
 _LOCAL_FUSE = ("fuse.fuse-overlayfs", "fuseblk")
+# Other folders in /dev, such as shm, hold ordinary files, and may hold the work dir.
+_OF_THE_KERNEL = re.compile(r"/(proc|sys|dev/fd|dev/pts)/|/dev/[^/]*$")
 
 
 @functools.cache
@@ -30,6 +33,14 @@ def _is_remote_kind(kind: str) -> bool:
 
 def filesystem(path: os.PathLike[str] | str) -> str:
     return _kind(os.path.realpath(path))
+
+
+def is_virtual(path: str) -> bool:
+    """Whether it is a device or a view of the kernel's state, and so no build's input or output.
+
+    A folder's path ends in a slash.
+    """
+    return bool(_OF_THE_KERNEL.match(path))
 
 
 def is_remote(path: os.PathLike[str] | str) -> bool:

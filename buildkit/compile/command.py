@@ -6,7 +6,7 @@ import shlex
 import shutil
 from dataclasses import dataclass
 
-from buildkit.base import files
+from buildkit.base import files, mounts
 from buildkit.compile.paths import absolute, is_inside
 
 SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|maca|mlu|s|S)", re.DOTALL)
@@ -82,7 +82,7 @@ def parse(via: list[str], argv: list[str], work_dir: str) -> Command | None:
         source = found[0]
         flags.remove(source)
     output = named.get("-o")
-    if not (action and source and output) or output.startswith(("-", "/dev/")):
+    if not (action and source and output) or output.startswith("-") or mounts.is_virtual(output):
         return None
     return Command(
         via=via,

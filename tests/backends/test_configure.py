@@ -194,6 +194,20 @@ def test_lookups_that_start_or_stop_succeeding(cpu):
         assert count in cpu.marks(), path
 
 
+def test_what_cmake_reads_in_dev_shm(cpu, in_memory):
+    cpu.cmake(f"""
+        if(EXISTS {in_memory}/version)
+          file(READ {in_memory}/version version)
+          target_compile_definitions(_C PRIVATE "EXTRA=MARK(${{version}})")
+        endif()
+        """)
+    cpu.rebuild()
+    for mark in (61, 62):
+        (in_memory / "version").write_text(str(mark))
+        cpu.rebuild()
+        assert mark in cpu.marks()
+
+
 def test_what_an_install_script_reads(cpu):
     cpu.write("table.txt", "first")
     cpu.write("finish.cmake", 'file(READ ${CMAKE_CURRENT_LIST_DIR}/table.txt text)\nset(name "a")\n')

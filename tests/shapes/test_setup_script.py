@@ -17,12 +17,13 @@ def with_extra(expression, before=""):
     }
 
 
-def test_it_runs_again_for_whatever_it_asked_about_and_for_nothing_else(project, tmp_path):
+def test_it_runs_again_for_whatever_it_asked_about_and_for_nothing_else(project, in_memory):
     asks = [
         "int(os.environ.get('TOY_EXTRA', 0))",
         "int(os.environ.copy().get('TOY_COPIED', 0))",
         "os.path.exists('flags/fast')",
-        f"os.path.exists('{tmp_path}/sdk/include/new.h')",
+        f"os.path.exists('{in_memory}/sdk/include/new.h')",
+        f"int(open('{in_memory}/version').read())",
         "len(glob.glob('tables/**/*.txt', recursive=True))",
         "int(open('size').read())",
         "int(subprocess.check_output('cat other_size', shell=True))",
@@ -30,12 +31,14 @@ def test_it_runs_again_for_whatever_it_asked_about_and_for_nothing_else(project,
     ]
     optional = "try:\n    from toy_option import optional\nexcept ImportError:\n    optional = 0"
     p = project(changed=with_extra(" + ".join(asks), optional) | {"size": "0", "other_size": "0"})
+    p.write(in_memory / "version", "0")
     p.rebuild()
     changes = [
         lambda: p.env.update(TOY_EXTRA="1"),
         lambda: p.env.update(TOY_COPIED="1"),
         lambda: p.write("flags/fast", ""),
-        lambda: p.write("../sdk/include/new.h", ""),
+        lambda: p.write(in_memory / "sdk/include/new.h", ""),
+        lambda: p.write(in_memory / "version", "1"),
         lambda: p.write("tables/deep/a.txt", ""),
         lambda: p.write("size", "1"),
         lambda: p.write("other_size", "1"),

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.backends.cmake.searches import literal
+from buildkit.base import mounts
 from buildkit.model.inputs import CPU_FILE
 
 _COMMANDS = re.compile(
@@ -17,7 +18,6 @@ _COMMANDS = re.compile(
 _FILE_READS = re.compile(r"READ|STRINGS|MD5|SHA.*|SIZE|COPY|COPY_FILE|INSTALL|ARCHIVE_EXTRACT")
 _WRITE_KEYWORDS = ("OUTPUT_FILE", "ERROR_FILE", "DESTINATION", "WORKING_DIRECTORY")
 _FILE_TESTS = ("EXISTS", "IS_DIRECTORY", "IS_SYMLINK", "IS_READABLE", "IS_WRITABLE", "IS_EXECUTABLE")
-_VOLATILE = ("/proc/", "/sys/", "/dev/")
 
 
 class Download(NamedTuple):
@@ -47,8 +47,8 @@ class Trace:
                 # What CMake's own modules do matters where they do it with the project's files.
                 if not file.startswith(cmake_root) or (command.startswith("try_") and self._overlay in line):
                     self._note(command, words, os.path.dirname(file))
-        self.read = {path for path in self.read if path == CPU_FILE or not path.startswith(_VOLATILE)}
-        self.lookups = {each for each in self.lookups if not f"{each[0]}/".startswith(_VOLATILE)}
+        self.read = {path for path in self.read if path == CPU_FILE or not mounts.is_virtual(path)}
+        self.lookups = {each for each in self.lookups if not mounts.is_virtual(f"{each[0]}/")}
         return self
 
     def _note(self, command: str, words: list[str], here: str) -> None:

@@ -13,7 +13,7 @@ import msgspec
 from buildkit.backends.ninja import access_times
 from buildkit.backends.ninja.tree import Tree
 from buildkit.backends.script.answer import Answer
-from buildkit.base import files, process
+from buildkit.base import files, mounts, process
 from buildkit.base.errors import BuildkitError, Failure, UsageError, some
 from buildkit.compile.settings import SHIM
 from buildkit.model import inputs
@@ -35,7 +35,6 @@ _OF_THE_SHELL = [
     "LC_*",
     "*COLOR*",
 ]
-_NOT_FILES = ("/proc/", "/sys/", "/dev/")
 # buildkit brings the first two, and setuptools has taken over the third.
 _NOT_NEEDED = re.compile(r"(cmake|ninja|wheel)\b(?![.-])")
 
@@ -131,7 +130,7 @@ def _environment(tree: Tree, temporary: Path, *, stop_at_cmake: bool) -> dict[st
 
 def _inputs(tree: Tree, answer: Answer, accessed: list[Input]) -> set[Input]:
     project, fingerprints = tree.project, tree.fingerprints
-    opened = (path for path in answer.files if not path.startswith(_NOT_FILES) and os.path.isfile(path))
+    opened = (path for path in answer.files if not mounts.is_virtual(path) and os.path.isfile(path))
     read = {*accessed, *fingerprints.inputs_at(opened), *_searches(tree, answer)}
     if inputs.CPU_FILE in answer.files or any(
         "=native" in word for step in answer.steps for word in step.words
@@ -162,5 +161,5 @@ def _searches(tree: Tree, answer: Answer) -> Iterator[Search]:
         while not (folder.startswith(work) or os.path.isdir(folder)):
             folder, pattern = os.path.dirname(folder) or "/", glob.escape(os.path.basename(folder))
         place = tree.fingerprints.input_at(os.path.join(folder, ""))
-        if pattern and place and not place.path.startswith(_NOT_FILES):
+        if pattern and place and not mounts.is_virtual(place.path):
             yield Search(place.path, pattern)
