@@ -18,17 +18,19 @@ def default() -> str:
 
 
 def choose(candidates: list[str]) -> str:
-    for parent in candidates:
-        if os.access(parent, os.W_OK | os.X_OK) and not mounts.is_remote(parent):
-            disk = os.statvfs(parent)
-            in_memory = mounts.filesystem(parent) in ("tmpfs", "ramfs")
-            if not in_memory or disk.f_blocks * disk.f_frsize >= _SMALLEST_TMPFS:
-                return os.path.join(parent, f"buildkit-{os.getuid()}")
+    """A disk that runs no programs is the last resort: it still serves for installing a stored build."""
+    usable = (parent for parent in candidates if _is_usable(parent) and runs_programs(parent))
+    if parent := next(usable, None) or next(filter(_is_usable, candidates), None):
+        return os.path.join(parent, f"buildkit-{os.getuid()}")
     raise UsageError(
         "work-dir",
         f"none of {', '.join(dict.fromkeys(candidates))} is a writable local disk with room for a build",
         "Set work_dir in buildkit.toml, or BUILDKIT_WORK_DIR, to a folder on one.",
     )
+
+
+def runs_programs(folder: os.PathLike[str] | str) -> bool:
+    return not os.statvfs(folder).f_flag & os.ST_NOEXEC
 
 
 def claim(root: str) -> str:
@@ -48,6 +50,13 @@ def claim(root: str) -> str:
             )
         folder = os.path.dirname(folder)
     return real
+
+
+def _is_usable(parent: str) -> bool:
+    if not os.access(parent, os.W_OK | os.X_OK) or mounts.is_remote(parent):
+        return False
+    disk, in_memory = os.statvfs(parent), mounts.filesystem(parent) in ("tmpfs", "ramfs")
+    return not in_memory or disk.f_blocks * disk.f_frsize >= _SMALLEST_TMPFS
 
 
 def _is_the_hosts(owner: int) -> bool:

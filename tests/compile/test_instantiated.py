@@ -32,6 +32,7 @@ def compiled(runner, case, patches=()):
     return found, [] if found else receipt.load(runner.build / "ours.o").notes
 
 
+@pytest.mark.long
 @pytest.mark.every_clang
 def test_code_within_reach_of_a_library_s_template_gets_the_plain_header(tmp_path, clang):
     runner = Runner(tmp_path, clang)
@@ -39,6 +40,7 @@ def test_code_within_reach_of_a_library_s_template_gets_the_plain_header(tmp_pat
     assert {name: each for name, each in results.items() if each[0] or REFUSED not in "".join(each[1])} == {}
 
 
+@pytest.mark.long
 def test_without_the_checks_each_of_those_comes_out_wrong(tmp_path, clang):
     runner = Runner(tmp_path, clang)
     assert [

@@ -54,16 +54,28 @@ def test_the_advice_follows_from_the_figures(checkout, mixed, other, words):
     assert all(word in " ".join(advise(report)) for word in words)
 
 
-def test_the_default_work_dir_is_neither_remote_nor_a_small_tmpfs(tmp_path):
-    remote, small, local = (tmp_path / name for name in ("remote", "small", "local"))
+def without_programs(folder):
+    folder.mkdir(mode=0o700)
+    return f"mount -t tmpfs -o noexec,size=40g,mode=700 none {folder}"
+
+
+def test_the_default_work_dir_is_not_remote_a_small_tmpfs_or_noexec(tmp_path):
+    remote, small, noexec, local = places = [
+        tmp_path / name for name in ("remote", "small", "noexec", "local")
+    ]
     small.mkdir()
     local.mkdir()
-    choose = (
-        f"from buildkit.base import workroot; print(workroot.choose({[str(remote), str(small), str(local)]}))"
-    )
-    script = f'mount -t tmpfs -o size=64m none {small}; exec "$@"'
+    choose = f"from buildkit.base import workroot; print(workroot.choose({list(map(str, places))}))"
+    script = f'mount -t tmpfs -o size=64m none {small}; {without_programs(noexec)}; exec "$@"'
     command = [*slow(local, remote, 0), "sh", "-ec", script, "sh", sys.executable, "-c", choose]
     assert subprocess.check_output(command, text=True).startswith(f"{local}/buildkit-")
+
+
+def test_a_build_in_a_noexec_work_dir_names_the_cause(cpu):
+    script = f'{without_programs(work := cpu.root / "noexec")}; exec "$@"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", script, "sh", *BUILDKIT]
+    error = cpu.rebuild(command=command, code=2, BUILDKIT_WORK_DIR=str(work))["error"]
+    assert error["kind"] == "work-dir" and "mounted noexec" in error["message"]
 
 
 def test_a_work_dir_that_others_can_write_to_is_refused(cpu):

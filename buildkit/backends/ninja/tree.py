@@ -10,7 +10,8 @@ from buildkit.backends.api import BuildContext, LeftOut
 from buildkit.backends.ninja import git_wrapper
 from buildkit.backends.ninja.state import TreeState
 from buildkit.backends.ninja.written import Written
-from buildkit.base import cachefile, files
+from buildkit.base import cachefile, files, workroot
+from buildkit.base.errors import UsageError
 from buildkit.model.inputs import BUILDKIT, Digested, GitAnswer
 from buildkit.project import remote_cache
 from buildkit.source.overlay import Overlay
@@ -63,6 +64,12 @@ class Tree:
 
     def prepare(self) -> None:
         project, work = self.project, self.project.work
+        if not workroot.runs_programs(work.path):
+            raise UsageError(
+                "work-dir",
+                f"{work.path} is on a disk that is mounted noexec, where a build cannot run",
+                "Set work_dir in buildkit.toml, or BUILDKIT_WORK_DIR, to a folder on another local disk.",
+            )
         if not self.state.ninja:
             if self.folder.exists():
                 self.events.say(
