@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 
 _REMOTE = (
     *("nfs", "fuse", "cifs", "smb", "ceph", "lustre", "gpfs", "beegfs", "gluster", "9p", "virtiofs"),
@@ -11,7 +10,7 @@ _REMOTE = (
 # Rootless containers keep their own, local files on this one.
 _LOCAL_FUSE = ("fuse.fuse-overlayfs", "fuseblk")
 # Other folders in /dev, such as shm, hold ordinary files, and may hold the work dir.
-_OF_THE_KERNEL = re.compile(r"/(proc|sys|dev/fd|dev/pts)/|/dev/[^/]*$")
+_OF_THE_KERNEL = ("/proc/", "/sys/", "/dev/fd/", "/dev/pts/")
 
 
 @functools.cache
@@ -40,7 +39,7 @@ def is_virtual(path: str) -> bool:
 
     A folder's path ends in a slash.
     """
-    return bool(_OF_THE_KERNEL.match(path))
+    return path.startswith(_OF_THE_KERNEL) or os.path.dirname(path) == "/dev"
 
 
 def is_remote(path: os.PathLike[str] | str) -> bool:
