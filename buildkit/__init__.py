@@ -1,3 +1,3 @@
 """Rebuild, prove, install and pin GPU extension modules."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

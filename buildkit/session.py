@@ -76,7 +76,6 @@ class Session:
         return found._replace(snapshot=constants.applied(project, found.snapshot))
 
 
-@contextlib.contextmanager
 def exclusive(
     request: Request,
     events: Events,
@@ -84,12 +83,18 @@ def exclusive(
     need_toolchain: bool = True,
     whole_store: bool = False,
     patient: bool = False,
-) -> Iterator[Session]:
+) -> contextlib.AbstractContextManager[Session]:
+    session = Session.open(request, events, need_toolchain=need_toolchain)
+    return taken_over(session, whole_store=whole_store, patient=patient)
+
+
+@contextlib.contextmanager
+def taken_over(session: Session, *, whole_store: bool = False, patient: bool = False) -> Iterator[Session]:
     """A session that has the work dir to itself, with what an earlier run left half done put right.
 
     Work in the background gives way to whoever waits for it, unless that one is `patient`.
     """
-    session = Session.open(request, events, need_toolchain=need_toolchain)
+    events = session.events
     with (
         _work_dir_lock(session.project, events, patient=patient) as (lock, has_waited),
         session.store.lock(shared=not whole_store),

@@ -24,7 +24,7 @@ _COMMANDS = (path.stem for path in Path(commands.__file__).parent.glob("[a-z]*.p
 _IMPORTED_LATE = ("cli.app", "rebuild.pipeline", "backends.cmake.backend", "verify.compare", "rebuild.audit")
 _IMPORTED_LATE += (
     "compile.accelerator",
-    *(f"compile.methods.{name}" for name in ("kernel_groups", "gcc", "nvcc")),
+    "compile.draft",
 )
 FORKS.set_forkserver_preload(
     [

@@ -16,7 +16,7 @@ import time
 import venv
 from pathlib import Path
 
-from buildkit.compile.methods.clang.frontend import WORTH_PRECOMPILING
+from buildkit.compile.draft.clang import WORTH_PRECOMPILING
 from tests import forks
 
 ROOT = Path(__file__).parent.parent
@@ -199,7 +199,7 @@ class Workspace:
         return f"while [ -e '{self.root}/hold' ]; do touch '{self.root}/held'; sleep 0.05; done"
 
     def make_headers_heavy(self):
-        """The accelerator leaves sources alone whose headers are not worth precompiling."""
+        """A draft takes no shortcut for a source whose headers are not worth precompiling."""
         (self.outside / "ballast.h").write_text(f"// {'x' * 200}\n" * (WORTH_PRECOMPILING // 200))
         with (self.outside / "sdk.h").open("a") as header:
             header.write("#include <ballast.h>\n")

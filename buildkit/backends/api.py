@@ -1,7 +1,7 @@
 """What a backend is given, what it must do, and what it gives back. Nothing else knows a build system."""
 
 import time
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -44,6 +44,8 @@ class BuildContext:
     force: bool = False
     # By their paths in the checkout, the sources that must not be accelerated.
     plain_sources: Collection[str] = ()
+    # Whether compiles may take shortcuts. What comes of that must not be stored or installed.
+    draft: bool = False
 
 
 class Forecast(NamedTuple):
@@ -132,6 +134,14 @@ class Backend(Protocol):
 
     def outputs(self, target: str) -> Built:
         """After `build`: which files go where, and all that they were made from."""
+
+    def precompile(
+        self, targets: list[str], but: Collection[str], must_stop: Callable[[], object]
+    ) -> Iterator[str]:
+        """Makes what drafts of their sources would wait for, and yields each source that is done.
+
+        This needs no `configure`, and does nothing unless there has been one.
+        """
 
     # For `ops compile` and `ops repro`.
 

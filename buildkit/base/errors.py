@@ -8,6 +8,8 @@ class BuildkitError(Exception):
     """`kind` is a stable word for programs; `details` join the top level of the JSON report."""
 
     exit_code = 1
+    # Stands for the message on the screen, where the rest of that has been shown already.
+    brief = ""
 
     def __init__(self, kind: str, message: str, hint: str = "", **details: object) -> None:
         super().__init__(message)

@@ -9,6 +9,7 @@ from buildkit.base.errors import Failure
 from buildkit.builds import kernels
 from buildkit.model import inputs
 from buildkit.model.inputs import Digested, FileContent, Setting, Variable
+from buildkit.model.kernel import ChangedKernel
 from buildkit.model.record import Record
 from buildkit.session import Session
 from buildkit.source import git
@@ -32,7 +33,7 @@ class DiffReport(Struct, frozen=True):
     # None if git cannot give it.
     patch: str | None
     settings: list[SettingChange]
-    kernels: list[kernels.ChangedKernel]
+    kernels: list[ChangedKernel]
 
 
 def between(session: Session, a: Record, b: Record) -> tuple[DiffReport, list[kernels.KernelRow]]:

@@ -1,6 +1,6 @@
 """The kernels of stored builds, read from their binaries."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from buildkit.base.errors import Failure, UsageError
 from buildkit.binary import device, kernels
 from buildkit.binary.names import demangle
 from buildkit.install.site import Site
-from buildkit.model.kernel import Kernel
+from buildkit.model.kernel import ChangedKernel, Figures, Kernel
 from buildkit.model.record import Record, Target
 from buildkit.session import Session
 from buildkit.store.builds import Store
@@ -29,30 +29,11 @@ class KernelListing(NamedTuple):
     rows: list[KernelRow]
 
 
-class Figures(Struct, frozen=True):
-    code: str
-    registers: int | None
-    scalar_registers: int | None
-    spills: int | None
-    scalar_spills: int | None
-    scratch: int | None
-    lds: int | None
-
-
 class ListedKernel(Figures, frozen=True):
     target: str
     arch: str
     name: str
     symbol: str
-
-
-class ChangedKernel(Struct, frozen=True):
-    target: str
-    arch: str
-    name: str
-    symbol: str
-    before: Figures | None
-    after: Figures | None
 
 
 class KernelsReport(Struct, frozen=True, omit_defaults=True):
@@ -67,28 +48,33 @@ class KernelsReport(Struct, frozen=True, omit_defaults=True):
 
 def listing(session: Session, record: Record, before: Record | None) -> KernelListing:
     """All of its kernels, or those that differ from an earlier build's."""
-    changes, total = [], 0
+    changes, total = {}, 0
     for target in dict.fromkeys([*record.targets, *(before.targets if before else ())]):
         found = of_target(session, record, target)
-        changes += [
-            (target, each)
-            for each in kernels.diff(of_target(session, before, target) if before else [], found)
-        ]
+        changes[target] = kernels.diff(of_target(session, before, target) if before else [], found)
         total += len(found)
+    return KernelListing(total, rows_of(changes))
+
+
+def rows_of(by_target: Mapping[str, list[kernels.KernelChange]]) -> list[KernelRow]:
+    changes = [(target, change) for target, found in by_target.items() for change in found]
     names = demangle(change.kernel.name for _, change in changes)
     rows = [KernelRow(target, name, change) for (target, change), name in zip(changes, names, strict=True)]
-    return KernelListing(total, sorted(rows, key=lambda row: (row.target, row.change.kernel.arch, row.name)))
+    return sorted(rows, key=lambda row: (row.target, row.change.kernel.arch, row.name))
+
+
+def as_changed(rows: list[KernelRow]) -> list[ChangedKernel]:
+    return [
+        ChangedKernel(
+            target, each.kernel.arch, name, each.kernel.name, _figures(each.before), _figures(each.after)
+        )
+        for target, name, each in rows
+    ]
 
 
 def report(record: Record, before: Record | None, total: int, rows: list[KernelRow]) -> KernelsReport:
     if before:
-        changes = [
-            ChangedKernel(
-                target, each.kernel.arch, name, each.kernel.name, _figures(each.before), _figures(each.after)
-            )
-            for target, name, each in rows
-        ]
-        return KernelsReport(record.id, total, since=before.id, changes=changes)
+        return KernelsReport(record.id, total, since=before.id, changes=as_changed(rows))
     listed = [
         ListedKernel(
             **msgspec.structs.asdict(figures),

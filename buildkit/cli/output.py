@@ -100,7 +100,7 @@ def print_diff(text: str) -> None:
 def show_error(error: BuildkitError, *, as_json: bool) -> None:
     _progress.show([])
     message, hint = redact(error.message), redact(error.hint)
-    echo(labelled("error", message), err=True)
+    echo(labelled("error", redact(error.brief) or message), err=True)
     if hint:
         echo(labelled("hint", hint), err=True)
     if log := error.details.get("log"):

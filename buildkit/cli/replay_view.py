@@ -43,8 +43,8 @@ class Against(NamedTuple):
     ) -> contextlib.AbstractContextManager["Callable[[Session, Record], Replay] | None"]:
         if not self.build:
             return contextlib.nullcontext()
+        from buildkit.model.replay import ReplayOptions
         from buildkit.tune import against
-        from buildkit.tune.replay import ReplayOptions
 
         shown = functools.partial(show, err=True)
         return against.judge(request, events, self.build, ReplayOptions(**self.how), shown)
@@ -59,7 +59,7 @@ def replay_options(function: Command) -> Command:
 
     @functools.wraps(function)
     def gathered(*args: Any, **given: Any) -> None:
-        from buildkit.tune.replay import ReplayOptions
+        from buildkit.model.replay import ReplayOptions
 
         replaying = ReplayOptions(*map(given.pop, _NAMES))
         function(*args, replaying=replaying, **given)
@@ -84,13 +84,15 @@ def against_options(function: Command) -> Command:
 
 def show(replay: "Replay", *, err: bool = False) -> None:
     """What is not right comes first, and then what takes the most time."""
+    from buildkit.model.replay import name_of
+
     calls = sorted(replay.calls, key=lambda call: (_is_right(call), -call.count * (call.a_seconds or 0)))
     rows = [
         [call.op.partition("::")[2], str(call.count), _result(call), _time(call), speed(call), call.arguments]
         for call in calls[:_MOST_ROWS]
     ]
     output.print_table(
-        ["op", "calls", "result", f"build {replay.a}", f"build {replay.b}", "arguments"], rows, err=err
+        ["op", "calls", "result", f"build {replay.a}", name_of(replay.b), "arguments"], rows, err=err
     )
     lines = [("", f"and {len(calls) - _MOST_ROWS} more, which --json lists")] * (len(calls) > _MOST_ROWS)
     lines += [
@@ -107,7 +109,7 @@ def show(replay: "Replay", *, err: bool = False) -> None:
         described = ", ".join(f"{name} {value}" for name, value in figures.items() if value is not None)
         state = f"changed{kernel.moved and ': '}{kernel.moved}" if kernel.changed else "unchanged"
         lines.append(("ran", f"{kernel.name}  {described}  ({state})"))
-    for label, text in [*lines, ("verdict", f"build {replay.b}  {replay.summary}")]:
+    for label, text in [*lines, ("verdict", f"{name_of(replay.b)}  {replay.summary}")]:
         output.echo(output.labelled(label, text), err=err)
 
 

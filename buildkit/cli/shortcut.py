@@ -1,4 +1,4 @@
-"""Answers the commonest `rebuild` that has nothing to do, in less time than importing click takes."""
+"""Answers the commonest `rebuild` or `try` that has nothing to do, in less time than importing click takes."""
 
 import contextlib
 import os
@@ -6,17 +6,17 @@ import sys
 
 
 def answers() -> bool:
-    """For `[-C DIR] rebuild [TARGET]... [--json]`, when there is nothing to warn of."""
+    """For `[-C DIR] rebuild|try [TARGET]... [--json]`, when there is nothing to warn of."""
     words = sys.argv[1:]
     folder, words = (words[1], words[2:]) if words[:1] == ["-C"] and words[1:] else (".", words)
     targets = tuple(word for word in words[1:] if word != "--json")
     if (
-        words[:1] != ["rebuild"]
+        words[:1] not in (["rebuild"], ["try"])
         or any(word.startswith("-") for word in targets)
         or os.getenv("BUILDKIT_DEBUG")
     ):
         return False
-    from buildkit.rebuild.idle import Stamp
+    from buildkit.rebuild.idle import Stamp, nothing_to_try
 
     with contextlib.suppress(OSError):
         start = os.getcwd()
@@ -26,8 +26,11 @@ def answers() -> bool:
         finally:
             os.chdir(start)
         if answer and not answer.warnings:
-            print(f"build {answer.build} is up to date", file=sys.stderr)
+            text, line = f"build {answer.build} is up to date", answer.json
+            if words[0] == "try":
+                text, line = nothing_to_try(answer.build), answer.json_of_try
+            print(text, file=sys.stderr)
             if "--json" in words:
-                print(answer.json)
+                print(line)
             return True
     return False

@@ -22,7 +22,6 @@ from buildkit.compile.settings import PREFIX
 MARKER = b"\nbuildkit-inputs: "
 ATTEMPTS = 4
 REMOTE_ERROR = re.compile(rb"^(remote|secondary)_storage_(error|timeout)$", re.MULTILINE)
-REMOTE_HIT = re.compile(rb"^(remote|secondary)_storage_hit$", re.MULTILINE)
 TEMPORARY_NAME = re.compile(r"tmpxft_[0-9a-f_]+-\d+")
 VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "SOURCE_DATE_EPOCH")  # GCC lists none in a job.
 # Variables win over every config file. The rest of the user's settings are left as they are.
@@ -48,7 +47,6 @@ class CcacheResult:
     made: Recorded
     cached: bool = False
     remote_error: bool = False
-    is_remote_hit: bool = False
 
 
 def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> CcacheResult:
@@ -67,7 +65,7 @@ def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> CcacheResu
         appeared = [path for path in stored["absent"] if os.path.exists(path)]
         if not appeared and stored["digest"] == _digest(task, found):
             made = Recorded(stored["method"], diagnostics, found, stored["notes"])
-            return CcacheResult(made, True, remote_failed(log), _has_logged(log, REMOTE_HIT))
+            return CcacheResult(made, True, remote_failed(log))
         if appeared and attempt < ATTEMPTS - 2:
             # Another key, so that trees with and without the new header do not evict each other.
             key = digests.of_values(key, appeared)
@@ -136,6 +134,8 @@ def _call(
         try:
             while ours.recv(1):
                 made = make()
+                if made.method == "draft":  # ccache takes this for a failure, and stores nothing.
+                    break
                 marker = {
                     # An incomplete list of inputs vouches for no later hit.
                     "digest": "" if made.incomplete else _digest(task, made.inputs),
@@ -162,8 +162,4 @@ def environment(key: str, log: str, *, recache: bool) -> dict[str, str]:
 
 
 def remote_failed(log: str) -> bool:
-    return _has_logged(log, REMOTE_ERROR)
-
-
-def _has_logged(log: str, counter: re.Pattern[bytes]) -> bool:
-    return os.path.exists(log) and bool(counter.search(files.read(log)))
+    return os.path.exists(log) and bool(REMOTE_ERROR.search(files.read(log)))

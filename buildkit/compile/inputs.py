@@ -162,9 +162,11 @@ def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Reads:
     return Reads(reads, search.absent, present - reads.keys())
 
 
-def included(text: bytes, beside: str, folders: list[str]) -> Iterator[bytes]:
-    """The content of each file that `text` includes, directly or not, whatever its conditions say."""
-    search, seen = _Search(folders), set()
+def included(
+    text: bytes, beside: str, folders: list[str], but: Iterable[str] = ()
+) -> Iterator[tuple[str, int]]:
+    """Each file that `text` includes, directly or not, whatever its conditions say; and its size."""
+    search, seen = _Search(folders), set(but)
     queue = [(text, beside)]
     for content, folder in queue:
         for _, quoted, angled in DIRECTIVE.findall(content):
@@ -172,17 +174,7 @@ def included(text: bytes, beside: str, folders: list[str]) -> Iterator[bytes]:
                 if path not in seen:
                     seen.add(path)
                     queue.append((_read(path), os.path.dirname(path)))
-                    yield queue[-1][0]
-
-
-def weigh(text: bytes, beside: str, folders: list[str], limit: int) -> int:
-    """Roughly how many bytes `text` includes. Stops counting at `limit`."""
-    total = 0
-    for content in included(text, beside, folders):
-        total += len(content)
-        if total >= limit:
-            break
-    return total
+                    yield path, len(queue[-1][0])
 
 
 def check_unchanged(found: Reads, tools: dict[str, str], since_ns: int) -> None:

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 _RECEIPT, _UNSETTLED = ".receipt", ".unsettled"
 
-MethodName = Literal["plain", "exact", "kernels"]
+# A "draft" took a shortcut, so it may differ from what the compiler makes of the source. No build uses one.
+MethodName = Literal["plain", "exact", "kernels", "draft"]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ class Recorded(NamedTuple):
     incomplete: str = ""
     # Whether it read files past the preprocessor, which the accelerator's caches know nothing of.
     has_hidden_inputs: bool = False
-    wants_header: bool = False
 
 
 def record(task: Task, made: Made) -> Recorded:
@@ -36,7 +35,7 @@ def record(task: Task, made: Made) -> Recorded:
     found.absent |= hidden.absent
     has_hidden = bool(hidden.paths or hidden.unknown or more)
     incomplete = incomplete or hidden.unknown
-    return Recorded(made.method, made.stderr, found, made.notes, incomplete, has_hidden, made.wants_header)
+    return Recorded(made.method, made.stderr, found, made.notes, incomplete, has_hidden)
 
 
 def _preprocess(task: Task, job: Job) -> list[str]:

@@ -62,8 +62,7 @@ def recording_gap(task: Task) -> str:
 
 def require_same_code(task: Task, method: Method) -> None:
     """Raises Declined unless `method` gives the code and the inputs of a plain compile."""
-    subject = f"{method.compile.__module__} in {task.settings.accelerate}"
-    if fault := _once(task, subject, lambda: _method_fault(task, method)):
+    if fault := _once(task, method.compile.__module__, lambda: _method_fault(task, method)):
         raise Declined(f"{task.command.compiler} failed the accelerator's self-test ({fault})")
 
 
@@ -124,8 +123,8 @@ def _method_fault(task: Task, method: Method) -> str:
     expected = _code(files.read(small.command.output))
     files.remove(small.command.output)
     made = method.compile(small)
-    if made.notes or made.method == "plain" or not (is_nvcc or os.listdir(small.cache.folder_of("headers"))):
-        return made.notes[0] if made.notes else "it could not precompile a header"
+    if made.notes:
+        return made.notes[0]
     if missing := sample.unrecorded(small, recording.record(small, made).inputs.reads):
         return f"it does not list {missing}"
     return (

@@ -20,6 +20,8 @@ SHIM = "shim"
 PREFIX = "buildkit-launcher"
 COPIER = "buildkit-copier"
 SETTINGS = "settings.json"
+# With this variable, the shim only makes the headers that a draft of its source would need.
+ONLY_HEADERS = "BUILDKIT_ONLY_HEADERS"
 
 # ccache starts this in place of the compiler. Its standard input is a socket to the waiting shim,
 # which knows the compile already: that saves a second interpreter, and ccache's rewriting of flags.
@@ -47,6 +49,7 @@ class Settings:
     accelerate: Literal["off", "exact", "kernels"]
     jobs: int
     recache: bool = False
+    draft: bool = False
     # Absolute paths, as they are compiled, of the sources that the accelerator must leave alone.
     plain_sources: list[str] = field(default_factory=list)
     # Per object, the files that the project says it depends on. All are absolute.

@@ -1,16 +1,17 @@
 """What Ninja runs for each compile. Its exit code and stderr are a compiler's."""
 
+import contextlib
 import dataclasses
 import os
 import resource
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from types import FrameType
 
 from buildkit.base import digests, files, priority
 from buildkit.compile import (
-    ahead,
     ccache,
     depfile,
     inputs,
@@ -31,9 +32,6 @@ from buildkit.compile.recording import Recorded
 
 def main(arguments: list[str]) -> int:
     folder, *words = arguments
-    if words == [ahead.OPTION]:
-        ahead.work(folder)
-        return 0
     priority.extend_to_session()  # As when `watch` confirms a build.
     # A setup.py gives each of its commands a folder and variables.
     while words and words[0].startswith(("--in=", "--env=")):
@@ -51,6 +49,10 @@ def main(arguments: list[str]) -> int:
             raise Failed(2, b"usage: shim [--via=WORD]... COMPILER ARGUMENT...\n")
         chosen = settings.load(folder)
         command = parse(via, argv, os.path.abspath(chosen.work_dir))
+        if os.environ.get(settings.ONLY_HEADERS):
+            if command:
+                _precompile(folder, chosen, command)
+            return 0
         if command is None:
             os.execvp((via or argv)[0], via + argv)
         if command.absolute(command.source) in chosen.plain_sources:
@@ -70,16 +72,29 @@ def _unwind(number: int, _frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
 
 
-def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
-    began = time.monotonic()
-    receipt.clear(command.output)
+def _precompile(folder: str, chosen: settings.Settings, command: Command) -> None:
+    from buildkit.compile import draft
+
+    with _task(folder, chosen, command) as task:
+        draft.precompile(task)
+
+
+@contextlib.contextmanager
+def _task(folder: str, chosen: settings.Settings, command: Command) -> Iterator[Task]:
     with scratch.create(folder, command.absolute(command.output)) as temporary:
         processes = Processes(folder, chosen.jobs, temporary)
         # A forced build trusts nothing older than itself, but its sources still share what they make.
         since_ns = os.stat(os.path.join(folder, settings.SETTINGS)).st_mtime_ns if chosen.recache else 0
         cache = Cache(os.path.abspath(chosen.cache_dir), since_ns)
         tools = toolchain.inspect(command, processes, cache)
-        task = Task(chosen, command, tools, processes, cache, scratch.started_ns(temporary))
+        yield Task(chosen, command, tools, processes, cache, scratch.started_ns(temporary))
+
+
+def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
+    began = time.monotonic()
+    receipt.clear(command.output)
+    with _task(folder, chosen, command) as task:
+        tools = task.toolchain
         try:
             gap = self_test.recording_gap(task)
             if chosen.ccache and tools.jobs and not gap:
@@ -87,8 +102,6 @@ def _build(folder: str, chosen: settings.Settings, command: Command) -> bytes:
             else:
                 result = ccache.CcacheResult(_make(task, gap))
             made = result.made
-            if made.wants_header or (result.is_remote_hit and chosen.accelerate != "off"):
-                ahead.ask(folder, command)
             receipt.save(
                 command.output,
                 receipt.Receipt(

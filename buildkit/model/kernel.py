@@ -18,3 +18,22 @@ class Kernel(msgspec.Struct, frozen=True, omit_defaults=True):
     scalar_spills: int | None = None
     scratch: int | None = None
     lds: int | None = None
+
+
+class Figures(msgspec.Struct, frozen=True):
+    code: str
+    registers: int | None
+    scalar_registers: int | None
+    spills: int | None
+    scalar_spills: int | None
+    scratch: int | None
+    lds: int | None
+
+
+class ChangedKernel(msgspec.Struct, frozen=True):
+    target: str
+    arch: str
+    name: str
+    symbol: str
+    before: Figures | None
+    after: Figures | None

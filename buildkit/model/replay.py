@@ -1,6 +1,6 @@
 """Recorded calls, and what replaying them on two builds showed. Both are stored: see docs/storage.md."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -8,6 +8,18 @@ from msgspec import Meta, Struct
 Result = Literal["same", "close", "wrong", "stray", "crash"]
 RESULTS: tuple[Result, ...] = ("same", "close", "wrong", "stray", "crash")
 Count = Annotated[int, Meta(ge=0)]
+
+
+class ReplayOptions(NamedTuple):
+    # A recording, or an operator of the catalogue. With none, the latest recording, or else the catalogue.
+    calls: str | None = None
+    cache: Literal["warm", "cold"] = "warm"
+    device: str = ""
+    timeout: float = 60
+
+
+def name_of(build: int | None) -> str:
+    return "the draft" if build is None else f"build {build}"
 
 
 class StoredSpan(Struct, frozen=True):
@@ -111,7 +123,8 @@ class Replay(Timing, frozen=True, kw_only=True):
     """Its timing is that of all calls, each weighted by its count."""
 
     a: int
-    b: int
+    # None for a draft.
+    b: int | None
     recording: str
     created: float
     cache: Literal["warm", "cold"]

@@ -41,6 +41,8 @@ class Request(NamedTuple):
     flags: Mapping[str, object] = {}
     # Whether the last rebuild's flags stand in for those that neither this nor a variable gives.
     as_last_rebuild: bool = False
+    # Whether that goes for its `-D` and `--set` too.
+    with_last_values: bool = True
     # Whether the command can do without a checkout, and which package it is then about, if that is known.
     needs_checkout: bool = True
     package: str | None = None
@@ -71,6 +73,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         name: value
         for name, value in last_flags.load(home, known).items()
         if request.as_last_rebuild
+        and (request.with_last_values or name not in config.ASSIGNING)
         and not (request.flags.get(name) or os.environ.get(config.variable_for(name)))
     }
     if recalled:

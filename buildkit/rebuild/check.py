@@ -27,7 +27,8 @@ class Checked(NamedTuple):
 class Checker(NamedTuple):
     context: BuildContext
     backend: Backend
-    importer: probe.ImportCheck
+    # None for a draft that will not be run.
+    importer: probe.ImportCheck | None
 
     def check(self, outputs: Mapping[str, Built], neighbours: Mapping[str, Path]) -> dict[str, Checked]:
         """`neighbours` are the other files that will be installed, which a library may need to load."""
@@ -36,7 +37,7 @@ class Checker(NamedTuple):
             **neighbours,
             **{path: file for each in outputs.values() for path, file in each.files.items()},
         }
-        view = probe.make_view(project, everything, project.work.staging / ".view")
+        view = probe.make_view(project, everything, project.work.staging / ".view") if self.importer else None
         checked = {name: self._check_one(name, built, view) for name, built in outputs.items()}
         self.context.timeline.add("prove", "", start)
         return checked
@@ -47,7 +48,7 @@ class Checker(NamedTuple):
             reason, hint = self.backend.why_no_code_for(missing)
             raise Failure("arch", f"{message}: {reason}" if reason else message, hint)
 
-    def _check_one(self, name: str, built: Built, view: Path) -> Checked:
+    def _check_one(self, name: str, built: Built, view: Path | None) -> Checked:
         events = self.context.events
         libraries = [path for path, file in built.files.items() if elf.is_library(file)]
         libraries.sort(key=lambda path: Path(path).name.partition(".")[0] != name)
@@ -63,10 +64,11 @@ class Checker(NamedTuple):
             )
         if unproven:
             events.warn(f"the arch of {name} is unproven: {unproven}")
-        schemas = {
-            op: text for path in libraries for op, text in self.importer.load(view, path, libraries).items()
-        }
-        probe.require_ops(name, self.context.project.config.ops.get(name, []), sorted(schemas))
+        schemas: dict[str, str] = {}
+        if self.importer and view:
+            for path in libraries:
+                schemas |= self.importer.load(view, path, libraries)
+            probe.require_ops(name, self.context.project.config.ops.get(name, []), sorted(schemas))
         evidence = Evidence(
             hipified=built.hipified,
             hipify_untouched=built.hipify_untouched,
@@ -102,17 +104,19 @@ class Checker(NamedTuple):
 
 
 @contextlib.contextmanager
-def prepared(context: BuildContext, backend: Backend, names: list[str]) -> Iterator[Checker]:
+def prepared(
+    context: BuildContext, backend: Backend, names: list[str], *, load: bool = True
+) -> Iterator[Checker]:
     """For a configured backend that is about to build these targets."""
     project = context.project
     with_torch = bool(
         project.python.torch and (backend.uses_torch() or any(map(project.config.ops.get, names)))
     )
     with probe.import_check(project, context.events, with_torch=with_torch) as importer:
-        checker = Checker(context, backend, importer)
+        checker = Checker(context, backend, importer if load else None)
         for name in names:
             if archs := {arch for each in backend.compiles(name).values() for arch in each}:
                 checker.require_archs(archs, f"the compile commands of {name} have")
-        if project.config.accelerate != "off":
+        if load and project.config.accelerate != "off":
             importer.warm_up()
         yield checker

@@ -8,6 +8,7 @@ import msgspec
 
 from buildkit.base.errors import BuildkitError, some
 from buildkit.builds import installed
+from buildkit.model.draft import TrialReport
 from buildkit.model.record import Record
 from buildkit.rebuild import report
 from buildkit.rebuild.idle import IdleAnswer
@@ -65,5 +66,6 @@ def leave_stamp(run: Rebuilding, session: Session, plan: Plan, record: Record) -
         idle = msgspec.structs.replace(
             report.of_run(run, plan, record, {}, [], is_idle=True), warnings=warnings
         )
-        line = json.dumps({"ok": True, **msgspec.to_builtins(idle)})
-        run.stamp.leave(signatures, IdleAnswer(installed.on_disk(session, record), warnings, line))
+        reports = (idle, TrialReport(record.id, up_to_date=True))
+        lines = (json.dumps({"ok": True, **msgspec.to_builtins(each)}) for each in reports)
+        run.stamp.leave(signatures, IdleAnswer(installed.on_disk(session, record), warnings, *lines))

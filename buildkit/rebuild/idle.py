@@ -26,12 +26,17 @@ _BATCHES_WORTH_A_FORK = 100
 class IdleAnswer(NamedTuple):
     on_disk: OnDisk
     warnings: list[str]
-    # The line for `--json`, as making it from a struct takes a slow import.
+    # The lines for `--json`, as making one from a struct takes a slow import.
     json: str
+    json_of_try: str
 
     @property
     def build(self) -> int:
         return self.on_disk.build
+
+
+def nothing_to_try(build: int) -> str:
+    return f"nothing to try: the checkout is build {build}, which is pinned"
 
 
 class Stamp:

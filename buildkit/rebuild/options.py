@@ -21,6 +21,9 @@ class RebuildOptions(NamedTuple):
     install: bool = True
     overwrite: bool = False
     name: str | None = None
+    # Whether compiles take shortcuts, and whether the libraries are then imported to check them.
+    draft: bool = False
+    load: bool = True
     # Holds a build against another before it is installed, and raises if it is not right.
     judge: Callable[[Session, Record], Replay] | None = None
 
@@ -33,8 +36,8 @@ class Hooks:
     def planned(self, session: Session, plan: Plan, *, idle: bool) -> None:
         """Called before anything is said or changed."""
 
-    def failed(self, read: set[str]) -> None:
-        """`read` are those of the checkout's files that the configure and the custom commands read."""
+    def read_unrecorded(self, read: set[str]) -> None:
+        """A draft, or a build that failed, has read these files of the checkout. No stored build lists them."""
 
     def building(self) -> contextlib.AbstractContextManager[None]:
         """Entered while the backend runs, which can be given up at any moment."""
@@ -60,4 +63,5 @@ class Rebuilding(NamedTuple):
             costs.learn(session.store.records, plan.to_build()),
             self.options.force,
             session.confirmations.plain_sources(),
+            self.options.draft,
         )

@@ -1,9 +1,11 @@
 """One rebuild: snapshot, plan, sync, build, check, record, install.
 
 The *overlay* is the copy of the checkout on local disk, which is what gets built. A *record* is a
-stored build, and the *pin* says which of them the service's environment holds.
+stored build, and the *pin* says which of them the service's environment holds. `drafting.py` takes the
+same steps up to the check.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from buildkit.builds import switch
 from buildkit.model.record import Record, Target
 from buildkit.project.resolve import Request
 from buildkit.rebuild import check, closing, installing, report, sharing, start_over, storing
+from buildkit.rebuild.check import Checked
 from buildkit.rebuild.idle import Stamp
 from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
 from buildkit.rebuild.plan import Plan, plan_rebuild, whole_stored_build
@@ -51,7 +54,8 @@ def rebuild(
         run = Rebuilding(session, options, hooks or Hooks(), timeline, stamp)
         if options.clean:
             Overlay(session.project.work).clear()
-        done = _until_installed(run)
+        # Snapshot: the digest of each file in the checkout. Then the steps, until none has to start over.
+        done = start_over.until_done(run, functools.partial(_steps, run))
         # The user may have saved a file while it compiled.
         names = list(done.report.targets)
         is_superseded = done.was_built and not closing.stamp_if_current(run, done.record, names)
@@ -59,24 +63,11 @@ def rebuild(
     return report.completed(done.report, events, is_superseded=is_superseded)
 
 
-def _until_installed(run: Rebuilding) -> _Installed:
-    """The steps start over with what they learned: a file saved in the sync, one that was left out, or the target."""
-    # Snapshot: the digest of each file in the checkout.
-    scan, targets = run.session.scan(), run.options.targets
-    while True:
-        try:
-            return _steps(run, scan, targets)
-        except StartOver as better:
-            scan, targets = better.scan, better.targets
-
-
 def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
     session, options = run.session, run.options
 
     # Plan: for each target, is there a stored build of exactly these inputs?
-    plan = plan_rebuild(
-        session, targets, scan, forced=options.forced, only=bool(targets) and not options.targets
-    )
+    plan = plan_for(run, scan, targets)
     record = whole_stored_build(session, plan)
     is_idle = record is not None and (not options.install or switch.holds(session, record))
     run.hooks.planned(session, plan, idle=is_idle)
@@ -89,9 +80,7 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
         sharing.start(run)
 
         # Sync: from here on the overlay holds still, whatever is saved.
-        copied = Overlay(session.project.work).sync(session.project.checkout, scan.snapshot, session.events)
-        if copied != scan.snapshot:
-            raise StartOver(scan._replace(snapshot=copied), targets)
+        sync(run, scan, targets)
 
         # Edited Python files are installed too. What would stop that is found before the compile.
         package_files = storing.package_files(session, plan)
@@ -101,7 +90,9 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
         with storing.source_patch(session, plan) as patch:
             # With no target named yet, a configure tells which there are.
             if plan.to_build() or not plan.asked:
-                built = _build(run, plan, targets)
+                checked = build(run, plan, targets)
+                report.say_kernels(session, plan, checked)
+                built = {name: storing.target(session, each) for name, each in checked.items()}
                 tally = sharing.say_where(run)
 
         # Record: from here on it survives a failed install.
@@ -118,7 +109,19 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
     return _Installed(record, done, bool(built))
 
 
-def _build(run: Rebuilding, plan: Plan, targets: Sequence[str]) -> dict[str, Target]:
+def plan_for(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> Plan:
+    only = bool(targets) and not run.options.targets
+    return plan_rebuild(run.session, targets, scan, forced=run.options.forced, only=only)
+
+
+def sync(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> None:
+    project = run.session.project
+    copied = Overlay(project.work).sync(project.checkout, scan.snapshot, run.session.events)
+    if copied != scan.snapshot:
+        raise StartOver(scan._replace(snapshot=copied), targets)
+
+
+def build(run: Rebuilding, plan: Plan, targets: Sequence[str]) -> dict[str, Checked]:
     names, context = plan.to_build(), run.build_context(plan)
     backend = backend_for(context)
     with run.hooks.building(), start_over.if_files_are_left_out(run, context.fingerprints, targets):
@@ -126,11 +129,12 @@ def _build(run: Rebuilding, plan: Plan, targets: Sequence[str]) -> dict[str, Tar
         start_over.unless_targets_are_known(run, plan, backend)
 
         # Wrong archs are refused before the compile, and torch is imported during it.
-        with check.prepared(context, backend, names) as checker:
+        with check.prepared(context, backend, names, load=run.options.load) as checker:
             # hipify, then each compile through the shim (ccache, then the fastest safe method), then the link.
             backend.build(names)
             outputs = {name: backend.outputs(name) for name in names}
             # Check: the archs in each binary, and an import in the service's Python.
             checked = checker.check(outputs, storing.files_of(run.session, plan.stored_targets()))
-    report.say_kernels(run.session, plan, checked)
-    return {name: storing.target(run.session, each) for name, each in checked.items()}
+    if run.options.draft:
+        run.hooks.read_unrecorded(context.fingerprints.consulted)
+    return checked

@@ -15,12 +15,14 @@ from buildkit.cluster.messages import Tally
 from buildkit.compile.cache import Cache
 from buildkit.model import inputs
 from buildkit.model.inputs import Digested, FileContent
+from buildkit.model.kernel import Kernel
 from buildkit.model.record import Record, Target
 from buildkit.model.replay import Replay
 from buildkit.project import remarks
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.options import Rebuilding
 from buildkit.rebuild.plan import Plan
+from buildkit.rebuild.target_plan import TargetPlan
 from buildkit.session import Session
 
 
@@ -121,26 +123,30 @@ def say_plan(session: Session, plan: Plan) -> None:
 
 def say_kernels(session: Session, plan: Plan, checked: Mapping[str, Checked]) -> None:
     """Which kernels differ from each target's previous build."""
-    from buildkit.binary import device, kernels
+    from buildkit.binary import kernels
+
+    for target in (each for each in plan.asked if each.name in checked):
+        before, now = stored_kernels(session, target.previous), checked[target.name]
+        for label, text in kernels.describe(before, now.kernels, edited_kernel_sources(target, now)):
+            session.events.say(label, text)
+
+
+def stored_kernels(session: Session, target: Target | None) -> list[Kernel]:
+    from buildkit.binary import device
 
     objects, cache = session.store.objects, Cache(str(session.project.work.cache))
-    for target in (each for each in plan.asked if each.name in checked):
-        previous, now = target.previous, checked[target.name]
-        stored = [previous.files[path] for path in previous.libraries] if previous else []
-        before = [
-            kernel
-            for file in stored
-            if objects.holds(file)
-            for kernel in device.read(objects.path(file.sha256), cache).kernels
-        ]
-        on_device = sum(1 << number for number, unit in enumerate(now.evidence.compiles) if unit.archs)
-        edited = (
-            change.input
-            for change in target.changes
-            if now.built.inputs.readers.get(change.input, 0) & on_device
-        )
-        for label, text in kernels.describe(before, now.kernels, inputs.checkout_files(edited)):
-            session.events.say(label, text)
+    stored = [target.files[path] for path in target.libraries] if target else []
+    paths = (objects.path(file.sha256) for file in stored if objects.holds(file))
+    return [kernel for path in paths for kernel in device.read(path, cache).kernels]
+
+
+def edited_kernel_sources(target: TargetPlan, now: Checked) -> list[str]:
+    """The changed files of the checkout that a compile of device code has read."""
+    on_device = sum(1 << number for number, unit in enumerate(now.evidence.compiles) if unit.archs)
+    readers = now.built.inputs.readers
+    return inputs.checkout_files(
+        each.input for each in target.changes if readers.get(each.input, 0) & on_device
+    )
 
 
 def say_done(run: Rebuilding, report: RebuildReport) -> None:

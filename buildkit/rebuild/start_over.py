@@ -1,7 +1,8 @@
 """A step may learn that the plan rested on the wrong sources, or lacked its target. The rebuild then starts over."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from buildkit.backends.api import Backend
 from buildkit.base.errors import BuildkitError, UsageError, some
@@ -11,10 +12,22 @@ from buildkit.rebuild.plan import Plan
 from buildkit.source import left_out
 from buildkit.source.scan import Scan
 
+Result = TypeVar("Result")
+
 
 class StartOver(Exception):
     def __init__(self, scan: Scan, targets: Sequence[str]) -> None:
         self.scan, self.targets = scan, targets
+
+
+def until_done(run: Rebuilding, steps: Callable[[Scan, Sequence[str]], Result]) -> Result:
+    """Takes a snapshot, and runs the steps on it and on the targets until none of them starts over."""
+    scan, targets = run.session.scan(), run.options.targets
+    while True:
+        try:
+            return steps(scan, targets)
+        except StartOver as better:
+            scan, targets = better.scan, better.targets
 
 
 @contextlib.contextmanager
@@ -28,7 +41,7 @@ def if_files_are_left_out(
     except BuildkitError:
         named = left_out.named_in(session.events.transcript[logged:], session.project, fingerprints.snapshot)
         if not (new := sorted((fingerprints.missed | named) - set(session.store.looked_for()))):
-            run.hooks.failed(fingerprints.consulted)
+            run.hooks.read_unrecorded(fingerprints.consulted)
             raise
         session.events.say("copying", f"{some(new)}: ignored or bulky, but the build looks for it")
         session.store.note_looked_for(new)

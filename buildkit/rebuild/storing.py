@@ -38,6 +38,7 @@ def package_files(session: Session, plan: Plan) -> dict[str, PackageChange]:
 
 def target(session: Session, checked: Checked) -> Target:
     objects, built = session.store.objects, checked.built
+    assert all(unit.method != "draft" for unit in built.compiles), "a draft is never stored"
     return Target(
         files={path: objects.add(file) for path, file in built.files.items()},
         libraries=checked.libraries,

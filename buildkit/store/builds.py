@@ -130,6 +130,7 @@ class Store:
         return [run for path in paths if (run := documents.load(path, Run))]
 
     def add_replay(self, replay: Replay) -> None:
+        assert replay.b, "a draft's verdict is not stored"
         documents.save(self.build_folder(replay.b) / REPLAY, replay)
 
     def replay(self, build: int) -> Replay | None:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 
 from buildkit.base.events import Events
 from buildkit.model.record import Record
-from buildkit.model.replay import Replay
+from buildkit.model.replay import Replay, ReplayOptions
 from buildkit.project.resolve import Request
 from buildkit.session import Session
-from buildkit.tune import calls, replay
-from buildkit.tune.replay import ReplayOptions
+from buildkit.tune import calls, replay, subject
 
 
 @contextlib.contextmanager
@@ -23,7 +22,7 @@ def judge(
     with replay.replayer(session.project, options) as replayer:
 
         def hold_against(session: Session, record: Record) -> Replay:
-            found = replayer.replay(session, baseline, record)
+            found = replayer.replay(session, baseline, subject.of_build(session, record))
             replayer.first.warm_up()
             show(found)
             is_pinned = session.installer().holds(record)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from buildkit.binary import device, kernels
 from buildkit.binary.names import demangle, signature
 from buildkit.model.kernel import Kernel
-from buildkit.model.record import Record
 from buildkit.model.replay import Launched
-from buildkit.session import Session
+from buildkit.tune.subject import Subject
 
 
 class KernelIndex:
@@ -16,11 +15,11 @@ class KernelIndex:
     def __init__(self) -> None:
         self._read: dict[str, dict[str, list[Kernel]]] = {}
 
-    def launched(self, session: Session, a: Record, b: Record, names: Sequence[str]) -> list[Launched]:
+    def launched(self, a: Subject, b: Subject, names: Sequence[str]) -> list[Launched]:
         """`names` are the profiler's. Those of other libraries are left out."""
         rows = []
         for name in dict.fromkeys(map(signature, demangle(names))):
-            before, after = (self._find(session, record, name) for record in (a, b))
+            before, after = (self._find(subject, name) for subject in (a, b))
             changes = {change.after: change for change in kernels.diff(before, after)}
             for kernel in dict.fromkeys(after):
                 moved = kernels.figures(changes[kernel]) if kernel in changes else ""
@@ -28,15 +27,15 @@ class KernelIndex:
                 rows.append(Launched(name, kernel.arch, kernel in changes, *figures, moved))
         return rows
 
-    def _find(self, session: Session, record: Record, name: str) -> list[Kernel]:
+    def _find(self, subject: Subject, name: str) -> list[Kernel]:
         found: list[Kernel] = []
-        for path in record.libraries():
-            if (sha256 := record.outputs()[path].sha256) not in self._read:
-                listed = device.read(session.store.objects.path(sha256)).kernels
-                by_name = self._read[sha256] = {}
+        for path in subject.libraries:
+            if (digest := subject.digests[path]) not in self._read:
+                listed = device.read(subject.files[path]).kernels
+                by_name = self._read[digest] = {}
                 for kernel, plain in zip(listed, demangle(each.name for each in listed), strict=True):
                     by_name.setdefault(_key(signature(plain)), []).append(kernel)
-            found += self._read[sha256].get(_key(name), [])
+            found += self._read[digest].get(_key(name), [])
         return found
 
 

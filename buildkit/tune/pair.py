@@ -9,15 +9,16 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from buildkit.base import digests
 from buildkit.base.errors import UsageError, some
 from buildkit.base.events import Activity
-from buildkit.model.record import Record
 from buildkit.model.replay import RESULTS, Call, CallResult, Replay, SkippedCall
 from buildkit.session import Session
 from buildkit.tune import calls as call_sources
 from buildkit.tune import margins
 from buildkit.tune.launched import KernelIndex
 from buildkit.tune.side_by_side import Unshareable
+from buildkit.tune.subject import Subject
 from buildkit.tune.worker import ReplayWorker, Stopped
 
 _BUSY_PERCENT = 20
@@ -33,7 +34,7 @@ class Workbench(NamedTuple):
 
 
 class Pair:
-    def __init__(self, bench: Workbench, session: Session, a: Record, b: Record) -> None:
+    def __init__(self, bench: Workbench, session: Session, a: Subject, b: Subject) -> None:
         self._bench, self._session, self._a, self._b = bench, session, a, b
         self._is_shared, self._ops = True, set[str]()
         self._warnings: dict[str, None] = {}
@@ -49,10 +50,9 @@ class Pair:
 
     def replay(self, source: call_sources.CallSource) -> Replay:
         a, b, events = self._a, self._b, self._session.events
-        known = call_sources.ops_of(a)
+        known = a.ops
         reasons = [
-            call.lacks or ("" if call.op in known else f"build {a.id} has no such op")
-            for call in source.calls
+            call.lacks or ("" if call.op in known else f"{a.name} has no such op") for call in source.calls
         ]
         pairs = list(zip(source.calls, reasons, strict=True))
         skipped = [
@@ -73,9 +73,10 @@ class Pair:
             results.append(self._one(call, source.data))
         self._warn_of_what_was_missed(results, skipped)
         result = max((call.result for call in results), key=RESULTS.index)
+        assert a.build
         return Replay(
-            a=a.id,
-            b=b.id,
+            a=a.build,
+            b=b.build,
             recording=source.name,
             created=time.time(),
             cache=self._bench.cache,
@@ -97,28 +98,26 @@ class Pair:
             self._warn(
                 f"{len(skipped)} of the calls were left out, such as one of {skipped[0].op}: {skipped[0].reason}"
             )
-        if a.id != b.id and a.outputs() == b.outputs():
-            self._warn(f"builds {a.id} and {b.id} have the same libraries")
-        elif a.id != b.id and launched and not any(kernel.changed for kernel in launched):
+        if a.build != b.build and a.digests == b.digests:
+            self._warn(f"{a.name} and {b.name} have the same libraries")
+        elif a.build != b.build and launched and not any(kernel.changed for kernel in launched):
             self._warn(
-                f"build {b.id} changed no kernel that these calls launch: only host code can make a difference"
+                f"{b.name} changed no kernel that these calls launch: only host code can make a difference"
             )
 
     def _side(self, name: str) -> str:
         """A worker that is kept has it loaded already."""
-        record = self._b if name == "b" else self._a
-        targets = sorted(
-            key for key, target in record.targets.items() if self._ops & set(target.evidence.ops)
-        )
-        return f"{name if self._is_shared or name == 'b' else 'a'} {record.digest} {targets}"
+        subject = self._b if name == "b" else self._a
+        targets = sorted(key for key, target in subject.targets.items() if self._ops & set(target.ops))
+        return f"{name if self._is_shared or name == 'b' else 'a'} {digests.of_values(subject.digests)} {targets}"
 
     def _workers(self) -> tuple[ReplayWorker, ReplayWorker]:
         """Those that run A and B, started and loaded if need be."""
         first, second, session = self._bench.first, self._bench.second, self._session
         if self._is_shared:
             try:
-                for name, record in (("a", self._a), ("twin", self._a), ("b", self._b)):
-                    first.load(session, self._side(name), record, self._ops, shared=True)
+                for name, subject in (("a", self._a), ("twin", self._a), ("b", self._b)):
+                    first.load(session, self._side(name), subject, self._ops, shared=True)
                 return first, first
             except Unshareable as reason:
                 self._apart(str(reason))
@@ -148,8 +147,8 @@ class Pair:
         def result(**fields: Any) -> CallResult:
             return CallResult(op=call.op, arguments=call.in_words, count=call.count, **fields)
 
-        if call.op not in call_sources.ops_of(self._b):
-            return result(result="crash", detail=f"build {self._b.id} has no such op")
+        if call.op not in self._b.ops:
+            return result(result="crash", detail=f"{self._b.name} has no such op")
         may_poison = True
         while True:
             first, second = self._placed(call, data)
@@ -169,7 +168,7 @@ class Pair:
                 ):
                     self._apart("their ops call each other by name")
                     continue
-                return result(result="crash", detail=f"in build {self._a.id}, the baseline: {stop.detail}")
+                return result(result="crash", detail=f"in {self._a.name}, the baseline: {stop.detail}")
             try:
                 finding = second.ask("judge", side=self._side("b"), load_from=exchange)["finding"]
                 break
@@ -190,7 +189,7 @@ class Pair:
             )
         if facts["strays"]:
             self._warn(
-                f"{call.op} of build {self._a.id} writes outside its tensors; those writes are not held against B"
+                f"{call.op} of {self._a.name} writes outside its tensors; those writes are not held against B"
             )
         if not facts["has_outputs"]:
             self._warn(f"{call.op} returns nothing and changes no tensor, so there is nothing to compare")
@@ -229,7 +228,7 @@ class Pair:
         if not on_cpu:
             try:
                 names = workers[1].ask("profile", side=self._side("b"))["kernels"]
-                fields["kernels"] = self._bench.kernels.launched(self._session, self._a, self._b, names)
+                fields["kernels"] = self._bench.kernels.launched(self._a, self._b, names)
             except Stopped as stop:
                 self._warn(f"the profiler could not say which kernels {call.op} launched: {stop.detail}")
         return fields

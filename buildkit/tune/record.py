@@ -3,8 +3,6 @@
 import contextlib
 import json
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,9 +19,8 @@ from buildkit.base.errors import Failure, UsageError, some
 from buildkit.model.replay import Call, Recording
 from buildkit.session import Session
 from buildkit.store import recordings
+from buildkit.tune import foreground
 
-# For a server to stop its workers.
-_GRACE_S = 30
 NOT_TORCH_OPS = "Time it with a benchmark of your own: `buildkit compare A B -- COMMAND`."
 
 
@@ -49,7 +46,9 @@ def record(session: Session, options: RecordOptions, command: Sequence[str]) -> 
         search = [str(Path(probes.__file__).with_name("recorder")), project.service_env.get("PYTHONPATH")]
         env = {"BUILDKIT_RECORDING": json.dumps(wanted), "PYTHONPATH": os.pathsep.join(filter(None, search))}
         events.say("record", f"{process.quote(command)}  (Ctrl-C ends it, and keeps what was recorded)")
-        code = _run(command, project.service_env | env)
+        # Standard output is kept for the report.
+        ended = foreground.run(command, project.service_env | env, sys.stderr.fileno())
+        code = 0 if ended.was_interrupted else ended.code
         calls = collect(folder)
         if not calls:
             raise _why_nothing(folder, options, code)
@@ -96,22 +95,6 @@ def collect(folder: Path) -> list[Call]:
         if path.name not in needed:
             path.unlink()
     return calls
-
-
-def _run(command: Sequence[str], env: dict[str, str]) -> int:
-    """Ctrl-C is passed on, and is a good end. A second one does not wait."""
-    with (
-        process.supervised(),
-        # Standard output is kept for the report.
-        process.started(command, env=env, stdin=None, stdout=sys.stderr.fileno(), stderr=None) as child,
-    ):
-        try:
-            return child.wait()
-        except KeyboardInterrupt:
-            with contextlib.suppress(KeyboardInterrupt, subprocess.TimeoutExpired, ProcessLookupError):
-                os.killpg(child.pid, signal.SIGINT)
-                child.wait(_GRACE_S)
-            return 0
 
 
 def _why_nothing(folder: Path, options: RecordOptions, code: int) -> Failure | UsageError:

@@ -2,31 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
 from buildkit.base import process
 from buildkit.base.errors import Failure
 from buildkit.model.project import Project
 from buildkit.model.record import Record
-from buildkit.model.replay import Replay
+from buildkit.model.replay import Replay, ReplayOptions, name_of
 from buildkit.ops.channel import WorkerSetup
 from buildkit.session import Session
 from buildkit.store import recordings
 from buildkit.tune import calls as call_sources
+from buildkit.tune import subject
 from buildkit.tune.launched import KernelIndex
 from buildkit.tune.pair import Pair, Workbench
+from buildkit.tune.subject import Subject
 from buildkit.tune.worker import DamagedData, ReplayWorker
 
 # A loaded build keeps its memory on the card for as long as the process lives.
 _MOST_BUILDS = 20
-
-
-class ReplayOptions(NamedTuple):
-    # A recording, or an operator of the catalogue. With none, the latest recording, or else the catalogue.
-    calls: str | None = None
-    cache: Literal["warm", "cold"] = "warm"
-    device: str = ""
-    timeout: float = 60
 
 
 class Replayer:
@@ -41,11 +34,11 @@ class Replayer:
         self.first, self.second = ReplayWorker(service), ReplayWorker(service)
         self._bench = Workbench(self.first, self.second, KernelIndex(), options.cache)
 
-    def replay(self, session: Session, a: Record, b: Record) -> Replay:
-        """The result is stored with B."""
+    def replay(self, session: Session, a: Record, b: Subject) -> Replay:
+        """Holds B against A. If B is a build, the result is stored with it."""
         if len(self.first.loaded) > _MOST_BUILDS:
             self.first.close()
-        pair = Pair(self._bench, session, a, b)
+        pair = Pair(self._bench, session, subject.of_build(session, a), b)
         with call_sources.chosen(session, a, self.options.calls, pair.cook) as source:
             try:
                 found = pair.replay(source)
@@ -56,8 +49,8 @@ class Replayer:
         if any(call.result == "stray" for call in found.calls):
             self.first.close()
         self.second.close()
-        if a.id != b.id:
-            with session.events.optional(f"the result is not kept with build {b.id}"):
+        if b.build not in (a.id, None):
+            with session.events.optional(f"the result is not kept with {b.name}"):
                 session.store.add_replay(found)
         return found
 
@@ -75,6 +68,9 @@ def failure(replay: Replay, consequence: str = "") -> Failure | None:
     if replay.is_right:
         return None
     call = next(call for call in replay.calls if call.result == replay.result)
-    message = f"build {replay.b} is not right{consequence}: {call.op}({call.arguments}): {call.result}: {call.detail}"
+    finding = f"{call.op}({call.arguments}): {call.result}: {call.detail}"
+    message = f"{name_of(replay.b)} is not right{consequence}: {finding}"
     hint = f"`buildkit diff {replay.a} {replay.b}` shows what differs."
+    if replay.b is None:
+        hint = f"That is a draft's verdict. If you doubt it, `buildkit rebuild --against {replay.a}` judges a build."
     return Failure("wrong", message, hint)

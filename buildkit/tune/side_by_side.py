@@ -10,10 +10,10 @@ import struct
 from pathlib import Path
 
 from buildkit.base import elf, process
-from buildkit.base.errors import BuildkitError, Failure
+from buildkit.base.errors import BuildkitError
 from buildkit.install import probe
-from buildkit.model.record import Record
-from buildkit.session import Session
+from buildkit.model.project import Project
+from buildkit.tune.subject import Subject
 
 _CONSTRUCTOR, _STABLE = "_ZN5torch7LibraryC", "aoti_torch_library_init_"
 _GNU_UNIQUE, _WEAK = 10, 2
@@ -40,21 +40,15 @@ class Unshareable(Exception):
     """Why two builds need a process each."""
 
 
-def copy(session: Session, record: Record, folder: Path) -> Path:
-    """Returns the package as that build would have it. The loader knows a file by its inode, hence the copies."""
-    objects, copies = session.store.objects, {}
+def copy(project: Project, subject: Subject, folder: Path) -> Path:
+    """Returns the package as the subject would have it. The loader knows a file by its inode, hence the copies."""
+    copies = {}
     (folder / "files").mkdir(parents=True)
-    for number, (path, file) in enumerate(record.outputs().items()):
-        if not objects.holds(file):
-            message = f"the stored {path} of build {record.id} is damaged or gone"
-            raise Failure("damaged", message, "Check out its sources, and run `buildkit rebuild`.")
-        copies[path] = objects.path(file.sha256)
-        if path in record.libraries():
-            copies[path] = Path(
-                shutil.copyfile(copies[path], folder / "files" / f"{number}-{Path(path).name}")
-            )
+    for number, (path, file) in enumerate(subject.files.items()):
+        copies[path] = Path(shutil.copyfile(file, folder / "files" / f"{number}-{Path(path).name}"))
+        if path in subject.libraries:
             _weaken(copies[path])
-    return probe.make_view(session.project, copies, folder / "view")
+    return probe.make_view(project, copies, folder / "view")
 
 
 def _weaken(library: Path) -> None:

@@ -13,7 +13,7 @@ import msgspec
 from buildkit.base import digests, documents, files, secrets
 from buildkit.base.errors import Failure, UsageError, suggest
 from buildkit.base.events import Events
-from buildkit.model.replay import Result, Timing
+from buildkit.model.replay import ReplayOptions, Result, Timing
 from buildkit.project import config
 from buildkit.project.resolve import Request
 from buildkit.rebuild.options import RebuildOptions
@@ -21,8 +21,7 @@ from buildkit.rebuild.pipeline import rebuild
 from buildkit.session import Session
 from buildkit.source import constants
 from buildkit.store import recordings
-from buildkit.tune import calls, replay
-from buildkit.tune.replay import ReplayOptions
+from buildkit.tune import calls, replay, subject
 from buildkit.verify import figures
 from buildkit.verify.compare import compare
 from buildkit.verify.gates import GateOptions
@@ -197,7 +196,9 @@ def _measuring(session: Session, request: Request, baseline: int, options: Sweep
     with replay.replayer(session.project, options.replaying) as replayer:
 
         def by_replay(session: Session, build: int, _metric: str) -> tuple[dict[str, object], str]:
-            found = replayer.replay(session, record, session.store.find(str(build)))
+            found = replayer.replay(
+                session, record, subject.of_build(session, session.store.find(str(build)))
+            )
             session.events.say("verdict", f"build {build}  {found.summary}")
             detail = next(call.detail for call in found.calls if call.result == found.result)
             return {

@@ -6,11 +6,11 @@ from typing import Any
 
 from buildkit.base.errors import Failure, UsageError
 from buildkit.install import probe
-from buildkit.model.record import Record
 from buildkit.ops.channel import Channel, WorkerSetup
 from buildkit.session import Session
 from buildkit.tune import side_by_side
 from buildkit.tune.side_by_side import Unshareable
+from buildkit.tune.subject import Subject
 
 
 class Stopped(Exception):
@@ -84,7 +84,7 @@ class ReplayWorker:
             raise Stopped(facts["error"], is_fatal=not facts["healthy"])
         return facts
 
-    def load(self, session: Session, side: str, record: Record, ops: set[str], *, shared: bool) -> None:
+    def load(self, session: Session, side: str, subject: Subject, ops: set[str], *, shared: bool) -> None:
         """The targets that have any of these ops. A build that is not `shared` has the process to itself."""
         if side in self.loaded and shared == self.is_shared:
             return
@@ -92,12 +92,12 @@ class ReplayWorker:
             self.close()
         self.warm_up()
         self.is_shared, folder = shared, Path(tempfile.mkdtemp(dir=self.folder.resolve()))
-        view = side_by_side.copy(session, record, folder)
-        targets = [target for target in record.targets.values() if ops.intersection(target.evidence.ops)]
+        view = side_by_side.copy(session.project, subject, folder)
+        targets = [target for target in subject.targets.values() if ops.intersection(target.ops)]
         paths = [path for target in targets for path in target.libraries]
         symbols, shim = list[str](), None
         if shared:
-            needed = side_by_side.openers([view / path for path in record.libraries()])
+            needed = side_by_side.openers([view / path for path in subject.libraries])
             self._shim = self._shim or (
                 needed,
                 side_by_side.shim(needed, self.folder, session.project.build_env),
@@ -120,17 +120,15 @@ class ReplayWorker:
             if shared:
                 raise Unshareable("one does not load beside another") from None
             raise Failure(
-                "import", f"build {record.id} does not load: {stop.detail}", "Build it again."
+                "import", f"{subject.name} does not load: {stop.detail}", "Build it again."
             ) from None
         self.loaded[side] = facts["ops"]
-        if shared and not set(facts["ops"]).issuperset(
-            op for target in targets for op in target.evidence.ops
-        ):
+        if shared and not set(facts["ops"]).issuperset(op for target in targets for op in target.ops):
             raise Unshareable("not all of their ops can be renamed")
         if facts["is_mixed"]:
             raise Unshareable("one would call the other's functions")
         if not shared and (
-            stray := probe.other_copy(facts["mapped"], [view / path for path in record.libraries()])
+            stray := probe.other_copy(facts["mapped"], [view / path for path in subject.libraries])
         ):
             self.close()
-            raise Failure("shadowed", f"build {record.id} loads {stray}, not its own", probe.OTHER_COPY)
+            raise Failure("shadowed", f"{subject.name} loads {stray}, not its own", probe.OTHER_COPY)

@@ -1,5 +1,6 @@
 """A private copy of the vLLM rig's checkout and environment, with buildkit and bare CMake to run on it."""
 
+import contextlib
 import json
 import os
 import random
@@ -42,6 +43,7 @@ class Checkout:
         self.rig, self.folder, self.jobs = rig, folder, jobs
         self.shared = folder / "shared"
         self.path, self.bare_tree = self.shared / "vllm", self.shared / "build"
+        self.cache = folder / "work/cache"
         self.python = folder / "service/bin/python"
         self.env = {
             "PATH": f"{TOOLS}:/usr/bin:/bin",
@@ -86,9 +88,15 @@ class Checkout:
     def command(self, *arguments):
         return [TOOLS / "buildkit", "-C", self.path, *arguments]
 
-    def rebuild(self, *options, until=None, **env):
+    def rebuild(self, *options, **env):
         """The seconds, and the report."""
-        command = self.command("rebuild", TARGET, "--json", *options)
+        return self._build("rebuild", *options, **env)
+
+    def draft(self, *options, until=None):
+        return self._build("try", *options, until=until)
+
+    def _build(self, word, *options, until=None, **env):
+        command = self.command(word, TARGET, "--json", *options)
         command += [f"-j{self.jobs}"] if self.jobs != default_jobs() else []
         seconds, output = timed(command, env=self.env | env, until=until)
         report = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
@@ -139,12 +147,27 @@ class Checkout:
         self.bare_env["CCACHE_NODIRECT"] = "1"
         return self.bare() + self.bare()
 
-    def wait_for_headers(self):
-        """Those that buildkit precompiles after a build. Returns the seconds."""
+    def make_headers(self):
+        """Lets `try --watch` wait until it has made the headers of all sources. Returns the seconds."""
         start = time.perf_counter()
-        while any(self.folder.glob("work/*/*/tools/ahead/wanted/*")):
-            time.sleep(0.5)
+        command = self.command("try", TARGET, "--watch")
+        with subprocess.Popen(command, env=self.env, stderr=subprocess.PIPE, text=True) as watch:
+            assert any("headers for drafts are ready" in line for line in watch.stderr)
+            watch.terminate()
+            watch.communicate()
         return time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def drafts_kept_from_builds(self):
+        """A rebuild after a `try` would find the edit's kernels compiled. So those exist only in such a block."""
+        objects, aside = self.cache / "objects", self.folder / "objects of drafts"
+        aside.mkdir(exist_ok=True)
+        of_builds = set(os.listdir(objects))
+        for name in os.listdir(aside):
+            (aside / name).rename(objects / name)
+        yield
+        for name in set(os.listdir(objects)) - of_builds:
+            (objects / name).rename(aside / name)
 
 
 def default_jobs():

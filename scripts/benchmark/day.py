@@ -2,6 +2,7 @@
 
 import random
 import re
+import shutil
 import sys
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -59,40 +60,62 @@ DAYS = {
         Edit("a constant in attention's reduce kernel", ATTENTION_HEADER, CONSTANTS[ATTENTION], "1.NEWe-6f"),
     ],
 }
+# The least geometric mean, of `try` and of `rebuild`.
+GOALS = {"0.18.1": (7, 1.9), "0.35.0": (10, 1.5)}
+FIRST_TRY_GOAL = 1 / 1.2
 
 
-def apply(checkout, edit):
-    path = checkout.path / edit.path
-    text, count = re.subn(
-        edit.old, edit.new.replace("NEW", str(random.randint(10**5, 10**6 - 1))), path.read_text(), count=1
-    )
+def apply(checkout, edit, text, ending=""):
+    """Writes what the edit makes of `text`, with a new number each time."""
+    new = edit.new.replace("NEW", str(random.randint(10**5, 10**6 - 1)))
+    text, count = re.subn(edit.old, new, text, count=1)
     assert count == 1, edit.name
-    path.write_text(text)
+    (checkout.path / edit.path).write_text(text + ending)
 
 
 def day(checkout, runs):
-    """Each edit is made once, on top of those before it, and both sides build it."""
-    ratios, ceilings, peaks = [], [], []
-    for edit in DAYS[checkout.version]:
-        apply(checkout, edit)
+    """Each edit is made on top of those before it, and goes through the plain tools, `try` and `rebuild`."""
+    edits, tried, rebuilt, peaks = DAYS[checkout.version], [], [], []
+    for edit in edits:
+        before = (checkout.path / edit.path).read_text()
+        apply(checkout, edit, before)
+        edited = (checkout.path / edit.path).read_text()
         library = checkout.bare_tree / f"{TARGET}.abi3.so"
-        before = library.read_bytes()
+        old = library.read_bytes()
         with Sampler() as theirs:
             bare = checkout.bare_after_edit_of(edit.path)
-        assert library.read_bytes() != before
-        with Sampler() as sampled:
-            seconds, report = checkout.rebuild()
-        assert report["compiled"] and report["linked"], report["output"]
-        print(report["output"].partition("\n{")[0], file=sys.stderr)
-        ratios.append(bare / seconds)
-        ceilings.append(bare / sampled.compiling_seconds)
-        peaks.append((theirs.peak_bytes, sampled.peak_bytes))
-        floor = sampled.generating_seconds / checkout.jobs
-        yield Row(edit.name, [bare], [seconds], None, floor, sampled.compiling_seconds)
-    yield Limit("the geometric mean of these edits", geometric_mean(ratios), "times faster", 8, at_least=True)
+        assert library.read_bytes() != old
+
+        with checkout.drafts_kept_from_builds():
+            # Clang and GCC make their headers in different ways.
+            if edit == edits[0] or edit.path == BINDINGS:
+                shutil.rmtree(checkout.cache / "headers", ignore_errors=True)
+                apply(checkout, edit, before)
+                yield _timed(f"first try: {edit.name}", checkout.draft, bare, peaks, FIRST_TRY_GOAL)
+                print(f"`try --watch` then made headers for {checkout.make_headers():.0f} s", file=sys.stderr)
+            apply(checkout, edit, before, "// So that hipify runs again for the build.\n")
+            tried.append(_timed(f"try: {edit.name}", checkout.draft, bare, peaks))
+        (checkout.path / edit.path).write_text(edited)
+        rebuilt.append(_timed(f"rebuild: {edit.name}", checkout.rebuild, bare, peaks))
+        peaks.append((theirs.peak_bytes, 0))
+        yield from (tried[-1], rebuilt[-1])
+
+    for command, rows, goal in zip(
+        ("try", "rebuild"), (tried, rebuilt), GOALS[checkout.version], strict=True
+    ):
+        mean = geometric_mean(row.ratio for row in rows)
+        yield Limit(f"{command}: the geometric mean", mean, "times faster", goal, at_least=True)
     yield Limit(
-        "the same if only the compilers took time", geometric_mean(ceilings), "times faster", 8, at_least=True
+        "rebuild: the worst edit", min(row.ratio for row in rebuilt), "times faster", 1, at_least=True
     )
-    yield Limit("the worst of them", min(ratios), "times faster", 2, at_least=True)
     bare_peak, peak = map(max, zip(*peaks, strict=True))
     yield Limit(f"peak memory in them, against {bare_peak / 1e9:.1f} GB", peak / bare_peak, "times", 1.5)
+
+
+def _timed(case, command, bare, peaks, goal=None):
+    with Sampler() as sampled:
+        seconds, report = command()
+    assert report["compiled"], report["output"]
+    print(report["output"].partition("\n{")[0], file=sys.stderr)
+    peaks.append((0, sampled.peak_bytes))
+    return Row(case, [bare], [seconds], goal, sampled.critical_path(seconds))

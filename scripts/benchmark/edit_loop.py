@@ -24,8 +24,7 @@ def cold(checkout, runs):
     with Sampler() as ours:
         seconds, report = checkout.rebuild()
     print(report["output"].partition("\n{")[0], file=sys.stderr)
-    print(f"headers were precompiled for {checkout.wait_for_headers():.0f} s after it", file=sys.stderr)
-    yield Row("cold build", [bare], [seconds], 1.3)
+    yield Row("cold build", [bare], [seconds], 1)
     case = f"peak memory in it, against {theirs.peak_bytes / 1e9:.1f} GB"
     yield Limit(case, ours.peak_bytes / theirs.peak_bytes, "times", 1.5)
 
@@ -33,14 +32,15 @@ def cold(checkout, runs):
 def idle(checkout, runs):
     checkout.bare(), checkout.rebuild()
 
-    def ours():
-        seconds, report = checkout.rebuild()
+    def ours(command):
+        seconds, report = command()
         assert report["up_to_date"]
         return seconds
 
-    yield Row(
-        "nothing to do", *zip(*(in_turn(n, checkout.bare, ours) for n in range(3 * runs)), strict=True), 30
-    )
+    steps = checkout.bare, lambda: ours(checkout.rebuild), lambda: ours(checkout.draft)
+    bare, rebuilt, tried = zip(*(in_turn(n, *steps) for n in range(3 * runs)), strict=True)
+    yield Row("rebuild: nothing to do", bare, rebuilt, 25)
+    yield Row("try: nothing to do", bare, tried, 25)
 
 
 def error(checkout, runs):
@@ -50,13 +50,13 @@ def error(checkout, runs):
         return run(until="error: use of undeclared identifier"), time.perf_counter() - start
 
     def ours(until):
-        return checkout.rebuild(until=until)[0]
+        return checkout.draft(until=until)[0]
 
     samples = [in_turn(n, lambda: failing(checkout.bare), lambda: failing(ours)) for n in range(runs)]
     checkout.git("checkout", SKINNY)
     shown, ended = ([[side[moment] for side in sides] for sides in samples] for moment in (0, 1))
-    yield Row("until a compile error is on screen", *zip(*shown, strict=True), 6)
-    yield Row("until that command has ended", *zip(*ended, strict=True), None)
+    yield Row("try: until a compile error is on screen", *zip(*shown, strict=True), 6)
+    yield Row("try: until that command has ended", *zip(*ended, strict=True), None)
 
 
 def back(checkout, runs):
@@ -78,22 +78,21 @@ def back(checkout, runs):
     yield Row("back to an earlier version", *zip(*samples, strict=True), 5)
 
 
+def audit(checkout, runs):
+    """Of the build that the cases before it left."""
+    checkout.rebuild()
+    yield _audited(checkout, "default settings")
+
+
 def audit_exact(checkout, runs):
-    yield _audit(checkout, "exact")
-
-
-def audit_kernels(checkout, runs):
-    yield _audit(checkout, "kernels")
-
-
-def _audit(checkout, mode):
-    """Of one more edit, on top of those that the cases before it left."""
     checkout.edit(SKINNY)
-    build = checkout.rebuild("--accelerate", mode)[1]["build"]
+    build = checkout.rebuild("--accelerate", "exact")[1]["build"]
     methods = {unit["source"]: unit["method"] for unit in checkout.ask("show", build)["compiles"]}
-    assert methods[SKINNY] == mode, methods
+    assert methods[SKINNY] == "exact", methods
+    yield _audited(checkout, "exact")
+
+
+def _audited(checkout, how):
     found = checkout.ask("audit")
-    split = [source for source, method in methods.items() if method == "kernels"]
-    print(f"audit, {mode}: split into kernels: {', '.join(split) or 'none'}", file=sys.stderr)
-    case = f"audit, {mode}: {found['functions']} host functions, {found['kernels']} kernels"
+    case = f"audit, {how}: {found['functions']} host functions, {found['kernels']} kernels"
     return Limit(case, len(found["differences"] + found["unproven"]), "differ", 0)

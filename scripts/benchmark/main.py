@@ -19,16 +19,19 @@ CASES = {
     for case in (
         *(edit_loop.cold, edit_loop.idle, edit_loop.back, edit_loop.error),
         *(storage.team, storage.slow, storage.configure, storage.large, storage.watch),
-        *(day.day, edit_loop.audit_kernels, edit_loop.audit_exact),
+        *(day.day, edit_loop.audit, edit_loop.audit_exact),
         *(other_machines.wheel, other_machines.cluster),
     )
 }
-ON_EVERY_VERSION = ["cold", "idle", "day"]
+ON_EVERY_VERSION = ["cold", "idle", "day", "audit"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("rig", type=Path)
 parser.add_argument(
-    "--cases", nargs="+", choices=CASES, help="each needs `cold` first; 0.35.0 has only cold, idle and day"
+    "--cases",
+    nargs="+",
+    choices=CASES,
+    help="each needs `cold` first; 0.35.0 has only cold, idle, day and audit",
 )
 parser.add_argument("--runs", type=int, default=3)
 parser.add_argument("--jobs", type=int, default=default_jobs())

@@ -3,22 +3,26 @@
 import contextlib
 import threading
 import time
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import psutil
 
 PERIOD_S = 0.25
-TOOLS = {"cc1plus", "as", "ld", "lld", "ld.lld"}
+
+
+class Compiler(NamedTuple):
+    pid: int
+    # The process that started it, and whether it works for the device.
+    side: tuple
+    is_back_end: bool
 
 
 class Sampler:
-    """In a block: the peak of their summed memory, and two times.
-
-    `generating_seconds` adds up each process that generated device code. `compiling_seconds` is the
-    time in which at least one compiler, assembler or linker ran.
-    """
+    """In a block: the peak of their summed memory, and the time that each compiler ran."""
 
     def __enter__(self):
-        self.peak_bytes, self.generating_seconds, self.compiling_seconds = 0, 0.0, 0.0
+        self.peak_bytes, self._compiling_seconds, self._seconds = 0, 0.0, Counter()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch)
         self._thread.start()
@@ -28,17 +32,32 @@ class Sampler:
         self._done.set()
         self._thread.join()
 
+    def critical_path(self, total_seconds):
+        """The time with cores for all: that in which no compiler ran, plus a front end and its longest back end."""
+        front, back = Counter(), defaultdict(float)
+        for compiler, seconds in self._seconds.items():
+            if compiler.is_back_end:
+                back[compiler.side] = max(back[compiler.side], seconds)
+            else:
+                front[compiler.side] += seconds
+        longest = max((seconds + back[side] for side, seconds in front.items()), default=0)
+        return total_seconds - self._compiling_seconds + longest
+
     def _watch(self):
         last = time.monotonic()
         while not self._done.wait(PERIOD_S):
-            total, generating, compiling = 0, 0, False
+            total, running = 0, []
             for child in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     total += child.memory_info().rss
                     words = child.cmdline()
-                    generating += "-fcuda-is-device" in words and words[-2] == "ir" and "-emit-obj" in words
-                    compiling |= "-cc1" in words or child.name() in TOOLS
+                    if "-cc1" in words or child.name() == "cc1plus":
+                        side = child.ppid(), "-fcuda-is-device" in words
+                        running.append(
+                            Compiler(child.pid, side, words[-2:-1] == ["ir"] and "-emit-obj" in words)
+                        )
             now = time.monotonic()
             self.peak_bytes = max(self.peak_bytes, total)
-            self.compiling_seconds += compiling * (now - last)
-            self.generating_seconds, last = self.generating_seconds + generating * (now - last), now
+            self._compiling_seconds += bool(running) * (now - last)
+            self._seconds.update(dict.fromkeys(running, now - last))
+            last = now

@@ -11,13 +11,14 @@ class Row(NamedTuple):
     baseline: list
     ours: list
     goal: float | None
-    # The seconds of generating the changed kernels' code, divided by the cores.
-    floor: float | None = None
-    # The seconds of `ours` in which a compiler or the linker ran.
-    compiling: float | None = None
+    # About how many seconds `ours` would take with cores for all that can run side by side.
+    critical_path: float | None = None
+
+    @property
+    def ratio(self):
+        return median(self.baseline) / median(self.ours)
 
     def summary(self):
-        ratio = median(self.baseline) / median(self.ours)
         sides = {"baseline": self.baseline, "buildkit": self.ours}
         spreads = {
             side: {"median_s": median(times), "min_s": min(times), "max_s": max(times), "runs": len(times)}
@@ -26,11 +27,10 @@ class Row(NamedTuple):
         return {
             "case": self.case,
             **spreads,
-            "ratio": ratio,
+            "ratio": self.ratio,
             "goal": self.goal,
-            "floor_s": self.floor,
-            "compiling_s": self.compiling,
-            "met": not self.goal or ratio >= self.goal,
+            "critical_path_s": self.critical_path,
+            "met": not self.goal or self.ratio >= self.goal,
         }
 
 
@@ -58,9 +58,8 @@ def line(summary):
         "{median_s:.2f} s ({min_s:.2f}-{max_s:.2f}, n={runs})".format(**summary[side])
         for side in ("baseline", "buildkit")
     ]
-    goal = f"  (at least {summary['goal']:g})" if summary["goal"] else ""
-    goal += "" if summary["floor_s"] is None else f"  floor {summary['floor_s']:.1f} s"
-    goal += "" if summary["compiling_s"] is None else f"  in compilers {summary['compiling_s']:.1f} s"
+    goal = f"  (at least {summary['goal']:.3g})" if summary["goal"] else ""
+    goal += f"  critical path {summary['critical_path_s']:.1f} s" if summary["critical_path_s"] else ""
     return f"{summary['case']:52} {sides[0]:32} {sides[1]:32} {summary['ratio']:.2f}x{goal}{verdict}"
 
 

@@ -89,10 +89,6 @@ def speed(p):
     for folder, build in sides.items():
         build()
         build()
-        while any(
-            p.root.glob("work/*/*/tools/ahead/wanted/*")
-        ):  # GCC's header, which follows the first build.
-            time.sleep(1)
         idle, edits = [seconds(build) for _ in range(RUNS)], []
         for _ in range(RUNS):
             with edited(folder / p.project.source, *p.project.edit):

@@ -300,7 +300,6 @@ def test_a_byproduct_that_the_checkout_has_and_its_command_leaves_alone(cpu):
 
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_file_that_the_assembler_embeds(hip, declared):
-    hip.make_headers_heavy()
     source = "csrc/rocm/attention.cu"
     hip.append(source, '#define EMBED(name) asm(".section .rodata\\n.inc" "bin \\"" name "\\"\\n.text")')
     if declared:

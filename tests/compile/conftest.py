@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.compile import ahead, receipt, settings
+from buildkit.compile import receipt, settings
 from tests import forks
 
 # Each is a compiler with the flags that it needs. `scripts/check-clang` gives others.
@@ -45,13 +45,13 @@ class WorkDir:
             self.cache.mkdir()
             (self.cache / "facts").symlink_to(facts)
             self.write(self.library / "runtime.h", RUNTIME)
-            # The launcher precompiles by the size of what is included.
+            # A draft precompiles by the size of what is included.
             self.write(self.library / "large.h", RUNTIME.splitlines()[0] + "\n" + f"// {'x' * 9000}\n" * 1000)
         self.configure()
 
-    def configure(self, accelerate="off", ccache=True, jobs=2, recache=False):
+    def configure(self, accelerate="off", ccache=True, jobs=2, recache=False, draft=False):
         program = shutil.which("ccache") if ccache is True else ccache or None
-        chosen = settings.Settings(str(self.path), str(self.cache), program, accelerate, jobs, recache)
+        chosen = settings.Settings(str(self.path), str(self.cache), program, accelerate, jobs, recache, draft)
         self.shim = settings.install(self.path / "launcher", chosen)
 
     def write(self, name, text):
@@ -115,9 +115,11 @@ class WorkDir:
         self.shim.with_name(settings.SETTINGS).write_bytes(saved)
         return done, self.object.read_bytes() if done.returncode == 0 else None
 
-    def work_ahead(self):
-        """What the backend starts once a build has ended."""
-        subprocess.run([self.shim, ahead.OPTION], env=self.environment, check=True)
+    def precompile(self, *command):
+        """What `try --watch` does while it waits."""
+        script, *arguments = self.command(*command)
+        done = forks.run_shim(script, arguments, self.build, self.environment | {settings.ONLY_HEADERS: "1"})
+        assert done.returncode == 0, done.stderr
 
     def counters(self):
         listing = subprocess.check_output(["ccache", "--print-stats"], env=self.environment, text=True)

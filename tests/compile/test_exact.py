@@ -6,10 +6,7 @@ import signal
 
 import pytest
 
-from buildkit.compile import cache
-from buildkit.compile.methods.clang import lost_symbols
-from tests.compile.checks import assert_as_plain, assert_same_code, headers, jobs_of
-from tests.compile.conftest import RUNTIME
+from tests.compile.checks import assert_as_plain, headers
 from tests.workspace import wait_for
 
 SOURCE = """// Comments, conditions and macros belong to the opening too.
@@ -33,13 +30,6 @@ template <class T> __device__ T scaled(T x) { return x * SCALE + 1; }
 template <class T> const char* origin(T, const char* file = __builtin_FILE()) { return file; }
 template <class T> const char* here(int i) { return i ? __FILE__ : origin(T()); }
 """
-CXX = """#include <large.h>
-#include "own.h"
-static int counter = start();
-int next() { return ++counter + OWN; }
-const char* where(int i) { return i ? __FILE__ : here(); }
-"""
-CXX_OWN = "#pragma once\n#define OWN 1\nint start();\ninline const char* here() { return __FILE__; }\n"
 
 
 @pytest.fixture
@@ -62,54 +52,21 @@ def test_exact_with_the_real_runtime_and_two_archs(work):
     )
     command = (work.hip("gfx906", "gfx90a", headers=True), "k.hip")
     made = assert_as_plain(work, "exact", *command)
-    assert len(headers(work)) == 3 and not made.notes
+    assert not headers(work) and not made.notes
     hit = work.compile(*command)
     assert (hit.outcome, hit.method, hit.reads, hit.absent) == ("cached", "exact", made.reads, made.absent)
 
 
-@pytest.mark.either_clang
-def test_exact_under_cxx20_keeps_host_and_device_overloads_apart(work):
-    work.configure("exact")
-    work.write("own.h", "#include <string>\n#include <vector>\n")
-    work.write(
-        "k.hip",
-        '#include "own.h"\n#include <hip/hip_runtime.h>\n#include <new>\n\n'
-        "__global__ void fill(int* x) { new (x) int(3); }\n"
-        'std::vector<std::u32string> names(int* x) { new (x) int(4); return {U"a"}; }\n',
-    )
-    assert not assert_as_plain(work, "exact", work.hip(headers=True), "k.hip", "-std=gnu++20").notes
-
-
-def test_headers_follow_content_not_time(hip):
-    command = (hip.hip(), "k.hip")
-    made = assert_as_plain(hip, "exact", *command)
-    assert {str(hip.src / "own.h"), str(hip.library / "large.h")} <= made.reads.keys()
-    assert not any(path.startswith(str(hip.cache)) for path in made.reads)
-    first, objects = headers(hip), hip.entries("objects")
-    assert (len(first), len(objects)) == (2, 2)
-
+def test_an_edit_inside_a_kernel_reuses_the_host_s_code(hip):
+    assert_as_plain(hip, "exact", hip.hip(), "k.hip")
+    objects = hip.entries("objects")
     hip.write("k.hip", SOURCE.replace("out[1]", "out[2]"))
-    os.utime(hip.src / "own.h", (1e9, 1e9))
-    assert_as_plain(hip, "exact", *command)
-    assert (headers(hip), len(hip.entries("objects") - objects)) == (first, 1), "the host's code is reused"
-
-    os.utime(hip.write("own.h", OWN.replace("+ 1", "+ 2")), (1e9, 1e9))
-    assert_as_plain(hip, "exact", *command)
-    assert headers(hip) == first
-
-    os.utime(hip.write(hip.library / "runtime.h", RUNTIME + "#define OFFSET 4\n"), (1e9, 1e9))
-    hip.write("k.hip", SOURCE + "int offset = OFFSET;\n")
-    assert_as_plain(hip, "exact", *command)
-    assert len(headers(hip) - first) == len(headers(hip)) == 2
-
-    for shadow, value in (("first/shared.h", 5), ("shared.h", 6)):
-        hip.write(shadow, f"#define SHARED {value}\n")
-        assert_as_plain(hip, "exact", *command)
+    assert_as_plain(hip, "exact", hip.hip(), "k.hip")
+    assert (len(objects), len(hip.entries("objects") - objects)) == (2, 1)
 
 
 @pytest.mark.every_clang
 def test_an_edit_of_a_template_that_is_not_instantiated_generates_no_code(hip):
-    """Nor is the host's pass repeated for a string that both sides have."""
     with_asm = """
         const char* on_host() { return "text"; }
         __attribute__((global)) void late(const char** out) { asm volatile("s_nop 0"); *out = "text"; }
@@ -121,7 +78,6 @@ def test_an_edit_of_a_template_that_is_not_instantiated_generates_no_code(hip):
         assert_as_plain(hip, "exact", hip.hip(), "k.hip")
         found.append(hip.entries("objects"))
     assert found[0] == found[1] and len(found[0]) == 2
-    assert not lost_symbols.on_host(hip.object.read_bytes(), [b".L.str"])
 
 
 @pytest.mark.every_clang
@@ -134,7 +90,7 @@ def test_warnings_are_those_of_a_plain_compile_every_time(hip):
     )
     for _ in range(2):
         assert_as_plain(hip, "exact", hip.hip(), "k.hip", "-Wall", "-Wno-unused-command-line-argument")
-        assert "in the opening" in hip.stderr and "below" in hip.stderr and headers(hip)
+        assert "in the opening" in hip.stderr and "below" in hip.stderr
 
 
 @pytest.mark.every_clang
@@ -182,7 +138,7 @@ def test_an_error_stops_the_other_passes(hip):
 )
 def test_what_is_unknown_is_compiled_plainly(hip, via, flags, reason):
     made = hip.compile([*via, *hip.hip()], "k.hip", *flags)
-    assert made.method == "plain" and reason in made.notes[0] and not headers(hip)
+    assert made.method == "plain" and reason in made.notes[0]
 
 
 def test_a_compiler_that_does_not_run_the_jobs_it_lists_fails_the_self_test(hip):
@@ -198,7 +154,7 @@ def test_a_compiler_that_does_not_run_the_jobs_it_lists_fails_the_self_test(hip)
 def test_a_damaged_or_unusable_cache_costs_only_time(hip):
     hip.keep_own_facts()
     good = hip.compile(hip.hip(), "k.hip").object_digest
-    for kinds in (["headers", "objects"], ["facts"]):
+    for kinds in (["objects"], ["facts"]):
         for path in (path for kind in kinds for path in hip.entries(kind)):
             content = path.read_bytes()
             path.write_bytes(content[:-40] + bytes(40))
@@ -211,46 +167,12 @@ def test_a_damaged_or_unusable_cache_costs_only_time(hip):
 
 def test_kills_at_any_moment_leave_a_sound_cache(hip):
     hip.keep_own_facts()
-    for kind, count in (("facts", 1), ("headers", 1), ("headers", 3), ("objects", 1)):
+    for kind, count in (("facts", 1), ("facts", 4), ("objects", 1)):
         shim = hip.start(hip.hip(), "k.hip", start_new_session=True)
         wait_for(lambda: len(hip.entries(kind)) >= count)  # noqa: B023
         os.killpg(shim.pid, signal.SIGKILL)
         shim.wait()
     assert_as_plain(hip, "exact", hip.hip(), "k.hip")
-
-
-def test_trim_drops_the_least_recently_used(hip):
-    hip.keep_own_facts()
-    hip.compile(hip.hip(), "k.hip")
-    oldest, used = sorted(headers(hip))
-    for path in (oldest, oldest.with_suffix(""), used):  # A header's text tells when it was last used.
-        os.utime(path, (1e9, 1e9))
-    total = sum(path.stat().st_size for path in hip.cache.glob("*/*"))
-    assert cache.trim(hip.cache, total) == 0
-    assert cache.trim(hip.cache, total - 1000) > 0 and headers(hip) == {used}
-    assert_as_plain(hip, "exact", hip.hip(), "k.hip")
-    assert cache.trim(hip.cache, 0) > 0 and not list(hip.cache.glob("*/*"))
-
-
-@pytest.mark.parametrize("name", ["gcc", "clang"])
-def test_cxx_with_large_headers(work, name):
-    compiler = ["g++"] if name == "gcc" else work.clang[:1]
-    work.configure("exact", ccache=False)
-    work.write("own.h", CXX_OWN)
-    work.write("a.cpp", CXX)
-    assert_as_plain(work, "plain" if name == "gcc" else "exact", compiler, "a.cpp")
-    assert bool(headers(work)) == (name == "clang")
-    work.work_ahead()
-    work.write("a.cpp", CXX + "#warning below\n")
-    made, first = assert_as_plain(work, "exact", compiler, "a.cpp"), headers(work)
-    assert first and {str(work.src / "own.h"), str(work.library / "large.h")} <= made.reads.keys()
-    assert not any("running" in path or str(work.cache) in path for path in made.reads)
-    os.utime(work.write("own.h", CXX_OWN.replace("OWN 1", "OWN 2")), (1e9, 1e9))
-    assert_as_plain(work, "exact", compiler, "a.cpp")
-    assert headers(work) == first
-    work.write("a.cpp", CXX + "int broken = typo;\n")
-    ours, (theirs, _) = work.run(compiler, "a.cpp"), work.plain(compiler, "a.cpp")
-    assert (ours.returncode, ours.stderr) == (1, theirs.stderr)
 
 
 @pytest.mark.either_clang
@@ -261,12 +183,13 @@ def test_cxx_with_large_headers(work, name):
         "--no-offload-new-driver -Rpass-analysis=kernel-resource-usage -Xarch_device -ffast-math -Xarch_host -DHOST",
         "-g -ffile-prefix-map=../src=/sources",
         "-g -gz --offload-compress",
+        "--gpu-max-threads-per-block=512",
     ],
-    ids=["new driver", "remarks", "debug info", "compressed"],
+    ids=["new driver", "remarks", "debug info", "compressed", "launch bound"],
 )
 def test_everyday_flags(hip, flags):
     assert not assert_as_plain(hip, "exact", hip.hip(), "k.hip", *hip.accepted(flags)).notes
-    assert headers(hip) and os.fsencode(hip.path) not in (hip.root / "ours.o").read_bytes()
+    assert os.fsencode(hip.path) not in (hip.root / "ours.o").read_bytes()
 
 
 def test_a_forks_flag_for_parallel_jobs(hip):
@@ -284,38 +207,9 @@ def test_a_hip_source_with_no_kernel(work, mode):
     assert not assert_as_plain(work, mode, work.hip(), "k.hip").notes
 
 
-def test_small_cxx_is_left_alone(work):
+@pytest.mark.parametrize("name", ["gcc", "clang"])
+def test_cxx_is_left_to_the_compiler(work, name):
     work.configure("kernels")
-    work.write("a.cpp", "#include <runtime.h>\nint one() { return 1; }\n")
-    made = work.compile(["g++"], "a.cpp")
+    work.write("a.cpp", "#include <large.h>\nint one() { return 1; }\n")
+    made = work.compile(["g++"] if name == "gcc" else work.clang[:1], "a.cpp")
     assert (made.method, made.notes, headers(work)) == ("plain", [], set())
-
-
-NOISY_LIBRARY = """#pragma once
-#include <large.h>
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wsign-compare"
-template <class T> bool less(T a, unsigned b) { return a < b; }
-#pragma GCC diagnostic pop
-template <class T> void idle(T) { T unused; }
-"""
-
-
-@pytest.mark.parametrize("flags", [[], ["-fdiagnostics-color=always"]])
-def test_gcc_s_warnings_about_headers(work, flags):
-    work.configure("exact", ccache=False)
-    work.write(work.root / "beside/noisy.h", NOISY_LIBRARY)
-    work.write("own.h", "#include <noisy.h>\nint first;\n#warning in a header\n")
-    work.write("a.cpp", '#include "own.h"\nint one(int x) { idle(x); return less(x, 2); }\n')
-    command = (["g++"], "a.cpp", "-Wall", "-I", work.root / "beside", *flags)
-    work.compile(*command)
-    work.work_ahead()
-    assert work.compile(*command).method == "exact"
-    assert "in a header" in work.stderr and "unused variable" in work.stderr
-    assert "signedness" not in work.stderr and str(work.cache) not in work.stderr
-    assert_same_code(work, *command)
-
-    strict = (*command, "-Werror=sign-compare")
-    work.compile(*strict)
-    work.work_ahead()
-    assert [sum("-c" in job for job in jobs_of(work, *strict)) for _ in range(2)] == [2, 1]

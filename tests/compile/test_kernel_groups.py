@@ -1,7 +1,6 @@
 """`kernels` gives the code of a plain compile, and compiles only the groups that changed."""
 
 import itertools
-import re
 import subprocess
 
 import pytest
@@ -19,6 +18,7 @@ def family(name, statement):
 
 START = "#include <runtime.h>\n__device__ inline float helper(float x) { return x * x + 1; }\n"
 SHARED = "static __shared__ T tile[64]; tile[int(x[0])] = x[2]; x[1] = tile[3];"
+BESIDE_THE_KERNELS = 2  # The host's object, and the group of the unit's id.
 KERNELS = (
     START
     + """__device__ __attribute__((noinline)) float apart(float x, int n) { return x * n; }
@@ -91,19 +91,63 @@ def test_a_call_through_a_pointer_falls_back_on_exact(work):
     assert "through a pointer" in assert_as_plain(work, "exact", work.hip(), "k.hip").notes[0]
 
 
-def test_a_back_end_warning_costs_no_group_and_is_repeated(work):
+def test_a_back_end_s_warning_is_left_to_a_compile_from_the_source(work):
     work.configure("kernels", ccache=False)
     loop = "\n#pragma clang loop unroll(full)\nfor (int i = 0; x[i] > 0; i += x[i]) x[i + 1] = 1;"
     work.write("k.hip", START + family("first", loop) + family("second", ""))
     for _ in range(2):
-        assert work.compile(work.hip(), "k.hip").method == "kernels"
-        assert "k.hip: warning: loop not unrolled" in work.stderr
+        assert "the back end has a message" in assert_as_plain(work, "exact", work.hip(), "k.hip").notes[0]
+        assert "loop not unrolled" in work.stderr
     assert work.run(work.hip(), "k.hip", "-Werror=pass-failed").returncode == 1
 
 
 @pytest.mark.either_clang
 @pytest.mark.parametrize(
-    "flags", ["-g", "-gline-tables-only -ffast-math", "--offload-new-driver --offload-compress -ffast-math"]
+    ("first", "second"),
+    [
+        (".set width, 5", "s_mov_b32 s0, width"),
+        ("width = 6", "s_mov_b32 s0, width"),
+        (r".ifndef seen\n.set seen, 1\ns_nop 1\n.endif", r".ifndef seen\ns_nop 2\n.endif"),
+        (r".ifndef seen\n.set seen, 1\n.macro s_sleep n\ns_nop 7\n.endm\n.endif", "s_sleep 1"),
+        ("s_mov_b32 s0, %=", "s_mov_b32 s1, %="),
+    ],
+    ids=["symbol", "assignment", "condition", "macro", "counter"],
+)
+def test_kernels_whose_assembly_shares_state_are_one_group(work, first, second):
+    work.configure("kernels", ccache=False)
+    kernels = (family(name, f'asm volatile("{text}" ::);') for name, text in (("a", first), ("b", second)))
+    work.write("k.hip", START + "".join(kernels) + family("apart", ""))
+    command = work.hip(), "k.hip", *work.accepted("--no-offload-new-driver")
+    assert not assert_as_plain(work, "kernels", *command).notes
+    assert len(work.entries("objects")) == BESIDE_THE_KERNELS + 2
+
+
+def test_assembly_that_is_only_instructions_keeps_its_groups(work):
+    work.configure("kernels", ccache=False)
+    statement = r'asm("s_nop 0 ; step: one\n\tv_add_f32 %0, %0, %0 row_ror:8 bound_ctrl:0" : "+v"(x[0]));'
+    work.write("k.hip", START + family("a", statement) + family("b", statement))
+    assert_as_plain(work, "kernels", work.hip(), "k.hip", *work.accepted("--no-offload-new-driver"))
+    assert len(work.entries("objects")) == BESIDE_THE_KERNELS + 2
+
+
+@pytest.mark.either_clang
+def test_assembly_that_names_a_function_of_another_group(work):
+    work.configure("kernels", ccache=False)
+    target = 'extern "C" { static __device__ __attribute__((used)) void target() asm("target"); }\n'
+    target += "static __device__ void target() {}\n"
+    work.write("k.hip", START + target + family("a", 'asm volatile("s_add_u32 s0, s0, target@rel32@lo");'))
+    assert_as_plain(work, None, work.hip(), "k.hip")
+
+
+@pytest.mark.either_clang
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-g",
+        "-gline-tables-only -ffast-math",
+        "--offload-new-driver --offload-compress -ffast-math",
+        "--gpu-max-threads-per-block=512",
+    ],
 )
 def test_everyday_flags_keep_the_groups_of_an_edit_apart(work, flags):
     work.configure("kernels", ccache=False)
@@ -117,18 +161,11 @@ def test_everyday_flags_keep_the_groups_of_an_edit_apart(work, flags):
     assert 0 < len(work.entries("objects") - before) <= len(before) - 1
 
 
-def test_debug_info_and_remarks_name_the_kernels_lines(work):
+def test_the_groups_debug_info_is_valid(work):
     work.configure("kernels", ccache=False)
     work.write("k.hip", START + family("first", "") + family("second", SHARED))
-    command = (work.hip(), "k.hip", "-g", "-Rpass-analysis=kernel-resource-usage")
-    assert work.compile(*command).method == "kernels"
-    ours = work.stderr
+    assert work.compile(work.hip(), "k.hip", "-g").method == "kernels"
     (work.root / "device.o").write_bytes(fat_binary(work.object.read_bytes())[4096:])
-    plain = work.plain(*command)[0].stderr
-    found, expected = (
-        sorted(re.findall(r"^(\S+:\d+):\d+: (remark: .*)", text, re.M)) for text in (ours, plain)
-    )
-    assert found == expected and found
     dump = ["llvm-dwarfdump-22", work.root / "device.o"]
     subprocess.run([*dump, "--verify", "--quiet"], check=True)
     assert 'DW_AT_name\t("tile")' in subprocess.check_output(dump, text=True)

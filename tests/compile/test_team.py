@@ -2,7 +2,7 @@
 
 import socket
 
-from tests.compile.checks import assert_same_code, headers, jobs_of
+from tests.compile.checks import assert_same_code, jobs_of
 
 SOURCE = """#include <runtime.h>
 #include <large.h>
@@ -29,9 +29,7 @@ def test_a_colleague_s_first_edit(new_work):
         work.write("k.hip", SOURCE)
     command = (ours.hip(), "k.hip", "--no-offload-new-driver")
     ours.compile(*command)
-    assert theirs.compile(*command).outcome == "cached" and not headers(theirs)
-    theirs.work_ahead()
-    assert len(headers(theirs)) == 2
+    assert theirs.compile(*command).outcome == "cached"
     counts = []
     for work, value in ((ours, "12"), (theirs, "13")):
         work.write("k.hip", SOURCE.replace("11", value))

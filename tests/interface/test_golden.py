@@ -44,7 +44,7 @@ class Tour:
 
     def note(self, name, code, report):
         self.facts |= {f"{name}: {fact}" for fact in (f"exit {code}", *keys(report)) if fact}
-        if not report["ok"]:
+        if "error" in report:
             self.facts.add(f"{name}: error {report['error']['kind']}")
 
 
@@ -71,10 +71,13 @@ def edit_loop(tour, port):
     w.append("tiny/ops.py", "EDITED = 1")
     tour.ask("status after an edit", "status")
     tour.ask("audit after an edit", "audit")
+    tour.ask("try", "try")
+    tour.ask("try with a command", "try", after=["--", w.python, "-c", "import tiny; exit(3)"])
     tour.ask("dry run", "rebuild", "--dry-run")
     tour.ask("rebuild --no-install", "rebuild", "--no-install")
     for name in ("rebuild from the store", "idle rebuild", "second idle rebuild"):
         tour.ask(name, "rebuild")
+    tour.ask("idle try", "try")
     for command in ("status", "history", "audit", "kernels", "verify"):
         tour.ask(command, command)
     tour.ask("kernels --diff", "kernels", "--diff=first")

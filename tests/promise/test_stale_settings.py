@@ -195,7 +195,6 @@ def test_another_ninja_on_the_path_never_touches_the_tree(cpu):
 
 
 def test_audit_passes_a_good_build_and_catches_what_no_input_shows(hip):
-    hip.make_headers_heavy()
     hip.rebuild()
     good = hip.json("audit")["targets"]["_rocm_C"]
     assert (good["status"], good["kernels"]) == ("same", 3) and good["functions"] > 0

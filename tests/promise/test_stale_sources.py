@@ -19,9 +19,7 @@ in_every_mode = pytest.mark.parametrize("ready", ["off", "exact", "kernels"], in
 
 @pytest.fixture
 def ready(request, workspace, hip_sdk):
-    made = workspace(sdk=hip_sdk, accelerate=getattr(request, "param", "kernels"))
-    made.make_headers_heavy()
-    return made
+    return workspace(sdk=hip_sdk, accelerate=getattr(request, "param", "kernels"))
 
 
 @pytest.fixture

@@ -103,6 +103,25 @@ def test_a_compile_error_names_the_line_of_the_cu_file_and_installs_nothing(hip)
     assert contents(hip.installed) == installed
 
 
+def test_an_error_is_shown_once_although_it_comes_early_and_from_two_sources(hip):
+    for source in (GEMM, "csrc/rocm/attention.cu"):
+        hip.append(source, '#include "../broken.h"')
+    hip.write("csrc/broken.h", "int broken = typo;\n")
+    # The compilers end only once the error is on the screen.
+    (launcher := hip.root / "launcher").write_text(f'#!/bin/sh\n"$@" && exit\n{hip.hold}\nexit 1\n')
+    launcher.chmod(0o755)
+    hip.configure(cmake={"CMAKE_HIP_COMPILER_LAUNCHER": str(launcher)})
+    (hip.root / "hold").touch()
+    with hip.start("rebuild", "-j4", "--json") as child:
+        said = []
+        for line in child.stderr:
+            said.append(line)
+            if line.startswith("failing"):
+                (hip.root / "hold").unlink()
+        assert "identifier 'typo'" in json.loads(child.stdout.read())["error"]["message"]
+    assert [sum(words in line for line in said) for words in ("identifier 'typo'", "int broken")] == [1, 1]
+
+
 @pytest.mark.parametrize("accelerate", ["off", "exact"])
 def test_an_error_is_shown_while_the_compiler_still_runs(workspace, hip_sdk, accelerate):
     hip = workspace(sdk=hip_sdk, accelerate=accelerate)

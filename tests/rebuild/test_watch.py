@@ -34,8 +34,8 @@ class Watch:
 
 
 @contextlib.contextmanager
-def watching(workspace, *arguments, before=(), **options):
-    child = workspace.start(*before, "watch", "--json", *arguments, **options)
+def watching(workspace, *arguments, before=(), words=("watch",), **options):
+    child = workspace.start(*before, *words, "--json", *arguments, **options)
     watch = Watch(child)
     try:
         yield watch

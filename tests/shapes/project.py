@@ -57,6 +57,12 @@ class Project(Workspace):
     def value(self):
         return int(self.service(self.shape.ask))
 
+    def tried(self):
+        """The value in a draft's view, from the checkout's top, where Python looks first."""
+        done = self.run("try", "--", self.python, "-c", self.shape.ask)
+        assert "\nwarning " not in done.stderr, done.stderr
+        return int(done.stdout)
+
     def libraries(self):
         found = (path.relative_to(self.site) for path in self.site.rglob("*.so"))
         return sorted(path for path in found if not path.parts[0].startswith(".buildkit"))

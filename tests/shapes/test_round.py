@@ -20,7 +20,9 @@ def test_a_round_of_edits(project, name):
     assert p.sources() == sources and first["warnings"] == []
     assert "up to date" in p.run("rebuild").stderr
 
-    p.edit(kernel, "1 * 100", "3 * 100")
+    p.edit(kernel, "1 * 100", "5 * 100")
+    assert (p.tried(), p.value()) == (502, 102)
+    p.edit(kernel, "5 * 100", "3 * 100")
     report = p.rebuild()
     assert p.value() == 302
     if name != "cython":
@@ -58,6 +60,7 @@ def test_a_round_of_edits(project, name):
 def test_an_editable_install(project, name):
     p = project(name, editable=True)
     p.edit(p.shape.kernel, "1 * 100", "3 * 100")
+    assert (p.tried(), p.value()) == (302, 102)
     p.rebuild()
     assert p.value() == 302
     assert "up to date" in p.run("rebuild").stderr
@@ -79,6 +82,7 @@ def test_the_python_files_of_each_package_and_module_are_installed(project, name
     p.rebuild()
     p.rebuild()
     p.edit(file, "old", "new")
+    assert (p.run("try", "--", p.python, "-c", word).stdout, p.service(word)) == ("new\n", "old")
     assert "\nconfigure " not in p.rebuild()["stderr"]
     assert p.service(word) == "new"
     p.run("restore")

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.workspace import PROJECTS, Workspace
+from tests.workspace import PROJECTS, Workspace, contents
 
 KERNELS = "csrc/kernels.cpp"
 PROGRAM = """
@@ -96,6 +96,17 @@ def test_record_and_replay(w):
     assert "+constexpr int kLanes = 8;" in difference["patch"] and difference["files"] == [KERNELS]
     assert difference["settings"] == [{"name": "kLanes", "a": None, "b": "8"}]
     w.run("use", "before")
+
+
+def test_try_replays_on_a_draft_and_stores_nothing(w):
+    store, installed = contents(w.checkout / ".buildkit/builds"), contents(w.site)
+    right = w.json("try", "--set", "kLanes=4")
+    assert (right["draft"], right["against"], right["replay"]["b"]) == (True, 1, None)
+    assert right["replay"]["result"] == "close" and "verdict   the draft  " in right["stderr"]
+    wrong = w.json("try", "--set", "PASSES=0", "--against=before", "--calls=model", code=1)
+    assert (wrong["error"]["kind"], wrong["replay"]["result"], wrong["draft"]) == ("wrong", "wrong", True)
+    assert "the draft is not right" in wrong["error"]["message"]
+    assert (contents(w.checkout / ".buildkit/builds"), contents(w.site)) == (store, installed)
 
 
 def test_a_sweep_ranks_what_is_right_and_goes_on_after_an_interrupt(w):

@@ -3,13 +3,14 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.backends.api import Attempt, BuildContext, Built, Forecast, PlainObject
 from buildkit.backends.ninja import (
     attempts,
+    draft_headers,
     editor,
     evidence,
     forecast,
@@ -23,7 +24,7 @@ from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.scheduler import Scheduler
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base.errors import UsageError, suggest
-from buildkit.compile import ahead, settings
+from buildkit.compile import settings
 from buildkit.model.inputs import Digested
 from buildkit.model.record import Compile
 from buildkit.project import jobs
@@ -113,7 +114,15 @@ class NinjaBackend(abc.ABC):
     def build(self, targets: list[str]) -> None:
         if failed := self._make([goal for name in targets for goal in self._goals(name)]):
             raise runner.failure(failed, "compile", shown=True)
-        ahead.start(str(self.tree.project.work.tools), self.tree.env)
+
+    def precompile(
+        self, targets: list[str], but: Collection[str], must_stop: Callable[[], object]
+    ) -> Iterator[str]:
+        if self.tree.folder.is_dir() and self.tree.state.configured is not None:
+            edges = (edge for name in targets for edge in self._edges(name) if edge.is_compile)
+            by_source = {self._scheduler.source_of(edge): edge for edge in edges}
+            wanted = {source: edge for source, edge in by_source.items() if source not in but}
+            yield from draft_headers.make(self.tree, wanted, self._shim_settings.jobs, must_stop)
 
     def outputs(self, target: str) -> Built:
         files, installing = self.stage(target)
@@ -192,7 +201,13 @@ class NinjaBackend(abc.ABC):
         count = jobs.choose(project, jobs.capacity(), context.costs.peak_bytes, context.events)
         work, accelerate = project.work, project.config.accelerate
         return settings.Settings(
-            str(work.path), str(work.cache), project.toolchain.ccache, accelerate, count, context.force
+            str(work.path),
+            str(work.cache),
+            project.toolchain.ccache,
+            accelerate,
+            count,
+            context.force,
+            context.draft,
         )
 
     @functools.cached_property

@@ -54,7 +54,9 @@ def why_stale(
     digest: Callable[[str], str],
     exists: Callable[[str], bool],
 ) -> str:
-    if found.method not in _METHODS[tree.project.config.accelerate]:
+    accelerate = tree.project.config.accelerate
+    is_wanted_draft = found.method == "draft" and tree.is_for_a_draft and accelerate != "off"
+    if not (found.method in _METHODS[accelerate] or is_wanted_draft):
         return f"it was made by `{found.method}`"
     if tree.digests.file(tree.folder / edge.outputs[0]) != found.object_digest:
         return "it is not what was compiled"

@@ -1,7 +1,6 @@
 """Compiles a build tree's sources once more, plainly and past every cache, into a folder of their own."""
 
 import contextlib
-import json
 import os
 import subprocess
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.backends.api import NO_CACHES, PlainObject
-from buildkit.backends.ninja import graph, identity
+from buildkit.backends.ninja import identity, runner
 from buildkit.backends.ninja.graph import Edge, Graph
 from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.tree import Tree
@@ -62,12 +61,15 @@ def run(tree: Tree, objects: Sequence[Held], jobs: int) -> Generator[PlainObject
         stack.callback(files.remove_tree, folder)
         stack.callback(tree.events.progress, [])
         plainly = settings.Settings(str(work.path), str(folder / "cache"), None, "off", jobs)
-        shim, commands = settings.install(folder / "tools", plainly), _commands(tree, objects)
+        shim, commands = (
+            settings.install(folder / "tools", plainly),
+            runner.commands(tree, [each.edge for each in objects]),
+        )
         while waiting or running:
             while waiting and len(running) < jobs:
                 each = waiting.pop()
                 output = folder / f"{len(waiting)}.o"
-                command = [str(shim), *_redirected(tree, commands[each.unit.object], output)]
+                command = [str(shim), *_redirected(tree, commands[each.edge.outputs[0]], output)]
                 with output.with_suffix(".log").open("wb") as log:
                     started = process.started(
                         command, cwd=tree.folder, env=tree.env | NO_CACHES, stdout=log, stderr=log
@@ -93,18 +95,6 @@ def run(tree: Tree, objects: Sequence[Held], jobs: int) -> Generator[PlainObject
 def _inputs_hold(tree: Tree, found: Receipt) -> bool:
     unchanged = all(tree.digests.file(path) == digest for path, digest in found.reads.items())
     return unchanged and not any(map(os.path.lexists, found.absent))
-
-
-def _commands(tree: Tree, objects: Sequence[Held]) -> dict[str, str]:
-    """By object, with the response files that Ninja would write spelled out."""
-    rules = sorted({each.edge.rule for each in objects})
-    command = [str(tree.ninja), "-f", graph.DERIVED, "-t", "compdb", "-x", *rules]
-    listing = process.run(command, cwd=tree.folder, env=tree.env).check("ninja").stdout
-    listed = {os.path.normpath(tree.folder / entry["output"]): entry for entry in json.loads(listing)}
-    return {
-        each.unit.object: listed[os.path.normpath(tree.folder / each.unit.object)]["command"]
-        for each in objects
-    }
 
 
 def _redirected(tree: Tree, command: str, output: Path) -> list[str]:

@@ -1,8 +1,10 @@
 """Runs the tree's own Ninja, and shows what the commands print in terms of the user's files."""
 
+import json
+import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from buildkit.backends.api import DownloadFailed
@@ -48,9 +50,10 @@ def run(
     jobs: int,
     env: Mapping[str, str] = {},
     keep_going: bool = False,
-    on_finished: Callable[[str], None] | None = None,
+    on_finished: Callable[[str], None] = lambda description: None,
+    on_output: Callable[[str], None] = lambda line: None,
 ) -> NinjaRun:
-    """With `on_finished`, which gets each command's description, their output is shown as it comes."""
+    """`on_finished` gets each command's description, and `on_output` then each line that it printed."""
     origins = Origins(tree)
     failures: list[FailedCommand] = []
     current: FailedCommand | None = None
@@ -60,8 +63,7 @@ def run(
         tree.events.log(line)
         if line.startswith(_STATUS):
             current = None
-            if on_finished:
-                on_finished(line.removeprefix(_STATUS))
+            on_finished(line.removeprefix(_STATUS))
         elif failed := _FAILED.match(line):
             failures.append(current := FailedCommand(failed[1], "", []))
         elif current and not current.command:
@@ -72,8 +74,7 @@ def run(
             text = origins.rewrite(line)
             if current:
                 current.lines.append(text)
-            if on_finished:
-                tree.events.say("", text)
+            on_output(text)
 
     command = [
         str(tree.ninja),
@@ -101,6 +102,17 @@ def run(
     return NinjaRun(started, ninja_log.since(before, ninja_log.read(tree.folder)), failures, done.stdout)
 
 
+def commands(tree: Tree, edges: Sequence[graph.Edge]) -> dict[str, str]:
+    """The command of each, by its first output, with the response files that Ninja would write spelled out."""
+    rules = sorted({edge.rule for edge in edges})
+    command = [str(tree.ninja), "-f", graph.DERIVED, "-t", "compdb", "-x", *rules]
+    listing = process.run(command, cwd=tree.folder, env=tree.env).check("ninja").stdout
+    listed = {os.path.normpath(tree.folder / entry["output"]): entry for entry in json.loads(listing)}
+    return {
+        edge.outputs[0]: listed[os.path.normpath(tree.folder / edge.outputs[0])]["command"] for edge in edges
+    }
+
+
 def discovered_inputs(tree: Tree, output: str) -> list[str]:
     """What a command's depfile named, which Ninja has taken into its own log."""
     command = [str(tree.ninja), "-f", graph.DERIVED, "-t", "deps", output]
@@ -109,9 +121,11 @@ def discovered_inputs(tree: Tree, output: str) -> list[str]:
 
 
 def failure(result: NinjaRun, kind: str, *, shown: bool = False) -> Failure:
-    """If the output was `shown` already, the message repeats only its first error."""
+    """If the output was `shown` already, the message has only its first error, and the screen none."""
     lines = [line for failed in result.failures for line in failed.lines]
     first = next(filter(_ERROR.search, lines), lines[-1] if lines else result.failures[0].outputs)
     message = f"{kind} failed: {first}" if shown else f"{kind} failed:\n" + "\n".join(lines[-20:])
     error = DownloadFailed if advice.is_about_network("\n".join(lines)) else Failure
-    return error(kind, message, advice.for_failure(result.output, kind), diagnostics=lines)
+    found = error(kind, message, advice.for_failure(result.output, kind), diagnostics=lines)
+    found.brief = f"{kind} failed: see above" if shown and lines else ""
+    return found

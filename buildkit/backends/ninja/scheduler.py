@@ -19,6 +19,7 @@ from buildkit.backends.ninja import (
 )
 from buildkit.backends.ninja.graph import Edge, Graph
 from buildkit.backends.ninja.origins import Origins
+from buildkit.backends.ninja.repeats import ShownErrors
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import units
 from buildkit.base.errors import Failure
@@ -41,6 +42,7 @@ class Scheduler:
         self._origins = Origins(tree)
         self._units: dict[str, Edge] = {}
         self._has_shown_error = False
+        self._errors = ShownErrors()
         self.ran: dict[str, ninja_log.LogEntry] = {}
         self.receipts: dict[str, Receipt] = {}
 
@@ -116,7 +118,12 @@ class Scheduler:
         tree = self._tree
         with self._progress(show_first_error=not keep_going):
             result = runner.run(
-                tree, targets, jobs=self._jobs, keep_going=keep_going, on_finished=self._finished
+                tree,
+                targets,
+                jobs=self._jobs,
+                keep_going=keep_going,
+                on_finished=self._finished,
+                on_output=self._show,
             )
         self.ran |= result.ran
         for edge in self._graph.edges_for(targets):
@@ -148,10 +155,23 @@ class Scheduler:
         if found.remote_error:
             events.warn("the remote cache did not answer: building without it")
 
+    def _show(self, line: str) -> None:
+        if self._errors.is_new(line):
+            self._tree.events.say("", line)
+
+    def _show_early(self, error: str) -> None:
+        """Ninja holds a compiler's output back until it ends, which can be a minute after its error."""
+        first, *quoted = map(Origins(self._tree).rewrite, error.splitlines())
+        if self._errors.is_new(first):
+            self._tree.events.say("failing", first)
+            for line in quoted:
+                self._show(line)
+
     @contextlib.contextmanager
     def _progress(self, *, show_first_error: bool) -> Iterator[None]:
         tree, done = self._tree, threading.Event()
         by_path = {self._graph.absolute(output): self.source_of(edge) for output, edge in self._units.items()}
+        expected = {} if tree.is_for_a_draft else self._expected  # Those are the times of builds.
 
         def show() -> None:
             while not done.wait(_POLL_S):
@@ -159,14 +179,11 @@ class Scheduler:
                     (by_path.get(path, Path(path).name), start)
                     for path, start in receipt.running(tree.project.work.tools)
                 ]
-                tree.events.progress(
-                    [Activity(name, start, self._expected.get(name)) for name, start in running]
-                )
-                # Ninja holds a compiler's output back until it ends, which can be a minute after the error.
+                tree.events.progress([Activity(name, start, expected.get(name)) for name, start in running])
                 errors = diagnostics.first_errors(str(tree.project.work.tools))
                 if errors and show_first_error and not self._has_shown_error:
                     self._has_shown_error = True
-                    tree.events.say("failing", Origins(tree).rewrite(errors[0]))
+                    self._show_early(errors[0])
 
         thread = threading.Thread(target=show, daemon=True)
         thread.start()

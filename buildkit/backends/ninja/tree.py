@@ -23,6 +23,7 @@ class Tree:
     def __init__(self, context: BuildContext) -> None:
         self.project, self.fingerprints, self.digests = context.project, context.fingerprints, context.digests
         self.events, self.timeline = context.events, context.timeline
+        self.is_for_a_draft = context.draft
         self.folder = self.project.work.build
         self.overlay = Overlay(self.project.work)
         # Another version of Ninja deletes the log and so rebuilds everything: the tree keeps its own.

@@ -8,7 +8,7 @@ from buildkit.cli import completion, gates, output, replay_view
 from buildkit.cli.invocation import Invocation, json_option
 
 if TYPE_CHECKING:
-    from buildkit.tune.replay import ReplayOptions
+    from buildkit.model.replay import ReplayOptions
     from buildkit.verify.run import RunOutcome
     from buildkit.verify.spread import MetricChange, Sample
 
@@ -56,13 +56,13 @@ def command(
         _under_a_command(invocation, (a, b), workload, runs, as_json, given)
         return
     from buildkit.session import Session
-    from buildkit.tune import calls, replay
+    from buildkit.tune import calls, replay, subject
 
     session = Session.open(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
     first, second = session.store.find(a), session.store.find(b)
     calls.require(session, first, replaying.calls)
     with replay.replayer(session.project, replaying) as replayer:
-        found = replayer.replay(session, first, second)
+        found = replayer.replay(session, first, subject.of_build(session, second))
     if not as_json:
         replay_view.show(found)
     if failure := replay.failure(found):

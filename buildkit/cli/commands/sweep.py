@@ -7,7 +7,7 @@ import click
 from buildkit.base.errors import Failure
 from buildkit.cli import completion, output, replay_view, sweep_page
 from buildkit.cli.invocation import Invocation, json_option, project_options
-from buildkit.tune.replay import ReplayOptions
+from buildkit.model.replay import ReplayOptions
 from buildkit.tune.sweep import SweepOptions, SweepReport, sweep
 
 

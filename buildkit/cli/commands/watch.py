@@ -6,9 +6,8 @@ from buildkit.base.errors import BuildkitError
 from buildkit.cli import completion, output, replay_view
 from buildkit.cli.invocation import Invocation, assigning_options, overwrite_option, project_options
 from buildkit.rebuild.options import RebuildOptions
+from buildkit.rebuild.rebuild_watch import RebuildWatcher
 from buildkit.rebuild.report import RebuildReport
-from buildkit.rebuild.watch import Watcher
-from buildkit.session import Session
 
 
 @click.command()
@@ -48,7 +47,6 @@ def command(
             output.print_report(result)
 
     request, events = invocation.request(**flags), output.events()
-    project = Session.open(request, events).project
     with against.judge(request, events) as judge:
         options = RebuildOptions(targets, overwrite=overwrite, judge=judge)
-        Watcher(request, project, options, events).run(show, after, poll=poll)
+        RebuildWatcher(request, options, after, events, show).run(poll=poll)

@@ -25,9 +25,8 @@ class Task:
     processes: Processes
     cache: Cache
     started_ns: int
-    # A self-test's source: small as it is, it is precompiled and split, and its errors are not the user's.
+    # A self-test's source: small as it is, it takes every shortcut, and its errors are not the user's.
     is_sample: bool = False
-    is_ahead: bool = False  # Only its headers are made, and nobody waits for them.
 
     @property
     def declared(self) -> list[str]:
@@ -51,8 +50,6 @@ class Made:
     listed: list[str] | None
     listed_passes: list[Job]
     notes: list[str] = field(default_factory=list)
-    # Whether the next compile would be faster on a header that this one did not wait for.
-    wants_header: bool = False
 
 
 class Method(Protocol):

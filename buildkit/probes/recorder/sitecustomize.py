@@ -46,8 +46,8 @@ def _watch(owner: type, name: str, path_of: Callable[..., object], wanted: dict[
 
 
 def _run_the_one_that_this_hides() -> None:
-    elsewhere = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
-    spec = importlib.machinery.PathFinder.find_spec(__name__, elsewhere)
+    later = sys.path[sys.path.index(_HERE) + 1 :]
+    spec = importlib.machinery.PathFinder.find_spec(__name__, later)
     if spec and spec.loader:
         sys.modules[__name__] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[__name__])

@@ -1,7 +1,7 @@
 """The pieces that generated programs are made of.
 
 Each takes a random source, a name `n` that is its own, and a number `v` that an edit may change.
-It returns `early` code, which may land on either side of the precompiled boundary, and `late` code for the source.
+It returns `early` code, which may land on either side of a draft's header, and `late` code for the source.
 """
 
 from typing import NamedTuple
@@ -268,6 +268,37 @@ struct At{n} {{ static constexpr int current(int line = __builtin_LINE()) {{ ret
     return Piece(early + code, late)
 
 
+def twin_lambdas(pick, n, v):
+    start = pick(["constexpr", "static constexpr", "inline constexpr"])
+    late = f"{start} auto shifted_{n} = [](int x) {{ return x + {v}; }};\n"
+    late += f"KERNEL(both_{n}, twice_{n}(x[1]) * shifted_{n}(x[2]))\n"
+    return Piece(f"{start} auto twice_{n} = [](int x) {{ return 2 * x; }};", late)
+
+
+def assembly(pick, n, v):
+    first, second = pick(
+        [
+            (f"again_{n}: s_nop {v}", f"again_{n}: s_nop 1"),
+            (f"again_{n}_%=: s_nop {v}", f"again_{n}_%=: s_nop 1"),
+            (f".set width_{n}, {v}", f"s_nop width_{n}"),
+            (f".macro s_sleep n\\ns_nop {v}\\n.endm", "s_sleep 1"),
+            (f"s_nop {v} ; no: label", "s_nop 1"),
+        ]
+    )
+    early = f'__device__ inline void {n}() {{ asm volatile("{first}" ::); }}'
+    return Piece(early, kernel(f"a_{n}", f"{n}();") + kernel(f"b_{n}", f'asm volatile("{second}" ::);'))
+
+
+def loop_hint(pick, n, v):
+    severity = pick(["error", "warning", "ignored"])
+    loop = (
+        f'_Pragma("clang loop unroll(full)") for (int i = 0; i < {pick(["k", "4"])}; ++i) x[i] += x[i + {v}];'
+    )
+    late = f'#pragma clang diagnostic push\n#pragma clang diagnostic {severity} "-Wpass-failed"\n'
+    return Piece("", late + kernel(f"loop_{n}", loop) + "#pragma clang diagnostic pop\n")
+
+
+ACROSS_KERNELS = [twin_lambdas, assembly, assembly, loop_hint]
 CXX = [late_declaration, virtual_member, pragma_state, macros, initialisers]
 DEVICE = [
     device_variable,

@@ -117,6 +117,8 @@ def versions(seed, edits, language=None):
             parts=[*program.parts, Part(features.after_a_template, seed + (1 << 30), 2, "library")]
         )
     if edits and language == "hip":
+        extra = random.Random(-seed).choice(features.ACROSS_KERNELS)
+        program = program._replace(parts=[*program.parts, Part(extra, seed + (1 << 31), 2, "library")])
         # An edit that some pass may make nothing of.
         dormant = Part(features.dormant_code, seed, 2, chance.choice(["header", "source"]))
         yield program._replace(parts=[*program.parts, dormant])

@@ -7,29 +7,21 @@ from collections import Counter
 from unittest import mock
 
 from buildkit.binary.compare import compare
-from buildkit.compile import accelerator, ahead, receipt, self_test, settings, shim
-from buildkit.compile.methods import gcc, object_files
-from buildkit.compile.methods.clang import frontend, header_choice, instantiated, unaffected
+from buildkit.compile import receipt, self_test, settings, shim
+from buildkit.compile.draft import clang, gcc
+from buildkit.compile.methods import object_files
 from buildkit.compile.methods.kernel_groups import groups
 from tests.compile.conftest import NVCC
 from tests.compile.generated import programs
 
-# However small a program is, it is precompiled and each kernel is a group. No self-test shields a method.
+# However small a program is, a draft precompiles it and each kernel is a group. No self-test shields a method.
 THRESHOLDS = [
-    (frontend, "WORTH_PRECOMPILING", 1),
-    (header_choice, "LARGE_OPENING", 1),
-    (header_choice, "COMPILES_WITHOUT", 0),
-    # All programs have one name, so that a refusal would stand for the rest.
-    (header_choice.HeaderChoice, "_refusal", lambda _: ""),
+    (clang, "WORTH_PRECOMPILING", 1),
     (gcc, "WORTH_PRECOMPILING", 1),
     (groups, "GROUP_BYTES", 1),
-    (unaffected, "WORTH_PROVING", 0),
-    (accelerator.self_test, "require_same_code", lambda *_: None),
+    (self_test, "require_same_code", lambda *_: None),
     (self_test, "recording_gap", lambda _: ""),
 ]
-JUDGE = instantiated.judge
-NO_VERDICT = (instantiated, "judge", lambda *given, **named: JUDGE(*given, **named)._replace(obstacle=""))
-
 DEVICE_SECTIONS = (".hip_fatbin", ".nv_fatbin")
 
 
@@ -49,7 +41,7 @@ class Runner:
         """In words. `patches` are an object, a name and a value each, for the compiles only."""
         found = []
         for number, program in enumerate(programs.versions(seed, edits, language)):
-            modes = ["exact", "kernels"] if program.language in ("hip", "clang") else ["exact"]
+            modes = ["exact", "kernels"] if program.language == "hip" else ["kernels"]
             compiler = [*self._compiler(program.language), *program.flags]
             for each in self.check(program.files(), compiler, program.source, modes, patches):
                 found.append(f"seed {seed}, edit {number}, {each}")
@@ -60,8 +52,10 @@ class Runner:
             (path := self.work / name).parent.mkdir(parents=True, exist_ok=True)
             if not path.exists() or path.read_text() != text:
                 path.write_text(text)
-        command = [*compiler, "-w", "-isystem", str(self.work.parent / "library"), "-c", f"../src/{source}"]
+        command = [*compiler, "-isystem", str(self.work.parent / "library"), "-c", f"../src/{source}"]
         bare = subprocess.run([*command, "-o", "bare.o"], cwd=self.build, capture_output=True)
+        if "draft" not in modes and command[0] != NVCC:  # It leaves all that a build might wrongly take up.
+            self._compile(command, "draft", [])
         return [
             f"{mode}: {each}"
             for mode in modes
@@ -77,14 +71,20 @@ class Runner:
         }
         return [*compiler[language], "-fPIC"]
 
-    def _check(self, command, mode, patches, bare_code):
-        tools = self.work / "tools"
-        settings.install(tools, settings.Settings(str(self.work), str(self.cache), None, mode, 1))
+    def _compile(self, command, mode, patches):
+        """`mode` is a value of `accelerate`, or "draft"."""
+        tools, is_draft = self.work / "tools", mode == "draft"
+        chosen = settings.Settings(
+            str(self.work), str(self.cache), None, "kernels" if is_draft else mode, 1, draft=is_draft
+        )
+        settings.install(tools, chosen)
         arguments, patches = [str(tools), *command, "-o", "ours.o"], [*THRESHOLDS, *patches]
-        if command[0] == "g++":  # Its header is made after the compile that wants it.
-            self._in_fork(arguments, patches)
-            self._in_fork([str(tools), ahead.OPTION], patches)
-        code = self._in_fork(arguments, patches)
+        if is_draft and command[0] == "g++":  # With one core, its header is not made beside the compile.
+            self._in_fork(arguments, [*patches, (os, "environ", os.environ | {settings.ONLY_HEADERS: "1"})])
+        return self._in_fork(arguments, patches)
+
+    def _check(self, command, mode, patches, bare_code):
+        code = self._compile(command, mode, patches)
         if code != bare_code:
             return [f"it exited with {code}, and the bare compiler with {bare_code}"]
         # Now and then, two features make a program that is not valid.
@@ -97,10 +97,8 @@ class Runner:
         comparison = compare(self.build / "ours.o", self.build / "bare.o")
         found = comparison.differences + comparison.unproven
         # Debug info names the work dir, which only the bare compiler spells out.
-        is_exact = (
-            mode == "exact"
-            and made.method == "exact"
-            and not any(word in ("-g", "-g1", "-gline-tables-only", "-lineinfo") for word in command)
+        is_exact = made.method == "exact" and not any(
+            word in ("-g", "-g1", "-gline-tables-only", "-lineinfo") for word in command
         )
         if is_exact and _device_code(self.build / "ours.o") != _device_code(self.build / "bare.o"):
             found.append("the device code has other bytes")

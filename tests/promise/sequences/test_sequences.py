@@ -40,8 +40,18 @@ class Day:
         if self.random.random() < 0.5:
             self.check()
 
+    def check_draft(self, expected):
+        w, copy = self.w, self.w.root / "drafted.so"
+        code = f"import shutil, tiny.{w.target} as library; shutil.copy(library.__file__, {str(copy)!r})"
+        done = w.run("try", "--", w.python, "-Bc", code, code=None)
+        self.story += ["try", *(f"  {line}" for line in done.stderr.splitlines())]
+        assert done.returncode == (0 if expected else 1)
+        assert not expected or marks_in(copy) == marks_in(expected)
+
     def check(self):
         w, expected = self.w, self.oracle.library(self.w)
+        if self.tally.total() % 3 == 1:  # What a draft leaves must not reach the build.
+            self.check_draft(expected)
         before = contents(w.installed)
         plan = json.loads(w.run("rebuild", "--dry-run", "--json").stdout)["targets"][w.target]
         done = w.run("rebuild", "--json", code=None)
@@ -87,4 +97,4 @@ def test_any_sequence_of_changes_installs_what_a_clean_build_gives(workspace, hi
     finally:
         print(*day.story, sep="\n")
         print(f"seed {seed}: {dict(day.tally)}, against {len(day.oracle.libraries)} clean builds")
-    shutil.rmtree(w.root, ignore_errors=True)  # Headers may still be in the making.
+    shutil.rmtree(w.root)

@@ -20,6 +20,10 @@ NOT_IN_IR = re.compile(
 FRONT_END = dict.fromkeys(["-D", "-U", "-I", "-isystem", "-iquote", "-idirafter", "-include"], 1)
 FRONT_END |= {"-internal-isystem": 1, "-internal-externc-isystem": 1, "-main-file-name": 1}
 LOCATED = ("-cuid=", "-fdebug-compilation-dir", "-fdebug-prefix-map", "-fcoverage-", "-fmacro-prefix-map=")
+# The IR holds this bound already, and clang would warn that it has no use for it.
+APPLIED = "--gpu-max-threads-per-block="
+# The back end must say all that it has to: a pragma in the source may undo a -Wno-, though not a -w.
+WARNING_OPTION = "-W"
 SOURCE_LOCATION = re.compile(rb", !srcloc (!\d+)")
 NUMBERS = re.compile(rb"^(!\d+) = !\{i(?:32|64) \d+(?:, i(?:32|64) \d+)*\}$", re.MULTILINE)
 
@@ -51,7 +55,8 @@ def identity(task: Task, options: Job, bitcode: str) -> str:
 
 def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -> Generated | None:
     """`options` are the pass's, with its action. None after an error, which only the source can locate."""
-    options = [word for word in without(options, FRONT_END) if not word.startswith(LOCATED)]
+    dropped = (*LOCATED, APPLIED, WARNING_OPTION)
+    options = [word for word in without(options, FRONT_END) if not word.startswith(dropped)]
 
     def run(stem: str) -> JobResult:
         commands = _commands(options, stem + ".ir", stem + ".o")

@@ -4,11 +4,10 @@ import contextlib
 import functools
 import marshal
 import os
-import re
 import sys
 
 from buildkit.base import digests, files
-from buildkit.compile import cluster, diagnostics
+from buildkit.compile import cluster
 from buildkit.compile.methods import clang, object_files
 from buildkit.compile.methods.api import Declined, Made, Task
 from buildkit.compile.methods.clang import backend
@@ -22,14 +21,18 @@ OPTIMISED = {"-O1", "-O2", "-O3", "-Os", "-Oz"}
 INLINE_ALL = {"-amdgpu-early-inline-all=true", "-amdgpu-function-calls=false"}
 # Each group that is on another node takes a thread and two open files.
 MOST_ELSEWHERE = 256
-# How clang words a message about IR. Without debug info, it knows no place.
-MESSAGE = re.compile(
-    rb"^(.*?(?:warning|remark): (?:\x1b\[\d*m)*)(?:<unknown>:0:0|(\S+:\d+:\d+)): ", re.MULTILINE
-)
+
+
+class _NeedsSource(Exception):
+    """A back end has something to say, which only a compile from the source can locate and judge."""
 
 
 def takes(task: Task) -> bool:
-    if task.settings.accelerate != "kernels" or task.toolchain.language != "hip":
+    return task.settings.accelerate == "kernels" and can_split(task)
+
+
+def can_split(task: Task) -> bool:
+    if task.toolchain.language != "hip":
         return False
     for job in task.toolchain.passes[:-1]:
         if "-emit-obj" not in job:
@@ -41,7 +44,18 @@ def takes(task: Task) -> bool:
 
 
 def compile(task: Task) -> Made:
-    return clang.compile_hip(task, "kernels", _compile_in_groups)
+    return clang.compile_hip([Pass(task, job) for job in task.toolchain.passes], device_code)
+
+
+def device_code(step: Pass) -> list[str]:
+    """Returns the objects of a device pass's groups, or else the pass's own output."""
+    try:
+        return _compile_in_groups(step)
+    except _NeedsSource:
+        step.emit(step.output, *step.action)
+        source = os.path.basename(step.task.command.source)
+        step.notes.append(f"not split into kernels: the back end has a message about {source}")
+        return [step.output]
 
 
 def _compile_in_groups(step: Pass) -> list[str]:
@@ -57,12 +71,8 @@ def _compile_in_groups(step: Pass) -> list[str]:
         if found := {name for each in made for name in groups.left_in(module, each.code)} - left:
             left |= found
             parts = split(left)
-    source = os.fsencode(task.command.source)
-    messages = b"".join(each.stderr for each in made)
-    if b"ignoring invalid debug info" in messages:
+    if any(b"ignoring invalid debug info" in each.stderr for each in made):
         raise Declined("this compiler refuses the debug info of a group of kernels")
-    messages = MESSAGE.sub(lambda match: b"%s: %s" % (match[2] or source, match[1]), messages)
-    step.stderr = diagnostics.merge(step.stderr + messages)
     objects = metadata.with_one_note([each.code for each in made])
     paths = [task.new_temporary(".o") for _ in objects]
     for path, code in zip(paths, objects, strict=True):
@@ -98,20 +108,24 @@ def _generate(step: Pass, module: ir.Module, parts: list[list[bytes]]) -> list[G
     # The largest last, to be taken first.
     waiting = sorted(range(len(parts)), key=lambda i: sum(len(module.entities[n].text) for n in parts[i]))
     made: dict[int, Generated] = {}
+    doubtful: list[int] = []
 
     def work() -> None:
         with contextlib.suppress(IndexError):
-            while True:
+            while not doubtful:
                 index = waiting.pop()
                 identity, cut = module.identity(parts[index]), functools.partial(module.cut, parts[index])
                 generated = backend.generate(task, options, identity, cut)
                 if generated and "-emit-obj" not in step.action:
                     generated = lto.generate(step, module, parts[index], generated)
-                if not generated:
-                    raise Declined("the back end gave an error, which only a whole compile can locate")
-                made[index] = generated
+                if generated and step.accepts(generated.stderr):
+                    made[index] = generated
+                else:
+                    doubtful.append(index)
 
     step.front_end_done.set()
     cores = task.processes.jobs + min(cluster.cores(task), MOST_ELSEWHERE)
     task.processes.together([work] * min(cores, len(parts)))
+    if doubtful:
+        raise _NeedsSource
     return [made[index] for index in range(len(parts))]

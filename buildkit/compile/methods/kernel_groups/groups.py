@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 from buildkit.compile.methods import object_files
 from buildkit.compile.methods.api import Declined
+from buildkit.compile.methods.kernel_groups import assembly
 from buildkit.compile.methods.kernel_groups.ir import Module
 
 GROUP_BYTES = 500_000  # Of IR, at most: about a second of work, against a tenth for starting the compiler.
@@ -76,13 +77,18 @@ def _units(module: Module, left: set[bytes]) -> list[list[bytes]]:
     called = [name for name in defined if name in left and symbols[name].text.startswith(b"define")]
     single.update(name for name in module.reach(called, b"@") if _is_shared_memory(symbols[name].heading))
 
-    leaders = {name: name for name in single} | dict.fromkeys(called, called[0] if called else b"")
+    with_assembly = assembly.sharing_state(module)
+    single.update(with_assembly)
+    leaders = {name: name for name in single}
 
     def leader(name: bytes) -> bytes:
         while leaders[name] != name:
             name = leaders[name]
         return name
 
+    for together in (called, with_assembly):
+        for name in together:
+            leaders[leader(name)] = leader(together[0])
     for root in roots:
         for name in single.intersection(module.reach([root], b"@")):
             leaders[leader(root)] = leader(name)

@@ -31,8 +31,9 @@ USED = re.compile(
 INDIRECT_CALL = re.compile(rb" %[-\w.]+\(")
 WORTH_REMEMBERING = 2000  # Bytes of text.
 
-# The last three fields of an entity, by a digest of its text.
-Readings = dict[bytes, tuple[bytes, list[bytes], bool]]
+# The last four fields of an entity, by a digest of its text.
+Reading = tuple[bytes, list[bytes], bool, bool]
+Readings = dict[bytes, Reading]
 
 
 class Entity(NamedTuple):
@@ -41,6 +42,7 @@ class Entity(NamedTuple):
     shape: bytes  # A digest of the text, with each token known only by where it first occurs.
     tokens: list[bytes]
     calls_through_a_pointer: bool
+    has_asm: bool
 
     @property
     def heading(self) -> bytes:
@@ -107,11 +109,11 @@ class Module:
         if text.startswith(b"!") and (b"!DICompileUnit(" in text or b"!DIFile(" in text):
             text = WHOLE_FILE.sub(b"", text)
         if len(text) < WORTH_REMEMBERING:
-            shape, tokens, is_indirect = _read(text)
+            shape, tokens, *traits = _read(text)
         else:
             key = xxhash.xxh3_128_digest(text)
-            shape, tokens, is_indirect = self.readings[key] = self._known.get(key) or _read(text)
-        self.entities[name] = Entity(position, text, shape, list(tokens), is_indirect)
+            shape, tokens, *traits = self.readings[key] = self._known.get(key) or _read(text)
+        self.entities[name] = Entity(position, text, shape, list(tokens), *traits)
 
     def attributes(self, name: bytes) -> bytes:
         groups = re.findall(rb" (#\d+)", self.entities[name].heading)
@@ -182,9 +184,11 @@ class Module:
         return text
 
 
-def _read(text: bytes) -> tuple[bytes, list[bytes], bool]:
+def _read(text: bytes) -> Reading:
     parts = TOKEN.split(text)
     numbers = {token: number for number, token in enumerate(dict.fromkeys(parts[1::2]))}
     shape = xxhash.xxh3_128(b"\0".join(parts[::2]))
     shape.update(array("I", map(numbers.__getitem__, parts[1::2])).tobytes())
-    return shape.digest(), list(numbers), text.startswith(b"define") and bool(INDIRECT_CALL.search(text))
+    is_function = text.startswith(b"define")
+    is_indirect = is_function and bool(INDIRECT_CALL.search(text))
+    return shape.digest(), list(numbers), is_indirect, is_function and b" asm " in text

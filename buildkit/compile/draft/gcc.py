@@ -1,0 +1,99 @@
+"""Drafts a C++ source with GCC, on its precompiled opening.
+
+GCC cannot skip the opening in the source itself, so the libraries are included a second time, and
+their include guards do the skipping.
+"""
+
+import contextlib
+import os
+import threading
+
+from buildkit.compile import depfile, inputs
+from buildkit.compile.draft import gcc_messages, headers, opening
+from buildkit.compile.draft.opening import Opening
+from buildkit.compile.methods import plain
+from buildkit.compile.methods.api import Declined, Failed, Made, Task
+from buildkit.compile.processes import KILLED
+from buildkit.compile.toolchain import Job
+
+WORTH_PRECOMPILING = 8 << 20  # Bytes of headers: more than the standard library, less than torch.
+
+
+def takes(task: Task) -> bool:
+    if task.toolchain.family != "gcc" or task.toolchain.language != "c++":
+        return False
+    if {"-include", "-imacros"}.intersection(
+        task.command.flags
+    ):  # GCC loads a header only ahead of all else.
+        return False
+    return headers.is_worthwhile(task, _opening(task).text, WORTH_PRECOMPILING)
+
+
+def compile(task: Task) -> Made:
+    header = headers.find(task, _opening(task).text, _recipe(task))
+    if header or task.is_sample:
+        return _compile_on(task, header or precompile(task))
+    return _compile_beside_the_header(task)
+
+
+def precompile(task: Task) -> headers.Header:
+    return headers.get(task, _opening(task).text, _recipe(task))
+
+
+def _compile_beside_the_header(task: Task) -> Made:
+    """GCC takes about as long to write a header as to compile without one, so that is for an idle core."""
+    has_begun, made = threading.Event(), list[Made]()
+
+    def compile_plainly() -> None:
+        try:
+            with task.processes.core():
+                has_begun.set()
+                made.append(plain.compile(task))
+        finally:
+            has_begun.set()
+
+    def make_header() -> None:
+        has_begun.wait()
+        with task.processes.core(unless=lambda: True) as is_idle, contextlib.suppress(Declined):
+            if is_idle:
+                precompile(task)
+
+    task.processes.together([compile_plainly, make_header])
+    return made[0]
+
+
+def _compile_on(task: Task, header: headers.Header) -> Made:
+    command, listing = task.command, task.new_temporary(".d")
+    argv = [*_compiler(task), "-include", header.path, "-Winvalid-pch", "-MD", "-MF", listing]
+    argv += ["-o", command.output, "-c", command.source]
+    done, _ = task.processes.together(
+        [
+            lambda: task.processes.run(argv, public=not task.is_sample),
+            lambda: inputs.read_ahead(command, header.listed),
+        ]
+    )
+    assert done
+    if done.code == KILLED:
+        raise Failed(*done)
+    if done.code or b"[-Winvalid-pch]" in done.stderr:
+        raise Declined(f"{os.path.basename(command.source)} does not compile on one")
+    stderr = os.fsencode(header.stderr) + gcc_messages.without_silenced(done.stderr, header)
+    stderr = gcc_messages.relocated(stderr, header, _opening(task))
+    own = set(map(command.absolute, depfile.read(listing))).difference(header.digests)
+    return Made("draft", stderr, [*header.listed, *own], [])
+
+
+def _recipe(task: Task) -> headers.Recipe:
+    base = _compiler(task)
+    return headers.Recipe(
+        lambda listing: [*base, "-E", "-w", "-MD", "-MF", listing, "-x", "c++"],
+        [*base, "-c", "-x", "c++-header"],
+    )
+
+
+def _compiler(task: Task) -> Job:
+    return [task.command.compiler, *task.toolchain.extra, *task.command.flags]
+
+
+def _opening(task: Task) -> Opening:
+    return opening.find(task).without_guards()

@@ -1,1 +1,0 @@
-"""Parses the libraries that a source opens with once, for clang and GCC alike."""

@@ -1,0 +1,93 @@
+"""One draft: a rebuild's steps up to the check, with every shortcut. Nothing of it is stored or installed."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from buildkit.base import units
+from buildkit.binary import kernels
+from buildkit.binary.kernels import KernelChange
+from buildkit.builds import switch
+from buildkit.model.record import Record, Target
+from buildkit.rebuild import pipeline, report, sharing, start_over, storing
+from buildkit.rebuild.check import Checked
+from buildkit.rebuild.options import Rebuilding
+from buildkit.rebuild.plan import Plan, whole_stored_build
+from buildkit.source.overlay import Overlay
+from buildkit.source.scan import Scan
+
+
+class Draft(NamedTuple):
+    plan: Plan
+    # The targets that were compiled, and those that a stored build has as they are.
+    built: dict[str, Checked]
+    stored: dict[str, Target]
+    # By their paths in the package: the targets' files, and the edited ones. None stands for a deleted file.
+    outputs: dict[str, Path]
+    package_files: dict[str, Path | None]
+    # Whether the checkout gives just what the environment holds.
+    is_pinned: bool = False
+
+    def targets(self) -> dict[str, Target | Checked]:
+        return {**self.stored, **self.built}
+
+    def libraries(self) -> list[str]:
+        return [path for target in self.targets().values() for path in target.libraries]
+
+
+def draft(run: Rebuilding, folder: Path) -> Draft:
+    """The files that it compiles are copied to `folder`, where they outlast the lock on the work dir."""
+    return start_over.until_done(run, lambda scan, targets: _steps(run, scan, targets, folder))
+
+
+def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str], folder: Path) -> Draft:
+    session, project = run.session, run.session.project
+    plan = pipeline.plan_for(run, scan, targets)
+    record = whole_stored_build(session, plan)
+    is_pinned = record is not None and switch.holds(session, record)
+    run.hooks.planned(session, plan, idle=is_pinned)
+    if not is_pinned:
+        report.say_plan(session, plan)
+
+    built: dict[str, Checked] = {}
+    pipeline.sync(run, scan, targets)
+    if plan.to_build() or not plan.asked:
+        sharing.start(run)
+        built = pipeline.build(run, plan, targets)
+        sharing.say_where(run)
+
+    stored, overlay = plan.stored_targets(), Overlay(project.work)
+    outputs = storing.files_of(session, stored)
+    compiled = {path: file for each in built.values() for path, file in each.built.files.items()}
+    for number, (path, file) in enumerate(compiled.items()):
+        outputs[path] = Path(shutil.copy(file, folder / f"{number}-{file.name}"))
+    edited = {
+        path: overlay.path(project.in_checkout(path)) if digest else None
+        for path, (digest, _) in plan.package.changes.items()
+    }
+    for name in plan.stale:
+        session.events.warn(f"{name} is stale: its inputs have changed, and it was not asked for")
+    return Draft(plan, built, stored, outputs, edited, is_pinned)
+
+
+def changed_kernels(run: Rebuilding, made: Draft, baseline: Record | None) -> dict[str, list[KernelChange]]:
+    """Says how the kernels of each target differ from the baseline's, or else from its last build's."""
+    session, found = run.session, {}
+    for target in made.plan.asked:
+        name = target.name
+        before = report.stored_kernels(session, baseline.targets.get(name) if baseline else target.previous)
+        if checked := made.built.get(name):
+            after, edited = checked.kernels, report.edited_kernel_sources(target, checked)
+        else:
+            after, edited = report.stored_kernels(session, made.stored[name]), []
+        for label, text in kernels.describe(before, after, edited):
+            session.events.say(label, text)
+        found[name] = kernels.diff(before, after)
+    return found
+
+
+def say_done(run: Rebuilding) -> None:
+    took = units.duration(time.time() - run.timeline.started)
+    run.session.events.say("", f"drafted in {took}; nothing was installed")

@@ -1,0 +1,165 @@
+"""`try`: makes a draft, and then replays a recording on it or runs a command in its view."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from buildkit.backends.api import Timeline
+from buildkit.base import process
+from buildkit.base.errors import UsageError, some
+from buildkit.base.events import Events
+from buildkit.builds import kernels
+from buildkit.compile import scratch
+from buildkit.install import view
+from buildkit.model.draft import DraftedTarget, TrialReport
+from buildkit.model.record import Record
+from buildkit.model.replay import Replay, ReplayOptions
+from buildkit.project.resolve import Request
+from buildkit.rebuild import drafting, storing
+from buildkit.rebuild.drafting import Draft
+from buildkit.rebuild.idle import nothing_to_try
+from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
+from buildkit.session import Session, taken_over
+from buildkit.store import recordings
+from buildkit.tune import foreground
+
+if TYPE_CHECKING:
+    from buildkit.tune.replay import Replayer
+
+
+class TrialOptions(NamedTuple):
+    targets: Sequence[str]
+    # The build to compare with, if not the pinned one.
+    against: str | None
+    replaying: ReplayOptions
+    command: Sequence[str]
+    # Whether standard output is kept for the report, so that the command's goes to standard error.
+    keeps_stdout: bool
+
+
+class Trials:
+    """Keeps the replay's workers from one draft to the next."""
+
+    def __init__(self, request: Request, options: TrialOptions, show: Callable[[Replay], None]) -> None:
+        self.request, self.options, self._show = request, options, show
+        self._stack = contextlib.ExitStack()
+        self._replayer: Replayer | None = None
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def run(
+        self, events: Events, hooks: Hooks | None = None, is_obsolete: Callable[[], bool] | None = None
+    ) -> TrialReport:
+        """Raises if the replay finds the draft wrong. A command is interrupted once it `is_obsolete`."""
+        options, timeline = self.options, Timeline()
+        session = Session.open(self.request, events)
+        baseline = session.store.find(options.against) if options.against else session.pinned()
+        why_no_replay = self._prepare_replay(session, baseline)
+        steps = RebuildOptions(
+            options.targets, install=False, draft=True, load=bool(options.command) or not why_no_replay
+        )
+        with scratch.create(str(session.project.work.drafts), "") as folder:
+            with taken_over(session) as session, storing.logs(session):
+                run = Rebuilding(session, steps, hooks or Hooks(), timeline, None)
+                draft = drafting.draft(run, Path(folder))
+                if draft.is_pinned and not (options.against or options.replaying.calls or options.command):
+                    assert draft.plan.pinned
+                    events.say("", nothing_to_try(draft.plan.pinned.id))
+                    return TrialReport(draft.plan.pinned.id, up_to_date=True)
+                report = _report(run, draft, baseline)
+                if options.command:
+                    given = {**draft.package_files, **draft.outputs}
+                    private = view.make(session.site, given, draft.libraries(), Path(folder))
+                drafting.say_done(run)
+                if baseline and not why_no_replay:
+                    report = self._replayed(session, baseline, draft, report)
+            # With no lock held, as a server may run for hours.
+            if options.command:
+                report = self._ran_command(session, private, report, is_obsolete)
+            elif why_no_replay:
+                events.say("note", f"its results and its speed were not checked: {why_no_replay}")
+        return msgspec.structs.replace(report, warnings=events.texts("warning"))
+
+    def _prepare_replay(self, session: Session, baseline: Record | None) -> str:
+        """Starts the worker, which imports torch during the compile. Returns why nothing is replayed, if so."""
+        word = self.options.replaying.calls
+        if self.options.command:
+            return "a command runs instead"
+        if not (word or recordings.latest(session.store)):
+            return "there is no recording (`buildkit record -- COMMAND` makes one)"
+        if not baseline:
+            hint = "Run `buildkit rebuild` before the edit, or name a build with --against."
+            raise UsageError("unknown-build", "no build is pinned to replay the calls against", hint)
+        from buildkit.tune import calls, replay
+
+        calls.require(session, baseline, word)
+        if not self._replayer:
+            self._replayer = self._stack.enter_context(
+                replay.replayer(session.project, self.options.replaying)
+            )
+        self._replayer.first.warm_up()
+        return ""
+
+    def _replayed(self, session: Session, baseline: Record, draft: Draft, report: TrialReport) -> TrialReport:
+        from buildkit.tune import replay, subject
+
+        assert self._replayer
+        if edited := sorted(draft.package_files.keys() - draft.outputs.keys()):
+            session.events.say("note", f"a replay calls the ops directly, so it does not run {some(edited)}")
+        found = self._replayer.replay(session, baseline, subject.of_draft(draft))
+        self._show(found)
+        report = msgspec.structs.replace(report, replay=found, warnings=session.events.texts("warning"))
+        if failure := replay.failure(found):
+            failure.details |= msgspec.structs.asdict(report)
+            raise failure
+        return report
+
+    def _ran_command(
+        self,
+        session: Session,
+        private: view.View,
+        report: TrialReport,
+        is_obsolete: Callable[[], bool] | None,
+    ) -> TrialReport:
+        events, command = session.events, self.options.command
+        events.say("run", process.quote(command))
+        stdout = sys.stderr.fileno() if self.options.keeps_stdout else None
+        ended = foreground.run(command, session.project.service_env | private.variables, stdout, is_obsolete)
+        if ended.was_interrupted and is_obsolete:
+            raise KeyboardInterrupt
+        imports = private.imports()
+        if ended.was_obsolete:
+            events.say("cancel", "a save has made the command's draft obsolete")
+        elif imports.other_copies:
+            events.warn(
+                f"the command loaded {some(imports.other_copies)}, which is another copy, not the draft"
+            )
+        elif not imports.used_the_view:
+            events.warn(
+                f"the command imported nothing of the draft. If it uses {session.project.package}, it ran another "
+                "copy: Python must keep PYTHONPATH, and be started without -I, -E or -S"
+            )
+        # As a shell reports a signal.
+        code = ended.code if ended.code >= 0 else 128 - ended.code
+        return msgspec.structs.replace(report, exit_code=code, other_copies=imports.other_copies)
+
+
+def _report(run: Rebuilding, draft: Draft, baseline: Record | None) -> TrialReport:
+    targets = {name: DraftedTarget([], [], []) for name in draft.plan.names()}
+    for name, checked in draft.built.items():
+        evidence = checked.evidence
+        shortcuts = [unit.source for unit in evidence.compiles if unit.method == "draft"]
+        targets[name] = DraftedTarget(evidence.sources("compiled"), evidence.sources("cached"), shortcuts)
+    changes = drafting.changed_kernels(run, draft, baseline)
+    return TrialReport(
+        against=baseline.id if baseline else None,
+        up_to_date=draft.is_pinned,
+        targets=targets,
+        package_files=sorted(draft.package_files),
+        kernels=kernels.as_changed(kernels.rows_of(changes)),
+    )
