@@ -14,7 +14,7 @@ METHODS: list[tuple[Method, str]] = [
 
 def compile(task: Task) -> Made:
     methods = METHODS
-    if task.settings.draft:
+    if task.is_draft:
         from buildkit.compile import draft  # A build loads none of the shortcuts.
 
         methods = [*draft.METHODS, *METHODS]

@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -124,10 +124,11 @@ def may_embed(paths: Iterable[str]) -> bool:
     return any(_text(path).may_embed for path in paths)
 
 
-def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Reads:
-    """`paths` are what the compiler listed."""
-    listed = {command.absolute(path) for path in paths}
-    names = {path.rpartition("/")[2] for path in listed}
+def scan(command: Command, paths: Iterable[str], folders: list[str], known: Container[str] = ()) -> Reads:
+    """`paths` are what the compiler listed. Those that are `known` have been scanned before, and are left out."""
+    everything = {path if path in known else command.absolute(path) for path in paths}
+    names = {path.rpartition("/")[2] for path in everything}
+    listed = {path for path in everything if path not in known}
     search = _Search(folders)
     reads = {}
     probed: set[str] = set()
@@ -148,12 +149,12 @@ def scan(command: Command, paths: Iterable[str], folders: list[str]) -> Reads:
 
     # What no directive names came by a macro or by -include, under any name that leads to it.
     unnamed = listed - search.found - {command.absolute(command.source)}
-    for includers, targets in (({command.cwd}, unnamed), (computed_in, listed if computed_in else ())):
+    for includers, targets in (({command.cwd}, unnamed), (computed_in, everything if computed_in else ())):
         for name in _names_of(targets, {*folders, *includers}):
             for folder in includers:
                 search.include(name, folder)
 
-    present = search.found - listed
+    present = search.found - everything
     digests = set(reads.values())
     for path in present:
         # `#pragma once` skips a link to, or a copy of, a file that was read, and may not list it.

@@ -26,10 +26,12 @@ def record(task: Task, made: Made) -> Recorded:
     unlisted = [job for job in task.toolchain.passes if job not in made.listed_passes]
     lists = task.processes.together([functools.partial(_preprocess, task, job) for job in unlisted])
     listed = {command.source}.union(made.listed or (), *lists)
-    found = inputs.scan(command, listed, task.toolchain.folders)
+    found = inputs.scan(command, listed, task.toolchain.folders, made.scanned.reads)
     is_silent = made.listed is None and not unlisted and not command.source.endswith(".s")
     incomplete = f"{(command.via or [command.compiler])[0]} wrote no depfile" if is_silent else ""
     hidden = embedded.find(task, list(found.reads))
+    found.reads |= made.scanned.reads
+    found.absent |= made.scanned.absent
     more = {path: inputs.digest(path) for path in (*hidden.paths, *task.declared) if path not in found.reads}
     found.reads |= more
     found.absent |= hidden.absent

@@ -49,7 +49,8 @@ class Settings:
     accelerate: Literal["off", "exact", "kernels"]
     jobs: int
     recache: bool = False
-    draft: bool = False
+    # Absolute paths of the objects that may take a draft's shortcuts. Any other compile is a build's.
+    drafts: list[str] = field(default_factory=list)
     # Absolute paths, as they are compiled, of the sources that the accelerator must leave alone.
     plain_sources: list[str] = field(default_factory=list)
     # Per object, the files that the project says it depends on. All are absolute.

@@ -40,7 +40,9 @@ def make(site: Site, given: Mapping[str, Path | None], libraries: Collection[str
     tops = _tops(project, given)
     contents = {path: file for top in tops for path, file in _present(project, top)}
     # Without what the pinned build has changed, as an install would first undo that.
-    changes = {path: site.originals.checked_copy_of(path) for path in site.originals.digests}
+    changes = {
+        path: site.originals.checked_copy_of(path) for path in site.originals.digests.keys() - given.keys()
+    }
     changes |= {rival: None for library in libraries for rival in site.rivals(library)}
     changes |= given
     for path, file in changes.items():

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from buildkit.base import units
 from buildkit.binary import kernels
 from buildkit.binary.kernels import KernelChange
-from buildkit.builds import switch
+from buildkit.model.inputs import FileContent
 from buildkit.model.record import Record, Target
 from buildkit.rebuild import pipeline, report, sharing, start_over, storing
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.options import Rebuilding
 from buildkit.rebuild.plan import Plan, whole_stored_build
+from buildkit.session import Session
 from buildkit.source.overlay import Overlay
 from buildkit.source.scan import Scan
 
@@ -46,7 +47,7 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str], folder: Path) ->
     session, project = run.session, run.session.project
     plan = pipeline.plan_for(run, scan, targets)
     record = whole_stored_build(session, plan)
-    is_pinned = record is not None and switch.holds(session, record)
+    is_pinned = record is not None and session.installer().holds(record)
     run.hooks.planned(session, plan, idle=is_pinned)
     if not is_pinned:
         report.say_plan(session, plan)
@@ -59,17 +60,39 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str], folder: Path) ->
         sharing.say_where(run)
 
     stored, overlay = plan.stored_targets(), Overlay(project.work)
-    outputs = storing.files_of(session, stored)
-    compiled = {path: file for each in built.values() for path, file in each.built.files.items()}
-    for number, (path, file) in enumerate(compiled.items()):
-        outputs[path] = Path(shutil.copy(file, folder / f"{number}-{file.name}"))
     edited = {
         path: overlay.path(project.in_checkout(path)) if digest else None
         for path, (digest, _) in plan.package.changes.items()
     }
+    made = Draft(plan, built, stored, _outputs(session, built, stored, folder), edited, is_pinned)
+    _warn_of_what_it_lacks(session, made)
+    return made
+
+
+def _outputs(
+    session: Session, built: dict[str, Checked], stored: dict[str, Target], folder: Path
+) -> dict[str, Path]:
+    outputs = storing.files_of(session, stored)
+    compiled = {path: file for each in built.values() for path, file in each.built.files.items()}
+    # The store keeps no mode, and the next compile takes the place of these files.
+    programs = {path for each in stored.values() for path, file in each.files.items() if file.executable}
+    programs -= {path for each in stored.values() for path in each.libraries}
+    for number, (path, file) in enumerate(({path: outputs[path] for path in programs} | compiled).items()):
+        outputs[path] = Path(shutil.copy(file, folder / f"{number}-{Path(path).name}"))
+        if path in programs:
+            outputs[path].chmod(0o755)
+    return outputs
+
+
+def _warn_of_what_it_lacks(session: Session, made: Draft) -> None:
+    plan = made.plan
+    read = [each.built.inputs.digests for each in made.built.values()]
+    read += [report.inputs_of(session, target) for target in made.stored.values() if plan.snapshot.replaced]
+    for path in plan.snapshot.replaced:
+        if not any(FileContent(path) in inputs for inputs in read):
+            session.events.warn(f"--set changed {path}, which no target reads")
     for name in plan.stale:
         session.events.warn(f"{name} is stale: its inputs have changed, and it was not asked for")
-    return Draft(plan, built, stored, outputs, edited, is_pinned)
 
 
 def changed_kernels(run: Rebuilding, made: Draft, baseline: Record | None) -> dict[str, list[KernelChange]]:

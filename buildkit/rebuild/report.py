@@ -174,7 +174,7 @@ def lasting_warnings(session: Session, plan: Plan, record: Record) -> list[str]:
             f"--set changed {path}, which no target of build {record.id} reads"
             for path in plan.snapshot.replaced
             if not any(
-                FileContent(path) in (_inputs_of(session, target)) for target in record.targets.values()
+                FileContent(path) in (inputs_of(session, target)) for target in record.targets.values()
             )
         ),
         *plan.package.warnings,
@@ -184,6 +184,6 @@ def lasting_warnings(session: Session, plan: Plan, record: Record) -> list[str]:
     ]
 
 
-def _inputs_of(session: Session, target: Target) -> Digested:
+def inputs_of(session: Session, target: Target) -> Digested:
     found = session.store.objects.inputs(target.inputs)
     return found.digests if found else {}

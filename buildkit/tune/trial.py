@@ -70,7 +70,9 @@ class Trials:
                 if draft.is_pinned and not (options.against or options.replaying.calls or options.command):
                     assert draft.plan.pinned
                     events.say("", nothing_to_try(draft.plan.pinned.id))
-                    return TrialReport(draft.plan.pinned.id, up_to_date=True)
+                    return TrialReport(
+                        draft.plan.pinned.id, up_to_date=True, warnings=events.texts("warning")
+                    )
                 report = _report(run, draft, baseline)
                 if options.command:
                     given = {**draft.package_files, **draft.outputs}

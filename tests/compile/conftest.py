@@ -51,7 +51,9 @@ class WorkDir:
 
     def configure(self, accelerate="off", ccache=True, jobs=2, recache=False, draft=False):
         program = shutil.which("ccache") if ccache is True else ccache or None
-        chosen = settings.Settings(str(self.path), str(self.cache), program, accelerate, jobs, recache, draft)
+        chosen = settings.Settings(
+            str(self.path), str(self.cache), program, accelerate, jobs, recache, [str(self.object)] * draft
+        )
         self.shim = settings.install(self.path / "launcher", chosen)
 
     def write(self, name, text):

@@ -183,3 +183,22 @@ def test_watch_starts_its_command_again_for_a_save(cpu):
         cpu.write("tiny/ops.py", "VALUE = 2\n")
         wait_for(lambda: (cpu.root / "ran").read_text() == "12")
         assert watch.next()["exit_code"] == 130
+
+
+def test_what_a_generator_needs_takes_no_shortcut(heavy):
+    """A build would keep the header that a drafted program wrote."""
+    w = heavy
+    w.write(
+        "csrc/writer.cu",
+        '#include <sdk.h>\nextern "C" int puts(const char*);\nint main() { puts("#define WRITTEN 1"); }\n',
+    )
+    w.cmake("""
+        add_executable(writer csrc/writer.cu)
+        set_source_files_properties(csrc/writer.cu PROPERTIES LANGUAGE HIP)
+        set_target_properties(writer PROPERTIES HIP_ARCHITECTURES gfx90a LINKER_LANGUAGE CXX)
+        add_custom_command(OUTPUT written.h COMMAND writer > written.h)
+        target_sources(_rocm_C PRIVATE written.h)
+        """)
+    drafted = w.json("try")["targets"][w.target]
+    assert "csrc/writer.cu" in drafted["compiled"] and "csrc/writer.cu" not in drafted["shortcuts"]
+    assert GEMM in drafted["shortcuts"]

@@ -178,20 +178,31 @@ class NinjaBackend(abc.ABC):
             if edge.is_hipify:
                 self._hipified |= hipify.run(tree, edge)
         evidence.Done(tree, self.graph, self._scheduler, edges, self._hipified).say_hipified()
-        self._tell_the_shim([edge for edge in edges if edge.is_compile])
+        self._tell_the_shim([edge for edge in edges if edge.is_compile], self._drafts(edges))
         editor.write_compile_commands(tree, Origins(tree))
         return self._scheduler.run(goals, keep_going=keep_going) if goals else None
 
-    def _tell_the_shim(self, edges: list[Edge]) -> None:
+    def _drafts(self, edges: list[Edge]) -> list[str]:
+        """The objects that may take shortcuts. A build could keep what a generator wrote, so none that one needs."""
+        if not self.context.draft:
+            return []
+        generators = [edge.outputs[0] for edge in edges if edge.is_generator]
+        needed = {edge.outputs[0] for edge in self.graph.edges_for(generators)}
+        outputs = (edge.outputs[0] for edge in edges if edge.is_compile)
+        return [self.graph.absolute(output) for output in outputs if output not in needed]
+
+    def _tell_the_shim(self, edges: list[Edge], drafts: list[str]) -> None:
         """After hipify, which tells the source that each compiled file came from."""
         graph = self.graph
         plain = [edge for edge in edges if self._scheduler.source_of(edge) in self.context.plain_sources]
         declared = {
             graph.absolute(edge.outputs[0]): paths for edge in edges if (paths := graph.declared(edge))
         }
-        if plain or declared:
+        if plain or declared or drafts:
             sources = list(map(graph.source_of, plain))
-            chosen = dataclasses.replace(self._shim_settings, plain_sources=sources, declared=declared)
+            chosen = dataclasses.replace(
+                self._shim_settings, plain_sources=sources, declared=declared, drafts=drafts
+            )
             settings.install(self.tree.project.work.tools, chosen)
             objects.drop_accelerated(self.tree, plain)
 
@@ -201,13 +212,7 @@ class NinjaBackend(abc.ABC):
         count = jobs.choose(project, jobs.capacity(), context.costs.peak_bytes, context.events)
         work, accelerate = project.work, project.config.accelerate
         return settings.Settings(
-            str(work.path),
-            str(work.cache),
-            project.toolchain.ccache,
-            accelerate,
-            count,
-            context.force,
-            context.draft,
+            str(work.path), str(work.cache), project.toolchain.ccache, accelerate, count, context.force
         )
 
     @functools.cached_property

@@ -56,8 +56,8 @@ class DraftPass(Pass):
         options = without(self._for_header, {"-main-file-name": 1})
         options = [word for word in options if not word.startswith(OF_THE_SOURCE)] + self.job[-3:-1]
         recipe = headers.Recipe(
-            lambda listing: [*options, "-E", "-w", *listing_to(listing)],
             [*options, *PRECOMPILE],
+            listing_to,
             lambda path: self._finish_header(options, path),
             (FIRST_PART, SECOND_TEXT),
         )
@@ -72,7 +72,7 @@ class DraftPass(Pass):
         stderr = _relocated(os.fsencode(header.stderr) + done.stderr, header.path, start)
         if done.code:
             raise self._judged(done._replace(stderr=stderr))
-        self.stderr = stderr
+        self.stderr, self.scanned = stderr, header.scanned()
         self.listed = [*header.listed, *self._own_files(depfile.read(listing), header, rest)]
 
     def accepts(self, messages: bytes) -> bool:
@@ -107,7 +107,9 @@ class DraftPass(Pass):
     def _own_files(self, listed: list[str], header: Header, rest: Remainder) -> set[str]:
         """Those that the pass read beyond the header. They must show that it took up where the header ends."""
         absolute = self.task.command.absolute
-        own = set(map(absolute, listed)).difference(header.listed, header.digests)
+        own = set(map(absolute, set(listed).difference(header.listed))).difference(
+            header.listed, header.digests
+        )
         if not own.issuperset(map(absolute, [*self._opening.contents, *rest.steps])):
             raise Declined("the compiler found other headers than buildkit did")
         return own.difference(map(absolute, [*rest.remapped.values(), *rest.steps]))

@@ -8,7 +8,7 @@ import contextlib
 import os
 import threading
 
-from buildkit.compile import depfile, inputs
+from buildkit.compile import depfile
 from buildkit.compile.draft import gcc_messages, headers, opening
 from buildkit.compile.draft.opening import Opening
 from buildkit.compile.methods import plain
@@ -66,13 +66,7 @@ def _compile_on(task: Task, header: headers.Header) -> Made:
     command, listing = task.command, task.new_temporary(".d")
     argv = [*_compiler(task), "-include", header.path, "-Winvalid-pch", "-MD", "-MF", listing]
     argv += ["-o", command.output, "-c", command.source]
-    done, _ = task.processes.together(
-        [
-            lambda: task.processes.run(argv, public=not task.is_sample),
-            lambda: inputs.read_ahead(command, header.listed),
-        ]
-    )
-    assert done
+    done = task.processes.run(argv, public=not task.is_sample)
     if done.code == KILLED:
         raise Failed(*done)
     if done.code or b"[-Winvalid-pch]" in done.stderr:
@@ -80,14 +74,12 @@ def _compile_on(task: Task, header: headers.Header) -> Made:
     stderr = os.fsencode(header.stderr) + gcc_messages.without_silenced(done.stderr, header)
     stderr = gcc_messages.relocated(stderr, header, _opening(task))
     own = set(map(command.absolute, depfile.read(listing))).difference(header.digests)
-    return Made("draft", stderr, [*header.listed, *own], [])
+    return Made("draft", stderr, [*header.listed, *own], [], scanned=header.scanned())
 
 
 def _recipe(task: Task) -> headers.Recipe:
-    base = _compiler(task)
     return headers.Recipe(
-        lambda listing: [*base, "-E", "-w", "-MD", "-MF", listing, "-x", "c++"],
-        [*base, "-c", "-x", "c++-header"],
+        [*_compiler(task), "-c", "-x", "c++-header"], lambda listing: ["-MD", "-MF", listing]
     )
 
 

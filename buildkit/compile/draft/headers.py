@@ -10,16 +10,16 @@ import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
-from buildkit.base import digests, files
+from buildkit.base import digests, files, stats
 from buildkit.compile import cache, depfile, inputs, version
 from buildkit.compile.methods.api import Declined, Failed, Task
+from buildkit.compile.paths import is_inside
 from buildkit.compile.processes import KILLED
 from buildkit.compile.toolchain import Job
 
 SUFFIX = ".gch"  # GCC finds it by this name, and clang takes any.
 FREE_BYTES_NEEDED = 3 << 30
 PREFETCH_BYTES = 1 << 20  # The kernel reads little more than this for one request.
-DO_NOT_COMPILE = "the libraries that it includes do not compile by themselves"
 
 
 class Header(NamedTuple):
@@ -31,13 +31,21 @@ class Header(NamedTuple):
     reads: dict[str, str]
     absent: list[str]
     digests: dict[str, str]  # Of those two files, and of any that the recipe left beside them.
+    # While the stats of `reads` are these, in this boot, their content need not be read again.
+    signatures: dict[str, str]
+    boot: str
+    may_embed: bool
+
+    def scanned(self) -> inputs.Reads:
+        """What a compile on this header need not look at again."""
+        return inputs.Reads() if self.may_embed else inputs.Reads(self.reads, set(self.absent))
 
 
 class Recipe(NamedTuple):
-    """How one compiler makes a header. Each command takes its input after these words."""
+    """How one compiler makes a header."""
 
-    preprocess: Callable[[str], Job]  # Given where to list the files that it reads.
-    precompile: Job
+    precompile: Job  # The command, without its input and its output.
+    listing: Callable[[str], Job]  # The options that have it list the files that it reads, at that path.
     # Given the header's path once it is compiled. Returns whether it can be used.
     finish: Callable[[str], bool] = bool
     suffixes: tuple[str, ...] = ()  # Of what `finish` leaves beside the header.
@@ -98,7 +106,10 @@ def _holds(task: Task, header: Header) -> bool:
             return False
     except OSError:
         return False
-    return inputs.have_digests(header.reads) and not any(os.access(path, os.F_OK) for path in header.absent)
+    expected = {path: bytes.fromhex(signature) for path, signature in header.signatures.items()}
+    touched = stats.differing(stats.batched(expected)) if header.boot == stats.boot() else header.reads
+    is_same = inputs.have_digests({path: header.reads[path] for path in touched})
+    return is_same and not any(os.access(path, os.F_OK) for path in header.absent)
 
 
 def _prefetch(path: str) -> None:
@@ -121,25 +132,20 @@ def _make(task: Task, text: bytes, recipe: Recipe) -> Header:
             undo.callback(files.remove, each)
         files.write(path, text)
         listing = task.new_temporary(".d")
-        _run(task, [*recipe.preprocess(listing), path, "-o", task.new_temporary(".i")])
+        done = task.processes.run([*recipe.precompile, *recipe.listing(listing), path, "-o", path + SUFFIX])
+        if done.code == KILLED:
+            raise Failed(*done)
+        if done.code or not recipe.finish(path):  # The source's own compile will explain why.
+            raise Declined("the libraries that it includes do not compile by themselves")
         listed = sorted({command.absolute(each) for each in depfile.read(listing)} - {path})
         found = inputs.scan(command, [path, *listed], task.toolchain.folders)
         del found.reads[path]
-        stderr = _run(task, [*recipe.precompile, path, "-o", path + SUFFIX])
-        if not recipe.finish(path):
-            raise Declined(DO_NOT_COMPILE)
+        signatures = {each: (stats.signature(each) or b"").hex() for each in found.reads}
         if not task.is_sample:  # Its sources were written after the compile began.
             inputs.check_unchanged(found, task.toolchain.reads, task.started_ns)
         own = {each: task.cache.digest(each) for each in paths}
         undo.pop_all()
-        return Header(path, os.fsdecode(stderr), listed, found.reads, sorted(found.absent), own)
-
-
-def _run(task: Task, argv: Job) -> bytes:
-    """Returns its messages. If it fails, the source's own compile will explain why."""
-    done = task.processes.run(argv)
-    if done.code == KILLED:
-        raise Failed(*done)
-    if done.code:
-        raise Declined(DO_NOT_COMPILE)
-    return done.stderr
+        # No library will appear beside the header's own text.
+        absent = sorted(each for each in found.absent if not is_inside(each, task.cache.folder))
+        facts = own, signatures, stats.boot(), inputs.may_embed(found.reads)
+        return Header(path, os.fsdecode(done.stderr), listed, found.reads, absent, *facts)

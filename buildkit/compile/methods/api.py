@@ -8,6 +8,7 @@ from typing import Protocol
 from buildkit.base.elf import Malformed
 from buildkit.compile.cache import Cache
 from buildkit.compile.command import Command
+from buildkit.compile.inputs import Reads
 from buildkit.compile.processes import Processes
 from buildkit.compile.receipt import MethodName
 from buildkit.compile.settings import Settings
@@ -27,6 +28,10 @@ class Task:
     started_ns: int
     # A self-test's source: small as it is, it takes every shortcut, and its errors are not the user's.
     is_sample: bool = False
+
+    @property
+    def is_draft(self) -> bool:
+        return self.command.absolute(self.command.output) in self.settings.drafts
 
     @property
     def declared(self) -> list[str]:
@@ -50,6 +55,8 @@ class Made:
     listed: list[str] | None
     listed_passes: list[Job]
     notes: list[str] = field(default_factory=list)
+    # What is known of the listed files already: those in a draft's header, none of which embeds another.
+    scanned: Reads = field(default_factory=Reads)
 
 
 class Method(Protocol):

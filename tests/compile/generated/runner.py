@@ -75,7 +75,12 @@ class Runner:
         """`mode` is a value of `accelerate`, or "draft"."""
         tools, is_draft = self.work / "tools", mode == "draft"
         chosen = settings.Settings(
-            str(self.work), str(self.cache), None, "kernels" if is_draft else mode, 1, draft=is_draft
+            str(self.work),
+            str(self.cache),
+            None,
+            "kernels" if is_draft else mode,
+            1,
+            drafts=[str(self.build / "ours.o")] * is_draft,
         )
         settings.install(tools, chosen)
         arguments, patches = [str(tools), *command, "-o", "ours.o"], [*THRESHOLDS, *patches]

@@ -50,7 +50,7 @@ def compile_hip(steps: list[Pass], compile_device: Callable[[Pass], list[str]]) 
         if task.processes.jobs == 1:
             devices[0].front_end_done.wait()
         _host_code(host, plan)
-        inputs.read_ahead(task.command, host.listed)
+        host.read_ahead()
 
     def device_side() -> None:
         task.processes.together([functools.partial(device_pass, step) for step in devices])
@@ -58,7 +58,7 @@ def compile_hip(steps: list[Pass], compile_device: Callable[[Pass], list[str]]) 
             _run_tool(jobs.with_files(job, outputs), devices, is_split=is_split())
             if "lld" in os.path.basename(job[0]):
                 _require_no_stand_in(job[job.index("-o") + 1])
-        inputs.read_ahead(task.command, devices[0].listed)
+        devices[0].read_ahead()
 
     task.processes.together([device_side, host_side])
     _embed(host.output, plan)
@@ -74,6 +74,10 @@ def made_by(steps: list[Pass], method: MethodName) -> Made:
         [path for step in steps for path in step.listed],
         [step.job for step in steps],
         [note for step in steps for note in step.notes][:1],
+        inputs.Reads(
+            {path: digest for step in steps for path, digest in step.scanned.reads.items()},
+            {path for step in steps for path in step.scanned.absent},
+        ),
     )
 
 

@@ -2,7 +2,7 @@
 
 import threading
 
-from buildkit.compile import depfile, diagnostics
+from buildkit.compile import depfile, diagnostics, inputs
 from buildkit.compile.methods.api import Task
 from buildkit.compile.processes import JobResult, Reader
 from buildkit.compile.toolchain import PASS_OUTPUTS, Job, listing_to, value, without
@@ -17,6 +17,7 @@ class Pass:
         self.options = [word for word in without(job[:-3], PASS_OUTPUTS) if not word.startswith(embedding)]
         self.stderr = b""
         self.listed: list[str] = []
+        self.scanned = inputs.Reads()
         self.notes: list[str] = []
         self.front_end_done = threading.Event()
 
@@ -32,6 +33,9 @@ class Pass:
             options = without(options, {"-clear-ast-before-backend": 0})
         argv = [*options, *action, *self.job[-3:]]
         return self.task.processes.run(argv, read=read, public=not self.task.is_sample)
+
+    def read_ahead(self) -> None:
+        inputs.read_ahead(self.task.command, (path for path in self.listed if path not in self.scanned.reads))
 
     def accepts(self, messages: bytes) -> bool:
         """Whether code that a back end made from this pass's IR counts, although it came with these messages.
