@@ -14,12 +14,21 @@ import time
 
 def members(session: int) -> list[int]:
     """The live processes of a session."""
+    return [pid for pid, _, owner in _live() if owner == session]
+
+
+def children(parents: set[int]) -> list[int]:
+    return [pid for pid, parent, _ in _live() if parent in parents] if parents else []
+
+
+def _live() -> list[tuple[int, int, int]]:
+    """Each process, with its parent and its session."""
     found = []
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb") as stat:
-            state, _parent, _group, owner = stat.read().rpartition(b")")[2].split()[:4]
-            if int(owner) == session and state != b"Z":
-                found.append(int(name))
+            state, parent, _group, session = stat.read().rpartition(b")")[2].split()[:4]
+            if state != b"Z":
+                found.append((int(name), int(parent), int(session)))
     return found
 
 

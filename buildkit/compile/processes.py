@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from buildkit.base import reaper
 from buildkit.compile import scratch
 
 Value = TypeVar("Value")
@@ -158,8 +159,13 @@ class Processes:
     def _stop(self) -> None:
         with self._guard:
             self._stopped = True
+            # GCC's driver does not pass the signal on.
+            helpers = reaper.children({child.pid for child in self._children if child.returncode is None})
             for child in self._children:
                 child.terminate()
+            for helper in helpers:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(helper, signal.SIGTERM)
 
     @contextlib.contextmanager
     def _lock_one_of(self, names: list[str], unless: Callable[[], bool] = bool) -> Iterator[bool]:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import psutil
 import pytest
 
 from buildkit.compile import cache
@@ -10,6 +11,7 @@ from buildkit.compile.draft import bitstream, clang_pass
 from tests.compile.checks import assert_as_plain, assert_same_code, headers, jobs_of
 from tests.compile.conftest import RUNTIME
 from tests.compile.test_exact import OWN, SOURCE
+from tests.workspace import wait_for
 
 CXX = """#include <large.h>
 #include "own.h"
@@ -100,6 +102,24 @@ def test_an_error_of_the_source_reads_as_a_plain_compile_s(hip):
     assert (ours.returncode, ours.stderr) == (1, theirs.stderr) and "typo2" in ours.stderr and headers(hip)
 
 
+@pytest.mark.every_clang
+@pytest.mark.parametrize("constructor", ["= default;", "{}"], ids=["trivial", "refused"])
+def test_shared_memory_that_is_marked_as_uninitialised_gives_the_same_code(hip, constructor):
+    kernel = f"""struct Half {{ short bits; __device__ Half() {constructor} }};
+    template <int N> __global__ void swap(Half* x, int i) {{
+      __shared__ Half tile[N];
+      extern __shared__ Half rest[];
+      tile[i] = rest[i] = x[0];
+      x[1] = tile[x[2].bits], x[3] = rest[x[4].bits];
+    }}
+    template __global__ void swap<64>(Half*, int);
+    """
+    hip.write("k.hip", SOURCE + kernel)
+    assert not assert_as_plain(hip, "draft", hip.hip(), "k.hip", "-std=c++20").notes
+    jobs = jobs_of(hip, hip.hip(), "k.hip", "-std=c++20")
+    assert sum("-remap-file" in job for job in jobs) == 2, "a refusal is remembered"
+
+
 def test_a_back_end_s_warning_is_shown_unless_it_is_switched_off(hip):
     loop = "#pragma clang loop unroll(full)\nfor (int i = 0; x[i] > 0; i += x[i]) x[i + 1] = 1;"
     hip.write("k.hip", SOURCE + f"__global__ void spin(int* x) {{\n{loop}\n}}\n")
@@ -135,6 +155,7 @@ def test_cxx_with_large_headers(work, name):
     work.write("own.h", CXX_OWN)
     work.write("a.cpp", CXX)
     assert_as_plain(work, "plain" if name == "gcc" else "draft", compiler, "a.cpp")
+    work.compile(compiler, "a.cpp")  # Only a second draft is sure to wait for GCC's header.
     first = headers(work)
     work.write("a.cpp", CXX + "#warning below\n")
     made = assert_as_plain(work, "draft", compiler, "a.cpp")
@@ -156,6 +177,17 @@ def test_gcc_s_header_waits_for_an_idle_core(work):
     work.precompile(["g++"], "a.cpp")
     assert not any("c++-header" in job for job in jobs_of(work, ["g++"], "a.cpp"))
     assert work.compile(["g++"], "a.cpp").method == "draft"
+
+
+def test_a_first_draft_gives_up_on_a_slow_header_and_leaves_no_process(work):
+    slow = f'case "$*" in *-DSLOW*c++-header*) sleep 600 & echo $! > "{work.log}"; wait;; esac'
+    late = f'case "$*" in *"-###"*) ;; *-DSLOW*-o\\ out.o*) until [ -s "{work.log}" ]; do sleep 0.05; done;; esac'
+    compiler = work.script("g++", f'{slow}\n{late}\nexec g++ "$@"')
+    work.configure("kernels", ccache=False, draft=True)
+    work.write("own.h", CXX_OWN)
+    work.write("a.cpp", CXX)
+    assert work.compile([compiler], "a.cpp", "-DSLOW").method == "plain" and not work.entries("headers")
+    wait_for(lambda: not psutil.pid_exists(int(work.log.read_text())), 10)
 
 
 NOISY_LIBRARY = """#pragma once

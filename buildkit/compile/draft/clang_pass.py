@@ -2,10 +2,11 @@
 
 import os
 import re
+import time
 
-from buildkit.base import files
-from buildkit.compile import depfile, diagnostics
-from buildkit.compile.draft import bitstream, headers, opening, remainder
+from buildkit.base import digests, files
+from buildkit.compile import depfile, diagnostics, scratch
+from buildkit.compile.draft import bitstream, headers, opening, remainder, shared_memory
 from buildkit.compile.draft.headers import Header
 from buildkit.compile.draft.late_libraries import LateLibraries
 from buildkit.compile.draft.opening import Opening
@@ -66,9 +67,7 @@ class DraftPass(Pass):
     def emit(self, output: str, *action: str, read: Reader | None = None) -> None:
         header, start = self.header()
         listing = self.task.new_temporary(".d")
-        rest = remainder.write(self.task, self._opening)
-        options = [*self._for_header, "-include-pch", header.path + headers.SUFFIX, *rest.options]
-        done = self.run(options, [*action, *listing_to(listing), "-o", output], read)
+        done, rest = self._run_on(header, [*action, *listing_to(listing), "-o", output], read)
         stderr = _relocated(os.fsencode(header.stderr) + done.stderr, header.path, start)
         if done.code:
             raise self._judged(done._replace(stderr=stderr))
@@ -83,11 +82,30 @@ class DraftPass(Pass):
                 self.stderr += b"%s: %s: %s\n" % (place or os.fsencode(self.job[-1]), kind, text)
         return True
 
+    def _run_on(self, header: Header, action: Job, read: Reader | None) -> tuple[JobResult, Remainder]:
+        """Compiles what follows the opening, with its shared memory marked unless clang has refused that today."""
+        task, start = self.task, self._opening
+        refused = digests.of_values("unmarked", task.command.absolute(self.job[-1]), time.time() // 86400)
+        is_marked = "-fcuda-is-device" in self.options and not task.cache.fact(refused)
+        while True:
+            edit = shared_memory.marked if is_marked else bytes
+            rest = remainder.write(task, start, edit)
+            options = [*self._for_header, "-include-pch", header.path + headers.SUFFIX, *rest.options]
+            done = self.run([*options, *shared_memory.OPTIONS], action, read, is_public=False)
+            if not (is_marked and done.code and shared_memory.ATTRIBUTE in done.stderr):
+                return done._replace(stderr=shared_memory.unmarked(done.stderr)), rest
+            task.cache.set_fact(refused, True)
+            is_marked = False
+
     def _judged(self, done: JobResult) -> Failed | Declined:
         """The header may be why the pass failed, so the compiler reads the whole source up to its first error."""
         if done.code == KILLED:
             return Failed(*done)
-        plain = self.task.processes.run([*self.options, "-fsyntax-only", "-Wfatal-errors", *self.job[-3:]])
+        # It is nearly always the source's error, so the user sees it meanwhile.
+        early = self.task.temporary(scratch.PUBLIC_LOG + "draft")
+        files.write(early, b"" if self.task.is_sample else done.stderr)
+        plain = self.run(self.options, ["-fsyntax-only", "-Wfatal-errors"], is_public=False)
+        files.remove(early)
         ours, theirs = (_first_error(each.stderr) for each in (done, plain))
         if ours and ours == theirs:
             return Failed(done.code, os.fsencode(self.task.toolchain.remarks) + done.stderr)

@@ -7,7 +7,9 @@ their include guards do the skipping.
 import contextlib
 import os
 import threading
+import time
 
+from buildkit.base import digests
 from buildkit.compile import depfile
 from buildkit.compile.draft import gcc_messages, headers, opening
 from buildkit.compile.draft.opening import Opening
@@ -17,6 +19,11 @@ from buildkit.compile.processes import KILLED
 from buildkit.compile.toolchain import Job
 
 WORTH_PRECOMPILING = 8 << 20  # Bytes of headers: more than the standard library, less than torch.
+WAITED_SHARE = 0.1  # Of a compile's time: how much longer a source's first draft waits for its header.
+
+
+class _TooLate(Exception):
+    """Ends the making of a header."""
 
 
 def takes(task: Task) -> bool:
@@ -41,24 +48,36 @@ def precompile(task: Task) -> headers.Header:
 
 
 def _compile_beside_the_header(task: Task) -> Made:
-    """GCC takes about as long to write a header as to compile without one, so that is for an idle core."""
-    has_begun, made = threading.Event(), list[Made]()
+    """GCC may take twice as long to write a header as to compile without one, so that is for an idle core.
+
+    One edit is not worth waiting for it. A source that is drafted again on the same day is.
+    """
+    key = digests.of_values("went without", task.command.absolute(task.command.source), time.time() // 86400)
+    is_worth_waiting = task.cache.fact(key)
+    task.cache.set_fact(key, True)
+    has_begun, is_settled, made = threading.Event(), threading.Event(), list[Made]()
 
     def compile_plainly() -> None:
         try:
             with task.processes.core():
                 has_begun.set()
+                start = time.monotonic()
                 made.append(plain.compile(task))
         finally:
             has_begun.set()
+        if not (is_worth_waiting or is_settled.wait((time.monotonic() - start) * WAITED_SHARE)):
+            raise _TooLate
 
     def make_header() -> None:
         has_begun.wait()
         with task.processes.core(unless=lambda: True) as is_idle, contextlib.suppress(Declined):
             if is_idle:
                 precompile(task)
+        is_settled.set()
 
-    task.processes.together([compile_plainly, make_header])
+    with contextlib.suppress(_TooLate):
+        task.processes.together([compile_plainly, make_header])
+    task.processes.resume()
     return made[0]
 
 

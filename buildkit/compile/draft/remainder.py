@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from buildkit.base import files
@@ -19,8 +20,11 @@ class Remainder(NamedTuple):
         return [word for pair in self.remapped.items() for word in ("-remap-file", ";".join(pair))]
 
 
-def write(task: Task, opening: Opening) -> Remainder:
-    """What the opening has done is skipped the first time only, so a file may be included again."""
+def write(task: Task, opening: Opening, edit: Callable[[bytes], bytes]) -> Remainder:
+    """Writes each file, as `edit` changes it.
+
+    What the opening has done is skipped the first time only, so a file may be included again.
+    """
     texts: dict[str, bytes] = defaultdict(bytes)
     positions: dict[str, int] = defaultdict(int)
     steps = []
@@ -43,5 +47,5 @@ def write(task: Task, opening: Opening) -> Remainder:
         positions[path] = step.end
     remapped = {path: task.new_temporary() for path in texts}
     for path, text in texts.items():
-        files.write(remapped[path], text + opening.contents[path][positions[path] :])
+        files.write(remapped[path], edit(text + opening.contents[path][positions[path] :]))
     return Remainder(remapped, steps)

@@ -28,11 +28,13 @@ class Pass:
         self.stderr = diagnostics.check(self.task, done)
         self.listed = depfile.read(listing)
 
-    def run(self, options: Job, action: Job, read: Reader | None = None) -> JobResult:
+    def run(
+        self, options: Job, action: Job, read: Reader | None = None, *, is_public: bool = True
+    ) -> JobResult:
         if "-disable-llvm-passes" in action:  # It frees memory for a back end that will not run.
             options = without(options, {"-clear-ast-before-backend": 0})
         argv = [*options, *action, *self.job[-3:]]
-        return self.task.processes.run(argv, read=read, public=not self.task.is_sample)
+        return self.task.processes.run(argv, read=read, public=is_public and not self.task.is_sample)
 
     def read_ahead(self) -> None:
         inputs.read_ahead(self.task.command, (path for path in self.listed if path not in self.scanned.reads))

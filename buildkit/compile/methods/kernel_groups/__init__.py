@@ -92,7 +92,7 @@ def _module_of(step: Pass) -> ir.Module:
         "-disable-llvm-passes",
         read=lambda blocks: modules.append(ir.Module(blocks, known)),
     )
-    (module,) = modules
+    module = modules[-1]  # A draft may have needed a second run.
     if module.readings and not step.task.is_sample:
         cache.put("passes", key, marshal.dumps(module.readings))
     return module
