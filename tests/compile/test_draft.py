@@ -213,8 +213,11 @@ def test_gcc_s_warnings_about_headers(work, flags):
     assert "signedness" not in work.stderr and str(work.cache) not in work.stderr
     assert_same_code(work, *command)
 
-    assert work.compile(*command, "-Werror=sign-compare").method == "plain"
-    assert work.compile(*command, "-Werror=sign-compare").notes, "the header forgets the library's pragma"
+
+    # The header forgets the library's pragma, so this fails on it.
+    work.precompile(*command, "-Werror=sign-compare")
+    made = work.compile(*command, "-Werror=sign-compare")
+    assert made.method == "plain" and "does not compile on" in made.notes[0]
 
 
 @pytest.mark.every_clang

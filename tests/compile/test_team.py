@@ -23,6 +23,8 @@ def test_a_colleague_s_first_edit(new_work):
         theirs.root / "other cache",
         str(theirs.root / "other ccache"),
     )
+    theirs.cache.mkdir()
+    (theirs.cache / "facts").symlink_to(ours.cache / "facts")  # A self-test would generate code too.
     for work in (ours, theirs):
         work.environment["CCACHE_SECONDARY_STORAGE"] = f"file:{work.root}/remote"
         work.configure("kernels")

@@ -71,8 +71,6 @@ def edit_loop(tour, port):
     w.append("tiny/ops.py", "EDITED = 1")
     tour.ask("status after an edit", "status")
     tour.ask("audit after an edit", "audit")
-    tour.ask("try", "try")
-    tour.ask("try with a command", "try", after=["--", w.python, "-c", "import tiny; exit(3)"])
     tour.ask("dry run", "rebuild", "--dry-run")
     tour.ask("rebuild --no-install", "rebuild", "--no-install")
     for name in ("rebuild from the store", "idle rebuild", "second idle rebuild"):
@@ -92,6 +90,9 @@ def edit_loop(tour, port):
     tour.note("watch after Ctrl-C", watch.returncode, json.loads(last))
     tour.ask("use", "use", "first")
     tour.ask("rollback", "rollback")
+    w.append(NORM, "int more;")
+    tour.ask("try", "try")
+    tour.ask("try with a command", "try", after=["--", w.python, "-c", "import tiny; exit(3)"])
     w.append(NORM, "mistake")
     tour.ask("a compile error", "rebuild")
     tour.ask("ops compile with an error", "ops", "compile")

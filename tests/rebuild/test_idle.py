@@ -4,7 +4,7 @@ from buildkit.base import stats
 from buildkit.install.old_processes import OnDisk
 from buildkit.rebuild import idle
 
-ANSWER = idle.IdleAnswer(OnDisk([], 1, 0.0, ""), [], "{}")
+ANSWER = idle.IdleAnswer(OnDisk([], 1, 0.0, ""), [], "{}", "{}")
 
 
 def test_a_change_in_any_of_many_folders_is_noticed(tmp_path, monkeypatch):

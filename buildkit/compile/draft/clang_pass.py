@@ -92,7 +92,7 @@ class DraftPass(Pass):
             rest = remainder.write(task, start, edit)
             options = [*self._for_header, "-include-pch", header.path + headers.SUFFIX, *rest.options]
             done = self.run([*options, *shared_memory.OPTIONS], action, read, is_public=False)
-            if not (is_marked and done.code and shared_memory.ATTRIBUTE in done.stderr):
+            if not (is_marked and shared_memory.ATTRIBUTE in done.stderr):
                 return done._replace(stderr=shared_memory.unmarked(done.stderr)), rest
             task.cache.set_fact(refused, True)
             is_marked = False

@@ -6,12 +6,13 @@ and then drops it. For arrays of a half type that is most of a front end's time.
 
 import re
 
-DECLARATION = re.compile(rb"^([ \t]*(?:static[ \t]+)?)__shared__\b", re.MULTILINE)
+# Indented, as it is in a function. There it is static anyway, but the attribute needs that spelled out.
+DECLARATION = re.compile(rb"^([ \t]+)__shared__\b", re.MULTILINE)
 # As long as the word that it stands for, so that every column stays.
 MARKED = b"__SHARED__"
 # Clang refuses it for some types, and names it when it does.
 ATTRIBUTE = b"loader_uninitialized"
-OPTIONS = ["-D", f"{MARKED.decode()}=__shared__ __attribute__(({ATTRIBUTE.decode()}))"]
+OPTIONS = ["-D", f"{MARKED.decode()}=static __shared__ __attribute__(({ATTRIBUTE.decode()}))"]
 
 
 def marked(source: bytes) -> bytes:
