@@ -213,7 +213,6 @@ def test_gcc_s_warnings_about_headers(work, flags):
     assert "signedness" not in work.stderr and str(work.cache) not in work.stderr
     assert_same_code(work, *command)
 
-
     # The header forgets the library's pragma, so this fails on it.
     work.precompile(*command, "-Werror=sign-compare")
     made = work.compile(*command, "-Werror=sign-compare")

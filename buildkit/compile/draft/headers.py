@@ -106,7 +106,7 @@ def _holds(task: Task, header: Header) -> bool:
             return False
     except OSError:
         return False
-    expected = {path: bytes.fromhex(signature) for path, signature in header.signatures.items()}
+    expected = {path: stats.Signature(bytes.fromhex(text)) for path, text in header.signatures.items()}
     touched = stats.differing(stats.batched(expected)) if header.boot == stats.boot() else header.reads
     is_same = inputs.have_digests({path: header.reads[path] for path in touched})
     return is_same and not any(os.access(path, os.F_OK) for path in header.absent)
