@@ -93,7 +93,9 @@ class Trials:
         if self.options.command:
             return "a command runs instead"
         if not (word or recordings.latest(session.store)):
-            return "there is no recording (`buildkit record -- COMMAND` makes one)"
+            return (
+                "there is no recording. `record` makes one of torch ops, and `try -- COMMAND` runs anything"
+            )
         if not baseline:
             hint = "Run `buildkit rebuild` before the edit, or name a build with --against."
             raise UsageError("unknown-build", "no build is pinned to replay the calls against", hint)
