@@ -73,6 +73,17 @@ def apply(checkout, edit, text, ending=""):
     (checkout.path / edit.path).write_text(text + ending)
 
 
+def drafts(checkout, runs):
+    """The day with only `try`, and its headers ready. Takes the place of `day`, in half the time."""
+    checkout.bare(), checkout.rebuild(), checkout.make_headers()
+    tried = []
+    for edit in DAYS[checkout.version]:
+        apply(checkout, edit, (checkout.path / edit.path).read_text())
+        tried.append(_timed(f"try: {edit.name}", checkout.draft, _bare_seconds(checkout, edit), []))
+        yield tried[-1]
+    yield _mean("try", tried, GOALS[checkout.version][0])
+
+
 def day(checkout, runs):
     """Each edit is made on top of those before it, and goes through the plain tools, `try` and `rebuild`."""
     edits, tried, rebuilt, peaks = DAYS[checkout.version], [], [], []
@@ -80,11 +91,8 @@ def day(checkout, runs):
         before = (checkout.path / edit.path).read_text()
         apply(checkout, edit, before)
         edited = (checkout.path / edit.path).read_text()
-        library = checkout.bare_tree / f"{TARGET}.abi3.so"
-        old = library.read_bytes()
         with Sampler() as theirs:
-            bare = checkout.bare_after_edit_of(edit.path)
-        assert library.read_bytes() != old
+            bare = _bare_seconds(checkout, edit)
 
         with checkout.drafts_kept_from_builds():
             # Clang and GCC make their headers in different ways.
@@ -100,16 +108,25 @@ def day(checkout, runs):
         peaks.append((theirs.peak_bytes, 0))
         yield from (tried[-1], rebuilt[-1])
 
-    for command, rows, goal in zip(
-        ("try", "rebuild"), (tried, rebuilt), GOALS[checkout.version], strict=True
-    ):
-        mean = geometric_mean(row.ratio for row in rows)
-        yield Limit(f"{command}: the geometric mean", mean, "times faster", goal, at_least=True)
+    yield from map(_mean, ("try", "rebuild"), (tried, rebuilt), GOALS[checkout.version])
     yield Limit(
         "rebuild: the worst edit", min(row.ratio for row in rebuilt), "times faster", 1, at_least=True
     )
     bare_peak, peak = map(max, zip(*peaks, strict=True))
     yield Limit(f"peak memory in them, against {bare_peak / 1e9:.1f} GB", peak / bare_peak, "times", 1.5)
+
+
+def _bare_seconds(checkout, edit):
+    library = checkout.bare_tree / f"{TARGET}.abi3.so"
+    old = library.read_bytes()
+    seconds = checkout.bare_after_edit_of(edit.path)
+    assert library.read_bytes() != old
+    return seconds
+
+
+def _mean(command, rows, goal):
+    mean = geometric_mean(row.ratio for row in rows)
+    return Limit(f"{command}: the geometric mean", mean, "times faster", goal, at_least=True)
 
 
 def _timed(case, command, bare, peaks, goal=None):

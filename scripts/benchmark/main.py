@@ -23,6 +23,7 @@ CASES = {
         *(other_machines.wheel, other_machines.cluster),
     )
 }
+ONLY_BY_NAME = {"drafts": day.drafts}
 ON_EVERY_VERSION = ["cold", "idle", "day", "audit"]
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -30,8 +31,8 @@ parser.add_argument("rig", type=Path)
 parser.add_argument(
     "--cases",
     nargs="+",
-    choices=CASES,
-    help="each needs `cold` first; 0.35.0 has only cold, idle, day and audit",
+    choices=CASES | ONLY_BY_NAME,
+    help="each needs `cold` first; 0.35.0 has only cold, idle, day, drafts and audit",
 )
 parser.add_argument("--runs", type=int, default=3)
 parser.add_argument("--jobs", type=int, default=default_jobs())
@@ -47,7 +48,7 @@ with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
     print(table.HEADER, flush=True)
     given.json.parent.mkdir(exist_ok=True)
     for name in given.cases or (CASES if checkout.version == "0.18.1" else ON_EVERY_VERSION):
-        for row in CASES[name](checkout, given.runs):
+        for row in (CASES | ONLY_BY_NAME)[name](checkout, given.runs):
             results.append(row.summary())
             print(table.line(results[-1]), flush=True)
             given.json.write_text(json.dumps({"jobs": given.jobs, "results": results}, indent=1))

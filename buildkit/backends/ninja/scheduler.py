@@ -1,6 +1,7 @@
 """Runs a target's commands through Ninja until nothing in them is stale, and says what happens."""
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -50,8 +51,15 @@ class Scheduler:
         return self._origins.name(self._graph.source_of(edge))
 
     def expected_seconds(self, edge: Edge) -> float:
-        """One that was never compiled may be the longest."""
+        """How long its compile will take. One that was never compiled may be the longest."""
+        # A draft is mostly front end, of which a build's time says little.
+        if self._tree.is_for_a_draft and (last := self._log_at_start.get(edge.outputs[0])):
+            return (last.end - last.start) / 1000
         return self._expected.get(self.source_of(edge), math.inf)
+
+    @functools.cached_property
+    def _log_at_start(self) -> dict[str, ninja_log.LogEntry]:
+        return ninja_log.read(self._tree.folder)
 
     def run(self, targets: list[str], *, keep_going: bool = False) -> runner.NinjaRun | None:
         """Returns the Ninja call that failed, if one did."""
@@ -72,7 +80,11 @@ class Scheduler:
             result = self._ninja(targets, keep_going)
             commands.note(tree, self._graph, [edge for edge in others if not edge.is_custom], result)
             if not result.failures:
-                self.receipts = objects.drop_stale(tree, self._graph, self._units.values(), self.ran)
+                # A build looks at all its objects again, in case a header changed while others compiled.
+                kept = current.keys() - self.ran.keys() if tree.is_for_a_draft else set()
+                doubtful = (edge for name, edge in self._units.items() if name not in kept)
+                self.receipts = {name: current[name] for name in kept}
+                self.receipts |= objects.drop_stale(tree, self._graph, doubtful, self.ran)
                 if len(self.receipts) == len(self._units):
                     return None
             elif not all(receipt.was_unsettled(tree.folder / failed.outputs) for failed in result.failures):
