@@ -46,6 +46,9 @@ class BuildContext:
     plain_sources: Collection[str] = ()
     # Whether compiles may take shortcuts. What comes of that must not be stored or installed.
     draft: bool = False
+    # Whether `configure` is only to learn the targets and their commands. It then compiles nothing, so
+    # what it learns of a project's script may be wrong, and must not lead to an install.
+    is_survey: bool = False
 
 
 class Forecast(NamedTuple):
@@ -114,7 +117,10 @@ class Backend(Protocol):
     # From here on, the work dir is locked and the overlay holds the snapshot.
 
     def configure(self) -> None:
-        """Learns the targets and their commands, unless nothing that decides them has changed. It comes first."""
+        """Learns the targets and their commands, unless nothing that decides them has changed. It comes first.
+
+        A project's own script is run to its end for that, so this may compile.
+        """
 
     def targets(self) -> dict[str, str]:
         """Each name that a user may give, with the name of the group that is installed for it."""

@@ -5,10 +5,10 @@ from buildkit.backends.api import Backend, BuildContext
 
 def backend_for(context: BuildContext) -> Backend:
     # Only here, as a rebuild that finds a stored build should not pay for the import.
-    if context.project.backend == "setuptools":
-        from buildkit.backends.setuptools.backend import SetuptoolsBackend
+    if context.project.makes_wheel:
+        from buildkit.backends.wheel.backend import WheelBackend
 
-        return SetuptoolsBackend(context)
+        return WheelBackend(context)
     from buildkit.backends.cmake.backend import CMakeBackend
 
     return CMakeBackend(context)

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,9 +12,11 @@ from buildkit.base.errors import UsageError
 
 _OF_HISTORY = (
     *("rev-parse", "rev-list", "describe", "log", "show", "name-rev"),
-    *("show-ref", "for-each-ref", "merge-base", "cat-file", "ls-tree"),
+    *("show-ref", "for-each-ref", "merge-base", "cat-file", "ls-tree", "archive"),
 )
-_OF_WORKING_FILES = ("status", "diff", "diff-index", "diff-files", "ls-files")
+_OF_WORKING_FILES = ("status", "diff", "diff-index", "diff-files", "ls-files", "check-attr", "check-ignore")
+# With this option, a question's last word is not an argument but its input.
+STDIN = "--stdin"
 # Commands that read or write, by what follows them.
 _READING_FORMS = re.compile(
     r"(branch|tag)( (--show-current|--points-at|--contains|--list|-l)\b.*)?"
@@ -21,7 +25,9 @@ _READING_FORMS = re.compile(
 
 
 def is_question(arguments: Sequence[str]) -> bool:
-    if not arguments or any(word.startswith(("--output", "--stdin", "--batch")) for word in arguments):
+    if not arguments or any(word.startswith(("--output", "--batch", "--remote")) for word in arguments):
+        return False
+    if arguments[0] == "archive" and "-o" in arguments:
         return False
     known = arguments[0] in (*_OF_HISTORY, *_OF_WORKING_FILES)
     return known or bool(_READING_FORMS.fullmatch(" ".join(arguments)))
@@ -35,8 +41,18 @@ def reads_working_files(arguments: Sequence[str]) -> bool:
 def ask(folder: Path, arguments: Sequence[str], git: str = "git") -> process.Finished:
     if not is_question(arguments):
         return process.Finished(git, 1, "", "")
+    words, given = (arguments[:-1], arguments[-1]) if STDIN in arguments else (arguments, "")
     try:
-        return process.run([git, "-C", folder, *arguments], env=environment())
+        # Through a file, as an archive must not be taken for lines of text.
+        with (
+            tempfile.TemporaryFile() as output,
+            process.started(
+                [git, "-C", folder, *words], env=environment(), stdin=subprocess.PIPE, stdout=output
+            ) as child,
+        ):
+            said = child.communicate(given)[1]
+            output.seek(0)
+            return process.Finished(git, child.returncode, os.fsdecode(output.read()), said)
     except UsageError as error:
         return process.Finished(git, 127, "", error.message)
 

@@ -39,8 +39,10 @@ def main(arguments: list[str]) -> int:
         if option == "--in":
             os.chdir(value)
         else:
-            name, _, text = value.partition("=")
+            name, is_set, text = value.partition("=")
             os.environ[name] = text
+            if not is_set:
+                del os.environ[name]
     via, argv = split_via(words)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _unwind)

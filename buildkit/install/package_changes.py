@@ -1,12 +1,14 @@
 """Which of the package's files differ from the baseline, and so have to be installed."""
 
 import os
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from buildkit.base import digests
 from buildkit.base.digests import ABSENT
 from buildkit.base.errors import some
 from buildkit.install.site import Site
+from buildkit.model.inputs import Input, Shipped
 from buildkit.model.project import Project
 from buildkit.model.record import PackageChange
 from buildkit.model.snapshot import Baseline, Entry, Snapshot
@@ -21,6 +23,11 @@ class PackagePlan(NamedTuple):
     # What the user should know about how the changes were found.
     notes: list[str]
     warnings: list[str]
+    # Where a wheel has told: for each of its files, the checkout's that it is a copy of.
+    sources: dict[str, str] = {}  # noqa: RUF012
+
+    def source_of(self, path: str, project: Project) -> str:
+        return self.sources.get(path) or project.in_checkout(path)
 
     def matches(self, recorded: dict[str, PackageChange]) -> bool:
         return self.changes == {
@@ -43,6 +50,28 @@ def _sources(snapshot: Snapshot, project: Project) -> dict[str, Entry]:
         for name, entry in snapshot.files.items()
         if (path := project.path_from_checkout(name)) and name not in snapshot.looked_for
     }
+
+
+def of_wheel(site: Site, snapshot: Snapshot, read: Iterable[Input], outputs: Collection[str]) -> PackagePlan:
+    """What makes the environment hold the files of the project's wheel, and no others.
+
+    `read` are the inputs of one of its targets, which list them. `outputs` are the files of all targets
+    that will be installed.
+    """
+    shipped = {each.path: each.source for each in read if isinstance(each, Shipped)}
+    sources = {path: source for path, source in shipped.items() if source in snapshot.files}
+    wanted: dict[str, str | None] = {path: snapshot.files[source].digest for path, source in sources.items()}
+    if shipped:
+        # A library of the old wheel stays while another of them, which may need it, is not replaced.
+        is_whole = all(source or path in outputs for path, source in shipped.items())
+        gone = (path for path in site.wheel.importable() if path not in shipped)
+        wanted |= {path: None for path in gone if is_whole or ".so" not in os.path.basename(path)}
+    changes = {}
+    for path in sorted(wanted):
+        before = site.original_digest(path)
+        if (wanted[path] or ABSENT) != before:
+            changes[path] = (wanted[path], None if before == ABSENT else before)
+    return PackagePlan(changes, digest(snapshot, site.project), None, [], [], sources)
 
 
 def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None) -> PackagePlan:

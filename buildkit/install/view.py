@@ -108,11 +108,14 @@ def _link_neighbours(project: Project, root: Path, tops: list[str], changed: Col
 def _described(project: Project, root: Path, tops: list[str], libraries: Collection[str]) -> View:
     log = root.with_name("imports")
     log.touch()
-    modules = [project.module_at(top) if top != "." else project.package for top in tops]
+    metadata = [str(root / project.in_wheel(top)) for top in tops if top.endswith(".dist-info")]
+    code = (top for top in tops if not top.endswith(".dist-info"))
+    modules = [project.module_at(top) if top != "." else project.package for top in code]
     copies = [os.path.realpath(project.installed_at(path)) for path in libraries]
     # A bare name would match another project's file: torch has a `_C` too.
     copies += (f"/{name}" for name in map(project.in_wheel, libraries) if "/" in name)
     description = {"root": str(root), "modules": modules, "other_copies": copies, "log": str(log)}
+    description["metadata"] = metadata
     search = [str(Path(probes.__file__).with_name("view")), project.service_env.get("PYTHONPATH")]
     variables = {
         "BUILDKIT_VIEW": json.dumps(description),

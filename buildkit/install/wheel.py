@@ -27,6 +27,10 @@ class Wheel:
     def lists(self, path: str) -> bool:
         return path in self._hashes
 
+    def importable(self) -> list[str]:
+        """Its files, without bytecode and metadata."""
+        return [path for path in self._hashes if not (path.endswith(".pyc") or ".dist-info/" in path)]
+
     def wrote(self, path: str, copy: Path | None = None) -> bool:
         """Whether a file of the package, or a copy of it, is as the wheel shipped it."""
         file = copy or self._installed / path

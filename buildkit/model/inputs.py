@@ -59,8 +59,18 @@ class CpuFeatures(_Input, frozen=True):
     """For code that is tuned to this machine."""
 
 
+class Shipped(_Input, frozen=True):
+    """That the project's wheel has a file, by its path in the package. It may be a copy of one in the checkout.
+
+    Only whether the `source` exists counts: its content is installed without a build.
+    """
+
+    path: str
+    source: str
+
+
 Place = FileContent | FolderNames | Search
-Input = Place | SourceNames | GitAnswer | Variable | Setting | CpuFeatures
+Input = Place | SourceNames | GitAnswer | Variable | Setting | CpuFeatures | Shipped
 # Each input with its digest.
 Digested = dict[Input, str]
 
@@ -89,7 +99,7 @@ def at(path: str) -> FileContent | FolderNames:
 def is_in_checkout(given: Input) -> bool:
     if isinstance(given, Place):
         return not os.path.isabs(given.path)
-    return isinstance(given, SourceNames | GitAnswer)
+    return isinstance(given, SourceNames | GitAnswer | Shipped)
 
 
 def checkout_files(inputs: Iterable[Input]) -> list[str]:
@@ -98,7 +108,7 @@ def checkout_files(inputs: Iterable[Input]) -> list[str]:
 
 def in_words(given: Input) -> str:
     match given:
-        case FileContent(text) | Setting(text):
+        case FileContent(text) | Setting(text) | Shipped(_, text):
             return text
         case FolderNames(path):
             return f"the files in {path or 'the top folder'}"
@@ -107,7 +117,7 @@ def in_words(given: Input) -> str:
         case SourceNames():
             return "source file names"
         case GitAnswer(_, arguments):
-            return f"`git {' '.join(arguments)}`"
+            return f"`git {' '.join(arguments[:-1] if '--stdin' in arguments else arguments)}`"
         case Variable(name):
             return f"${name}"
         case CpuFeatures():

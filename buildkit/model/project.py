@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from buildkit.model.config import Backend, Config
+from buildkit.model.config import Config
 from buildkit.model.preset import Preset
 
 
@@ -41,6 +41,8 @@ class Interpreter(Struct, frozen=True):
     library_folder: str | None
     # Whether more than a module's path decides which file is imported.
     has_hooks: bool
+    # Whether its editable install builds the project again on import.
+    rebuilds_on_import: bool
     package_version: str | None
     # The installed distribution's RECORD file, and the commit that the distribution names.
     wheel_record: str | None
@@ -88,8 +90,13 @@ class WorkDir(Struct, frozen=True):
 
     @property
     def wheel(self) -> Path:
-        """What the project's own build takes for the top of its wheel."""
-        return self.build / "wheel/platlib"
+        """The wheel that the project's own build has made, unpacked."""
+        return self.build / "wheel"
+
+    @property
+    def script(self) -> Path:
+        """What is kept of the last run of that build, and its temporary files."""
+        return self.path / "script"
 
     @property
     def staging(self) -> Path:
@@ -122,8 +129,9 @@ class Project(Struct, frozen=True):
     # What is copied. The project's own folder is that, or in a monorepo a `subfolder` of it.
     checkout: Path
     subfolder: str
-    backend: Backend
-    # The setup.py, or the like, that has to be asked how to build. Empty if none has.
+    backend: str
+    # Whether its own build is run, and not just CMake; and the setup.py or the like that does it, if any.
+    makes_wheel: bool
     script: str
     config: Config
     config_file: Path | None
@@ -164,6 +172,11 @@ class Project(Struct, frozen=True):
     def prefix(self) -> str:
         """How `installed` lies in site-packages, or wherever it is imported from."""
         return "" if self.python.is_module else self.package.replace(".", "/")
+
+    @property
+    def installs_by_wheel(self) -> bool:
+        """Whether its wheel says which of the checkout's files are installed. If not, `sources` does."""
+        return self.makes_wheel and not self.editable
 
     @property
     def package_place(self) -> Path:

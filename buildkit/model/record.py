@@ -120,7 +120,9 @@ class Record(Struct, frozen=True):
     values: dict[str, str] = {}
 
     def outputs(self) -> dict[str, File]:
-        return {path: file for target in self.targets.values() for path, file in target.files.items()}
+        """Targets may share a file that their script generates. That of a stale one gives way."""
+        names = sorted(self.targets, key=lambda name: name not in self.stale)
+        return {path: file for name in names for path, file in self.targets[name].files.items()}
 
     def libraries(self) -> list[str]:
         return [path for target in self.targets.values() for path in target.libraries]

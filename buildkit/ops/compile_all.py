@@ -36,7 +36,7 @@ def configured(request: Request, events: Events) -> Iterator[tuple[Project, Back
         try:
             snapshot = Overlay(project.work).sync(project.checkout, opened.scan().snapshot, quiet)
             fingerprints = Fingerprints(project, snapshot, opened.digests)
-            backend = backend_for(BuildContext(project, fingerprints, opened.digests, quiet))
+            backend = backend_for(BuildContext(project, fingerprints, opened.digests, quiet, is_survey=True))
             backend.configure()
             yield project, backend
         finally:

@@ -1,19 +1,15 @@
-"""Runs a project's own build as pip would, and says what it read and which commands it wanted to run."""
+"""Has a project's build backend make a wheel, as pip would, and says what it read and ran for that."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import importlib.machinery
-import importlib.metadata
 import json
 import os
 import runpy
 import sys
-import tokenize
 import traceback
-import types
 from typing import Any
 
 _HIPIFY = "torch.utils.hipify.hipify_python"
@@ -54,71 +50,33 @@ class Hipify:
         module.hipify = noting
 
 
-def run_setuptools(question: dict[str, Any], reads: Any, distributions: list[Any]) -> None:
-    setuptools: Any = importlib.import_module("setuptools")
-    build_py = importlib.import_module("setuptools.command.build_py").build_py
-    # Which Python files there are, and what they hold, does not change a compile.
-    build_py.run = reads.hiding(build_py.run)
-    for name in ("find_packages", "find_namespace_packages"):
-        setattr(setuptools, name, reads.hiding(getattr(setuptools, name)))
-    with contextlib.suppress(ImportError):
-        finder = importlib.import_module("setuptools.discovery")._Finder
-        finder.find = classmethod(reads.hiding(finder.find.__func__))
-    run_command = setuptools.Distribution.run_command
-
-    def running(distribution: Any, command: str) -> None:
-        distributions[:] = [distribution]
-        if command != "bdist_wheel":
-            with reads.hidden() if command == "egg_info" else contextlib.nullcontext():
-                run_command(distribution, command)
-
-    setuptools.Distribution.run_command = running
-    # pip does not let a script fetch its own requirements either.
-    setuptools.Distribution.fetch_build_eggs = lambda *_: []
-    script = os.path.abspath(question["script"] or "setup.py")
-    places = [f"--build-{name}={path}" for name, path in question["folders"].items()]
-    # A script may look for pip's command among its arguments. It is not run: it would pack a wheel, or fetch one.
-    wheel = ["bdist_wheel"] * any(each.name == "bdist_wheel" for each in _entry_points())
-    sys.argv = [script, "build", "--force", *places, *wheel, *question["arguments"]]
-    sys.path.insert(0, os.getcwd())
-    code = "import setuptools; setuptools.setup()"
-    if question["script"]:
-        with tokenize.open(script) as stream:
-            code = stream.read()
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
-    module.__file__ = script
-    exec(compile(code, script, "exec"), module.__dict__)
+def build_wheel(question: dict[str, Any]) -> None:
+    sys.path[:0] = map(os.path.abspath, question["backend_path"])
+    module, _, name = question["backend"].partition(":")
+    backend = functools.reduce(getattr, filter(None, name.split(".")), importlib.import_module(module))
+    owner = getattr(backend.build_wheel, "__self__", None)
+    if hasattr(owner, "run_setup"):
+        _choose_script(owner, question["script"] or "setup.py", question["arguments"])
+    backend.build_wheel(question["wheels"], question["settings"])
 
 
-def run_scikit_build(question: dict[str, Any]) -> None:
-    build = importlib.import_module("scikit_build_core.build")
-    build.build_wheel(question["folders"]["temp"], {"build-dir": question["build"]})
+def _choose_script(backend: Any, script: str, arguments: list[str]) -> None:
+    """setuptools' backend has no setting for another script than setup.py."""
+    run_setup = backend.run_setup
+
+    def run_chosen(*_: object) -> None:
+        sys.argv += arguments
+        run_setup(script)
+
+    backend.run_setup = run_chosen
 
 
-def _entry_points() -> list[Any]:
-    entries: Any = importlib.metadata.entry_points()
-    group = "distutils.commands"
-    return list(entries.select(group=group) if hasattr(entries, "select") else entries.get(group, ()))
-
-
-def declared_sources(distributions: list[Any]) -> set[str]:
-    sources = [path for each in distributions for module in each.ext_modules or () for path in module.sources]
-    sources += [
-        path for each in distributions for _, info in each.libraries or () for path in info["sources"]
-    ]
-    # Cython and SWIG write a C file beside each of theirs.
-    made = [
-        f"{os.path.splitext(path)[0]}{end}"
-        for path in sources
-        for end in (".c", ".cpp", "_wrap.c", "_wrap.cpp")
-    ]
-    return set(map(os.path.abspath, [*sources, *made]))
-
-
-def say_where(error: BaseException, overlay: str) -> None:
-    """Only the project's own lines: the rest is setuptools' insides."""
+def say_where(error: BaseException, overlay: str, script: str) -> None:
+    """Only the project's own lines: the rest is the backend's insides."""
     for frame in traceback.extract_tb(error.__traceback__):
-        if frame.filename.startswith(overlay):
+        if frame.filename == "<string>":
+            print(f"{os.path.abspath(script)}:{frame.lineno}:")
+        elif frame.filename.startswith(overlay):
             print(f"{frame.filename}:{frame.lineno}: {frame.line}")
     print("".join(traceback.format_exception_only(type(error), error)), end="")
 
@@ -126,38 +84,29 @@ def say_where(error: BaseException, overlay: str) -> None:
 def main() -> None:
     with open(sys.argv[2], encoding="utf-8") as stream:
         question = json.load(stream)
-    distributions: list[Any] = []
-    reads = Reads(question["overlay"], question["checkout"], question["watched"])
-    commands, hipify = Commands(question, lambda: declared_sources(distributions)), Hipify(reads)
-    if not question["shim"]:
-        sys.meta_path.insert(0, hipify)
-    failed = False
-    with contextlib.ExitStack() as stack:
-        # What comes after CMake's call only packs the wheel.
-        commands.on_cmake = lambda: stack.enter_context(reads.hidden())
-        reads.start()
-        commands.start()
-        try:
-            if question["backend"] == "scikit-build-core":
-                run_scikit_build(question)
-            else:
-                run_setuptools(question, reads, distributions)
-        except SystemExit as end:
-            failed = bool(end.code)
-            print(end.code if isinstance(end.code, str) else "", file=sys.stderr)
-        except BaseException as error:
-            failed = True
-            if not commands.stopped:
-                say_where(error, question["overlay"])
+    reads = Reads(question["overlay"], question["checkout"])
+    commands, hipify, failed = Commands(question, reads), Hipify(reads), True
+    sys.meta_path.insert(0, hipify)
+    reads.start()
+    commands.start()
+    try:
+        build_wheel(question)
+        failed = False
+    except SystemExit as end:
+        print(end.code if isinstance(end.code, str) else f"It exited with {end.code or 0}.", file=sys.stderr)
+    except BaseException as error:
+        if not commands.is_stopped:
+            say_where(error, question["overlay"], question["script"])
     answer = {
-        "failed": failed,
-        "stopped": commands.stopped and [commands.stopped.kind, commands.stopped.text],
+        "failed": failed or commands.is_stopped,
+        "download": commands.download,
         "steps": commands.steps,
-        "cmake": commands.cmake,
+        "programs": commands.programs,
+        "tools": sorted(commands.tools),
         "hipify": {"calls": hipify.calls, "results": hipify.results},
         **reads.as_json(),
     }
-    with open(question["answer"], "w", encoding="utf-8") as stream:
+    with reads.hidden(), open(question["answer"], "w", encoding="utf-8") as stream:
         json.dump(answer, stream)
 
 

@@ -85,6 +85,7 @@ def distribution_of(package: str, home: str) -> str | None:
 
 
 def describe_package(package: str, consulted: list[str]) -> dict[str, Any]:
+    rebuilds = origins["silence_rebuilding_hooks"](package)
     folder = libraries = folder_of(package)
     has_hooks = origins["has_hooks"]() or len(finder.find(package)[1]) > 1
     is_module = not finder.find(package)[1]
@@ -107,6 +108,7 @@ def describe_package(package: str, consulted: list[str]) -> dict[str, Any]:
         "top_level": top_level(distribution) if info else [],
         "library_folder": libraries if libraries != folder else None,
         "has_hooks": has_hooks,
+        "rebuilds_on_import": rebuilds,
         "package_version": version,
         "wheel_record": f"{info}/RECORD" if info and info.endswith(".dist-info") else None,
         "commit": re.sub("^g", "", commit) if isinstance(commit, str) else None,

@@ -19,6 +19,17 @@ def has_hooks() -> bool:
     return any(getattr(finder, "__module__", "") not in _HARMLESS for finder in sys.meta_path)
 
 
+def silence_rebuilding_hooks(package: str) -> bool:
+    """Whether an editable install builds the package again on import. In this process, it then does not."""
+    top, found = package.partition(".")[0], False
+    for finder in sys.meta_path:
+        modules = getattr(finder, "known_wheel_files", ())  # scikit-build-core
+        if getattr(finder, "rebuild_flag", False) and any(name.partition(".")[0] == top for name in modules):
+            finder.rebuild_flag, found = False, True  # type: ignore[attr-defined]
+        found |= top in getattr(finder, "_top_level_modules", ())  # meson-python
+    return found
+
+
 def _in_wheel(package: str, path: str) -> list[str]:
     """`path` may lead out of the package, and for top-level modules that is empty."""
     return os.path.normpath(os.path.join(package.replace(".", "/"), path)).split("/")

@@ -1,29 +1,34 @@
 """Tells from a project's build files how pip would build it."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from buildkit.base import files
 from buildkit.base.digest_index import Digests
 from buildkit.base.errors import UsageError
-from buildkit.model.config import Backend, Config
+from buildkit.model.config import Config
 from buildkit.model.preset import Preset
-from buildkit.project import checkout
+from buildkit.project import checkout, schema
 
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _BUILD_BACKEND = re.compile(r"""^\s*build-backend\s*=\s*["']([^"']+)""", re.MULTILINE)
-_DECLARES_EXTENSIONS = re.compile(r"Extension\(|cythonize\(|ext[-_]modules")
-_INSTALLS_A_MODULE = re.compile(r"(?=.*\binstall\s*\()(?=.*(python|pybind|nanobind))", re.I | re.DOTALL)
+_BUILDS_SOMETHING = re.compile(r"Extension\(|cythonize\(|ext[-_]modules|build_ext")
+_NAMES = {"scikit_build_core.build": "scikit-build-core", "setuptools.build_meta": "setuptools"}
+# These have no build of their own for a compiled library.
+_ONLY_PACK = ("hatchling.build", "flit_core.buildapi")
 _COMPILES_AT_RUN_TIME = re.compile(r"cpp_extension\.load|\bload_inline\(|\bnvrtc|\bJitSpec\b")
 # The presets hold all that vLLM's setup.py would tell CMake, and it needs much that a service may lack.
 _KNOWN_TO_PRESETS = "VLLM_PYTHON_EXECUTABLE"
 
 
 class BuildSystem(NamedTuple):
-    backend: Backend
-    # The script that pip would run, relative to the project's folder. Empty if none has to be asked.
-    script: str
+    backend: str
+    # Whether the project's own build is run. If not, buildkit drives its CMake directly.
+    makes_wheel: bool
+    # The script that pip would run, relative to the project's folder. Empty if there is none to run.
+    script: str = ""
 
     def build_files(self, folder: Path) -> list[Path]:
         names = ["CMakeLists.txt"] * (self.backend != "setuptools")
@@ -32,6 +37,8 @@ class BuildSystem(NamedTuple):
 
 
 def detect(folder: Path, settings: Config, preset: Preset, known: Digests) -> BuildSystem:
+    """The text of the build files only chooses what to run. What is installed follows from running it."""
+
     def text(name: str) -> str:
         present = known.seen.note(folder / name)
         return _COMMENT.sub("", files.read_text(folder / name)) if present else ""
@@ -43,28 +50,43 @@ def detect(folder: Path, settings: Config, preset: Preset, known: Digests) -> Bu
     lists, metadata = text(f"{settings.source_dir or '.'}/CMakeLists.txt"), text("pyproject.toml")
     if settings.source_dir and not lists:
         raise UsageError("config", f"source_dir: {settings.source_dir} has no CMakeLists.txt", "Correct it.")
-    tool = (_BUILD_BACKEND.findall(metadata) or ["setuptools"])[0]
     is_for_cmake = settings.cmake or settings.cmake_preset or settings.install_prefix or settings.source_dir
-    vendors = settings.setup_script or next(filter(text, [] if is_for_cmake else preset.setup_scripts), "")
-    script = vendors or "setup.py"
-    code = text(script)
+    vendors = settings.setup_script or _only_one(filter(text, [] if is_for_cmake else preset.setup_scripts))
+    declared = _BUILD_BACKEND.findall(metadata)
+    tool = (
+        _NAMES.get(declared[0].partition(":")[0], declared[0]) if declared and not vendors else "setuptools"
+    )
+    code = text(vendors or "setup.py")
+    script = (vendors or "setup.py") if code and tool != "scikit-build-core" else ""
     drives_cmake = "cmake" in code.lower() or "skbuild" in code
 
     if settings.backend:
-        backend = settings.backend
-    elif tool == "scikit_build_core.build" and not vendors:
-        backend = "scikit-build-core"
-    elif (lists and (drives_cmake or is_for_cmake or not _DECLARES_EXTENSIONS.search(code + metadata))) or (
-        lists and not vendors and _INSTALLS_A_MODULE.match(lists)
+        backend: str = settings.backend
+    elif tool != "setuptools" and tool not in _ONLY_PACK:
+        backend = tool
+    elif lists and (
+        drives_cmake or is_for_cmake or not (vendors or _BUILDS_SOMETHING.search(code + metadata))
     ):
         backend = "cmake"
-    elif code or tool.startswith("setuptools"):
-        backend = "setuptools"
     else:
-        raise no_extension(folder, f"it is built with {tool}, which buildkit does not drive")
-    if backend == "cmake":
-        return BuildSystem(backend, script if drives_cmake and _KNOWN_TO_PRESETS not in code else "")
-    return BuildSystem(backend, script if code and backend == "setuptools" else "")
+        backend = tool
+    if backend == "cmake" and not (drives_cmake and _KNOWN_TO_PRESETS not in code):
+        return BuildSystem(backend, makes_wheel=False)
+    return BuildSystem(backend, makes_wheel=True, script=script)
+
+
+def _only_one(scripts: Iterable[str]) -> str:
+    found = list(scripts)
+    if len(found) > 1:
+        hint = f'Name yours in buildkit.toml, as in setup_script = "{found[-1]}".'
+        raise UsageError("config", f"{' and '.join(found)} could both be this project's build script", hint)
+    return found[0] if found else ""
+
+
+def table_of(folder: Path) -> dict[str, Any]:
+    """The project's [build-system] table."""
+    metadata = folder / "pyproject.toml"
+    return dict(schema.read_toml(metadata).get("build-system", {})) if metadata.exists() else {}
 
 
 def no_extension(folder: Path, reason: str) -> UsageError:
@@ -78,6 +100,6 @@ def no_extension(folder: Path, reason: str) -> UsageError:
             return UsageError(
                 "jit", message, "Edit the sources that it has installed, and restart the service."
             )
-    hint = "buildkit drives CMake, setuptools and scikit-build-core. If a variable switches the extension on, set it."
+    hint = "If a variable switches the extension on, set it."
     message = f"{folder} has no extension that buildkit can build: {reason}"
     return UsageError("no-extension", message, checkout.hint_at_projects_below(folder) or hint)

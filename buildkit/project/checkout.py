@@ -98,3 +98,11 @@ def _is_repository_top(folder: Path) -> bool:
     """In a submodule .git is a file, and the project may lie further up."""
     git = folder / ".git"
     return git.is_dir() or (git.exists() and "/modules/" not in git.read_text())
+
+
+def has_device_sources(folder: Path) -> bool:
+    for _, folders, names in os.walk(folder):
+        if any(name.endswith((".cu", ".cuh", ".hip", ".mlu", ".maca")) for name in names):
+            return True
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "site-packages"]
+    return False

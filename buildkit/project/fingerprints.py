@@ -22,6 +22,7 @@ from buildkit.model.inputs import (
     Input,
     Search,
     Setting,
+    Shipped,
     SourceNames,
     Variable,
 )
@@ -64,6 +65,9 @@ class Fingerprints:
                 env = self._project.service_env
                 values = [f"{name}={env[name]}" for name in environment.matching(env, [pattern])]
                 return digests.of_names(values) if values else ABSENT
+            case Shipped(_, source):
+                self.consulted.add(source)
+                return ABSENT if source and source not in self.snapshot.files else "shipped"
             case Setting():
                 return self.settings.get(given, ABSENT)
             case _:
@@ -167,8 +171,13 @@ class Fingerprints:
 
     def _search(self, folder: str, pattern: str) -> set[str]:
         if os.path.isabs(folder):
-            return set(self.disk.matches(folder, pattern))
+            return set(self.disk.matches(folder, pattern.removesuffix("/")))
+        if pattern == "*/":
+            return {name for name in self._folders.get(folder, ()) if name.endswith("/")}
         found, snapshot = set(self._checkout.matches(folder, pattern)), self.snapshot
+        if self._project.editable:  # Its modules lie among the sources, and are what gets built.
+            modules = tuple(suffix for suffix in self._project.python.suffixes if suffix != ".so")
+            found = {path for path in found if path in snapshot.files or not path.endswith(modules)}
         missed = {
             path
             for path in found

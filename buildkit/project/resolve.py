@@ -1,5 +1,6 @@
 """Turns the config, a preset and this machine into a `Project`."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -81,7 +82,6 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     defined, constants = (
         config.assignments(flag, {**request.flags, **recalled}) for flag in config.ASSIGNING
     )
-    settings = msgspec.structs.replace(settings, cmake={**settings.cmake, **defined})
     facts = Facts(home / FOLDER_NAME, known)
     if not found:
         name = (
@@ -106,10 +106,17 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     else:
         chosen = sdk.detect_preset(settings.sdk_root, python, facts)
     preset = request.of_node or presets.load(chosen.value, known)
+    if need_toolchain and not settings.preset and _needs_no_sdk(folder, preset, settings, python, facts):
+        chosen = Choice("preset", "cpu", "no card was found, and the project has no device code")
+        preset = presets.load(chosen.value, known)
     system = build_system.detect(folder, settings, preset, known)
-    if defined and system.backend == "setuptools":
-        hint = "Use --set for a constant of the sources, or set the variable that setup.py reads."
-        raise UsageError("usage", "-D sets a CMake variable, and this project builds with setuptools", hint)
+    settings = msgspec.structs.replace(settings, cmake={**settings.cmake, **defined})
+    if python.rebuilds_on_import and need_toolchain:
+        raise UsageError(
+            "editable",
+            f"the editable install of {package.value} builds it again on each import, so Python would run that build",
+            "Install it from a wheel; or under scikit-build-core, with -Ceditable.rebuild=false.",
+        )
     checkout = checkouts.to_copy(folder, settings.checkout, system.build_files(folder))
     package_dir = packages.sources_of(checkout, folder, package.value, python, settings.package_dir)
     assert python.package_folder
@@ -152,6 +159,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         checkout=checkout,
         subfolder="" if folder == checkout else str(folder.relative_to(checkout)),
         backend=system.backend,
+        makes_wheel=system.makes_wheel,
         script=system.script,
         config=settings,
         config_file=config_file,
@@ -190,6 +198,16 @@ class _Vendor(NamedTuple):
     cache_variables: dict[str, str]
     choices: list[Choice]
     placeholders: dict[str, str]
+
+
+def _needs_no_sdk(folder: Path, preset: Preset, settings: Config, python: Interpreter, facts: Facts) -> bool:
+    """Whether a preset that was only detected would refuse a project for which it has nothing to do."""
+    if not preset.arch or preset.arch.optional or settings.arch or settings.sdk_root:
+        return False
+    with contextlib.suppress(UsageError):
+        if _vendor(preset, settings, python, facts, need_arch=False).archs:
+            return False
+    return not checkouts.has_device_sources(folder)
 
 
 def _backend_choice(system: build_system.BuildSystem, settings: Config) -> list[Choice]:

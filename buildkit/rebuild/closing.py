@@ -36,6 +36,7 @@ def stamp_if_current(run: Rebuilding, record: Record, names: list[str]) -> bool:
             current
             and later.project.config == run.session.project.config
             and plan.package.digest == record.package_digest
+            and plan.package.matches(record.package_changes)
         ):
             leave_stamp(run, later, plan, record)
             return True

@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,12 +39,12 @@ class Draft(NamedTuple):
 
 def draft(run: Rebuilding, folder: Path) -> Draft:
     """The files that it compiles are copied to `folder`, where they outlast the lock on the work dir."""
-    return start_over.until_done(run, lambda scan, targets: _steps(run, scan, targets, folder))
+    return start_over.until_done(run, lambda scan: _steps(run, scan, folder))
 
 
-def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str], folder: Path) -> Draft:
+def _steps(run: Rebuilding, scan: Scan, folder: Path) -> Draft:
     session, project = run.session, run.session.project
-    plan = pipeline.plan_for(run, scan, targets)
+    plan = pipeline.plan_for(run, scan)
     record = whole_stored_build(session, plan)
     is_pinned = record is not None and session.installer().holds(record)
     run.hooks.planned(session, plan, idle=is_pinned)
@@ -53,15 +52,15 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str], folder: Path) ->
         report.say_plan(session, plan)
 
     built: dict[str, Checked] = {}
-    pipeline.sync(run, scan, targets)
+    pipeline.sync(run, scan)
     if plan.to_build() or not plan.asked:
         sharing.start(run)
-        built = pipeline.build(run, plan, targets)
+        plan, built = pipeline.build(run, plan)
         sharing.say_where(run)
 
     stored, overlay = plan.stored_targets(), Overlay(project.work)
     edited = {
-        path: overlay.path(project.in_checkout(path)) if digest else None
+        path: overlay.path(plan.package.source_of(path, project)) if digest else None
         for path, (digest, _) in plan.package.changes.items()
     }
     made = Draft(plan, built, stored, _outputs(session, built, stored, folder), edited, is_pinned)

@@ -1,18 +1,20 @@
 """What `rebuild` would do, and how long it would take. It changes nothing."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
-from buildkit.backends.api import BuildContext
+from buildkit.backends.api import BuildContext, LeftOut
 from buildkit.backends.choose import backend_for
 from buildkit.base.digests import ABSENT
 from buildkit.builds import switch
 from buildkit.model import costs
 from buildkit.model.costs import Costs
 from buildkit.model.inputs import describe
+from buildkit.rebuild import survey
 from buildkit.rebuild.options import RebuildOptions
 from buildkit.rebuild.plan import Plan, plan_rebuild, whole_stored_build
 from buildkit.rebuild.target_plan import TargetPlan
@@ -44,6 +46,12 @@ def dry_run(session: Session, options: RebuildOptions) -> DryRunReport:
     session.digests.save()
     record = whole_stored_build(session, plan)
     targets = {target.name: _forecast(session, options, plan, target) for target in plan.asked}
+    if not (session.store.ids() or survey.may_download(session.project)):
+        with contextlib.suppress(LeftOut):
+            for name, sources in survey.survey(session, plan.names()).to_build.items():
+                targets[name] = TargetForecast(
+                    "build", ["never built"], sources, True, "the build tree is new", None
+                )
     times = [target.estimate_s for target in targets.values()]
     with session.leaving_the_cluster():
         is_installed = record is not None and switch.holds(session, record)

@@ -19,7 +19,7 @@ from buildkit.rebuild import check, closing, installing, report, sharing, start_
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.idle import Stamp
 from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
-from buildkit.rebuild.plan import Plan, plan_rebuild, whole_stored_build
+from buildkit.rebuild.plan import Plan, after_build, plan_rebuild, whole_stored_build
 from buildkit.rebuild.report import RebuildReport
 from buildkit.rebuild.start_over import StartOver
 from buildkit.session import exclusive
@@ -63,11 +63,11 @@ def rebuild(
     return report.completed(done.report, events, is_superseded=is_superseded)
 
 
-def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
+def _steps(run: Rebuilding, scan: Scan) -> _Installed:
     session, options = run.session, run.options
 
     # Plan: for each target, is there a stored build of exactly these inputs?
-    plan = plan_for(run, scan, targets)
+    plan = plan_for(run, scan)
     record = whole_stored_build(session, plan)
     is_idle = record is not None and (not options.install or switch.holds(session, record))
     run.hooks.planned(session, plan, idle=is_idle)
@@ -80,7 +80,7 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
         sharing.start(run)
 
         # Sync: from here on the overlay holds still, whatever is saved.
-        sync(run, scan, targets)
+        sync(run, scan)
 
         # Edited Python files are installed too. What would stop that is found before the compile.
         package_files = storing.package_files(session, plan)
@@ -90,9 +90,10 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
         with storing.source_patch(session, plan) as patch:
             # With no target named yet, a configure tells which there are.
             if plan.to_build() or not plan.asked:
-                checked = build(run, plan, targets)
+                plan, checked = build(run, plan)
                 report.say_kernels(session, plan, checked)
                 built = {name: storing.target(session, each) for name, each in checked.items()}
+                package_files = storing.package_files(session, plan)
                 tally = sharing.say_where(run)
 
         # Record: from here on it survives a failed install.
@@ -109,24 +110,30 @@ def _steps(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> _Installed:
     return _Installed(record, done, bool(built))
 
 
-def plan_for(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> Plan:
-    only = bool(targets) and not run.options.targets
-    return plan_rebuild(run.session, targets, scan, forced=run.options.forced, only=only)
+def plan_for(run: Rebuilding, scan: Scan, only: Sequence[str] = ()) -> Plan:
+    """`only` are all the targets that the project has, if the user has left the choice to it."""
+    return plan_rebuild(
+        run.session, only or run.options.targets, scan, forced=run.options.forced, only=bool(only)
+    )
 
 
-def sync(run: Rebuilding, scan: Scan, targets: Sequence[str]) -> None:
+def sync(run: Rebuilding, scan: Scan) -> None:
     project = run.session.project
     copied = Overlay(project.work).sync(project.checkout, scan.snapshot, run.session.events)
     if copied != scan.snapshot:
-        raise StartOver(scan._replace(snapshot=copied), targets)
+        raise StartOver(scan._replace(snapshot=copied))
 
 
-def build(run: Rebuilding, plan: Plan, targets: Sequence[str]) -> dict[str, Checked]:
-    names, context = plan.to_build(), run.build_context(plan)
+def build(run: Rebuilding, plan: Plan) -> tuple[Plan, dict[str, Checked]]:
+    """Also returns the plan, with what the build has told of the project's targets and files."""
+    context = run.build_context(plan)
     backend = backend_for(context)
-    with run.hooks.building(), start_over.if_files_are_left_out(run, context.fingerprints, targets):
+    with run.hooks.building(), start_over.if_files_are_left_out(run, context.fingerprints):
         backend.configure()
-        start_over.unless_targets_are_known(run, plan, backend)
+        if targets := start_over.other_targets(run, plan, backend):
+            plan = plan_for(run, plan.scan, targets)
+            report.say_plan(run.session, plan)
+        names = plan.to_build()
 
         # Wrong archs are refused before the compile, and torch is imported during it.
         with check.prepared(context, backend, names, load=run.options.load) as checker:
@@ -137,4 +144,4 @@ def build(run: Rebuilding, plan: Plan, targets: Sequence[str]) -> dict[str, Chec
             checked = checker.check(outputs, storing.files_of(run.session, plan.stored_targets()))
     if run.options.draft:
         run.hooks.read_unrecorded(context.fingerprints.consulted)
-    return checked
+    return after_build(run.session, plan, outputs.values()), checked

@@ -1,8 +1,9 @@
 """What a rebuild would do now. `rebuild`, `--dry-run`, `status` and the gates share it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from buildkit.backends.api import Built
 from buildkit.base.errors import some
 from buildkit.install import package_changes
 from buildkit.install.package_changes import PackagePlan
@@ -60,7 +61,7 @@ class Plan(NamedTuple):
         before = {path: change.file and change.file.digest for path, change in recorded.items()}
         now = {path: digest for path, (digest, _) in self.package.changes.items()}
         edited = sorted({path for path, _ in before.items() ^ now.items()})
-        edited = list(map(project.in_checkout, edited))
+        edited = [self.package.source_of(path, project) for path in edited]
         if self.pinned and not edited and self.pinned.package_digest != self.package.digest:
             edited = [f"{project.package_dir}/"]
         inputs = describe(change for target in self.asked for change in target.changes)
@@ -94,9 +95,32 @@ def plan_rebuild(
     if not pinned:
         # Into another environment, only what would be built the same there is brought along.
         carried, stale = {name: target for name, target in carried.items() if name not in stale}, []
-    package = package_changes.plan(session.site, store, scan.snapshot, baseline)
+    if project.installs_by_wheel:
+        package = _package_of_stored_wheel(session, scan.snapshot, asked, carried)
+    else:
+        package = package_changes.plan(session.site, store, scan.snapshot, baseline)
     package.warnings.extend(_unseen(session, scan, baseline))
     return Plan(scan, fingerprints, planner, baseline, head, pinned, asked, carried, stale, package, latest)
+
+
+def after_build(session: Session, plan: Plan, built: Collection[Built]) -> Plan:
+    """Only the project's build tells which files its wheel has."""
+    if not (built and session.project.installs_by_wheel):
+        return plan
+    outputs = {path for each in built for path in each.files}
+    outputs |= {path for each in plan.stored_targets().values() for path in each.files}
+    read = next(iter(built)).inputs.digests
+    return plan._replace(package=package_changes.of_wheel(session.site, plan.snapshot, read, outputs))
+
+
+def _package_of_stored_wheel(
+    session: Session, snapshot: Snapshot, asked: list[TargetPlan], carried: dict[str, Target]
+) -> PackagePlan:
+    current = [target.reuse[1] for target in asked if target.reuse]
+    known = [*current, *(target.previous for target in asked if target.previous)]
+    stored = session.store.objects.inputs(known[0].inputs) if known else None
+    outputs = {path for target in (*known, *carried.values()) for path in target.files}
+    return package_changes.of_wheel(session.site, snapshot, stored.digests if stored else (), outputs)
 
 
 def stored_build(session: Session, plan: Plan, targets: dict[str, Target]) -> Record | None:

@@ -1,7 +1,7 @@
 """A step may learn that the plan rested on the wrong sources, or lacked its target. The rebuild then starts over."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from buildkit.backends.api import Backend
@@ -16,24 +16,22 @@ Result = TypeVar("Result")
 
 
 class StartOver(Exception):
-    def __init__(self, scan: Scan, targets: Sequence[str]) -> None:
-        self.scan, self.targets = scan, targets
+    def __init__(self, scan: Scan) -> None:
+        self.scan = scan
 
 
-def until_done(run: Rebuilding, steps: Callable[[Scan, Sequence[str]], Result]) -> Result:
-    """Takes a snapshot, and runs the steps on it and on the targets until none of them starts over."""
-    scan, targets = run.session.scan(), run.options.targets
+def until_done(run: Rebuilding, steps: Callable[[Scan], Result]) -> Result:
+    """Takes a snapshot, and runs the steps on it until none of them starts over."""
+    scan = run.session.scan()
     while True:
         try:
-            return steps(scan, targets)
+            return steps(scan)
         except StartOver as better:
-            scan, targets = better.scan, better.targets
+            scan = better.scan
 
 
 @contextlib.contextmanager
-def if_files_are_left_out(
-    run: Rebuilding, fingerprints: Fingerprints, targets: Sequence[str]
-) -> Iterator[None]:
+def if_files_are_left_out(run: Rebuilding, fingerprints: Fingerprints) -> Iterator[None]:
     """A build that looks for a file which the scan left out is given that file."""
     session, logged = run.session, len(run.session.events.transcript)
     try:
@@ -45,7 +43,7 @@ def if_files_are_left_out(
             raise
         session.events.say("copying", f"{some(new)}: ignored or bulky, but the build looks for it")
         session.store.note_looked_for(new)
-        raise StartOver(session.scan(), targets) from None
+        raise StartOver(session.scan()) from None
 
 
 def follows_the_project(run: Rebuilding, plan: Plan) -> bool:
@@ -55,15 +53,15 @@ def follows_the_project(run: Rebuilding, plan: Plan) -> bool:
     return plan.latest.is_whole if plan.latest else not run.options.targets
 
 
-def unless_targets_are_known(run: Rebuilding, plan: Plan, backend: Backend) -> None:
-    """With none named, they are what pip would build, or else the only one."""
+def other_targets(run: Rebuilding, plan: Plan, backend: Backend) -> list[str]:
+    """Those to build instead, now that the project's are known: what pip would build, or else the only one."""
     everything = backend.default_targets()
     if everything and not run.options.targets and follows_the_project(run, plan):
-        if set(everything) != set(plan.names()):
-            raise StartOver(plan.scan, everything)
-    elif not plan.asked:
-        known = backend.targets()
-        if len(set(known.values())) != 1:
-            hint = f"Name one, or set targets in buildkit.toml. The project has: {', '.join(sorted(known))}."
-            raise UsageError("unknown-target", "no target was named", hint)
-        raise StartOver(plan.scan, [next(iter(known))])
+        return everything if set(everything) != set(plan.names()) else []
+    if plan.asked:
+        return []
+    known = backend.targets()
+    if len(set(known.values())) != 1:
+        hint = f"Name one, or set targets in buildkit.toml. The project has: {', '.join(sorted(known))}."
+        raise UsageError("unknown-target", "no target was named", hint)
+    return [next(iter(known))]

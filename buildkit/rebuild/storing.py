@@ -30,7 +30,10 @@ def package_files(session: Session, plan: Plan) -> dict[str, PackageChange]:
     overlay, project = Overlay(session.project.work), session.project
     return {
         path: PackageChange(
-            session.store.objects.add(overlay.path(project.in_checkout(path))) if digest else None, before
+            session.store.objects.add(overlay.path(plan.package.source_of(path, project)))
+            if digest
+            else None,
+            before,
         )
         for path, (digest, before) in plan.package.changes.items()
     }

@@ -4,6 +4,7 @@
 /usr/x.h       a file outside it            /usr/      the names in a folder there
 $NAME          an environment variable      =NAME      a setting, such as a cache variable
 ./csrc//*.cu   the names that match there   !WORDS     git's answer to a question about the checkout
+>WORDS         a file of the wheel, and the checkout's file that it is a copy of
 """
 
 import json
@@ -20,6 +21,7 @@ from buildkit.model.inputs import (
     Inputs,
     Search,
     Setting,
+    Shipped,
     SourceNames,
     Variable,
 )
@@ -59,6 +61,8 @@ def _key(given: Input) -> str:
             return f"{top}{path}/{pattern}"
         case GitAnswer(folder, arguments):
             return "!" + json.dumps([folder, *arguments])
+        case Shipped(path, source):
+            return ">" + json.dumps([path, source])
         case Variable(name):
             return f"${name}"
         case Setting(name):
@@ -73,6 +77,8 @@ def _input(key: str) -> Input:
         case "!":
             folder, *arguments = json.loads(key[1:])
             return GitAnswer(folder, tuple(arguments))
+        case ">":
+            return Shipped(*json.loads(key[1:]))
         case "$":
             return Variable(key[1:])
         case "=":

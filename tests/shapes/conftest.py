@@ -4,7 +4,9 @@ import shutil
 import pytest
 
 from tests.shapes.project import Project
-from tests.shapes.shapes import SHAPES
+from tests.shapes.shapes import MESON, SHAPES
+
+EVERY_SHAPE = SHAPES | {"meson-python": MESON}
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +15,7 @@ def as_pip_left_it(tmp_path_factory):
 
     @functools.cache
     def site(name):
-        return Project(tmp_path_factory.mktemp("wheel"), SHAPES[name]).pip_install().site
+        return Project(tmp_path_factory.mktemp("wheel"), EVERY_SHAPE[name]).pip_install().site
 
     return site
 
@@ -23,13 +25,12 @@ def project(tmp_path, accelerator_cache, as_pip_left_it):
     """Installs a shape, and then writes `changed` over its files."""
 
     def make(name="extension", changed=None, *, editable=False):
-        made = Project(tmp_path, SHAPES[name])
+        made = Project(tmp_path, EVERY_SHAPE[name])
         if editable:
             made.pip_install(editable=True)
         else:
             shutil.copytree(as_pip_left_it(name), made.site, dirs_exist_ok=True)
-        (tmp_path / "work").mkdir(mode=0o700)
-        (tmp_path / "work/cache").symlink_to(accelerator_cache)
+        made.share_cache(accelerator_cache)
         for path, text in (changed or {}).items():
             made.write(path, text)
         return made

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 from buildkit.binary.compare import compare
@@ -13,6 +14,16 @@ from tests.workspace import OUR_PACKAGES, Workspace, contents
 
 PIP = ["-m", "pip", "install", "-q", "--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
 PIP += ["--use-pep517", "--disable-pip-version-check"]
+
+
+def _comparable(files):
+    """Without bytecode, and of the metadata only the entry points."""
+    return {
+        name: content
+        for name, content in files.items()
+        if not name.endswith(".pyc")
+        and (".dist-info/" not in name or ("entry_points" in name and content.count(b"=")))
+    }
 
 
 class Project(Workspace):
@@ -38,9 +49,26 @@ class Project(Workspace):
         self.git("init", "-q", "-b", "main")
         self.commit()
 
-    def pip_install(self, *, editable=False):
-        """Unless it is editable, from a copy, so that the checkout stays clean."""
-        source = self.checkout if editable else self._copy()
+    def share_cache(self, cache):
+        (self.root / "work").mkdir(mode=0o700)
+        (self.root / "work/cache").symlink_to(cache)
+
+    def pips_files(self, *, install=False):
+        """Those of the wheel that pip makes of the checkout as it is."""
+        shutil.rmtree(folder := self.root / "wheels", ignore_errors=True)
+        self._call(self.python, "-m", "pip", "wheel", *PIP[3:], "-w", folder, self._copy())
+        with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+            if install:  # All that pip does besides is to compile bytecode.
+                wheel.extractall(self.site)
+            return _comparable({name: wheel.read(name) for name in wheel.namelist()})
+
+    def installed_files(self):
+        found = contents(self.site).items()
+        return _comparable({name: held[0] for name, held in found if name.startswith("toy")})
+
+    def pip_install(self, *, editable=False, in_place=False):
+        """By default from a copy, so that the checkout stays clean."""
+        source = self.checkout if editable or in_place else self._copy()
         if (
             "install" not in self.shape.files.get("CMakeLists.txt", "install")
             and "cmake" not in (self.shape.files["setup.py"])

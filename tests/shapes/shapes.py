@@ -190,3 +190,14 @@ SHAPES = {
         "import ctypes, toy; print(ctypes.CDLL(toy.__path__[0] + '/libkernels.so').kernel())",
     ),
 }
+# Its build runs in full each time.
+MESON = Shape(
+    PACKAGE
+    | {
+        "pyproject.toml": '[build-system]\nrequires = ["meson-python"]\nbuild-backend = "mesonpy"\n'
+        '[project]\nname = "toy-project"\nversion = "1.4"\n',
+        "meson.build": "project('toy', 'c')\npy = import('python').find_installation(pure: false)\n"
+        f"py.extension_module('_C', {BOTH}, install: true, subdir: 'toy')\n"
+        "py.install_sources('toy/__init__.py', subdir: 'toy')\n",
+    }
+)

@@ -17,6 +17,7 @@ def test_a_variable_that_only_setup_py_passes_follows_the_environment_and_yields
 @pytest.mark.parametrize("destination", ["${CMAKE_CURRENT_SOURCE_DIR}/toy", "${Python_SITEARCH}/toy"])
 def test_an_absolute_destination(project, destination):
     p = project(changed={"CMakeLists.txt": cmake(f"{LIBRARY}install(TARGETS _C DESTINATION {destination})")})
+    p.configure(backend="cmake")
     p.edit("csrc/kernel.c", "1 * 100", "3 * 100")
     p.rebuild("--no-install")
     assert p.value() == 102

@@ -1,13 +1,10 @@
 """What cannot be built is refused before any compile, by `doctor` too, with its cause."""
 
-from tests.shapes.shapes import EXTENSION, LIBRARY, cmake, scikit_build, setup
+from tests.shapes.shapes import EXTENSION, LIBRARY, cmake, setup
 
 DOWNLOAD = """import os, urllib.request
 if not os.getenv('TOY_FORCE_BUILD'):
-    try:
-        urllib.request.urlretrieve('file://' + os.getcwd() + '/toy-1.4-linux.whl', 'got.whl')
-    except OSError:
-        pass"""
+    urllib.request.urlretrieve('file://' + os.getcwd() + '/toy-1.4-linux.whl', 'got.whl')"""
 REQUIRES = '[build-system]\nrequires = ["setuptools", "toy-generator>=2", "ninja"]\n'
 CASES = {
     "prebuilt": ({"setup.py": setup(EXTENSION, DOWNLOAD)}, "TOY_FORCE_BUILD"),
@@ -26,9 +23,8 @@ CASES = {
     ),
     "stage": (
         {
-            "pyproject.toml": scikit_build(),
             "CMakeLists.txt": cmake(LIBRARY + "install(TARGETS _C DESTINATION /opt/toy)"),
-            "buildkit.toml": 'targets = ["_C"]',
+            "buildkit.toml": 'targets = ["_C"]\nbackend = "cmake"',
         },
         "installs /opt/toy/_C.",
     ),
@@ -56,7 +52,9 @@ def test_the_top_of_a_monorepo_lists_its_projects(project):
     assert "-C DIR: kernels" in p.run("rebuild", cwd=p.checkout, code=2).stderr
 
 
-def test_a_build_tool_that_buildkit_does_not_drive_is_named(project):
-    p = project(changed={"pyproject.toml": '[build-system]\nbuild-backend = "mesonpy"\n'})
-    (p.checkout / "setup.py").unlink()
-    assert "built with mesonpy" in p.run("rebuild", code=2).stderr
+def test_a_script_that_compiles_when_it_gets_no_ready_made_wheel_compiles(project):
+    fallback = DOWNLOAD.replace("    urllib", "    with contextlib.suppress(OSError): urllib")
+    p = project(changed={"setup.py": setup(EXTENSION, f"import contextlib\n{fallback}")})
+    p.edit("csrc/kernel.c", "1 * 100", "3 * 100")
+    p.rebuild()
+    assert p.value() == 302

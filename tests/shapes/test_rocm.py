@@ -70,7 +70,8 @@ def test_edits_cost_only_their_compiles_and_old_translations_in_the_checkout_do_
     (p.root / ".gitconfig").unlink()
     library = next(p.checkout.glob("toy/*.so"))
     pips, old = shutil.copy(library, p.root), (p.checkout / "csrc/scale.hip").read_text()
-    p.rebuild()
+    p.configure(env={"HIPFLAGS": "--gpu-max-threads-per-block=1024"})  # As the dtk preset has it.
+    assert "--gpu-max-threads-per-block=1024 is not applied" in p.rebuild()["warnings"][0]
     comparison = compare(p.root / pips, library)
     assert comparison.same and comparison.kernels == 2, comparison
 

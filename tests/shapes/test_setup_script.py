@@ -26,11 +26,11 @@ def test_it_runs_again_for_whatever_it_asked_about_and_for_nothing_else(project,
         f"int(open('{in_memory}/version').read())",
         "len(glob.glob('tables/**/*.txt', recursive=True))",
         "int(open('size').read())",
-        "int(subprocess.check_output('cat other_size', shell=True))",
+        "int(os.getenv('NUM_COLOR_CHANNELS', 0))",
         "optional",
     ]
     optional = "try:\n    from toy_option import optional\nexcept ImportError:\n    optional = 0"
-    p = project(changed=with_extra(" + ".join(asks), optional) | {"size": "0", "other_size": "0"})
+    p = project(changed=with_extra(" + ".join(asks), optional) | {"size": "0"})
     p.write(in_memory / "version", "0")
     p.rebuild()
     changes = [
@@ -41,7 +41,7 @@ def test_it_runs_again_for_whatever_it_asked_about_and_for_nothing_else(project,
         lambda: p.write(in_memory / "version", "1"),
         lambda: p.write("tables/deep/a.txt", ""),
         lambda: p.write("size", "1"),
-        lambda: p.write("other_size", "1"),
+        lambda: p.env.update(NUM_COLOR_CHANNELS="1"),
         lambda: (p.site / "toy_option.py").write_text("optional = 1"),
     ]
     for count, change in enumerate(changes, 1):
@@ -85,17 +85,8 @@ open(os.environ['PWD'] + '/toy/version.py', 'w').write(f'COMMIT = {commit!r}')""
         assert p.sources() == sources and not (p.root / ".gitconfig").exists()
 
 
-@pytest.mark.parametrize(
-    "after, reason",
-    [
-        (
-            "subprocess.call([sys.executable, '-c', 'import ctypes, sys; ctypes.CDLL(sys.argv[1])', out])",
-            "runs `",
-        ),
-        ("assert open(out, 'rb').read(4) == b'\\x7fELF'", "opens _C."),
-    ],
-)
-def test_a_script_that_needs_its_outputs_is_run_in_full(project, tmp_path, after, reason):
+@pytest.mark.parametrize("after", ["__import__('ctypes').CDLL(out)", "open(out, 'rb').read(4)"])
+def test_a_script_that_needs_its_outputs_is_run_in_full(project, tmp_path, after):
     own = f"""{BUILD_EXT}
 class Own(build_ext):
     def build_extension(self, ext):
@@ -104,7 +95,7 @@ class Own(build_ext):
         {after}"""
     outside = {"../sdk.h": "#define TILE 2\n", "csrc/tile.h": f'#include "{tmp_path}/sdk.h"\n'}
     p = project(changed={"setup.py": setup(f"{EXTENSION}, {OWN}", own)} | outside)
-    assert f"setup.py {reason}" in p.rebuild()["warnings"][0]
+    assert "setup.py uses _C." in p.rebuild()["stderr"]
     p.edit("csrc/kernel.c", "1 * 100", "3 * 100")
     p.rebuild()
     assert p.value() == 302
@@ -117,14 +108,17 @@ class Own(build_ext):
     "build, followed",
     [
         ("make -s -C side && rm side/*.o", False),
-        ("cmake -S side -B side/b -DCMAKE_ARCHIVE_OUTPUT_DIRECTORY=.. && cmake --build side/b", True),
+        ("cmake -S side -B side/b -DCMAKE_ARCHIVE_OUTPUT_DIRECTORY=..; cmake --build side/b", True),
     ],
     ids=["make", "cmake"],
 )
 def test_a_library_that_is_built_on_the_side_follows_a_header_outside(project, tmp_path, build, followed):
     extension = f"Extension('toy._C', {BOTH}, extra_objects=['side/libside.a'])"
     side = {
-        "setup.py": setup(f"packages=['toy'], ext_modules=[{extension}]", f"import os; os.system({build!r})"),
+        "setup.py": setup(
+            f"packages=['toy'], ext_modules=[{extension}]",
+            f"import os; list(map(os.system, {build.split('; ')}))",
+        ),
         "csrc/tile.h": "int side(void);\n#define TILE side()\n",
         "side/side.c": f'#include "{tmp_path}/sdk.h"\nint side(void) {{ return SIDE; }}\n',
         "side/Makefile": "libside.a: side.o\n\tar rc $@ $^\n",
@@ -132,7 +126,7 @@ def test_a_library_that_is_built_on_the_side_follows_a_header_outside(project, t
         "../sdk.h": "#define SIDE 2\n",
     }
     p = project(changed=side)
-    assert ("runs in every rebuild" in str(p.rebuild()["warnings"])) != followed
+    assert ("in every rebuild" in p.rebuild()["stderr"]) != followed
     p.edit("../sdk.h", "2", "4")
     p.rebuild()
     assert p.value() == 104 and ("up to date" in p.run("rebuild").stderr) == followed

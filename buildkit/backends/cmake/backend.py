@@ -4,7 +4,7 @@ import functools
 import os
 from pathlib import Path
 
-from buildkit.backends.cmake import arch_lists, configure, file_api, from_script, plain_configure, staging
+from buildkit.backends.cmake import arch_lists, configure, file_api, plain_configure, staging
 from buildkit.backends.cmake.destinations import Destinations
 from buildkit.backends.ninja import configuring, hipify
 from buildkit.backends.ninja.backend import NinjaBackend, Staged
@@ -28,15 +28,7 @@ class CMakeBackend(NinjaBackend):
             raise build_system.no_extension(project.checkout / project.subfolder, reason)
 
     def default_targets(self) -> list[str]:
-        if not self._given.is_known:
-            return []
-        wanted = self._given.components or [each.name for each in self._components.values()]
-        # The first name of each component, and its own if that is one.
-        names = {each.name: name for name, each in reversed(self._components.items())}
-        names |= {name: name for name in names if name in self._components}
-        return [name for component, name in names.items() if component in wanted and self._has_a_place(name)][
-            ::-1
-        ]
+        return []
 
     def targets(self) -> dict[str, str]:
         return {name: component.name for name, component in self._components.items()}
@@ -59,12 +51,6 @@ class CMakeBackend(NinjaBackend):
     def time_configure(self, sources: Path, build: Path) -> float:
         return plain_configure.timed(self.tree.project, sources, build)
 
-    def _has_a_place(self, target: str) -> bool:
-        """A component of headers, or of a dependency's static library, has none in the service."""
-        component = self._components[target]
-        places = map(self._places.in_wheel, [*component.libraries, *component.others])
-        return not component.has_rules or any(map(self._places.belongs, places))
-
     @functools.cached_property
     def _components(self) -> dict[str, file_api.Component]:
         reply, places = file_api.Reply.load(self.tree.folder), self._places
@@ -80,9 +66,5 @@ class CMakeBackend(NinjaBackend):
         return found
 
     @functools.cached_property
-    def _given(self) -> from_script.Given:
-        return from_script.load(self.tree)
-
-    @functools.cached_property
     def _places(self) -> Destinations:
-        return Destinations(self.tree.project, self._given)
+        return Destinations(self.tree.project)

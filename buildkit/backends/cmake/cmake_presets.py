@@ -2,9 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from buildkit.backends.cmake.from_script import Given
 from buildkit.backends.ninja import git_wrapper
 from buildkit.base import files
 from buildkit.base.errors import UsageError, suggest
@@ -20,13 +19,22 @@ _OLDEST_SCHEMA = 3
 _HOOKS = ("hook.cmake", "fetch.cmake")
 
 
-def install_prefix(project: Project, script: Given) -> str:
-    in_wheel = f"{script.prefix}/".startswith((f"{project.work.wheel}/", f"{project.work.overlay}/"))
-    return script.prefix if in_wheel and not project.config.install_prefix else PREFIX
+class Given(NamedTuple):
+    """A call of CMake that a project's script has made."""
+
+    variables: dict[str, str]
+    # Those and the other arguments that concern the project, such as `-C FILE`.
+    arguments: list[str]
+    source: Path
+    folder: Path
 
 
-def cache_variables(project: Project, ninja: Path, script: Given) -> dict[str, str]:
-    work, given = project.work, project.cache_variables | script.variables | project.given_variables
+def cache_variables(project: Project, ninja: Path, script: Given | None = None) -> dict[str, str]:
+    work, defaults = project.work, dict(project.cache_variables)
+    if script:
+        # The preset says where the SDK is. How to optimise is the script's business, as under pip.
+        defaults.pop("CMAKE_BUILD_TYPE", None)
+    given = defaults | (script.variables if script else {}) | project.given_variables
     launchers = [f"CMAKE_{language}_COMPILER_LAUNCHER" for language in _LANGUAGES]
     # A launcher in the environment, or in an inherited preset, is the project's own.
     unset = (
@@ -42,7 +50,7 @@ def cache_variables(project: Project, ninja: Path, script: Given) -> dict[str, s
         "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
         **given,
         "CMAKE_MAKE_PROGRAM": str(ninja),
-        "CMAKE_INSTALL_PREFIX": install_prefix(project, script),
+        **({} if script else {"CMAKE_INSTALL_PREFIX": PREFIX}),
         # The hook asks for the linker's list itself, with more linkers than CMake would.
         "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",
         "CMAKE_PROJECT_TOP_LEVEL_INCLUDES": ";".join(filter(None, [includes, *hooks])),
@@ -60,7 +68,7 @@ def fetched_sources(project: Project) -> dict[str, str]:
     }
 
 
-def write(project: Project, variables: dict[str, str], env: dict[str, str]) -> None:
+def write(project: Project, build: Path, variables: dict[str, str], env: dict[str, str]) -> None:
     for name in _HOOKS:
         files.write_if_changed(project.work.tools / name, Path(__file__).with_name(name).read_bytes())
     document = _project_presets(project)
@@ -68,9 +76,9 @@ def write(project: Project, variables: dict[str, str], env: dict[str, str]) -> N
         "name": NAME,
         "displayName": f"buildkit: {project.preset.description}",
         "generator": "Ninja",
-        "binaryDir": _literal(str(project.work.build)),
+        "binaryDir": _literal(str(build)),
         "cacheVariables": {name: _literal(value) for name, value in variables.items()},
-        "environment": {name: _literal(env[name]) for name in project.own_env},
+        "environment": {name: _literal(env[name]) for name in project.own_env if name in env},
     }
     if parent := project.config.cmake_preset:
         known = [preset.get("name") for preset in document.get("configurePresets", [])]

@@ -10,15 +10,13 @@ from buildkit.backends.cmake import (
     configure_inputs,
     downloads,
     file_api,
-    from_script,
 )
-from buildkit.backends.cmake.from_script import Given
+from buildkit.backends.cmake.cmake_presets import Given
 from buildkit.backends.cmake.searches import Searches
 from buildkit.backends.cmake.trace import Download, Trace
 from buildkit.backends.ninja import access_times, configuring
 from buildkit.backends.ninja.tree import Tree
-from buildkit.backends.script import run as script
-from buildkit.base import digests, process
+from buildkit.base import digests, files, process
 from buildkit.base.errors import BuildkitError, Failure, UsageError, some
 from buildkit.model.inputs import Input
 from buildkit.project import advice
@@ -31,15 +29,18 @@ _OUR_MESSAGE = "-- buildkit: "
 
 
 def summary(tree: Tree) -> str:
-    return digests.of_bytes(repr(cmake_presets.cache_variables(tree.project, tree.ninja, Given())))
+    return digests.of_bytes(repr(cmake_presets.cache_variables(tree.project, tree.ninja)))
 
 
-def run(tree: Tree) -> set[Input]:
+def run(tree: Tree, given: Given | None = None) -> set[Input]:
     """Returns what CMake looked at. For a download that fails, it gets the kept copy and runs again."""
     project, placed = tree.project, set[Download]()
     while True:
-        configuring.start_clean(tree)
-        given, read_by_script = from_script.ask(tree)
+        if not given:
+            configuring.start_clean(tree)
+        elif placed:  # The rest of the tree may be the script's.
+            for path in (project.work.deps, tree.folder / "CMakeCache.txt", tree.folder / "CMakeFiles"):
+                files.remove_tree(path)
         downloads.put_in_place(tree, placed)
         watched, searches, trace = (
             access_times.start(project, tree.fingerprints),
@@ -57,13 +58,13 @@ def run(tree: Tree) -> set[Input]:
         tree.events.warn(
             f"{some(Path(each.path).name for each in more)} was not downloaded: using the last copy"
         )
-    read = read_by_script | configure_inputs.find(tree, trace, watched.reads(), succeeded=output is None)
+    read = configure_inputs.find(tree, trace, watched.reads(), succeeded=output is None)
     if output is not None:
         # So that `watch` knows what to wait for, and a file that was left out is noticed.
         tree.fingerprints.take(read)
-        error = _failure(tree, output)
-        raise (given.is_known and script.lacking(project, error.message)) or error
+        raise _failure(tree, output)
     downloads.keep(tree, trace.downloads)
+    configuring.settle(tree)
     return read
 
 
@@ -74,34 +75,31 @@ def _cmake_root(trace_file: Path) -> str:
         return next((match[1] for match in found if match), "/no modules were run")
 
 
-def _cmake(tree: Tree, given: Given, searches: Searches, trace_file: Path) -> list[str] | None:
+def _cmake(tree: Tree, given: Given | None, searches: Searches, trace_file: Path) -> list[str] | None:
     """Returns what CMake printed, if it failed."""
     project, lines = tree.project, []
     variables = cmake_presets.cache_variables(project, tree.ninja, given)
-    cmake_presets.write(project, variables, tree.env)
+    cmake_presets.write(project, tree.folder, variables, tree.env)
     file_api.request(tree.folder)
     top = project.work.overlay / project.subfolder
-    source = (
-        Path(given.source)
-        if given.source and not project.config.source_dir
-        else top / project.config.source_dir
-    )
-    command = [project.toolchain.cmake, "-S", str(source), *given.arguments]
+    source = given.source if given and not project.config.source_dir else top / project.config.source_dir
+    command = [project.toolchain.cmake, "-S", str(source), *(given.arguments if given else ())]
     if source != project.work.overlay and project.config.cmake_preset:
         hint = "Give its variables under [cmake] instead."
         raise UsageError(
             "config", "cmake_preset works only for a CMakeLists.txt at the top of the checkout", hint
         )
-    if (project.preset.sdk and project.preset.sdk.cmake) or source != project.work.overlay:
-        # A vendor's wrapper may not know presets, and ours are written at the top.
+    # A vendor's wrapper may not know presets, and ours are written at the top.
+    has_preset = not (project.preset.sdk and project.preset.sdk.cmake) and source == project.work.overlay
+    if has_preset:
+        command += ["--preset", cmake_presets.NAME]
+    if given or not has_preset:  # Only on the command line do ours win over the script's.
         command += [
             "-GNinja",
             "-B",
             str(tree.folder),
             *(f"-D{name}={value}" for name, value in variables.items()),
         ]
-    else:
-        command += ["--preset", cmake_presets.NAME]
     command += ["--no-warn-unused-cli", "--debug-find", "--trace-expand", "--trace-format=json-v1"]
     command.append(f"--trace-redirect={trace_file}")
 
@@ -114,7 +112,8 @@ def _cmake(tree: Tree, given: Given, searches: Searches, trace_file: Path) -> li
 
     tree.events.log(f"$ {process.quote(command)}")
     # Not in the overlay, where `python -c` would import the project's files and list its top folder.
-    return lines if process.stream(command, on_line, cwd=tree.folder, env=tree.env | given.env).code else None
+    folder = given.folder if given else tree.folder
+    return lines if process.stream(command, on_line, cwd=folder, env=tree.env).code else None
 
 
 def _failure(tree: Tree, output: list[str]) -> BuildkitError:

@@ -4,26 +4,24 @@ import functools
 import os
 
 from buildkit.backends.cmake import cmake_presets
-from buildkit.backends.cmake.from_script import Given
 from buildkit.base import files
 from buildkit.model.project import Project
 
 
 class Destinations:
-    def __init__(self, project: Project, given: Given) -> None:
-        self._project, self._given = project, given
-        self.prefix = cmake_presets.install_prefix(project, given)
+    def __init__(self, project: Project) -> None:
+        self._project = project
 
     def in_wheel(self, place: str) -> str:
         """`place` is absolute, or relative to the install prefix. Outside the wheel, it stays absolute."""
-        project, place = self._project, os.path.normpath(os.path.join(self.prefix, place))
+        project, place = self._project, os.path.normpath(os.path.join(cmake_presets.PREFIX, place))
         if (inside := files.relative_to(place, cmake_presets.PREFIX)) is not None:
             below = project.config.install_prefix or project.prefix * project.preset.install_in_package
             return os.path.normpath(os.path.join(below, inside))
         name = files.relative_to(place, project.work.overlay)
         if name and (path := project.path_from_checkout(name)):
             return project.in_wheel(path)
-        roots = (project.work.wheel, project.python.site_packages, project.work.overlay / project.subfolder)
+        roots = (project.python.site_packages, project.work.overlay / project.subfolder)
         return next(filter(None, (files.relative_to(place, root) for root in roots)), place)
 
     def of_uninstalled(self, library: str) -> str:
@@ -39,9 +37,7 @@ class Destinations:
         top = name.partition("/")[0] if "/" in name else name.partition(".")[0]
         if project.prefix and name.startswith(f"{project.prefix}/"):
             return True
-        # pip would install a new one too, where the project's own script has put it.
-        is_module = self._given.is_known and name.endswith(".so") and not name.startswith(("/", "../"))
-        return is_module or top in project.python.top_level
+        return top in project.python.top_level
 
     @functools.cached_property
     def _installed(self) -> list[str]:

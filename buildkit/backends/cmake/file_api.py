@@ -50,6 +50,13 @@ class Reply:
 
     def components(self) -> dict[str, Component]:
         """By every name that a user may call one: its own, and those of the libraries in it."""
+        found = self.install_components()
+        aliases = {name: component for component in found.values() for name in component.targets}
+        if _DEFAULT_COMPONENT in found and found[_DEFAULT_COMPONENT].targets:
+            del found[_DEFAULT_COMPONENT]
+        return aliases | found
+
+    def install_components(self) -> dict[str, Component]:
         model = self._answers["codemodel-v2"]
         configuration = model["configurations"][0]
         targets = {target["id"]: target for target in configuration["targets"]}
@@ -82,10 +89,7 @@ class Reply:
                 found[target["name"]].targets.setdefault(target["name"], None)
         for component in found.values():
             component.scripts = scripts
-        aliases = {name: component for component in found.values() for name in component.targets}
-        if _DEFAULT_COMPONENT in found and found[_DEFAULT_COMPONENT].targets:
-            del found[_DEFAULT_COMPONENT]
-        return aliases | found
+        return found
 
     def libraries(self) -> dict[str, Component]:
         """Each shared library, as a component of its own."""

@@ -13,6 +13,7 @@ from buildkit.backends.ninja.tree import Tree
 from buildkit.base import elf, files, process
 from buildkit.base.errors import Failure, some
 from buildkit.model import inputs
+from buildkit.model.inputs import Digested
 from buildkit.model.project import Project
 
 
@@ -33,19 +34,9 @@ def stage(tree: Tree, name: str, component: Component, places: Destinations) -> 
         (copy := root / in_wheel).parent.mkdir(parents=True)
         files.clone(Path(library).resolve(), copy)
         return Staged({project.path_from_wheel(in_wheel): copy}, {})
-    command = [project.toolchain.cmake, "--install", str(tree.folder), "--component", component.name]
-    if project.backend == "scikit-build-core":  # As that does, whatever prefix the project has set.
-        command += ["--prefix", str(places.prefix)]
-    tree.events.log(f"$ {process.quote(command)}")
-    # DESTDIR also catches a destination that is an absolute path.
-    watched, start = access_times.start(project, tree.fingerprints), time.time()
-    done = process.stream(command, tree.events.log, cwd=tree.folder, env=tree.env | {"DESTDIR": str(root)})
-    used = {*access_times.with_left_out(watched.reads()), *tree.fingerprints.inputs_at(component.scripts)}
-    read = (
-        tree.fingerprints.take_after_step(used | access_times.named_variables(project, used), start)
-        | tree.git_answers()
+    read = install(
+        tree, ["--install", str(tree.folder), "--component", component.name], tree.folder, root, [component]
     )
-    done.check("stage", "Correct the project's install() rule or script that this names.")
 
     staged, strays = {}, {}
     for path in sorted(path for path in root.rglob("*") if path.is_file()):
@@ -61,12 +52,29 @@ def stage(tree: Tree, name: str, component: Component, places: Destinations) -> 
     if not staged:
         raise Failure("stage", f"{name} installs no file", "Check the project's install() rule for it.")
     _require_same_code(component, staged)
-    for copied in filter(None, map(tree.fingerprints.input_at, component.copies)):
-        paths = (
-            tree.fingerprints.below(copied.path) if isinstance(copied, inputs.FolderNames) else [copied.path]
-        )
-        read |= tree.fingerprints.take(map(inputs.at, paths))
     return Staged(staged, read)
+
+
+def install(
+    tree: Tree, arguments: list[str], folder: Path, root: Path | None, components: Collection[Component]
+) -> Digested:
+    """Runs `cmake --install` for these components, below `root` if there is one. Returns what it read."""
+    project, fingerprints = tree.project, tree.fingerprints
+    command = [project.toolchain.cmake, *arguments]
+    tree.events.log(f"$ {process.quote(command)}")
+    # DESTDIR also catches a destination that is an absolute path.
+    env = tree.env | ({"DESTDIR": str(root)} if root else {})
+    watched, start = access_times.start(project, fingerprints), time.time()
+    done = process.stream(command, tree.events.log, cwd=folder, env=env)
+    scripts = (path for component in components for path in component.scripts)
+    used = {*access_times.with_left_out(watched.reads()), *fingerprints.inputs_at(scripts)}
+    read = fingerprints.take_after_step(used | access_times.named_variables(project, used), start)
+    read |= tree.git_answers()
+    done.check("stage", "Correct the project's install() rule or script that this names.")
+    for copied in fingerprints.inputs_at(path for component in components for path in component.copies):
+        paths = fingerprints.below(copied.path) if isinstance(copied, inputs.FolderNames) else None
+        read |= fingerprints.take(map(inputs.at, paths) if paths else [copied])
+    return read
 
 
 def _outside(name: str, destinations: Collection[str], project: Project) -> Failure:

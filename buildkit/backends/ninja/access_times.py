@@ -33,6 +33,9 @@ class ReadWatch(NamedTuple):
     # Whether its disk records access times.
     works: bool
 
+    def files(self) -> list[Input]:
+        return [each for each in self.reads() if isinstance(each, FileContent)]
+
     def reads(self) -> list[Input]:
         """What was read since the start."""
         if not self.works:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from buildkit.backends.api import Attempt, BuildContext, Built, Forecast, PlainObject
 from buildkit.backends.ninja import (
@@ -90,7 +90,7 @@ class NinjaBackend(abc.ABC):
     def configure(self) -> None:
         tree = self.tree
         tree.prepare()
-        settings.install(tree.project.work.tools, self._shim_settings)
+        self._install_shim()
         reason = self.why_configure() or self.translate_again()
         tree.require_nothing_left_out()
         if reason:
@@ -126,8 +126,7 @@ class NinjaBackend(abc.ABC):
 
     def outputs(self, target: str) -> Built:
         files, installing = self.stage(target)
-        done = evidence.Done(self.tree, self.graph, self._scheduler, self._edges(target), self._hipified)
-        built = done.as_built(files, installing, self.context.costs)
+        built = self._done(self._edges(target)).as_built(files, installing, self.context.costs)
         self.tree.require_nothing_left_out()
         return built
 
@@ -169,22 +168,35 @@ class NinjaBackend(abc.ABC):
     def _edges(self, target: str) -> list[Edge]:
         return self.graph.edges_for(self._goals(target))
 
+    def _done(self, edges: list[Edge]) -> evidence.Done:
+        return evidence.Done(
+            self.tree, self.graph, self._scheduler, edges, self._scheduler.receipts, self._hipified
+        )
+
+    def _forget_graph(self) -> None:
+        for name in ("graph", "_scheduler"):
+            self.__dict__.pop(name, None)
+
+    def _install_shim(self, **changes: Any) -> None:
+        settings.install(self.tree.project.work.tools, dataclasses.replace(self._shim_settings, **changes))
+
     def _make(self, goals: list[str], *, keep_going: bool = False) -> runner.NinjaRun | None:
         """hipify, compile and link. Returns the Ninja call that failed, if one did."""
         tree, edges = self.tree, self.graph.edges_for(goals)
         if self.context.force:
-            objects.drop(tree, [edge for edge in edges if not edge.is_hipify])
+            old = (edge for edge in edges if edge.outputs[0] not in self._scheduler.ran)
+            objects.drop(tree, [edge for edge in old if not edge.is_hipify])
         for edge in edges:
             if edge.is_hipify:
                 self._hipified |= hipify.run(tree, edge)
-        evidence.Done(tree, self.graph, self._scheduler, edges, self._hipified).say_hipified()
+        self._done(edges).say_hipified()
         self._tell_the_shim([edge for edge in edges if edge.is_compile], self._drafts(edges))
         editor.write_compile_commands(tree, Origins(tree))
         return self._scheduler.run(goals, keep_going=keep_going) if goals else None
 
     def _drafts(self, edges: list[Edge]) -> list[str]:
         """The objects that may take shortcuts. A build could keep what a generator wrote, so none that one needs."""
-        if not self.context.draft:
+        if not self.tree.is_for_a_draft:
             return []
         generators = [edge.outputs[0] for edge in edges if edge.is_generator]
         needed = {edge.outputs[0] for edge in self.graph.edges_for(generators)}
@@ -200,10 +212,7 @@ class NinjaBackend(abc.ABC):
         }
         if plain or declared or drafts:
             sources = list(map(graph.source_of, plain))
-            chosen = dataclasses.replace(
-                self._shim_settings, plain_sources=sources, declared=declared, drafts=drafts
-            )
-            settings.install(self.tree.project.work.tools, chosen)
+            self._install_shim(plain_sources=sources, declared=declared, drafts=drafts)
             objects.drop_accelerated(self.tree, plain)
 
     @functools.cached_property

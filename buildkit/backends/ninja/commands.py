@@ -62,7 +62,7 @@ def note(
     answers = tree.git_answers()
     for edge in edges:
         if edge.outputs[0] in result.ran:
-            paths = (path for path in _inputs(tree, graph, edge) if not graph.makes(path))
+            paths = (path for path in inputs_of(tree, graph, edge) if not graph.makes(path))
             used = tree.fingerprints.inputs_at(paths) | set(observed)
             used |= access_times.named_variables(tree.project, used)
             read = tree.fingerprints.take_after_step(used, result.started) | answers
@@ -76,7 +76,7 @@ def note(
     tree.save()
 
 
-def _inputs(tree: Tree, graph: Graph, edge: Edge) -> set[str]:
+def inputs_of(tree: Tree, graph: Graph, edge: Edge) -> set[str]:
     words = edge.words(*_COMMAND_TEXT)
 
     def absolute(path: str) -> str:

@@ -1,7 +1,7 @@
 """When a configure has to run, and what goes around it so that it runs as if for the first time."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from buildkit.backends.ninja import aside, kept_downloads, written
@@ -33,8 +33,8 @@ def cause(tree: Tree, summary: str) -> str:
 def run(
     tree: Tree, reason: str, summary: str, expected: float | None, write: Callable[[], set[Input]]
 ) -> None:
-    """`write` makes build.ninja and returns what it looked at. `expected` is how long that took the last time."""
-    project, state, start = tree.project, tree.state, time.time()
+    """`write` calls `start_clean` and `settle`, and returns what it looked at. It took `expected` seconds before."""
+    state, start = tree.state, time.time()
     state.configured, state.unfinished = None, "the last one did not finish"
     tree.save()
     tree.events.progress([Activity("configure", start, expected)])
@@ -48,11 +48,7 @@ def run(
         tree.events.progress([])
         kept_downloads.seal(tree)
 
-    rewritten = tree.overlay.adopt_rewritten()
-    read |= set(map(FileContent, rewritten))
-    made = written.listing(project.work, tree.overlay.additions(tree.fingerprints.snapshot))
-    paths = {*made, *(str(tree.overlay.path(name)) for name in rewritten)}
-    aside.bring_back(tree, Graph.read(tree.folder), paths - _hipified(tree))
+    read |= set(map(FileContent, tree.overlay.adopt_rewritten()))
     state.configured = (
         tree.fingerprints.take_after_step(read, start) | tree.git_answers() | tree.fingerprints.settings
     )
@@ -64,6 +60,19 @@ def run(
 def start_clean(tree: Tree) -> None:
     aside.clear(tree)
     tree.overlay.restore_rewritten(tree.project.checkout, tree.fingerprints.snapshot)
+
+
+def settle(tree: Tree, outputs: Iterable[str] = ()) -> None:
+    """Once build.ninja is written: notes the configure's files, and brings back what earlier builds made.
+
+    `outputs` are those of commands that have run already. They are not the configure's.
+    """
+    made = written.listing(tree.project.work, tree.folder, tree.overlay.additions(tree.fingerprints.snapshot))
+    # With an object go its receipt, and whatever else the compiler wrote beside it.
+    built = tuple(path.removesuffix("o") if path.endswith(".o") else path for path in outputs)
+    paths = {path for path in made if not path.startswith(built)}
+    paths |= {str(tree.overlay.path(name)) for name in tree.overlay.adopt_rewritten()}
+    aside.bring_back(tree, Graph.read(tree.folder), paths - _hipified(tree))
 
 
 def _hipified(tree: Tree) -> set[str]:

@@ -11,6 +11,7 @@ from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.scheduler import Scheduler
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base.errors import some
+from buildkit.compile.receipt import Receipt
 from buildkit.model.costs import Costs
 from buildkit.model.inputs import Digested, Inputs
 from buildkit.model.record import Compile
@@ -21,6 +22,7 @@ class Done(NamedTuple):
     graph: Graph
     scheduler: Scheduler
     edges: list[Edge]
+    receipts: dict[str, Receipt]
     # The translated files that came out different, each with its source.
     hipified: dict[str, str]
 
@@ -32,10 +34,15 @@ class Done(NamedTuple):
 
     def as_built(self, files: dict[str, Path], installing: Digested, costs: Costs) -> Built:
         units, origins = [edge for edge in self.edges if edge.is_compile], Origins(self.tree)
-        read = {path for edge in units for path in self.scheduler.receipts[edge.outputs[0]].reads}
+        read = {path for edge in units for path in self.receipts[edge.outputs[0]].reads}
+        assert self.tree.state.configured
+        by_commands = self.read()
+        everything = (
+            self.tree.state.configured | installing | self.tree.fingerprints.settings | by_commands.digests
+        )
         return Built(
             files=files,
-            inputs=self._inputs(units, installing),
+            inputs=Inputs(everything, by_commands.readers),
             compiles=[self._compile(edge, costs) for edge in units],
             hipified=sorted(origins.name(path) for path in self.hipified if path in read),
             hipify_untouched=sorted(self._untouched_by_hipify()),
@@ -56,7 +63,7 @@ class Done(NamedTuple):
 
     def _compile(self, edge: Edge, costs: Costs) -> Compile:
         output, source = edge.outputs[0], self.scheduler.source_of(edge)
-        found = self.scheduler.receipts[output]
+        found = self.receipts[output]
         real, accelerated = found.outcome == "compiled", found.method != "plain"
         return Compile(
             source=source,
@@ -70,11 +77,13 @@ class Done(NamedTuple):
             incomplete=found.incomplete,
         )
 
-    def _inputs(self, units: list[Edge], installing: Digested) -> Inputs:
+    def read(self) -> Inputs:
+        """What the commands have read."""
         tree = self.tree
-        assert tree.state.configured
-        compiled = objects.inputs(tree, (self.scheduler.receipts[edge.outputs[0]] for edge in units))
-        read = tree.state.configured | installing | tree.fingerprints.settings | compiled.digests
+        compiled = objects.inputs(
+            tree, (self.receipts[edge.outputs[0]] for edge in self.edges if edge.is_compile)
+        )
+        read = compiled.digests
         for edge in self.edges:
             if edge.is_hipify:
                 read |= tree.fingerprints.take(hipify.tools(tree, edge))

@@ -69,7 +69,11 @@ def main(words: list[str]) -> int:
     if (inside := _in_checkout(places, folder)) is None:
         os.execv(places.git, [places.git, *arguments])
     if git_questions.is_question(command):
-        relative = [word.replace(places.overlay, os.path.relpath(".", inside)) for word in command]
+        # The prefix of an archive's names is no place to look in.
+        top = places.overlay if command[0] == "archive" else os.path.relpath(".", inside)
+        relative = [word.replace(places.overlay, top) for word in command]
+        if git_questions.STDIN in command:
+            relative.append(os.fsdecode(sys.stdin.buffer.read()))
         answer = git_questions.ask(Path(places.checkout, inside), relative, places.git)
         _note(places, [inside, *relative], git_questions.digest(answer))
         shown = (

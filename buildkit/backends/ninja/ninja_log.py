@@ -34,6 +34,14 @@ def read(build: Path) -> dict[str, LogEntry]:
     return parse(path.read_bytes()) if path.exists() else {}
 
 
+def write(build: Path, entries: dict[str, LogEntry]) -> None:
+    lines = (
+        f"{start}\t{end}\t{mtime}\t{output}\t{command}\n"
+        for output, (start, end, mtime, command) in entries.items()
+    )
+    (build / ".ninja_log").write_bytes(os.fsencode(f"# ninja log v{_VERSIONS[-1]}\n{''.join(lines)}"))
+
+
 def is_readable(build: Path) -> bool:
     header = _HEADER.match((build / ".ninja_log").read_bytes())
     return bool(header and int(header[1]) in _VERSIONS)

@@ -119,7 +119,9 @@ class Scheduler:
             if not edge.is_custom and edge.rule != "phony"
             for path in edge.outputs
         }
-        found = written.listing(tree.project.work, tree.overlay.additions(tree.fingerprints.snapshot))
+        found = written.listing(
+            tree.project.work, tree.folder, tree.overlay.additions(tree.fingerprints.snapshot)
+        )
         return {
             path: status
             for path, status in found.items()

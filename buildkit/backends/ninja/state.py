@@ -44,6 +44,11 @@ class TreeState(Struct):
     # Set during a step that may leave files behind of which nothing is known.
     unfinished: str = ""
     summary: str = ""
+    # Where a project's script has put CMake's build tree, and how it has changed the variables for it.
+    folder: str = ""
+    env: dict[str, str | None] = {}
+    # The digest of the script, if it fails unless it runs CMake by itself.
+    runs_own_cmake: str = ""
     # Those that commands run in, besides the build tree.
     folders: list[str] = []
     translations: dict[str, Translation] = {}

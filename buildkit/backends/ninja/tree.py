@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+from pathlib import Path
 
 import msgspec
 
@@ -24,11 +25,15 @@ class Tree:
         self.project, self.fingerprints, self.digests = context.project, context.fingerprints, context.digests
         self.events, self.timeline = context.events, context.timeline
         self.is_for_a_draft = context.draft
-        self.folder = self.project.work.build
         self.overlay = Overlay(self.project.work)
         # Another version of Ninja deletes the log and so rebuilds everything: the tree keeps its own.
-        self.ninja = self.folder / "buildkit-ninja"
-        self._state_path = self.folder / "buildkit.state"
+        self.ninja = self.project.work.build / "buildkit-ninja"
+        self._state_path = self.project.work.build / "buildkit.state"
+
+    @property
+    def folder(self) -> Path:
+        """Where Ninja runs."""
+        return Path(self.state.folder) if self.state.folder else self.project.work.build
 
     @functools.cached_property
     def state(self) -> TreeState:
@@ -44,13 +49,20 @@ class Tree:
     def written(self) -> Written:
         return Written.load(self.project.work, self.digests)
 
-    @functools.cached_property
+    @property
     def env(self) -> dict[str, str]:
+        return {name: value for name, value in (self._env | self.state.env).items() if value is not None}
+
+    @functools.cached_property
+    def _env(self) -> dict[str, str]:
         project = self.project
         folders = [
             str(git_wrapper.path_in(project.work.tools).parent),
             project.build_env.get("PATH", os.defpath),
         ]
+        if project.makes_wheel:
+            tools = (project.python.executable, project.toolchain.ninja, project.toolchain.cmake)
+            folders += map(os.path.dirname, tools)
         return project.build_env | {
             # Bytecode would hide a generator's edit if it kept its size within the second.
             "PYTHONDONTWRITEBYTECODE": "1",
@@ -72,13 +84,13 @@ class Tree:
                 "Set work_dir in buildkit.toml, or BUILDKIT_WORK_DIR, to a folder on another local disk.",
             )
         if not self.state.ninja:
-            if self.folder.exists():
+            if work.build.exists():
                 self.events.say(
                     "repaired", "the build tree's index was damaged or another version's: starting afresh"
                 )
-            files.remove_tree(self.folder)
+            files.remove_tree(work.build)
             files.remove_tree(work.aside)
-            self.folder.mkdir(parents=True)
+            work.build.mkdir(parents=True)
         if self.digests.file(self.ninja) != self.state.ninja or not os.access(self.ninja, os.X_OK):
             files.remove_tree(self.ninja)
             shutil.copy(project.toolchain.ninja, self.ninja)
@@ -108,5 +120,8 @@ class Tree:
         return {GitAnswer(folder, tuple(arguments)): digest for (folder, *arguments), digest in answers}
 
     def require_nothing_left_out(self) -> None:
-        if self.fingerprints.missed:
-            raise LeftOut(self.fingerprints.missed)
+        """What the build has made for itself is not missed: the checkout's is left from another build."""
+        if missed := [
+            path for path in self.fingerprints.missed if not os.path.lexists(self.overlay.path(path))
+        ]:
+            raise LeftOut(missed)

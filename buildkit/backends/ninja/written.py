@@ -21,12 +21,12 @@ _SLACK_S = 0.05
 Listing = dict[str, tuple[int, int, int]]
 
 
-def listing(work: WorkDir, in_overlay: Iterable[str]) -> Listing:
-    """All that the build has put anywhere, but for buildkit's own files and Ninja's."""
-    ours = (f"{work.build}/buildkit", f"{work.build}/.ninja_")
+def listing(work: WorkDir, tree: Path, in_overlay: Iterable[str]) -> Listing:
+    """All that the build has put anywhere, but for buildkit's own files and Ninja's. `tree` is Ninja's folder."""
+    ours = tuple(f"{folder}/{start}" for folder in (work.build, tree) for start in ("buildkit", ".ninja_"))
     found = {}
     for path in (*files.below(work.build), *files.below(work.deps), *in_overlay):
-        if not (path.startswith(ours) and os.path.dirname(path) == str(work.build)):
+        if not (path.startswith(ours) and os.path.dirname(path) in (str(work.build), str(tree))):
             with contextlib.suppress(FileNotFoundError):
                 status = os.lstat(path)
                 is_folder = stat.S_ISDIR(status.st_mode)

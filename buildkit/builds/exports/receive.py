@@ -47,6 +47,8 @@ def _is_inside(project: Project, path: str) -> bool:
     top = name.partition("/")[0] if "/" in name else name.partition(".")[0]
     is_plain = "\0" not in path and not os.path.isabs(path) and project.path_from_wheel(name) == path
     is_ours = name.startswith(f"{project.prefix}/") or top in (*project.python.top_level, project.package)
+    metadata = os.path.basename(os.path.dirname(project.python.wheel_record or ""))
+    is_ours |= name == f"{metadata}/entry_points.txt"
     return is_plain and is_ours and name != project.prefix and not name.endswith(".pth")
 
 

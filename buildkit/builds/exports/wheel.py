@@ -46,9 +46,10 @@ def write(session: Session, record: Record, folder: Path, label: Sequence[str]) 
     stem, tag = f"{info.name.partition('-')[0]}-{version}", _tag(session, record, info)
     contents = dict(_originals(session, info, stem))
     for name, file in record.installs().items():
-        contents.pop(project.in_wheel(name), None)
+        in_wheel = project.in_wheel(name).replace(f"{info.name}/", f"{stem}.dist-info/")
+        contents.pop(in_wheel, None)
         if file:
-            contents[project.in_wheel(name)] = (session.store.objects.path(file.sha256), file.executable)
+            contents[in_wheel] = (session.store.objects.path(file.sha256), file.executable)
 
     path, rows = folder / f"{stem}-{tag}.whl", []
     with files.replacing(path, durable=True) as stream, zipfile.ZipFile(stream, "w") as wheel:
@@ -95,6 +96,7 @@ def _originals(session: Session, info: Path, stem: str) -> Iterator[tuple[str, t
             continue
         if source.is_relative_to(info):
             name = f"{stem}.dist-info/{source.relative_to(info)}"
+            source = (path in site.originals.digests and site.originals.checked_copy_of(path)) or source
         elif source.is_relative_to(info.parent):
             if site.originals.digests.get(path) == ABSENT:
                 continue

@@ -37,6 +37,14 @@ class ViewFinder:
             spec.submodule_search_locations = list(spec.submodule_search_locations or ())
         return spec
 
+    def find_distributions(self, context: Any = None) -> list[Any]:
+        """The view has the project's metadata if its entry points have changed."""
+        from importlib import metadata
+
+        found = map(metadata.Distribution.at, self._view["metadata"])
+        wanted = (getattr(context, "name", None) or "").lower().replace("-", "_")
+        return [each for each in found if wanted in ("", each.metadata["Name"].lower().replace("-", "_"))]
+
     def note(self, whose: str, what: str) -> None:
         with contextlib.suppress(OSError), open(self._view["log"], "a") as log:
             log.write(json.dumps([whose, what]) + "\n")

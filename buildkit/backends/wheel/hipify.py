@@ -6,32 +6,20 @@ import time
 
 from buildkit.backends.ninja.state import Translation
 from buildkit.backends.ninja.tree import Tree
-from buildkit.backends.script.answer import Hipify
+from buildkit.backends.wheel.answer import Hipify
 from buildkit.base import digests as hashes
 from buildkit.base import files, process
 from buildkit.compile import hipify as without_torch
-from buildkit.model.inputs import FileContent, Input, SourceNames
+from buildkit.model.inputs import SourceNames
 from buildkit.probes import __file__ as probes_file
 from buildkit.project import interpreter
 
-_KEY = "in the overlay"
-
-
-def note(tree: Tree, hipify: Hipify, opened: set[Input]) -> tuple[Hipify, set[Input]]:
-    """After setup.py. Returns what can be run again, and the inputs of what cannot."""
-    if not hipify.calls:
-        return hipify, set()
-    _remember(tree, hipify)
-    outputs = {FileContent(output) for source, output in hipify.results.items() if output != source}
-    if outputs.isdisjoint(opened):
-        return hipify, set()
-    # The script went on to read or patch a translation.
-    return Hipify(), tree.fingerprints.inputs_at(hipify.results)
+KEY = "in the overlay"
 
 
 def run_again(tree: Tree, hipify: Hipify) -> dict[str, str] | None:
     """Returns the files that came out different, each with its source; None if setup.py has to run."""
-    if not hipify.calls or tree.state.translations[_KEY].stamp == _stamp(tree, hipify):
+    if not hipify.calls or tree.state.translations[KEY].stamp == _stamp(tree, hipify):
         return {}
     project, start, before = tree.project, time.time(), digests(tree)
     files.write(calls := project.work.path / "hipify.json", json.dumps(hipify.calls))
@@ -43,27 +31,29 @@ def run_again(tree: Tree, hipify: Hipify) -> dict[str, str] | None:
     tree.overlay.adopt_rewritten()
     if done.code or interpreter.read_answer(done, command[0]) != hipify.results:
         return None
-    _remember(tree, hipify)
+    remember(tree, hipify)
     tree.save()
     tree.timeline.add("hipify", "", start)
     return changed_since(tree, before)
 
 
 def digests(tree: Tree) -> dict[str, str]:
-    known = tree.state.translations.get(_KEY)
+    known = tree.state.translations.get(KEY)
     return {name: digest for name, (digest, _) in known.digests.items()} if known else {}
 
 
 def changed_since(tree: Tree, before: dict[str, str]) -> dict[str, str]:
     overlay = tree.project.work.overlay
     return {
-        f"{overlay}/{name}": f"{overlay}/{tree.state.translations[_KEY].generated[name]}"
+        f"{overlay}/{name}": f"{overlay}/{tree.state.translations[KEY].generated[name]}"
         for name, digest in digests(tree).items()
         if before.get(name) != digest
     }
 
 
-def _remember(tree: Tree, hipify: Hipify) -> None:
+def remember(tree: Tree, hipify: Hipify) -> None:
+    if not hipify.calls:
+        return
     overlay = str(tree.project.work.overlay)
     generated = {
         name: origin
@@ -77,7 +67,7 @@ def _remember(tree: Tree, hipify: Hipify) -> None:
         for name, origin in generated.items()
     }
     stamp = _stamp(tree, hipify)
-    tree.state.translations[_KEY] = Translation(overlay, overlay, stamp, generated=generated, digests=held)
+    tree.state.translations[KEY] = Translation(overlay, overlay, stamp, generated=generated, digests=held)
 
 
 def _stamp(tree: Tree, hipify: Hipify) -> str:

@@ -1,0 +1,377 @@
+"""Runs the project's own build to its end. Each library of its wheel is a target.
+
+An edit is built without the script only if its last run shows that this gives the same wheel.
+`replay.py` decides that.
+"""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from buildkit.backends.api import BuildContext, Built
+from buildkit.backends.cmake import arch_lists, file_api, plain_configure
+from buildkit.backends.ninja import access_times, commands, configuring, evidence, ninja_log, runner
+from buildkit.backends.ninja.backend import NinjaBackend, Staged
+from buildkit.backends.ninja.origins import Origins
+from buildkit.backends.wheel import (
+    contents,
+    hipify,
+    ninja_file,
+    replay,
+    run,
+    script_inputs,
+    steps,
+)
+from buildkit.backends.wheel.answer import Call, Hipify
+from buildkit.backends.wheel.cmake_calls import CMakeCalls, SeveralConfigures
+from buildkit.backends.wheel.replay import Run
+from buildkit.base import elf, files
+from buildkit.base.errors import BuildkitError, UsageError, some
+from buildkit.compile import receipt
+from buildkit.model.inputs import Digested, FileContent, Input, Shipped
+from buildkit.model.record import Compile
+from buildkit.project import build_system
+
+_FILE = "buildkit.learned"
+
+
+class Learned(Struct):
+    """What the last run of the script has shown. Files go by their names in the wheel."""
+
+    # Per target, its libraries. The `default` targets have each library once.
+    targets: dict[str, list[str]]
+    default: list[str]
+    goals: dict[str, list[str]]
+    # Where each file is found after a build, but for those that are `copies` of the checkout's.
+    places: dict[str, str] = {}
+    copies: dict[str, str] = {}
+    installs: list[Call] = []
+    hipify: Hipify = msgspec.field(default_factory=Hipify)
+    uses_torch: bool = False
+    warning: str = ""
+    # Why the script has to run for each edit, if so; and whether even with none, as its inputs are not known.
+    why_rerun: str = ""
+    is_unwatched: bool = False
+
+
+class WheelBackend(NinjaBackend):
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self._known: Learned | None = None
+        # Set once the script has run for this build.
+        self._run: Run | None = None
+        self._read_by_installs: Digested | None = None
+
+    def why_configure(self) -> str:
+        if self.context.is_survey:
+            return "to learn the targets"
+        return configuring.cause(self.tree, str(self.tree.project.work.build)) or self._learned.why_rerun
+
+    def translate_again(self) -> str:
+        changed = hipify.run_again(self.tree, self._learned.hipify)
+        self._hipified |= changed or {}
+        return "hipify translates other files than before" if changed is None else ""
+
+    def write_graph(self, reason: str) -> None:
+        tree, before = self.tree, hipify.digests(self.tree)
+        # The script may keep what it makes from a library, so none of its compiles takes a draft's shortcuts.
+        tree.is_for_a_draft = False
+        configuring.run(tree, reason, str(tree.project.work.build), self.context.costs.configure, self._learn)
+        tree.is_for_a_draft = self.context.draft
+        self._hipified |= hipify.changed_since(tree, before)
+        if self._learned.why_rerun and not self.context.is_survey:
+            when = "in every rebuild" if self._learned.is_unwatched else "for each edit"
+            tree.events.once("note", f"{self._learned.why_rerun}, so it runs again {when}")
+
+    def targets(self) -> dict[str, str]:
+        return {name: name for name in self._learned.targets}
+
+    def default_targets(self) -> list[str]:
+        return self._learned.default
+
+    def goals(self, target: str) -> list[str]:
+        return self._learned.goals.get(target, [])
+
+    def uses_torch(self) -> bool:
+        return self._learned.uses_torch or super().uses_torch()
+
+    def stage(self, target: str) -> Staged:
+        """Its libraries, and all else of the wheel that is no library and no copy of the checkout's."""
+        project, learned = self.tree.project, self._learned
+        if learned.warning:
+            self.tree.events.warn(learned.warning)
+        if self._read_by_installs is None:
+            self._read_by_installs = replay.install(self.tree, learned.installs)
+        others = {name for libraries in learned.targets.values() for name in libraries}
+        others -= set(learned.targets[target])
+        root, staged = project.work.staging / target, {}
+        files.remove_tree(root)
+        for name in sorted(learned.places.keys() - others):
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            files.clone(Path(learned.places[name]).resolve(), root / name)
+            staged[project.path_from_wheel(name)] = root / name
+        sources = dict.fromkeys(learned.places, "") | learned.copies
+        shipped = (Shipped(project.path_from_wheel(name), source) for name, source in sources.items())
+        return Staged(staged, self._read_by_installs | self.tree.fingerprints.take(shipped))
+
+    def outputs(self, target: str) -> Built:
+        built, learned = super().outputs(target), self._learned
+        if not (learned.why_rerun and self._run):
+            return built
+        compiles = [self._as_evidence(found) for found in self._run.receipts()]
+        if learned.is_unwatched:
+            script = run.name(self.tree.project)
+            compiles.append(Compile(script, "compiled", "plain", [], 0, 0, incomplete=learned.why_rerun))
+        return built._replace(compiles=compiles, linked=True)
+
+    def why_no_code_for(self, archs: list[str]) -> tuple[str, str]:
+        unknown = "", f"Look for where {self.tree.project.script or 'the project'} sets or filters its archs."
+        return (self.tree.state.folder and arch_lists.lacking(self.tree.project, archs)) or unknown
+
+    def time_configure(self, sources: Path, build: Path) -> float:
+        if self.tree.project.backend not in ("cmake", "scikit-build-core"):
+            message = (
+                f"`bench configure` times CMake, and this project is built with {self.tree.project.backend}"
+            )
+            raise UsageError("config", message, "")
+        return plain_configure.timed(self.tree.project, sources, build)
+
+    @property
+    def _learned(self) -> Learned:
+        if self._known is None:
+            saved = files.read(self.tree.project.work.build / _FILE)
+            self._known = msgspec.convert(json.loads(saved), Learned)
+        return self._known
+
+    def _learn(self) -> set[Input]:
+        """Runs the script, and returns the inputs that call for another run."""
+        tree = self.tree
+        done = self._run = self._run_as_it_needs()
+        if self.context.is_survey:
+            self._known, read = self._surveyed(done), done.read
+        else:
+            self._known, read = self._from_wheel(done)
+        files.write(tree.project.work.build / _FILE, json.dumps(msgspec.to_builtins(self._known)))
+        # The script may have removed some of CMake's files. What is staged from the wheel must stay whole.
+        kept = [*filter(os.path.lexists, tree.written.configured()), *files.below(tree.project.work.wheel)]
+        tree.written.note_configure(kept, tree.written.generated())
+        return script_inputs.without_its_own_folders(tree, read)
+
+    def _run_as_it_needs(self) -> Run:
+        """With buildkit carrying out its calls of CMake, unless the script only works with its own."""
+        tree = self.tree
+        version = tree.fingerprints.of(
+            FileContent(os.path.join(tree.project.subfolder, run.name(tree.project)))
+        )
+        if tree.state.runs_own_cmake != version:
+            with contextlib.suppress(SeveralConfigures):
+                done = self._run_script(serves_cmake=True)
+                is_explained = done.cmake.error or steps.failure(tree, done.steps) or self.context.is_survey
+                if is_explained or not (done.ran.answer.failed and done.cmake.is_configured):
+                    return self._unless_failed(done)
+        done = self._unless_failed(self._run_script(serves_cmake=False))
+        tree.state.runs_own_cmake = version
+        return done
+
+    def _run_script(self, *, serves_cmake: bool) -> Run:
+        tree, start = self.tree, time.time()
+        configuring.start_clean(tree)
+        tree.state.translations = {
+            key: known for key, known in tree.state.translations.items() if key != hipify.KEY
+        }
+        tree.state.folder, tree.state.env = "", {}
+        self._forget_graph()
+        built: list[evidence.Done] = []
+        accessed: list[Input] = []
+        asked_of_git: set[Input] = set()
+        watched = access_times.start(tree.project, tree.fingerprints)
+        cmake = CMakeCalls(tree, lambda goals: built.append(self._build_for_script(goals)))
+
+        def serve(call: Call) -> int | None:
+            if not (serves_cmake and (cmake.is_configured or "cmake" in os.path.basename(call.words[0]))):
+                return None
+            # CMake's reads are watched by themselves, and are not the script's.
+            accessed.extend(watched.files())
+            asked_of_git.update(tree.git_answers())
+            code = cmake.serve(call)
+            access_times.start(tree.project, tree.fingerprints)
+            return code
+
+        with steps.announced(tree), self._plain_if_distrusted():
+            ran = run.run(tree, self._shim_settings.jobs, serve, is_survey=self.context.is_survey)
+        accessed += watched.files()
+        ended = [steps.ended(tree, number) for number in range(len(ran.answer.steps))]
+        tree.state.folders = sorted({step.folder for step in ran.answer.steps})
+        hipify.remember(tree, ran.answer.hipify)
+        read = script_inputs.find(tree, ran.answer, ()) | cmake.read | asked_of_git.union(tree.git_answers())
+        return Run(tree, start, ran, list(filter(None, ended)), cmake, built, read, set(accessed))
+
+    def _build_for_script(self, goals: list[str]) -> evidence.Done:
+        self.graph.derive(self._shim_settings.jobs, self._scheduler.expected_seconds)
+        if not self.context.is_survey and (failed := self._make(goals)):
+            raise runner.failure(failed, "compile", shown=True)
+        return self._done(self.graph.edges_for(goals))
+
+    @contextlib.contextmanager
+    def _plain_if_distrusted(self) -> Iterator[None]:
+        """Which compile is of which source is known only afterwards."""
+        if self.context.plain_sources:
+            self._install_shim(accelerate="off")
+        yield
+        self._install_shim()
+
+    def _unless_failed(self, done: Run) -> Run:
+        tree, answer = self.tree, done.ran.answer
+        steps.show_messages(tree, done.steps)
+        # With nothing compiled, a survey's script may well fail later on.
+        if not answer.failed or (self.context.is_survey and (answer.steps or done.cmake.is_configured)):
+            return done
+        # So that `watch` knows what to wait for, and a file that was left out is noticed.
+        tree.fingerprints.take(script_inputs.without_its_own_folders(tree, done.read | done.accessed))
+        if error := done.cmake.error:
+            raise (error.kind == "configure" and run.lacking(tree.project, error.message)) or error
+        raise (
+            steps.failure(tree, done.steps)
+            or self._prebuilt(done)
+            or run.failure(tree.project, done.ran.output)
+        )
+
+    def _from_wheel(self, done: Run) -> tuple[Learned, set[Input]]:
+        tree, project, answer = self.tree, self.tree.project, done.ran.answer
+        assert done.ran.wheel
+        entries = contents.unpack(tree, done.ran.wheel, answer)
+        copies = contents.copies_of_the_checkout(tree, entries)
+        made = {name: entry for name, entry in entries.items() if name not in copies}
+        libraries = [name for name, entry in made.items() if elf.is_library(entry.file)]
+        if not libraries:
+            tree.fingerprints.take(script_inputs.without_its_own_folders(tree, done.read))
+            raise self._prebuilt(done) or self._nothing_to_build(done)
+
+        found = replay.plan(done, made, libraries, {str(tree.overlay.path(path)) for path in copies.values()})
+        places = {name: str(entry.file) for name, entry in made.items()} | found.places
+        if project.editable:  # What the script itself generates is then left to the checkout.
+            places = {
+                name: place for name, place in places.items() if name in libraries or name not in found.fixed
+            }
+        if not done.cmake.is_configured:
+            self._adopt(done, found.steps)
+        targets = self._named(libraries)
+        learned = Learned(
+            targets=self._cmake_names(done, libraries) | targets,
+            default=list(targets),
+            goals={},
+            places=places,
+            copies=copies,
+            installs=[] if found.why_rerun else done.cmake.installs,
+            hipify=found.hipify,
+            uses_torch=any(
+                project.python.torch and path.startswith(project.python.torch.folder) for path in answer.files
+            ),
+            warning=self._unapplied_flags(done),
+            why_rerun=found.why_rerun and f"{run.name(project)} {found.why_rerun}",
+            is_unwatched=found.is_unwatched,
+        )
+        for target, names in learned.targets.items():
+            learned.goals[target] = list(
+                dict.fromkeys(goal for name in names for goal in found.goals.get(name, ()))
+            )
+        # Whether the entry points are installed depends on those that pip has put there.
+        metadata = tree.fingerprints.inputs_at(filter(None, [project.python.wheel_record]))
+        return learned, done.read | found.read | metadata
+
+    def _adopt(self, done: Run, replayed: list[steps.Ended]) -> None:
+        """Leaves the build tree as if Ninja had run these steps."""
+        tree = self.tree
+        ninja_file.write(tree, [each.step for each in replayed])
+        ninja_file.write_for_editors(tree, done.ran.answer.steps)
+        ran = ninja_file.log_entries(tree, replayed, done.start)
+        configuring.settle(tree, outputs=[each.step.output for each in replayed])
+        ninja_log.write(tree.folder, ran)
+        self._forget_graph()
+        self._scheduler.ran |= ran
+        links = [edge for edge in self.graph.edges() if not edge.is_compile]
+        commands.note(tree, self.graph, links, runner.NinjaRun(done.start, ran, [], ""))
+
+    def _surveyed(self, done: Run) -> Learned:
+        tree = self.tree
+        if done.cmake.is_configured:
+            libraries = file_api.Reply.load(tree.folder).libraries()
+            paths = [component.libraries[0] for component in libraries.values()]
+        else:
+            noted = [each.step for each in done.steps if each.is_success and not each.receipt]
+            for step in noted:
+                files.remove(step.output)
+            ninja_file.write(tree, noted)
+            configuring.settle(tree)
+            self._forget_graph()
+            paths = list(dict.fromkeys(step.output for step in noted if "-shared" in step.words))
+        if not (paths or done.ran.answer.programs or done.ran.answer.failed):
+            raise self._prebuilt(done) or self._nothing_to_build(done)
+        targets = self._named(paths)
+        goals = {
+            target: [ninja_file.name_of(tree, path) for path in each] for target, each in targets.items()
+        }
+        return Learned(targets, list(targets), goals, why_rerun="only its targets are known")
+
+    def _named(self, libraries: list[str]) -> dict[str, list[str]]:
+        """A library is named as its module, and in full where two have the same name."""
+        project, targets = self.tree.project, dict[str, list[str]]()
+        stems = [os.path.basename(name).partition(".")[0] for name in libraries]
+        for stem, name in zip(stems, libraries, strict=True):
+            is_enough = stems.count(stem) == 1 or os.path.isabs(name)
+            targets.setdefault(
+                stem if is_enough else project.module_at(project.path_from_wheel(name)), []
+            ).append(name)
+        return targets
+
+    def _cmake_names(self, done: Run, libraries: list[str]) -> dict[str, list[str]]:
+        """CMake's components and targets may be named too."""
+        if not done.cmake.is_configured:
+            return {}
+        reply = file_api.Reply.load(self.tree.folder)
+        found = {}
+        for name, component in (reply.libraries() | reply.components()).items():
+            own = set(map(os.path.basename, component.libraries))
+            found[name] = [library for library in libraries if os.path.basename(library) in own]
+        return {name: each for name, each in found.items() if each}
+
+    def _as_evidence(self, found: receipt.Receipt) -> Compile:
+        source, seconds = Origins(self.tree).name(found.source), round(found.seconds, 2)
+        return Compile(source, found.outcome, found.method, [], seconds, found.peak_bytes)
+
+    def _unapplied_flags(self, done: Run) -> str:
+        """CMake passes HIPFLAGS to the compiler, and setuptools does not."""
+        project = self.tree.project
+        on_device = [step.words for step in done.ran.answer.steps if "--offload-arch" in " ".join(step.words)]
+        lacking = [
+            flag
+            for flag in project.build_env.get("HIPFLAGS", "").split()
+            if any(not any(word.startswith(flag.partition("=")[0]) for word in words) for words in on_device)
+        ]
+        message = f"{' '.join(lacking)} is not applied: {run.name(project)} does not read HIPFLAGS"
+        return (
+            f"{message}. As under pip, it has to be in the extension's extra_compile_args" if lacking else ""
+        )
+
+    def _prebuilt(self, done: Run) -> BuildkitError | None:
+        if not done.ran.answer.download:
+            return None
+        names = sorted(name for name, is_by_project in done.ran.answer.variables.items() if is_by_project)
+        return UsageError(
+            "prebuilt",
+            f"{run.name(self.tree.project)} takes a ready-made wheel instead of compiling: {done.ran.answer.download}",
+            f"Set or unset the variable that decides that. It asks for: {some(names, 20) or 'none'}.",
+        )
+
+    def _nothing_to_build(self, done: Run) -> BuildkitError:
+        project = self.tree.project
+        reason = f"{run.name(project)} compiles nothing"
+        return run.lacking(project, reason) or build_system.no_extension(
+            project.checkout / project.subfolder, reason
+        )

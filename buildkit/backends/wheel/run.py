@@ -1,0 +1,154 @@
+"""Runs the project's build in the overlay, with the service's Python."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from buildkit.backends.ninja.tree import Tree
+from buildkit.backends.wheel.answer import Answer, Call
+from buildkit.base import files, process
+from buildkit.base.errors import BuildkitError, Failure, UsageError, some
+from buildkit.compile.settings import SHIM
+from buildkit.model.project import Project
+from buildkit.probes.commands import REQUEST
+from buildkit.project import advice, build_system, interpreter
+
+# buildkit brings these.
+_NOT_NEEDED = re.compile(r"(cmake|ninja)\b(?![.-])")
+# Under these names, a program that the script starts finds the shim on its PATH. The SDK's compilers are
+# left out, since programs find the SDK by where those are.
+_COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")
+
+
+class Ran(NamedTuple):
+    answer: Answer
+    output: list[str]
+    wheel: Path | None
+
+
+def run(tree: Tree, jobs: int, serve: Callable[[Call], int | None], *, is_survey: bool) -> Ran:
+    """`serve` is offered each call of CMake, Make or Ninja, and gives its exit code if it carries it out."""
+    project, folder = tree.project, tree.project.work.script
+    files.remove_tree(folder)
+    for name in ("tmp", "steps", "wheels"):
+        (folder / name).mkdir(parents=True)
+    os.mkfifo(folder / "replies")
+    files.write(folder / "question", json.dumps(_question(tree, jobs) | {"is_survey": is_survey}))
+    output = []
+
+    def on_line(line: str) -> None:
+        if line.startswith(REQUEST):
+            code = serve(msgspec.convert(json.loads(line.removeprefix(REQUEST)), Call))
+            (folder / "replies").write_text(json.dumps(code))
+        else:
+            output.append(line)
+            tree.events.log(line)
+
+    command = [
+        *interpreter.probe_command(project.python.executable, "build_script"),
+        str(folder / "question"),
+    ]
+    tree.events.log(f"$ {process.quote(command)}")
+    top = project.work.overlay / project.subfolder
+    done = process.stream(command, on_line, cwd=top, env=project.service_env | tree.env | own_variables(tree))
+    if not (folder / "answer").exists():
+        raise failure(project, [*output, f"It {process.describe_exit(done.code)}."])
+    answer = msgspec.convert(json.loads((folder / "answer").read_bytes()), Answer)
+    return Ran(answer, output, next((folder / "wheels").glob("*.whl"), None))
+
+
+def own_variables(tree: Tree) -> dict[str, str]:
+    """What buildkit sets for the script. Otherwise it has the user's whole environment, as under pip."""
+    project = tree.project
+    return {
+        "PWD": str(project.work.overlay / project.subfolder),
+        "PYTHONUNBUFFERED": "1",
+        "TMPDIR": str(project.work.script / "tmp"),
+        # Under ROCm, torch links the objects in the order of a set.
+        "PYTHONHASHSEED": "0",
+        # Cython goes by times, and would keep a C file from the checkout.
+        "CYTHON_FORCE_REGEN": "1",
+    }
+
+
+def _question(tree: Tree, jobs: int) -> dict[str, object]:
+    project, work = tree.project, tree.project.work
+    table = build_system.table_of(project.checkout / project.subfolder)
+    shim = str(work.tools / SHIM)
+    defines = [word for name, value in project.defined.items() for word in (f"-U{name}", f"-D{name}={value}")]
+    settings = {
+        # A profiler shows the names of a library that is not stripped.
+        "scikit-build-core": {"build-dir": f"{work.build}/cmake", "install.strip": "false"},
+        # A folder with another name each time would make every compile new to the cache.
+        "mesonpy": {"build-dir": f"{work.build}/meson"},
+    }
+    is_declared = project.script in ("", "setup.py") and "build-backend" in table
+    return {
+        "backend": table["build-backend"] if is_declared else "setuptools.build_meta:__legacy__",
+        "backend_path": table.get("backend-path", []),
+        "settings": settings.get(project.backend, {}),
+        "script": project.script,
+        "arguments": project.config.setup_args,
+        "overlay": str(work.overlay),
+        "checkout": str(project.checkout),
+        "env": tree.env,
+        "jobs": jobs,
+        "shim": shim,
+        "ninja": str(tree.ninja),
+        "defines": defines,
+        "linker_lists": "dependency-file" in process.run(["sh", "-c", "ld --help"], env=tree.env).stdout,
+        # For the programs that buildkit does not know. CMake finds a device compiler by other means than PATH.
+        "compilers": str(_write_compilers(tree, defines)),
+        "launchers": {f"CMAKE_{language}_COMPILER_LAUNCHER": shim for language in ("CUDA", "HIP")},
+        "cache_variables": [f"-D{name}={value}" for name, value in project.given_variables.items()],
+        **{name: str(work.script / name) for name in ("steps", "wheels", "replies", "answer")},
+    }
+
+
+def _write_compilers(tree: Tree, defines: list[str]) -> Path:
+    folder, path = tree.project.work.tools / "compilers", tree.env["PATH"]
+    files.remove_tree(folder)
+    # By itself, ccache can give a stale object. The shim asks it, and checks its answer.
+    scripts = {"ccache": 'case $1 in -*) exit 0 ;; esac; exec "$@"'}
+    for name in _COMPILERS:
+        if real := shutil.which(name, path=path):
+            shim = shlex.join([str(tree.project.work.tools / SHIM), real])
+            scripts[name] = f'PATH={shlex.quote(path)} exec {shim} "$@" {shlex.join(defines)}'
+    for name, line in scripts.items():
+        files.write(folder / name, f"#!/bin/sh\n{line}\n", executable=True)
+    return folder
+
+
+def failure(project: Project, output: list[str]) -> BuildkitError:
+    lines = [line.replace(str(project.work.overlay), str(project.checkout)) for line in output]
+    message = f"{name(project)} failed:\n" + "\n".join(lines[-30:]).strip()
+    hint = advice.explain(message) or "Start at the last line. The log has all that it printed."
+    return lacking(project, message) or Failure("configure", message, hint)
+
+
+def lacking(project: Project, message: str) -> UsageError | None:
+    """For a build that failed, if the service's Python lacks something that the project says it needs."""
+    required = build_system.table_of(project.checkout / project.subfolder).get("requires", ["setuptools"])
+    # Since 70.1, setuptools makes wheels by itself.
+    wanted = [each for each in required if not (_NOT_NEEDED.match(each) or each == "wheel")]
+    wanted += ["wheel"] * ("invalid command 'bdist_wheel'" in message)
+    missing = interpreter.ask(project.python.executable, "requirements", wanted, project.service_env)
+    if not missing:
+        return None
+    fix = process.quote([project.python.executable, "-m", "pip", "install", *missing])
+    return UsageError(
+        "missing-requirement",
+        f"{message}\nThe build requires {some(missing)}, which the service's Python lacks.",
+        f"Run `{fix}`.",
+    )
+
+
+def name(project: Project) -> str:
+    return project.script or project.backend

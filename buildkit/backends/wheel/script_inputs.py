@@ -1,0 +1,88 @@
+"""Turns what the project's script asked about into inputs. When one of them changes, the script runs again."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from buildkit.backends.ninja.tree import Tree
+from buildkit.backends.wheel import run
+from buildkit.backends.wheel.answer import Answer
+from buildkit.base import files, mounts
+from buildkit.model import inputs
+from buildkit.model.inputs import FileContent, FolderNames, Input, Search, Variable
+from buildkit.project import environment
+
+# Libraries ask for these to know how to print. They count only when the project's own code asks.
+_HOW_TO_PRINT = [
+    "TERM",
+    "COLORTERM",
+    "NO_COLOR",
+    "FORCE_COLOR",
+    "CLICOLOR",
+    "CLICOLOR_FORCE",
+    "COLUMNS",
+    "LINES",
+]
+_HOW_TO_PRINT += ["LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "LC_MESSAGES", "SHELL", "SHLVL", "OLDPWD"]
+
+
+def find(tree: Tree, answer: Answer, opened: Iterable[str]) -> set[Input]:
+    """`opened` are further files whose content the script's result may hold."""
+    project = tree.project
+    own_metadata = os.path.dirname(project.python.wheel_record or "")
+    paths = [
+        path
+        for path in (*answer.files, *answer.tools, *opened)
+        if os.path.dirname(path) != own_metadata and not mounts.is_virtual(path) and not os.path.isdir(path)
+    ]
+    read: set[Input] = {*tree.fingerprints.inputs_at(paths), *_searches(tree, answer)}
+    top = os.path.join(project.subfolder, "")
+    read |= {
+        FileContent(top + name) for name in (project.script or "setup.py", "setup.cfg", "pyproject.toml")
+    }
+    if inputs.CPU_FILE in answer.files or any(
+        "=native" in word for step in answer.steps for word in step.words
+    ):
+        read.add(inputs.CpuFeatures())
+    return read | _variables(tree, answer, read)
+
+
+def without_its_own_folders(tree: Tree, read: Iterable[Input]) -> set[Input]:
+    """What lies in a folder that the build has made, such as build/, is no input: a clean checkout has none."""
+    folders = set(tree.fingerprints.below(""))
+
+    def outermost(given: Input) -> Input:
+        if isinstance(given, inputs.Place) and inputs.is_in_checkout(given):
+            for slash in re.finditer("/", given.path):
+                folder = given.path[: slash.end()]
+                if folder not in folders:
+                    return FolderNames(folder) if tree.overlay.path(folder).is_dir() else given
+        return given
+
+    return set(map(outermost, read))
+
+
+def _searches(tree: Tree, answer: Answer) -> Iterator[Input]:
+    work = str(tree.project.work.path)
+    for folder, pattern in answer.searches:
+        while not (folder.startswith(work) or os.path.isdir(folder)):
+            folder, pattern = os.path.dirname(folder) or "/", glob.escape(os.path.basename(folder))
+        place = tree.fingerprints.input_at(os.path.join(folder, ""))
+        if pattern and place and not mounts.is_virtual(place.path):
+            # The top folder is listed for many reasons, and holds much that is ignored.
+            yield FolderNames("") if (place.path, pattern) == ("", "*") else Search(place.path, pattern)
+
+
+def _variables(tree: Tree, answer: Answer, read: Iterable[Input]) -> set[Input]:
+    project = tree.project
+    # A script may also ask a copy of the environment, or go through it for a prefix.
+    scripts = (tree.overlay.path(path) for path in inputs.checkout_files(read) if path.endswith(".py"))
+    texts = (files.read_text(path) for path in scripts if path.is_file())
+    named = {
+        word + "*" * word.endswith("_") for text in texts for word in re.findall(r"[\"']([A-Z]\w+)", text)
+    }
+    names = named.union(answer.variables)
+    names -= set(environment.matching(names, [*project.preset.environment.passed, *_HOW_TO_PRINT]))
+    names |= {name for name, is_by_project in answer.variables.items() if is_by_project}
+    return set(map(Variable, names - run.own_variables(tree).keys()))
