@@ -109,11 +109,21 @@ def show(session: Session, record: Record) -> ShowReport:
     )
 
 
+def found_wrong(session: Session, record: Record) -> str:
+    """A sentence, if a replay has found this build's code wrong."""
+    verdict = session.store.verdict(record)
+    if not (verdict and verdict.is_wrong):
+        return ""
+    return (
+        f"a replay against build {verdict.a} found the code of build {record.id} not right: {verdict.summary}"
+    )
+
+
 def _common(session: Session, record: Record, names: dict[str, int]) -> dict[str, Any]:
     return {
         **{field: getattr(record, field) for field in _FromRecord.__struct_fields__},
         "names": [name for name, build in names.items() if build == record.id],
-        "replay": session.store.replay(record.id),
+        "replay": session.store.verdict(record),
         "pinned": session.site.has_pinned(session.store.id, record),
     }
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from buildkit.base.errors import some
+from buildkit.base.units import plural
 from buildkit.cli import completion, output
 
 if TYPE_CHECKING:
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
     from buildkit.session import Session
 
 Command = Callable[..., None]
-_NAMES = ("calls", "cache", "device", "timeout")
+_NAMES = ("calls", "cache", "device", "timeout", "ops", "max_slowdown")
 _OPTIONS = [
     click.option("--calls", metavar="NAME", help="The recording to replay, or an operator of the catalogue."),
     click.option(
@@ -29,6 +32,13 @@ _OPTIONS = [
     click.option("--device", default="", help="Where to replay, as torch names it: cuda:1. Detected."),
     click.option(
         "--timeout", type=click.IntRange(1, 86400), default=60, help="Seconds that make a hang: 60."
+    ),
+    click.option("--op", "ops", multiple=True, metavar="PATTERN", help="Replay and judge only these ops."),
+    click.option(
+        "--max-slowdown",
+        type=click.FloatRange(0),
+        metavar="PERCENT",
+        help="Refuse a build that is slower by more than this, beyond the margin.",
     ),
 ]
 _MOST_ROWS = 30
@@ -73,8 +83,9 @@ def against_options(function: Command) -> Command:
     @functools.wraps(function)
     def gathered(*args: Any, **given: Any) -> None:
         against = Against(given.pop("against"), {name: given.pop(name) for name in _NAMES})
-        if against.how["calls"] and not against.build:
-            raise click.UsageError("--calls needs --against BUILD")
+        is_asked = against.how["calls"] or against.how["ops"] or against.how["max_slowdown"] is not None
+        if is_asked and not against.build:
+            raise click.UsageError("--calls, --op and --max-slowdown need --against BUILD")
         function(*args, against=against, **given)
 
     text = "Replay the latest recording on the new build and this one, and install only if it is right."
@@ -91,13 +102,16 @@ def show(replay: "Replay", *, err: bool = False) -> None:
         [call.op.partition("::")[2], str(call.count), _result(call), _time(call), speed(call), call.arguments]
         for call in calls[:_MOST_ROWS]
     ]
-    output.print_table(
-        ["op", "calls", "result", f"build {replay.a}", name_of(replay.b), "arguments"], rows, err=err
-    )
+    if rows:
+        heading = ["op", "calls", "result", f"build {replay.a}", name_of(replay.b), "arguments"]
+        output.print_table(heading, rows, err=err)
     lines = [("", f"and {len(calls) - _MOST_ROWS} more, which --json lists")] * (len(calls) > _MOST_ROWS)
     lines += [
         (call.result, f"{call.op}: {call.detail}") for call in calls[:_MOST_ROWS] if not _is_right(call)
     ]
+    for reason, count in Counter(call.reason for call in replay.skipped).most_common(3):
+        ops = dict.fromkeys(call.op.partition("::")[2] for call in replay.skipped if call.reason == reason)
+        lines.append(("left out", f"{plural(count, 'call')} of {some(ops, 3)}: {reason}"))
     launched = {kernel.name: kernel for call in calls for kernel in call.kernels}.values()
     for kernel in sorted(launched, key=lambda kernel: not kernel.changed)[:5]:
         figures = {

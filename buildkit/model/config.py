@@ -50,6 +50,15 @@ class ResultsConfig(Struct, frozen=True):
     reference: Annotated[str | None, _doc("A results file whose generated text must be matched.")] = None
 
 
+class CheckConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """What only the user knows of one op."""
+
+    tolerance: Annotated[float, Meta(ge=0)] | None = None
+    scratch: list[str] = []
+    skip: bool = False
+    reference: Annotated[str, Meta(pattern=r"^([\w.]+:\w+)?$")] = ""
+
+
 class Config(Struct, frozen=True):
     preset: Annotated[str | None, _doc("A built-in preset's name, or a preset file. Detected.")] = None
     arch: Annotated[list[str], _doc('The archs to build for, or [`"native"`](#archs). Detected.')] = []
@@ -104,6 +113,12 @@ class Config(Struct, frozen=True):
     ] = {}
     ops: Annotated[
         dict[str, list[str]], _doc("Per target, the torch ops that its import must register.")
+    ] = {}
+    check: Annotated[
+        dict[str, CheckConfig],
+        _doc(
+            "Per op, [how a replay judges it](tuning.md#what-only-you-know): `tolerance`, `scratch`, `skip`, `reference`."
+        ),
     ] = {}
     cache: CacheConfig = CacheConfig()
     cluster: ClusterConfig = ClusterConfig()

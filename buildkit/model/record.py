@@ -128,6 +128,13 @@ class Record(Struct, frozen=True):
         return [path for target in self.targets.values() for path in target.libraries]
 
     @property
+    def code(self) -> frozenset[str]:
+        """The SHA-256 of each library."""
+        return frozenset(
+            target.files[path].sha256 for target in self.targets.values() for path in target.libraries
+        )
+
+    @property
     def digest(self) -> str:
         """Of what it installs. A copy of a store gives the same ids to other builds."""
         listed = sorted((path, file.sha256 if file else "") for path, file in self.installs().items())

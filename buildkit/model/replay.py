@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 # From the best to the worst.
-Result = Literal["same", "close", "wrong", "stray", "crash"]
-RESULTS: tuple[Result, ...] = ("same", "close", "wrong", "stray", "crash")
+Result = Literal["same", "close", "unproven", "wrong", "stray", "crash"]
+RESULTS: tuple[Result, ...] = ("same", "close", "unproven", "wrong", "stray", "crash")
 Count = Annotated[int, Meta(ge=0)]
 
 
@@ -16,6 +16,9 @@ class ReplayOptions(NamedTuple):
     cache: Literal["warm", "cold"] = "warm"
     device: str = ""
     timeout: float = 60
+    # Patterns for the ops to replay, if not all; and by how many percent B may be slower.
+    ops: tuple[str, ...] = ()
+    max_slowdown: float | None = None
 
 
 def name_of(build: int | None) -> str:
@@ -29,6 +32,8 @@ class StoredSpan(Struct, frozen=True):
     size: Count
     alignment: Count
     file: Annotated[str, Meta(pattern="^([0-9a-f]{64})?$")] = ""
+    # The file's size. If that is less than `size`, it holds a sample of the rows, which is repeated.
+    period: Count = 0
 
 
 class Call(Struct, frozen=True):
@@ -39,6 +44,8 @@ class Call(Struct, frozen=True):
     count: int = 1
     # Why it has no data, if so.
     lacks: str = ""
+    # How many of the calls came before the first with real data. They have no weight in a timing.
+    dummies: Count = 0
 
     @property
     def in_words(self) -> str:
@@ -65,7 +72,11 @@ class Recording(Struct, frozen=True):
 
     @property
     def size(self) -> int:
-        return sum({span.file: span.size for call in self.calls for span in call.spans if span.file}.values())
+        return sum(
+            {
+                span.file: span.period or span.size for call in self.calls for span in call.spans if span.file
+            }.values()
+        )
 
 
 class Launched(Struct, frozen=True):
@@ -103,6 +114,8 @@ class CallResult(Timing, frozen=True, kw_only=True):
     count: int
     result: Result
     detail: str = ""
+    # Why it is unproven, if so.
+    reason: str = ""
     # The largest error, if it is finite; and the shape of the tensor that `detail` is about.
     error: float | None = None
     shape: list[int] | None = None
@@ -110,6 +123,7 @@ class CallResult(Timing, frozen=True, kw_only=True):
     a_seconds: float | None = None
     b_seconds: float | None = None
     kernels: list[Launched] = []
+    dummies: int = 0
 
 
 class SkippedCall(Struct, frozen=True):
@@ -120,7 +134,7 @@ class SkippedCall(Struct, frozen=True):
 
 
 class Replay(Timing, frozen=True, kw_only=True):
-    """Its timing is that of all calls, each weighted by its count."""
+    """Its timing is that of all calls, each weighted by its count without the dummies."""
 
     a: int
     # None for a draft.
@@ -133,6 +147,12 @@ class Replay(Timing, frozen=True, kw_only=True):
     calls: list[CallResult]
     skipped: list[SkippedCall]
     warnings: list[str]
+    # Why it is unproven, if so.
+    reason: str = ""
+
+    @property
+    def is_wrong(self) -> bool:
+        return not self.is_right and self.result != "unproven"
 
     @property
     def is_right(self) -> bool:
@@ -141,6 +161,8 @@ class Replay(Timing, frozen=True, kw_only=True):
     @property
     def summary(self) -> str:
         """For one line of the history."""
+        if self.result == "unproven":
+            return f"UNPROVEN against {self.a}"
         calls = [call for call in self.calls if self.is_right or call.result == self.result]
         ops = list(dict.fromkeys(call.op.partition("::")[2] for call in calls))
         names = ", ".join(ops) if len(ops) <= 2 else f"{len(ops)} ops"

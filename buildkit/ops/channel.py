@@ -16,6 +16,10 @@ from buildkit.base import process
 from buildkit.base.secrets import redact
 
 PROBES = Path(probes.__file__).parent / "ops"
+_START = (
+    "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; "
+    "import runpy; runpy.run_path(sys.argv[2], run_name='__main__')"
+)
 # Importing a vendor's torch from a shared disk can take minutes.
 _IMPORT_TIMEOUT_S = 300.0
 # Otherwise glibc returns each large tensor to the kernel, and a CPU timing is mostly page faults.
@@ -48,7 +52,8 @@ class Channel:
         self.folder = Path(enter(tempfile.TemporaryDirectory(prefix="buildkit-ops-")))
         log = enter(open(self.folder / "output", "ab"))  # noqa: SIM115
         self._log = enter(open(self.folder / "output", "rb"))  # noqa: SIM115
-        command = [self._service.python, str(PROBES / self._script)]
+        # A probe imports those beside it, whatever PYTHONSAFEPATH says.
+        command = [self._service.python, "-c", _START, str(PROBES), str(PROBES / self._script)]
         env = {**_KEEP_FREED_MEMORY, **(self._service.env or os.environ)}
         self._children = [
             enter(process.started(command, env=env, stdin=subprocess.PIPE, stderr=log, lasting=True))

@@ -9,7 +9,7 @@ from msgspec import Struct
 from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.base.events import Events
-from buildkit.builds import installed, nodes
+from buildkit.builds import history, installed, nodes
 from buildkit.builds.nodes import NodeReport
 from buildkit.cluster.messages import Tally
 from buildkit.compile.cache import Cache
@@ -178,6 +178,7 @@ def lasting_warnings(session: Session, plan: Plan, record: Record) -> list[str]:
             )
         ),
         *plan.package.warnings,
+        *filter(None, [history.found_wrong(session, record)]),
         *stale,
         *installed.checkout_copies(session, record),
         *installed.unmet_needs(session.project),

@@ -6,13 +6,14 @@ import msgspec
 from msgspec import Struct
 
 from buildkit.base.errors import some
-from buildkit.builds import installed, nodes, unconfirmed
+from buildkit.builds import history, installed, nodes, unconfirmed
 from buildkit.builds.nodes import NodeReport
 from buildkit.cluster.link import Unreachable
 from buildkit.cluster.messages import Look
 from buildkit.model.inputs import Change, describe
 from buildkit.model.record import Record
-from buildkit.rebuild.plan import plan_rebuild
+from buildkit.model.replay import Replay
+from buildkit.rebuild.plan import plan_rebuild, whole_stored_build
 from buildkit.session import Session
 
 
@@ -43,6 +44,8 @@ class StatusReport(Struct, frozen=True):
     choices: dict[str, str]
     work_dir: str
     nodes: list[NodeReport] = []
+    # Of the build that the checkout gives, if that is stored and has been replayed.
+    replay: Replay | None = None
 
 
 def status(session: Session) -> StatusReport:
@@ -93,7 +96,12 @@ def _with_checkout(session: Session, pinned: Record | None) -> StatusReport:
         problems.insert(0, unconfirmed.differs(pinned, standing.differing))
     if pinned:
         installed.warn_of_old_processes(session, pinned)
+    of_checkout = whole_stored_build(session, plan)
+    for record in filter(None, (pinned, of_checkout)):
+        if finding := history.found_wrong(session, record):
+            session.events.warn(finding)
     return StatusReport(
+        replay=session.store.verdict(of_checkout) if of_checkout else None,
         up_to_date=not problems,
         build=pinned.id if pinned else None,
         targets={

@@ -118,7 +118,8 @@ class Store:
                 build += 1
         record = make(build)
         documents.save(self.build_folder(build) / RECORD, record)
-        self.__dict__.pop("records", None)
+        for outdated in ("records", "_by_code"):
+            self.__dict__.pop(outdated, None)
         self.added.append(build)
         return record
 
@@ -131,13 +132,33 @@ class Store:
 
     def add_replay(self, replay: Replay) -> None:
         assert replay.b, "a draft's verdict is not stored"
+        before = self.replay(replay.b)
+        # Only a run that judges the same ops right, against the same build, takes back that it is wrong.
+        if before and before.is_wrong and not replay.is_wrong:
+            faulty = {call.op for call in before.calls if call.result == before.result}
+            is_same_trial = (before.a, before.recording) == (replay.a, replay.recording)
+            if not (replay.is_right and is_same_trial and faulty <= {call.op for call in replay.calls}):
+                return
         documents.save(self.build_folder(replay.b) / REPLAY, replay)
+
+    def verdict(self, record: Record) -> Replay | None:
+        """Its latest replay, unless one has found a build with the same libraries wrong."""
+        twins = map(self.replay, self._by_code.get(record.code, []))
+        return next((each for each in twins if each and each.is_wrong), None) or self.replay(record.id)
 
     def replay(self, build: int) -> Replay | None:
         """The latest in which it was held against another build."""
+        self._known.seen.note(self.build_folder(build) / REPLAY)
         with contextlib.suppress(Damaged):
             return documents.load(self.build_folder(build) / REPLAY, Replay)
         return None
+
+    @functools.cached_property
+    def _by_code(self) -> dict[frozenset[str], list[int]]:
+        found: dict[frozenset[str], list[int]] = {}
+        for record in self.records:
+            found.setdefault(record.code, []).append(record.id)
+        return found
 
     def find(self, word: str) -> Record:
         """A build by its id or its name."""

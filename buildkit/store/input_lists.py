@@ -44,6 +44,10 @@ def spell(whole: Inputs, *, outside: bool) -> InputList:
     )
 
 
+def is_outside(given: Input) -> bool:
+    return _key(given).startswith("/")
+
+
 def parse(stored: InputList) -> Inputs:
     parsed = {key: _input(key) for key in stored.digests}
     return Inputs(

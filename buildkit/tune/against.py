@@ -27,7 +27,7 @@ def judge(
             show(found)
             is_pinned = session.installer().holds(record)
             if failure := replay.failure(
-                found, ", and is the pinned one" if is_pinned else ", and was not installed"
+                found, options, ", and is the pinned one" if is_pinned else ", and was not installed"
             ):
                 failure.details |= {"build": record.id, "replay": found}
                 raise failure

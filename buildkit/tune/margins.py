@@ -36,7 +36,7 @@ def change(blocks: Sequence[Block], *, on_cpu: bool, shared: bool) -> Timing:
 def total(calls: Sequence[CallResult]) -> Timing:
     """The errors are added, as the calls ran one after another on one machine."""
     rows = [
-        (call.count * call.a_seconds, call.change, call.margin)
+        (max(call.count - call.dummies, 1) * call.a_seconds, call.change, call.margin)
         for call in calls
         if call.a_seconds and call.change is not None and call.margin is not None
     ]

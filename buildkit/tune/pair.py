@@ -1,27 +1,32 @@
-"""One replay: each call is checked, timed and profiled on two builds, whatever becomes of the workers."""
+"""Two builds in their workers: checks, times and profiles one call on both, whatever becomes of the workers."""
 
+import contextlib
 import random
 import statistics
-import time
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from buildkit.base import digests
-from buildkit.base.errors import UsageError, some
-from buildkit.base.events import Activity
-from buildkit.model.replay import RESULTS, Call, CallResult, Replay, SkippedCall
+from buildkit.base.errors import BuildkitError, UsageError, some
+from buildkit.model.config import CheckConfig
+from buildkit.model.replay import Call, CallResult, ReplayOptions
 from buildkit.session import Session
-from buildkit.tune import calls as call_sources
-from buildkit.tune import margins
+from buildkit.tune import margins, reach
 from buildkit.tune.launched import KernelIndex
+from buildkit.tune.reach import Ran, Reach
 from buildkit.tune.side_by_side import Unshareable
 from buildkit.tune.subject import Subject
+from buildkit.tune.tracing import Breakpoints, Tracer
 from buildkit.tune.worker import ReplayWorker, Stopped
 
 _BUSY_PERCENT = 20
+_RUNS = 3
+NOT_REACHED = "the edit does not reach it"
+NOT_TELLING = "its data could not show a kernel wrong, as that of a warm-up"
 
 
 class Workbench(NamedTuple):
@@ -30,14 +35,28 @@ class Workbench(NamedTuple):
     first: ReplayWorker
     second: ReplayWorker
     kernels: KernelIndex
-    cache: Literal["warm", "cold"]
+    options: ReplayOptions
+
+
+class LeftOut(Exception):
+    """Why a call says nothing about the edit. If it `ends_workers`, more calls of its op would cost as much."""
+
+    def __init__(self, reason: str, *, ends_workers: bool = False) -> None:
+        self.reason, self.ends_workers = reason, ends_workers
 
 
 class Pair:
     def __init__(self, bench: Workbench, session: Session, a: Subject, b: Subject) -> None:
-        self._bench, self._session, self._a, self._b = bench, session, a, b
-        self._is_shared, self._ops = True, set[str]()
-        self._warnings: dict[str, None] = {}
+        self._bench, self._session, self.a, self.b = bench, session, a, b
+        self.is_shared, self._ops = True, set[str]()
+        self.warnings: dict[str, None] = {}
+        self.reach = Reach()
+        self._folder = tempfile.TemporaryDirectory(prefix="buildkit-trace-")
+        self._tracer: Tracer | None = None
+        self._breakpoints: dict[tuple[Path, ...], Breakpoints] = {}
+
+    def close(self) -> None:
+        self._folder.cleanup()
 
     def cook(self, spec: dict[str, Any], sizes: dict[str, Any], folder: Path) -> str:
         """Records the call of a catalogue's recipe. Returns why it could not be, if so."""
@@ -48,87 +67,92 @@ class Pair:
             return stop.detail
         return ""
 
-    def replay(self, source: call_sources.CallSource) -> Replay:
-        a, b, events = self._a, self._b, self._session.events
-        known = a.ops
-        reasons = [
-            call.lacks or ("" if call.op in known else f"{a.name} has no such op") for call in source.calls
-        ]
-        pairs = list(zip(source.calls, reasons, strict=True))
-        skipped = [
-            SkippedCall(call.op, call.in_words, call.count, reason) for call, reason in pairs if reason
-        ]
-        wanted = [call for call, reason in pairs if not reason]
-        if not wanted:
-            message = f"no call of '{source.name}' can be replayed: {some(dict.fromkeys(reasons), 2)}"
-            raise UsageError(
-                "no-calls", message, "Record the program again, with graphs off or a higher --limit."
-            )
-        self._ops = {call.op for call in wanted}
-        if self._bench.first.ask("ask_load").get("utilization", 0) >= _BUSY_PERCENT:
-            self._warn("the card is busy with other work, which widens the margins")
-        results = []
-        for number, call in enumerate(wanted, 1):
-            events.progress([Activity(f"{call.op}, call {number} of {len(wanted)}", time.time())])
-            results.append(self._one(call, source.data))
-        self._warn_of_what_was_missed(results, skipped)
-        result = max((call.result for call in results), key=RESULTS.index)
-        assert a.build
-        return Replay(
-            a=a.build,
-            b=b.build,
-            recording=source.name,
-            created=time.time(),
-            cache=self._bench.cache,
-            processes=1 if self._is_shared else 2,
-            result=result,
-            calls=results,
-            skipped=skipped,
-            warnings=list(self._warnings),
-            **msgspec.structs.asdict(margins.total(results)),
+    def prepare(self, ops: set[str]) -> None:
+        """Finds what the edit has changed, and loads the libraries that have these ops."""
+        self._ops, first = ops, self._bench.first
+        self.reach = reach.find(
+            self._session, self.a, self.b, self._bench.kernels, first.ask("name_card")["arch"]
         )
+        if any(self.reach.sites.values()):
+            try:
+                self._tracer = Tracer(Path(self._folder.name), self._session.project.build_env)
+            except BuildkitError:
+                self.reach.cannot_follow(
+                    "seeing which functions run takes a C compiler, and `cc` does not work here"
+                )
+        if first.ask("ask_load").get("utilization", 0) >= _BUSY_PERCENT:
+            self.warn("the card is busy with other work, which widens the margins")
+        self._workers()
 
-    def _warn(self, text: str) -> None:
-        self._warnings[text] = None
+    def warn(self, text: str) -> None:
+        self.warnings[text] = None
         self._session.events.warn(text)
-
-    def _warn_of_what_was_missed(self, results: list[CallResult], skipped: list[SkippedCall]) -> None:
-        a, b, launched = self._a, self._b, [kernel for call in results for kernel in call.kernels]
-        if skipped:
-            self._warn(
-                f"{len(skipped)} of the calls were left out, such as one of {skipped[0].op}: {skipped[0].reason}"
-            )
-        if a.build != b.build and a.digests == b.digests:
-            self._warn(f"{a.name} and {b.name} have the same libraries")
-        elif a.build != b.build and launched and not any(kernel.changed for kernel in launched):
-            self._warn(
-                f"{b.name} changed no kernel that these calls launch: only host code can make a difference"
-            )
 
     def _side(self, name: str) -> str:
         """A worker that is kept has it loaded already."""
-        subject = self._b if name == "b" else self._a
+        subject = self.b if name == "b" else self.a
         targets = sorted(key for key, target in subject.targets.items() if self._ops & set(target.ops))
-        return f"{name if self._is_shared or name == 'b' else 'a'} {digests.of_values(subject.digests)} {targets}"
+        # B is loaded anew for other breakpoints, to see which of them it runs into as it loads.
+        version = digests.of_values(subject.digests, name == "b" and self._tracer and self._folder.name)
+        return f"{name if self.is_shared or name == 'b' else 'a'} {version} {targets}"
 
     def _workers(self) -> tuple[ReplayWorker, ReplayWorker]:
         """Those that run A and B, started and loaded if need be."""
         first, second, session = self._bench.first, self._bench.second, self._session
-        if self._is_shared:
+        if self.is_shared:
             try:
-                for name, subject in (("a", self._a), ("twin", self._a), ("b", self._b)):
-                    first.load(session, self._side(name), subject, self._ops, shared=True)
+                for name in ("a", "twin"):
+                    first.load(session, self._side(name), self.a, self._ops, shared=True)
+                self._load_b(first)
                 return first, first
             except Unshareable as reason:
                 self._apart(str(reason))
         second.warm_up()
-        first.load(session, self._side("a"), self._a, self._ops, shared=False)
-        second.load(session, self._side("b"), self._b, self._ops, shared=False)
+        first.load(session, self._side("a"), self.a, self._ops, shared=False)
+        self._load_b(second)
         return first, second
 
+    def _load_b(self, worker: ReplayWorker) -> None:
+        side, tracer = self._side("b"), self._tracer
+        is_new = side not in worker.loaded
+
+        def set_breakpoints(_: object) -> None:
+            if tracer:
+                worker.ask("trace_to", tracer=str(tracer.library), path=str(tracer.hits))
+                self._breakpoints_of(worker, "b").set_in_files()
+
+        worker.load(self._session, side, self.b, self._ops, shared=self.is_shared, before=set_breakpoints)
+        if tracer and is_new:
+            worker.ask("put", changes=self._breakpoints_of(worker, "b").changes(are_set=False))
+            self.reach.note_loading(tracer.take_hits(worker.copies[side]))
+
+    def _breakpoints_of(self, worker: ReplayWorker, name: str) -> Breakpoints:
+        subject, copies = self.b if name == "b" else self.a, worker.copies[self._side(name)]
+        key = tuple(copies.values())
+        if key not in self._breakpoints:
+            self._breakpoints[key] = Breakpoints(self.reach.sites[name], subject.files, copies)
+        return self._breakpoints[key]
+
+    @contextlib.contextmanager
+    def _traced(self, worker: ReplayWorker, name: str, ran: Ran) -> Iterator[None]:
+        """Adds to `ran` the changed functions of this build that run in the block, even if it fails."""
+        if not self._tracer:
+            yield
+            return
+        breakpoints = self._breakpoints_of(worker, name)
+        libraries = {path: copy.resolve() for path, copy in breakpoints.copies.items()}
+        worker.ask("trace_to", tracer=str(self._tracer.library), path=str(self._tracer.hits))
+        worker.ask("put", changes=breakpoints.changes(are_set=True))
+        try:
+            yield
+        finally:
+            ran.sites.update(self._tracer.take_hits(libraries))
+            if worker.loaded:
+                worker.ask("put", changes=breakpoints.changes(are_set=False))
+
     def _apart(self, reason: str) -> None:
-        self._warn(f"the builds run in a process each, which widens the margins: {reason}")
-        self._is_shared = False
+        self.warn(f"the builds run in a process each, which widens the margins: {reason}")
+        self.is_shared = False
         if self._bench.first.loaded:
             self._bench.first.close()
 
@@ -138,71 +162,124 @@ class Pair:
             try:
                 worker.ask("place", call=msgspec.to_builtins(call), folder=str(data))
             except Stopped as stop:
+                if stop.is_for_memory:
+                    raise
                 message = f"the tensors of a call of {call.op} cannot be made here: {stop.detail}"
-                hint = "Replay it on the kind of device that it was recorded on, with enough free memory."
+                hint = "Replay it on the kind of device that it was recorded on."
                 raise UsageError("no-device", message, hint) from None
         return workers
 
-    def _one(self, call: Call, data: Path) -> CallResult:
-        def result(**fields: Any) -> CallResult:
-            return CallResult(op=call.op, arguments=call.in_words, count=call.count, **fields)
-
-        if call.op not in self._b.ops:
-            return result(result="crash", detail=f"{self._b.name} has no such op")
-        may_poison = True
+    def replay(self, call: Call, data: Path, check: CheckConfig) -> CallResult:
+        """Raises LeftOut for a call that says nothing about the edit."""
+        if call.op not in self.b.ops:
+            return _result(call, result="crash", detail=f"{self.b.name} has no such op")
+        in_a, may_poison = Ran(set(), set()), True
         while True:
-            first, second = self._placed(call, data)
-            was_used, exchange = second.is_used, "" if first is second else str(first.folder / "expected")
-            second.is_used = True
             try:
-                facts = first.ask("expect", side=self._side("a"), may_poison=may_poison, save_to=exchange)
+                workers = self._placed(call, data)
             except Stopped as stop:
-                if stop.is_fatal and may_poison:  # It may take an output's values for indices.
-                    may_poison = False
-                    continue
+                return _unproven(call, f"the check has too little memory for it: {stop.detail}")
+            was_used, workers[1].is_used = workers[1].is_used, True
+            try:
+                self._require_reached(workers[0], call, in_a)
+                facts = self._expected(workers, check, may_poison=may_poison)
+            except Stopped as stop:
                 # Such as one that calls another op by its name, which a shared process has changed.
                 if (
-                    self._is_shared
+                    self.is_shared
                     and call.op.partition("::")[0] + "::" in stop.detail
                     and "schema" in stop.detail
                 ):
                     self._apart("their ops call each other by name")
                     continue
-                return result(result="crash", detail=f"in {self._a.name}, the baseline: {stop.detail}")
+                if stop.is_fatal and may_poison and not isinstance(stop, _StoppedAtOnce):
+                    may_poison = False  # It may take an output's values for indices.
+                    continue
+                cause = (
+                    "the check has too little memory for it"
+                    if stop.is_for_memory
+                    else f"{self.a.name} cannot replay it"
+                )
+                if in_a or stop.is_for_memory:
+                    return _unproven(call, f"{cause}: {stop.detail}")
+                raise LeftOut(f"{cause}: {stop.detail}", ends_workers=stop.is_fatal) from None
             try:
-                finding = second.ask("judge", side=self._side("b"), load_from=exchange)["finding"]
-                break
+                return self._judged(workers, call, data, facts)
             except Stopped as stop:
+                if stop.is_for_memory:
+                    return _unproven(call, f"the check has too little memory for it: {stop.detail}")
                 # An earlier call may have done the damage: only a fresh process convicts this one.
                 if not (stop.is_fatal and was_used) or stop.is_hang:
-                    return result(result="crash", detail=stop.detail)
+                    return _result(call, result="crash", detail=stop.detail)
+
+    def _require_reached(self, worker: ReplayWorker, call: Call, ran: Ran) -> None:
+        """If A runs into no code that B has changed, B does just the same."""
+        on_device = self.reach.kernels and not _is_on_cpu(call)
+        try:
+            with self._traced(worker, "a", ran):
+                worker.ask("call", side=self._side("a"))
+        except Stopped as stop:
+            raise _StoppedAtOnce(stop.detail, is_fatal=stop.is_fatal) from None
+        if on_device and not (ran or self.reach.replays_all):
+            ran.kernels.update(self.reach.among(worker.ask("profile", side=self._side("a"))["kernels"]))
+        if not (ran or self.reach.replays_all):
+            raise LeftOut(NOT_REACHED)
+
+    def _expected(
+        self, workers: tuple[ReplayWorker, ...], check: CheckConfig, *, may_poison: bool
+    ) -> dict[str, Any]:
+        first, second = workers
+        project = self._session.project
+        table = msgspec.structs.asdict(check) | {"folder": str(project.checkout / project.subfolder)}
+        exchange = "" if first is second else str(first.folder / "expected")
+        facts = first.ask(
+            "expect", side=self._side("a"), check=table, may_poison=may_poison, save_to=exchange
+        )
+        return facts | {"exchange": exchange}
+
+    def _judged(
+        self, workers: tuple[ReplayWorker, ...], call: Call, data: Path, facts: dict[str, Any]
+    ) -> CallResult:
+        first, second = workers
+        if second.flushes[self._side("b")] and not first.flushes[self._side("a")]:
+            detail = "loading it has the whole process flush denormals to zero: link it without -ffast-math"
+            return _result(call, result="wrong", detail=detail)
+        ran = Ran(set(), set())
+        with self._traced(second, "b", ran):
+            finding = second.ask("judge", side=self._side("b"), load_from=facts["exchange"], runs=_RUNS)[
+                "finding"
+            ]
         self._warn_of_the_baseline(call, facts)
-        finding["error"] = None if finding["error"] < 0 else finding["error"]
+        if finding["result"] == "unproven":
+            return _unproven(call, finding["detail"])
         if finding["result"] in ("same", "close"):
-            finding |= self._measured(call, lambda: self._placed(call, data), (first, second))
-        return result(**finding, deterministic=facts["deterministic"])
+            if not facts["is_telling"]:
+                raise LeftOut(NOT_TELLING)
+            finding |= self._measured(call, lambda: self._placed(call, data), workers, ran)
+            self.reach.note_judged(ran)
+        return _result(call, **finding, deterministic=facts["deterministic"])
 
     def _warn_of_the_baseline(self, call: Call, facts: dict[str, Any]) -> None:
         if facts["undeclared"]:
-            self._warn(
+            self.warn(
                 f"{call.op} writes to {some(facts['undeclared'])}, which its schema does not say: compared too"
             )
         if facts["strays"]:
-            self._warn(
-                f"{call.op} of {self._a.name} writes outside its tensors; those writes are not held against B"
+            self.warn(
+                f"{call.op} of {self.a.name} writes outside its tensors; those writes are not held against B"
             )
-        if not facts["has_outputs"]:
-            self._warn(f"{call.op} returns nothing and changes no tensor, so there is nothing to compare")
 
     def _measured(
         self,
         call: Call,
         place: Callable[[], tuple[ReplayWorker, ReplayWorker]],
         workers: tuple[ReplayWorker, ...],
+        ran: Ran,
     ) -> dict[str, Any]:
-        """The fields that timing and profiling add to a result."""
-        on_cpu, cold = all(span.device == "cpu" for span in call.spans), self._bench.cache == "cold"
+        """The fields that timing and profiling add to a result. The changed kernels that B launches join `ran`."""
+        on_cpu, cold = _is_on_cpu(call), self._bench.options.cache == "cold"
         fields: dict[str, Any] = {}
+        has_expectation = True
         for may_capture in (False,) if on_cpu or cold else (True, False):
             try:
                 blocks = self._blocks(*workers, cold=cold, may_capture=may_capture)
@@ -210,27 +287,33 @@ class Pair:
                 if may_capture:  # A failed capture can leave the stream unusable.
                     for worker in workers:
                         worker.close()
-                    workers = place()
+                    workers, has_expectation = place(), False
                     continue
                 # An op that works in place may not bear being repeated. B is at fault only if A bore it.
-                if isinstance(stop, _StoppedInB):
+                if isinstance(stop, _StoppedInB) and not stop.is_for_memory:
                     return {"result": "crash", "detail": f"when it was called repeatedly: {stop.detail}"}
-                self._warn(f"{call.op} could not be timed: {stop.detail}")
-                return fields
-            fields = msgspec.structs.asdict(margins.change(blocks, on_cpu=on_cpu, shared=self._is_shared))
+                self.warn(f"{call.op} could not be timed: {stop.detail}")
+                workers, has_expectation = place(), False
+                break
+            fields = msgspec.structs.asdict(margins.change(blocks, on_cpu=on_cpu, shared=self.is_shared))
             fields["a_seconds"] = statistics.median(seconds for block in blocks for seconds in block.a)
             fields["b_seconds"] = fields["a_seconds"] * (1 + fields["change"] / 100)
             if not (on_cpu or cold) and margins.is_unsteady(blocks):
-                self._warn(
+                self.warn(
                     "the card's times are unsteady, as when it is busy with other work: the margins are wider"
                 )
             break
+        if has_expectation:  # A kernel that keeps state may go wrong only after many calls.
+            later = workers[1].ask("judge", side=self._side("b"), load_from="", runs=1)["finding"]
+            if later["result"] not in ("same", "close"):
+                return {**later, "detail": f"after many calls, {later['detail']}"}
         if not on_cpu:
             try:
                 names = workers[1].ask("profile", side=self._side("b"))["kernels"]
-                fields["kernels"] = self._bench.kernels.launched(self._a, self._b, names)
+                fields["kernels"] = self._bench.kernels.launched(self.a, self.b, names)
+                ran.kernels.update(self.reach.among(names))
             except Stopped as stop:
-                self._warn(f"the profiler could not say which kernels {call.op} launched: {stop.detail}")
+                self.warn(f"the profiler could not say which kernels {call.op} launched: {stop.detail}")
         return fields
 
     def _blocks(self, first: ReplayWorker, second: ReplayWorker, **how: bool) -> list[margins.Block]:
@@ -256,3 +339,21 @@ class Pair:
 
 class _StoppedInB(Stopped):
     pass
+
+
+class _StoppedAtOnce(Stopped):
+    """A has failed on the call as it was recorded."""
+
+
+def _is_on_cpu(call: Call) -> bool:
+    return all(span.device == "cpu" for span in call.spans)
+
+
+def _result(call: Call, **fields: Any) -> CallResult:
+    if fields.get("error", 0) < 0:  # JSON has no infinity.
+        fields["error"] = None
+    return CallResult(op=call.op, arguments=call.in_words, count=call.count, dummies=call.dummies, **fields)
+
+
+def _unproven(call: Call, reason: str) -> CallResult:
+    return _result(call, result="unproven", detail=reason, reason=reason)

@@ -1,8 +1,9 @@
-"""Runs the user's program, and keeps one call of each signature of the extension's ops."""
+"""Runs the user's program, and keeps the calls of the extension's ops that could best show a kernel wrong."""
 
 import contextlib
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -23,6 +24,9 @@ from buildkit.tune import foreground
 
 NOT_TORCH_OPS = "Time it with a benchmark of your own: `buildkit compare A B -- COMMAND`."
 
+# As a process and a shell report the signals by which a service is stopped.
+_ASKED_TO_END = [code for number in (signal.SIGINT, signal.SIGTERM) for code in (-number, 128 + number)]
+
 
 class RecordOptions(NamedTuple):
     name: str
@@ -39,7 +43,7 @@ def record(session: Session, options: RecordOptions, command: Sequence[str]) -> 
         wanted = {
             "folder": str(folder),
             "limit": options.limit_bytes,
-            "ops": [pattern.removeprefix("torch.ops.") for pattern in options.ops],
+            "ops": list(options.ops),
             "libraries": [f"/{project.in_wheel(path)}" for path in build.libraries()] if build else [],
             "package": os.path.realpath(project.package_place) + ("/" if project.prefix else "."),
         }
@@ -48,16 +52,17 @@ def record(session: Session, options: RecordOptions, command: Sequence[str]) -> 
         events.say("record", f"{process.quote(command)}  (Ctrl-C ends it, and keeps what was recorded)")
         # Standard output is kept for the report.
         ended = foreground.run(command, project.service_env | env, sys.stderr.fileno())
-        code = 0 if ended.was_interrupted else ended.code
+        code = 0 if ended.was_interrupted or ended.code in _ASKED_TO_END else ended.code
         calls = collect(folder)
         if not calls:
             raise _why_nothing(folder, options, code)
+        if code and options.name in recordings.names(store):
+            message = f"the program {process.describe_exit(code)}, so the recording '{options.name}' stays as it was"
+            raise Failure(
+                "workload", message, "See its output above. To keep such a run, give it another --name."
+            )
         if code:
             events.warn(f"the program {process.describe_exit(code)}")
-        if (folder / "too-many").exists():
-            events.warn(
-                "a process made calls of over 1,000 signatures, and the rest are not listed: choose with --op"
-            )
         for reason, count in Counter(call.lacks for call in calls if call.lacks).most_common(3):
             ops = some(dict.fromkeys(call.op for call in calls if call.lacks == reason), 3)
             events.warn(f"{units.plural(count, 'call')} of {ops} cannot be replayed: {reason}")
@@ -80,13 +85,14 @@ def scratch(session: Session) -> Iterator[Path]:
 
 def collect(folder: Path) -> list[Call]:
     """In the order in which they were first seen."""
-    counts: Counter[str] = Counter()
+    counts, dummies = Counter[str](), Counter[str]()
     for path in (folder / "counts").iterdir():
         for row in path.read_text().splitlines():
-            name, _, count = row.strip("\0").partition(" ")
-            counts[name] += int(count or 0)
+            name, count, earlier = row.strip("\0").split()
+            counts[name] += int(count)
+            dummies[name] += int(earlier)
     found = [
-        json.loads(path.read_text()) | {"count": counts[path.stem] or 1}
+        json.loads(path.read_text()) | {"count": counts[path.stem] or 1, "dummies": dummies[path.stem]}
         for path in folder.glob("calls/*.json")
     ]
     calls = [msgspec.convert(fields, Call) for fields in sorted(found, key=lambda fields: fields["time"])]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from buildkit.base import process
 from buildkit.base.errors import Failure
+from buildkit.compile.cache import Cache
 from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.model.replay import Replay, ReplayOptions, name_of
@@ -12,7 +13,7 @@ from buildkit.ops.channel import WorkerSetup
 from buildkit.session import Session
 from buildkit.store import recordings
 from buildkit.tune import calls as call_sources
-from buildkit.tune import subject
+from buildkit.tune import subject, verdict
 from buildkit.tune.launched import KernelIndex
 from buildkit.tune.pair import Pair, Workbench
 from buildkit.tune.subject import Subject
@@ -32,16 +33,19 @@ class Replayer:
         )
         self.options = options
         self.first, self.second = ReplayWorker(service), ReplayWorker(service)
-        self._bench = Workbench(self.first, self.second, KernelIndex(), options.cache)
+        self._bench = Workbench(self.first, self.second, KernelIndex(Cache(str(project.work.cache))), options)
 
     def replay(self, session: Session, a: Record, b: Subject) -> Replay:
         """Holds B against A. If B is a build, the result is stored with it."""
         if len(self.first.loaded) > _MOST_BUILDS:
             self.first.close()
-        pair = Pair(self._bench, session, subject.of_build(session, a), b)
-        with call_sources.chosen(session, a, self.options.calls, pair.cook) as source:
+        first = subject.of_build(session, a)
+        with (
+            contextlib.closing(Pair(self._bench, session, first, b)) as pair,
+            call_sources.chosen(session, a, self.options.calls, pair.cook) as source,
+        ):
             try:
-                found = pair.replay(source)
+                found = verdict.of(pair, source, session, self.options)
             except DamagedData:
                 raise recordings.damaged(source.name) from None
             finally:
@@ -64,7 +68,17 @@ def replayer(project: Project, options: ReplayOptions) -> Iterator[Replayer]:
         yield made
 
 
-def failure(replay: Replay, consequence: str = "") -> Failure | None:
+def failure(replay: Replay, options: ReplayOptions, consequence: str = "") -> Failure | None:
+    name, most = name_of(replay.b), options.max_slowdown
+    if replay.result == "unproven":
+        hint = "Record a program that calls that code with real data. Or with --op, ask only about some ops."
+        return Failure("unproven", f"{name} is unproven{consequence}: {replay.reason}", hint)
+    if replay.is_right and most is not None:
+        if replay.change is None or replay.margin is None:
+            return Failure("unproven", f"{name} could not be timed{consequence}", "Leave out --max-slowdown.")
+        if replay.change - replay.margin > most:
+            message = f"{name} is too slow{consequence}: {replay.in_words} against build {replay.a}"
+            return Failure("slower", message, f"--max-slowdown allows {most:g}%.")
     if replay.is_right:
         return None
     call = next(call for call in replay.calls if call.result == replay.result)

@@ -1,16 +1,20 @@
 """One side of a replay: the libraries of a stored build, or of a draft."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.base import digests
 from buildkit.base.errors import Failure
+from buildkit.model.inputs import Digested
 from buildkit.model.record import Record, Target
 from buildkit.model.replay import name_of
+from buildkit.rebuild import report, storing
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.drafting import Draft
 from buildkit.session import Session
+from buildkit.store.builds import PATCH
+from buildkit.store.input_lists import is_outside
 
 
 class Extension(NamedTuple):
@@ -25,6 +29,11 @@ class Subject(NamedTuple):
     # Both by path in the package.
     files: dict[str, Path]
     digests: dict[str, str]
+    # The package's other files that differ from the baseline, each with its digest; and the targets' inputs.
+    package: dict[str, str | None]
+    read: Digested
+    # Given a folder to write in, returns a commit and the patch that makes the sources of it.
+    sources: Callable[[Path], tuple[str, Path] | None]
 
     @property
     def name(self) -> str:
@@ -46,12 +55,53 @@ def of_build(session: Session, record: Record) -> Subject:
             message = f"the stored {path} of build {record.id} is damaged or gone"
             raise Failure("damaged", message, "Check out its sources, and run `buildkit rebuild`.")
     files = {path: objects.path(file.sha256) for path, file in outputs.items()}
-    return Subject(record.id, _extensions(record.targets), files, {p: f.digest for p, f in outputs.items()})
+    commit, patch = record.baseline or record.head, session.store.build_folder(record.id) / PATCH
+    return Subject(
+        record.id,
+        _extensions(record.targets),
+        files,
+        {path: file.digest for path, file in outputs.items()},
+        {
+            path: change.file.digest if change.file else None
+            for path, change in record.package_changes.items()
+        },
+        _inputs(session, record.targets),
+        lambda _: (commit, patch) if commit and patch.exists() else None,
+    )
 
 
-def of_draft(draft: Draft) -> Subject:
-    known = {path: digests.of_file(file) for path, file in draft.outputs.items()}
-    return Subject(None, _extensions(draft.targets()), draft.outputs, known)
+def of_draft(session: Session, draft: Draft) -> Subject:
+    plan = draft.plan
+
+    def sources(folder: Path) -> tuple[str, Path] | None:
+        with storing.source_patch(session, plan) as patch:
+            if not (patch and plan.baseline):
+                return None
+            (folder / PATCH).write_bytes(patch.result())
+            return plan.baseline.commit, folder / PATCH
+
+    read = _inputs(session, draft.stored)
+    for checked in draft.built.values():
+        read |= {
+            each: digest for each, digest in checked.built.inputs.digests.items() if not is_outside(each)
+        }
+    return Subject(
+        None,
+        _extensions(draft.targets()),
+        draft.outputs,
+        {path: digests.of_file(file) for path, file in draft.outputs.items()},
+        {path: digest for path, (digest, _) in plan.package.changes.items()},
+        read,
+        sources,
+    )
+
+
+def _inputs(session: Session, targets: Mapping[str, Target]) -> Digested:
+    return {
+        each: digest
+        for target in targets.values()
+        for each, digest in report.inputs_of(session, target).items()
+    }
 
 
 def _extensions(targets: Mapping[str, Target | Checked]) -> dict[str, Extension]:

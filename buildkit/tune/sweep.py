@@ -200,7 +200,7 @@ def _measuring(session: Session, request: Request, baseline: int, options: Sweep
                 session, record, subject.of_build(session, session.store.find(str(build)))
             )
             session.events.say("verdict", f"build {build}  {found.summary}")
-            detail = next(call.detail for call in found.calls if call.result == found.result)
+            detail = found.reason or next(call.detail for call in found.calls if call.result == found.result)
             return {
                 "result": found.result,
                 "detail": detail,

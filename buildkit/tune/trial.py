@@ -113,12 +113,10 @@ class Trials:
         from buildkit.tune import replay, subject
 
         assert self._replayer
-        if edited := sorted(draft.package_files.keys() - draft.outputs.keys()):
-            session.events.say("note", f"a replay calls the ops directly, so it does not run {some(edited)}")
-        found = self._replayer.replay(session, baseline, subject.of_draft(draft))
+        found = self._replayer.replay(session, baseline, subject.of_draft(session, draft))
         self._show(found)
         report = msgspec.structs.replace(report, replay=found, warnings=session.events.texts("warning"))
-        if failure := replay.failure(found):
+        if failure := replay.failure(found, self.options.replaying):
             failure.details |= msgspec.structs.asdict(report)
             raise failure
         return report

@@ -1,6 +1,8 @@
 """One process of the service's Python that replays calls, and the builds that it has loaded."""
 
+import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,19 @@ from buildkit.tune import side_by_side
 from buildkit.tune.side_by_side import Unshareable
 from buildkit.tune.subject import Subject
 
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|bad_alloc")
+
 
 class Stopped(Exception):
     """A step did not end well. Unless it `is_fatal`, the op only raised an error, and the process goes on."""
 
     def __init__(self, detail: str, *, is_fatal: bool, is_hang: bool = False) -> None:
         self.detail, self.is_fatal, self.is_hang = detail, is_fatal, is_hang
+
+    @property
+    def is_for_memory(self) -> bool:
+        """Whether the device or the host had too little. That says nothing about a kernel."""
+        return bool(_OUT_OF_MEMORY.search(self.detail))
 
 
 class DamagedData(Exception):
@@ -31,6 +40,9 @@ class ReplayWorker:
         self._shim: tuple[list[str], Path] | None = None
         # Each build's ops, by the name of its side.
         self.loaded: dict[str, list[str]] = {}
+        # The private copies of each one's libraries, and whether loading it has denormals flushed to zero.
+        self.copies: dict[str, dict[str, Path]] = {}
+        self.flushes: dict[str, bool] = {}
         self.is_shared = False
         # Whether a call has run in it, which may have done damage that shows later.
         self.is_used = False
@@ -84,8 +96,20 @@ class ReplayWorker:
             raise Stopped(facts["error"], is_fatal=not facts["healthy"])
         return facts
 
-    def load(self, session: Session, side: str, subject: Subject, ops: set[str], *, shared: bool) -> None:
-        """The targets that have any of these ops. A build that is not `shared` has the process to itself."""
+    def load(
+        self,
+        session: Session,
+        side: str,
+        subject: Subject,
+        ops: set[str],
+        *,
+        shared: bool,
+        before: Callable[[dict[str, Path]], None] = lambda copies: None,
+    ) -> None:
+        """The targets that have any of these ops. A build that is not `shared` has the process to itself.
+
+        `before` is given the copies of its libraries, just before they are loaded.
+        """
         if side in self.loaded and shared == self.is_shared:
             return
         if self.loaded and not (shared and self.is_shared):
@@ -106,6 +130,8 @@ class ReplayWorker:
             if not set(symbols).issuperset(needed):
                 raise Unshareable("they register their ops in different ways")
         libraries = [[str(view / path), session.project.module_at(path)] for path in paths]
+        self.copies[side] = {path: view / path for path in subject.libraries}
+        before(self.copies[side])
         try:
             facts = self.ask(
                 "load",
@@ -122,7 +148,7 @@ class ReplayWorker:
             raise Failure(
                 "import", f"{subject.name} does not load: {stop.detail}", "Build it again."
             ) from None
-        self.loaded[side] = facts["ops"]
+        self.loaded[side], self.flushes[side] = facts["ops"], facts["flushes"]
         if shared and not set(facts["ops"]).issuperset(op for target in targets for op in target.ops):
             raise Unshareable("not all of their ops can be renamed")
         if facts["is_mixed"]:

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.workspace import PROJECTS, Workspace, contents
+from tests.workspace import BUILDKIT, PROJECTS, Workspace, contents
 
 KERNELS = "csrc/kernels.cpp"
 PROGRAM = """
@@ -29,6 +29,7 @@ if not os.fork():
 os.wait()
 ops.jitter(torch.empty(100))
 ops.add_(torch.zeros(1 << 20), torch.zeros(1 << 20))
+ops.peek(torch.zeros(1), fused.data_ptr())
 print("serving", flush=True)
 time.sleep(600)
 """
@@ -58,12 +59,12 @@ def by_shape(report):
 
 def test_record_and_replay(w):
     calls = by_shape(w.recorded)
-    assert len(calls) == 10 and calls["rms_norm", "64, 1024"]["count"] == 3
-    assert [key for key, call in calls.items() if call["lacks"]] == [("add_", "1048576")]
-    assert "limit of 0.005 GB" in w.said and "holds your program's data" in w.said
+    assert len(calls) == 11 and calls["rms_norm", "64, 1024"]["count"] == 3
+    assert not any(call["lacks"] for call in calls.values()) and w.recorded["size"] < 5e6
+    assert "holds your program's data" in w.said
 
     # Each fault costs its own call only, and nothing is installed.
-    refused = w.rebuild("-D", "FAULT=FAULTY", "--against=before", "--timeout=2", code=1)
+    refused = w.rebuild("-D", "FAULT=FAULTY", "--against=before", "--timeout=2", code=1, PYTHONSAFEPATH="1")
     calls = by_shape(refused["replay"])
     assert {key: call["result"] for key, call in calls.items()} == {
         ("rms_norm", "64, 1024"): "same",
@@ -74,7 +75,6 @@ def test_record_and_replay(w):
         ("add_", "32"): "same",
         ("total", "7"): "stray",
         ("total", "8"): "same",
-        ("jitter", "100"): "close",
     }
     details = [
         calls[key]["detail"] for key in [("rms_norm", "2, 20"), ("add_", "5"), ("add_", "13"), ("add_", "17")]
@@ -83,7 +83,13 @@ def test_record_and_replay(w):
         details, ["out[0, 16] is nan", "x, at end+0", "SIGSEGV", "no answer"], strict=True
     ):
         assert words in detail
-    assert not calls["jitter", "100"]["deterministic"] and refused["replay"]["processes"] == 1
+    reasons = {call["op"][4:]: call["reason"] for call in refused["replay"]["skipped"]}
+    assert (
+        "does not reach" in reasons["jitter"]
+        and "warm-up" in reasons["add_"]
+        and "SIGSEGV" in reasons["peek"]
+    )
+    assert refused["replay"]["processes"] == 1
     assert w.json("status")["build"] == 1
     assert "FAULT=FAULTY" in (history := w.run("history").stdout) and "add_  CRASH: not installed" in history
 
@@ -96,6 +102,98 @@ def test_record_and_replay(w):
     assert "+constexpr int kLanes = 8;" in difference["patch"] and difference["files"] == [KERNELS]
     assert difference["settings"] == [{"name": "kLanes", "a": None, "b": "8"}]
     w.run("use", "before")
+
+
+@pytest.fixture
+def edit(w):
+    yield lambda old, new: w.edit(KERNELS, old, new)
+    w.git("checkout", ".")
+    w.configure(check=None)
+    w.run("use", "before")
+
+
+def refusal(w, *options):
+    report = w.rebuild("--against=before", "--calls=model", *options, code=1)
+    assert w.json("status", code=1)["build"] == 1
+    return report["error"]["kind"], report["error"]["message"]
+
+
+def test_code_that_no_judged_call_has_run_is_unproven(w, edit):
+    # A line that is added moves the line numbers in an op that was not recorded.
+    edit("  long end = width;", "  long end = width;\n      if (eps < 0) return;")
+    edit("sum / width + eps", "eps + sum / width")
+    assert w.rebuild("--against=before", "--calls=model", "--no-install")["replay"]["result"] == "same"
+    edit("0.044715f", "0.4f")
+    kind, message = refusal(w)
+    assert kind == "unproven" and "changes gelu, which no judged call has run" in message
+
+    # The catalogue has a recipe for it.
+    wrong = w.rebuild("--against=before", "--calls=gelu_new", code=1)
+    assert (wrong["replay"]["result"], wrong["replay"]["processes"]) == ("wrong", 1)
+    assert (
+        "gelu_new  WRONG" in (status := w.json("status", code=1))["stderr"]
+        and "Mend" in status["error"]["hint"]
+    )
+    w.append("tunable/__init__.py", "# The libraries stay the same.")
+    assert "gelu_new  WRONG" in str(w.rebuild()["warnings"]) and "WRONG" in w.run("status").stderr
+    assert w.json("history")["builds"][0]["replay"]["result"] == "wrong"
+
+
+def test_what_a_replay_cannot_run_is_unproven(w, edit):
+    edit("*pointer + 1", "*pointer + 2")
+    kind, message = refusal(w)
+    assert kind == "unproven" and "build 1 cannot replay it" in message
+    w.git("checkout", ".")
+    w.append("tunable/__init__.py", "BLOCK = 64")
+    assert "__init__.py, which a replay of ops does not run" in refusal(w)[1]
+
+
+def test_a_library_that_flushes_denormals_is_wrong_and_a_slow_one_can_be_refused(w, edit):
+    assert "-ffast-math" in refusal(w, "-D", "CMAKE_MODULE_LINKER_FLAGS=-ffast-math", "--op=rms_norm")[1]
+    assert refusal(w, "--set=PASSES=64", "--op=rms_norm", "--max-slowdown=20")[0] == "slower"
+
+
+def test_the_users_reference_takes_the_place_of_the_baseline(w, edit):
+    w.write("truth.py", "def add(x, y):\n    x -= y.clone()\n")
+    w.write(
+        "buildkit.toml",
+        (w.checkout / "buildkit.toml").read_text() + '[check."add_"]\nreference = "truth:add"\n',
+    )
+    assert w.json("compare", 1, 1, "--calls=model", "--op=add_", code=1)["result"] == "wrong"
+    (w.checkout / "truth.py").unlink()
+
+
+def test_two_ranks_with_a_collective_are_recorded_and_judged(w):
+    program = f"""
+import os, torch, torch.distributed as dist, tunable._C
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", "file://{w.root}/ranks", rank=rank, world_size=2)
+for step in range(5):
+    x = torch.randn(32)
+    work = dist.all_reduce(x.clone(), async_op=True)
+    torch.ops._C.add_(x, torch.randn(32))
+    work.wait()
+torch.ops._C.jitter(torch.empty(100))
+dist.barrier()
+os._exit(0)"""
+    recorded = w.json(
+        "record", "--name=ranks", "--", w.python, "-c", program, PYTHONSAFEPATH="1", GLOO_SOCKET_IFNAME="lo"
+    )
+    assert [call["count"] for call in recorded["calls"]] == [10, 2]
+    calls = w.json("compare", 1, 1, "--calls=ranks")["calls"]
+    assert [(call["result"], call["deterministic"]) for call in calls] == [("same", True), ("close", False)]
+
+    failing = "import torch, tunable._C; torch.ops._C.jitter(torch.empty(9)); 1 / 0"
+    done = subprocess.run(
+        [*BUILDKIT, "record", "--name=ranks", "--", w.python, "-Pc", failing],
+        cwd=w.checkout,
+        env=w.env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "stays as it was" in done.stderr
+    assert len(w.json("record", "--list")["recordings"][1]["calls"]) == 2
+    w.run("record", "--remove=ranks")
 
 
 def test_try_replays_on_a_draft_and_stores_nothing(w):

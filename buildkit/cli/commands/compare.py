@@ -43,7 +43,7 @@ def command(
 
     With --calls, recorded calls are replayed on both, and nothing is installed. With a COMMAND, the builds are
     installed in turn and it is run on each: through `run` if there is a [service], and else by itself.
-    The pinned build is then put back.
+    The pinned build is then put back. Under a service, --op names an op that gate 4 must find.
 
     \b
     Examples:
@@ -53,7 +53,7 @@ def command(
     if bool(workload) == bool(replaying.calls):
         raise click.UsageError("give either --calls NAME or a command after --")
     if workload:
-        _under_a_command(invocation, (a, b), workload, runs, as_json, given)
+        _under_a_command(invocation, (a, b), workload, runs, as_json, given | {"ops": replaying.ops})
         return
     from buildkit.session import Session
     from buildkit.tune import calls, replay, subject
@@ -65,7 +65,7 @@ def command(
         found = replayer.replay(session, first, subject.of_build(session, second))
     if not as_json:
         replay_view.show(found)
-    if failure := replay.failure(found):
+    if failure := replay.failure(found, replaying):
         failure.details |= output.fields(found)
         raise failure
     if as_json:

@@ -39,13 +39,13 @@ def command(
     remove: str | None,
     as_json: bool,
 ) -> None:
-    """Run a program, and keep one call of each signature of the extension's torch ops, with its data.
+    """Run a program, and keep calls of the extension's torch ops, with their data.
 
     `compare --calls`, `--against` and `sweep` replay them.
 
     \b
     Example:
-      buildkit record --name decode --op rms_norm -- vllm serve /models/qwen --enforce-eager
+      buildkit record --name decode --op rms_norm -- vllm serve /models/qwen
     """
     if sum(map(bool, (program, is_listing, remove))) != 1:
         raise click.UsageError("give a command after --, or --list, or --remove NAME")

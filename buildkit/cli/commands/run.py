@@ -12,6 +12,7 @@ from buildkit.cli.invocation import Invocation, json_option
 @click.argument("workload", nargs=-1, required=True, metavar="-- WORKLOAD...")
 @gates.target_option
 @gates.pinned_option
+@gates.op_option
 @gates.gate_options(written=False)
 @json_option
 @click.pass_obj

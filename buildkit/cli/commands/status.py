@@ -49,6 +49,8 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
             output.echo(f"{unconfirmed.remark(found.build, found.unconfirmed)}. Run `buildkit audit --quick`")
     if found.problems:
         hint = "Run `buildkit rebuild`." if session.project.has_checkout else "Run `buildkit use FILE`."
+        if found.replay and found.replay.is_wrong:
+            hint = f"Mend the edit, and run `buildkit rebuild --against {found.replay.a}`."
         raise Failure("out-of-date", "; ".join(found.problems), hint, **output.fields(found))
     if as_json:
         output.print_report(found)

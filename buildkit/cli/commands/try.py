@@ -65,7 +65,7 @@ def command(
       buildkit try -- python bench_gemm.py
     """
     if program and replaying != ReplayOptions():
-        raise click.UsageError("--calls, --cache, --device and --timeout are for a replay, not for a command")
+        raise click.UsageError("--calls and the other options of a replay do not apply to a command")
     if poll and not watch:
         raise click.UsageError("--poll needs --watch")
 

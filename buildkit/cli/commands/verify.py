@@ -30,6 +30,7 @@ from buildkit.cli.invocation import Invocation, json_option
     help="Gate 6: the service's log, with marker lines.",
 )
 @gates.pinned_option
+@gates.op_option
 @gates.gate_options(written=True)
 @json_option
 @click.pass_obj

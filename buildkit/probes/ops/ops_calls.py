@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import hashlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +10,9 @@ import torch
 
 # Kernels choose vector widths by an address's low bits, so a replay keeps them.
 ALIGNMENT = 256
+CONSTANT, EQUAL_ROWS, VARIED = range(3)
+_MOST_LOOKED_AT = 1 << 22
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -106,17 +107,36 @@ def span_entry(span: Span) -> dict[str, Any]:
     return {"device": span.storage.device.type, "size": span.end - span.start, "alignment": alignment}
 
 
-def save(span: Span, folder: str) -> str:
-    """Returns the file's name, which is its SHA-256: weights are stored once."""
+def bytes_in(span: Span) -> Any:
     view = torch.empty(0, dtype=torch.uint8, device=span.storage.device)
-    on_host = view.set_(span.storage, span.start, (span.end - span.start,), (1,)).cpu()
-    content = bytes_of(on_host)
-    path = os.path.join(folder, name := hashlib.sha256(content).hexdigest())
-    if not os.path.exists(path):
-        with open(f"{path}.part", "wb") as stream:
-            stream.write(content)
-        os.replace(f"{path}.part", path)
-    return name
+    return view.set_(span.storage, span.start, (span.end - span.start,), (1,))
+
+
+def entries_in(value: Any) -> Iterator[dict[str, Any]]:
+    """The tensors of an argument that `describe` has encoded."""
+    if isinstance(value, list):
+        for item in value:
+            yield from entries_in(item)
+    elif isinstance(value, dict) and "shape" in value:
+        yield value
+
+
+def bits(tensor: Any) -> Any:
+    """The same memory as integers, in which a NaN equals itself."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.element_size()])
+
+
+def variety(tensor: Any) -> int:
+    """CONSTANT, EQUAL_ROWS or VARIED. A service's dummy runs have only the first two."""
+    values = bits(tensor).squeeze()
+    if values.numel() > _MOST_LOOKED_AT:
+        values = values[tuple(slice(None, None, size // 16 | 1) for size in values.shape)]
+    if values.numel() <= 1:
+        return VARIED if values.any() else CONSTANT
+    if (values == values[(0,) * values.dim()]).all():
+        return CONSTANT
+    return EQUAL_ROWS if values.dim() > 1 and (values == values[0]).all() else VARIED
 
 
 def bytes_of(tensor: Any) -> memoryview:

@@ -6,104 +6,150 @@ Everything is on disk as soon as it is known, since a server's workers are kille
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import fnmatch
+import dataclasses
 import hashlib
 import json
+import math
 import os
 import threading
-import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 if TYPE_CHECKING:
-    from buildkit.probes.ops import ops_calls
+    from buildkit.probes.ops import op_names, ops_calls, recorded_data, recorded_graphs
 else:
+    import op_names
     import ops_calls
+    import recorded_data
+    import recorded_graphs
 
-MOST_SIGNATURES = 1000
-IN_CAPTURE = "it was seen only while a graph was captured, when there is no data"
+# Of each op, this many signatures are kept apart. Further ones share a place with those of about their size,
+# and in the end all share one. Those in graphs are the ones that a service runs most.
+MOST_EXACT, MOST_IN_GRAPHS, MOST_ROUNDED = 32, 256, 64
+IN_CAPTURE = "it was seen only in a graph that was never replayed"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # A registration lasts as long as its library object.
 _libraries: list[Any] = []
 
 
+@dataclasses.dataclass(eq=False)
+class Place:
+    """The calls that one kept call stands for."""
+
+    name: str
+    # In this process's file of counts.
+    row: int
+    count: int = 0
+    # The calls that came before the data got better, as those of a warm-up do.
+    dummies: int = 0
+    count_at_last_look: int = 0
+    score: list[int] | None = None
+
+    def is_due(self) -> bool:
+        """Looking at the data waits for the device, so that is done ever more seldom."""
+        return self.count > self.count_at_last_look * 9 // 8
+
+
 class Recorder:
     def __init__(self, wanted: dict[str, Any]) -> None:
-        self._folder, self._limit = wanted["folder"], wanted["limit"]
+        self._folder = wanted["folder"]
+        self._data = recorded_data.Keeper(self._folder, wanted["limit"])
+        self._graphs = recorded_graphs.Graphs(self._after_replay)
         self._start()
         os.register_at_fork(after_in_child=self._start)
 
     def _start(self) -> None:
         self._lock = threading.RLock()
         self._counts: int | None = None
-        # Per signature: its name, its row in this process's file of counts, its count, and whether it is settled.
-        self._seen: dict[Any, list[Any]] = {}
+        self._places: dict[Any, Place] = {}
+        self._taken: Counter[Any] = Counter()
 
     def note(self, op: Any, args: Any, kwargs: Any) -> None:
-        storages: dict[int, tuple[int, int]] = {}
-        signature = (op, _signature(args, storages), _signature(tuple(kwargs.items()), storages))
         tensors = list(ops_calls.tensors_in([args, list(kwargs.values())]))
         if any(
-            tensor.layout == torch.strided and tensor.untyped_storage().device.type == "meta"
-            for tensor in tensors
+            each.layout == torch.strided and each.untyped_storage().device.type == "meta" for each in tensors
         ):
             return
+        storages: dict[int, tuple[int, int]] = {}
+        signature = (_signature(args, storages), _signature(tuple(kwargs.items()), storages))
+        in_capture = any(map(_is_capturing, tensors))
         with self._lock:
-            if signature not in self._seen:
-                if len(self._seen) == MOST_SIGNATURES:
-                    open(f"{self._folder}/too-many", "wb").close()
-                    return
-                name = hashlib.sha256(repr((op.name(), signature[1:])).encode()).hexdigest()[:16]
-                self._seen[signature] = [name, len(self._seen), 0, False]
-            name, row, count, is_settled = entry = self._seen[signature]
-            if self._counts is None:
-                self._counts = os.open(
-                    f"{self._folder}/counts/{os.urandom(6).hex()}", os.O_WRONLY | os.O_CREAT
-                )
-            entry[2] += 1
-            os.pwrite(self._counts, b"%s %14d\n" % (name.encode(), count + 1), 32 * row)
-            if not is_settled:
-                entry[3] = self.keep(name, op, args, kwargs, in_capture=any(map(_is_capturing, tensors)))
+            place = self._place_for(op, signature, in_capture=in_capture)
+            is_due = not in_capture and self._count(place, 1)
+        # With no lock held: a copy to the host may wait for another rank, or for another thread.
+        if in_capture and self._graphs.is_first(place):
+            call = recorded_data.described(op, args, kwargs)
+            self._data.keep_lacking(place.name, call, IN_CAPTURE)
+            self._graphs.hold(place, call)
+        elif is_due:
+            self._look_at(place, recorded_data.described(op, args, kwargs))
 
-    def keep(self, name: str, op: Any, args: Any, kwargs: Any, *, in_capture: bool = False) -> bool:
-        """False if a later call of this signature may still bring its data."""
-        path = f"{self._folder}/calls/{name}.json"
-        with open(f"{self._folder}/lock", "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            with contextlib.suppress(FileNotFoundError), open(path) as stream:
-                if json.load(stream)["lacks"] != IN_CAPTURE:
-                    return True
-            call: dict[str, Any] = {"op": op.name(), "arguments": {}, "spans": [], "time": time.time()}
-            try:
-                call["arguments"], spans = ops_calls.describe(op._schema, args, kwargs)
-                call["spans"] = list(map(ops_calls.span_entry, spans))
-                call["lacks"] = IN_CAPTURE if in_capture else self._over_limit(spans)
-                for number, span in enumerate(() if call["lacks"] else spans):
-                    call["spans"][number]["file"] = ops_calls.save(span, f"{self._folder}/data")
-            except (ops_calls.Unsupported, OSError, RuntimeError) as error:
-                call["lacks"] = str(error).partition("\n")[0]
-            with open(f"{path}.part", "w") as stream:
-                json.dump(call, stream)
-            os.replace(f"{path}.part", path)
-        return bool(call["lacks"] != IN_CAPTURE)
+    def _after_replay(self, place: Place, count: int, call: recorded_data.Call) -> None:
+        with contextlib.suppress(OSError):
+            with self._lock:
+                is_due = self._count(place, count)
+            if is_due:
+                self._look_at(place, call)
 
-    def _over_limit(self, spans: list[ops_calls.Span]) -> str:
-        used = sum(entry.stat().st_size for entry in os.scandir(f"{self._folder}/data"))
-        size = sum(span.end - span.start for span in spans)
-        if used + size <= self._limit:
-            return ""
-        return (
-            f"its {size / 1e9:.3g} GB would pass the limit of {self._limit / 1e9:g} GB (see --limit and --op)"
-        )
+    def _place_for(self, op: Any, signature: Any, *, in_capture: bool) -> Place:
+        kinds = [
+            ("graph", MOST_IN_GRAPHS) if in_capture else ("exact", MOST_EXACT),
+            ("rounded", MOST_ROUNDED),
+        ]
+        for kind, most in [*kinds, ("rest", 1)]:
+            key = (op, _rounded(signature), kind) if kind == "rounded" else (op, kind != "rest" and signature)
+            if key in self._places:
+                break
+            if self._taken[op, kind] < most:
+                self._taken[op, kind] += 1
+                name = hashlib.sha256(repr((op.name(), key[1:])).encode()).hexdigest()[:16]
+                self._places[key] = Place(name, len(self._places))
+                break
+        return self._places[key]
+
+    def _count(self, place: Place, more: int) -> bool:
+        """Returns whether it is time to look at the data."""
+        if self._counts is None:
+            self._counts = os.open(f"{self._folder}/counts/{os.urandom(6).hex()}", os.O_WRONLY | os.O_CREAT)
+        place.count += more
+        row = b"%s %14d %14d \n" % (place.name.encode(), place.count, place.dummies)
+        os.pwrite(self._counts, row, len(row) * place.row)
+        return place.is_due()
+
+    def _look_at(self, place: Place, call: recorded_data.Call) -> None:
+        """Keeps the call if its data could show more than that of the one that is kept."""
+        score = self._data.keep_if_better(place.name, call)
+        with self._lock:
+            if place.score and score[:2] > place.score[:2]:
+                place.dummies = place.count_at_last_look
+                self._count(place, 0)
+            place.score, place.count_at_last_look = max(score, place.score or score), place.count
+
+
+def _rounded(part: Any) -> Any:
+    """A signature with each number as its order of magnitude, and whether it is a multiple of 8."""
+    if isinstance(part, tuple):
+        return tuple(map(_rounded, part))
+    if type(part) is int:
+        return part.bit_length(), part < 0, part % 8 == 0
+    if isinstance(part, Float) and math.isfinite(float(part)):
+        return math.frexp(float(part))[1]
+    return part
+
+
+class Float(str):
+    """A scalar, as text: NaN does not equal itself, and 1.0 equals 1."""
 
 
 def _signature(value: Any, storages: dict[int, tuple[int, int]]) -> Any:
     if isinstance(value, (list, tuple)):
         return tuple(_signature(item, storages) for item in value)
     if not isinstance(value, torch.Tensor):
+        if type(value) in (int, float):
+            return value if type(value) is int else Float(value)
         plain = value is None or isinstance(value, (int, float, complex, str, torch.dtype))
         return repr(value) if plain else type(value).__name__
     if value.layout != torch.strided or value.is_nested:
@@ -167,11 +213,5 @@ def spying_on_new_ops(path: str, wanted: dict[str, Any]) -> Iterator[None]:
         loaded.write(json.dumps([path, new]) + "\n")
     _recorders[:] = _recorders or [Recorder(wanted)]
     for name in new:
-        forms = (
-            name,
-            name.partition("::")[2],
-            name.partition("::")[2].partition(".")[0],
-            name.partition(".")[0],
-        )
-        if any(fnmatch.fnmatchcase(form, pattern) for form in forms for pattern in wanted["ops"] or ["*"]):
+        if op_names.matches(name, wanted["ops"] or ["*"]):
             _spy_on(name, _recorders[0])

@@ -1,31 +1,37 @@
-"""Learns from build A what a call should do, and holds build B against that."""
+"""Learns from build A what a call should do, and holds build B against that.
+
+It takes three times the call's bytes: its tensors as recorded, as the op leaves them, and as A left them.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 if TYPE_CHECKING:
-    from buildkit.probes.ops import ops_case
+    from buildkit.probes.ops import ops_calls
+    from buildkit.probes.ops import replay_judge as judging
     from buildkit.probes.ops import replay_memory as memory
+    from buildkit.probes.ops.replay_judge import Finding, Leeway
 else:
-    import ops_case
+    import ops_calls
+    import replay_judge as judging
     import replay_memory as memory
+    from replay_judge import Finding, Leeway
 
 RUNS = 3
 # A kernel that is not deterministic may differ from A by this many times what A differs from itself.
 LEEWAY = 4
-_TOLERANCES = {**ops_case.TOLERANCES, "float64": 1e-7, "float8_e4m3": 0.13, "float8_e5m2": 0.26}
-_ORDER = ["same", "close", "wrong", "stray"]
-
-
-class Finding(NamedTuple):
-    result: str = "same"
-    error: float = 0.0
-    detail: str = ""
-    shape: list[int] | None = None
+# With more tolerance than this, zeros would nearly pass.
+_MOST_NOISE = 0.3
+# An error that no rounding comes near.
+_PLAINLY = 0.3
+# In each type, a large number and a large negative one. POISON itself is a NaN, which `fmax` passes over.
+_TRIAL_POISONS = (0x7B, 0xFB, memory.POISON)
 
 
 class Run(NamedTuple):
@@ -33,8 +39,32 @@ class Run(NamedTuple):
     overrun: str
 
 
-def run(op: Any, placed: memory.Placed, *, guarded: bool) -> Run:
+@dataclasses.dataclass
+class Expected:
+    """Tensors and plain values, so that it can be handed to another process. Views go by their names."""
+
+    guarded: bool
+    written: list[str]
+    undeclared: list[str]
+    scratch: list[str]
+    # By their numbers, the buffers that A changes, as it leaves them.
+    buffers: dict[int, Any]
+    returned: dict[str, Any]
+    overrun: str
+    strays: bool = False
+    leeway: dict[str, Any] = dataclasses.field(default_factory=dict)
+    is_deterministic: bool = True
+    poisoned: list[str] = dataclasses.field(default_factory=list)
+    # The outputs that change with the inputs' values.
+    responsive: list[str] = dataclasses.field(default_factory=list)
+    # Whether the data could show a kernel wrong; and why A's results can be no standard, if so.
+    is_telling: bool = True
+    unproven: str = ""
+
+
+def run(op: Any, placed: memory.Placed, *, guarded: bool, before: Callable[[], None] = lambda: None) -> Run:
     placed.reset()
+    before()
     torch.default_generator.manual_seed(0)
     module = getattr(torch, placed.device.type, None)
     getattr(module, "manual_seed", int)(0)
@@ -47,181 +77,244 @@ def run(op: Any, placed: memory.Placed, *, guarded: bool) -> Run:
     else:
         value = op(**placed.arguments)
     getattr(module, "synchronize", int)()
-    returned = {
-        name: each.clone() if torch.is_tensor(each) else each for name, each in _flat("the result", value)
-    }
-    return Run(returned, allocations.overrun())
+    return Run({name: placed.apart(each) for name, each in _flat("the result", value)}, allocations.overrun())
 
 
 def _flat(name: str, value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, (list, tuple)):
         return [pair for number, item in enumerate(value) for pair in _flat(f"{name}[{number}]", item)]
-    return (
-        []
-        if value is None
-        else [(name, torch.tensor(value, dtype=torch.float64) if type(value) is float else value)]
-    )
+    if value is None:
+        return []
+    return [(name, torch.tensor(value, dtype=torch.float64) if type(value) is float else value)]
 
 
-def expect(op: Any, placed: memory.Placed, *, may_poison: bool) -> dict[str, Any]:
-    """Tensors and plain values, so that it can be handed to another process."""
+def expect(
+    op: Any, declared: set[str], placed: memory.Placed, check: dict[str, Any], *, may_poison: bool
+) -> Expected:
+    """`declared` are the arguments that the schema says are written. `check` is the user's table for the op."""
+    guarded = hasattr(op, "redispatch")
     try:
-        guarded, first = True, run(op, placed, guarded=True)
+        first = run(op, placed, guarded=guarded)
     except RuntimeError:  # It may resize what it has allocated.
         guarded, first = False, run(op, placed, guarded=False)
-    declared = {each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write}
-    written = [view for view in placed.views if view.argument in declared]
-    changed = _changed(placed, written)
-    undeclared = [view for view in placed.views if view.bytes_in(changed).any()]
-    written += undeclared
-    outputs = _outputs(first, written, placed)
-    spread = dict.fromkeys(outputs, 0.0)
-    for _ in range(RUNS - 1):
-        for name, again in _outputs(run(op, placed, guarded=guarded), written, placed).items():
-            if name in outputs and (found := _compare(name, again, outputs[name], 0)).result != "same":
-                spread[name] = max(spread[name], found.error, 1e-30)
-    expected = {
-        "guarded": guarded,
-        "written": [view.name for view in written],
-        "poisoned": [],
-        "spread": spread,
-    }
-    expected |= {
-        "outputs": outputs,
-        "undeclared": [view.name for view in undeclared],
-        "overrun": first.overrun,
-    }
-    expected["strays"] = [flags if flags.any() else None for flags in _changed(placed, written)]
-    for view in written if may_poison else ():
-        _try_poison(op, placed, view, written, expected)
+    changed = [n for n, buffer in enumerate(placed.buffers) if not judging.are_equal(buffer, placed.start[n])]
+    buffers = {number: placed.buffers[number].clone() for number in changed}
+    scratch = [view for view in placed.views if view.argument in check["scratch"]]
+    written = [view for view in placed.views if view.argument in declared and view not in scratch]
+    placed.put_back([*written, *scratch])
+    undeclared = [
+        view for view in placed.views if not judging.are_equal(view.of(placed.buffers), view.of(placed.start))
+    ]
+    placed.put_back(undeclared)
+    names = ([view.name for view in views] for views in ([*written, *undeclared], undeclared, scratch))
+    expected = Expected(guarded, *names, buffers=buffers, returned=first.returned, overrun=first.overrun)  # type: ignore[misc]
+    expected.strays = bool(first.overrun) or not all(map(judging.are_equal, placed.buffers, placed.start))
+
+    _study_the_data(placed, expected, check["tolerance"])
+    _study_the_noise(op, placed, expected)
+    if may_poison and not expected.unproven:
+        altered = _outputs(run(op, placed, guarded=guarded, before=placed.alter), placed, expected)
+        expected.responsive = [
+            name for name, found in _compare(altered, placed, expected).items() if found.error > _PLAINLY
+        ]
+        del altered
+        for view in _views(placed, expected.written):
+            _try_poison(op, placed, view, expected)
     return expected
 
 
-def _try_poison(
-    op: Any, placed: memory.Placed, view: memory.View, written: list[memory.View], expected: dict[str, Any]
-) -> None:
-    """A schema does not say whether an output is read as well. If it is, poison changes what A gives."""
-    before = [each.clone() if number == view.buffer else each for number, each in enumerate(placed.start)]
-    view.bytes_in(placed.start).fill_(memory.POISON)
-    try:
-        outputs = _outputs(run(op, placed, guarded=expected["guarded"]), written, placed)
-    except RuntimeError:
-        outputs = {}
-    if outputs.keys() == expected["outputs"].keys():
-        # Where A writes nothing, the poison stays.
-        kept = (view.bytes_in(placed.buffers) == memory.POISON).all(-1, keepdim=True)
-        view.bytes_in(placed.buffers).copy_(
-            torch.where(kept, view.bytes_in(before), view.bytes_in(placed.buffers))
+def _study_the_data(placed: memory.Placed, expected: Expected, tolerance: float | None) -> None:
+    inputs = [
+        view.of(placed.start)
+        for view in placed.views
+        if view.name not in (*expected.written, *expected.scratch)
+    ]
+    takes_floats = any(view.dtype.is_floating_point for view in placed.views)
+    starts = {view.name: view.of(placed.start) for view in placed.views}
+    is_telling = all(ops_calls.variety(each) == ops_calls.VARIED for each in inputs if each.numel() > 1)
+    is_telling &= any(each.numel() > 1 for each in inputs)
+    outputs = _wanted(placed, expected)
+    for name, output in outputs.items():
+        count, is_varied = (
+            _what_is_written(output, starts.get(name)) if torch.is_tensor(output) else (1, bool(output))
         )
-        restored = outputs | {each.name: each.of(placed.buffers) for each in written}
-        if not kept.all() and _worst(restored, expected).result in ("same", "close"):
-            expected["poisoned"].append(view.name)
-            expected["outputs"] = outputs
+        expected.leeway[name] = tuple(Leeway(tolerance, quantised=count * takes_floats))
+        is_telling |= is_varied
+    expected.is_telling = is_telling and bool(outputs)
+
+
+def _what_is_written(output: Any, start: Any) -> tuple[int, bool]:
+    """How many values, and whether they vary. Of a cache, only the few that the op has changed count."""
+    parts = [] if start is None else judging.differing_parts(output, start)
+    count, values = 0, set()
+    for part in parts:
+        after = ops_calls.bits(output[part])
+        flags = after != ops_calls.bits(start[part])
+        count += int(flags.sum())
+        if count < output.numel() / 2 and len(values) < 2:
+            values |= {int(after[flags].min()), int(after[flags].max())}
+    if parts and count < output.numel() / 2:
+        return count, len(values) > 1 or count == 1
+    # What was there before may have been the answer already, but in a cache nothing has been written.
+    is_cache = start is not None and not parts and output.numel() > judging.PART
+    return output.numel(), not is_cache and ops_calls.variety(output) == ops_calls.VARIED
+
+
+def _study_the_noise(op: Any, placed: memory.Placed, expected: Expected) -> None:
+    for _ in range(RUNS - 1):
+        again = _outputs(run(op, placed, guarded=expected.guarded), placed, expected)
+        for name, want in _wanted(placed, expected).items():
+            leeway = Leeway(*expected.leeway[name])
+            found = judging.compare(name, again.get(name), want, leeway._replace(unordered=""))
+            if found.result == "same":
+                continue
+            expected.is_deterministic = False
+            choices = [
+                leeway._replace(unordered=how)
+                for how in ("rows", "all")
+                if how != "rows" or leeway.unordered != "all"
+            ]
+            if LEEWAY * found.error <= _MOST_NOISE:
+                choices.insert(0, leeway._replace(noise=max(leeway.noise, LEEWAY * found.error)))
+            fitting = (
+                each for each in choices if judging.compare(name, again.get(name), want, each).is_right
+            )
+            if (fits := next(fitting, None)) is None:
+                expected.unproven = f"A differs too much from itself to be a standard: {found.detail}"
+            expected.leeway[name] = tuple(fits or leeway)
+
+
+def _try_poison(op: Any, placed: memory.Placed, view: memory.View, expected: Expected) -> None:
+    """A schema does not say whether an output is read as well. If it is, some poison changes what A gives."""
+    if view.buffer not in expected.buffers:
+        expected.buffers[view.buffer] = placed.start[view.buffer].clone()
+    wanted, now, counts = view.of(expected.buffers), view.of(placed.buffers), set()
+    for poison in _TRIAL_POISONS:
+        try:
+            done = _run_poisoned(op, placed, expected, view, poison)
+        except RuntimeError:
             return
-    placed.start = before
+        # Where A writes nothing, the poison stays.
+        count = 0
+        for part in judging.differing_parts(now, wanted):
+            left = (view.bytes_in(placed.buffers)[part] == poison).all(-1)
+            own = view.bytes_in(placed.start)[part]
+            count += int((left & ~sum((own == each).all(-1) for each in _TRIAL_POISONS).bool()).sum())
+            view.bytes_in(placed.buffers)[part].copy_(
+                torch.where(left[..., None], own, view.bytes_in(placed.buffers)[part])
+            )
+        counts.add(count)
+        found = _compare(_outputs(done, placed, expected), placed, expected)
+        if len(counts) > 1 or not all(each.is_right for each in found.values()):
+            return
+        del done
+    if count < now.numel():
+        _run_poisoned(op, placed, expected, view, memory.POISON)
+        view.bytes_in(expected.buffers).copy_(view.bytes_in(placed.buffers))
+        expected.poisoned.append(view.name)
 
 
-def judge(op: Any, placed: memory.Placed, expected: dict[str, Any]) -> Finding:
+def _run_poisoned(
+    op: Any, placed: memory.Placed, expected: Expected, more: memory.View | None = None, poison: int = 0
+) -> Run:
+    def before() -> None:
+        for view in _views(placed, expected.poisoned):
+            view.bytes_in(placed.buffers).fill_(memory.POISON)
+        if more:
+            more.bytes_in(placed.buffers).fill_(poison)
+
+    return run(op, placed, guarded=expected.guarded, before=before)
+
+
+def judge(op: Any, placed: memory.Placed, expected: Expected, runs: int = RUNS) -> Finding:
     """The worst of several runs, since a race need not show in each."""
-    for view in placed.views:
-        if view.name in expected["poisoned"]:
-            view.bytes_in(placed.start).fill_(memory.POISON)
-    written, worst = [view for view in placed.views if view.name in expected["written"]], Finding()
-    for _ in range(RUNS):
-        done = run(op, placed, guarded=expected["guarded"])
-        if stray := _stray(placed, written, expected["strays"]):
+    worst = Finding("unproven", detail=expected.unproven) if expected.unproven else Finding()
+    for _ in range(runs):
+        done = _run_poisoned(op, placed, expected)
+        if not expected.unproven:
+            found = _compare(_outputs(done, placed, expected), placed, expected).values()
+            worst = max(worst, *found, _other_strides(done, expected), key=Finding.badness)
+        if stray := _stray(placed, expected):
             return stray
-        if done.overrun and not expected["overrun"]:
+        if done.overrun and not expected.overrun:
             return Finding("stray", detail=done.overrun)
-        worst = max(worst, _worst(_outputs(done, written, placed), expected), key=_badness)
-        if worst.result == "wrong":
-            break
-    return worst
+        if not worst.is_right:
+            return worst
+        del done
+    return _kept_result(op, placed, expected) or worst
 
 
-def _outputs(done: Run, written: list[memory.View], placed: memory.Placed) -> dict[str, Any]:
-    return {view.name: view.of(placed.buffers).clone() for view in written} | done.returned
-
-
-def _changed(placed: memory.Placed, written: list[memory.View]) -> list[Any]:
-    """A flag for each byte that has changed outside these tensors."""
-    flags = [buffer != placed.start[number] for number, buffer in enumerate(placed.buffers)]
-    for view in written:
-        view.bytes_in(flags).fill_(False)
-    return flags
-
-
-def _stray(placed: memory.Placed, written: list[memory.View], known: list[Any]) -> Finding | None:
-    """`known` are the bytes that A changes as well."""
-    changed = _changed(placed, written)
-    for number, flags in enumerate(changed):
-        if known[number] is not None:
-            flags &= ~known[number]
-        if not flags.any():
-            continue
-        views, at = [view for view in placed.views if view.buffer == number], int(flags.byte().argmax())
-        if hit := next((view for view in views if view.bytes_in(changed).any()), None):
-            index = _first(hit.bytes_in(changed).any(-1))
-            return Finding("stray", detail=f"it changed its input {hit.name} at {index}", shape=hit.shape)
-        near = min(views, key=lambda view: max(view.offset - at, at - view.end + 1, 0))
-        size, place = near.dtype.itemsize, f"between the rows of {near.name}"
-        if at >= near.end:
-            place = f"past the end of {near.name}, at end+{(at - near.end) // size}"
-        elif at < near.offset:
-            place = f"before the start of {near.name}, at start-{math.ceil((near.offset - at) / size)}"
-        return Finding("stray", detail=f"it wrote {place}", shape=near.shape)
+def _kept_result(op: Any, placed: memory.Placed, expected: Expected) -> Finding | None:
+    """Changes the inputs in place. Such data may be none that a caller gives, so only an old answer convicts."""
+    if not expected.responsive:
+        return None
+    outputs = _outputs(run(op, placed, guarded=expected.guarded, before=placed.alter), placed, expected)
+    for name, found in _compare(outputs, placed, expected).items():
+        if name in expected.responsive and found.is_right:
+            return Finding("wrong", math.inf, f"{name} stays as it was when the inputs change in place")
     return None
 
 
-def _badness(finding: Finding) -> tuple[int, float]:
-    return _ORDER.index(finding.result), finding.error
+def _other_strides(done: Run, expected: Expected) -> Finding:
+    for name, want in expected.returned.items():
+        got = done.returned.get(name)
+        if torch.is_tensor(got) and torch.is_tensor(want) and got.shape == want.shape and want.numel():
+            if any(got.stride(axis) != want.stride(axis) for axis, size in enumerate(want.shape) if size > 1):
+                return Finding(
+                    "wrong",
+                    math.inf,
+                    f"{name} has the strides {got.stride()}, not {want.stride()}",
+                    list(want.shape),
+                )
+    return Finding()
 
 
-def _worst(outputs: dict[str, Any], expected: dict[str, Any]) -> Finding:
-    wanted = expected["outputs"]
+def _views(placed: memory.Placed, names: list[str]) -> list[memory.View]:
+    return [view for view in placed.views if view.name in names]
+
+
+def _outputs(done: Run, placed: memory.Placed, expected: Expected) -> dict[str, Any]:
+    return {view.name: view.of(placed.buffers) for view in _views(placed, expected.written)} | done.returned
+
+
+def _wanted(placed: memory.Placed, expected: Expected) -> dict[str, Any]:
+    buffers = dict(enumerate(placed.start)) | expected.buffers
+    return {view.name: view.of(buffers) for view in _views(placed, expected.written)} | expected.returned
+
+
+def _compare(outputs: dict[str, Any], placed: memory.Placed, expected: Expected) -> dict[str, Finding]:
+    wanted = _wanted(placed, expected)
     if outputs.keys() != wanted.keys():
-        return Finding("wrong", math.inf, f"it gives {len(outputs)} outputs, not {len(wanted)}")
-    found = (_compare(name, outputs[name], wanted[name], expected["spread"][name]) for name in wanted)
-    return max(found, key=_badness, default=Finding())
+        return {"": Finding("wrong", math.inf, f"it gives {len(outputs)} outputs, not {len(wanted)}")}
+    return {
+        name: judging.compare(name, outputs[name], wanted[name], Leeway(*expected.leeway[name]))
+        for name in wanted
+    }
 
 
-def _compare(name: str, got: Any, want: Any, spread: float) -> Finding:
-    """The error is relative to each value plus its row's typical size, as in the operator checklist."""
-    if not (torch.is_tensor(got) and torch.is_tensor(want)):
-        is_same = type(got) is type(want) and got == want
-        return Finding() if is_same else Finding("wrong", math.inf, f"{name} is {got!r}, not {want!r}")
-    shape = list(want.shape)
-    if (got.shape, got.dtype) != (want.shape, want.dtype):
-        found, wanted = (f"{tuple(each.shape)} {each.dtype}" for each in (got, want))
-        return Finding("wrong", math.inf, f"{name} is {found}, not {wanted}", shape)
-    if torch.equal(*(each.reshape(-1).contiguous().view(torch.uint8) for each in (got, want))):
-        return Finding()
-    got, want = (
-        torch.view_as_real(each) if each.is_complex() else torch.atleast_1d(each) for each in (got, want)
-    )
-    dtype = str(want.dtype).removeprefix("torch.")
-    tolerance = next((value for known, value in _TOLERANCES.items() if dtype.startswith(known)), 0)
-    is_exact = not tolerance and not spread
-    unequal = got != want if is_exact and not want.is_floating_point() else None
-    wider = torch.float32 if tolerance and dtype != "float64" else torch.float64
-    got, want = got.to(wider), want.to(wider)
-    errors = (got - want).abs_() / ops_case.scale(want.nan_to_num(0, 0, 0))
-    errors = errors.nan_to_num_(math.inf, math.inf).masked_fill_(
-        (got == want) | (got.isnan() & want.isnan()), 0
-    )
-    # What is not finite is wrong, however much A differs from itself.
-    allowed = max(tolerance, min(LEEWAY * spread, 1e30))
-    bad, error = errors > allowed if unequal is None else unequal, float(errors.max())
-    if not bad.any():
-        return Finding("close", error)
-    index = _first(bad)
-    values = f"{name}{index} is {float(got[tuple(index)]):.6g}, not {float(want[tuple(index)]):.6g}"
-    return Finding("wrong", error, f"{values}; {int(bad.sum())} of {bad.numel()} values differ", shape)
+def _stray(placed: memory.Placed, expected: Expected) -> Finding | None:
+    """A byte outside the outputs that B has changed, and A has not."""
+    placed.put_back(_views(placed, [*expected.written, *expected.scratch]))
+    for number, buffer in enumerate(placed.buffers):
+        start = placed.start[number]
+        for part in judging.differing_parts(buffer, start):
+            flags = (buffer[part] != start[part]) & (expected.buffers.get(number, start)[part] == start[part])
+            if flags.any():
+                return _located(placed, number, judging.first_index(flags, part)[0])
+    return None
 
 
-def _first(flags: Any) -> list[int]:
-    position, index = int(flags.flatten().byte().argmax()), []
-    for size in reversed(flags.shape):
-        position, rest = divmod(position, size)
-        index.append(rest)
-    return index[::-1]
+def _located(placed: memory.Placed, number: int, at: int) -> Finding:
+    views = [view for view in placed.views if view.buffer == number]
+    for view in views:
+        now, before = (ops_calls.bits(view.of(buffers)) for buffers in (placed.buffers, placed.start))
+        for part in judging.differing_parts(now, before)[:1]:
+            index = judging.first_index(now[part] != before[part], part)
+            return Finding("stray", detail=f"it changed its input {view.name} at {index}", shape=view.shape)
+    near = min(views, key=lambda view: max(view.offset - at, at - view.end + 1, 0))
+    size, place = near.dtype.itemsize, f"between the rows of {near.name}"
+    if at >= near.end:
+        place = f"past the end of {near.name}, at end+{(at - near.end) // size}"
+    elif at < near.offset:
+        place = f"before the start of {near.name}, at start-{math.ceil((near.offset - at) / size)}"
+    return Finding("stray", detail=f"it wrote {place}", shape=near.shape)

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
+    from buildkit.probes.ops import replay_judge
     from buildkit.probes.ops import replay_memory as memory
 else:
+    import replay_judge
     import replay_memory as memory
 
 BATCH_S = 0.0005
@@ -22,6 +24,7 @@ BLOCK_S = 0.01  # For each build.
 MOST_CALLS, MOST_ROUNDS = 100, 15
 # Keeps the card busy while the host queues a batch that is no graph.
 _HEAD_START_CYCLES = 1_000_000
+_MOST_IDLE_BYTES = 256 << 20
 _CPU_CACHE_BYTES = 64 << 20
 
 Call = Callable[[], object]
@@ -75,7 +78,12 @@ class Clock:
         for _ in range(self.rounds):
             for side in random.sample(order, len(order)):
                 started[side].append(self._start(batches[side], calls[side]))
-        return {side: [self._read(each) / self.calls for each in started[side]] for side in calls}
+        seconds = {side: [self._read(each) / self.calls for each in started[side]] for side in calls}
+        if self.has_graphs:  # Only this frees a graph's pool, and a service may leave little of the card.
+            batches.clear()
+            if self._module.memory_reserved() - self._module.memory_allocated() > _MOST_IDLE_BYTES:
+                self._module.empty_cache()
+        return seconds
 
     def _start(self, batch: Call, call: Call) -> Any:
         """Each batch starts from the recorded bytes: an op that works in place would drift."""
@@ -127,5 +135,5 @@ class Clock:
             warnings.simplefilter("always")
             self._batch(call, 1)
         self._module.synchronize()
-        has_run = not all(map(torch.equal, self._placed.buffers, self._placed.start))
+        has_run = not all(map(replay_judge.are_equal, self._placed.buffers, self._placed.start))
         return not has_run and not any("empty" in str(each.message) for each in said)

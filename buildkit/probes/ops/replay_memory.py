@@ -12,9 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 if TYPE_CHECKING:
-    from buildkit.probes.ops import ops_calls
+    from buildkit.probes.ops import ops_calls, replay_judge
 else:
     import ops_calls
+    import replay_judge
 
 GUARD = 1 << 16
 # As NaN in every floating-point type.
@@ -42,7 +43,7 @@ class View(NamedTuple):
     def end(self) -> int:
         return self.offset + ops_calls.extent(self.shape, self.strides, self.dtype.itemsize)
 
-    def of(self, buffers: list[Any]) -> Any:
+    def of(self, buffers: Any) -> Any:
         tensor = torch.empty(0, dtype=self.dtype, device=buffers[self.buffer].device)
         return tensor.set_(
             buffers[self.buffer].untyped_storage(),
@@ -51,13 +52,13 @@ class View(NamedTuple):
             self.strides,
         )
 
-    def bytes_in(self, buffers: list[Any]) -> Any:
-        """Also of buffers that hold a flag for each byte."""
+    def bytes_in(self, buffers: Any) -> Any:
         size = self.dtype.itemsize
         strides = [stride * size for stride in self.strides]
         return buffers[self.buffer].as_strided([*self.shape, size], [*strides, 1], self.offset)
 
 
+@functools.lru_cache(256)
 def _guard(size: int, seed: int) -> Any:
     """Random, and a small finite number in every type: copying it, or computing with it, changes it."""
     generator = torch.Generator().manual_seed(seed)
@@ -81,20 +82,58 @@ class Placed:
         for number, buffer in enumerate(self.buffers):
             buffer.copy_(self.start[number])
 
+    def put_back(self, views: list[View]) -> None:
+        """Undoes what was written to these, so that any other change stands out."""
+        for view in views:
+            now, before = view.bytes_in(self.buffers), view.bytes_in(self.start)
+            # Of an expanded tensor, each element is there once.
+            once = tuple(slice(None) if stride else slice(0, 1) for stride in now.stride())
+            now[once].copy_(before[once])
+
+    def alter(self) -> None:
+        """Halves all numbers that are no indices, in place."""
+        for view in self.views:
+            tensor = view.of(self.buffers)
+            if 0 not in view.strides and (view.dtype.is_floating_point or view.dtype == torch.int8):
+                for part in replay_judge.parts(view.shape):
+                    half = (
+                        view.of(self.start)[part].to(
+                            torch.float64 if view.dtype == torch.float64 else torch.float32
+                        )
+                        / 2
+                    )
+                    tensor[part].copy_(half)
+
+    def apart(self, value: Any) -> Any:
+        """What an op has returned, such that the next run cannot change it."""
+        if not torch.is_tensor(value) or value.layout != torch.strided:
+            return value
+        # It may be one of its arguments, or a buffer that the op keeps.
+        size = ops_calls.extent(list(value.shape), list(value.stride()), 1)
+        return value.as_strided([size], [1]).clone().as_strided(value.shape, value.stride())
+
     def _read(self, number: int, folder: str) -> Any:
         span = self._spans[number]
-        lead, path = GUARD + span["alignment"], os.path.join(folder, span["file"])
-        host = torch.empty(lead + span["size"] + GUARD, dtype=torch.uint8)
-        host[:lead], host[-GUARD:] = _guard(lead, 2 * number), _guard(GUARD, 2 * number + 1)
-        content = ops_calls.bytes_of(host[lead:-GUARD])
+        lead, size, path = GUARD + span["alignment"], span["size"], os.path.join(folder, span["file"])
+        kept = torch.empty(span["period"] or size, dtype=torch.uint8)
+        content = ops_calls.bytes_of(kept)
         with open(path, "rb") as stream:
             count = stream.readinto(content)
-        if count != span["size"] or not (
+        if count != len(kept) or not (
             path in _verified or hashlib.sha256(content).hexdigest() == span["file"]
         ):
             raise Damaged(path)
         _verified.add(path)
-        return host if span["device"] == "cpu" else host.to(self.device)
+        device = "cpu" if span["device"] == "cpu" else self.device
+        buffer = torch.empty(lead + size + GUARD, dtype=torch.uint8, device=device)
+        buffer[:lead], buffer[-GUARD:] = _guard(lead, 2 * number), _guard(GUARD, 2 * number + 1)
+        data, filled = buffer[lead:-GUARD], min(len(kept), size)
+        data[:filled] = kept[:filled]
+        while filled < size:  # A sample is repeated.
+            more = min(filled, size - filled)
+            data[filled : filled + more] = data[:more]
+            filled += more
+        return buffer
 
     def _tensor(self, argument: str, is_listed: bool, entry: dict[str, Any]) -> Any:
         name = (

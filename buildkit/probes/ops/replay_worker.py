@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from buildkit.probes import load as probe
     from buildkit.probes.ops import (
         ops_case,
-        ops_recorder,
         ops_watch,
         ops_worker,
+        recorded_data,
         replay_check,
         replay_clock,
         replay_memory,
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 else:
     import ops_worker  # isort: skip
     import ops_case
-    import ops_recorder
     import ops_watch
+    import recorded_data
     import replay_check
     import replay_clock
     import replay_memory
@@ -54,6 +54,9 @@ class Replayer:
         self.device = "cpu"
         self._suffixes: dict[str, str] = {}
         self._folders: list[str] = []
+        self._flushes: dict[str, bool] = {}
+        self._tracer: Any = None
+        self._forget()
 
     def start(self, modules: list[str], device: str) -> None:
         tell(step="import")
@@ -66,6 +69,21 @@ class Replayer:
         with contextlib.suppress(Exception):  # It takes a vendor's package, which may not be there.
             tell(utilization=getattr(torch, torch.device(self.device).type).utilization())
 
+    def name_card(self) -> None:
+        module = getattr(torch, torch.device(self.device).type)
+        card = getattr(module, "get_device_properties", lambda _: None)(self.device)
+        amds = getattr(card, "gcnArchName", "").partition(":")[0] if torch.version.hip else ""
+        tell(arch=amds or f"sm_{getattr(card, 'major', '')}{getattr(card, 'minor', '')}")
+
+    def trace_to(self, tracer: str, path: str) -> None:
+        self._tracer = ctypes.CDLL(tracer)
+        self._tracer.buildkit_trace_to(os.fsencode(path))
+
+    def put(self, changes: list[list[Any]]) -> None:
+        """Sets breakpoints, or takes them out. Each change is a library, an address and a byte."""
+        for library, address, byte in changes:
+            self._tracer.buildkit_put(os.fsencode(library), ctypes.c_long(address), byte)
+
     def load(self, side: str, libraries: list[list[str]], folder: str, shim: str, symbols: list[str]) -> None:
         """With a `shim`, the ops get a namespace of their own, so that other builds can be loaded too."""
         tell(step="import")
@@ -77,8 +95,12 @@ class Replayer:
                 real = ctypes.cast(theirs[symbol], ctypes.c_void_p).value
                 ctypes.c_void_p.in_dll(ours, f"buildkit_real_{number}").value = real
             (ctypes.c_char * 32).in_dll(ours, "buildkit_suffix").value = suffix.encode()
+        torch.set_flush_denormal(False)
         for path, module in libraries:
             ctypes.CDLL(path, mode=os.RTLD_NOW) if shim else probe.load(path, module)
+        # A library that was linked with -ffast-math switches that on as it is loaded.
+        self._flushes[side] = not float(sys.float_info.min) / 2
+        tell(flushes=self._flushes[side])
         self._suffixes[side] = suffix
         new = probe.registered_ops() - before
         tell(ops=[name.replace(f"{suffix}::", "::") for name in new if f"{suffix}::" in name])
@@ -92,28 +114,40 @@ class Replayer:
         kind = next((span["device"] for span in call["spans"] if span["device"] != "cpu"), "cpu")
         device = ops_case.open_device(self.device if self.device.partition(":")[0] == kind else kind)
         self._name = call["op"]
+        self._forget()
+        getattr(getattr(torch, device.type), "empty_cache", int)()
         self._placed = replay_memory.Placed(call, folder, device)
-        self._recorded = [each.clone() for each in self._placed.start]
 
-    def expect(self, side: str, may_poison: bool, save_to: str) -> None:
+    def call(self, side: str) -> None:
         tell(step="call")
-        self._expected = found = replay_check.expect(self._op(side), self._placed, may_poison=may_poison)
-        tell(deterministic=not any(found["spread"].values()), undeclared=found["undeclared"])
-        tell(has_outputs=bool(found["outputs"]))
-        tell(strays=bool(found["overrun"]) or any(each is not None for each in found["strays"]))
+        replay_check.run(self._op(side), self._placed, guarded=False)
+
+    def expect(self, side: str, check: dict[str, Any], may_poison: bool, save_to: str) -> None:
+        tell(step="call")
+        op = self._op(side)
+        declared = {
+            each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
+        }
+        standard = _reference(check["reference"], check["folder"]) if check["reference"] else op
+        self._expected = None
+        self._expected = found = replay_check.expect(
+            standard, declared, self._placed, check, may_poison=may_poison
+        )
+        tell(deterministic=found.is_deterministic, is_telling=found.is_telling, undeclared=found.undeclared)
+        tell(strays=found.strays)
         if save_to:
-            torch.save(found, save_to)
+            torch.save(vars(found), save_to)
 
-    def judge(self, side: str, load_from: str) -> None:
+    def judge(self, side: str, load_from: str, runs: int) -> None:
         tell(step="call")
-        expected = torch.load(load_from, weights_only=True) if load_from else self._expected
-        found = replay_check.judge(self._op(side), self._placed, expected)
+        if load_from:
+            self._expected = replay_check.Expected(**torch.load(load_from, weights_only=True))
+        found = replay_check.judge(self._op(side), self._placed, self._expected, runs)
         tell(finding=found._replace(error=found.error if math.isfinite(found.error) else -1)._asdict())
 
     def warm_up(self, side: str, cold: bool, may_capture: bool, plan: list[Any] | None) -> None:
         """B keeps to the `plan` that was made for A."""
         tell(step="call")
-        self._placed.start = self._recorded
         self._clock = replay_clock.Clock(self._placed, cold=cold)
         seconds = self._clock.warm_up(self._call(side))
         tell(plan=self._clock.plan(self._call(side), seconds, plan, may_capture=may_capture))
@@ -133,13 +167,12 @@ class Replayer:
         """Records the call that a recipe of the catalogue makes."""
         tell(step="recipe")
         device = ops_case.open_device(self.device)
-        op, recorder = (
-            self._op(side, spec["operator"]),
-            ops_recorder.Recorder({"folder": folder, "limit": math.inf}),
-        )
+        op, keeper = self._op(side, spec["operator"]), recorded_data.Keeper(folder, sys.maxsize)
 
         def capture(*args: Any, **kwargs: Any) -> None:
-            recorder.keep(os.urandom(8).hex(), op, args, kwargs)
+            # Under its own name: here the op has a namespace of its build's.
+            call = recorded_data.described(op, args, kwargs)._replace(op=spec["operator"])
+            keeper.keep_if_better(os.urandom(8).hex(), call)
             raise _Captured
 
         chosen = sizes["cpu" if device.type == "cpu" else "other"]
@@ -148,13 +181,29 @@ class Replayer:
         with contextlib.suppress(_Captured):
             scope["run"]()
 
+    def _forget(self) -> None:
+        """Frees the last call's memory."""
+        self._placed: Any = None
+        self._expected: Any = None
+        self._clock: Any = None
+
     def _op(self, side: str, name: str = "") -> Any:
+        torch.set_flush_denormal(self._flushes[side])
         name = name or self._name
         overload = name if "." in name else f"{name}.default"
         return ops_case.find_operator(overload.replace("::", f"{self._suffixes[side]}::"))
 
     def _call(self, side: str) -> replay_clock.Call:
         return functools.partial(self._op(side), **self._placed.arguments)
+
+
+def _reference(name: str, folder: str) -> Any:
+    """The user's function, which takes the op's arguments in their order."""
+    if folder not in sys.path:
+        sys.path.append(folder)
+    module, _, function = name.partition(":")
+    found = getattr(importlib.import_module(module), function)
+    return lambda **arguments: found(*arguments.values())
 
 
 def _points_into(folder: str, other: str) -> bool:

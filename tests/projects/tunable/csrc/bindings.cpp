@@ -15,6 +15,10 @@ static void add_op(at::Tensor& x, const at::Tensor& y) { add(data(x), data(y), x
 
 static void jitter_op(at::Tensor& out) { jitter(data(out), out.numel()); }
 
+static void gelu_op(at::Tensor& out, const at::Tensor& x) { gelu(data(out), data(x), x.numel()); }
+
+static void peek_op(at::Tensor& out, int64_t pointer) { peek(data(out), (const float*)pointer); }
+
 static at::Tensor total_op(at::TensorList parts, const std::optional<at::Tensor>& bias) {
   at::Tensor sum = at::zeros_like(parts[0]);
   for (const at::Tensor& part : parts) add(data(sum), data(part), sum.numel());
@@ -29,6 +33,10 @@ TORCH_LIBRARY(_C, ops) {
   ops.impl("add_", c10::kCPU, &add_op);
   ops.def("jitter(Tensor(a!) out) -> ()");
   ops.impl("jitter", c10::kCPU, &jitter_op);
+  ops.def("gelu_new(Tensor(a!) out, Tensor input) -> ()");
+  ops.impl("gelu_new", c10::kCPU, &gelu_op);
+  ops.def("peek(Tensor(a!) out, int pointer) -> ()");
+  ops.impl("peek", c10::kCPU, &peek_op);
   ops.def("total(Tensor[] parts, *, Tensor? bias=None) -> Tensor", &total_op);
 }
 

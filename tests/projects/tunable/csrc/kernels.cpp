@@ -41,3 +41,11 @@ void jitter(float* out, long count) {
   static unsigned state = getpid();
   for (long i = 0; i < count; ++i) out[i] = 1 + (state = state * 1664525 + 1013904223) / 4e10f;
 }
+
+void gelu(float* out, const float* x, long count) {
+  if (count < 0) _exit(__LINE__);
+  for (long i = 0; i < count; ++i)
+    out[i] = 0.5f * x[i] * (1 + __builtin_tanhf(0.79788456f * (x[i] + 0.044715f * x[i] * x[i] * x[i])));
+}
+
+void peek(float* out, const float* pointer) { *out = *pointer + 1; }

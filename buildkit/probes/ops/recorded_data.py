@@ -1,0 +1,179 @@
+"""Writes the data of recorded calls: only what is better than before, once, and within the limit."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+if TYPE_CHECKING:
+    from buildkit.probes.ops import ops_calls
+else:
+    import ops_calls
+
+# As parts of the limit: the largest tensor that is kept whole, and the sample that stands for a larger one.
+_WHOLE, _SAMPLE = 16, 64
+# One call may take this part of the room that is left, so that there is always some for another op.
+_SHARE = 4
+_SMALL_BYTES = 1 << 16
+_LEAST_ROW_BYTES = 256
+_INDICES = (torch.int32, torch.int64)
+
+
+class Call(NamedTuple):
+    op: str
+    arguments: dict[str, Any]
+    spans: list[ops_calls.Span]
+    # The arguments that the schema says are written.
+    written: set[str]
+    # Why it cannot be stored, if so.
+    lacks: str = ""
+
+    def tensors(self) -> list[tuple[str, int, Any]]:
+        """Each with its argument, and the number of its span."""
+        found = []
+        for name, value in self.arguments.items():
+            for entry in ops_calls.entries_in(value):
+                span, dtype = self.spans[entry["span"]], ops_calls.named(entry["dtype"])
+                offset = (span.start + entry["offset"]) // dtype.itemsize
+                tensor = torch.empty(0, dtype=dtype, device=span.storage.device)
+                found.append(
+                    (name, entry["span"], tensor.set_(span.storage, offset, entry["shape"], entry["strides"]))
+                )
+        return found
+
+
+def described(op: Any, args: Any, kwargs: Any) -> Call:
+    written = {each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write}
+    try:
+        return Call(op.name(), *ops_calls.describe(op._schema, args, kwargs), written)
+    except ops_calls.Unsupported as error:
+        return Call(op.name(), {}, [], written, str(error))
+
+
+class Keeper:
+    """Several processes may share the folder. None waits for a device while another waits for it."""
+
+    def __init__(self, folder: str, limit: float) -> None:
+        self._folder, self._limit = folder, int(limit)
+
+    def keep_lacking(self, name: str, call: Call, reason: str) -> None:
+        if not self._kept(name):
+            self._write(name, call, list(map(ops_calls.span_entry, call.spans)), call.lacks or reason, [])
+
+    def keep_if_better(self, name: str, call: Call) -> list[int]:
+        """Returns how much its data could show: by the variety of its inputs, of all, and by its largest index."""
+        try:
+            return self._keep_if_better(name, call)
+        except (OSError, RuntimeError) as error:
+            self.keep_lacking(name, call, str(error).partition("\n")[0])
+            return []
+
+    def _keep_if_better(self, name: str, call: Call) -> list[int]:
+        tensors = [(argument, span, each) for argument, span, each in call.tensors() if each.numel()]
+        varieties = [(argument, span, ops_calls.variety(each)) for argument, span, each in tensors]
+        indices = (
+            each for argument, _, each in tensors if each.dtype in _INDICES and argument not in call.written
+        )
+        score = [
+            sum(variety for argument, _, variety in varieties if argument not in call.written),
+            sum(variety for _, _, variety in varieties),
+            sum(max(int(each.max()), 0).bit_length() for each in indices),
+        ]
+        if call.lacks:
+            self.keep_lacking(name, call, call.lacks)
+        elif score > self._kept(name).get("score", []):
+            varied = {span for _, span, variety in varieties if variety == ops_calls.VARIED}
+            spans = self._saved(call, varied, [(span, each) for _, span, each in tensors])
+            if spans is None:
+                self.keep_lacking(
+                    name, call, f"it would pass the limit of {self._limit / 1e9:g} GB (see --limit and --op)"
+                )
+            else:
+                self._write(name, call, spans, "", score)
+        return score
+
+    def _saved(
+        self, call: Call, varied: set[int], tensors: list[tuple[int, Any]]
+    ) -> list[dict[str, Any]] | None:
+        """The entries of its spans. If they do not fit as they are, smaller samples are tried."""
+        largest = {span: each for span, each in sorted(tensors, key=lambda pair: pair[1].numel())}
+        whole, sample = self._limit // _WHOLE, self._limit // _SAMPLE
+        while sample >= _LEAST_ROW_BYTES:
+            contents = []
+            for number, span in enumerate(call.spans):
+                content, tensor = ops_calls.bytes_in(span), largest.get(number)
+                is_varied = number in varied
+                most = whole if is_varied else min(whole, _SMALL_BYTES)
+                # Indices that repeat would make writes collide.
+                if (
+                    tensor is not None
+                    and len(content) > most
+                    and not (is_varied and tensor.dtype in _INDICES and len(content) <= self._limit // _WHOLE)
+                ):
+                    content = _sampled(content, tensor, min(most, sample))
+                contents.append(content.cpu())
+            names = [hashlib.sha256(ops_calls.bytes_of(each)).hexdigest() for each in contents]
+            paths = {f"{self._folder}/data/{name}": each for name, each in zip(names, contents)}  # noqa: B905
+            new = {path: content for path, content in paths.items() if not os.path.exists(path)}
+            if self._reserve(sum(map(len, new.values()))):
+                for path, content in new.items():
+                    _replace(path, ops_calls.bytes_of(content))
+                return [
+                    ops_calls.span_entry(span) | {"file": names[number], "period": len(contents[number])}
+                    for number, span in enumerate(call.spans)
+                ]
+            whole = sample = min(sample, max(map(len, contents))) // 4
+        return None
+
+    def _reserve(self, size: int) -> bool:
+        with open(os.open(f"{self._folder}/used", os.O_RDWR | os.O_CREAT), "r+") as stream:
+            fcntl.flock(stream, fcntl.LOCK_EX)
+            used = int(stream.read() or 0)
+            if size > (self._limit - used) // _SHARE:
+                return False
+            stream.seek(0)
+            stream.write(str(used + size))
+        return True
+
+    def _kept(self, name: str) -> dict[str, Any]:
+        with contextlib.suppress(FileNotFoundError), open(f"{self._folder}/calls/{name}.json") as stream:
+            return dict(json.load(stream))
+        return {}
+
+    def _write(
+        self, name: str, call: Call, spans: list[dict[str, Any]], lacks: str, score: list[int]
+    ) -> None:
+        fields = {"op": call.op, "arguments": call.arguments, "spans": spans, "lacks": lacks, "score": score}
+        fields["time"] = self._kept(name).get("time", time.time())
+        _replace(f"{self._folder}/calls/{name}.json", json.dumps(fields).encode())
+
+
+def _sampled(content: Any, tensor: Any, most: int) -> Any:
+    """Whole rows of a large tensor, such as the blocks of a KV cache that are in use. A replay repeats them.
+
+    Their number is odd, so that an address which is off by a power of two finds other data.
+    """
+    strides = (stride * tensor.element_size() for stride in tensor.stride())
+    row = max((stride for stride in strides if 0 < stride <= most // 8), default=tensor.element_size())
+    row *= -(-min(_LEAST_ROW_BYTES, most // 8) // row)
+    rows = content[: len(content) // row * row].view(-1, row)
+    used = rows.amax(1).nonzero().flatten()
+    if not len(used):
+        return rows[0]
+    count = min(len(used), max(most // row, 1))
+    count -= 1 - count % 2
+    return rows[used[torch.arange(count, device=used.device) * (len(used) // count)]].flatten()
+
+
+def _replace(path: str, content: Any) -> None:
+    part = f"{path}.{os.urandom(4).hex()}.part"
+    with open(part, "wb") as stream:
+        stream.write(content)
+    os.replace(part, path)

@@ -1,0 +1,203 @@
+"""Decides whether one output of build B is what build A gives, up to rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+if TYPE_CHECKING:
+    from buildkit.probes.ops import ops_calls, ops_case
+else:
+    import ops_calls
+    import ops_case
+
+ORDER = ["same", "close", "unproven", "wrong", "stray"]
+# Tensors are compared a part at a time, as a KV cache leaves no room for a second one.
+PART = 1 << 21
+_TOLERANCES = {**ops_case.TOLERANCES, "float64": 1e-7, "float8_e4m3": 0.13, "float8_e5m2": 0.26}
+# Rounding errors cancel. The mean error of a row may be this part of the tolerance, besides its chance.
+_BIAS, _STANDARD_ERRORS = 1 / 6, 5
+_LEAST_ROW = 32
+# A value this far below zero is a mask, and one this many times its row's median an outlier.
+_MASK, _OUTLIER = -9000, 4
+# Of quantised integers, this part may be rounded the other way. Flags, which have few levels, may not.
+_MOST_STEPS, _LEAST_LEVELS = 0.05, 16
+_QUANTISED = (torch.int8, torch.uint8)
+
+
+class Finding(NamedTuple):
+    result: str = "same"
+    error: float = 0.0
+    detail: str = ""
+    shape: list[int] | None = None
+
+    @property
+    def is_right(self) -> bool:
+        return self.result in ("same", "close")
+
+    def badness(self) -> tuple[int, float]:
+        return ORDER.index(self.result), self.error
+
+
+class Leeway(NamedTuple):
+    """How far an output may be from A's."""
+
+    # The user's, in place of the type's.
+    tolerance: float | None = None
+    # For a kernel that is not deterministic: a further tolerance, and "rows" or "all" if its order varies.
+    noise: float = 0.0
+    unordered: str = ""
+    # If it may be a rounding of floats to bytes, how many of its values the op writes.
+    quantised: int = 0
+
+
+def parts(shape: Any) -> Iterator[tuple[Any, ...]]:
+    """Indices that cut a tensor into pieces of whole rows, as far as those are small enough."""
+    if math.prod(shape) <= PART:
+        yield ()
+    elif math.prod(shape[1:]) <= PART:
+        step = PART // math.prod(shape[1:])
+        yield from ((slice(start, start + step),) for start in range(0, shape[0], step))
+    else:
+        yield from ((slice(row, row + 1), *rest) for row in range(shape[0]) for rest in parts(shape[1:]))
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Bit for bit."""
+    return first.shape == second.shape and not differing_parts(first, second)
+
+
+def differing_parts(first: Any, second: Any) -> list[tuple[Any, ...]]:
+    indices = list(parts(first.shape))
+    flags = [(ops_calls.bits(first[index]) != ops_calls.bits(second[index])).any() for index in indices]
+    # One wait for the device, and not one for each part.
+    return [index for index, differs in zip(indices, torch.stack(flags).tolist()) if differs]  # noqa: B905
+
+
+def first_index(flags: Any, part: tuple[Any, ...] = ()) -> list[int]:
+    position, index = int(flags.flatten().byte().argmax()), []
+    for size in reversed(flags.shape):
+        position, rest = divmod(position, size)
+        index.insert(0, rest)
+    return [at + (part[axis].start if axis < len(part) else 0) for axis, at in enumerate(index)]
+
+
+def compare(name: str, got: Any, want: Any, leeway: Leeway) -> Finding:
+    if not (torch.is_tensor(got) and torch.is_tensor(want)):
+        is_same = type(got) is type(want) and got == want
+        return Finding() if is_same else Finding("wrong", math.inf, f"{name} is {got!r}, not {want!r}")
+    shape = list(want.shape)
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        found, wanted = (f"{tuple(each.shape)} {each.dtype}" for each in (got, want))
+        return Finding("wrong", math.inf, f"{name} is {found}, not {wanted}", shape)
+    got, want = (
+        torch.view_as_real(each) if each.is_complex() else torch.atleast_1d(each) for each in (got, want)
+    )
+    if leeway.unordered:
+        got, want = (_sorted(each, leeway.unordered) for each in (got, want))
+        name = f"sorted, {name}"
+    differing = differing_parts(got, want)
+    if not differing:
+        return Finding("close" if leeway.unordered else "same")
+    check = _of_floats if want.is_floating_point() or leeway.tolerance is not None else _of_integers
+    return check(name, got, want, differing, leeway)._replace(shape=shape)
+
+
+def _sorted(tensor: Any, how: str) -> Any:
+    sortable = tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
+    return (sortable if how == "rows" else sortable.flatten()).sort().values
+
+
+def _of_integers(name: str, got: Any, want: Any, differing: list[Any], leeway: Leeway) -> Finding:
+    may_round = (
+        leeway.quantised and want.dtype in _QUANTISED and int(want.max()) - int(want.min()) >= _LEAST_LEVELS
+    )
+    first, first_far, count = None, None, 0
+    for part in differing:
+        unequal = got[part] != want[part]
+        count += int(unequal.sum())
+        first = first or first_index(unequal, part)
+        far = (got[part].short() - want[part].short()).abs() > 1 if may_round else unequal
+        if not first_far and far.any():
+            first_far = first_index(far, part)
+    if not first_far and count <= 1 + _MOST_STEPS * leeway.quantised:
+        return Finding("close", 1 / 127)
+    return _wrong(name, got, want, first_far or first or [], count, math.inf)
+
+
+def _of_floats(name: str, got: Any, want: Any, differing: list[Any], leeway: Leeway) -> Finding:
+    """An error is relative to its value plus the typical size of that value's row."""
+    dtype = str(want.dtype).removeprefix("torch.")
+    tolerance = leeway.tolerance
+    if tolerance is None:
+        tolerance = next((value for known, value in _TOLERANCES.items() if dtype.startswith(known)), 0)
+    tolerance = max(tolerance, leeway.noise)
+    wider = torch.float32 if want.is_floating_point() and want.element_size() <= 4 else torch.float64
+    limits = torch.finfo(want.dtype if want.is_floating_point() else wider)
+    first, count, largest, biased = None, 0, 0.0, ""
+    for part in differing:
+        ours, theirs = (_as_rows(each[part].to(wider)) for each in (got, want))
+        # Below the least normal number, a step is as large as it is there.
+        scale = (
+            theirs.abs()
+            .nan_to_num_(0, 0)
+            .add_(_typical(theirs, limits.max))
+            .clamp_(limits.tiny, torch.finfo(wider).max)
+        )
+        errors = (ours - theirs).div_(scale).nan_to_num_(math.inf, math.inf, math.inf)
+        errors.masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
+        bad = errors.abs() > tolerance
+        count, largest = count + int(bad.sum()), max(largest, float(errors.abs().max()))
+        if count and not first:
+            first = first_index(bad.view(want[part].shape), part)
+        elif not count:
+            biased = biased or _bias(errors, theirs / scale, tolerance)
+    if first:
+        return _wrong(name, got, want, first, count, largest)
+    return Finding("wrong", largest, f"{name} {biased}") if biased else Finding("close", largest)
+
+
+def _as_rows(tensor: Any) -> Any:
+    """A row that is too short to have a typical size is taken together with its neighbours."""
+    width = 1
+    for size in reversed(tensor.shape):
+        width *= size if width < _LEAST_ROW else 1
+    return tensor.reshape(-1, width)
+
+
+def _typical(rows: Any, largest: float) -> Any:
+    """Each row's RMS, without its masks and its zeros, and with its outliers cut down."""
+    sizes = rows.abs()
+    sizes.masked_fill_((rows == 0) | (rows <= _MASK) | (sizes > largest / 2), math.nan)
+    median = sizes.nanmedian(-1, keepdim=True).values
+    return (
+        sizes.div_(median).clamp_(max=_OUTLIER).square_().nanmean(-1, keepdim=True).sqrt_() * median
+    ).nan_to_num_(0)
+
+
+def _bias(errors: Any, values: Any, tolerance: float) -> str:
+    """Fits each row's errors, and all of them, as a part of the values: a least-squares line through zero."""
+    values = values.nan_to_num(0, 0, 0)
+    for rows in (len(values), 1):
+        error, value = errors.reshape(rows, -1), values.reshape(rows, -1)
+        weight = value.square().sum(-1).clamp_(min=1e-30)
+        slope = (error * value).sum(-1) / weight
+        # A few values can all be rounded the same way.
+        chance = _STANDARD_ERRORS * tolerance / 8 / weight.sqrt()
+        excess = slope.abs() - chance - _BIAS * tolerance
+        if excess.max() > 0:
+            worst = float(slope[excess.argmax()])
+            return f"is too {'large' if worst > 0 else 'small'} by {abs(worst):.2%} on average: rounding has no such bias"
+    return ""
+
+
+def _wrong(name: str, got: Any, want: Any, index: list[int], count: int, error: float) -> Finding:
+    ours, theirs = (float(each[tuple(index)]) for each in (got, want))
+    return Finding(
+        "wrong",
+        error,
+        f"{name}{index} is {ours:.6g}, not {theirs:.6g}; {count} of {want.numel()} values differ",
+    )

@@ -1,0 +1,1 @@
+"""A layer of a model, served as vLLM would serve it."""

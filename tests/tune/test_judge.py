@@ -1,0 +1,144 @@
+"""What the recorder keeps, and what the judge makes of it, on ops that are Python functions."""
+
+import random
+
+import pytest
+
+from tests.tune.conftest import Op
+
+SCHEMA = "toy::f(Tensor(a!) out, Tensor x) -> ()"
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+def judged(bench, out, x, a, b, **check):
+    service, op = bench(), Op(SCHEMA)
+    service.call(op, out, x)
+    return service.verdict(op, a, b, **check)
+
+
+def writing(function):
+    def kernel(out, x):
+        out.copy_(function(x))
+
+    return kernel
+
+
+def test_a_warm_up_proves_nothing_and_gives_way_to_real_data(bench, torch):
+    service, op, out = bench(), Op(SCHEMA), torch.zeros(8, 64)
+    twice, thrice = writing(lambda x: 2 * x), writing(lambda x: 3 * x)
+    for _ in range(64):
+        service.call(op, out, torch.zeros(8, 64))
+    assert service.verdict(op, twice, thrice).result == "unproven"
+    for _ in range(50):
+        service.call(op, out, torch.randn(8, 64))
+    assert service.verdict(op, twice, thrice).result == "wrong"
+    (call,) = service.calls()
+    assert call.count == 114 and 56 <= call.dummies <= 64
+
+
+def test_the_largest_indices_are_kept(bench, torch):
+    service, op = bench(), Op(SCHEMA)
+    for start in range(0, 8192, 64):
+        service.call(op, torch.zeros(64), torch.arange(start, start + 64))
+    assert service.verdict(op, writing(lambda x: x), writing(lambda x: x & 4095)).result == "wrong"
+
+
+def test_no_op_crowds_out_another(bench, torch):
+    service, growing, other = bench(), Op("toy::attend(Tensor x, int length) -> ()"), Op(SCHEMA)
+    for length in range(1, 1001):
+        service.call(growing, torch.randn(length), length)
+    for _ in range(5000):
+        service.call(other, torch.zeros(4), torch.randn(4))
+    calls = service.calls()
+    counts = {op: sum(call.count for call in calls if call.op == op) for op in ("toy::attend", "toy::f")}
+    assert counts == {"toy::attend": 1000, "toy::f": 5000} and len(calls) < 100
+    assert not any(call.lacks for call in calls)
+
+
+def test_a_cache_beyond_the_limit_is_judged_and_a_weight_is_kept_once(bench, torch):
+    service = bench(limit=2e6)
+    op = Op("toy::store(Tensor(a!) cache, Tensor key, Tensor slots, Tensor weight) -> ()")
+    cache, weight = torch.randn(512, 16, 512), torch.randn(25_000)
+    for tokens in range(20, 24):
+        service.call(op, cache, torch.randn(tokens, 512), torch.randperm(8192)[:tokens], weight)
+    spans = [call.spans for call in service.calls()]
+    assert len({each[3].file for each in spans}) == 1 and spans[0][3].period == 100_000
+    assert sum(path.stat().st_size for path in (service.folder / "data").iterdir()) < 2e6
+
+    def store(offsets):
+        return lambda cache, key, slots, weight: cache.index_put_((slots // 16, offsets(slots) % 16), key)
+
+    right, wrong = store(lambda slots: slots), store(lambda slots: torch.arange(len(slots)))
+    assert [service.verdict(op, right, b).result for b in (right, wrong)] == ["same", "wrong"]
+
+
+def test_a_mask_or_an_outlier_hides_nothing(bench, torch):
+    logits = torch.randn(4, 256)
+    logits[:, 20:] = torch.finfo(torch.float32).min
+    copy, garbage = writing(lambda x: x), writing(lambda x: torch.where(x > -1e9, 12345, x))
+    assert judged(bench, torch.zeros(4, 256), logits, copy, garbage).result == "wrong"
+    states = torch.randn(2, 4096).half()
+    states[:, 7] = 8000
+    assert judged(bench, states * 0, states, copy, writing(lambda x: x * (x > 100))).result == "wrong"
+
+
+def test_a_bias_is_not_rounding(bench, torch):
+    def norm(summed):
+        return writing(lambda x: x.float() * (x.float()[:, :summed].square().sum(-1, True) / 4096).rsqrt())
+
+    x = torch.randn(4, 4096).bfloat16()
+    found = judged(bench, x * 0, x, norm(4096), norm(3840))
+    assert found.result == "wrong" and "too large by 3" in found.detail
+    assert judged(bench, x * 0, x, norm(4096), norm(3840), tolerance=0.3).result == "close"
+
+
+def test_an_order_that_varies_excuses_only_another_order(bench, torch):
+    shuffled = writing(lambda x: torch.tensor(random.sample(range(64), 64)))
+    out, x = torch.zeros(64, dtype=torch.int32), torch.randn(64)
+    assert judged(bench, out, x, shuffled, writing(lambda x: x * 0)).result == "wrong"
+    assert judged(bench, out, x, shuffled, shuffled).result == "close"
+    arbitrary = writing(lambda x: torch.tensor(random.choices(range(64), k=64)))
+    assert judged(bench, out, x, arbitrary, arbitrary).result == "unproven"
+
+
+def test_a_result_that_is_kept_by_address_is_wrong(bench, torch):
+    kept = {}
+    cached = writing(lambda x: kept.setdefault(x.data_ptr(), x * 2))
+    found = judged(bench, torch.zeros(64), torch.randn(64), writing(lambda x: x * 2), cached)
+    assert found.result == "wrong" and "stays as it was" in found.detail
+
+
+def test_other_strides_are_wrong(bench, torch):
+    service, op = bench(), Op("toy::g(Tensor x) -> Tensor")
+    service.call(op, torch.randn(8, 8))
+    assert "strides" in service.verdict(op, lambda x: x * 2, lambda x: (x * 2).t().contiguous().t()).detail
+
+
+def test_an_output_that_is_read_gets_no_poison(bench, torch):
+    def running(maximum):
+        return lambda out, x: out.copy_(maximum(out, x.abs()))
+
+    assert (
+        judged(bench, torch.zeros(64), torch.randn(64), running(torch.fmax), running(torch.maximum)).result
+        == "same"
+    )
+
+
+def test_scratch_is_no_result(bench, torch):
+    service, op = bench(), Op("toy::h(Tensor(a!) out, Tensor(b!) partial, Tensor x) -> ()")
+    service.call(op, torch.zeros(64), torch.zeros(64), torch.randn(64))
+
+    def through(share):
+        return lambda out, partial, x: out.copy_(partial.copy_(x * share) / share)
+
+    results = [
+        service.verdict(op, through(1), through(2), scratch=names).result for names in ([], ["partial"])
+    ]
+    assert results == ["wrong", "same"]
