@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from buildkit.base import process
+from buildkit.base import process, temporary
 from buildkit.base.digest_index import Digests
 from buildkit.base.events import Events
 from buildkit.base.lock import is_locked, locked
@@ -41,6 +41,7 @@ class Session:
     @classmethod
     def open(cls, request: Request, events: Events, *, need_toolchain: bool = True) -> "Session":
         project, known = resolve(request, need_toolchain=need_toolchain)
+        temporary.keep_in(project.work.cache.parent)
         if project.recalled:
             events.once("using", f"{' '.join(project.recalled)}, as the last rebuild did")
         store, site = Store(project.state_dir, known, events), Site(project, known, events)

@@ -23,17 +23,34 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def hip_sdk(tmp_path_factory):
-    """A ROCm-shaped folder around the real clang, which is its lib/llvm/bin/clang++."""
-    sdk = tmp_path_factory.mktemp("sdk") / "rocm"
-    subprocess.run([ROOT / "scripts/rig/hip-sdk", sdk], check=True)
-    return sdk
+def shared(tmp_path_factory, worker_id):
+    """Opens a folder that all workers of this run share, one of them at a time."""
+    base = tmp_path_factory.getbasetemp()
+
+    @contextlib.contextmanager
+    def opened(name):
+        (folder := (base if worker_id == "master" else base.parent) / name).mkdir(exist_ok=True)
+        with open(f"{folder}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield folder
+
+    return opened
 
 
 @pytest.fixture(scope="session")
-def accelerator_cache(tmp_path_factory):
+def hip_sdk(shared):
+    """A ROCm-shaped folder around the real clang, which is its lib/llvm/bin/clang++."""
+    with shared("sdk") as folder:
+        if not (folder / "rocm").exists():
+            subprocess.run([ROOT / "scripts/rig/hip-sdk", folder / "rocm"], check=True)
+    return folder / "rocm"
+
+
+@pytest.fixture(scope="session")
+def accelerator_cache(shared):
     """Shared, as on a user's machine, so that the accelerator is proven once and not once per test."""
-    return tmp_path_factory.mktemp("accelerator")
+    with shared("accelerator") as folder:
+        return folder
 
 
 @pytest.fixture

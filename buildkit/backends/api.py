@@ -141,6 +141,9 @@ class Backend(Protocol):
     def outputs(self, target: str) -> Built:
         """After `build`: which files go where, and all that they were made from."""
 
+    def preprocessed(self, target: str, source: str) -> bytes | None:
+        """After `build`: what the preprocessor makes of it, with its macros' definitions. None if it fails."""
+
     def precompile(
         self, targets: list[str], but: Collection[str], must_stop: Callable[[], object]
     ) -> Iterator[str]:

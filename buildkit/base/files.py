@@ -4,20 +4,24 @@ import contextlib
 import errno
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 TEMPORARY_SUFFIX = ".buildkit-tmp"
+# As far as the umask allows.
+ANYONE = 0o666
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = False, executable: bool = False) -> Iterator[BinaryIO]:
+def replacing(
+    path: Path, *, durable: bool = False, executable: bool = False, mode: int = ANYONE
+) -> Iterator[BinaryIO]:
     """A stream that becomes `path` when the block ends well. `durable` also survives a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{os.urandom(6).hex()}{TEMPORARY_SUFFIX}")
     try:
-        mode = 0o777 if executable else 0o666
+        mode |= 0o111 * executable
         with open(temporary, "xb", opener=functools.partial(os.open, mode=mode)) as stream:
             yield stream
             if durable:
@@ -33,8 +37,25 @@ def replacing(path: Path, *, durable: bool = False, executable: bool = False) ->
         sync_folder(path.parent)
 
 
-def write(path: Path | str, content: bytes | str, *, durable: bool = False, executable: bool = False) -> None:
-    with replacing(Path(path), durable=durable, executable=executable) as stream:
+def readers_of(paths: Iterable[Path]) -> int:
+    """The mode for a copy of what these hold, which gives nobody more than they do."""
+    mode = ANYONE
+    for path in paths:
+        with contextlib.suppress(OSError):
+            readers = path.stat().st_mode & 0o044
+            mode &= 0o600 | readers | readers >> 1
+    return mode
+
+
+def write(
+    path: Path | str,
+    content: bytes | str,
+    *,
+    durable: bool = False,
+    executable: bool = False,
+    mode: int = ANYONE,
+) -> None:
+    with replacing(Path(path), durable=durable, executable=executable, mode=mode) as stream:
         stream.write(os.fsencode(content))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,7 +34,10 @@ class Finished(NamedTuple):
 
 
 def describe_exit(code: int) -> str:
-    return f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+    if code >= 0:
+        return f"exited with {code}"
+    name = next((f" ({each.name})" for each in signal.Signals if each == -code), "")
+    return f"was killed by signal {-code}{name}"
 
 
 def quote(command: Command) -> str:

@@ -7,42 +7,54 @@ MASK = "***"
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
 _TOKEN_ATTRIBUTE = re.compile(r"(?i)\b((?:bearer-token|token|password|header)=)[^|&\s\"']+")
 _SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|KEY|APIKEY|CREDENTIALS?|AUTH)(_|$)")
-_SECRET_FLAG = re.compile(r"""--(?:[\w-]+[-_])?(key|token)[= ]+["']?([^\s"']+)""")
-# Shorter values, such as "1" or "true", would mask half of a log.
+_PASSWORD_NAME = re.compile(r"(?i)(^|_)(SECRET|PASSWORD|PASSWD)$")
+# A setting such as `true`, `disabled`, `kPadding` or `0.125f`. No key is spelled so.
+_WORD_OR_NUMBER = re.compile(r"[A-Za-z]{1,19}|[-+]?[\d.]{1,15}(e[-+]?\d+)?[fFuUlL]*")
+_IN_A_COMMAND = re.compile(
+    r"""(?:--|-D|\b(?=\w+=))([\w-]+)(?::\w+)?[= ]+["']?(?!-)(?![\w-]+=)([^\s"']+)|\b(Bearer) +([^\s"']+)"""
+)
+# Shorter values would mask half of a log.
 _SHORTEST_SECRET = 8
 
 _known: set[str] = set()
 
 
+def is_secret(name: str, value: str) -> bool:
+    """A name alone does not tell: PER_TOKEN=true and RAY_AUTH_MODE=disabled are settings."""
+    is_setting = bool(_WORD_OR_NUMBER.fullmatch(value)) and not _PASSWORD_NAME.search(name)
+    return bool(_SECRET_NAME.search(name)) and not is_setting
+
+
 def learn(variables: Mapping[str, str]) -> None:
-    """From now on, mask the values of those variables whose names say that they are secret."""
+    """From now on, mask those of these values that are secret."""
     _known.update(
         value
         for name, value in variables.items()
-        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name)
+        if len(value) >= _SHORTEST_SECRET and is_secret(name, value)
     )
 
 
 def learn_from_command(command: str) -> None:
-    """The values of flags such as `--api-key`."""
-    for name, value in _SECRET_FLAG.findall(command):
-        learn({name: value})
+    """The values of flags such as `--api-key`, of assignments such as `HF_TOKEN=…`, and of an HTTP header."""
+    for name, value, bearer, token in _IN_A_COMMAND.findall(command):
+        learn({"TOKEN": token} if bearer else {name.replace("-", "_"): value})
 
 
 def shown(name: str, value: str) -> str:
     """A setting's value, as it may be stored and printed."""
-    return MASK if _SECRET_NAME.search(name) and not value.isdecimal() else redact(value)
+    learn_from_command(value)
+    return MASK if is_secret(name, value) else redact(value)
 
 
-def mask_known(text: str) -> str:
-    for secret in sorted(_known, key=len, reverse=True):
-        text = text.replace(secret, MASK)
-    return text
+def is_in(text: str) -> bool:
+    """Whether it holds a known secret. One that is a plain word may stand in any source."""
+    return any(secret in text for secret in _known if not _WORD_OR_NUMBER.fullmatch(secret))
 
 
 def redact(text: str) -> str:
-    """Also masks whatever looks like a credential in a URL."""
-    text = mask_known(text)
+    """Masks the known secrets, and whatever looks like a credential in a URL."""
+    for secret in sorted(_known, key=len, reverse=True):
+        text = text.replace(secret, MASK)
     if "://" in text:
         text = _TOKEN_ATTRIBUTE.sub(rf"\1{MASK}", _URL_CREDENTIALS.sub(MASK, text))
     return text

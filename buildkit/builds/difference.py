@@ -4,7 +4,6 @@ import tempfile
 
 from msgspec import Struct
 
-from buildkit.base import secrets
 from buildkit.base.errors import Failure
 from buildkit.builds import kernels
 from buildkit.model import inputs
@@ -45,7 +44,11 @@ def between(session: Session, a: Record, b: Record) -> tuple[DiffReport, list[ke
     shown = (_shown(a), _shown(b))
     known = [name for name in shown[0] | shown[1] if shown[0].get(name) != shown[1].get(name)]
     unknown = (inputs.in_words(each) for each in differing if isinstance(each, Setting | Variable))
-    names = [*known, *(name for name in unknown if name.removeprefix("cache variable ") not in known)]
+    names = list(
+        dict.fromkeys(
+            [*known, *(name for name in unknown if name.removeprefix("cache variable ") not in known)]
+        )
+    )
     rows: list[kernels.KernelRow] = []
     try:
         rows = kernels.listing(session, b, a).rows
@@ -75,7 +78,12 @@ def _inputs(session: Session, record: Record) -> Digested:
 
 def _shown(record: Record) -> dict[str, str]:
     own = {"preset": record.preset, "arch": " ".join(record.archs), "accelerate": record.accelerate}
-    return own | {"python": record.python} | record.values
+    return (
+        own
+        | {"python": record.python}
+        | record.values
+        | {f"${name}": text for name, text in record.variables.items()}
+    )
 
 
 def _patch(session: Session, a: Record, b: Record) -> str | None:
@@ -87,7 +95,7 @@ def _patch(session: Session, a: Record, b: Record) -> str | None:
     try:
         with tempfile.TemporaryDirectory() as scratch:
             repository = git.open_repository(session.project.checkout, session.digests)
-            return secrets.mask_known(repository.between(versions, scratch))
+            return repository.between(versions, scratch)
     except git.Unusable as reason:
         session.events.warn(f"git cannot show the sources: {reason}")
         return None

@@ -11,7 +11,7 @@ from buildkit.base.errors import some
 from buildkit.compile import cache
 from buildkit.project import work_dirs
 from buildkit.session import Session
-from buildkit.store import pins
+from buildkit.store import pins, recordings
 from buildkit.store.builds import RECORD
 
 
@@ -58,21 +58,31 @@ def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) 
     if not doubtful:
         doomed += session.confirmations.unneeded(record for record in store.records if record.id in kept)
     abandoned = work_dirs.abandoned(session.project)
-    freed = sum(path.stat().st_size for path in doomed) + sum(map(work_dirs.size, abandoned))
+    leftovers = _leftovers(session)
+    freed = sum(path.stat().st_size for path in doomed) + sum(map(work_dirs.size, [*abandoned, *leftovers]))
+    freed += cache.trim(session.project.work.cache, cache_bytes, dry_run=dry_run)
     if not dry_run:
-        for folder in abandoned:
+        for folder in (*abandoned, *leftovers):
             files.remove_tree(folder)
         for path in doomed:
-            path.unlink()
+            path.unlink(missing_ok=True)
         for folder in folders:
             # The highest id keeps its empty folder, so that no id is ever given twice.
             if folder.name != str(store.ids()[0]):
                 files.remove_tree(folder)
         _remove_empty_folders(store.objects.folder)
-        freed += cache.trim(session.project.work.cache, cache_bytes)
     return GcReport(
         dry_run, sorted(removed), sorted(kept & {record.id for record in store.records}), abandoned, freed
     )
+
+
+def _leftovers(session: Session) -> list[Path]:
+    """What commands that were killed have left. Their temporary folders went when this command began."""
+    home, half_written = session.project.work.path.parent, f".*{files.TEMPORARY_SUFFIX}"
+    found = [*session.store.folder.rglob(half_written), *session.site.folder.rglob(half_written)]
+    # Release 0.3.0 kept a recording in the work dir until it was whole.
+    found += [*home.glob("*.audit"), *home.glob("recording-*"), *home.rglob(half_written)]
+    return [*found, *recordings.leftovers(session.store)]
 
 
 def _remove_empty_folders(parent: Path) -> None:

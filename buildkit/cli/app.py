@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from buildkit import __version__
-from buildkit.base import debug, secrets
+from buildkit.base import debug, secrets, temporary
 from buildkit.base.errors import BuildkitError, Failure, UsageError, from_os_error
 from buildkit.cli import commands, output
 from buildkit.cli.invocation import Invocation
@@ -64,6 +64,8 @@ def app(context: click.Context, directory: Path | None, config: Path | None, is_
 
 def run() -> NoReturn:
     secrets.learn(os.environ)
+    secrets.learn_from_command(" ".join(sys.argv[1:]))
+    temporary.enable()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)

@@ -25,7 +25,9 @@ target_option = click.option(
     multiple=True,
     help="Judge only this target of the build.",
 )
-op_option = click.option("--op", "ops", metavar="NAME", multiple=True, help="Gate 4: an op that must have a kernel.")
+op_option = click.option(
+    "--op", "ops", metavar="NAME", multiple=True, help="Gate 4: an op that must have a kernel."
+)
 pinned_option = click.option(
     "--pinned", is_flag=True, help="Judge the pinned build as it was stored, whatever the checkout holds."
 )

@@ -1,6 +1,6 @@
 """What every command is given: the global options, and the way to the project."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -28,6 +28,15 @@ class Invocation(NamedTuple):
     def anywhere(self, package: str | None = None, **flags: object) -> "Request":
         """For one of those that also works with no checkout."""
         return self.as_last_rebuild(**flags)._replace(needs_checkout=False, package=package)
+
+
+def refuse_options(names: Collection[str], why: str) -> None:
+    """Raises if the user gave one of these parameters, which would be ignored."""
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if parameter.name in names and source is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{parameter.opts[-1]} {why}")
 
 
 json_option = click.option(

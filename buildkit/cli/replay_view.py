@@ -11,6 +11,7 @@ import click
 from buildkit.base.errors import some
 from buildkit.base.units import plural
 from buildkit.cli import completion, output
+from buildkit.cli.invocation import refuse_options
 
 if TYPE_CHECKING:
     from buildkit.base.events import Events
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from buildkit.session import Session
 
 Command = Callable[..., None]
-_NAMES = ("calls", "cache", "device", "timeout", "ops", "max_slowdown")
+NAMES = ("calls", "cache", "device", "timeout", "ops", "max_slowdown")
 _OPTIONS = [
     click.option("--calls", metavar="NAME", help="The recording to replay, or an operator of the catalogue."),
     click.option(
@@ -71,7 +72,7 @@ def replay_options(function: Command) -> Command:
     def gathered(*args: Any, **given: Any) -> None:
         from buildkit.model.replay import ReplayOptions
 
-        replaying = ReplayOptions(*map(given.pop, _NAMES))
+        replaying = ReplayOptions(*map(given.pop, NAMES))
         function(*args, replaying=replaying, **given)
 
     return _with_options(gathered)
@@ -82,10 +83,9 @@ def against_options(function: Command) -> Command:
 
     @functools.wraps(function)
     def gathered(*args: Any, **given: Any) -> None:
-        against = Against(given.pop("against"), {name: given.pop(name) for name in _NAMES})
-        is_asked = against.how["calls"] or against.how["ops"] or against.how["max_slowdown"] is not None
-        if is_asked and not against.build:
-            raise click.UsageError("--calls, --op and --max-slowdown need --against BUILD")
+        against = Against(given.pop("against"), {name: given.pop(name) for name in NAMES})
+        if not against.build:
+            refuse_options(NAMES, "needs --against BUILD")
         function(*args, against=against, **given)
 
     text = "Replay the latest recording on the new build and this one, and install only if it is right."

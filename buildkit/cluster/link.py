@@ -3,6 +3,7 @@
 import contextlib
 import json
 import queue
+import re
 import subprocess
 import tempfile
 import threading
@@ -150,6 +151,14 @@ class Link:
             if lacks_ray
             else "Start it, or correct ray under [cluster]."
         )
+        versions = re.findall(r"Ray: (\S+) Python: (\S+)", reason)
+        if len(versions) == 2:
+            (rays, pythons), ours = versions
+            reason = (
+                f"it runs Ray {rays} on Python {pythons}, and {python} has Ray {ours[0]} on Python {ours[1]}"
+            )
+            fix = f"Run `{python} -m pip install ray=={rays}`, or restart the cluster from that environment."
+            fix = fix if rays != ours[0] else "Restart the cluster from that environment."
         message = (
             f"the Ray cluster at {self.address} cannot be reached: {reason or 'the link to it has ended'}"
         )

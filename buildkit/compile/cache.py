@@ -87,7 +87,7 @@ def touch(path: str) -> None:
         os.utime(path)
 
 
-def trim(cache_dir: Path | str, limit_bytes: int) -> int:
+def trim(cache_dir: Path | str, limit_bytes: int, *, dry_run: bool = False) -> int:
     """Deletes entries until the rest fit in `limit_bytes`, and returns the bytes freed."""
     found = {}
     for kind in KINDS:
@@ -106,6 +106,7 @@ def trim(cache_dir: Path | str, limit_bytes: int) -> int:
             path.endswith(files.TEMPORARY_SUFFIX) and used < time.time() - ABANDONED_SECONDS
         ):
             with contextlib.suppress(OSError):
-                os.unlink(path)
+                if not dry_run:
+                    os.unlink(path)
                 freed += size
     return freed

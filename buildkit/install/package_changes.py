@@ -79,6 +79,11 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
     whole = _digest_of(sources := _sources(snapshot, project))
     if not project.sources:
         return PackagePlan({}, whole, None, [], [])
+    # A hidden file such as `.env` may hold a secret. It counts only if git or the wheel has it.
+    committed = baseline.digests if baseline else {}
+    for path in [path for path in sources if "/." in project.in_wheel(path)]:
+        if project.in_checkout(path) not in committed and not site.wheel.lists(path):
+            del sources[path]
     if not (baseline and (baseline.installed or project.editable)):
         if project.editable:
             return PackagePlan({}, whole, None, [], [])

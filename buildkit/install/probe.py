@@ -65,7 +65,7 @@ class ImportCheck:
         except subprocess.TimeoutExpired:
             answer = {"error": f"no answer in {_TIMEOUT_S} s"}
         except Failure as crash:
-            answer = {"error": crash.message}
+            answer = {"error": crash.message.strip(":\n")}
         if error := answer["error"]:
             error = _demangled(error.replace(f"{view}/", ""))
             raise Failure(

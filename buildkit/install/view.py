@@ -12,9 +12,12 @@ from typing import NamedTuple
 
 from buildkit import probes
 from buildkit.base import files, mounts, stats
+from buildkit.base.errors import Failure
 from buildkit.install import bytecode
 from buildkit.install.site import Site
 from buildkit.model.project import Project
+from buildkit.model.record import Record
+from buildkit.store.builds import Store
 
 
 class Imports(NamedTuple):
@@ -66,6 +69,19 @@ def make(site: Site, given: Mapping[str, Path | None], libraries: Collection[str
     stats.each(place, contents, remote=mounts.is_remote(project.installed))
     _link_neighbours(project, root, tops, changes)
     return _described(project, root, tops, libraries)
+
+
+def of_build(site: Site, store: Store, record: Record, folder: Path) -> View:
+    given: dict[str, Path | None] = {}
+    for number, (path, file) in enumerate(site.files_of(record).items()):
+        given[path] = None
+        if file and not store.objects.holds(file):
+            message = f"the stored {path} of build {record.id} is damaged or gone"
+            raise Failure("damaged", message, "Check out its sources, and run `buildkit rebuild`.")
+        if file:
+            copy = given[path] = Path(shutil.copyfile(store.objects.path(file.sha256), folder / str(number)))
+            copy.chmod(0o755 if file.executable else 0o644)
+    return make(site, given, record.libraries(), folder)
 
 
 def _tops(project: Project, given: Collection[str]) -> list[str]:

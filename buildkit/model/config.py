@@ -117,7 +117,7 @@ class Config(Struct, frozen=True):
     check: Annotated[
         dict[str, CheckConfig],
         _doc(
-            "Per op, [how a replay judges it](tuning.md#what-only-you-know): `tolerance`, `scratch`, `skip`, `reference`."
+            "Per op, [what only you know](tuning.md#what-only-you-know): `tolerance`, `scratch`, `skip`, `reference`."
         ),
     ] = {}
     cache: CacheConfig = CacheConfig()

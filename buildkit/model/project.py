@@ -103,11 +103,6 @@ class WorkDir(Struct, frozen=True):
         return self.path / "staging"
 
     @property
-    def drafts(self) -> Path:
-        """The files and views of the drafts that are in use."""
-        return self.path / "drafts"
-
-    @property
     def tools(self) -> Path:
         return self.path / "tools"
 

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from buildkit.model.surroundings import Surroundings
+
 
 class File(Struct, frozen=True):
     sha256: str
@@ -118,6 +120,9 @@ class Record(Struct, frozen=True):
     is_whole: bool = False
     # What `-D` and `--set` gave, by name, with secrets masked.
     values: dict[str, str] = {}
+    # The usual variables that shape the code, such as CFLAGS, likewise; and the environment that it was made for.
+    variables: dict[str, str] = {}
+    made_for: Surroundings | None = None
 
     def outputs(self) -> dict[str, File]:
         """Targets may share a file that their script generates. That of a stale one gives way."""

@@ -71,12 +71,15 @@ class Recording(Struct, frozen=True):
     calls: list[Call]
 
     @property
+    def files(self) -> dict[str, int]:
+        """Each with its size."""
+        return {
+            span.file: span.period or span.size for call in self.calls for span in call.spans if span.file
+        }
+
+    @property
     def size(self) -> int:
-        return sum(
-            {
-                span.file: span.period or span.size for call in self.calls for span in call.spans if span.file
-            }.values()
-        )
+        return sum(self.files.values())
 
 
 class Launched(Struct, frozen=True):

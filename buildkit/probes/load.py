@@ -68,16 +68,23 @@ def failure_of(libraries: list[list[str]]) -> str:
         return os.fsdecode(said.read()).partition("Exception raised from")[0].strip()[-1000:] or "it crashes"
 
 
+def failure_together(first: list[str], second: list[str]) -> str:
+    """A service may import them in either order."""
+    return failure_of([first, second]) or failure_of([second, first])
+
+
 def clashes(question: dict[str, Any]) -> list[dict[str, Any]]:
     """The other extensions that load alone, but not with this one."""
     ours, others = [question["path"], question["module"]], question["others"]
-    if not others or not failure_of([ours, *others]) or failure_of([ours]):
+    if not others or not (failure_of([ours, *others]) or failure_of([*others, ours])) or failure_of([ours]):
         return []
     found = []
     for other in others:
-        if (error := failure_of([other, ours])) and not failure_of([other]):
+        if (error := failure_together(other, ours)) and not failure_of([other]):
             before = [question["installed"], question["module"]]
-            as_before = os.path.exists(before[0]) and failure_of([other, before]) and not failure_of([before])
+            as_before = (
+                os.path.exists(before[0]) and failure_together(other, before) and not failure_of([before])
+            )
             found.append({"module": other[1], "error": error, "as_before": bool(as_before)})
     return found
 

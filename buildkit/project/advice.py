@@ -10,6 +10,11 @@ _NO_NETWORK = (
 
 _KNOWN = [
     (
+        r"\bSIGILL\b",
+        "It holds an instruction that this processor lacks, as after -march=native on another machine, or it has "
+        "run into a trap, as at the end of a function that lacks its `return`.",
+    ),
+    (
         r"(GLIBCXX|CXXABI)_[\d.]+' not found",
         "The service's Python loads an older libstdc++ than the compiler's, as conda's is. Update it "
         "(conda install -c conda-forge libstdcxx-ng), or build with that environment's compiler: set CXX.",

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from buildkit.base import units
 from buildkit.binary import kernels
 from buildkit.binary.kernels import KernelChange
-from buildkit.model.inputs import FileContent
 from buildkit.model.record import Record, Target
 from buildkit.rebuild import pipeline, report, sharing, start_over, storing
 from buildkit.rebuild.check import Checked
@@ -63,9 +62,9 @@ def _steps(run: Rebuilding, scan: Scan, folder: Path) -> Draft:
         path: overlay.path(plan.package.source_of(path, project)) if digest else None
         for path, (digest, _) in plan.package.changes.items()
     }
-    made = Draft(plan, built, stored, _outputs(session, built, stored, folder), edited, is_pinned)
-    _warn_of_what_it_lacks(session, made)
-    return made
+    for name in plan.stale:
+        session.events.warn(f"{name} is stale: its inputs have changed, and it was not asked for")
+    return Draft(plan, built, stored, _outputs(session, built, stored, folder), edited, is_pinned)
 
 
 def _outputs(
@@ -81,17 +80,6 @@ def _outputs(
         if path in programs:
             outputs[path].chmod(0o755)
     return outputs
-
-
-def _warn_of_what_it_lacks(session: Session, made: Draft) -> None:
-    plan = made.plan
-    read = [each.built.inputs.digests for each in made.built.values()]
-    read += [report.inputs_of(session, target) for target in made.stored.values() if plan.snapshot.replaced]
-    for path in plan.snapshot.replaced:
-        if not any(FileContent(path) in inputs for inputs in read):
-            session.events.warn(f"--set changed {path}, which no target reads")
-    for name in plan.stale:
-        session.events.warn(f"{name} is stale: its inputs have changed, and it was not asked for")
 
 
 def changed_kernels(run: Rebuilding, made: Draft, baseline: Record | None) -> dict[str, list[KernelChange]]:

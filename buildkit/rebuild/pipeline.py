@@ -6,16 +6,16 @@ same steps up to the check.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from buildkit.backends.api import Timeline
+from buildkit.backends.api import Built, Timeline
 from buildkit.backends.choose import backend_for
 from buildkit.base.events import Events
 from buildkit.builds import switch
 from buildkit.model.record import Record, Target
 from buildkit.project.resolve import Request
-from buildkit.rebuild import check, closing, installing, report, sharing, start_over, storing
+from buildkit.rebuild import check, closing, installing, report, sharing, start_over, storing, values
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.idle import Stamp
 from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
@@ -86,18 +86,16 @@ def _steps(run: Rebuilding, scan: Scan) -> _Installed:
         package_files = storing.package_files(session, plan)
         installing.refuse_early(run, plan, package_files)
 
-        # Build and check, while git makes the patch of the sources.
-        with storing.source_patch(session, plan) as patch:
-            # With no target named yet, a configure tells which there are.
-            if plan.to_build() or not plan.asked:
-                plan, checked = build(run, plan)
-                report.say_kernels(session, plan, checked)
-                built = {name: storing.target(session, each) for name, each in checked.items()}
-                package_files = storing.package_files(session, plan)
-                tally = sharing.say_where(run)
+        # Build and check. With no target named yet, a configure tells which there are.
+        if plan.to_build() or not plan.asked:
+            plan, checked = build(run, plan)
+            report.say_kernels(session, plan, checked)
+            built = {name: storing.target(session, each) for name, each in checked.items()}
+            package_files = storing.package_files(session, plan)
+            tally = sharing.say_where(run)
 
         # Record: from here on it survives a failed install.
-        record = storing.record(run, plan, built, package_files, patch)
+        record = storing.record(run, plan, built, package_files)
 
     # With --against: are its results still right, and is it faster?
     replay = options.judge(session, record) if options.judge else None
@@ -112,9 +110,18 @@ def _steps(run: Rebuilding, scan: Scan) -> _Installed:
 
 def plan_for(run: Rebuilding, scan: Scan, only: Sequence[str] = ()) -> Plan:
     """`only` are all the targets that the project has, if the user has left the choice to it."""
-    return plan_rebuild(
+    plan = plan_rebuild(
         run.session, only or run.options.targets, scan, forced=run.options.forced, only=bool(only)
     )
+    if plan.asked and not plan.to_build():
+        _require_values_read(run, plan, ())
+    return plan
+
+
+def _require_values_read(run: Rebuilding, plan: Plan, built: Iterable[Built]) -> None:
+    if plan.snapshot.replaced:
+        stored = (report.inputs_of(run.session, target) for target in plan.stored_targets().values())
+        values.require_read(plan.snapshot, [*stored, *(each.inputs.digests for each in built)])
 
 
 def sync(run: Rebuilding, scan: Scan) -> None:
@@ -140,6 +147,8 @@ def build(run: Rebuilding, plan: Plan) -> tuple[Plan, dict[str, Checked]]:
             # hipify, then each compile through the shim (ccache, then the fastest safe method), then the link.
             backend.build(names)
             outputs = {name: backend.outputs(name) for name in names}
+            _require_values_read(run, plan, outputs.values())
+            values.require_compiled(run.session.project, plan.snapshot, backend, outputs)
             # Check: the archs in each binary, and an import in the service's Python.
             checked = checker.check(outputs, storing.files_of(run.session, plan.stored_targets()))
     if run.options.draft:

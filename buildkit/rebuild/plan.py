@@ -11,6 +11,7 @@ from buildkit.model.inputs import describe
 from buildkit.model.project import Project
 from buildkit.model.record import Record, Target
 from buildkit.model.snapshot import Baseline, Snapshot
+from buildkit.model.surroundings import Surroundings
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.rebuild.target_plan import Planner, TargetPlan
 from buildkit.session import Session
@@ -129,8 +130,12 @@ def stored_build(session: Session, plan: Plan, targets: dict[str, Target]) -> Re
 
     def is_it(record: Record) -> bool:
         # A plain compile may give the same library again, and its record must then say how it was made.
-        return plan.is_recorded_in(record, targets) and all(
-            distrusted(record.targets[name]) == distrusted(target) for name, target in targets.items()
+        return (
+            plan.is_recorded_in(record, targets)
+            and record.made_for == Surroundings.of(session.project)
+            and all(
+                distrusted(record.targets[name]) == distrusted(target) for name, target in targets.items()
+            )
         )
 
     if plan.pinned and is_it(plan.pinned):

@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Callable
 
+import msgspec
+
 from buildkit.base import process
 from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
@@ -42,12 +44,12 @@ class RebuildWatcher(Watcher[RebuildReport]):
         return background.confirm(self._request, self.plan.names(), self.shown.fresh(), self.saves.pending)
 
     def report(self, result: RebuildReport | BuildkitError) -> None:
-        super().report(result)
         is_first = not self.saved
         if self._command and isinstance(result, RebuildReport) and (is_first or _is_news(result)):
-            self._execute(self._command, result.build)
+            result = msgspec.structs.replace(result, exit_code=self._execute(self._command, result.build))
+        super().report(result)
 
-    def _execute(self, command: str, build: int) -> None:
+    def _execute(self, command: str, build: int) -> int:
         env = {**os.environ, "BUILDKIT_BUILD": str(build)}
         # Its output goes to standard error, where it cannot break --json.
         with (
@@ -56,6 +58,8 @@ class RebuildWatcher(Watcher[RebuildReport]):
         ):
             if code := child.wait():
                 self.shown.fresh().warn(f"`{command}` {process.describe_exit(code)}")
+        # As a shell reports a signal.
+        return code if code >= 0 else 128 - code
 
 
 def _is_news(report: RebuildReport) -> bool:

@@ -14,7 +14,7 @@ from buildkit.builds.nodes import NodeReport
 from buildkit.cluster.messages import Tally
 from buildkit.compile.cache import Cache
 from buildkit.model import inputs
-from buildkit.model.inputs import Digested, FileContent
+from buildkit.model.inputs import Digested
 from buildkit.model.kernel import Kernel
 from buildkit.model.record import Record, Target
 from buildkit.model.replay import Replay
@@ -41,6 +41,8 @@ class RebuildReport(Struct, frozen=True):
     replay: Replay | None = None
     nodes: list[NodeReport] = []
     cluster: Tally | None = None
+    # Of the command of `watch --exec`, if that ran.
+    exit_code: int | None = None
 
 
 def of_run(
@@ -170,13 +172,6 @@ def lasting_warnings(session: Session, plan: Plan, record: Record) -> list[str]:
         stale.append(f"{name} is stale: {why}, and it was not asked for")
     return [
         *remarks.unfilled(session.project),
-        *(
-            f"--set changed {path}, which no target of build {record.id} reads"
-            for path in plan.snapshot.replaced
-            if not any(
-                FileContent(path) in (inputs_of(session, target)) for target in record.targets.values()
-            )
-        ),
         *plan.package.warnings,
         *filter(None, [history.found_wrong(session, record)]),
         *stale,

@@ -1,18 +1,20 @@
 """Writes a build to the store: its files, record, source patch and logs."""
 
 import contextlib
-import importlib
 import io
 import time
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 
 from buildkit.base import files, secrets
 from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
+from buildkit.builds import sources
+from buildkit.model.inputs import Input
 from buildkit.model.record import PackageChange, Record, Target
+from buildkit.model.surroundings import Surroundings
+from buildkit.project import environment
 from buildkit.rebuild import start_over
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.options import Rebuilding
@@ -27,16 +29,14 @@ FAILED_LOG = "failed.log"
 
 def package_files(session: Session, plan: Plan) -> dict[str, PackageChange]:
     """Those that differ from the baseline, taken from the overlay."""
-    overlay, project = Overlay(session.project.work), session.project
-    return {
-        path: PackageChange(
-            session.store.objects.add(overlay.path(plan.package.source_of(path, project)))
-            if digest
-            else None,
-            before,
+    overlay, project, changes = Overlay(session.project.work), session.project, {}
+    for path, (digest, before) in plan.package.changes.items():
+        source = plan.package.source_of(path, project)
+        mode = files.readers_of([project.checkout / source])
+        changes[path] = PackageChange(
+            session.store.objects.add(overlay.path(source), mode) if digest else None, before
         )
-        for path, (digest, before) in plan.package.changes.items()
-    }
+    return changes
 
 
 def target(session: Session, checked: Checked) -> Target:
@@ -57,19 +57,12 @@ def files_of(session: Session, targets: Mapping[str, Target]) -> dict[str, Path]
     return {path: stored(file.sha256) for each in targets.values() for path, file in each.files.items()}
 
 
-@contextlib.contextmanager
-def source_patch(session: Session, plan: Plan) -> Iterator[Future[bytes] | None]:
-    """The patch, and the slow import that the logs need, are ready by the time the compiler is."""
-    with contextlib.ExitStack() as stack:
-        repository, make = plan.scan.repository, None
-        if repository and plan.baseline:
-            make = stack.enter_context(
-                patch.prepared(session.project, repository, plan.baseline, plan.snapshot)
-            )
-        background = stack.enter_context(ThreadPoolExecutor(1))
-        coming = background.submit(make) if make else None
-        background.submit(importlib.import_module, "structlog")
-        yield coming
+def source_patch(session: Session, plan: Plan, read: Iterable[Input]) -> patch.Patch | None:
+    """`read` are the inputs of the build's targets. None without git."""
+    if not (plan.scan.repository and plan.baseline):
+        return None
+    used = sources.used(session.project, read, plan.package.changes)
+    return patch.make(session.project, plan.scan.repository, plan.baseline, plan.snapshot, used)
 
 
 def record(
@@ -77,7 +70,6 @@ def record(
     plan: Plan,
     built: dict[str, Target],
     changes: dict[str, PackageChange],
-    source_patch: Future[bytes] | None,
 ) -> Record:
     """A build that has come out as a stored one keeps that one's id."""
     session, project, targets = run.session, run.session.project, plan.stored_targets() | built
@@ -104,6 +96,13 @@ def record(
             stale=plan.stale,
             timeline=run.timeline.steps,
             seconds=round(time.time() - run.timeline.started, 2),
+            made_for=Surroundings.of(project),
+            variables={
+                name: secrets.shown(name, text)
+                for name, text in environment.only(
+                    project.build_env, project.preset.environment.inputs
+                ).items()
+            },
             is_whole=start_over.follows_the_project(run, plan),
             values={
                 name: secrets.shown(name, text)
@@ -113,8 +112,8 @@ def record(
 
     added = session.store.add(numbered)
     with session.events.optional(f"build {added.id} has no source patch"):
-        if source_patch:
-            files.write(session.store.build_folder(added.id) / PATCH, source_patch.result())
+        if made := source_patch(session, plan, sources.read_by(session.store, targets)):
+            files.write(session.store.build_folder(added.id) / PATCH, made.content, mode=made.mode)
     return added
 
 

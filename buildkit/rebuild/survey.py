@@ -32,7 +32,7 @@ def may_download(project: Project) -> bool:
 
 def survey(session: Session, named: list[str]) -> Survey:
     real, quiet = session.project, Events()
-    with tempfile.TemporaryDirectory(dir=real.work.cache.parent, prefix="survey-") as folder:
+    with tempfile.TemporaryDirectory() as folder:
         trial = msgspec.structs.replace(real, work=WorkDir(Path(folder), real.work.cache))
         snapshot = Overlay(trial.work).sync(trial.checkout, session.scan().snapshot, quiet)
         fingerprints = Fingerprints(trial, snapshot, session.digests)

@@ -1,5 +1,6 @@
 """Finds the commit that the installed package was made from, and what its files hold."""
 
+import os
 import re
 import tempfile
 
@@ -12,7 +13,7 @@ from buildkit.source import git
 from buildkit.source.git import Repository
 from buildkit.source.scan import Scan
 
-_REGULAR_FILE = "100"
+_REGULAR_FILE, _LINK = "100", "120000"
 
 
 def find(project: Project, scan: Scan, known: Digests) -> tuple[Baseline | None, str | None]:
@@ -51,7 +52,7 @@ def _digests(
     project: Project, repository: Repository, commit: str, rules: str
 ) -> tuple[dict[str, str], dict[str, str]]:
     """As `Baseline` has them. `rules` stands for how git converts files."""
-    paths, blobs = (project.work.path.parent / name for name in ("baseline-files", "blobs"))
+    paths, blobs = (project.work.path.parent / name for name in ("baseline", "blobs"))
     by_path: dict[str, str]
     as_stored: dict[str, str]
     saved_for, by_path, as_stored = cachefile.load(paths) or ("", {}, {})
@@ -82,16 +83,26 @@ def _read_tree(
     repository: Repository, commit: str, known: dict[str, str]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The digests of a commit's files, by path and by blob. Blobs that are `known` are not read again."""
-    from git import GitError, Repo
-
-    by_path, by_blob = {}, {}
     try:
-        with Repo(repository.checkout, search_parent_directories=True) as repo:
-            for mode, blob, path in repository.tree(commit):
-                if mode.startswith(_REGULAR_FILE):
-                    digest = known.get(blob) or digests.of_bytes(repo.git.get_object_data(blob)[3])
-                    by_path[path] = by_blob[blob] = digest
-    except (GitError, ValueError, git.Unusable) as error:
+        rows = list(repository.tree(commit))
+        blobs = {path: blob for mode, blob, path in rows if mode.startswith(_REGULAR_FILE)}
+        links = {path: blob for mode, blob, path in rows if mode == _LINK}
+        by_blob = {blob: known.get(blob, "") for blob in blobs.values()}
+        new = [blob for blob, digest in by_blob.items() if not digest]
+        by_blob |= zip(new, map(digests.of_bytes, repository.contents(new)), strict=True)
+        targets = dict(zip(links, map(os.fsdecode, repository.contents(links.values())), strict=True))
+    except git.Unusable as error:
         hint = "Repair the repository, or fetch that commit whole."
         raise Failure("git", f"git could not read the baseline {commit[:12]}: {error}", hint) from None
-    return by_path, by_blob
+    by_path = {path: by_blob[blob] for path, blob in blobs.items()}
+    return by_path | _behind_links(targets, by_path), by_blob
+
+
+def _behind_links(targets: dict[str, str], by_path: dict[str, str]) -> dict[str, str]:
+    """The overlay and a wheel hold a copy of what a link leads to. The second round is for a link to a link."""
+    found: dict[str, str] = {}
+    for link, target in [*targets.items()] * 2:
+        real = os.path.normpath(os.path.join(os.path.dirname(link), target))
+        behind = (each for each in (*by_path.items(), *found.items()) if f"{each[0]}/".startswith(f"{real}/"))
+        found |= {link + path[len(real) :]: digest for path, digest in behind}
+    return found

@@ -30,6 +30,38 @@ class Definition(NamedTuple):
     is_macro: bool
 
 
+class Value(NamedTuple):
+    """One that `--set` has given."""
+
+    name: str
+    path: str
+    line: int
+    # What the preprocessor prints for it, with macros kept.
+    pattern: bytes
+
+    def is_in(self, preprocessed: bytes | None) -> bool:
+        """Also if the preprocessor could not be asked."""
+        return preprocessed is None or bool(re.search(self.pattern, preprocessed))
+
+
+def conditional(project: Project, snapshot: Snapshot) -> Iterator[Value]:
+    """The values whose definitions stand in an `#if`, and so may not be compiled."""
+    for word, value in project.constants.items():
+        found, name = _only(word, snapshot.replaced), word.rpartition(":")[2]
+        above = snapshot.replaced[found.path][: found.start]
+        if len(re.findall(rb"#\s*if", above)) > len(re.findall(rb"(?m)^[ \t]*#\s*endif", above)):
+            spelled = r"\s*".join(map(re.escape, "".join(value.split())))
+            # In a constexpr, a name in the value may be a macro, which is replaced.
+            is_literal = found.is_macro or not re.search(r"\b[A-Z_]", value)
+            start = rf"#define {name}\s+" if found.is_macro else rf"\b{name}\s*[={{]\s*"
+            yield Value(
+                name,
+                found.path,
+                found.line,
+                os.fsencode(start + (rf"{spelled}(?![\w.])" if is_literal else "")),
+            )
+
+
 def applied(project: Project, snapshot: Snapshot) -> Snapshot:
     if not project.constants:
         return snapshot

@@ -1,11 +1,13 @@
-"""The quick questions to git, asked on every scan.
+"""The questions to git. None writes in the repository.
 
-They read only the index and the refs, since `git status` takes many seconds on a network disk, and
-they avoid GitPython, whose import takes longer than they do.
+They read only the index, the refs and the objects, since `git status` takes many seconds on a network disk.
 """
 
+import io
+import json
 import os
 import re
+import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -57,9 +59,7 @@ class Repository(NamedTuple):
 
     def between(self, versions: list[tuple[str, Path]], scratch: str) -> str:
         """The diff from one commit with a patch applied to another. Nothing is written in the repository."""
-        objects = _run(self.checkout, "rev-parse", "--git-path", "objects").strip()
-        env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_OBJECT_DIRECTORY": scratch}
-        env["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = str(self.checkout / objects)
+        env = self._writing_to(scratch)
         top, trees = self.checkout.joinpath(*[".."] * self.prefix.count("/")), []
 
         def git(*arguments: str) -> str:
@@ -72,6 +72,52 @@ class Repository(NamedTuple):
                 git("apply", "--cached", "--whitespace=nowarn", str(patch))
             trees.append(git("write-tree").strip())
         return git("diff-tree", "--patch", "-r", *trees)
+
+    def patch(self, commit: str, copies: Path, changed: list[str]) -> bytes:
+        """From a commit to the `changed` files as they are in `copies`, where a missing one is deleted."""
+        tree, output = f"{commit}:{self.prefix}", copies.with_name("patch")
+        env = self._writing_to(str(copies.parent))
+        options = [
+            f"--git-dir={_run(self.checkout, 'rev-parse', '--absolute-git-dir')[:-1]}",
+            "--work-tree=.",
+        ]
+        for setting in ("sparseCheckout", "fsmonitor", "splitIndex", "safecrlf"):
+            options += ["-c", f"core.{setting}=false"]
+        for arguments in (
+            ["read-tree", tree],
+            ["update-index", "--add", "--remove", "--replace", "-z", "--stdin"],
+            [
+                "diff-index",
+                "--cached",
+                "--patch",
+                "--binary",
+                "--ignore-submodules",
+                f"--output={output}",
+                tree,
+            ],
+        ):
+            _run(copies, *options, *arguments, input="\0".join(changed), also=0, **env)
+        return output.read_bytes()
+
+    def _writing_to(self, scratch: str) -> dict[str, str]:
+        objects = self.checkout / _run(self.checkout, "rev-parse", "--git-path", "objects")[:-1]
+        own = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_OBJECT_DIRECTORY": scratch}
+        # In quotes, as a colon would end the path.
+        return own | {"GIT_ALTERNATE_OBJECT_DIRECTORIES": json.dumps(str(objects), ensure_ascii=False)}
+
+    def contents(self, blobs: Iterable[str]) -> Iterator[bytes]:
+        command, env = ["git", "cat-file", "--batch"], git_questions.environment()
+        with process.started(
+            command, cwd=self.checkout, env=env, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as child:
+            assert child.stdin and isinstance(child.stdout, io.TextIOWrapper)
+            for blob in blobs:
+                print(blob, file=child.stdin, flush=True)
+                size = child.stdout.buffer.readline().rpartition(b" ")[2].strip()
+                if not size.isdigit():
+                    raise Unusable(f"it lacks the object {blob}")
+                yield child.stdout.buffer.read(int(size) + 1)[:-1]
+            child.communicate()
 
     def ignored(self, paths: list[str]) -> set[str]:
         if not paths:

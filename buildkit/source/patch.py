@@ -1,75 +1,84 @@
-"""The source patch of a build: what `git apply` turns the baseline into the overlay with."""
+"""The source patch of a build: what `git apply` turns the baseline into, as far as the build read or installed it."""
 
-import contextlib
+import codecs
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from buildkit.base import files, secrets
 from buildkit.base.errors import Failure
 from buildkit.model.project import Project
 from buildkit.model.snapshot import Baseline, Snapshot
-from buildkit.source.git import Repository
+from buildkit.source import git
 from buildkit.source.overlay import PRESETS
 
+_SECTION = re.compile(rb"^(?=diff --git )", re.MULTILINE)
+_HEADING = re.compile(rb'diff --git (?:"a/(.*)" "b/\1"|a/(.*) b/\2)\n(deleted file)?')
 
-@contextlib.contextmanager
-def prepared(
-    project: Project, repository: Repository, baseline: Baseline, snapshot: Snapshot
-) -> Iterator[Callable[[], bytes]]:
-    """Yields what makes the patch, from copies: it may run while reads of the overlay are being watched."""
-    config_file = files.relative_to(str(project.config_file), project.checkout)
+
+class Patch(NamedTuple):
+    content: bytes
+    # Only those who may read each of its files may read it.
+    mode: int
+
+
+def make(
+    project: Project,
+    repository: git.Repository,
+    baseline: Baseline,
+    snapshot: Snapshot,
+    used: Collection[str],
+) -> Patch:
+    """From the overlay, which must hold the snapshot. `used` are paths in the checkout."""
+    top = project.checkout.resolve()
+    # A tracked link stays one, and the edit is that of the file behind it.
+    real = {
+        path: files.relative_to(os.path.realpath(top / path), top)
+        for path in used
+        if path in baseline.digests
+    }
+    # The config may hold a cache's password, and the overlay's presets are buildkit's.
+    wanted = {real.get(path) or path for path in used} - snapshot.looked_for
+    wanted -= {PRESETS, files.relative_to(str(project.config_file), project.checkout)}
     edited = [
         path
-        for path, entry in snapshot.files.items()
-        # The config may hold a cache's password, and the overlay's presets are buildkit's.
-        if baseline.digests.get(path) != entry.digest
-        and path not in (PRESETS, config_file)
-        and path not in snapshot.looked_for
+        for path in wanted & snapshot.files.keys()
+        if baseline.digests.get(path) != snapshot.files[path].digest
     ]
-    deleted = [
-        path
-        for path in baseline.digests
-        if not (
-            path in snapshot.files or path in snapshot.not_checked_out or (project.checkout / path).exists()
-        )
-    ]
-    with tempfile.TemporaryDirectory(dir=project.work.path) as scratch:
-        (copies := Path(scratch, "files")).mkdir()
+    gone = baseline.digests.keys() - snapshot.files.keys() - snapshot.not_checked_out
+    deleted = [path for path in gone if not os.path.lexists(project.checkout / path)]
+    if not (edited or deleted):
+        return Patch(b"", files.ANYONE)
+    with tempfile.TemporaryDirectory() as scratch:
+        copies = Path(scratch, "files")
+        copies.mkdir()
         for path in edited:
             (copies / path).parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copy(project.work.overlay / path, copies / path)
-        tree = f"{baseline.commit}:{repository.prefix}"
-        yield lambda: _diff(project.checkout, tree, copies, edited + deleted) if edited or deleted else b""
+            shutil.copy(project.work.overlay / path, copies / path)
+        try:
+            content = repository.patch(baseline.commit, copies, edited + deleted)
+        except git.Unusable as reason:
+            raise Failure("git", str(reason), "Check the repository.") from None
+    return Patch(_without_secrets(content), files.readers_of(project.checkout / path for path in edited))
 
 
-def _diff(checkout: Path, tree: str, copies: Path, changed: list[str]) -> bytes:
-    """git writes nothing in the checkout."""
-    from git import GitError, Repo
+def narrowed(content: bytes, used: Collection[str]) -> bytes:
+    """Up to release 0.3.0, a patch also had every other file that git did not ignore."""
+    kept = []
+    for section in _SECTION.split(content):
+        if heading := _HEADING.match(section):
+            path = heading[2] or codecs.escape_decode(heading[1])[0]
+            if heading[3] or os.fsdecode(path) in used:
+                kept.append(section)
+    return _without_secrets(b"".join(kept))
 
-    scratch = copies.parent
-    (scratch / "changed").write_bytes(b"\0".join(map(os.fsencode, changed)))
-    try:
-        with Repo(checkout, search_parent_directories=True) as repo:
-            env = {
-                "GIT_INDEX_FILE": f"{scratch}/index",
-                "GIT_OBJECT_DIRECTORY": str(scratch),
-                "GIT_ALTERNATE_OBJECT_DIRECTORIES": os.path.join(repo.common_dir, "objects"),
-            }
-            command = ["git", "-C", str(copies), f"--git-dir={repo.git_dir}", "--work-tree=."]
-            for setting in ("sparseCheckout", "fsmonitor", "splitIndex", "safecrlf"):
-                command += ["-c", f"core.{setting}=false"]
-            repo.git.execute([*command, "read-tree", tree], env=env)
-            with (scratch / "changed").open("rb") as paths:
-                update = ["update-index", "--add", "--remove", "--replace", "-z", "--stdin"]
-                repo.git.execute([*command, *update], env=env, istream=paths)
-            with (scratch / "patch").open("w+b") as output:
-                diff = ["diff-index", "--cached", "--patch", "--binary", "--ignore-submodules", tree]
-                repo.git.execute([*command, *diff], env=env, output_stream=output)
-                output.seek(0)
-                return os.fsencode(secrets.mask_known(os.fsdecode(output.read())))
-    except GitError as error:
-        raise Failure("git", str(error), "Check the repository.") from None
+
+def _without_secrets(content: bytes) -> bytes:
+    """With a part of it masked, the patch would give other code."""
+    if secrets.is_in(os.fsdecode(content)):
+        raise Failure("secret", "it would hold the value of a secret variable")
+    return content

@@ -14,12 +14,12 @@ _SKIPPED_FOLDERS = re.compile(
     r"(^|/)(\.hg|CMakeFiles|node_modules|\.tox|\.nox|\.eggs|\.cache|\.hypothesis|\.ipynb_checkpoints|\.\w+_cache"
     r"|[^/]*\.egg-info|build/(lib|temp|bdist|__editable__)\.[^/]*)$|^(\.deps|build/(lib|temp|bdist)(\.[^/]*)?)$"
 )
-_JUNK_FOLDERS = re.compile(r"(^|/)(\.git|\.buildkit(-transaction[^/]*)?|__pycache__)$")
+_JUNK_FOLDERS = re.compile(r"(^|/)(\.git|\.buildkit(-transaction[^/]*)?|[^/]*\.buildkit-tmp|__pycache__)$")
 # Editors' droppings and buildkit's own files.
 _JUNK = re.compile(
     r"(^|/)(\.git|CMakeCache\.txt|4913|\.#[^/]*|#[^/]*#|\.nfs[0-9a-f]+|\.fuse_hidden\w+|\.goutputstream-\w+"
     r"|\.DS_Store|compile_commands\.json|core(\.\d+)?)$"
-    r"|(~|\.sw[a-px]|\.py[co]|___jb_(tmp|old)___|\.buildkit-tmp)$"
+    r"|(~|\.sw[a-px]|\.py[co]|___jb_(tmp|old)___|\.buildkit(-tmp)?)$"
 )
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz", ".npy", ".h5", ".whl")
 # vLLM's .gitignore hides *.hip and *_hip*, which catches real sources of every kind.

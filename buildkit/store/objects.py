@@ -32,7 +32,7 @@ class Objects:
         """Whether one of our builds has this file."""
         return self.path(digests.sha256(path)).exists()
 
-    def add(self, source: Path) -> File:
+    def add(self, source: Path, mode: int = files.ANYONE) -> File:
         """`source` must be a file that nobody else writes to."""
         status = source.stat()
         file = File(
@@ -42,7 +42,10 @@ class Objects:
             bool(status.st_mode & stat.S_IXUSR),
         )
         if self._needs(file.sha256, file.digest, source.name):
-            with source.open("rb") as stream, files.replacing(self.path(file.sha256), durable=True) as target:
+            with (
+                source.open("rb") as stream,
+                files.replacing(self.path(file.sha256), durable=True, mode=mode) as target,
+            ):
                 digests.copy(stream, target)
         return file
 

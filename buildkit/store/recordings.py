@@ -4,7 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
-from buildkit.base import documents, files
+import msgspec
+
+from buildkit.base import documents, files, secrets
 from buildkit.base.errors import Failure, UsageError, suggest
 from buildkit.model.replay import Recording
 from buildkit.store.builds import Store, check_name
@@ -24,7 +26,9 @@ def names(store: Store) -> list[str]:
 def load(store: Store, name: str) -> Recording:
     try:
         if name in names(store) and (found := documents.load(folder_of(store, name) / _INDEX, Recording)):
-            return found
+            # Release 0.3.0 kept a secret that the command itself had set.
+            secrets.learn_from_command(found.command)
+            return msgspec.structs.replace(found, command=secrets.redact(found.command))
     except documents.Damaged:
         pass
     if name in names(store):
@@ -62,6 +66,14 @@ def save(store: Store, name: str, recording: Recording, data: Path) -> Path:
     coming.rename(folder)
     files.remove_tree(going)
     return folder
+
+
+def leftovers(store: Store) -> list[Path]:
+    """What a killed `save` has left. A recording that it had moved aside, and not replaced, is put back."""
+    for going in (store.folder / _FOLDER).glob(".*.going"):
+        if not (folder := going.with_name(going.stem[1:])).exists():
+            going.rename(folder)
+    return sorted((store.folder / _FOLDER).glob(".*"))
 
 
 def remove(store: Store, name: str) -> None:

@@ -65,7 +65,7 @@ def chosen(session: Session, build: Record, word: str | None, cook: Cook) -> Ite
         "note", "the catalogue's recipes stand in for a recording: their shapes are not your model's"
     )
     catalogue, lacking = Catalogue(), []
-    with record.scratch(session) as folder:
+    with record.scratch() as folder:
         for recipe in found:
             sizes = {
                 kind: {"sizes": catalogue.sizes(key, {}), "dtype": _dtype(recipe, dtype)}

@@ -37,9 +37,8 @@ class RecordOptions(NamedTuple):
 def record(session: Session, options: RecordOptions, command: Sequence[str]) -> Recording:
     project, store, events = session.project, session.store, session.events
     recordings.folder_of(store, options.name)
-    secrets.learn_from_command(" ".join(command))
     build = session.pinned() or next(iter(store.records), None)
-    with scratch(session) as folder:
+    with scratch() as folder:
         wanted = {
             "folder": str(folder),
             "limit": options.limit_bytes,
@@ -74,10 +73,9 @@ def record(session: Session, options: RecordOptions, command: Sequence[str]) -> 
 
 
 @contextlib.contextmanager
-def scratch(session: Session) -> Iterator[Path]:
+def scratch() -> Iterator[Path]:
     """A folder on local disk for a recorder to write in."""
-    (home := session.project.work.path.parent).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="recording-", dir=home, ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="recording-", ignore_cleanup_errors=True) as folder:
         for name in ("calls", "counts", recordings.DATA):
             os.mkdir(f"{folder}/{name}")
         yield Path(folder)

@@ -29,7 +29,7 @@ class SourceEdit(NamedTuple):
         )
 
     def is_one_place(self) -> bool:
-        """If so, any changed code that has run comes from that place. Lines at the margin may start another function."""
+        """If so, all changed code comes from that place. A line that is not indented may start another function."""
         if len(self.places) != 1:
             return False
         lines = self.places[0].lines

@@ -1,5 +1,7 @@
 """One side of a replay: the libraries of a stored build, or of a draft."""
 
+import contextlib
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -66,7 +68,7 @@ def of_build(session: Session, record: Record) -> Subject:
             for path, change in record.package_changes.items()
         },
         _inputs(session, record.targets),
-        lambda _: (commit, patch) if commit and patch.exists() else None,
+        lambda _: (commit, patch) if commit and os.access(patch, os.R_OK) else None,
     )
 
 
@@ -74,11 +76,11 @@ def of_draft(session: Session, draft: Draft) -> Subject:
     plan = draft.plan
 
     def sources(folder: Path) -> tuple[str, Path] | None:
-        with storing.source_patch(session, plan) as patch:
-            if not (patch and plan.baseline):
-                return None
-            (folder / PATCH).write_bytes(patch.result())
-            return plan.baseline.commit, folder / PATCH
+        with contextlib.suppress(Failure):
+            if (made := storing.source_patch(session, plan, read)) and plan.baseline:
+                (folder / PATCH).write_bytes(made.content)
+                return plan.baseline.commit, folder / PATCH
+        return None
 
     read = _inputs(session, draft.stored)
     for checked in draft.built.values():

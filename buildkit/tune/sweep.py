@@ -4,14 +4,14 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from buildkit.base import digests, documents, files, secrets
-from buildkit.base.errors import Failure, UsageError, suggest
+from buildkit.base.errors import Failure, UsageError, some, suggest
 from buildkit.base.events import Events
 from buildkit.model.replay import ReplayOptions, Result, Timing
 from buildkit.project import config
@@ -22,11 +22,12 @@ from buildkit.session import Session
 from buildkit.source import constants
 from buildkit.store import recordings
 from buildkit.tune import calls, replay, subject
-from buildkit.verify import figures
-from buildkit.verify.compare import compare
+from buildkit.verify import benchmark, figures
+from buildkit.verify.compare import compare, has_service
 from buildkit.verify.gates import GateOptions
 
 MOST_POINTS = 256
+_GOOD = ("same", "close", "ran")
 _PROGRESS = "sweep.json"
 
 
@@ -34,13 +35,13 @@ class Point(Timing, frozen=True, kw_only=True):
     values: dict[str, str]
     # None if it was not built.
     build: int | None
-    # Under a command, results are not checked: a point is "ran" or "failed".
+    # Under a command with no recording, results are not checked: a point has only "ran".
     result: Result | Literal["ran", "failed", "not built"]
     detail: str = ""
 
     @property
     def is_good(self) -> bool:
-        return self.result in ("same", "close", "ran") and self.change is not None
+        return self.result in _GOOD and self.change is not None
 
 
 class SweepReport(msgspec.Struct, frozen=True):
@@ -51,6 +52,8 @@ class SweepReport(msgspec.Struct, frozen=True):
     points: list[Point]
     # What makes the best point permanent: each a place, and what it should read. Empty if none beats the baseline.
     edits: list[tuple[str, str]]
+    # Whether the points' results were held against a recording.
+    checked: bool
 
 
 class _Progress(msgspec.Struct, frozen=True):
@@ -69,7 +72,8 @@ class SweepOptions(NamedTuple):
     runs: int | None
 
 
-Measure = Callable[[Session, int, str], tuple[dict[str, object], str]]
+# Given a build and the metric, it returns the fields of its point.
+Measure = Callable[[Session, int, str], dict[str, object]]
 
 
 def sweep(request: Request, events: Events, options: SweepOptions) -> SweepReport:
@@ -77,6 +81,9 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
     axes = {flag: config.assignments(flag, request.flags) for flag in config.ASSIGNING}
     plain = request._replace(flags={**request.flags, **dict.fromkeys(config.ASSIGNING, ())})
     combinations = _combinations(axes)
+    if options.metric and figures.Metric.parse(options.metric).is_more_better is None:
+        hint = f"Write --metric {options.metric}:min or --metric {options.metric}:max."
+        raise UsageError("usage", f"the name {options.metric} does not say which way is better", hint)
     session = Session.open(plain, events)
     snapshot = session.scan().snapshot
     constants.edits(session.project, snapshot, axes["set"])  # A wrong name is refused before any compile.
@@ -95,8 +102,12 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
         baseline, session.store.find(str(baseline)).digest, axes, options, _recorded(session, options)
     )
     path = session.store.folder / _PROGRESS
-    progress = _resumed(path, identity, events) or _Progress(identity, options.metric or "", [])
-    with _measuring(session, plain, baseline, options) as measure:
+    progress = _resumed(path, identity, events) or _Progress(
+        identity, _metric(session, baseline, options), []
+    )
+    metric = figures.Metric.parse(progress.metric)
+    is_checked = not options.command or bool(options.replaying.calls or recordings.latest(session.store))
+    with _measuring(session, plain, baseline, options, is_checked=is_checked) as measure:
         for values in combinations[len(progress.points) :]:
             shown = {name: secrets.shown(name, text) for (_, name), text in values.items()}
             title = " ".join(f"{name}={text}" for name, text in shown.items())
@@ -110,13 +121,12 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
                     "edited", "the checkout changed during the sweep", "Undo that to resume, or sweep anew."
                 )
             if number:
-                fields, metric = measure(Session.open(plain, events), number, progress.metric)
-                progress = msgspec.structs.replace(progress, metric=metric)
+                fields = measure(Session.open(plain, events), number, metric.name)
             progress.points.append(msgspec.convert({"values": shown, "build": number, **fields}, Point))
             documents.save(path, progress)
     files.remove(path)
 
-    sign = -1 if figures.is_more_better(progress.metric) else 1
+    sign = -1 if metric.is_more_better else 1
     ranked = sorted(
         zip(progress.points, combinations, strict=True),
         key=lambda pair: sign * (pair[0].change or 0) if pair[0].is_good else math.inf,
@@ -132,7 +142,7 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
             if flag == "define"
         )
         edits += [(f"{config.FILE_NAME}, under [cmake]", f"{name} = {text}") for name, text in quoted]
-    return SweepReport(baseline, progress.metric, sign < 0, [point for point, _ in ranked], edits)
+    return SweepReport(baseline, metric.name, sign < 0, [point for point, _ in ranked], edits, is_checked)
 
 
 def _combinations(axes: dict[str, dict[str, str]]) -> list[dict[tuple[str, str], str]]:
@@ -171,43 +181,73 @@ def _resumed(path: Path, identity: str, events: Events) -> _Progress | None:
     return None
 
 
-@contextlib.contextmanager
-def _measuring(session: Session, request: Request, baseline: int, options: SweepOptions) -> Iterator[Measure]:
-    """What it yields is given a build and the metric so far, and returns a point's fields and the metric."""
+def _metric(session: Session, baseline: int, options: SweepOptions) -> str:
+    """What to rank by. The command runs once to tell, so that a doubt comes up before any point is built."""
+    if not options.command:
+        return "time"
+    if has_service(session, GateOptions()):
+        return options.metric or (
+            "output_throughput" if {"bench", "serve"} <= set(options.command) else benchmark.DURATION
+        )
+    with benchmark.on(session, session.store.find(str(baseline)), options.command) as command:
+        numbers, unread = command.warm_up()
+    if options.metric:
+        _require_among(figures.Metric.parse(options.metric).name, numbers)
+        return options.metric
+    own = [name for name in numbers if name != benchmark.DURATION]
+    if not (own or unread):
+        session.events.say(
+            "note", "the command gives no figure as JSON, so its whole duration ranks the points"
+        )
+        return benchmark.DURATION
+    first = next((name for name in own if figures.is_more_better(name) is not None), "")
+    alike = [name for name in own if name.rpartition(".")[2] == first.rpartition(".")[2]]
+    if len(alike) == 1 and not unread:
+        return first
+    doubt = unread[0] if unread else f"it gives {some(alike or own, 8)}"
+    hint = f"Choose one, and which way is better: --metric {(alike or own or [benchmark.DURATION])[0]}:min, or :max."
+    raise UsageError("usage", f"it is not clear which number of the command ranks the points: {doubt}", hint)
 
-    def under_the_command(session: Session, build: int, metric: str) -> tuple[dict[str, object], str]:
+
+def _require_among(name: str, numbers: Collection[str]) -> None:
+    if name not in numbers:
+        raise UsageError("usage", f"the benchmark gives no number named {name}", suggest(name, numbers))
+
+
+@contextlib.contextmanager
+def _measuring(
+    session: Session, request: Request, baseline: int, options: SweepOptions, *, is_checked: bool
+) -> Iterator[Measure]:
+    record = session.store.find(str(baseline))
+
+    def by_replay(session: Session, build: int, replayer: replay.Replayer) -> dict[str, object]:
+        found = replayer.replay(session, record, subject.of_build(session, session.store.find(str(build))))
+        session.events.say("verdict", f"build {build}  {found.summary}")
+        detail = found.reason or next(call.detail for call in found.calls if call.result == found.result)
+        return {"result": found.result, "detail": detail, **(_timing(found) if found.is_right else {})}
+
+    def measure(session: Session, build: int, metric: str) -> dict[str, object]:
+        fields: dict[str, object] = by_replay(session, build, replayer) if replayer else {"result": "ran"}
+        if not options.command or fields["result"] not in _GOOD:
+            return fields
         words = (str(baseline), str(build))
         try:
             found = compare(
                 request, session.events, words, GateOptions(), options.command, options.runs
             ).metrics
         except Failure as error:
-            return {"result": "failed", "detail": secrets.redact(error.message)}, metric
-        metric = metric or next(name for name in found if figures.is_more_better(name) is not None)
-        if metric not in found:
-            raise UsageError("usage", f"the benchmark gives no number named {metric}", suggest(metric, found))
-        return {"result": "ran", **_timing(found[metric])}, metric
+            return {"result": "failed", "detail": secrets.redact(error.message)}
+        _require_among(metric, found)
+        return fields | _timing(found[metric])
 
-    if options.command:
-        yield under_the_command
-        return
-    record = session.store.find(str(baseline))
-    calls.require(session, record, options.replaying.calls)
-    with replay.replayer(session.project, options.replaying) as replayer:
-
-        def by_replay(session: Session, build: int, _metric: str) -> tuple[dict[str, object], str]:
-            found = replayer.replay(
-                session, record, subject.of_build(session, session.store.find(str(build)))
-            )
-            session.events.say("verdict", f"build {build}  {found.summary}")
-            detail = found.reason or next(call.detail for call in found.calls if call.result == found.result)
-            return {
-                "result": found.result,
-                "detail": detail,
-                **(_timing(found) if found.is_right else {}),
-            }, "time"
-
-        yield by_replay
+    if is_checked:
+        calls.require(session, record, options.replaying.calls)
+    with (
+        replay.replayer(session.project, options.replaying)
+        if is_checked
+        else contextlib.nullcontext() as replayer
+    ):
+        yield measure
 
 
 def _timing(found: object) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +14,6 @@ from buildkit.base import process
 from buildkit.base.errors import UsageError, some
 from buildkit.base.events import Events
 from buildkit.builds import kernels
-from buildkit.compile import scratch
 from buildkit.install import view
 from buildkit.model.draft import DraftedTarget, TrialReport
 from buildkit.model.record import Record
@@ -63,7 +63,7 @@ class Trials:
         steps = RebuildOptions(
             options.targets, install=False, draft=True, load=bool(options.command) or not why_no_replay
         )
-        with scratch.create(str(session.project.work.drafts), "") as folder:
+        with tempfile.TemporaryDirectory() as folder:
             with taken_over(session) as session, storing.logs(session):
                 run = Rebuilding(session, steps, hooks or Hooks(), timeline, None)
                 draft = drafting.draft(run, Path(folder))

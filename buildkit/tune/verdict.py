@@ -7,7 +7,7 @@ import msgspec
 from buildkit.base.errors import UsageError, some, suggest
 from buildkit.base.events import Activity
 from buildkit.model.config import CheckConfig
-from buildkit.model.replay import RESULTS, Call, CallResult, Replay, ReplayOptions, SkippedCall
+from buildkit.model.replay import RESULTS, Call, CallResult, Replay, ReplayOptions, Result, SkippedCall
 from buildkit.probes.ops import op_names
 from buildkit.session import Session
 from buildkit.tune import margins
@@ -38,7 +38,8 @@ def of(pair: Pair, source: CallSource, session: Session, options: ReplayOptions)
     if a.build != b.build and a.digests == b.digests:
         pair.warn(f"{a.name} and {b.name} have the same libraries")
     reason = _why_unproven(pair, results, skipped, options)
-    result = max([*(call.result for call in results), "unproven" if reason else "same"], key=RESULTS.index)
+    least: Result = "unproven" if reason else "same"
+    result = max([least, *(call.result for call in results)], key=RESULTS.index)
     assert a.build
     return Replay(
         a=a.build,

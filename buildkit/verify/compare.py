@@ -1,4 +1,4 @@
-"""Two stored builds, alternated through `run` or under a benchmark, with the original pin put back whatever happens."""
+"""Compares two stored builds under a command. For a service it installs them in turn, and puts the pin back."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from buildkit.base.events import Events
 from buildkit.builds import nodes, switch, unconfirmed
 from buildkit.model.record import Pin, Record
 from buildkit.project.resolve import Request
-from buildkit.session import Session, exclusive
+from buildkit.session import Session, taken_over
 from buildkit.verify import benchmark, run, spread
 from buildkit.verify.gates import GateOptions, Verification
 
@@ -47,18 +47,20 @@ def compare(
     on_run: Callable[[run.RunOutcome], None] = lambda outcome: None,
 ) -> CompareReport:
     """All that can be refused is refused before anything is installed."""
-    with _guardian(request) as guard, exclusive(request, events, need_toolchain=False) as session:
-        a, b = (session.store.find(word) for word in words)
-        has_service = _check(session, a, b, options)
-        unchecked = {side: _unconfirmed(session, record, options) for side, record in (("a", a), ("b", b))}
-        report, original = CompareReport(a.id, b.id, [], {}, unchecked), session.site.pin
+    session = Session.open(request, events, need_toolchain=False)
+    if not has_service(session, options):
+        a, b, report = _chosen(session, words, options)
+        done, metrics = benchmark.alternate(session, a, b, workload, options.results, runs)
+        listed = [ComparedRun(each.build, [], each.metrics, None, ok=True) for each in done]
+        return msgspec.structs.replace(report, runs=listed, metrics=metrics)
+
+    with _guardian(session) as guard, taken_over(session) as session:
+        a, b, report = _chosen(session, words, options)
+        _require_ready(session, options)
+        original = session.site.pin
         guard(["use", str(original.build)] if original else ["restore"])
         try:
-            if has_service:
-                return _through_run(session, report, (a, b), options, workload, runs or SERVICE_RUNS, on_run)
-            done, metrics = benchmark.alternate(session, a, b, workload, options.results, runs)
-            listed = [ComparedRun(each.build, [], each.metrics, None, ok=True) for each in done]
-            return msgspec.structs.replace(report, runs=listed, metrics=metrics)
+            return _through_run(session, report, (a, b), options, workload, runs or SERVICE_RUNS, on_run)
         finally:
             with _uninterrupted():
                 _put_back(session, original)
@@ -75,8 +77,9 @@ def _through_run(
     on_run: Callable[[run.RunOutcome], None],
 ) -> CompareReport:
     """The failure of a run carries the report so far."""
-    for number in range(2 * runs):
-        record, other = reversed(builds) if number % 2 else builds
+    order = [side for number in range(runs) for side in spread.order_of_pair(number)]
+    for number, side in enumerate(order):
+        record, other = builds[side], builds[1 - side]
         session.events.say("compare", f"run {number + 1} of {2 * runs}: build {record.id}")
         switch.install(session, record)
         session.site.reload()
@@ -86,33 +89,42 @@ def _through_run(
             failure.details |= msgspec.structs.asdict(report)
             raise failure
     figures = [each.metrics for each in report.runs]
+    sides = [[each for each, own in zip(figures, order, strict=True) if own == side] for side in (0, 1)]
     metrics = {
-        name: spread.paired([each[name] for each in figures[::2]], [each[name] for each in figures[1::2]])
+        name: spread.paired(*([each[name] for each in side] for side in sides))
         for name in figures[0]
         if all(name in each for each in figures)
     }
     return msgspec.structs.replace(report, metrics=metrics)
 
 
-def _check(session: Session, a: Record, b: Record, options: GateOptions) -> bool:
-    """Returns whether there is a service to start."""
-    service = session.project.config.service
-    # The gates judge a service, so asking for them is asking for one.
-    has_service = bool(service.command or options.require or options.traces or options.expect)
-    if has_service:
-        run.check_service(service)
+def has_service(session: Session, options: GateOptions) -> bool:
+    """The gates judge a service, so asking for them is asking for one."""
+    return bool(session.project.config.service.command or options.require or options.traces or options.expect)
+
+
+def _chosen(
+    session: Session, words: tuple[str, str], options: GateOptions
+) -> tuple[Record, Record, CompareReport]:
+    a, b = (session.store.find(word) for word in words)
+    for record in (a, b):
+        switch.require_usable(session, record)
+    unchecked = {side: _unconfirmed(session, record, options) for side, record in (("a", a), ("b", b))}
+    return a, b, CompareReport(a.id, b.id, [], {}, unchecked)
+
+
+def _require_ready(session: Session, options: GateOptions) -> None:
+    run.check_service(session.project.config.service)
     original = session.pinned()
     if session.site.pin and not original:
         message = "the pinned build is not in this checkout's store, so it could not be put back"
         raise UsageError("unknown-build", message, "Run `buildkit rebuild` or `buildkit restore` first.")
-    for record in filter(None, (a, b, original)):
-        switch.require_usable(session, record)
-    if original and has_service:
+    if original:
+        switch.require_usable(session, original)
         idle = Verification(session, options)
         idle.judge_idle()
         if failure := idle.failure(gates=idle.gates):
             raise failure
-    return has_service
 
 
 def _unconfirmed(session: Session, record: Record, options: GateOptions) -> list[str]:
@@ -153,13 +165,18 @@ def _uninterrupted() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _guardian(request: Request) -> Iterator[Callable[[list[str]], None]]:
+def _guardian(session: Session) -> Iterator[Callable[[list[str]], None]]:
     """A shell that outlives a kill -9 of buildkit, and then runs the command that it was last told."""
-    config = ["--config", str(request.config_file)] if request.config_file else []
+    project = session.project
+    config = ["--config", str(project.config_file)] if project.config_file else []
+    # A flag may have chosen the environment.
+    env = {**os.environ, "BUILDKIT_PYTHON": project.python.executable}
     script = 'while read -r line; do last=$line; done; [ -z "$last" ] || exec "$@" $last'
     command = ["sh", "-c", script, "sh", sys.executable, "-m", "buildkit", "-C", os.getcwd(), *config]
     quiet = subprocess.DEVNULL
-    with process.started(command, cwd=Path("/"), stdin=subprocess.PIPE, stdout=quiet, stderr=quiet) as child:
+    with process.started(
+        command, cwd=Path("/"), env=env, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
+    ) as child:
         try:
             yield lambda arguments: print(*arguments, file=child.stdin, flush=True)
         finally:

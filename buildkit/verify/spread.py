@@ -36,6 +36,11 @@ def _sample(values: Sequence[float]) -> Sample:
     )
 
 
+def order_of_pair(number: int) -> tuple[int, int]:
+    """A, B, B, A: neither is always the one that runs first."""
+    return (1, 0) if number % 2 else (0, 1)
+
+
 def paired(first: Sequence[float], second: Sequence[float]) -> MetricChange:
     """For runs that were made two by two, so that the machine's drift cancels. One pair shows no noise."""
     a, b = _sample(first), _sample(second)

@@ -56,18 +56,28 @@ def check(p):
         assert comparison.same, f"{path}: {[*comparison.differences, *comparison.unproven][:5]}"
         functions += comparison.functions
 
-    # Away from the checkout, whose package would win the import.
-    shutil.rmtree(away := p.root / "tests", ignore_errors=True)
-    away.mkdir()
-    for name in p.project.test_files:
-        (shutil.copytree if (p.checkout / name).is_dir() else shutil.copy)(p.checkout / name, away / name)
-    said = call(p.python, *shlex.split(p.project.test), cwd=away, env=p.env).strip().rpartition("\n")[2]
-
+    found = [f"{functions} functions equal", *([own_tests(p)] if p.project.test else [])]
     modules = [path.partition(".")[0].replace("/", ".") for path in libraries]
     with edited(p.checkout / p.project.source) as text:
         p.buildkit("rebuild")
         assert call(p.python, "-c", HOLDERS, text, *modules, env=p.env).strip(), "the edit did not arrive"
-    return f"{functions} functions equal; {said}; the edit arrived; {report['warnings'] or 'no warning'}"
+    found.append("the edit arrived")
+    if p.project.data:
+        source, installed = p.project.data
+        with edited(p.checkout / source) as text:
+            p.buildkit("rebuild")
+            assert text in (p.site / installed).read_text(), f"the edit of {source} did not arrive"
+        found.append(f"so did that of {source}")
+    return "; ".join([*found, str(report["warnings"] or "no warning")])
+
+
+def own_tests(p):
+    """They run away from the checkout, whose package would win the import."""
+    shutil.rmtree(away := p.root / "tests", ignore_errors=True)
+    away.mkdir()
+    for name in p.project.test_files:
+        (shutil.copytree if (p.checkout / name).is_dir() else shutil.copy)(p.checkout / name, away / name)
+    return call(p.python, *shlex.split(p.project.test), cwd=away, env=p.env).strip().rpartition("\n")[2]
 
 
 def seconds(action):
@@ -82,23 +92,31 @@ def speed(p):
     shutil.copytree(p.checkout, plain, ignore=shutil.ignore_patterns(".buildkit"))
     env = p.env | {"PATH": f"/usr/lib/ccache:{p.env['PATH']}", "CCACHE_DIR": str(p.root / "plain-ccache")}
     sides = {
-        plain: lambda: call(p.python, "setup.py", "build_ext", "--inplace", cwd=plain, env=env),
-        p.checkout: lambda: p.buildkit("rebuild"),
+        "plain": (plain, lambda: call(p.python, "setup.py", "build_ext", "--inplace", cwd=plain, env=env)),
+        "rebuild": (p.checkout, lambda: p.buildkit("rebuild")),
+        "try": (p.checkout, lambda: p.buildkit("try")),
     }
-    times = {}
-    for folder, build in sides.items():
+    idle, edits = ({name: [] for name in sides} for _ in range(2))
+    for name, (_, build) in sides.items():
         build()
         build()
-        idle, edits = [seconds(build) for _ in range(RUNS)], []
-        for _ in range(RUNS):
+        idle[name] = [seconds(build) for _ in range(RUNS)]
+    # In turns, since a machine's speed drifts. The first round makes the draft's headers, and is shown apart.
+    for _ in range(RUNS + 1):
+        for name, (folder, build) in sides.items():
             with edited(folder / p.project.source, *p.project.edit):
-                edits.append(seconds(build))
-        print(f"{folder.name}: nothing to do {idle}, edits {edits}", file=sys.stderr, flush=True)
-        times[folder] = idle, edits
+                edits[name].append(seconds(build))
+    print(f"nothing to do {idle}, edits {edits}", file=sys.stderr, flush=True)
+    cases = {
+        "nothing to do": (idle["plain"], idle["rebuild"]),
+        "an edit under rebuild": (edits["plain"][1:], edits["rebuild"][1:]),
+        "under try": (edits["plain"][1:], edits["try"][1:]),
+        "the first try": (edits["plain"][:1], edits["try"][:1]),
+    }
     lines = []
-    for case, theirs, ours in zip(("nothing to do", "an edit"), *times.values(), strict=True):
+    for case, (theirs, ours) in cases.items():
         a, b = statistics.median(theirs), statistics.median(ours)
-        lines.append(f"{case}: {a:.2f} s against {b:.2f} s, {a / b:.1f}x (worst {a / max(ours):.1f}x)")
+        lines.append(f"{case}: {a:.2f} s against {b:.2f} s, {a / b:.2f}x (worst {a / max(ours):.2f}x)")
     return "; ".join(lines)
 
 

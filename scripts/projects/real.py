@@ -28,6 +28,12 @@ class Project(NamedTuple):
     files_from: str = ""
     # For `--speed`: a piece of the source, and what it becomes. NEW is a number that no cache has seen.
     edit: tuple = ()
+    # A data file to edit as well: its path in the checkout, and in site-packages.
+    data: tuple = ()
+
+
+def _with_data(version, shape, source, data, installed):
+    return Project(version, shape, source, test="", test_files=(), data=(data, installed))
 
 
 PROJECTS = {
@@ -80,6 +86,33 @@ PROJECTS = {
         "src/soxr_ext.cpp",
         f"{PYTEST} tests/test_resample.py",
         needs=("nanobind", "setuptools-scm"),
+    ),
+    "lru-dict": _with_data(
+        "1.4.1", "package data", "src/lru/_lru.c", "src/lru/__init__.pyi", "lru/__init__.pyi"
+    ),
+    "crc32c": _with_data(
+        "2.8", "a trial compile", "src/crc32c/ext/_crc32c.c", "src/crc32c/py.typed", "crc32c/py.typed"
+    ),
+    "wrapt": _with_data(
+        "2.0.1",
+        "an optional extension",
+        "src/wrapt/_wrappers.c",
+        "src/wrapt/__init__.pyi",
+        "wrapt/__init__.pyi",
+    ),
+    "pyrsistent": _with_data(
+        "0.20.0",
+        "a fallback if its extension fails",
+        "pvectorcmodule.c",
+        "pyrsistent/typing.pyi",
+        "pyrsistent/typing.pyi",
+    ),
+    "setproctitle": _with_data(
+        "1.3.7",
+        "a package in another folder",
+        "src/setproctitle.c",
+        "pkg/setproctitle/py.typed",
+        "setproctitle/py.typed",
     ),
 }
 

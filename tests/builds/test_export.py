@@ -117,3 +117,15 @@ def test_a_wheel_is_installed_and_removed_by_pip_and_uv(cpu):
         assert (site / "tiny/_C.abi3.so").read_bytes() != cpu.library().read_bytes()
         subprocess.run([*tool, "uninstall", "-q", *yes, *place, "tiny"], check=True)
         assert not list(site.iterdir())
+
+
+def test_a_label_says_what_the_build_was_made_for_and_what_it_is_called(cpu):
+    cpu.rebuild("--name=tuned")
+    far = cpu.copy("service", "far")
+    far.checkout = "/"
+    far.run("restore", cwd=cpu.checkout)
+    cpu.install_wheel("2.0")
+    path = cpu.json("export", 1, "-o", cpu.root / "out")["path"]
+    assert "another baseline: tiny 1.0" in cpu.run("use", path, code=2).stderr
+    far.run("use", path)
+    assert far.json("history")["builds"][0]["names"] == ["tuned"]

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,10 @@ from tests.cluster.rig import ADDRESS, without_torch
 from tests.workspace import contents, wait_for
 
 NORM = "csrc/cpu/norm.cpp"
+OTHER_RAY = (
+    "import sys; sys.addaudithook(lambda event, _: event == 'import' and 'ray._version' in sys.modules"
+    " and setattr(sys.modules['ray._version'], 'version', '9.9.0'))\n"
+)
 ALONE = {"BUILDKIT_CLUSTER_RAY": "off"}
 
 
@@ -37,6 +42,12 @@ def test_installs_reach_every_node_or_say_which(cpu, far, cluster):
     wait_for(cluster.are_up)
     assert subprocess.run([far.python, "-c", "import buildkit"], cwd="/", capture_output=True).returncode
     assert "node b holds the files from before buildkit" in cpu.json("status", code=1)["problems"]
+
+    # Real Ray, which takes its own version to be another.
+    (other := cpu.site / "other-ray.pth").write_text(OTHER_RAY)
+    error = cpu.json("use", 1, code=2)["error"]
+    other.unlink()
+    assert "has Ray 9.9.0" in error["message"] and f"ray=={version('ray')}`" in error["hint"]
 
     cpu.edit(NORM, "MARK(3)", "MARK(30)")
     cpu.append("tiny/ops.py", "EDITED = 1")

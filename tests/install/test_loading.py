@@ -82,6 +82,14 @@ def test_an_op_that_another_extension_defines_and_a_schema_that_changes(cpu):
     error = cpu.rebuild("_more", code=1)["error"]
     assert "_more.abi3.so and tiny._C each load alone, but not together" in error["message"]
 
+    # This one bears the clash, so only one order of import aborts.
+    cpu.edit("csrc/second.cpp", "__builtin_abort();", "return 1;")
+    assert "each load alone, but not together" in cpu.rebuild("_more", code=1)["error"]["message"]
+    cpu.edit("csrc/second.cpp", "return 1;", "__builtin_abort();")
+    cpu.edit("csrc/first.cpp", "__builtin_abort();", "return 1;")
+    assert "each load alone, but not together" in cpu.rebuild("_C", "_more", code=1)["error"]["message"]
+    cpu.edit("csrc/first.cpp", "return 1;", "__builtin_abort();")
+
     cpu.edit("csrc/second.cpp", "scale(Tensor x)", "shift(Tensor(a!) x)")
     (warning,) = cpu.rebuild("_more", TORCHINDUCTOR_CACHE_DIR="/inductor")["warnings"]
     assert all(word in warning for word in ("tiny::shift", "/inductor", ".cache/vllm/torch_compile_cache"))
@@ -129,3 +137,9 @@ def test_later_commands_take_the_flags_of_the_last_rebuild(hip):
     hip.run("verify", "--pinned", "--require", "4")
     hip.run("restore")
     assert not other.library().exists()
+
+
+def test_a_library_that_dies_on_import_gets_the_signals_name_and_a_cause(cpu):
+    cpu.append("csrc/cpu/norm.cpp", "static int dies = (__builtin_trap(), 0);")
+    error = cpu.rebuild(code=1)["error"]
+    assert "SIGILL" in error["message"] and "-march=native" in error["hint"]

@@ -167,3 +167,8 @@ def test_it_polls_when_inotify_has_too_few_watches(cpu):
         assert watch.has_said("inotify cannot watch it")
         cpu.write(TUNING, "#define TILE MARK(110)\n")
         assert watch.next()["ok"] and 110 in cpu.marks()
+
+
+def test_the_json_has_the_exit_code_of_the_command(cpu):
+    with watching(cpu, "--exec", "exit 3") as watch:
+        assert watch.next()["exit_code"] == 3

@@ -133,3 +133,22 @@ def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(cpu):
     assert (cpu.installed / "layers/linear.py").exists()
     for folder in ("results", "tiny/layers"):
         (cpu.checkout / folder).chmod(0o755)
+
+
+def test_a_tracked_link_and_the_file_behind_it_are_both_installed(cpu):
+    (cpu.checkout / "tiny/alias.py").symlink_to("ops.py")
+    cpu.commit()
+    cpu.git("tag", "-f", "v1.0")
+    (cpu.root / "wheel/tiny/alias.py").write_text((cpu.checkout / "tiny/ops.py").read_text())
+    cpu.install_wheel()
+    assert not cpu.rebuild()["package_files"]
+    cpu.append("tiny/ops.py", "EDITED = 1")
+    assert sorted(cpu.rebuild()["package_files"]) == ["alias.py", "ops.py"]
+    assert cpu.service("import tiny.alias, tiny.ops; print(tiny.alias.EDITED + tiny.ops.EDITED)") == "2"
+
+
+def test_a_checkout_with_a_variable_in_its_name(cpu):
+    other = cpu.copy("checkout", "my $HOME copy")
+    other.append("tiny/ops.py", "EDITED = 1")
+    assert not other.rebuild()["warnings"]
+    assert "+EDITED" in (other.checkout / ".buildkit/builds/1/source.patch").read_text()

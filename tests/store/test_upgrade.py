@@ -1,9 +1,15 @@
-"""samples/0.2.0.tar.gz is what that release left after two builds of the tiny project. It is never made again."""
+"""The samples are what earlier releases made of the tests' projects. They are never made again."""
 
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
+import msgspec
+
+from buildkit.base import documents
+from buildkit.builds.exports import receive
+from buildkit.model.record import Record
 from tests.workspace import contents
 
 SAMPLE = Path(__file__).with_name("samples") / "0.2.0.tar.gz"
@@ -34,3 +40,27 @@ def test_the_builds_and_the_pin_of_release_0_2_0_still_work(cpu):
     assert not cpu.library().exists()
     assert (cpu.installed / "ops.py").read_text() == (cpu.checkout / "tiny/ops.py").read_text()
     assert contents(cpu.checkout / ".buildkit/builds").items() >= stored.items()
+
+
+def test_the_export_and_the_patch_of_release_0_3_0(cpu):
+    """That release had the checkout's untracked `.env` in each patch."""
+    manifest = receive.manifest_of(SAMPLE.with_name("export-0.3.0.buildkit"))
+    assert (manifest.record.package, list(manifest.record.package_changes)) == ("tiny", ["ops.py"])
+    with zipfile.ZipFile(SAMPLE.with_name("export-0.3.0.buildkit")) as old:
+        patch = old.read("source.patch")
+    assert b"HF_TOKEN" in patch
+
+    cpu.edit("csrc/cpu/norm.cpp", "MARK(3)", "MARK(30)")
+    cpu.append("tiny/ops.py", "EDITED = 1")
+    cpu.rebuild()
+    folder = cpu.checkout / ".buildkit/builds/1"
+    (folder / "source.patch").write_bytes(patch)
+    record = documents.load(folder / "record.json", Record)
+    documents.save(folder / "record.json", msgspec.structs.replace(record, made_for=None))
+    with zipfile.ZipFile(cpu.json("export", 1, "-o", cpu.root)["path"]) as new:
+        patch = new.read("source.patch")
+    assert b"MARK(30)" in patch and b"EDITED" in patch and b"HF_TOKEN" not in patch
+    cpu.install_wheel("2.0")
+    cpu.commit()
+    cpu.git("tag", "v2.0")
+    assert "another version" in cpu.run("export", 1, code=2).stderr

@@ -1,4 +1,4 @@
-"""A seeded generator of kernels, with right rewrites and wrong mutants of each. A reference in float64 says which is which."""
+"""A seeded generator of kernels, each with right rewrites and wrong mutants. A float64 reference tells them apart."""
 
 import random
 from typing import NamedTuple

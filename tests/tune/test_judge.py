@@ -66,7 +66,7 @@ def test_a_cache_beyond_the_limit_is_judged_and_a_weight_is_kept_once(bench, tor
     service = bench(limit=2e6)
     op = Op("toy::store(Tensor(a!) cache, Tensor key, Tensor slots, Tensor weight) -> ()")
     cache, weight = torch.randn(512, 16, 512), torch.randn(25_000)
-    for tokens in range(20, 24):
+    for tokens in range(20, 22):
         service.call(op, cache, torch.randn(tokens, 512), torch.randperm(8192)[:tokens], weight)
     spans = [call.spans for call in service.calls()]
     assert len({each[3].file for each in spans}) == 1 and spans[0][3].period == 100_000

@@ -1,4 +1,4 @@
-"""No wrong kernel passes, and hardly a right one is refused. MUTANTS is how many of each to try, from MUTANT_SEED on."""
+"""No wrong kernel passes, and hardly a right one is refused. MUTANTS of each are tried, from MUTANT_SEED on."""
 
 import itertools
 import os

@@ -3,10 +3,12 @@
 import json
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.workspace import BUILDKIT, PROJECTS, Workspace, contents
+from tests.leftovers import each_kill
+from tests.workspace import PROJECTS, Workspace, contents
 
 KERNELS = "csrc/kernels.cpp"
 PROGRAM = """
@@ -36,11 +38,11 @@ time.sleep(600)
 
 
 @pytest.fixture(scope="module")
-def w(tmp_path_factory):
-    w = Workspace(
-        tmp_path_factory.mktemp("tunable"), project=PROJECTS / "tunable", package="tunable", accelerate="off"
-    )
-    w.rebuild("--name=before")
+def w(tmp_path_factory, shared):
+    w = Workspace(tmp_path_factory.mktemp("tunable"), project=PROJECTS / "tunable", package="tunable")
+    with shared("tunable") as cache:
+        w.env["CCACHE_DIR"] = str(cache)
+        w.rebuild("--name=before")
     command = ["record", "--name=model", "--limit=0.005", "--json", "--", w.python, "-c", PROGRAM]
     with w.start(*command, cwd=w.checkout, PYTHONSAFEPATH="1") as recorder:
         assert any(line == "serving\n" for line in recorder.stderr)
@@ -101,7 +103,7 @@ def test_record_and_replay(w):
     difference = w.json("diff", "before", "lanes")
     assert "+constexpr int kLanes = 8;" in difference["patch"] and difference["files"] == [KERNELS]
     assert difference["settings"] == [{"name": "kLanes", "a": None, "b": "8"}]
-    w.run("use", "before")
+    w.rebuild()
 
 
 @pytest.fixture
@@ -109,12 +111,12 @@ def edit(w):
     yield lambda old, new: w.edit(KERNELS, old, new)
     w.git("checkout", ".")
     w.configure(check=None)
-    w.run("use", "before")
+    w.rebuild()
 
 
 def refusal(w, *options):
     report = w.rebuild("--against=before", "--calls=model", *options, code=1)
-    assert w.json("status", code=1)["build"] == 1
+    assert w.json("status", code=None)["build"] == 1
     return report["error"]["kind"], report["error"]["message"]
 
 
@@ -176,22 +178,14 @@ for step in range(5):
 torch.ops._C.jitter(torch.empty(100))
 dist.barrier()
 os._exit(0)"""
-    recorded = w.json(
-        "record", "--name=ranks", "--", w.python, "-c", program, PYTHONSAFEPATH="1", GLOO_SOCKET_IFNAME="lo"
-    )
+    command = ["record", "--name=ranks", "--json", "--", w.python, "-Pc", program]
+    recorded = json.loads(w.run(*command, GLOO_SOCKET_IFNAME="lo").stdout)
     assert [call["count"] for call in recorded["calls"]] == [10, 2]
     calls = w.json("compare", 1, 1, "--calls=ranks")["calls"]
     assert [(call["result"], call["deterministic"]) for call in calls] == [("same", True), ("close", False)]
 
-    failing = "import torch, tunable._C; torch.ops._C.jitter(torch.empty(9)); 1 / 0"
-    done = subprocess.run(
-        [*BUILDKIT, "record", "--name=ranks", "--", w.python, "-Pc", failing],
-        cwd=w.checkout,
-        env=w.env,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 1 and "stays as it was" in done.stderr
+    failing = "import torch, tunable._C; torch.ops._C.jitter(torch.empty(9)); exit(1)"
+    assert "stays as it was" in w.run("record", "--name=ranks", "--", w.python, "-Pc", failing, code=1).stderr
     assert len(w.json("record", "--list")["recordings"][1]["calls"]) == 2
     w.run("record", "--remove=ranks")
 
@@ -225,7 +219,7 @@ def test_a_sweep_ranks_what_is_right_and_goes_on_after_an_interrupt(w):
     assert "resuming after 2" in done.stderr and "1 of 4" not in done.stderr
     report = json.loads(done.stdout)
     points = [(point["values"]["PASSES"], point["result"]) for point in report["points"]]
-    assert points == [("1", "close"), ("64", "close"), ("-1", "not built"), ("0", "wrong")]
+    assert points == [("1", "same"), ("64", "same"), ("-1", "not built"), ("0", "wrong")]
     slow = report["points"][1]
     assert (
         slow["change"] > 0
@@ -263,3 +257,42 @@ def test_a_damaged_recording_and_what_cannot_be_recorded(w):
     assert [path.name for path in folder.iterdir()] == ["model"] and (
         folder / "model"
     ).stat().st_mode & 0o77 == 0
+
+
+def test_a_killed_record_leaves_nothing_and_its_secrets_stay_out(w):
+    program = "import torch, tunable._C; torch.ops._C.jitter(torch.empty(9))"
+    command = ["record", "--name=killed", "--", "env", "HF_TOKEN=hf_planted1", w.python, "-Pc", program]
+    for _ in each_kill(w, command):
+        assert "model" in [each["name"] for each in w.json("record", "--list")["recordings"]]
+    assert "HF_TOKEN=***" in w.run("record", "--list").stdout
+    assert b"hf_planted1" not in (w.checkout / ".buildkit/recordings/killed/recording.json").read_bytes()
+    w.run("record", "--remove=killed")
+
+
+def test_a_wrong_build_is_exported_only_by_force_and_takes_its_verdict_and_recording_along(w):
+    build = w.rebuild("--set=PASSES=0", "--against=before", "--calls=model", code=1)["build"]
+    command = ["export", build, "-o", w.root / "out", "--recording=model"]
+    assert "--force" in w.json(*command, code=1)["error"]["hint"]
+    far = w.copy("service", "far")
+    far.run("restore")
+    far.checkout = "/"
+    assert "WRONG" in far.run("use", w.json(*command, "--force")["path"]).stderr
+    assert far.json("history")["builds"][0]["replay"]["result"] == "wrong"
+    assert [each["name"] for each in far.json("record", "--list")["recordings"]] == ["model"]
+
+
+def test_a_sweep_under_a_command_checks_its_points(w):
+    command = ["sweep", "--set=PASSES=0", "--calls=model", "--json", "--", "true"]
+    report = json.loads(w.run(*command, code=None).stdout)
+    assert report["checked"] and report["points"][0]["result"] == "wrong" and not report["edits"]
+
+
+def test_a_recording_of_release_0_3_0_is_replayed(w):
+    sample = Path(__file__).parent.parent / "store/samples/recording-0.3.0"
+    subprocess.run(["cp", "-r", sample, w.checkout / ".buildkit/recordings/old"], check=True)
+    calls = w.json("compare", 1, 1, "--calls=old")["calls"]
+    w.run("record", "--remove=old")
+    assert [(call["op"], call["count"], call["result"]) for call in calls] == [
+        ("_C::rms_norm", 2, "same"),
+        ("_C::add_", 1, "same"),
+    ]

@@ -135,16 +135,15 @@ class NinjaBackend(abc.ABC):
         return {name: attempts.outcomes(self.tree, self.graph, self._edges(name), run) for name in targets}
 
     def attempt_source(self, target: str, source: str) -> Attempt:
-        edge = next(
-            each
-            for each in self._edges(target)
-            if each.is_compile and self._scheduler.source_of(each) == source
-        )
+        edge = self._compile_of(target, source)
         run = self._make(edge.outputs[:1], keep_going=True)
         (outcome,) = attempts.outcomes(self.tree, self.graph, [edge], run)
         if run and outcome.output is None:
             raise runner.failure(run, "compile")
         return outcome
+
+    def preprocessed(self, target: str, source: str) -> bytes | None:
+        return plain_compiles.preprocessed(self.tree, self._compile_of(target, source))
 
     def compile_plainly(self, units: Sequence[Compile]) -> Generator[PlainObject, None, None]:
         tree = self.tree
@@ -167,6 +166,13 @@ class NinjaBackend(abc.ABC):
 
     def _edges(self, target: str) -> list[Edge]:
         return self.graph.edges_for(self._goals(target))
+
+    def _compile_of(self, target: str, source: str) -> Edge:
+        return next(
+            edge
+            for edge in self._edges(target)
+            if edge.is_compile and self._scheduler.source_of(edge) == source
+        )
 
     def _done(self, edges: list[Edge]) -> evidence.Done:
         return evidence.Done(

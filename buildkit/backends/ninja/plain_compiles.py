@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import tempfile
 import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -90,6 +91,16 @@ def run(tree: Tree, objects: Sequence[Held], jobs: int) -> Generator[PlainObject
                 output.unlink(missing_ok=True)
             else:
                 time.sleep(_POLL_S)
+
+
+def preprocessed(tree: Tree, edge: Edge) -> bytes | None:
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "preprocessed")
+        words = _redirected(tree, runner.commands(tree, [edge])[edge.outputs[0]], output)
+        with_macros = "-Xcompiler=-dD" if any(word.endswith("nvcc") for word in words) else "-dD"
+        words = [*("-E" if word in ("-c", "-dc") else word for word in words), with_macros]
+        done = process.run([tree.project.work.tools / settings.SHIM, *words], cwd=tree.folder, env=tree.env)
+        return None if done.code else output.read_bytes()
 
 
 def _inputs_hold(tree: Tree, found: Receipt) -> bool:

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from buildkit.base import digests, documents, files, units
 from buildkit.base.errors import Failure, UsageError
-from buildkit.model.record import File, Record
+from buildkit.model.record import Record
+from buildkit.model.replay import Recording, Replay
 from buildkit.model.surroundings import Surroundings
 
 SUFFIX = ".buildkit"
@@ -23,19 +24,23 @@ class Manifest(Struct, frozen=True):
     made_for: Surroundings
     # The identities of its accelerated objects that a plain compile has confirmed.
     confirmed: list[str]
+    names: list[str] = []
+    # Its latest verdict, and the recordings that go with it.
+    replay: Replay | None = None
+    recordings: dict[str, Recording] = {}
 
 
-def write(path: Path, manifest: Manifest, stored: Mapping[str, Path], patch: Path) -> None:
-    """`stored` are the build's files, by their SHA-256."""
+def write(path: Path, manifest: Manifest, stored: Mapping[str, Path], patch: bytes | None, mode: int) -> None:
+    """`stored` are the files of the build and of its recordings, by their SHA-256."""
     with (
-        files.replacing(path, durable=True) as stream,
+        files.replacing(path, durable=True, mode=mode) as stream,
         zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         archive.writestr(_MANIFEST, documents.encode(manifest))
         for sha256, file in stored.items():
             archive.write(file, f"objects/{sha256}")
-        if patch.exists():
-            archive.write(patch, _PATCH)
+        if patch is not None:
+            archive.writestr(_PATCH, patch)
 
 
 class Archive:
@@ -47,6 +52,7 @@ class Archive:
     def manifest(self) -> Manifest:
         found = documents.decode(self._text(_MANIFEST), Manifest, self.path)
         sizes = [file.size for file in found.record.installs().values() if file]
+        sizes += (recording.size for recording in found.recordings.values())
         if sum(map(abs, sizes)) > MOST_BYTES:
             message = f"{self.path} holds {units.size(sum(sizes))}, and the limit is {units.size(MOST_BYTES)}"
             raise UsageError("limit", message, "Export a build with fewer archs, or without debug info.")
@@ -55,13 +61,15 @@ class Archive:
     def patch(self) -> bytes | None:
         return self._text(_PATCH) if _PATCH in self._entries.namelist() else None
 
-    def extract(self, file: File, target: Path) -> None:
-        if self._entries.getinfo(name := f"objects/{file.sha256}").file_size != file.size:
+    def extract(self, sha256: str, size: int, target: Path) -> str:
+        """Returns the file's quick digest."""
+        if self._entries.getinfo(name := f"objects/{sha256}").file_size != size:
             raise documents.Damaged(self.path)
         with self._entries.open(name) as source, open(target, "wb") as stream:
             digest = digests.copy(source, stream)
-        if (digest, digests.sha256(target)) != (file.digest, file.sha256):
+        if digests.sha256(target) != sha256:
             raise documents.Damaged(self.path)
+        return digest
 
     def _text(self, name: str) -> bytes:
         if self._entries.getinfo(name).file_size > MOST_TEXT_BYTES:

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from buildkit.base import files
+from buildkit.base.documents import Damaged
 from buildkit.base.errors import Failure, some
 from buildkit.builds import fit
 from buildkit.builds.exports import archive
@@ -14,6 +15,7 @@ from buildkit.builds.exports.archive import Manifest
 from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.session import Session
+from buildkit.store import recordings
 from buildkit.store.builds import PATCH
 from buildkit.store.confirmations import Confirmation
 
@@ -55,13 +57,25 @@ def _is_inside(project: Project, path: str) -> bool:
 def take_in(session: Session, path: Path, manifest: Manifest) -> Record:
     """`session` must be exclusive. A build that the store has already keeps its id."""
     store, record = session.store, manifest.record
-    session.project.work.path.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=session.project.work.path) as folder:
+    with tempfile.TemporaryDirectory() as folder:
         wanted = list(dict.fromkeys(filter(None, record.installs().values())))
         with archive.reading(path) as opened:
             patch = opened.patch()
             for number, file in enumerate(wanted):
-                opened.extract(file, Path(folder, str(number)))
+                if opened.extract(file.sha256, file.size, Path(folder, str(number))) != file.digest:
+                    raise Damaged(path)
+            # One of that name that is here already stays.
+            new = {
+                name: each
+                for name, each in manifest.recordings.items()
+                if name not in recordings.names(store)
+            }
+            for number, recording in enumerate(new.values()):
+                Path(folder, f"data-{number}").mkdir()
+                for sha256, size in recording.files.items():
+                    opened.extract(sha256, size, Path(folder, f"data-{number}", sha256))
+        for number, (name, recording) in enumerate(new.items()):
+            recordings.save(store, name, recording, Path(folder, f"data-{number}"))
         for number in range(len(wanted)):
             store.objects.add(Path(folder, str(number)))
     if same := next((each for each in store.records if each.digest == record.digest), None):
@@ -73,6 +87,7 @@ def take_in(session: Session, path: Path, manifest: Manifest) -> Record:
         for name, each in record.targets.items()
     }
     fields = {"targets": targets, "editable": False, "changed": [f"from {path.name}"]}
+    fields["made_for"] = manifest.made_for
     added = store.add(lambda build: msgspec.structs.replace(record, id=build, **fields))
     if patch is not None:
         files.write(store.build_folder(added.id) / PATCH, patch)
@@ -80,4 +95,9 @@ def take_in(session: Session, path: Path, manifest: Manifest) -> Record:
         for identity, unit in target.accelerated().items():
             if identity in manifest.confirmed and identity.isalnum():
                 session.confirmations.add(identity, Confirmation(unit.source, []))
+    if manifest.replay:
+        store.add_replay(msgspec.structs.replace(manifest.replay, b=added.id))
+    for name in set(manifest.names) - store.names().keys():
+        with store.naming(name, added.id):
+            pass
     return added

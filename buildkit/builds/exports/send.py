@@ -1,12 +1,14 @@
 """`export`: writes a stored build as one file or as a wheel, and says what may surprise its receiver."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from buildkit.base import elf
+from buildkit.base import elf, files, temporary
 from buildkit.base.errors import Failure, UsageError, some
-from buildkit.builds import unconfirmed
+from buildkit.builds import fit, history, sources, unconfirmed
 from buildkit.builds.exports import archive, wheel
 from buildkit.model.inputs import Setting
 from buildkit.model.record import Record
@@ -14,6 +16,9 @@ from buildkit.model.snapshot import Snapshot
 from buildkit.model.surroundings import Surroundings
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.session import Session
+from buildkit.source import baseline as baselines
+from buildkit.source import patch
+from buildkit.store import recordings
 from buildkit.store.builds import PATCH
 
 
@@ -25,7 +30,14 @@ class ExportReport(Struct, frozen=True):
     warnings: list[str]
 
 
-def export(session: Session, record: Record, folder: Path, *, as_wheel: bool) -> ExportReport:
+class ExportOptions(NamedTuple):
+    folder: Path
+    as_wheel: bool
+    is_forced: bool
+    recordings: Sequence[str]
+
+
+def export(session: Session, record: Record, options: ExportOptions) -> ExportReport:
     store, events, standing = (
         session.store,
         session.events,
@@ -33,7 +45,9 @@ def export(session: Session, record: Record, folder: Path, *, as_wheel: bool) ->
     )
     if failure := unconfirmed.failure(record, standing.differing):
         raise failure
-    _require_made_here(session, record)
+    if (finding := history.found_wrong(session, record)) and not options.is_forced:
+        raise Failure("wrong", finding, "Pass --force to export it all the same. Its verdict goes with it.")
+    made_for = record.made_for or _made_for_this_environment(session, record)
     stored = {}
     for name, file in record.installs().items():
         if file and not store.objects.holds(file):
@@ -56,21 +70,58 @@ def export(session: Session, record: Record, folder: Path, *, as_wheel: bool) ->
 
     names = [name for name, build in store.names().items() if build == record.id]
     label = [*names[:1], str(record.id), record.digest[:8]]
-    if as_wheel:
-        path = wheel.write(session, record, folder, label)
+    mode = files.readers_of(stored.values())
+    if options.as_wheel:
+        hint = "A wheel is made from the installed one. Export it without --wheel, or where that version is installed."
+        fit.require_surroundings(session.project, record, made_for, f"build {record.id}", hint)
+        path = wheel.write(session, record, options.folder, label, mode)
     else:
         identities = (identity for target in record.targets.values() for identity in target.accelerated())
         confirmed = list(filter(session.confirmations.is_confirmed, identities))
-        manifest = archive.Manifest(record, Surroundings.of(session.project), confirmed)
-        path = folder / f"{'-'.join([record.package, *label])}{archive.SUFFIX}"
-        archive.write(path, manifest, stored, store.build_folder(record.id) / PATCH)
+        handed = {name: recordings.load(store, name) for name in options.recordings}
+        for name, recording in handed.items():
+            stored |= {
+                file: recordings.folder_of(store, name) / recordings.DATA / file for file in recording.files
+            }
+        mode &= 0o600 if handed else files.readers_of([store.build_folder(record.id) / PATCH])
+        manifest = archive.Manifest(record, made_for, confirmed, names, store.verdict(record), handed)
+        path = options.folder / f"{'-'.join([record.package, *label])}{archive.SUFFIX}"
+        with temporary.beside(path) as first:
+            archive.write(first, manifest, stored, _patch(session, record), mode)
     return ExportReport(
         record.id, path.absolute(), path.stat().st_size, standing.unconfirmed, events.texts("warning")
     )
 
 
-def _require_made_here(session: Session, record: Record) -> None:
-    """The file will say that it is for this environment's Python and torch."""
+def _patch(session: Session, record: Record) -> bytes | None:
+    path = session.store.build_folder(record.id) / PATCH
+    with session.events.optional("the source patch is left out"):
+        if (
+            path.exists()
+            and record.made_for
+            and session.store.objects.inputs(next(iter(record.targets.values())).inputs)
+        ):
+            return path.read_bytes()
+        if path.exists():
+            read = sources.read_by(session.store, record.targets)
+            return patch.narrowed(
+                path.read_bytes(), sources.used(session.project, read, record.package_changes)
+            )
+    return None
+
+
+def _made_for_this_environment(session: Session, record: Record) -> Surroundings:
+    """For a build of 0.3.0 or earlier, which does not say what it was made for. Refuses one not made for here."""
+    baseline = (
+        baselines.find(session.project, session.scan(), session.digests)[0]
+        if record.baseline and session.project.has_checkout
+        else None
+    )
+    if baseline and not session.project.editable and baseline.commit != record.baseline:
+        message = (
+            f"build {record.id} was made for another version of {record.package} than this environment has"
+        )
+        raise UsageError("mismatch", message, "Export it where that version is installed, or build it again.")
     now = Fingerprints(session.project, Snapshot({}, None), session.digests)
     for target in record.targets.values():
         inputs = session.store.objects.inputs(target.inputs)
@@ -80,3 +131,4 @@ def _require_made_here(session: Session, record: Record) -> None:
                 raise UsageError(
                     "mismatch", message, f"Export it where {record.python} is as it was, or build it again."
                 )
+    return Surroundings.of(session.project)

@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from buildkit.base import files
+from buildkit.base import files, temporary
 from buildkit.base.digests import ABSENT
 from buildkit.base.errors import Failure, UsageError, some
 from buildkit.model.record import Record
@@ -32,7 +32,7 @@ _NOT_THE_WHEELS = (
 _NO_TIME = (1980, 1, 1, 0, 0, 0)
 
 
-def write(session: Session, record: Record, folder: Path, label: Sequence[str]) -> Path:
+def write(session: Session, record: Record, folder: Path, label: Sequence[str], mode: int) -> Path:
     """`label` names the build in the local version."""
     project = session.project
     if project.editable or not (project.python.wheel_record and project.python.package_version):
@@ -52,7 +52,11 @@ def write(session: Session, record: Record, folder: Path, label: Sequence[str]) 
             contents[in_wheel] = (session.store.objects.path(file.sha256), file.executable)
 
     path, rows = folder / f"{stem}-{tag}.whl", []
-    with files.replacing(path, durable=True) as stream, zipfile.ZipFile(stream, "w") as wheel:
+    with (
+        temporary.beside(path) as first,
+        files.replacing(first, durable=True, mode=mode) as stream,
+        zipfile.ZipFile(stream, "w") as wheel,
+    ):
 
         def add(name: str, content: bytes, *, executable: bool = False) -> None:
             entry = zipfile.ZipInfo(name, _NO_TIME)

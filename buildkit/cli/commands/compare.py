@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from buildkit.base.errors import suggest
 from buildkit.cli import completion, gates, output, replay_view
-from buildkit.cli.invocation import Invocation, json_option
+from buildkit.cli.invocation import Invocation, json_option, refuse_options
 
 if TYPE_CHECKING:
     from buildkit.model.replay import ReplayOptions
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     metavar="N",
     help="Runs of each build: 3 with a service, and else 5 to 20, as fit in half a minute.",
 )
+@click.option(
+    "--metric", "metrics", multiple=True, metavar="NAME:min|max", help="Which way a number is better."
+)
 @gates.target_option
 @gates.gate_options(written=False)
 @json_option
@@ -36,14 +40,15 @@ def command(
     workload: tuple[str, ...],
     replaying: "ReplayOptions",
     runs: int | None,
+    metrics: tuple[str, ...],
     as_json: bool,
     **given: Any,
 ) -> None:
     """Say whether build B is right and faster, against build A. Both are ids or names.
 
-    With --calls, recorded calls are replayed on both, and nothing is installed. With a COMMAND, the builds are
-    installed in turn and it is run on each: through `run` if there is a [service], and else by itself.
-    The pinned build is then put back. Under a service, --op names an op that gate 4 must find.
+    With --calls, recorded calls are replayed on both. With a COMMAND, it is run on each in turn, and nothing
+    is installed either. Only if there is a [service] are they installed in turn, and go through `run`; the
+    pinned build is then put back, and --op names an op that gate 4 must find.
 
     \b
     Examples:
@@ -53,8 +58,10 @@ def command(
     if bool(workload) == bool(replaying.calls):
         raise click.UsageError("give either --calls NAME or a command after --")
     if workload:
-        _under_a_command(invocation, (a, b), workload, runs, as_json, given | {"ops": replaying.ops})
+        refuse_options(set(replay_view.NAMES) - {"ops"}, "is for a replay, not for a command")
+        _under_a_command(invocation, (a, b), workload, runs, metrics, as_json, given | {"ops": replaying.ops})
         return
+    refuse_options(["runs", "metrics", *given], "is for a command, not for a replay")
     from buildkit.session import Session
     from buildkit.tune import calls, replay, subject
 
@@ -77,13 +84,18 @@ def _under_a_command(
     words: tuple[str, str],
     workload: tuple[str, ...],
     runs: int | None,
+    metrics: tuple[str, ...],
     as_json: bool,
     given: dict[str, Any],
 ) -> None:
     from buildkit.builds import unconfirmed
-    from buildkit.verify.compare import compare
+    from buildkit.session import Session
+    from buildkit.verify.compare import compare, has_service
+    from buildkit.verify.figures import Metric, is_more_better
 
     options, events = gates.options_from(given), output.events()
+    if not has_service(Session.open(invocation.as_last_rebuild(), events, need_toolchain=False), options):
+        refuse_options(["ops", "kernels"], "is for the gates, and there is no [service] to judge")
 
     def show_run(outcome: "RunOutcome") -> None:
         if outcome.failure:
@@ -99,11 +111,15 @@ def _under_a_command(
     for build, sources in zip((found.a, found.b), found.unconfirmed.values(), strict=True):
         if sources:
             events.warn(unconfirmed.remark(build, sources))
+    ways = dict(map(Metric.parse, metrics))
+    for name in ways.keys() - found.metrics.keys():
+        events.warn(f"the command gives no number named {name}. {suggest(name, found.metrics)}")
     if as_json:
         output.print_report(found)
         return
     rows = [
-        [name, _mean(each.a), _mean(each.b), *_change(name, each)] for name, each in found.metrics.items()
+        [name, _mean(each.a), _mean(each.b), *_change(each, ways.get(name, is_more_better(name)))]
+        for name, each in found.metrics.items()
     ]
     output.print_table(["", f"build {found.a}", f"build {found.b}", "change", ""], rows)
     if len(found.runs) > 2:
@@ -117,14 +133,11 @@ def _mean(sample: "Sample") -> str:
     return f"{sample.mean:{form}}" + ("" if sample.deviation is None else f" ± {sample.deviation:{form}}")
 
 
-def _change(name: str, difference: "MetricChange") -> list[str]:
+def _change(difference: "MetricChange", more: bool | None) -> list[str]:
     if difference.change is None:
         return ["", ""]
     if difference.margin is None:
         return [f"{difference.change:+.1f}%", "one run cannot tell it from noise"]
-    from buildkit.verify.figures import is_more_better
-
-    more = is_more_better(name)
     if difference.within_noise:
         seen = (
             f": these runs would show a change of {difference.detectable:.1f}%"

@@ -49,7 +49,8 @@ def command(
     """
     if sum(map(bool, (program, is_listing, remove))) != 1:
         raise click.UsageError("give a command after --, or --list, or --remove NAME")
-    session = Session.open(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
+    request = invocation.as_last_rebuild() if program else invocation.anywhere()
+    session = Session.open(request, output.events(), need_toolchain=False)
     if remove:
         recordings.remove(session.store, remove)
         output.print_json({"ok": True, "removed": remove}) if as_json else output.echo(f"removed '{remove}'")

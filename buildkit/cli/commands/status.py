@@ -2,6 +2,7 @@
 
 import click
 
+from buildkit.base import secrets
 from buildkit.base.errors import Failure, some
 from buildkit.builds import unconfirmed
 from buildkit.cli import output
@@ -56,4 +57,10 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
         output.print_report(found)
     else:
         rest = ", and is what the checkout gives" if session.project.has_checkout else ""
+        project = session.project
+        if given := [
+            f"{name}={secrets.shown(name, text)}"
+            for name, text in (project.defined | project.constants).items()
+        ]:
+            rest += f" with {some(given)}. That is in no file, and the next rebuild drops it"
         output.echo(f"build {found.build} is installed{rest}")

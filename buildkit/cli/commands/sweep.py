@@ -6,7 +6,7 @@ import click
 
 from buildkit.base.errors import Failure
 from buildkit.cli import completion, output, replay_view, sweep_page
-from buildkit.cli.invocation import Invocation, json_option, project_options
+from buildkit.cli.invocation import Invocation, json_option, project_options, refuse_options
 from buildkit.model.replay import ReplayOptions
 from buildkit.tune.sweep import SweepOptions, SweepReport, sweep
 
@@ -18,7 +18,7 @@ from buildkit.tune.sweep import SweepOptions, SweepReport, sweep
 @click.option("--target", "targets", multiple=True, shell_complete=completion.targets, help="What to build.")
 @replay_view.replay_options
 @click.option(
-    "--metric", metavar="NAME", help="The command's number to rank by. Else its first time or rate."
+    "--metric", metavar="NAME[:min|max]", help="The command's number to rank by. Else its first time or rate."
 )
 @click.option("--runs", type=click.IntRange(2, 1000), metavar="N", help="Runs of the command for each build.")
 @click.option(
@@ -46,15 +46,18 @@ def command(
 ) -> None:
     """Build every combination of the values, and rank them against the unchanged checkout.
 
-    Each is checked and timed on a recording, by default the latest, or else timed under a COMMAND.
+    Each is checked on a recording, by default the latest, and timed on that or under a COMMAND.
     After Ctrl-C, the same command goes on where it stopped.
 
     \b
     Example:
       buildkit sweep --set TILE=32,64,128 --set UNROLL=2,4 --calls decode
     """
-    if benchmark and replaying.calls:
-        raise click.UsageError("give either --calls NAME or a command after --")
+    if benchmark:
+        refuse_options(["cache"], "is for timing a replay, not a command")
+    else:
+        refuse_options(["metric", "runs"], "is for a command, not for a replay")
+    refuse_options(["max_slowdown"], "does not apply to a sweep, which ranks all that is right")
     options = SweepOptions(targets, replaying, benchmark, metric, runs)
     report = sweep(invocation.request(**flags), output.events(), options)
     if not as_json:
@@ -86,5 +89,7 @@ def _show(report: SweepReport) -> None:
     output.print_table(
         [*report.points[0].values, "build", "result", f"{report.metric} against {report.baseline}"], rows
     )
+    if not report.checked:
+        output.echo("results were not checked: there is no recording")
     for line in sweep_page.conclusion(report):
         output.echo(line)

@@ -7,7 +7,13 @@ import click
 
 from buildkit.base.errors import BuildkitError
 from buildkit.cli import completion, output, replay_view
-from buildkit.cli.invocation import Invocation, assigning_options, json_option, project_options
+from buildkit.cli.invocation import (
+    Invocation,
+    assigning_options,
+    json_option,
+    project_options,
+    refuse_options,
+)
 from buildkit.model.draft import TrialReport
 from buildkit.model.replay import ReplayOptions
 from buildkit.tune.trial import TrialOptions, Trials
@@ -64,8 +70,8 @@ def command(
     Example:
       buildkit try -- python bench_gemm.py
     """
-    if program and replaying != ReplayOptions():
-        raise click.UsageError("--calls and the other options of a replay do not apply to a command")
+    if program:
+        refuse_options(replay_view.NAMES, "is for a replay, not for a command")
     if poll and not watch:
         raise click.UsageError("--poll needs --watch")
 

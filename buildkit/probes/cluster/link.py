@@ -63,7 +63,7 @@ def main() -> None:
     try:
         ray = connect(start["address"])
     except Exception as error:
-        say({"error": f"{error}".strip().partition("\n")[0] or repr(error), "kind": type(error).__name__})
+        say({"error": " ".join(f"{error}".split())[:500] or repr(error), "kind": type(error).__name__})
         return
     nodes = Nodes(ray)
     agents = runpy.run_path(f"{HERE}/agents.py")["Agents"](ray, nodes, start["bundle"])

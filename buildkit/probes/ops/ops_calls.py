@@ -132,6 +132,8 @@ def variety(tensor: Any) -> int:
     values = bits(tensor).squeeze()
     if values.numel() > _MOST_LOOKED_AT:
         values = values[tuple(slice(None, None, size // 16 | 1) for size in values.shape)]
+    if tensor.is_floating_point():  # Zeros of either sign are alike, and a product with zeros has both.
+        values = values.masked_fill(values << 1 == 0, 0)
     if values.numel() <= 1:
         return VARIED if values.any() else CONSTANT
     if (values == values[(0,) * values.dim()]).all():

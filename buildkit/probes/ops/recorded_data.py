@@ -103,7 +103,7 @@ class Keeper:
         self, call: Call, varied: set[int], tensors: list[tuple[int, Any]]
     ) -> list[dict[str, Any]] | None:
         """The entries of its spans. If they do not fit as they are, smaller samples are tried."""
-        largest = {span: each for span, each in sorted(tensors, key=lambda pair: pair[1].numel())}
+        largest = dict(sorted(tensors, key=lambda pair: pair[1].numel()))
         whole, sample = self._limit // _WHOLE, self._limit // _SAMPLE
         while sample >= _LEAST_ROW_BYTES:
             contents = []
@@ -120,7 +120,7 @@ class Keeper:
                     content = _sampled(content, tensor, min(most, sample))
                 contents.append(content.cpu())
             names = [hashlib.sha256(ops_calls.bytes_of(each)).hexdigest() for each in contents]
-            paths = {f"{self._folder}/data/{name}": each for name, each in zip(names, contents)}  # noqa: B905
+            paths = {f"{self._folder}/data/{name}": contents[number] for number, name in enumerate(names)}
             new = {path: content for path, content in paths.items() if not os.path.exists(path)}
             if self._reserve(sum(map(len, new.values()))):
                 for path, content in new.items():

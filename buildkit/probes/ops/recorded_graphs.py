@@ -84,7 +84,8 @@ class Graphs:
         def replay_and_note(graph: Any) -> None:
             replay(graph)
             known = getattr(graph, "buildkit_calls", None)
-            for place, call in known.calls.items() if known and not self._capturing else ():
-                self._on_replay(place, known.counts[place], call)
+            if known and not self._capturing:
+                for place, call in known.calls.items():
+                    self._on_replay(place, known.counts[place], call)
 
         kind.capture_begin, kind.capture_end, kind.replay = capture_begin, capture_end, replay_and_note

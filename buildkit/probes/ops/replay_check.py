@@ -106,8 +106,15 @@ def expect(
         view for view in placed.views if not judging.are_equal(view.of(placed.buffers), view.of(placed.start))
     ]
     placed.put_back(undeclared)
-    names = ([view.name for view in views] for views in ([*written, *undeclared], undeclared, scratch))
-    expected = Expected(guarded, *names, buffers=buffers, returned=first.returned, overrun=first.overrun)  # type: ignore[misc]
+    expected = Expected(
+        guarded=guarded,
+        written=[view.name for view in (*written, *undeclared)],
+        undeclared=[view.name for view in undeclared],
+        scratch=[view.name for view in scratch],
+        buffers=buffers,
+        returned=first.returned,
+        overrun=first.overrun,
+    )
     expected.strays = bool(first.overrun) or not all(map(judging.are_equal, placed.buffers, placed.start))
 
     _study_the_data(placed, expected, check["tolerance"])
@@ -146,7 +153,7 @@ def _study_the_data(placed: memory.Placed, expected: Expected, tolerance: float 
 def _what_is_written(output: Any, start: Any) -> tuple[int, bool]:
     """How many values, and whether they vary. Of a cache, only the few that the op has changed count."""
     parts = [] if start is None else judging.differing_parts(output, start)
-    count, values = 0, set()
+    count, values = 0, set[int]()
     for part in parts:
         after = ops_calls.bits(output[part])
         flags = after != ops_calls.bits(start[part])
@@ -199,7 +206,8 @@ def _try_poison(op: Any, placed: memory.Placed, view: memory.View, expected: Exp
         for part in judging.differing_parts(now, wanted):
             left = (view.bytes_in(placed.buffers)[part] == poison).all(-1)
             own = view.bytes_in(placed.start)[part]
-            count += int((left & ~sum((own == each).all(-1) for each in _TRIAL_POISONS).bool()).sum())
+            was_poison = torch.stack([(own == each).all(-1) for each in _TRIAL_POISONS]).any(0)
+            count += int((left & ~was_poison).sum())
             view.bytes_in(placed.buffers)[part].copy_(
                 torch.where(left[..., None], own, view.bytes_in(placed.buffers)[part])
             )
@@ -257,15 +265,12 @@ def _kept_result(op: Any, placed: memory.Placed, expected: Expected) -> Finding 
 
 def _other_strides(done: Run, expected: Expected) -> Finding:
     for name, want in expected.returned.items():
-        got = done.returned.get(name)
-        if torch.is_tensor(got) and torch.is_tensor(want) and got.shape == want.shape and want.numel():
-            if any(got.stride(axis) != want.stride(axis) for axis, size in enumerate(want.shape) if size > 1):
-                return Finding(
-                    "wrong",
-                    math.inf,
-                    f"{name} has the strides {got.stride()}, not {want.stride()}",
-                    list(want.shape),
-                )
+        got: Any = done.returned.get(name)
+        is_comparable = torch.is_tensor(got) and torch.is_tensor(want) and got.shape == want.shape
+        axes = [axis for axis, size in enumerate(want.shape) if size > 1] if is_comparable else []
+        if any(got.stride(axis) != want.stride(axis) for axis in axes) and want.numel():
+            detail = f"{name} has the strides {got.stride()}, not {want.stride()}"
+            return Finding("wrong", math.inf, detail, list(want.shape))
     return Finding()
 
 

@@ -78,7 +78,8 @@ def differing_parts(first: Any, second: Any) -> list[tuple[Any, ...]]:
 
 
 def first_index(flags: Any, part: tuple[Any, ...] = ()) -> list[int]:
-    position, index = int(flags.flatten().byte().argmax()), []
+    position = int(flags.flatten().byte().argmax())
+    index: list[int] = []
     for size in reversed(flags.shape):
         position, rest = divmod(position, size)
         index.insert(0, rest)
@@ -190,7 +191,8 @@ def _bias(errors: Any, values: Any, tolerance: float) -> str:
         excess = slope.abs() - chance - _BIAS * tolerance
         if excess.max() > 0:
             worst = float(slope[excess.argmax()])
-            return f"is too {'large' if worst > 0 else 'small'} by {abs(worst):.2%} on average: rounding has no such bias"
+            way = "large" if worst > 0 else "small"
+            return f"is too {way} by {abs(worst):.2%} on average: rounding has no such bias"
     return ""
 
 

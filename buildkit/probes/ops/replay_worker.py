@@ -56,7 +56,9 @@ class Replayer:
         self._folders: list[str] = []
         self._flushes: dict[str, bool] = {}
         self._tracer: Any = None
-        self._forget()
+        self._placed: Any = None
+        self._expected: Any = None
+        self._clock: Any = None
 
     def start(self, modules: list[str], device: str) -> None:
         tell(step="import")
@@ -183,9 +185,7 @@ class Replayer:
 
     def _forget(self) -> None:
         """Frees the last call's memory."""
-        self._placed: Any = None
-        self._expected: Any = None
-        self._clock: Any = None
+        self._placed = self._expected = self._clock = None
 
     def _op(self, side: str, name: str = "") -> Any:
         torch.set_flush_denormal(self._flushes[side])

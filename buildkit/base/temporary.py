@@ -1,0 +1,75 @@
+"""The folder for one command's temporary files. If the command is killed, the next one removes it.
+
+It is locked for as long as its process lives, which is how a leftover is told from one in use.
+"""
+
+import atexit
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from buildkit.base import files
+
+_FOLDER = "temporary"
+# Links to the command's temporary folders in other places.
+_ELSEWHERE = "elsewhere-"
+_is_wanted = False
+
+
+def enable() -> None:
+    """For a process that is one command."""
+    global _is_wanted
+    _is_wanted = True
+
+
+def keep_in(root: Path) -> None:
+    """From now on, `tempfile` writes below this work root."""
+    global _is_wanted
+    if not _is_wanted:
+        return
+    _is_wanted, parent = False, root / _FOLDER
+    parent.mkdir(exist_ok=True)
+    with _locked(parent, fcntl.LOCK_EX):  # So that nobody removes a folder that is not locked yet.
+        for other in parent.iterdir():
+            with contextlib.suppress(OSError), _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                _remove(other)
+        own = Path(tempfile.mkdtemp(prefix="", dir=parent))
+        fcntl.flock(os.open(own, os.O_RDONLY), fcntl.LOCK_EX)
+    tempfile.tempdir, pid = str(own), os.getpid()
+    atexit.register(lambda: _remove(own) if os.getpid() == pid else None)
+
+
+@contextlib.contextmanager
+def beside(path: Path) -> Iterator[Path]:
+    """A place to write that file first, from which it is moved when the block ends well."""
+    name = os.urandom(6).hex()
+    folder = path.absolute().with_name(f".{name}{files.TEMPORARY_SUFFIX}")
+    link = Path(tempfile.gettempdir(), _ELSEWHERE + name)
+    link.symlink_to(folder)
+    try:
+        folder.mkdir(parents=True)
+        yield folder / path.name
+        os.replace(folder / path.name, path)
+    finally:
+        files.remove_tree(folder)
+        link.unlink()
+
+
+def _remove(folder: Path) -> None:
+    for link in folder.glob(f"{_ELSEWHERE}*"):
+        shutil.rmtree(os.readlink(link), ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _locked(path: Path, how: int) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
