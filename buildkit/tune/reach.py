@@ -121,8 +121,9 @@ def find(session: Session, a: Subject, b: Subject, index: KernelIndex, card: str
         old, new = index.device_code(a, path), index.device_code(b, path)
         if reason := old.unreadable or new.unreadable:
             reach.cannot_follow(f"which kernels of {path} have changed is not known: {reason}")
-        reach.add_kernels(kernels.diff(old.kernels, new.kernels), _run_by(card, new.archs))
-        reach.is_everywhere |= sorted(old.extras) != sorted(new.extras)
+        archs = _run_by(card, new.archs)
+        reach.add_kernels(kernels.diff(old.kernels, new.kernels), archs)
+        reach.is_everywhere |= any(each.arch in archs for each in set(old.extras) ^ set(new.extras))
         try:
             first, second = (_host_code(each.files[path], each.digests[path]) for each in (a, b))
             reach.add_host(path, changes.between(first, second, edit.is_moved))

@@ -14,7 +14,7 @@ Python_add_library(_C MODULE WITH_SOABI bindings.cpp doubling.cu csrc/activation
                    csrc/quantization/w8a8/fp8/common.cu)
 target_compile_definitions(_C PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020B000000000000ULL)
 target_compile_features(_C PRIVATE cxx_std_20 cuda_std_20)
-target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -DENABLE_FP8>)
+target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --extended-lambda -DENABLE_FP8>)
 target_include_directories(_C PRIVATE csrc)
 target_include_directories(_C SYSTEM PRIVATE ${torch}/include ${torch}/include/torch/csrc/api/include)
 # A small toolkit lacks the libraries' headers, which torch's own packages have.

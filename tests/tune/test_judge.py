@@ -142,3 +142,13 @@ def test_scratch_is_no_result(bench, torch):
         service.verdict(op, through(1), through(2), scratch=names).result for names in ([], ["partial"])
     ]
     assert results == ["wrong", "same"]
+
+
+def test_rows_that_differ_only_in_their_rounding_are_a_warm_up(bench, torch):
+    service, op = bench(), Op("toy::f(Tensor(a!) out, Tensor x) -> ()")
+    dummy = (torch.randn(256) + torch.randn(8, 256) / 500).bfloat16()
+    right, wrong = writing(lambda x: x), writing(lambda x: x[:1])
+    service.call(op, torch.empty_like(dummy), dummy)
+    assert service.verdict(op, right, right).result == "unproven"
+    service.call(op, torch.empty_like(dummy), torch.randn_like(dummy))
+    assert service.verdict(op, right, wrong).result == "wrong"

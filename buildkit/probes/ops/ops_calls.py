@@ -12,6 +12,7 @@ import torch
 ALIGNMENT = 256
 CONSTANT, EQUAL_ROWS, VARIED = range(3)
 _MOST_LOOKED_AT = 1 << 22
+_ROUNDING_STEPS = {1: 1, 2: 4, 4: 1024, 8: 1024}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
@@ -138,7 +139,12 @@ def variety(tensor: Any) -> int:
         return VARIED if values.any() else CONSTANT
     if (values == values[(0,) * values.dim()]).all():
         return CONSTANT
-    return EQUAL_ROWS if values.dim() > 1 and (values == values[0]).all() else VARIED
+    if values.dim() == 1:
+        return VARIED
+    # A product of equal rows has rows that differ in their rounding.
+    rounding = _ROUNDING_STEPS[tensor.element_size()] if tensor.is_floating_point() else 0
+    steps = (values.long() - values[0].long()).abs()
+    return VARIED if 2 * (steps > rounding).sum() > (steps > 0).sum() else EQUAL_ROWS
 
 
 def bytes_of(tensor: Any) -> memoryview:

@@ -16,7 +16,7 @@ else:
 
 ORDER = ["same", "close", "unproven", "wrong", "stray"]
 # Tensors are compared a part at a time, as a KV cache leaves no room for a second one.
-PART = 1 << 21
+PART, _DEVICE_PART = 1 << 21, 1 << 24
 _TOLERANCES = {**ops_case.TOLERANCES, "float64": 1e-7, "float8_e4m3": 0.13, "float8_e5m2": 0.26}
 # Rounding errors cancel. The mean error of a row may be this part of the tolerance, besides its chance.
 _BIAS, _STANDARD_ERRORS = 1 / 6, 5
@@ -54,15 +54,15 @@ class Leeway(NamedTuple):
     quantised: int = 0
 
 
-def parts(shape: Any) -> Iterator[tuple[Any, ...]]:
+def parts(tensor: Any) -> Iterator[tuple[Any, ...]]:
     """Indices that cut a tensor into pieces of whole rows, as far as those are small enough."""
-    if math.prod(shape) <= PART:
+    most, row = PART if tensor.device.type == "cpu" else _DEVICE_PART, math.prod(tensor.shape[1:])
+    if tensor.numel() <= most:
         yield ()
-    elif math.prod(shape[1:]) <= PART:
-        step = PART // math.prod(shape[1:])
-        yield from ((slice(start, start + step),) for start in range(0, shape[0], step))
+    elif row <= most:
+        yield from ((slice(start, start + most // row),) for start in range(0, len(tensor), most // row))
     else:
-        yield from ((slice(row, row + 1), *rest) for row in range(shape[0]) for rest in parts(shape[1:]))
+        yield from ((slice(at, at + 1), *rest) for at in range(len(tensor)) for rest in parts(tensor[0]))
 
 
 def are_equal(first: Any, second: Any) -> bool:
@@ -71,7 +71,7 @@ def are_equal(first: Any, second: Any) -> bool:
 
 
 def differing_parts(first: Any, second: Any) -> list[tuple[Any, ...]]:
-    indices = list(parts(first.shape))
+    indices = list(parts(first))
     flags = [(ops_calls.bits(first[index]) != ops_calls.bits(second[index])).any() for index in indices]
     # One wait for the device, and not one for each part.
     return [index for index, differs in zip(indices, torch.stack(flags).tolist()) if differs]  # noqa: B905

@@ -95,7 +95,7 @@ class Placed:
         for view in self.views:
             tensor = view.of(self.buffers)
             if 0 not in view.strides and (view.dtype.is_floating_point or view.dtype == torch.int8):
-                for part in replay_judge.parts(view.shape):
+                for part in replay_judge.parts(tensor):
                     half = (
                         view.of(self.start)[part].to(
                             torch.float64 if view.dtype == torch.float64 else torch.float32
