@@ -8,8 +8,9 @@ _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
 _TOKEN_ATTRIBUTE = re.compile(r"(?i)\b((?:bearer-token|token|password|header)=)[^|&\s\"']+")
 _SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|KEY|APIKEY|CREDENTIALS?|AUTH)(_|$)")
 _PASSWORD_NAME = re.compile(r"(?i)(^|_)(SECRET|PASSWORD|PASSWD)$")
-# A setting such as `true`, `disabled`, `kPadding` or `0.125f`. No key is spelled so.
-_WORD_OR_NUMBER = re.compile(r"[A-Za-z]{1,19}|[-+]?[\d.]{1,15}(e[-+]?\d+)?[fFuUlL]*")
+_KEY_NAME = re.compile(r"(?i)(TOKEN|KEY)$")
+_WORD = re.compile(r"[A-Za-z]{1,19}")
+_NUMBER = re.compile(r"[-+]?[\d.]{1,15}(e[-+]?\d+)?[fFuUlL]*")
 _IN_A_COMMAND = re.compile(
     r"""(?:--|-D|\b(?=\w+=))([\w-]+)(?::\w+)?[= ]+["']?(?!-)(?![\w-]+=)([^\s"']+)|\b(Bearer) +([^\s"']+)"""
 )
@@ -21,8 +22,9 @@ _known: set[str] = set()
 
 def is_secret(name: str, value: str) -> bool:
     """A name alone does not tell: PER_TOKEN=true and RAY_AUTH_MODE=disabled are settings."""
-    is_setting = bool(_WORD_OR_NUMBER.fullmatch(value)) and not _PASSWORD_NAME.search(name)
-    return bool(_SECRET_NAME.search(name)) and not is_setting
+    could_be_a_key = _KEY_NAME.search(name) and len(value) >= _SHORTEST_SECRET
+    is_setting = _NUMBER.fullmatch(value) or (_WORD.fullmatch(value) and not could_be_a_key)
+    return bool(_PASSWORD_NAME.search(name) or (_SECRET_NAME.search(name) and not is_setting))
 
 
 def learn(variables: Mapping[str, str]) -> None:
@@ -48,7 +50,7 @@ def shown(name: str, value: str) -> str:
 
 def is_in(text: str) -> bool:
     """Whether it holds a known secret. One that is a plain word may stand in any source."""
-    return any(secret in text for secret in _known if not _WORD_OR_NUMBER.fullmatch(secret))
+    return any(secret in text for secret in _known if not _WORD.fullmatch(secret))
 
 
 def redact(text: str) -> str:

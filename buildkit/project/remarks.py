@@ -63,7 +63,7 @@ def wheel_flags(project: Project) -> str | None:
     """A sentence, if the project's wheel is built with other flags than this build."""
     setup = project.checkout / "setup.py"
     ours = project.cache_variables.get("CMAKE_BUILD_TYPE", "")
-    if ours.lower() == _WHEEL_TYPE.lower() or not setup.is_file():
+    if project.makes_wheel or ours.lower() == _WHEEL_TYPE.lower() or not setup.is_file():
         return None
     if not re.search(rf"(?m)^[^#\n]*[\"'=]{_WHEEL_TYPE}[\"']", files.read_text(setup)):
         return None

@@ -11,6 +11,8 @@ BLOCKS = 6
 # The least margin, in percent, by whether the device is the CPU and whether the builds share a process.
 _FLOORS = {(False, True): 0.15, (False, False): 1.0, (True, True): 1.0, (True, False): 5.0}
 _STANDARD_ERRORS = 3
+# In calls. It matters only if there are no others.
+_WARM_UP_WEIGHT = 0.001
 # A quiet card gives the same time to within this, nearly every time.
 _STEADY = 0.05
 
@@ -36,7 +38,7 @@ def change(blocks: Sequence[Block], *, on_cpu: bool, shared: bool) -> Timing:
 def total(calls: Sequence[CallResult]) -> Timing:
     """The errors are added, as the calls ran one after another on one machine."""
     rows = [
-        (max(call.count - call.dummies, 1) * call.a_seconds, call.change, call.margin)
+        (max(call.count - call.dummies, _WARM_UP_WEIGHT) * call.a_seconds, call.change, call.margin)
         for call in calls
         if call.a_seconds and call.change is not None and call.margin is not None
     ]

@@ -75,7 +75,7 @@ class Reach:
 
     @property
     def replays_all(self) -> bool:
-        return self.is_everywhere or not (self._functions or self.kernels)
+        return self.is_everywhere or not (self._functions or self.kernels or self.unfollowed)
 
     def among(self, launched: Iterable[str]) -> set[str]:
         """Those of the profiler's names that are of changed kernels."""

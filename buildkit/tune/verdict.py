@@ -86,6 +86,8 @@ def _why_unproven(
     if call := next((call for call in results if call.result == "unproven"), None):
         return f"{call.op}({call.arguments}): {call.reason}"
     reason = pair.reach.why_unproven(is_chosen=bool(options.ops))
+    if reason in pair.reach.unfollowed:
+        return reason
     if not (reason or results):
         reason = "no call was judged"
     causes = dict.fromkeys(f"{call.op}: {call.reason}" for call in skipped if call.reason != NOT_REACHED)

@@ -13,10 +13,7 @@ from tests.cluster.rig import ADDRESS, without_torch
 from tests.workspace import contents, wait_for
 
 NORM = "csrc/cpu/norm.cpp"
-OTHER_RAY = (
-    "import sys; sys.addaudithook(lambda event, _: event == 'import' and 'ray._version' in sys.modules"
-    " and setattr(sys.modules['ray._version'], 'version', '9.9.0'))\n"
-)
+OTHER_RAY = "import sys; 'link' in str(sys.orig_argv) and setattr(__import__('ray'), '__version__', '9.9.0')"
 ALONE = {"BUILDKIT_CLUSTER_RAY": "off"}
 
 
@@ -44,7 +41,7 @@ def test_installs_reach_every_node_or_say_which(cpu, far, cluster):
     assert "node b holds the files from before buildkit" in cpu.json("status", code=1)["problems"]
 
     # Real Ray, which takes its own version to be another.
-    (other := cpu.site / "other-ray.pth").write_text(OTHER_RAY)
+    (other := cpu.site / "with-another-ray.pth").write_text(OTHER_RAY)
     error = cpu.json("use", 1, code=2)["error"]
     other.unlink()
     assert "has Ray 9.9.0" in error["message"] and f"ray=={version('ray')}`" in error["hint"]

@@ -153,6 +153,7 @@ def test_doctor_tells_of_spare_archs_and_of_the_wheels_flags(amd, resolved):
 
 def test_the_build_that_replaces_the_wheel_says_that_its_flags_differ(cpu):
     cpu.write("setup.py", 'cfg = os.environ.get("CMAKE_BUILD_TYPE", "RelWithDebInfo")\n')
+    cpu.append("setup.py", 'arguments = ["-DVLLM_PYTHON_EXECUTABLE"]')
     assert "a comparison with the wheel measures the flags too" in cpu.rebuild()["stderr"]
     assert "wheel" not in cpu.run("status").stderr
 

@@ -152,3 +152,10 @@ def test_rows_that_differ_only_in_their_rounding_are_a_warm_up(bench, torch):
     assert service.verdict(op, right, right).result == "unproven"
     service.call(op, torch.empty_like(dummy), torch.randn_like(dummy))
     assert service.verdict(op, right, wrong).result == "wrong"
+
+
+def test_the_sizes_of_a_warm_up_have_no_weight(bench, torch):
+    service, op = bench(), Op(SCHEMA)
+    for x in (torch.zeros(8, 64), torch.zeros(4, 64), *torch.randn(3, 4, 64)):
+        service.call(op, torch.zeros_like(x), x)
+    assert [call.count - call.dummies for call in service.calls()] in ([0, 3], [3, 0])

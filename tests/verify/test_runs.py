@@ -103,7 +103,9 @@ def test_compare_alternates_and_puts_the_pin_back(served):
     assert [(run["build"], run["metrics"]["output_throughput"]) for run in found["runs"]] == [
         (1, 3),
         (2, 6),
-    ] * 2
+        (2, 6),
+        (1, 3),
+    ]
     throughput, ttft = found["metrics"]["output_throughput"], found["metrics"]["mean_ttft_ms"]
     assert (throughput["change"], throughput["within_noise"], ttft["within_noise"]) == (100, False, True)
     assert pin(served) == before and 13 in served.marks()

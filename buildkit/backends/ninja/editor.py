@@ -13,7 +13,7 @@ from pathlib import Path
 
 from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.tree import Tree
-from buildkit.base import digests, files
+from buildkit.base import digests, files, secrets
 from buildkit.compile.cache import Cache
 
 FILE = "compile_commands.json"
@@ -42,7 +42,7 @@ def write_compile_commands(tree: Tree, origins: Origins) -> None:
         return
     flags = _write_cuda_names(pairs, tree.project.state_dir / "editor") if pairs else []
     entries = [_entry(tree, origins, entry, flags) for entry in json.loads(theirs.read_bytes())]
-    files.write_if_changed(ours, json.dumps(entries, indent=1))
+    files.write_if_changed(ours, secrets.redact(json.dumps(entries, indent=1)))
     stamp.write_text(version)
 
 

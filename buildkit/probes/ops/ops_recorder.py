@@ -42,6 +42,8 @@ class Place:
     name: str
     # In this process's file of counts.
     row: int
+    # The places of its op, with itself.
+    siblings: list[Place]
     count: int = 0
     # The calls that came before the data got better, as those of a warm-up do.
     dummies: int = 0
@@ -65,6 +67,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._counts: int | None = None
         self._places: dict[Any, Place] = {}
+        self._of_op: dict[Any, list[Place]] = {}
         self._taken: Counter[Any] = Counter()
 
     def note(self, op: Any, args: Any, kwargs: Any) -> None:
@@ -106,7 +109,8 @@ class Recorder:
             if self._taken[op, kind] < most:
                 self._taken[op, kind] += 1
                 name = hashlib.sha256(repr((op.name(), key[1:])).encode()).hexdigest()[:16]
-                self._places[key] = Place(name, len(self._places))
+                self._places[key] = Place(name, len(self._places), self._of_op.setdefault(op, []))
+                self._of_op[op].append(self._places[key])
                 break
         return self._places[key]
 
@@ -126,6 +130,11 @@ class Recorder:
             if place.score and score[:2] > place.score[:2]:
                 place.dummies = place.count_at_last_look
                 self._count(place, 0)
+            # A warm-up may have sizes that real traffic never has.
+            for other in place.siblings:
+                if other.score and score[:1] > other.score[:1] and not other.dummies:
+                    other.dummies = other.count - (other is place)
+                    self._count(other, 0)
             place.score, place.count_at_last_look = max(score, place.score or score), place.count
 
 

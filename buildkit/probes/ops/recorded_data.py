@@ -82,7 +82,7 @@ class Keeper:
             each for argument, _, each in tensors if each.dtype in _INDICES and argument not in call.written
         )
         score = [
-            sum(variety for argument, _, variety in varieties if argument not in call.written),
+            sum(variety - ops_calls.VARIED for name, _, variety in varieties if name not in call.written),
             sum(variety for _, _, variety in varieties),
             sum(max(int(each.max()), 0).bit_length() for each in indices),
         ]
