@@ -56,3 +56,10 @@ def conclude(number: int, findings: Iterable[Finding]) -> Gate:
     return Gate(
         number, NAMES[number - 1], status, [redact(finding.text) for finding in found], " ".join(fixes)
     )
+
+
+NOBODY = Finding(
+    "unproven",
+    "no process has the extension loaded",
+    "Start the service and name it with --pid or --port, or pass --idle.",
+)

@@ -57,7 +57,8 @@ def failure_of(libraries: list[list[str]]) -> str:
             signal.alarm(_PATIENCE_S)
             try:
                 for path, module in libraries:
-                    load(path, module)
+                    if module not in sys.modules:  # One of them may import another.
+                        load(path, module)
             except BaseException as cause:
                 os.write(2, os.fsencode(f"{type(cause).__name__}: {cause}"))
                 os._exit(1)

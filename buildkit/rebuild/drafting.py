@@ -53,9 +53,9 @@ def _steps(run: Rebuilding, scan: Scan, folder: Path) -> Draft:
     built: dict[str, Checked] = {}
     pipeline.sync(run, scan)
     if plan.to_build() or not plan.asked:
-        sharing.start(run)
+        sharing.start(run.session, will_install=run.options.install)
         plan, built = pipeline.build(run, plan)
-        sharing.say_where(run)
+        sharing.say_where(run.session)
 
     stored, overlay = plan.stored_targets(), Overlay(project.work)
     edited = {

@@ -77,7 +77,7 @@ def _steps(run: Rebuilding, scan: Scan) -> _Installed:
     built: dict[str, Target] = {}
     tally = None
     if record is None:
-        sharing.start(run)
+        sharing.start(run.session, will_install=run.options.install)
 
         # Sync: from here on the overlay holds still, whatever is saved.
         sync(run, scan)
@@ -92,7 +92,7 @@ def _steps(run: Rebuilding, scan: Scan) -> _Installed:
             report.say_kernels(session, plan, checked)
             built = {name: storing.target(session, each) for name, each in checked.items()}
             package_files = storing.package_files(session, plan)
-            tally = sharing.say_where(run)
+            tally = sharing.say_where(run.session)
 
         # Record: from here on it survives a failed install.
         record = storing.record(run, plan, built, package_files)

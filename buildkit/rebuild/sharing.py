@@ -3,20 +3,20 @@
 from buildkit.base import units
 from buildkit.cluster.link import Unreachable
 from buildkit.cluster.messages import Tally
-from buildkit.rebuild.options import Rebuilding
+from buildkit.session import Session
 
 
-def start(run: Rebuilding) -> None:
+def start(session: Session, *, will_install: bool) -> None:
     """Ray starts while the sources are synced and parsed."""
-    if link := run.session.cluster:
-        is_accelerated = run.session.project.config.accelerate != "off"
-        link.start(for_compiles=is_accelerated, will_ask=run.options.install)
+    if link := session.cluster:
+        is_accelerated = session.project.config.accelerate != "off"
+        link.start(for_compiles=is_accelerated, will_ask=will_install)
 
 
-def say_where(run: Rebuilding) -> Tally | None:
-    events = run.session.events
+def say_where(session: Session) -> Tally | None:
+    events = session.events
     try:
-        tally = run.session.cluster.tally() if run.session.cluster else None
+        tally = session.cluster.tally() if session.cluster else None
     except Unreachable as error:
         events.once("note", f"all was compiled here: {error.message}")
         return None

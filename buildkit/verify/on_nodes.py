@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from buildkit.builds import nodes
 from buildkit.cluster.link import Unreachable
 from buildkit.cluster.messages import Answer, JudgeFiles, JudgeProcesses
-from buildkit.model.gate import Finding
+from buildkit.model.gate import NOBODY, Finding
 from buildkit.model.record import Record
 from buildkit.session import Session
-from buildkit.verify import service, spanning
+from buildkit.verify import spanning
 from buildkit.verify.spanning import Span
 
 
@@ -37,7 +37,7 @@ class Verdicts:
         own = (answer for answer in self._answers.values() if answer.place == self._place)
         said = {finding for answer in own for finding in answer.findings[5]}
         there = list(self.findings(5))
-        return [each for each in here if each not in said and not (there and each == service.NOBODY)] + there
+        return [each for each in here if each not in said and not (there and each == NOBODY)] + there
 
     def doubt(self, span: Span) -> Finding | None:
         """Whether the nodes that were judged may not be all that this process works with."""

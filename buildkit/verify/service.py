@@ -10,17 +10,12 @@ from buildkit.base.errors import some
 from buildkit.install import loaded, processes
 from buildkit.install.loaded import Extension
 from buildkit.install.processes import Process, ProcessTable
-from buildkit.model.gate import Finding
+from buildkit.model.gate import NOBODY, Finding
 from buildkit.model.record import Record
 from buildkit.session import Session
 from buildkit.verify import spanning
 from buildkit.verify.spanning import Span
 
-NOBODY = Finding(
-    "unproven",
-    "no process has the extension loaded",
-    "Start the service and name it with --pid or --port, or pass --idle.",
-)
 _RESTART = "Restart the service, and recapture its graphs."
 _PERMISSION = "Run buildkit as the service's user, or as root."
 _TITLE = re.compile(r"(?!ray::)(\S+)::(EngineCore|Worker|DPCoordinator|APIServer)")

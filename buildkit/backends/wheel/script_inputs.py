@@ -68,6 +68,8 @@ def _searches(tree: Tree, answer: Answer) -> Iterator[Input]:
     for folder, pattern in answer.searches:
         while not (folder.startswith(work) or os.path.isdir(folder)):
             folder, pattern = os.path.dirname(folder) or "/", glob.escape(os.path.basename(folder))
+        if files.relative_to(work, folder):  # Under pip, the folders above would be others.
+            continue
         place = tree.fingerprints.input_at(os.path.join(folder, ""))
         if pattern and place and not mounts.is_virtual(place.path):
             # The top folder is listed for many reasons, and holds much that is ignored.
