@@ -14,17 +14,17 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from buildkit.accelerate import launcher
 from buildkit.cli import commands, main
-from buildkit.compile import shim
 
 CHANGES = {f"os.{name}" for name in ("rename", "link", "remove", "mkdir", "rmdir", "chmod", "utime")}
 CHANGES.add("shutil.rmtree")
 FORKS = multiprocessing.get_context("forkserver")
 _COMMANDS = (path.stem for path in Path(commands.__file__).parent.glob("[a-z]*.py"))
-_IMPORTED_LATE = ("cli.app", "rebuild.pipeline", "backends.cmake.backend", "verify.compare", "rebuild.audit")
+_IMPORTED_LATE = ("cli.app", "rebuild.pipeline", "backends.cmake.backend", "verify.compare", "audit.report")
 _IMPORTED_LATE += (
-    "compile.accelerator",
-    "compile.draft",
+    "accelerate.methods",
+    "accelerate.draft.methods",
 )
 FORKS.set_forkserver_preload(
     [
@@ -70,7 +70,7 @@ def _command(program, arguments, cwd, env, logs):
 
 
 def _shim(arguments):
-    sys.exit(shim.main(arguments))
+    sys.exit(launcher.main(arguments))
 
 
 def _buildkit(fault, arguments):

@@ -16,7 +16,7 @@ import time
 import venv
 from pathlib import Path
 
-from buildkit.compile.draft.clang import WORTH_PRECOMPILING
+from buildkit.accelerate.draft.clang import WORTH_PRECOMPILING
 from tests import forks
 
 ROOT = Path(__file__).parent.parent

@@ -1,6 +1,7 @@
 """Whether two libraries, or two object files, hold the same code, however differently it is laid out."""
 
 import filecmp
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,14 +9,56 @@ from pathlib import Path
 
 import msgspec
 
-from buildkit.base import elf
-from buildkit.base.elf import Elf
+from buildkit.base import elf, process
+from buildkit.base.elf import THREAD_LOCAL, Elf, Symbol
 from buildkit.base.errors import BuildkitError, UsageError
-from buildkit.binary import device, host, kernels, link
+from buildkit.binary import device, host, kernels
 from buildkit.binary.device import Extra
 from buildkit.binary.host import HostCode
 from buildkit.binary.names import demangle, signature
 from buildkit.binary.pieces import stable_name
+
+# MERGED Links one object file into a library of its own, so that it can be read as any library is.
+
+
+# Code that a later link would compile or unpack. A link of host code alone drops it.
+_DEFERRED = (".llvm.offloading", "__CLANG_OFFLOAD_BUNDLE__", ".gnu.lto_", ".llvm.lto")
+_VISIBILITY = 3
+# So that an address inside another file's array still lies in that array's stand-in.
+_STAND_IN_BYTES = 1 << 16
+
+
+def link_alone(path: Path, code: Elf, library: Path) -> Path:
+    """Writes `library`, and a file beside it, with binutils' as and ld."""
+    # A library may leave a symbol undefined only if it is not hidden, and `__dso_handle` always is.
+    hidden = sorted(each for each in code.symbols() if not each.section and each.other & _VISIBILITY)
+    stand_ins, env = library.with_suffix(".o"), {**os.environ, "LC_ALL": "C"}
+    process.run(["as", "-o", stand_ins], input="".join(map(_stand_in, hidden)), env=env).check("link")
+    command = [
+        "ld",
+        "-shared",
+        "--strip-debug",
+        "-z",
+        "noexecstack",
+        "-o",
+        library,
+        path.absolute(),
+        stand_ins,
+    ]
+    process.run([str(word) for word in command], env=env).check("link")
+    return library
+
+
+def deferred_code(code: Elf) -> list[memoryview]:
+    return [code.content(section) for section in code.sections if section.name.startswith(_DEFERRED)]
+
+
+def _stand_in(symbol: Symbol) -> str:
+    name = f'"{symbol.name}"'
+    section = '.section .tbss,"awT",@nobits' if symbol.type == THREAD_LOCAL else ".bss"
+    declaration = f".globl {name}\n.type {name},@object\n.size {name},{_STAND_IN_BYTES}"
+    return f"{section}\n{declaration}\n{name}: .zero {_STAND_IN_BYTES}\n"
+
 
 Labels = tuple[str, str]
 
@@ -48,11 +91,11 @@ def compare(a: Path, b: Path, labels: Labels = ("the first", "the second")) -> C
     if not (first.is_unlinked and second.is_unlinked):
         _compare_libraries(a, b, labels, kernel_names, result)
         return result
-    if link.deferred_code(first) != link.deferred_code(second):
+    if deferred_code(first) != deferred_code(second):
         result.unproven.append("code that is left for the linker differs in its bytes, and cannot be read")
     with tempfile.TemporaryDirectory(prefix="buildkit-") as folder:
         try:
-            linked = link.alone(a, first, Path(folder, "a.so")), link.alone(b, second, Path(folder, "b.so"))
+            linked = link_alone(a, first, Path(folder, "a.so")), link_alone(b, second, Path(folder, "b.so"))
         except BuildkitError as error:
             if not filecmp.cmp(a, b, shallow=False):
                 result.unproven.append(f"host code: {error.message}")

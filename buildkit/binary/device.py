@@ -12,9 +12,9 @@ from buildkit.base import digests, elf
 from buildkit.base.elf import Elf, Malformed
 from buildkit.binary import codeobject, cubin, fatbin
 from buildkit.binary.pieces import Definition, without_unit_id
-from buildkit.compile import version
-from buildkit.compile.cache import Cache
 from buildkit.model.kernel import Kernel
+from buildkit.shim import version
+from buildkit.shim.cache import Cache
 
 _READERS = {
     ".hip_fatbin": fatbin.offload_images,

@@ -1,14 +1,142 @@
 """The host code and data of an x86-64 library, as pieces that hold no addresses."""
 
 import bisect
-from collections.abc import Iterator
+import os
+import re
+import subprocess
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from buildkit.base import process
 from buildkit.base.elf import EXECUTE, NOTE, Elf, Section, Symbol, fields, rows
-from buildkit.binary import device, registration, unwind
-from buildkit.binary.disassembly import Disassembly, disassemble
+from buildkit.base.errors import UsageError
+from buildkit.binary import device, unwind
 from buildkit.binary.pieces import Layout, Link, Piece, without_unit_id
+
+# MERGED Finds the addresses in x86-64 code, with binutils' objdump.
+
+
+_LINE = re.compile(r" *([0-9a-f]+):\t([0-9a-f ]+?) *\t(.*)")
+_PADDING = re.compile(r"(data16 |cs )*(nop[lw]?|int3|xchg +%ax,%ax)( |$)")
+_BRANCH = re.compile(r"(?:[\w.]+ +)*?(?:callq?|j\w+|loop\w*) +([0-9a-f]+) <(.*)>$")
+_RIP = re.compile(r"(-?0x[0-9a-f]+)\(%rip\).*# ([0-9a-f]+)")
+_LEA = re.compile(r"leaq? .*\(%rip\),(%\w+)")
+_TABLE_LOAD = re.compile(r"movslq +(?:0x0)?\((%\w+),%\w+,4\),(%\w+)")
+_INDIRECT_JUMP = re.compile(r"(notrack )?jmpq? +\*%")
+# How many instructions may stand between loading a table's entry and adding the table's address to it.
+_TABLE_WINDOW = 6
+
+
+class Instruction(NamedTuple):
+    """`code` has zeros for the address; `target` is that address, or `name@plt`."""
+
+    address: int
+    code: bytes
+    target: int | str | None
+
+
+class Disassembly(NamedTuple):
+    """`tables` hold offsets from their own start, as a switch compiles to; `jumps` go through a register."""
+
+    instructions: list[Instruction]
+    tables: set[int]
+    jumps: list[int]
+
+
+def _listing(path: Path) -> Iterator[str]:
+    """Line by line: the whole is many times the size of the code."""
+    command = ["objdump", "--disassemble", "--disassemble-zeroes", "--insn-width=15", str(path.absolute())]
+    with process.started(command, env={**os.environ, "LC_ALL": "C"}, stderr=subprocess.DEVNULL) as child:
+        yield from child.stdout or ()
+        if code := child.wait():
+            raise UsageError("disassemble", f"`{process.quote(command)}` {process.describe_exit(code)}")
+
+
+def disassemble(path: Path) -> Disassembly:
+    """Without the padding between functions."""
+    found = Disassembly([], set(), [])
+    held: dict[str, int] = {}
+    recent: deque[str] = deque(maxlen=_TABLE_WINDOW)
+    for line in filter(None, map(_LINE.match, _listing(path))):
+        address, code, text = int(line[1], 16), bytes.fromhex(line[2]), line[3]
+        if _PADDING.match(text):
+            continue
+        target: int | str | None = None
+        if rip := _RIP.search(text):
+            target = int(rip[2], 16)
+            distance = (int(rip[1], 16) & 0xFFFFFFFF).to_bytes(4, "little")
+            code = code.replace(distance, bytes(4), 1)
+            if lea := _LEA.match(text):
+                held[lea[1]] = target
+        elif len(code) > 4 and (branch := _BRANCH.match(text)):
+            target = branch[2] if branch[2].endswith("@plt") else int(branch[1], 16)
+            code = code[:-4] + bytes(4)
+        elif _INDIRECT_JUMP.match(text):
+            found.jumps.append(address)
+        elif text.startswith(("add", "lea")):
+            for load in filter(None, map(_TABLE_LOAD.match, recent)):
+                if load[1] in held and load[1] in text and load[2] in text:
+                    found.tables.add(held[load[1]])
+        recent.append(text)
+        found.instructions.append(Instruction(address, code, target))
+    return found
+
+
+# MERGED Reads the function in which host code tells the GPU's runtime of a file's kernels and variables.
+
+
+_REGISTERS = re.compile(r"__(hip|cuda|mc)Register(Function|Var|ManagedVar|Surface|Texture)\b")
+
+
+def registered_names(function: Piece, pieces: Mapping[int, Piece]) -> list[str]:
+    """The device names that a function registers. The compiler wrote it, so it has no other strings."""
+    if not any(_REGISTERS.match(_import(link, pieces)) for link in function.links):
+        return []
+    return _strings(function.links, pieces)
+
+
+def unordered_registration(
+    function: Piece, instructions: Iterable[bytes], pieces: Mapping[int, Piece]
+) -> Piece:
+    """The same piece in whatever order it registers, which is that in which templates were instantiated."""
+    others: list[Link] = []
+    calls: list[list[Link]] = []
+    arguments: list[Link] = []
+    for link in function.links:
+        # The fat binary's handle is stored just before the first of the calls.
+        (others if any(link.target == other.target for other in others) else arguments).append(link)
+        if callee := _import(link, pieces):
+            if _REGISTERS.match(callee):
+                calls.append(arguments)
+            else:
+                others += arguments
+            arguments = []
+    calls.sort(key=lambda call: _strings(call, pieces))
+    links = [*others, *arguments, *(link for call in calls for link in call)]
+    renumbered = [link._replace(position=number) for number, link in enumerate(links)]
+    return Piece(function.name, b"".join(sorted(instructions)), renumbered)
+
+
+def _import(link: Link, pieces: Mapping[int, Piece]) -> str:
+    """The outside symbol that a link leads to, directly or, with -fno-plt, through a slot."""
+    if isinstance(link.target, str):
+        return link.target
+    name, content, links = pieces[link.target]
+    is_slot = links and not name and not content
+    return links[0].target if is_slot and isinstance(links[0].target, str) else ""
+
+
+def _strings(links: Iterable[Link], pieces: Mapping[int, Piece]) -> list[str]:
+    targets = dict.fromkeys(link.target for link in links)
+    found = (pieces[target] for target in targets if isinstance(target, int))
+    return [
+        piece.content.partition(b"\0")[0].decode(errors="replace")
+        for piece in found
+        if piece.content and not piece.name and not piece.links
+    ]
+
 
 X86_64 = 62
 _EXCEPTIONS = ".gcc_except_table"
@@ -44,14 +172,14 @@ def read(path: Path, elf: Elf, symbols: list[Symbol]) -> HostCode:
     pieces = _closed(pieces, layout)
     registered = []
     for start in functions:
-        if names := registration.names(pieces[start], pieces):
+        if names := registered_names(pieces[start], pieces):
             registered += names
             first, end = (
                 bisect.bisect_left(listing.instructions, address, key=lambda each: each.address)
                 for address in (start, start + layout.size(start))
             )
             instructions = (each.code for each in listing.instructions[first:end])
-            pieces[start] = registration.unordered(pieces[start], instructions, pieces)
+            pieces[start] = unordered_registration(pieces[start], instructions, pieces)
     return HostCode(pieces, functions, registered)
 
 

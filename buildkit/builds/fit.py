@@ -4,7 +4,7 @@ from buildkit.base.errors import UsageError
 from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.model.surroundings import Surroundings
-from buildkit.project import compatibility
+from buildkit.project import archs as compatibility
 
 
 def require_surroundings(

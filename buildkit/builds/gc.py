@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from buildkit.base import files
 from buildkit.base.errors import some
-from buildkit.compile import cache
 from buildkit.project import work_dirs
 from buildkit.session import Session
+from buildkit.shim import cache
 from buildkit.store import pins, recordings
 from buildkit.store.builds import RECORD
 

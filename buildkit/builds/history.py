@@ -1,11 +1,13 @@
 """The reports of `history` and `show`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from buildkit.base.errors import Failure, some
 from buildkit.model.gate import Run
 from buildkit.model.record import Evidence, Record, Target, TimelineStep
 from buildkit.model.replay import Replay
@@ -143,3 +145,23 @@ def _details(session: Session, target: Target) -> TargetDetails:
             for path, file in target.files.items()
         },
     )
+
+
+# MERGED How commands say that a build's accelerated objects are unconfirmed, or known to differ.
+
+
+PLAIN_REBUILD = (
+    "Run `buildkit rebuild`, which now compiles that source plainly. Please report the difference."
+)
+
+
+def unconfirmed_remark(build: int, sources: Sequence[str]) -> str:
+    return f"build {build} is unconfirmed: no plain compile has checked the accelerated {some(sources)}"
+
+
+def differing_remark(record: Record, sources: Sequence[str]) -> str:
+    return f"build {record.id} is known to differ from a plain compile, in {some(sources)}"
+
+
+def differing_failure(record: Record, differing: Sequence[str]) -> Failure | None:
+    return Failure("audit", differing_remark(record, differing), PLAIN_REBUILD) if differing else None

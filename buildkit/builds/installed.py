@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from buildkit.base import units
 from buildkit.base.errors import some
-from buildkit.install import imports, old_processes
+from buildkit.install import old_processes, probe
 from buildkit.model.project import Project
 from buildkit.model.record import Record, Target
 from buildkit.session import Session
@@ -130,4 +130,4 @@ def problems(session: Session, pinned: Record | None) -> list[str]:
         found.append(f"no longer installed as pinned: {some(drift)}")
     for library in pinned.libraries():
         found += [f"{shadow} is imported instead of {library}" for shadow in site.shadows(library)]
-    return found + imports.misdirected(session.project, pinned)
+    return found + probe.misdirected(session.project, pinned)

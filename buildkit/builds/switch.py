@@ -7,9 +7,10 @@ from msgspec import Struct
 
 from buildkit.base import documents, files, units
 from buildkit.base.errors import Failure, UsageError, some
-from buildkit.builds import installed, nodes, unconfirmed
-from buildkit.builds.nodes import NodeReport
-from buildkit.install import imports, package_changes, probe, schemas
+from buildkit.builds import history, installed
+from buildkit.cluster import installs
+from buildkit.cluster.installs import NodeReport
+from buildkit.install import package_changes, probe, schemas
 from buildkit.model.inputs import in_words
 from buildkit.model.record import Record
 from buildkit.model.snapshot import Snapshot
@@ -42,7 +43,7 @@ class Rollback(Struct, frozen=True):
 
 def holds(session: Session, record: Record) -> bool:
     """Here, and on every node of the cluster."""
-    return session.installer().holds(record) and nodes.hold(session, record)
+    return session.installer().holds(record) and installs.hold(session, record)
 
 
 def use(session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False) -> UseReport:
@@ -55,11 +56,11 @@ def use(session: Session, record: Record, *, overwrite: bool = False, going_back
             session, record, install(session, record, overwrite=overwrite, going_back=going_back)
         )
     else:
-        imports.require_found(project, record)
+        probe.require_found(project, record)
     installed.warn_of_old_processes(session, record)
     standing = session.confirmations.standing(record.targets.values())
     if standing.differing:
-        events.warn(unconfirmed.differs(record, standing.differing))
+        events.warn(history.differing_remark(record, standing.differing))
     events.say("", f"build {record.id} {'is pinned already' if idle else 'pinned'}")
     targets = {
         name: installed.target_report(project, target, is_fresh=False, is_installed=True)
@@ -72,7 +73,7 @@ def use(session: Session, record: Record, *, overwrite: bool = False, going_back
         standing.unconfirmed,
         standing.differing,
         events.texts("warning"),
-        nodes.report(session),
+        installs.report(session),
     )
 
 
@@ -82,7 +83,7 @@ def install(
     """Returns the files that changed."""
     project = session.project
     before = schemas.installed(project, None if session.site.drift() else session.pinned(), record)
-    with nodes.installing(session, record, overwrite=overwrite):
+    with installs.installing(session, record, overwrite=overwrite):
         if going_back and session.cluster:
             documents.save(session.site.folder / _ROLLBACK, Rollback(record.id))
         changed = session.installer(overwrite=overwrite).install(record, going_back=going_back)
@@ -123,7 +124,7 @@ def rollback(session: Session, *, overwrite: bool = False) -> UseReport:
 
 
 def restore(session: Session) -> RestoreReport:
-    with nodes.restoring(session):
+    with installs.restoring(session):
         changed = session.installer().restore()
     if changed:
         session.events.say("restore", some(session.project.in_wheel(path) for path in changed))
@@ -131,7 +132,7 @@ def restore(session: Session) -> RestoreReport:
         files.remove_tree(session.store.folder)  # It lies in the environment, and its builds came from files.
     summary = f"{units.plural(len(changed), 'file')} restored" if changed else "nothing to restore"
     session.events.say("", f"{summary}: {session.project.package_place} is as it was without buildkit")
-    return RestoreReport(changed, nodes.report(session))
+    return RestoreReport(changed, installs.report(session))
 
 
 def require_usable(session: Session, record: Record) -> None:

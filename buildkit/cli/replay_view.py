@@ -55,10 +55,10 @@ class Against(NamedTuple):
         if not self.build:
             return contextlib.nullcontext()
         from buildkit.model.replay import ReplayOptions
-        from buildkit.tune import against
+        from buildkit.tune import replay
 
         shown = functools.partial(show, err=True)
-        return against.judge(request, events, self.build, ReplayOptions(**self.how), shown)
+        return replay.judging_against(request, events, self.build, ReplayOptions(**self.how), shown)
 
 
 def _with_options(function: Command) -> Command:

@@ -16,7 +16,7 @@ def answers() -> bool:
         or os.getenv("BUILDKIT_DEBUG")
     ):
         return False
-    from buildkit.rebuild.idle import Stamp, nothing_to_try
+    from buildkit.rebuild.stamp import Stamp, nothing_to_try
 
     with contextlib.suppress(OSError):
         start = os.getcwd()

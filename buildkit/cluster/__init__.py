@@ -1,1 +1,1 @@
-"""The way to the other nodes of a Ray cluster: what is asked of them, and the link that carries it."""
+"""All that knows of other nodes. `node/` is what they run, and `ray/` runs in the service's Python."""

@@ -1,10 +1,15 @@
 """The process that talks to Ray. It starts when it is first needed, and ends with the command."""
 
 import contextlib
+import importlib.machinery
+import importlib.util
 import json
+import os
 import queue
 import re
 import subprocess
+import sys
+import tarfile
 import tempfile
 import threading
 from collections.abc import Collection, Mapping
@@ -12,12 +17,13 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
+from msgspec import Struct
 
+from buildkit.accelerate.remote import SOCKET
 from buildkit.base import process
 from buildkit.base.errors import UsageError
 from buildkit.base.events import Events
 from buildkit.cluster.messages import Answer, Question, Tally
-from buildkit.compile.cluster import SOCKET
 from buildkit.model.project import Project
 from buildkit.project import interpreter
 
@@ -45,12 +51,11 @@ class Link:
         """Returns at once. `for_compiles` needs the work dir's lock."""
         if self._child:
             return
-        from buildkit.cluster import bundle
 
         project, enter = self._project, self._running.enter_context
         folder = Path(enter(tempfile.TemporaryDirectory(prefix="buildkit-link-")))
         self._errors = folder / "errors"
-        command = interpreter.probe_command(project.python.executable, "cluster/link")
+        command = interpreter.probe_command(project.python.executable, "../cluster/ray/link")
         with self._errors.open("w") as errors:
             starting = process.started(
                 command,
@@ -70,7 +75,7 @@ class Link:
             {
                 "address": self.address,
                 "socket": for_compiles and str(socket),
-                "bundle": bundle.write(folder / "bundle.tar"),
+                "bundle": _write_bundle(folder / "bundle.tar"),
                 "will_ask": will_ask,
             }
         )
@@ -171,3 +176,29 @@ class Link:
                 if line.startswith(interpreter.ANSWER):
                     said.put(json.loads(line.removeprefix(interpreter.ANSWER)))
         said.put(EOFError)
+
+
+# MERGED Packs what a node needs to run buildkit's node program, as it may have no buildkit.
+
+
+_PACKAGES = ("buildkit", "msgspec", "xxhash", "pathspec", *(["tomli"] if sys.version_info < (3, 11) else []))
+
+
+class Bundle(Struct, frozen=True):
+    path: str
+    # Two of the packages are compiled, so only a Python of this ABI can run it.
+    abi: str
+    python: str
+
+
+def _write_bundle(path: Path) -> Bundle:
+    """A tar file keeps the times that make the bytecode in it valid."""
+    with tarfile.open(path, "w", dereference=True) as archive:
+        for name in _PACKAGES:
+            spec = importlib.util.find_spec(name)
+            assert spec and spec.origin
+            archive.add(folder := Path(spec.origin).parent, name)
+            # Where mypyc has compiled a package, its code lies beside the folder.
+            for compiled in folder.parent.glob("*__mypyc.*") if name == "tomli" else ():
+                archive.add(compiled, compiled.name)
+    return Bundle(str(path), importlib.machinery.EXTENSION_SUFFIXES[0], os.path.realpath(sys.executable))

@@ -6,15 +6,39 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from buildkit.base.errors import BuildkitError
+from buildkit.backends.api import DownloadFailed, LeftOut
+from buildkit.base.errors import BuildkitError, some
 from buildkit.base.events import Events
-from buildkit.builds import nodes
+from buildkit.cluster import installs
 from buildkit.cluster.messages import Look
-from buildkit.doctor import buildable, environment, toolchain
+from buildkit.doctor import environment, toolchain
 from buildkit.model.doctor_check import Check
-from buildkit.project import advice
+from buildkit.project import advice, remarks
 from buildkit.project.resolve import Request
+from buildkit.rebuild import status
 from buildkit.session import Session
+
+# MERGED Sees whether buildkit can take a project that was never built.
+
+
+def _buildable(session: Session) -> Iterator[Check]:
+    for warning in remarks.unfilled(session.project):
+        yield Check("project", "warning", warning)
+    if session.store.ids() or status.may_download(session.project):
+        return
+    try:
+        found = status.survey(session, [])
+    except (DownloadFailed, LeftOut) as error:
+        yield Check("project", "warning", f"not tried to the end: {error.message}", error.hint)
+        return
+    targets = (
+        f"with the targets {some(found.targets, 8)}"
+        if found.targets
+        else "whose first build will tell the targets"
+    )
+    yield Check("project", "ok", f"{session.project.backend}, {targets}")
+    yield from (Check("project", "warning", warning) for warning in found.warnings)
+
 
 _LONGEST_LINE = 1 << 16
 
@@ -55,13 +79,13 @@ def examine(request: Request, events: Events) -> Iterator[Check]:
             complete &= check.status != "error"
             yield check
     if complete:
-        yield from _or_error("project", buildable.project(session))
+        yield from _or_error("project", _buildable(session))
     yield from (Check("note", "ok", note) for note in project.preset.notes)
 
 
 def _cluster(session: Session) -> Iterator[Check]:
     with session.leaving_the_cluster():
-        answers = nodes.ask(session, Look(), None)
+        answers = installs.ask(session, Look(), None)
     for name, answer in answers.items():
         if problem := answer.problem:
             yield Check("cluster", "error", f"node {name}: {problem.message}", problem.hint)

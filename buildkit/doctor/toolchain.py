@@ -11,7 +11,7 @@ from buildkit.base import mounts, process, units
 from buildkit.base.errors import BuildkitError
 from buildkit.model.doctor_check import Check
 from buildkit.model.project import Project
-from buildkit.project import advice, cards, interpreter, presets
+from buildkit.project import advice, archs, interpreter, presets
 
 _OLDEST_CCACHE = (4, 5, 1)
 _ROOM = {"work dir": 5e9, "state": 1e9, "package": 0.5e9}
@@ -104,7 +104,9 @@ def torch_and_devices(project: Project) -> Iterator[Check]:
 
 def _devices(project: Project, seen: list[dict[str, str]]) -> Iterator[Check]:
     patterns = project.preset.device.nodes
-    if closed := [node for node in cards.nodes(project.preset) if not os.access(node, os.R_OK | os.W_OK)]:
+    if closed := [
+        node for node in archs.device_nodes(project.preset) if not os.access(node, os.R_OK | os.W_OK)
+    ]:
         yield Check(
             "devices", "error", f"this user may not open {closed[0]}", "Join its group: see `ls -l` of it."
         )

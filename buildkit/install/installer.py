@@ -10,7 +10,7 @@ from buildkit.base import documents, files
 from buildkit.base.digests import ABSENT
 from buildkit.base.errors import Failure, some
 from buildkit.base.events import Events
-from buildkit.install import bytecode, imports, transaction
+from buildkit.install import bytecode, probe, transaction
 from buildkit.install.site import Site, digest_of
 from buildkit.install.transaction import Content
 from buildkit.model.record import File, PackageChange, Pin, Record
@@ -63,7 +63,7 @@ class Installer:
             pin = self._next_pin(record, wanted, going_back=going_back)
 
             def commit() -> None:
-                imports.require_found(self._project, record)
+                probe.require_found(self._project, record)
                 self._events.committing()
                 documents.save(site.pin_path, pin)
 

@@ -14,9 +14,8 @@ from buildkit.base.errors import UsageError
 from buildkit.base.events import Events
 from buildkit.base.lock import locked
 from buildkit.install import transaction
-from buildkit.install.originals import Originals
+from buildkit.install.originals import Originals, Wheel
 from buildkit.install.transaction import Journal
-from buildkit.install.wheel import Wheel
 from buildkit.model.project import Project
 from buildkit.model.record import File, Pin, Record, Target
 

@@ -1,16 +1,112 @@
 """`ops accept`: the plan's four gates in order, up to the first that fails."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Literal
 
+import msgspec
+
+from buildkit.base.errors import some
 from buildkit.base.events import Events
+from buildkit.base.units import plural
+from buildkit.measure.catalogue import Catalogue
+from buildkit.measure.serving import read
 from buildkit.model.gate import Finding
-from buildkit.ops import acceptance, checklist, compile_all, coverage, plan, serving
-from buildkit.ops.acceptance import Acceptance, AcceptanceGate
-from buildkit.ops.catalogue import Catalogue
+from buildkit.ops import checklist, compile_all, coverage, plan
+from buildkit.ops.causes import CompileReport
 from buildkit.ops.checklist import DeviceOptions
-from buildkit.ops.plan import GATES, AcceptancePlan, Files, Operators
-from buildkit.verify import results
+from buildkit.ops.coverage import Coverage
+from buildkit.ops.observations import Machine
+from buildkit.ops.plan import GATES, AcceptancePlan, Devices, Files, Operators
+from buildkit.ops.serving import ServingRun, performance, run_from, stability
+
+# MERGED The gates on the machine itself: its devices, and its core operators.
+
+
+# Drivers keep some memory for themselves.
+_USABLE_MEMORY = 0.95
+
+
+class AcceptanceGate(msgspec.Struct, frozen=True):
+    """`evidence` is all that was checked; `failures` is the part of it that failed."""
+
+    gate: str
+    name: str
+    status: Literal["pass", "fail", "not run"]
+    evidence: list[str] = []
+    failures: list[str] = []
+
+
+class Acceptance(msgspec.Struct):
+    """`accepted` needs all four gates."""
+
+    accepted: bool = False
+    gates: list[AcceptanceGate] = []
+    compile: CompileReport | None = None
+    coverage: Coverage | None = None
+
+
+def conclude(gate: str, name: str, findings: Sequence[Finding]) -> AcceptanceGate:
+    failures = [finding.text for finding in findings if not finding.passed]
+    return AcceptanceGate(
+        gate, name, "fail" if failures else "pass", [finding.text for finding in findings], failures
+    )
+
+
+def devices(order: Devices, machine: Machine) -> list[Finding]:
+    cards = machine.cards
+    names = some(dict.fromkeys(card.name for card in cards))
+    findings = [
+        Finding.that(len(cards) == order.count, f"{len(cards)} found, {order.count} ordered"),
+        Finding.that(
+            all(_is_model(card.name, order.name) for card in cards), f"{names} found, {order.name} ordered"
+        ),
+    ]
+    if order.memory_gb:
+        least = min((card.memory for card in cards), default=0) / 1e9
+        enough = least >= order.memory_gb * _USABLE_MEMORY
+        findings.append(
+            Finding.that(enough, f"{least:.1f} GB on the smallest, {order.memory_gb:g} GB ordered")
+        )
+    return findings
+
+
+def _is_model(name: str, ordered: str) -> bool:
+    """Whole words, so that an A100 does not pass for an A10, nor a Z100L for a Z100."""
+    words = [
+        " ".join("".join(c if c.isalnum() else " " for c in text.lower()).split()) for text in (name, ordered)
+    ]
+    return f" {words[1]} " in f" {words[0]} "
+
+
+def compiled(core: Collection[str], report: CompileReport) -> list[Finding]:
+    built = [op for op in report.ops if op.name in core]
+    blocked = [
+        Finding("fail", f"{op.name} does not compile: {op.reason}") for op in built if op.status != "compiled"
+    ]
+    targets = ", ".join(target.name for target in report.targets)
+    # A library that does not link takes its other operators with it.
+    broken = sorted(
+        {op.target for op in built} & {target.name for target in report.targets if not target.built}
+    )
+    if broken and not blocked:
+        return [Finding("fail", f"{some(broken)} holds core operators and does not build: see `ops compile`")]
+    return blocked or [Finding("pass", f"{targets}: {plural(len(built), 'core operator')}, all compiled")]
+
+
+def operators(report: Coverage, required: Collection[str]) -> list[Finding]:
+    """One that could not be run fails only if it is `required`: platforms differ in what they have."""
+    findings = [
+        Finding("fail", f"{row.name} is red: {row.reason}") for row in report.ops if row.colour == "red"
+    ]
+    counts = [sum(row.colour == colour for row in report.ops) for colour in ("green", "yellow", "red")]
+    findings.append(
+        Finding.that(bool(report.ops), "core operators: {} green, {} yellow, {} red".format(*counts))
+    )
+    for reason in dict.fromkeys(skipped.reason for skipped in report.not_run):
+        names = [skipped.name for skipped in report.not_run if skipped.reason == reason]
+        findings.append(Finding.that(not set(names) & set(required), f"not run, as {reason}: {some(names)}"))
+    return findings
 
 
 def accept(options: DeviceOptions, path: Path, only: Sequence[str], events: Events) -> Acceptance:
@@ -21,9 +117,7 @@ def accept(options: DeviceOptions, path: Path, only: Sequence[str], events: Even
         if gate not in wanted or any(earlier.status == "fail" for earlier in report.gates):
             report.gates.append(AcceptanceGate(gate, name, "not run"))
         else:
-            report.gates.append(
-                acceptance.conclude(gate, name, _check(gate, agreed, path, options, report, events))
-            )
+            report.gates.append(conclude(gate, name, _check(gate, agreed, path, options, report, events)))
     report.accepted = all(gate.status == "pass" for gate in report.gates)
     return report
 
@@ -35,21 +129,17 @@ def _check(
         with checklist.opened(
             options, checklist.find_project(options, events), Catalogue(), events
         ) as device:
-            return acceptance.devices(agreed.devices, device.machine)
+            return devices(agreed.devices, device.machine)
     if gate == "G2" and agreed.operators:
         return _operators(agreed.operators, path, options, report, events)
     if gate == "G3" and (bounds := agreed.performance):
-        return serving.performance(bounds, _runs(path, bounds.baseline), _runs(path, bounds.candidate))
+        return performance(bounds, _runs(path, bounds.baseline), _runs(path, bounds.candidate))
     assert agreed.stability
-    return serving.stability(agreed.stability, _runs(path, agreed.stability.results))
+    return stability(agreed.stability, _runs(path, agreed.stability.results))
 
 
-def _runs(path: Path, patterns: Files) -> list[serving.ServingRun]:
-    return [
-        serving.run_from(str(file), result)
-        for file in plan.locate(path, patterns)
-        for result in results.read(file)
-    ]
+def _runs(path: Path, patterns: Files) -> list[ServingRun]:
+    return [run_from(str(file), result) for file in plan.locate(path, patterns) for result in read(file)]
 
 
 def _operators(
@@ -61,7 +151,7 @@ def _operators(
     project = checklist.find_project(options, events)
     if project and agreed.compile:
         report.compile = compile_all.compile_all(options.request, agreed.targets, catalogue, events)
-        findings = acceptance.compiled([entry.name for entry in core], report.compile)
+        findings = compiled([entry.name for entry in core], report.compile)
         if not all(finding.passed for finding in findings):
             return findings
         # What this checkout builds must be in the service too.
@@ -74,4 +164,4 @@ def _operators(
     settings = options.settings._replace(dtype=options.settings.dtype or agreed.dtype or "")
     with checklist.opened(options._replace(settings=settings), project, catalogue, events) as device:
         report.coverage = coverage.measure(device, core, required)
-    return findings + acceptance.operators(report.coverage, required)
+    return findings + operators(report.coverage, required)

@@ -3,15 +3,149 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from buildkit.base import files
 from buildkit.base.errors import some
-from buildkit.ops.bindings import Binding
-from buildkit.ops.catalogue import Catalogue, Category
-from buildkit.ops.diagnostics import Error
+from buildkit.measure.catalogue import Catalogue, Category
+
+# MERGED Picks the errors out of what a compiler or a linker printed.
+
+
+_AT = r"(?P<file>\S[^:]*):(?P<line>\d+)(?::\d+)?: "
+_ERROR = re.compile(rf"{_AT}(?:[a-z]+ |internal compiler )?error[^:]*: (?P<message>.*)")
+_MACRO = re.compile(rf"{_AT}note: expanded from macro")
+_INCLUDED = re.compile(r"(?:In file included|\s+) from (?P<file>[^:]+):(?P<line>\d+)")
+_UNPLACED = re.compile(
+    r"(?:\berror|\bfatal)\s*: (.*)|(undefined reference to .*|multiple definition of .*|cannot find -l.*)"
+)
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+
+
+class SourceLine(NamedTuple):
+    """`file` is relative to the checkout, absolute if outside it, and empty if the tool named none."""
+
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+class Error(NamedTuple):
+    place: SourceLine
+    message: str
+    # The includes that lead to it, from the source file on.
+    chain: tuple[SourceLine, ...] = ()
+    # clang reports a macro's error where the macro is used, and names its definition in a note.
+    macro: SourceLine | None = None
+
+
+def errors(lines: Sequence[str], checkout: Path) -> list[Error]:
+    """At least one: the command failed, whatever it printed. Relative paths start at the current folder."""
+
+    def place(match: re.Match[str]) -> SourceLine:
+        if match["file"].startswith("<"):  # <inline asm>, <unknown>
+            return SourceLine()
+        path = os.path.abspath(match["file"])
+        return SourceLine(files.relative_to(path, checkout) or path, int(match["line"]))
+
+    found: list[Error] = []
+    chain: list[SourceLine] = []
+    lines = [_COLOUR.sub("", line) for line in lines if line.strip()]
+    for line in lines:
+        if match := _INCLUDED.match(line):
+            # clang lists them from the source inwards, and GCC, with indented lines, from the header out.
+            chain.insert(0 if line[0] == " " else len(chain), place(match))
+            continue
+        if match := _ERROR.match(line):
+            found.append(Error(place(match), match["message"], tuple(chain)))
+        elif found and (match := _MACRO.match(line)):
+            macro = place(match)
+            found[-1] = found[-1] if os.path.isabs(macro.file) else found[-1]._replace(macro=macro)
+        elif not re.match(r"\s*\d* \|", line) and (match := _UNPLACED.search(line)):
+            found.append(Error(SourceLine(), match[1] or match[2]))
+        if re.match(_AT, line):
+            chain = []
+    return found or [Error(SourceLine(), lines[-1] if lines else "it failed and printed nothing")]
+
+
+# MERGED Finds in a target's sources which operators it registers, and which files hold their code.
+
+
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
+_LIBRARY = re.compile(
+    r"\b(?:(?:STABLE_)?TORCH_LIBRARY\w*|PYBIND11_MODULE)\s*\(\s*(?:CONCAT\s*\(\s*(\w+)\s*,\s*(\w+)\s*\)|(\w+))"
+)
+# The operator's name, the rest of its schema, and then the other arguments.
+_REGISTRATION = re.compile(r'\.(?:def|impl)\s*\(\s*"\s*(?:\w+::)?([\w.]+)[^"]*"(?:\s*"[^"]*")*([^;"]*)')
+_FUNCTION = re.compile(r"(\w+)(?:<[^<>]*>)?[\s),]*$")
+_DEFINITION = re.compile(r"\b(\w+)\s*\((?:[^(){};]|\([^(){};]*\))*\)\s*(?:noexcept\s*)?\{")
+_OWN_NAME = re.compile(r"#\s*define\s+TORCH_EXTENSION_NAME\s+(\w+)")
+
+
+class Binding(NamedTuple):
+    """An operator, the source files that register it, and those that hold its code, if any does."""
+
+    name: str
+    registered_in: list[str]
+    defined_in: list[str]
+
+
+class Unit(NamedTuple):
+    """A source file; and if it compiled, its object file and the symbols defined there, as `nm` lists them."""
+
+    text: str
+    object: bytes | None = None
+    symbols: str = ""
+
+
+def find_bindings(target: str, units: Mapping[str, Unit]) -> list[Binding]:
+    code = {path: _COMMENT_OR_STRING.sub(lambda m: m[1] or " ", unit.text) for path, unit in units.items()}
+    written = {path: set(_DEFINITION.findall(text)) for path, text in code.items()}
+
+    def defines(path: str, function: str) -> bool:
+        # Symbols show what the text hides: a function in a header, or one made by a macro.
+        symbols = units[path].symbols
+        return (
+            function in written[path]
+            or f"{len(function)}{function}" in symbols
+            or f" {function}\n" in symbols
+        )
+
+    found: dict[str, Binding] = {}
+    for path, text in code.items():
+        built = units[path].object
+        for name, arguments in _registrations(target, text):
+            if built is not None and name.partition("::")[2].encode() not in built:
+                continue  # An `#if` took it out.
+            binding = found.setdefault(name, Binding(name, [], []))
+            function = _FUNCTION.search(arguments)
+            if "[" in arguments or (function and function[1] in written[path]):
+                homes = [path]  # A lambda, or a function that hides any of its name in other files.
+            else:
+                homes = [other for other in units if function and defines(other, function[1])]
+                homes = [home for home in homes if function and function[1] in written[home]] or homes[:1]
+            binding.registered_in[:] = dict.fromkeys([*binding.registered_in, path])
+            binding.defined_in[:] = dict.fromkeys([*binding.defined_in, *homes])
+    # If the registering file did not compile, only having code shows that an operator is for this platform.
+    return [b for b in found.values() if b.defined_in or units[b.registered_in[0]].object is not None]
+
+
+def _registrations(target: str, text: str) -> Iterator[tuple[str, str]]:
+    own = _OWN_NAME.search(text)
+    libraries = list(_LIBRARY.finditer(text))
+    for library, following in zip(libraries, [*libraries[1:], None], strict=False):
+        namespace = "".join(library.groups("")).replace("TORCH_EXTENSION_NAME", own[1] if own else target)
+        for name, rest in _REGISTRATION.findall(
+            text, library.end(), following.start() if following else len(text)
+        ):
+            yield f"{namespace}::{name}", rest
+
 
 # Whose fault a failure is, which is also the status of what it blocks.
 Scope = Literal["own error", "shared header", "missing header", "toolchain", "link", "not built"]

@@ -10,15 +10,14 @@ from typing import NamedTuple
 
 from buildkit.base.errors import UsageError, some
 from buildkit.base.events import Events
+from buildkit.measure import trace
+from buildkit.measure.catalogue import Catalogue, Recipe
 from buildkit.model.project import Project
-from buildkit.ops import bench, coverage, kv, regressions, repro
+from buildkit.ops import bench, coverage, kv, repro
 from buildkit.ops.bench import Bench, BenchSettings
-from buildkit.ops.catalogue import Catalogue, Recipe
-from buildkit.ops.channel import WorkerSetup
-from buildkit.ops.coverage import Coverage, NotRun
-from buildkit.ops.regressions import ColourChange
+from buildkit.ops.coverage import ColourChange, Coverage, NotRun
 from buildkit.project.resolve import Request, resolve
-from buildkit.verify import trace
+from buildkit.workers.channel import WorkerSetup
 
 
 class DeviceOptions(NamedTuple):
@@ -84,7 +83,7 @@ def measure_coverage(
 ) -> tuple[Coverage, list[ColourChange] | None]:
     catalogue = Catalogue(options.catalogues)
     entries = catalogue.select(words)
-    old = regressions.read(against) if against else None
+    old = coverage.read_report(against) if against else None
     project = find_project(options, events)
     promised = _promised(project)
     with opened(options, project, catalogue, events) as device:
@@ -95,9 +94,9 @@ def measure_coverage(
         return report, None
     if old.machine and report.machine and old.machine.key != report.machine.key:
         events.warn(f"{against} was taken on {old.machine.device}, and this run on {report.machine.device}")
-    elif old.sizes and not regressions.comparable(old, report):
+    elif old.sizes and not coverage.comparable(old, report):
         events.warn(f"{against} was taken with other sizes or another dtype")
-    return report, regressions.changes(old, report, [entry.name for entry in entries] if words else None)
+    return report, coverage.changes(old, report, [entry.name for entry in entries] if words else None)
 
 
 def _promised(project: Project | None) -> set[str]:

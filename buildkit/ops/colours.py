@@ -10,7 +10,7 @@ import msgspec
 
 from buildkit.base.errors import some
 from buildkit.base.units import size
-from buildkit.ops.catalogue import Category, Recipe
+from buildkit.measure.catalogue import Category, Recipe
 from buildkit.ops.observations import Observation, Outcome
 
 Colour = Literal["green", "yellow", "red"]

@@ -11,11 +11,10 @@ from buildkit.backends.choose import backend_for
 from buildkit.base import files, process
 from buildkit.base.errors import UsageError
 from buildkit.base.events import Event, Events
+from buildkit.measure.catalogue import Catalogue
 from buildkit.model.project import Project
-from buildkit.ops import bindings, causes, diagnostics
-from buildkit.ops.bindings import Binding, Unit
-from buildkit.ops.catalogue import Catalogue
-from buildkit.ops.causes import BuildStep, CompileReport, TargetResult
+from buildkit.ops import causes
+from buildkit.ops.causes import Binding, BuildStep, CompileReport, TargetResult, Unit
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.project.resolve import Request
 from buildkit.session import exclusive
@@ -85,7 +84,7 @@ def _report_path(project: Project) -> Path:
 
 
 def _step(project: Project, target: str, attempt: Attempt) -> BuildStep:
-    errors = () if attempt.output is None else diagnostics.errors(attempt.output, project.checkout)
+    errors = () if attempt.output is None else causes.errors(attempt.output, project.checkout)
     return BuildStep("" if attempt.is_generator else target, attempt.source, attempt.built, errors)
 
 
@@ -97,4 +96,4 @@ def _bindings(project: Project, target: str, attempts: Sequence[Attempt]) -> lis
         if attempt.built:
             symbols = process.run(["nm", "--defined-only", attempt.object], env=project.build_env).stdout
             units[attempt.source] = Unit(text, attempt.object.read_bytes(), symbols)
-    return bindings.find(target, units)
+    return causes.find_bindings(target, units)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import msgspec
 
 from buildkit.base.errors import Failure, UsageError
+from buildkit.measure.catalogue import Role
 from buildkit.ops import colours, coverage
 from buildkit.ops.bench import Bench
-from buildkit.ops.catalogue import Role
 from buildkit.ops.colours import Peaks, Row
 from buildkit.ops.observations import Machine, Outcome
 

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from buildkit.base.errors import UsageError
-from buildkit.ops import documents
-from buildkit.ops.catalogue import Dtype
+from buildkit.measure.catalogue import Dtype
+from buildkit.project import schema
 from buildkit.project.schema import read_toml
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -61,7 +61,7 @@ GATES = {"G1": "devices", "G2": "operators", "G3": "performance", "G4": "stabili
 
 
 def read(path: Path, gates: list[str]) -> AcceptancePlan:
-    plan = documents.convert(read_toml(path, "plan"), AcceptancePlan, str(path), "plan")
+    plan = schema.convert_document(read_toml(path, "plan"), AcceptancePlan, str(path), "plan")
     for gate in gates:
         if getattr(plan, GATES[gate]) is None:
             hint = "Add it as docs/operators.md shows, or choose the gates to run with --gate."

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from buildkit.measure.catalogue import Recipe
 from buildkit.ops.bench import Bench
-from buildkit.ops.catalogue import Recipe
-from buildkit.ops.channel import PROBES
 from buildkit.ops.colours import Row
 from buildkit.ops.coverage import Coverage
+from buildkit.workers.channel import PROBES
 
 _OUTPUTS = ("-o", "-MF", "-MT")
 _PREPROCESSED = {

@@ -11,7 +11,7 @@ from buildkit.base.errors import UsageError
 from buildkit.base.events import Events
 from buildkit.base.secrets import redact
 from buildkit.model.project import Project
-from buildkit.ops import checklist, compile_all, diagnostics, repro
+from buildkit.ops import causes, checklist, compile_all, repro
 from buildkit.ops.checklist import DeviceOptions
 from buildkit.ops.repro import Repro
 
@@ -62,7 +62,7 @@ def _sdk_exports(project: Project) -> str:
 
 def _bundle(project: Project, word: str, failed: Attempt, folder: Path, events: Events) -> Repro:
     lines, command, build = failed.output or [], failed.command, project.work.build
-    error, env = diagnostics.errors(lines, project.checkout)[0], project.build_env | {"LC_ALL": "C.UTF-8"}
+    error, env = causes.errors(lines, project.checkout)[0], project.build_env | {"LC_ALL": "C.UTF-8"}
     source = command[command.index("-c") + 1]
     preprocessed = process.run(repro.preprocessing(command), cwd=build, env=env)
     version = process.run([command[0], "--version"], cwd=build, env=env).stdout

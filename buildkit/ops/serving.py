@@ -10,8 +10,8 @@ import msgspec
 
 from buildkit.base.errors import UsageError
 from buildkit.model.gate import Finding
-from buildkit.ops import documents
 from buildkit.ops.plan import Bound, Performance, Stability, limits
+from buildkit.project import schema
 
 # A stream that was cut short counts as completed, so token totals are compared as well.
 _TOKEN_SLACK = 0.05
@@ -60,7 +60,7 @@ class ServingRun(msgspec.Struct, frozen=True):
 
 def run_from(file: str, result: Mapping[str, Any]) -> ServingRun:
     hint = "Give the results of `vllm bench serve --save-result` for a generating model."
-    return documents.convert({**result, "file": file}, ServingRun, file, "results", hint)
+    return schema.convert_document({**result, "file": file}, ServingRun, file, "results", hint)
 
 
 def _failures(runs: Iterable[ServingRun]) -> list[Finding]:

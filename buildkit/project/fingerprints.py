@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from buildkit.base import debug, digests, files, git_questions, stats
 from buildkit.base.digest_index import Digests
 from buildkit.base.digests import ABSENT
-from buildkit.compile import version
 from buildkit.model import inputs
 from buildkit.model.inputs import (
     Change,
@@ -29,6 +28,7 @@ from buildkit.model.inputs import (
 from buildkit.model.project import Project
 from buildkit.model.snapshot import SOURCE_SUFFIXES, Snapshot
 from buildkit.project import environment, lookups
+from buildkit.shim import version
 
 # PATH differs from shell to shell. It changes the code only through what is found on it.
 _FOUND_ON_PATH = ("cc", "c++", "gcc", "g++", "as", "ld", "nvcc")

@@ -7,7 +7,7 @@ from buildkit.base.digest_index import Digests
 from buildkit.model.doctor_check import Check
 from buildkit.model.project import Project
 from buildkit.model.record import Record
-from buildkit.project import archs, cards, compatibility
+from buildkit.project import archs
 from buildkit.project.facts import FOLDER_NAME, Facts
 
 _PLACEHOLDER = re.compile(r"(?<![$\w])\{(python|python_include|site_packages|sdk|compiler|arch)\}")
@@ -23,8 +23,8 @@ def native_archs(project: Project, known: Digests) -> list[str]:
         return []
     facts = Facts(project.work.path.parent / FOLDER_NAME, known)
     # On a machine with no card, torch would take seconds of every rebuild to say so.
-    ask_torch = bool(cards.nodes(preset))
-    found = cards.find(
+    ask_torch = bool(archs.device_nodes(preset))
+    found = archs.find_cards(
         preset, project.toolchain.sdk, project.python, project.service_env, facts, ask_torch=ask_torch
     )
     return archs.of_cards(found.visible, preset.arch)
@@ -32,7 +32,7 @@ def native_archs(project: Project, known: Digests) -> list[str]:
 
 def is_for_these_cards(names: list[str], native: list[str]) -> bool:
     """If not, the archs were named to build for another machine."""
-    return any(compatibility.runs_on(name, card) for name in names for card in native)
+    return any(archs.runs_on(name, card) for name in names for card in native)
 
 
 def spare_archs(project: Project, known: Digests, latest: Record | None) -> Check | None:

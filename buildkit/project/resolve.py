@@ -21,17 +21,16 @@ from buildkit.model.project import Choice, Interpreter, Project, Toolchain, Work
 from buildkit.project import (
     archs,
     build_system,
-    cards,
     config,
     environment,
     interpreter,
     last_flags,
-    no_checkout,
     packages,
     presets,
     sdk,
 )
 from buildkit.project import checkout as checkouts
+from buildkit.project.checkout import pinned_package, store_of
 from buildkit.project.facts import FOLDER_NAME, Facts
 
 
@@ -84,9 +83,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     )
     facts = Facts(home / FOLDER_NAME, known)
     if not found:
-        name = (
-            request.package or settings.package or no_checkout.pinned_package(settings.python, folder, facts)
-        )
+        name = request.package or settings.package or pinned_package(settings.python, folder, facts)
         if not name:
             raise checkouts.no_project(Path.cwd())
         # A build from elsewhere must fit the cards, and not every arch that the image's variables name.
@@ -153,7 +150,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     own_env = vendor.env | _config_env(settings)
     build_env = _let_through(preset, settings) | own_env
     given = _user_variables(settings, build_env)
-    usual_store = folder / ".buildkit" if found else no_checkout.store_of(python, package.value)
+    usual_store = folder / ".buildkit" if found else store_of(python, package.value)
     preset_name = Path(chosen.value).stem.lower()
     project = Project(
         checkout=checkout,
@@ -248,7 +245,7 @@ def _vendor(
         settings.arch,
         preset,
         preset_named=bool(settings.preset),
-        detect=lambda: cards.find(preset, root, python, service_env, facts),
+        detect=lambda: archs.find_cards(preset, root, python, service_env, facts),
     )
     if need_arch:
         archs.require(names, settings.arch, preset, service_env)
@@ -269,8 +266,8 @@ def _vendor(
 def _archs_alone(preset: Preset, settings: Config, python: Interpreter, facts: Facts) -> list[str]:
     """A machine with no SDK has cards all the same, which a build from elsewhere must fit."""
 
-    def detect() -> cards.Cards:
-        return cards.find(preset, None, python, dict(os.environ), facts)
+    def detect() -> archs.Cards:
+        return archs.find_cards(preset, None, python, dict(os.environ), facts)
 
     try:
         names, _ = archs.choose(settings.arch or [archs.NATIVE], preset, preset_named=True, detect=detect)

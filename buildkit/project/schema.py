@@ -1,5 +1,6 @@
 """Reads TOML into a struct, with errors that name the key."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -66,3 +67,35 @@ def _refuse_unknown_keys(table: Table, shape: type[msgspec.Struct], where: objec
         for kind in (declared, *get_args(declared)):
             if isinstance(value, dict) and hasattr(kind, "__struct_fields__"):
                 _refuse_unknown_keys(value, kind, where, f"{section}{key}.")
+
+
+# MERGED Reading the files that users hand to the checklist, with errors that name the key.
+
+
+T = TypeVar("T")
+
+
+def read_json(path: Path, kind: str) -> Any:
+    try:
+        return json.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise UsageError(kind, f"{path}: {error}", "It must be JSON, saved as UTF-8.") from None
+
+
+def convert_document(
+    value: Any, type_: type[T], where: str, kind: str, hint: str = "See docs/operators.md."
+) -> T:
+    try:
+        return msgspec.convert(value, type_)
+    except msgspec.ValidationError as error:
+        if unknown := re.search(r"unknown field `([^`]*)`", str(error)):
+            hint = suggest(unknown[1], _keys(msgspec.inspect.type_info(type_)))
+        raise UsageError(kind, f"{where}: {str(error).replace('$.', '')}", hint) from None
+
+
+def _keys(info: msgspec.inspect.Type) -> set[str]:
+    if isinstance(info, msgspec.inspect.UnionType):
+        return {key for member in info.types for key in _keys(member)}
+    if isinstance(info, msgspec.inspect.StructType):
+        return {key for field in info.fields for key in {field.name, *_keys(field.type)}}
+    return set()

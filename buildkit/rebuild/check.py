@@ -2,18 +2,22 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.backends.api import Backend, BuildContext, Built
 from buildkit.base import elf, units
-from buildkit.base.errors import Failure
-from buildkit.compile.cache import Cache
+from buildkit.base.errors import Failure, UsageError
 from buildkit.install import probe
+from buildkit.model.inputs import Digested, FileContent
 from buildkit.model.kernel import Kernel
+from buildkit.model.project import Project
 from buildkit.model.record import Evidence
-from buildkit.project import compatibility
+from buildkit.model.snapshot import Snapshot
+from buildkit.project import archs
+from buildkit.shim.cache import Cache
+from buildkit.source import constants
 
 
 class Checked(NamedTuple):
@@ -43,7 +47,7 @@ class Checker(NamedTuple):
         return checked
 
     def require_archs(self, present: Collection[str], where: str) -> None:
-        if missing := compatibility.lacking(self.context.project.archs, present):
+        if missing := archs.lacking(self.context.project.archs, present):
             message = f"{', '.join(missing)} was asked for, but {where} only {', '.join(sorted(present))}"
             reason, hint = self.backend.why_no_code_for(missing)
             raise Failure("arch", f"{message}: {reason}" if reason else message, hint)
@@ -120,3 +124,34 @@ def prepared(
         if load and project.config.accelerate != "off":
             importer.warm_up()
         yield checker
+
+
+# MERGED Makes sure that each value of `--set` was compiled. If not, the build would be labelled with what it is not.
+
+
+def require_values_read(snapshot: Snapshot, read: Iterable[Digested]) -> None:
+    """`read` are the inputs of each target."""
+    lists = list(read)
+    for path in snapshot.replaced:
+        if not any(FileContent(path) in inputs for inputs in lists):
+            hint = "Name the target that it belongs to, or the definition in another file: --set FILE:NAME=VALUE."
+            raise UsageError("unused-constant", f"--set changed {path}, which no target reads", hint)
+
+
+def require_values_compiled(
+    project: Project, snapshot: Snapshot, backend: Backend, built: Mapping[str, Built]
+) -> None:
+    """The preprocessor says whether it has come to a definition that stands under a condition."""
+    for value in constants.conditional(project, snapshot):
+        readers = [
+            (name, unit.source)
+            for name, each in built.items()
+            for number, unit in enumerate(each.compiles)
+            if each.inputs.readers.get(FileContent(value.path), 0) >> number & 1
+        ]
+        if readers and not any(value.is_in(backend.preprocessed(*reader)) for reader in readers):
+            message = (
+                f"--set {value.name} was not compiled: the preprocessor passes over {value.path}:{value.line}"
+            )
+            hint = f"If the build gives {value.name} a value with -D, change that one."
+            raise UsageError("unused-constant", message, hint)

@@ -9,10 +9,10 @@ from msgspec import Struct
 from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.base.events import Events
-from buildkit.builds import history, installed, nodes
-from buildkit.builds.nodes import NodeReport
+from buildkit.builds import history, installed
+from buildkit.cluster import installs
+from buildkit.cluster.installs import NodeReport
 from buildkit.cluster.messages import Tally
-from buildkit.compile.cache import Cache
 from buildkit.model import inputs
 from buildkit.model.inputs import Digested
 from buildkit.model.kernel import Kernel
@@ -21,9 +21,9 @@ from buildkit.model.replay import Replay
 from buildkit.project import remarks
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.options import Rebuilding
-from buildkit.rebuild.plan import Plan
-from buildkit.rebuild.target_plan import TargetPlan
+from buildkit.rebuild.plan import Plan, TargetPlan
 from buildkit.session import Session
+from buildkit.shim.cache import Cache
 
 
 class RebuildReport(Struct, frozen=True):
@@ -72,7 +72,7 @@ def of_run(
         up_to_date=is_idle,
         installed_files=changed,
         replay=replay,
-        nodes=nodes.report(run.session) if run.options.install else [],
+        nodes=installs.report(run.session) if run.options.install else [],
         cluster=tally,
     )
 

@@ -2,21 +2,34 @@
 
 import abc
 import contextlib
+import functools
 import os
 import signal
+import subprocess
+import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Generic, NoReturn, TypeVar
 
-from buildkit.base import digests, files
+import msgspec
+
+from buildkit.backends.api import BuildContext
+from buildkit.backends.choose import backend_for
+from buildkit.base import digests, files, process
 from buildkit.base.errors import BuildkitError, from_os_error, some
 from buildkit.base.events import Activity, Event, Events
 from buildkit.model.project import Project
-from buildkit.model.snapshot import SOURCE_SUFFIXES
-from buildkit.rebuild.options import Hooks
+from buildkit.model.snapshot import SOURCE_SUFFIXES, Snapshot
+from buildkit.project.config import as_words
+from buildkit.project.fingerprints import Fingerprints
+from buildkit.project.resolve import Request
+from buildkit.rebuild.options import Hooks, RebuildOptions
+from buildkit.rebuild.pipeline import rebuild
 from buildkit.rebuild.plan import Plan
-from buildkit.session import Session
-from buildkit.source import selection
+from buildkit.rebuild.report import RebuildReport
+from buildkit.session import Session, exclusive, is_awaited
+from buildkit.source import scan
 from buildkit.source.overlay import Overlay
 from buildkit.source.saves import Saves
 
@@ -141,9 +154,9 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
         folders = ["/".join(parts[:depth]) for depth in range(1, len(parts) + (kind == "folder"))]
         if self._was_read(name):
             return True
-        if any(map(selection.is_skipped_folder, folders)) or f"{path}/".startswith(f"{project.state_dir}/"):
+        if any(map(scan.is_skipped_folder, folders)) or f"{path}/".startswith(f"{project.state_dir}/"):
             return False
-        is_junk = selection.is_junk(name) or name.endswith(".so")
+        is_junk = scan.is_junk(name) or name.endswith(".so")
         return not is_junk and (kind != "content" or self._is_read(name))
 
     def _is_read(self, name: str) -> bool:
@@ -203,3 +216,157 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
         if self._cancellable:
             self._cancellable = False
             raise _Obsolete
+
+
+# MERGED Work for the time between saves. It has a low priority, and gives way to a save or to another command.
+
+
+_POLL_S = 0.02
+# For it to end its compilers and remove their files.
+_GRACE_S = 5.0
+# Not -m, which would put the checkout on the import path. The command unblocks SIGTERM once it can end quietly.
+_START = """
+import os, signal, sys
+os.nice(19)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+sys.path[:] = {!r}
+from buildkit.cli import main
+main()
+"""
+
+
+def confirm_while_idle(
+    request: Request, names: Sequence[str], events: Events, saved: Callable[[], object]
+) -> bool:
+    """Confirms the pinned build, until something is `saved`. Returns whether an object was found to differ."""
+    with contextlib.suppress(BuildkitError, OSError):
+        session = Session.open(request, Events())
+        pinned = session.pinned()
+        targets = (
+            [each for name, each in pinned.targets.items() if name in (names or pinned.targets)]
+            if pinned
+            else []
+        )
+        if not (unchecked := session.confirmations.unchecked(targets)):
+            return False
+        command = _command(request, names)
+        while not saved():
+            if is_awaited(session.project):
+                time.sleep(_POLL_S)
+            elif _run(command, functools.partial(_must_give_way, session.project, saved)):
+                break
+            else:
+                events.say("confirm", "gave way; what is confirmed so far is kept")
+        return any(map(Session.open(request, Events()).confirmations.difference, unchecked))
+    # The next rebuild meets the same error, and reports it.
+    return False
+
+
+def precompile_while_idle(
+    request: Request, names: list[str], but: Collection[str], events: Events, saved: Callable[[], object]
+) -> set[str]:
+    """Makes the headers for drafts of these targets, until something is `saved`. Returns the sources that are done."""
+    done: set[str] = set()
+    # The next draft meets the same error, and reports it.
+    with contextlib.suppress(BuildkitError, OSError):
+        has_given_way = True
+        while has_given_way and not saved():
+            with exclusive(request, Events(), patient=True) as session:
+                project, before = session.project, len(done)
+                # Nothing of the checkout is asked about.
+                fingerprints = Fingerprints(project, Snapshot({}, None), session.digests)
+                backend = backend_for(
+                    BuildContext(project, fingerprints, session.digests, Events(), draft=True)
+                )
+                must_stop = functools.partial(_must_give_way, project, saved)
+                done.update(backend.precompile(names, {*but, *done}, must_stop))
+                has_given_way = must_stop()
+            if len(done) > before and not has_given_way:
+                events.say("watch", "the headers for drafts are ready")
+            while is_awaited(project) and not saved():
+                time.sleep(_POLL_S)
+    return done
+
+
+def _must_give_way(project: Project, saved: Callable[[], object]) -> bool:
+    return bool(saved()) or is_awaited(project)
+
+
+def _command(request: Request, names: Sequence[str]) -> list[str]:
+    config = [f"--config={request.config_file}"] if request.config_file else []
+    return [
+        sys.executable,
+        "-c",
+        _START.format(sys.path),
+        *config,
+        "audit",
+        "--background",
+        *as_words(request.flags),
+        "--",
+        *names,
+    ]
+
+
+def _run(command: list[str], must_give_way: Callable[[], object]) -> bool:
+    """Whether it ran to its end. It says for itself what it finds."""
+    with (
+        process.supervised(),
+        process.started(command, stdout=subprocess.DEVNULL, stderr=None, grace=_GRACE_S) as child,
+    ):
+        while child.poll() is None:
+            if must_give_way():
+                return False
+            time.sleep(_POLL_S)
+    return True
+
+
+# MERGED `watch`: a rebuild for every save, and a plain compile to confirm it while it waits.
+
+
+class RebuildWatcher(Watcher[RebuildReport]):
+    def __init__(
+        self,
+        request: Request,
+        options: RebuildOptions,
+        command: str | None,
+        events: Events,
+        on_result: Callable[[RebuildReport | BuildkitError], None],
+    ) -> None:
+        """`command` is run by a shell after each good install."""
+        super().__init__(Session.open(request, events).project, events, on_result)
+        self._request, self._options, self._command = request, options, command
+
+    def work(self, events: Events) -> RebuildReport:
+        return rebuild(self._request, self._options, events, hooks=self)
+
+    def is_done_already(self, *, idle: bool) -> bool:
+        return idle
+
+    def use_idle_time(self) -> bool:
+        """Confirms the build. The next round replaces one that differs."""
+        if self.failed is not None or self.plan is None:
+            return False
+        return confirm_while_idle(self._request, self.plan.names(), self.shown.fresh(), self.saves.pending)
+
+    def report(self, result: RebuildReport | BuildkitError) -> None:
+        is_first = not self.saved
+        if self._command and isinstance(result, RebuildReport) and (is_first or _is_news(result)):
+            result = msgspec.structs.replace(result, exit_code=self._execute(self._command, result.build))
+        super().report(result)
+
+    def _execute(self, command: str, build: int) -> int:
+        env = {**os.environ, "BUILDKIT_BUILD": str(build)}
+        # Its output goes to standard error, where it cannot break --json.
+        with (
+            process.supervised(),
+            process.started(["sh", "-c", command], env=env, stdout=sys.stderr, stderr=None) as child,
+        ):
+            if code := child.wait():
+                self.shown.fresh().warn(f"`{command}` {process.describe_exit(code)}")
+        # As a shell reports a signal.
+        return code if code >= 0 else 128 - code
+
+
+def _is_news(report: RebuildReport) -> bool:
+    """A file that the command itself writes in the checkout must not set it off again."""
+    return bool(report.installed_files or any(target.linked for target in report.targets.values()))

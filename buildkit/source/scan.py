@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import re
 import stat
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from buildkit.base import mounts, stats, units
@@ -13,8 +14,107 @@ from buildkit.base.digests import ABSENT
 from buildkit.base.errors import UsageError
 from buildkit.base.stats import Signature
 from buildkit.model.project import Project
-from buildkit.model.snapshot import Entry, Snapshot
-from buildkit.source import git, selection
+from buildkit.model.snapshot import SOURCE_SUFFIXES, Entry, Snapshot
+from buildkit.source import git
+
+# MERGED Which files of a checkout belong in the overlay.
+
+
+MOST_FILES = 200_000
+LARGEST_FILE = 1 << 30
+# Weights and ignored files above this size are left out until a build looks for them.
+LARGEST_DATA = 16 << 20
+
+_SKIPPED_FOLDERS = re.compile(
+    r"(^|/)(\.hg|CMakeFiles|node_modules|\.tox|\.nox|\.eggs|\.cache|\.hypothesis|\.ipynb_checkpoints|\.\w+_cache"
+    r"|[^/]*\.egg-info|build/(lib|temp|bdist|__editable__)\.[^/]*)$|^(\.deps|build/(lib|temp|bdist)(\.[^/]*)?)$"
+)
+_JUNK_FOLDERS = re.compile(r"(^|/)(\.git|\.buildkit(-transaction[^/]*)?|[^/]*\.buildkit-tmp|__pycache__)$")
+# Editors' droppings and buildkit's own files.
+_JUNK = re.compile(
+    r"(^|/)(\.git|CMakeCache\.txt|4913|\.#[^/]*|#[^/]*#|\.nfs[0-9a-f]+|\.fuse_hidden\w+|\.goutputstream-\w+"
+    r"|\.DS_Store|compile_commands\.json|core(\.\d+)?)$"
+    r"|(~|\.sw[a-px]|\.py[co]|___jb_(tmp|old)___|\.buildkit(-tmp)?)$"
+)
+_WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz", ".npy", ".h5", ".whl")
+# vLLM's .gitignore hides *.hip and *_hip*, which catches real sources of every kind.
+_SOURCE_LIKE = (
+    *SOURCE_SUFFIXES,
+    ".py",
+    ".pyi",
+    ".pyx",
+    ".pxd",
+    ".pxi",
+    ".in",
+    ".jinja",
+    ".json",
+    ".yaml",
+    ".yml",
+    ".lds",
+    ".map",
+)
+
+
+def is_junk_folder(path: str) -> bool:
+    return bool(_JUNK_FOLDERS.search(path))
+
+
+def is_skipped_folder(path: str) -> bool:
+    return is_junk_folder(path) or bool(_SKIPPED_FOLDERS.search(path))
+
+
+def is_generated_folder(names: Collection[str]) -> bool:
+    """A build tree or a Python environment. One stray file does not make a folder either."""
+    is_build_tree = "CMakeCache.txt" in names and "CMakeFiles" in names
+    is_environment = "conda-meta" in names or ("pyvenv.cfg" in names and "bin" in names)
+    return (is_build_tree or is_environment) and "CMakeLists.txt" not in names
+
+
+def is_junk(path: str) -> bool:
+    return bool(_JUNK.search(path))
+
+
+def looks_like_source(path: str) -> bool:
+    return path.endswith(_SOURCE_LIKE)
+
+
+def is_bulk_data(path: str, size: int, *, ignored: bool) -> bool:
+    return size > LARGEST_DATA and (
+        path.endswith(_WEIGHTS) or (ignored and not path.endswith(SOURCE_SUFFIXES))
+    )
+
+
+def excluder(patterns: list[str]) -> Callable[[str], bool]:
+    """A test for the config's `exclude`. Folders are asked about with a trailing slash."""
+    if not patterns:
+        return lambda path: False
+    import pathspec
+
+    return pathspec.GitIgnoreSpec.from_lines(re.sub(r"^\./", "/", line) for line in patterns).match_file
+
+
+# MERGED Finds the files that a build looked for, and that the scan had left out of the overlay.
+
+
+_PATH = re.compile(r"[^\s\"'`‘’<>():,;]+")
+_COMPLAINT = re.compile(
+    r"(?i)no such file|not found|cannot find|could not find|missing|does not exist|cannot open|can't open"
+)
+# CMake names the file a few lines below its complaint.
+_LINES_AROUND = 3
+
+
+def left_out_named_in(output: list[str], project: Project, snapshot: Snapshot) -> set[str]:
+    """Those that a failed build complains of. A name alone will do: the tool may not say where it looked."""
+    places = (number for number, line in enumerate(output) if _COMPLAINT.search(line))
+    text = "\n".join(
+        line for at in places for line in output[max(at - _LINES_AROUND, 0) : at + _LINES_AROUND]
+    )
+    words = {word.rstrip(".") for word in _PATH.findall(text.replace(f"{project.work.overlay}/", ""))}
+    names = {os.path.basename(word) for word in words} - {""}
+    found = {path for path in snapshot.left_out if os.path.basename(path) in names}
+    found |= {word for word in words if snapshot.is_unwalked(word) and (project.checkout / word).is_file()}
+    return {path for path in found if ".." not in path.split("/")} - snapshot.files.keys()
 
 
 class Scan(NamedTuple):
@@ -63,9 +163,9 @@ def scan(
     def is_wanted(path: str) -> bool:
         if path in tracked:
             return True
-        if path in outputs or selection.is_junk(path):
+        if path in outputs or is_junk(path):
             return False
-        if path.endswith(".so") or (path in ignored and not selection.looks_like_source(path)):
+        if path.endswith(".so") or (path in ignored and not looks_like_source(path)):
             left_out.add(path)
             return False
         return True
@@ -82,13 +182,11 @@ def scan(
     signatures = {}
     for found in stats.each(stat_folder, listings, remote=remote):
         for path, signature in found:
-            if selection.is_bulk_data(
-                path, (status := stats.unpack(signature)).size, ignored=path in ignored
-            ):
+            if is_bulk_data(path, (status := stats.unpack(signature)).size, ignored=path in ignored):
                 left_out.add(path)
             elif stat.S_ISREG(status.mode):
                 signatures[path] = signature
-    is_excluded, added = selection.excluder(project.config.exclude), set()
+    is_excluded, added = excluder(project.config.exclude), set()
     for path in looked_for:
         if path not in signatures and path not in outputs and not is_excluded(path):
             if present := digests.seen.note(f"{project.checkout}/{path}"):
@@ -104,7 +202,7 @@ def scan(
     folders = [
         f"{project.checkout}/{listing.folder}"[:-1]
         for listing in listings
-        if not selection.is_skipped_folder(listing.folder[:-1])
+        if not is_skipped_folder(listing.folder[:-1])
     ]
     snapshot = Snapshot(
         files, no_git, frozenset(left_out), frozenset(added), frozenset(sparse - files.keys())
@@ -123,7 +221,7 @@ def _hash(
     }
     unknown = [path for path, digest in hashed.items() if not digest]
     for path in unknown:
-        if (size := stats.unpack(signatures[path]).size) > selection.LARGEST_FILE:
+        if (size := stats.unpack(signatures[path]).size) > LARGEST_FILE:
             message = f"{path} is {units.size(size)}, and the limit for a file is 1 GiB"
             raise UsageError("limit", message, "Name it under exclude in buildkit.toml.")
 
@@ -141,13 +239,13 @@ def _hash(
 
 def _walk(project: Project, digests: Digests, remote: bool, tracked: set[str]) -> list[_Listing]:
     """A folder that is skipped is listed as empty. None that has `tracked` files is skipped."""
-    is_excluded = selection.excluder(project.config.exclude)
+    is_excluded = excluder(project.config.exclude)
     ours = {f"{path}/" for path in (project.state_dir, project.work.cache.parent)}
 
     def list_folder(folder: str) -> _Listing:
         listing, path = _Listing(folder, [], []), f"{project.checkout}/{folder}"
         may_skip = bool(folder) and folder[:-1] not in tracked
-        if may_skip and selection.is_skipped_folder(folder[:-1]):
+        if may_skip and is_skipped_folder(folder[:-1]):
             return listing
         digests.seen.note(path[:-1])
         try:
@@ -161,7 +259,7 @@ def _walk(project: Project, digests: Digests, remote: bool, tracked: set[str]) -
                 return listing._replace(unreadable=True)
             hint = "Make it readable, or name it under exclude in buildkit.toml."
             raise UsageError("permission", f"{path[:-1]} cannot be listed", hint) from None
-        if may_skip and selection.is_generated_folder({entry.name for entry in entries}):
+        if may_skip and is_generated_folder({entry.name for entry in entries}):
             return listing
         for entry in entries:
             child, place = folder + entry.name, path + entry.name
@@ -174,7 +272,7 @@ def _walk(project: Project, digests: Digests, remote: bool, tracked: set[str]) -
                 if not is_excluded(child):
                     listing.files.append(entry.name)
             elif not (is_excluded(f"{child}/") or f"{place}/" in ours) and (
-                child in tracked or not selection.is_junk_folder(child)
+                child in tracked or not is_junk_folder(child)
             ):
                 listing.folders.append(f"{child}/")
         return listing
@@ -199,13 +297,13 @@ def _leads_back(link: str, project: Project) -> bool:
 
 
 def _refuse_too_many(listings: list[_Listing]) -> None:
-    if sum(len(listing.files) + 1 for listing in listings) > selection.MOST_FILES:
+    if sum(len(listing.files) + 1 for listing in listings) > MOST_FILES:
         counts: Counter[str] = Counter()
         for listing in listings:
             counts[listing.folder.partition("/")[0]] += len(listing.files) + 1
         raise UsageError(
             "limit",
-            f"the checkout has over {selection.MOST_FILES:,} files, most of them in {counts.most_common(1)[0][0]}/",
+            f"the checkout has over {MOST_FILES:,} files, most of them in {counts.most_common(1)[0][0]}/",
             "Name what the build does not need under exclude in buildkit.toml.",
         )
 

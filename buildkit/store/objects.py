@@ -1,18 +1,109 @@
 """Files kept by their SHA-256."""
 
 import hashlib
+import json
 import os
 import stat
 from pathlib import Path
+
+from msgspec import Struct
 
 from buildkit.base import digests, documents, files
 from buildkit.base.digest_index import Digests
 from buildkit.base.digests import ABSENT
 from buildkit.base.documents import Damaged
 from buildkit.base.events import Events
-from buildkit.model.inputs import Inputs
+from buildkit.model import inputs
+from buildkit.model.inputs import (
+    CpuFeatures,
+    FileContent,
+    FolderNames,
+    GitAnswer,
+    Input,
+    Inputs,
+    Search,
+    Setting,
+    Shipped,
+    SourceNames,
+    Variable,
+)
 from buildkit.model.record import File
-from buildkit.store import input_lists
+
+# MERGED How a target's inputs are spelled in the store. Released builds are spelled so, and it never changes.
+# MERGED
+# MERGED ./csrc/a.cu    a file in the checkout       ./csrc/    the names in a folder there
+# MERGED /usr/x.h       a file outside it            /usr/      the names in a folder there
+# MERGED $NAME          an environment variable      =NAME      a setting, such as a cache variable
+# MERGED ./csrc//*.cu   the names that match there   !WORDS     git's answer to a question about the checkout
+# MERGED >WORDS         a file of the wheel, and the checkout's file that it is a copy of
+# MERGED
+
+
+_WHOLE_WORDS: dict[str, Input] = {"=source file names": SourceNames(), inputs.CPU_FILE: CpuFeatures()}
+
+
+class InputList(Struct, frozen=True):
+    digests: dict[str, str]
+    # In hexadecimal.
+    readers: dict[str, str] = {}
+
+
+def spell_inputs(whole: Inputs, *, outside: bool) -> InputList:
+    """The many, rarely changing files outside the checkout, or all the rest."""
+    keys = sorted((key, each) for each in whole.digests if (key := _key(each)).startswith("/") == outside)
+    return InputList(
+        {key: whole.digests[each] for key, each in keys},
+        {key: f"{whole.readers[each]:x}" for key, each in keys if each in whole.readers},
+    )
+
+
+def is_outside(given: Input) -> bool:
+    return _key(given).startswith("/")
+
+
+def parse_inputs(stored: InputList) -> Inputs:
+    parsed = {key: _input(key) for key in stored.digests}
+    return Inputs(
+        {parsed[key]: digest for key, digest in stored.digests.items()},
+        {parsed[key]: int(mask, 16) for key, mask in stored.readers.items()},
+    )
+
+
+def _key(given: Input) -> str:
+    top = "./" if inputs.is_in_checkout(given) else ""
+    match given:
+        case FileContent(path) | FolderNames(path):
+            return top + path
+        case Search(path, pattern):
+            return f"{top}{path}/{pattern}"
+        case GitAnswer(folder, arguments):
+            return "!" + json.dumps([folder, *arguments])
+        case Shipped(path, source):
+            return ">" + json.dumps([path, source])
+        case Variable(name):
+            return f"${name}"
+        case Setting(name):
+            return f"={name}"
+    return next(key for key, each in _WHOLE_WORDS.items() if each == given)
+
+
+def _input(key: str) -> Input:
+    if key in _WHOLE_WORDS:
+        return _WHOLE_WORDS[key]
+    match key[0]:
+        case "!":
+            folder, *arguments = json.loads(key[1:])
+            return GitAnswer(folder, tuple(arguments))
+        case ">":
+            return Shipped(*json.loads(key[1:]))
+        case "$":
+            return Variable(key[1:])
+        case "=":
+            return Setting(key[1:])
+    folder, is_search, pattern = key.partition("//")
+    return (
+        Search(f"{folder}/".removeprefix("./"), pattern) if is_search else inputs.at(key.removeprefix("./"))
+    )
 
 
 class Objects:
@@ -51,7 +142,7 @@ class Objects:
 
     def add_inputs(self, inputs: Inputs, *, outside: bool) -> str:
         """Those outside the checkout, or the rest."""
-        content = documents.encode(input_lists.spell(inputs, outside=outside))
+        content = documents.encode(spell_inputs(inputs, outside=outside))
         sha256 = hashlib.sha256(content).hexdigest()
         if self._needs(sha256, digests.of_bytes(content), "a list of inputs"):
             files.write(self.path(sha256), content, durable=True)
@@ -63,10 +154,10 @@ class Objects:
         if sha256 not in self._inputs:
             self._known.seen.note(self.path(sha256))
             try:
-                stored = documents.load(self.path(sha256), input_lists.InputList)
+                stored = documents.load(self.path(sha256), InputList)
             except Damaged:
                 stored = None
-            self._inputs[sha256] = input_lists.parse(stored) if stored else None
+            self._inputs[sha256] = parse_inputs(stored) if stored else None
         return self._inputs[sha256]
 
     def unneeded(self, needed: set[str]) -> list[Path]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from buildkit.base.errors import UsageError, some
+from buildkit.measure.catalogue import Catalogue, Recipe
 from buildkit.model.record import Record
 from buildkit.model.replay import Call
-from buildkit.ops.catalogue import Catalogue, Recipe
 from buildkit.session import Session
 from buildkit.store import recordings
 from buildkit.tune import record

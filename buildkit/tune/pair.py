@@ -12,16 +12,15 @@ import msgspec
 
 from buildkit.base import digests
 from buildkit.base.errors import BuildkitError, UsageError, some
+from buildkit.measure import noise
 from buildkit.model.config import CheckConfig
 from buildkit.model.replay import Call, CallResult, ReplayOptions
 from buildkit.session import Session
-from buildkit.tune import margins, reach
-from buildkit.tune.launched import KernelIndex
-from buildkit.tune.reach import Ran, Reach
-from buildkit.tune.side_by_side import Unshareable
+from buildkit.tune import reach
+from buildkit.tune.reach import KernelIndex, Ran, Reach
 from buildkit.tune.subject import Subject
 from buildkit.tune.tracing import Breakpoints, Tracer
-from buildkit.tune.worker import ReplayWorker, Stopped
+from buildkit.tune.worker import ReplayWorker, Stopped, Unshareable
 
 _BUSY_PERCENT = 20
 _RUNS = 3
@@ -295,10 +294,10 @@ class Pair:
                 self.warn(f"{call.op} could not be timed: {stop.detail}")
                 workers, has_expectation = place(), False
                 break
-            fields = msgspec.structs.asdict(margins.change(blocks, on_cpu=on_cpu, shared=self.is_shared))
+            fields = msgspec.structs.asdict(noise.of_blocks(blocks, on_cpu=on_cpu, shared=self.is_shared))
             fields["a_seconds"] = statistics.median(seconds for block in blocks for seconds in block.a)
             fields["b_seconds"] = fields["a_seconds"] * (1 + fields["change"] / 100)
-            if not (on_cpu or cold) and margins.is_unsteady(blocks):
+            if not (on_cpu or cold) and noise.is_unsteady(blocks):
                 self.warn(
                     "the card's times are unsteady, as when it is busy with other work: the margins are wider"
                 )
@@ -316,7 +315,7 @@ class Pair:
                 self.warn(f"the profiler could not say which kernels {call.op} launched: {stop.detail}")
         return fields
 
-    def _blocks(self, first: ReplayWorker, second: ReplayWorker, **how: bool) -> list[margins.Block]:
+    def _blocks(self, first: ReplayWorker, second: ReplayWorker, **how: bool) -> list[noise.Block]:
         a, twin, b = map(self._side, ("a", "twin", "b"))
         plan = first.ask("warm_up", side=a, plan=None, **how)["plan"]
         try:
@@ -324,16 +323,16 @@ class Pair:
         except Stopped as stop:
             raise _StoppedInB(stop.detail, is_fatal=stop.is_fatal) from None
         blocks = []
-        for _ in range(margins.BLOCKS):
+        for _ in range(noise.BLOCKS):
             if first is second:
                 seconds = first.ask("time", sides=[a, twin, b])["seconds"]
-                blocks.append(margins.Block(seconds[a], seconds[twin], seconds[b]))
+                blocks.append(noise.Block(seconds[a], seconds[twin], seconds[b]))
                 continue
             turns = random.sample(list(enumerate([(first, a), (first, a), (second, b)])), 3)
             taken = {
                 place: worker.ask("time", sides=[side])["seconds"][side] for place, (worker, side) in turns
             }
-            blocks.append(margins.Block(taken[0], taken[1], taken[2]))
+            blocks.append(noise.Block(taken[0], taken[1], taken[2]))
         return blocks
 
 

@@ -1,23 +1,125 @@
 """The code that an edit has changed, and whether it has run in a call that was judged."""
 
 import functools
+import itertools
+import re
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.base.errors import BuildkitError, some
-from buildkit.binary import changes, kernels, names
+from buildkit.binary import changes, device, kernels, names
 from buildkit.binary.host import HostCode
+from buildkit.binary.names import demangle, signature
 from buildkit.model import inputs
 from buildkit.model.inputs import FileContent
+from buildkit.model.kernel import Kernel
+from buildkit.model.replay import Launched
 from buildkit.model.snapshot import SOURCE_SUFFIXES
 from buildkit.session import Session
+from buildkit.shim.cache import Cache
 from buildkit.source import git
-from buildkit.tune import source_edit
-from buildkit.tune.launched import KernelIndex, key_of
-from buildkit.tune.source_edit import SourceEdit
 from buildkit.tune.subject import Subject
+
+# MERGED Where the sources of two builds differ, as far as git can tell.
+
+
+_FILE = re.compile(r"^diff --git a/(.*) b/\1$", re.MULTILINE)
+_HUNK = re.compile(r"^@@ -(\d+)\S* \+\S+ @@.*\n", re.MULTILINE)
+# No source is longer, and so no larger number is a line's.
+_MOST_LINES = 100_000
+
+
+class Place(NamedTuple):
+    """A run of changed lines."""
+
+    line: int
+    # How far it moves the lines below it, together with the places above it.
+    shift: int
+    lines: list[str]
+
+
+class SourceEdit(NamedTuple):
+    places: list[Place]
+
+    def is_moved(self, before: int, after: int) -> bool:
+        return any(
+            place.line <= before < _MOST_LINES and after - before == place.shift for place in self.places
+        )
+
+    def is_one_place(self) -> bool:
+        """If so, all changed code comes from that place. A line that is not indented may start another function."""
+        if len(self.places) != 1:
+            return False
+        lines = self.places[0].lines
+        is_one_line = all(sum(line.startswith(sign) for line in lines) <= 1 for sign in "+-")
+        return is_one_line or not any(line[1:2].strip() for line in lines)
+
+
+def _parse_edit(patch: str, read: Collection[str]) -> SourceEdit:
+    """Only the files that either build has `read` count."""
+    places = []
+    _, *files = _FILE.split(patch)
+    for path, text in zip(files[::2], files[1::2], strict=True):
+        shift = 0
+        _, *hunks = _HUNK.split(text if path in read else "")
+        for start, body in zip(hunks[::2], hunks[1::2], strict=True):
+            line = int(start)
+            for is_changed, run in itertools.groupby(
+                body.splitlines(), lambda each: each.startswith(("+", "-"))
+            ):
+                lines = list(run)
+                if is_changed:
+                    shift += sum(1 if each.startswith("+") else -1 for each in lines)
+                    places.append(Place(line, shift, lines))
+                line += sum(not each.startswith(("+", "\\")) for each in lines)
+    return SourceEdit(places)
+
+
+# MERGED Finds the kernels that a call launched in the binaries of two builds.
+
+
+class KernelIndex:
+    """A binary is read once, however many builds and replays have it."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._code: dict[str, device.DeviceCode] = {}
+        self._by_name: dict[str, dict[str, list[Kernel]]] = {}
+
+    def launched(self, a: Subject, b: Subject, names: Sequence[str]) -> list[Launched]:
+        """`names` are the profiler's. Those of other libraries are left out."""
+        rows = []
+        for name in dict.fromkeys(map(signature, demangle(names))):
+            before, after = (self._find(subject, name) for subject in (a, b))
+            changes = {change.after: change for change in kernels.diff(before, after)}
+            for kernel in dict.fromkeys(after):
+                moved = kernels.figures(changes[kernel]) if kernel in changes else ""
+                figures = (kernel.registers, kernel.spills, kernel.scratch, kernel.lds)
+                rows.append(Launched(name, kernel.arch, kernel in changes, *figures, moved))
+        return rows
+
+    def device_code(self, subject: Subject, path: str) -> device.DeviceCode:
+        if (digest := subject.digests[path]) not in self._code:
+            self._code[digest] = device.read(subject.files[path], self._cache)
+        return self._code[digest]
+
+    def _find(self, subject: Subject, name: str) -> list[Kernel]:
+        found: list[Kernel] = []
+        for path in subject.libraries:
+            if (digest := subject.digests[path]) not in self._by_name:
+                listed = self.device_code(subject, path).kernels
+                by_name = self._by_name[digest] = {}
+                for kernel, plain in zip(listed, demangle(each.name for each in listed), strict=True):
+                    by_name.setdefault(key_of(plain), []).append(kernel)
+            found += self._by_name[digest].get(key_of(name), [])
+        return found
+
+
+def key_of(demangled: str) -> str:
+    """Demanglers differ in their spaces."""
+    return signature(demangled).replace(" ", "")
 
 
 class Site(NamedTuple):
@@ -152,7 +254,7 @@ def _source_edit(session: Session, a: Subject, b: Subject) -> SourceEdit:
             patch = repository.between(list(filter(None, versions)), scratch) if all(versions) else ""
         except git.Unusable:
             patch = ""
-    edit = source_edit.parse(patch, read)
+    edit = _parse_edit(patch, read)
     others = [each for each in differing if isinstance(each, inputs.Setting | inputs.Variable | FileContent)]
     # A changed setting is one more place. It moves no line.
-    return SourceEdit([*edit.places, *[source_edit.Place(0, 0, [])] * (len(others) > len(read))])
+    return SourceEdit([*edit.places, *[Place(0, 0, [])] * (len(others) > len(read))])

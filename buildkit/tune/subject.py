@@ -11,12 +11,12 @@ from buildkit.base.errors import Failure
 from buildkit.model.inputs import Digested
 from buildkit.model.record import Record, Target
 from buildkit.model.replay import name_of
-from buildkit.rebuild import report, storing
+from buildkit.rebuild import report, storage
 from buildkit.rebuild.check import Checked
-from buildkit.rebuild.drafting import Draft
+from buildkit.rebuild.pipeline import Draft
 from buildkit.session import Session
 from buildkit.store.builds import PATCH
-from buildkit.store.input_lists import is_outside
+from buildkit.store.objects import is_outside
 
 
 class Extension(NamedTuple):
@@ -77,7 +77,7 @@ def of_draft(session: Session, draft: Draft) -> Subject:
 
     def sources(folder: Path) -> tuple[str, Path] | None:
         with contextlib.suppress(Failure):
-            if (made := storing.source_patch(session, plan, read)) and plan.baseline:
+            if (made := storage.source_patch(session, plan, read)) and plan.baseline:
                 (folder / PATCH).write_bytes(made.content)
                 return plan.baseline.commit, folder / PATCH
         return None

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,6 +13,8 @@ import msgspec
 from buildkit.base import digests, documents, files, secrets
 from buildkit.base.errors import Failure, UsageError, some, suggest
 from buildkit.base.events import Events
+from buildkit.measure import benchmark, figures
+from buildkit.measure.noise import MetricChange
 from buildkit.model.replay import ReplayOptions, Result, Timing
 from buildkit.project import config
 from buildkit.project.resolve import Request
@@ -22,9 +24,6 @@ from buildkit.session import Session
 from buildkit.source import constants
 from buildkit.store import recordings
 from buildkit.tune import calls, replay, subject
-from buildkit.verify import benchmark, figures
-from buildkit.verify.compare import compare, has_service
-from buildkit.verify.gates import GateOptions
 
 MOST_POINTS = 256
 _GOOD = ("same", "close", "ran")
@@ -69,6 +68,9 @@ class SweepOptions(NamedTuple):
     replaying: ReplayOptions
     command: Sequence[str]
     metric: str | None
+    # Whether the command needs the service; and what runs it on two builds, and gives each figure's change.
+    has_service: bool
+    compare: Callable[[int, int], Mapping[str, MetricChange]]
     runs: int | None
 
 
@@ -79,7 +81,7 @@ Measure = Callable[[Session, int, str], dict[str, object]]
 def sweep(request: Request, events: Events, options: SweepOptions) -> SweepReport:
     """`request` has the lists of values. Nothing stays installed."""
     axes = {flag: config.assignments(flag, request.flags) for flag in config.ASSIGNING}
-    plain = request._replace(flags={**request.flags, **dict.fromkeys(config.ASSIGNING, ())})
+    plain = without_values(request)
     combinations = _combinations(axes)
     if options.metric and figures.Metric.parse(options.metric).is_more_better is None:
         hint = f"Write --metric {options.metric}:min or --metric {options.metric}:max."
@@ -99,7 +101,7 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
     baseline = build({})
     session = Session.open(plain, events)
     identity = digests.of_values(
-        baseline, session.store.find(str(baseline)).digest, axes, options, _recorded(session, options)
+        baseline, session.store.find(str(baseline)).digest, axes, _asked(options), _recorded(session, options)
     )
     path = session.store.folder / _PROGRESS
     progress = _resumed(path, identity, events) or _Progress(
@@ -107,7 +109,7 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
     )
     metric = figures.Metric.parse(progress.metric)
     is_checked = not options.command or bool(options.replaying.calls or recordings.latest(session.store))
-    with _measuring(session, plain, baseline, options, is_checked=is_checked) as measure:
+    with _measuring(session, baseline, options, is_checked=is_checked) as measure:
         for values in combinations[len(progress.points) :]:
             shown = {name: secrets.shown(name, text) for (_, name), text in values.items()}
             title = " ".join(f"{name}={text}" for name, text in shown.items())
@@ -145,6 +147,10 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
     return SweepReport(baseline, metric.name, sign < 0, [point for point, _ in ranked], edits, is_checked)
 
 
+def without_values(request: Request) -> Request:
+    return request._replace(flags={**request.flags, **dict.fromkeys(config.ASSIGNING, ())})
+
+
 def _combinations(axes: dict[str, dict[str, str]]) -> list[dict[tuple[str, str], str]]:
     # A comma inside brackets is part of a value.
     one = re.compile(r"(?:\([^()]*\)|<[^<>]*>|\{[^{}]*\}|[^,])+")
@@ -161,6 +167,10 @@ def _combinations(axes: dict[str, dict[str, str]]) -> list[dict[tuple[str, str],
             "limit", f"that is {count:,} builds, and the limit is {MOST_POINTS}", "Sweep fewer values."
         )
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+
+
+def _asked(options: SweepOptions) -> object:
+    return options.targets, options.replaying, options.command, options.metric, options.runs
 
 
 def _recorded(session: Session, options: SweepOptions) -> float | None:
@@ -185,7 +195,7 @@ def _metric(session: Session, baseline: int, options: SweepOptions) -> str:
     """What to rank by. The command runs once to tell, so that a doubt comes up before any point is built."""
     if not options.command:
         return "time"
-    if has_service(session, GateOptions()):
+    if options.has_service:
         return options.metric or (
             "output_throughput" if {"bench", "serve"} <= set(options.command) else benchmark.DURATION
         )
@@ -216,7 +226,7 @@ def _require_among(name: str, numbers: Collection[str]) -> None:
 
 @contextlib.contextmanager
 def _measuring(
-    session: Session, request: Request, baseline: int, options: SweepOptions, *, is_checked: bool
+    session: Session, baseline: int, options: SweepOptions, *, is_checked: bool
 ) -> Iterator[Measure]:
     record = session.store.find(str(baseline))
 
@@ -230,11 +240,8 @@ def _measuring(
         fields: dict[str, object] = by_replay(session, build, replayer) if replayer else {"result": "ran"}
         if not options.command or fields["result"] not in _GOOD:
             return fields
-        words = (str(baseline), str(build))
         try:
-            found = compare(
-                request, session.events, words, GateOptions(), options.command, options.runs
-            ).metrics
+            found = options.compare(baseline, build)
         except Failure as error:
             return {"result": "failed", "detail": secrets.redact(error.message)}
         _require_among(metric, found)

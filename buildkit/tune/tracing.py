@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from buildkit.base import elf, files, process
-from buildkit.ops.channel import PROBES
 from buildkit.tune.reach import Site
+from buildkit.workers.channel import PROBES
 
 _BREAKPOINT = 0xCC
 

@@ -11,18 +11,20 @@ import msgspec
 
 from buildkit.backends.api import Timeline
 from buildkit.base import process
-from buildkit.base.errors import UsageError, some
+from buildkit.base.errors import BuildkitError, UsageError, some
 from buildkit.base.events import Events
 from buildkit.builds import kernels
 from buildkit.install import view
 from buildkit.model.draft import DraftedTarget, TrialReport
+from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.model.replay import Replay, ReplayOptions
 from buildkit.project.resolve import Request
-from buildkit.rebuild import drafting, storing
-from buildkit.rebuild.drafting import Draft
-from buildkit.rebuild.idle import nothing_to_try
+from buildkit.rebuild import pipeline, storage, watch
 from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
+from buildkit.rebuild.pipeline import Draft
+from buildkit.rebuild.stamp import nothing_to_try
+from buildkit.rebuild.watch import Watcher
 from buildkit.session import Session, taken_over
 from buildkit.store import recordings
 from buildkit.tune import foreground
@@ -64,9 +66,9 @@ class Trials:
             options.targets, install=False, draft=True, load=bool(options.command) or not why_no_replay
         )
         with tempfile.TemporaryDirectory() as folder:
-            with taken_over(session) as session, storing.logs(session):
+            with taken_over(session) as session, storage.logs(session):
                 run = Rebuilding(session, steps, hooks or Hooks(), timeline, None)
-                draft = drafting.draft(run, Path(folder))
+                draft = pipeline.draft(run, Path(folder))
                 if draft.is_pinned and not (options.against or options.replaying.calls or options.command):
                     assert draft.plan.pinned
                     events.say("", nothing_to_try(draft.plan.pinned.id))
@@ -77,7 +79,7 @@ class Trials:
                 if options.command:
                     given = {**draft.package_files, **draft.outputs}
                     private = view.make(session.site, given, draft.libraries(), Path(folder))
-                drafting.say_done(run)
+                pipeline.say_drafted(run)
                 if baseline and not why_no_replay:
                     report = self._replayed(session, baseline, draft, report)
             # With no lock held, as a server may run for hours.
@@ -157,7 +159,7 @@ def _report(run: Rebuilding, draft: Draft, baseline: Record | None) -> TrialRepo
         evidence = checked.evidence
         shortcuts = [unit.source for unit in evidence.compiles if unit.method == "draft"]
         targets[name] = DraftedTarget(evidence.sources("compiled"), evidence.sources("cached"), shortcuts)
-    changes = drafting.changed_kernels(run, draft, baseline)
+    changes = pipeline.changed_kernels(run, draft, baseline)
     return TrialReport(
         against=baseline.id if baseline else None,
         up_to_date=draft.is_pinned,
@@ -165,3 +167,47 @@ def _report(run: Rebuilding, draft: Draft, baseline: Record | None) -> TrialRepo
         package_files=sorted(draft.package_files),
         kernels=kernels.as_changed(kernels.rows_of(changes)),
     )
+
+
+# MERGED `try --watch`: a draft for every save, and the headers for the next one while it waits.
+
+
+class TrialWatcher(Watcher[TrialReport]):
+    def __init__(
+        self,
+        trials: Trials,
+        project: Project,
+        events: Events,
+        on_result: Callable[[TrialReport | BuildkitError], None],
+    ) -> None:
+        super().__init__(project, events, on_result)
+        self._trials = trials
+        # What the last draft that went well was made from.
+        self._last_tried: object = None
+        # The sources whose headers are known to be ready.
+        self._prepared: set[str] = set()
+
+    def work(self, events: Events) -> TrialReport:
+        try:
+            report = self._trials.run(events, self, self.has_edit)
+        finally:
+            # An edit may have given a source other libraries.
+            self._prepared -= {event.fields.get("source") for event in events.history}
+        self._last_tried = self._inputs()
+        return report
+
+    def is_done_already(self, *, idle: bool) -> bool:
+        if self._last_tried != self._inputs():
+            self._last_tried = None  # This round may be cancelled.
+        return self._last_tried is not None
+
+    def use_idle_time(self) -> bool:
+        if self.plan and self.project.config.accelerate != "off":
+            request, names = self._trials.request, self.plan.names()
+            self._prepared |= watch.precompile_while_idle(
+                request, names, self._prepared, self.shown.fresh(), self.saves.pending
+            )
+        return False
+
+    def _inputs(self) -> object:
+        return self.essence(), self.project.config

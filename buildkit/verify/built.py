@@ -6,12 +6,12 @@ from buildkit.base import digests
 from buildkit.base.errors import some
 from buildkit.base.units import plural
 from buildkit.binary import device
+from buildkit.builds.history import PLAIN_REBUILD, differing_remark
 from buildkit.builds.kernels import binary_of
-from buildkit.builds.unconfirmed import PLAIN_REBUILD, differs
 from buildkit.install.site import Site
 from buildkit.model.gate import Finding
 from buildkit.model.record import Record, Target
-from buildkit.project.compatibility import lacking
+from buildkit.project.archs import lacking
 from buildkit.store.builds import Store
 from buildkit.store.confirmations import Confirmations
 from buildkit.verify.installed import REBUILD
@@ -104,7 +104,7 @@ def confirmed(known: Confirmations, record: Record, targets: Mapping[str, Target
     for name, target in targets.items():
         unconfirmed, differing = known.standing([target])
         if differing:
-            yield Finding("fail", differs(record, differing), PLAIN_REBUILD)
+            yield Finding("fail", differing_remark(record, differing), PLAIN_REBUILD)
         if unconfirmed:
             yield Finding(
                 "pass", f"{name}: unconfirmed: {some(unconfirmed)}; `buildkit audit --quick` checks that"

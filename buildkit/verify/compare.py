@@ -13,11 +13,13 @@ import msgspec
 from buildkit.base import documents, process
 from buildkit.base.errors import UsageError
 from buildkit.base.events import Events
-from buildkit.builds import nodes, switch, unconfirmed
+from buildkit.builds import history, switch
+from buildkit.cluster import installs
+from buildkit.measure import benchmark, noise
 from buildkit.model.record import Pin, Record
 from buildkit.project.resolve import Request
 from buildkit.session import Session, taken_over
-from buildkit.verify import benchmark, run, spread
+from buildkit.verify import run
 from buildkit.verify.gates import GateOptions, Verification
 
 SERVICE_RUNS = 3
@@ -32,7 +34,7 @@ class CompareReport(msgspec.Struct, frozen=True):
     b: int
     runs: list[ComparedRun]
     # Empty if a run failed: the runs stop there.
-    metrics: dict[str, spread.MetricChange]
+    metrics: dict[str, noise.MetricChange]
     # For "a" and for "b", the sources whose accelerated objects no plain compile has confirmed.
     unconfirmed: dict[str, list[str]]
 
@@ -77,7 +79,7 @@ def _through_run(
     on_run: Callable[[run.RunOutcome], None],
 ) -> CompareReport:
     """The failure of a run carries the report so far."""
-    order = [side for number in range(runs) for side in spread.order_of_pair(number)]
+    order = [side for number in range(runs) for side in noise.order_of_pair(number)]
     for number, side in enumerate(order):
         record, other = builds[side], builds[1 - side]
         session.events.say("compare", f"run {number + 1} of {2 * runs}: build {record.id}")
@@ -91,7 +93,7 @@ def _through_run(
     figures = [each.metrics for each in report.runs]
     sides = [[each for each, own in zip(figures, order, strict=True) if own == side] for side in (0, 1)]
     metrics = {
-        name: spread.paired(*([each[name] for each in side] for side in sides))
+        name: noise.paired(*([each[name] for each in side] for side in sides))
         for name in figures[0]
         if all(name in each for each in figures)
     }
@@ -131,7 +133,7 @@ def _unconfirmed(session: Session, record: Record, options: GateOptions) -> list
     """A build that is known to differ is refused."""
     judged = (each for name, each in record.targets.items() if name in (options.targets or record.targets))
     found = session.confirmations.standing(judged)
-    if failure := unconfirmed.failure(record, found.differing):
+    if failure := history.differing_failure(record, found.differing):
         raise failure
     return found.unconfirmed
 
@@ -140,10 +142,10 @@ def _put_back(session: Session, original: Pin | None) -> None:
     site = session.site
     site.reload()
     if original is None:
-        with nodes.restoring(session):
+        with installs.restoring(session):
             session.installer().restore()
         return
-    with nodes.installing(session, record := session.store.find(str(original.build)), overwrite=False):
+    with installs.installing(session, record := session.store.find(str(original.build)), overwrite=False):
         session.installer().install(record)
     with site.locked():
         assert site.pin

@@ -9,15 +9,16 @@ from msgspec import Struct
 
 from buildkit.base.errors import Failure, UsageError, suggest
 from buildkit.builds import kernels
+from buildkit.cluster.gates import Verdicts
 from buildkit.cluster.messages import JudgeFiles, JudgeProcesses
 from buildkit.install import package_changes, probe
+from buildkit.measure import serving
 from buildkit.model.gate import NAMES, Finding, Gate, conclude
 from buildkit.model.inputs import describe, is_in_checkout
 from buildkit.model.record import Record
 from buildkit.rebuild.plan import plan_rebuild
 from buildkit.session import Session
-from buildkit.verify import built, installed, launches, log, results, service
-from buildkit.verify.on_nodes import Verdicts
+from buildkit.verify import built, installed, launches, log, service
 from buildkit.verify.service import Services
 
 _WORKERS_END_S = 30
@@ -208,7 +209,7 @@ class Verification:
 
     def results(self, options: GateOptions, since: float) -> Iterator[Finding]:
         for path in options.results:
-            yield from results.judge(path, self.session.project.config.results, since)
+            yield from serving.judge(path, self.session.project.config.results, since)
         if not options.results:
             yield Finding("unproven", "there are no results to judge", "Give --results.")
 

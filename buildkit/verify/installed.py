@@ -14,7 +14,7 @@ from buildkit.base import digests, elf, process
 from buildkit.base.errors import some, suggest
 from buildkit.base.units import plural
 from buildkit.binary.names import demangle
-from buildkit.install import imports, probe
+from buildkit.install import probe
 from buildkit.install.site import Site
 from buildkit.model.gate import Finding
 from buildkit.model.project import Project
@@ -94,7 +94,7 @@ def install(
         yield Finding("fail", resolved["error"], f"Check that {project.python.executable} works.")
         return
     yield from (
-        Finding("fail", text, "Install the package again.") for text in imports.misdirected(project, record)
+        Finding("fail", text, "Install the package again.") for text in probe.misdirected(project, record)
     )
     where = f", started in {project.service_dir}," if project.service_dir else ""
     for name, target in targets.items():

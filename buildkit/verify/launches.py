@@ -9,9 +9,9 @@ from typing import NamedTuple
 from buildkit.base.errors import some
 from buildkit.base.units import plural
 from buildkit.binary.names import demangle, family, signature
+from buildkit.measure import evidence, trace
+from buildkit.measure.trace import Call, Summary
 from buildkit.model.gate import Finding
-from buildkit.verify import evidence, trace
-from buildkit.verify.trace import Call, Summary
 
 KEYS = ("shape", "dtype", "op")
 # torch's names, and those that the profiler takes from C++.

@@ -10,8 +10,8 @@ from typing import IO
 
 from buildkit.base.errors import some
 from buildkit.base.units import plural
+from buildkit.measure import evidence
 from buildkit.model.gate import Finding
-from buildkit.verify import evidence
 
 _MOST_KINDS = 1000
 # `12-25 13:04:59`, as vLLM stamps its lines. It starts with a literal, which is many times faster to find.

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from buildkit.base.errors import some
+from buildkit.cluster import gates
+from buildkit.cluster.gates import Span
 from buildkit.install import loaded, processes
 from buildkit.install.loaded import Extension
 from buildkit.install.processes import Process, ProcessTable
 from buildkit.model.gate import NOBODY, Finding
 from buildkit.model.record import Record
 from buildkit.session import Session
-from buildkit.verify import spanning
-from buildkit.verify.spanning import Span
 
 _RESTART = "Restart the service, and recapture its graphs."
 _PERMISSION = "Run buildkit as the service's user, or as root."
@@ -208,7 +208,7 @@ class Services:
         return self._is_engine(process) and "Worker" in process.command
 
     def _spans(self, process: Process) -> list[Span]:
-        return spanning.of(process, is_server=bool(self._server.match(process.command)))
+        return gates.spans_of(process, is_server=bool(self._server.match(process.command)))
 
     def _is_service(self, process: Process) -> bool:
         title = _TITLE.match(process.command)

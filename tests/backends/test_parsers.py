@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from buildkit.backends.ninja import hipify, ninja_log
+from buildkit.backends.ninja import graph, hipify
 from buildkit.backends.ninja.origins import line_map
 from buildkit.base.errors import Failure
 
@@ -27,9 +27,9 @@ def garbled(draw, original):
 
 
 def test_the_last_entry_for_an_output_wins():
-    assert ninja_log.parse(LOG)[SKINNY][:2] == (2951, 82404)
+    assert graph.parse_log(LOG)[SKINNY][:2] == (2951, 82404)
     earlier = b"".join(LOG.splitlines(keepends=True)[:-2])
-    assert list(ninja_log.since(ninja_log.parse(earlier), ninja_log.parse(LOG))) == [
+    assert list(graph.logged_since(graph.parse_log(earlier), graph.parse_log(LOG))) == [
         SKINNY,
         "_rocm_C.abi3.so",
     ]
@@ -37,21 +37,21 @@ def test_the_last_entry_for_an_output_wins():
 
 def test_a_log_cut_at_any_byte_reads_as_its_whole_lines():
     for end in range(len(LOG)):
-        assert ninja_log.parse(LOG[:end]) == ninja_log.parse(LOG[: LOG.rfind(b"\n", 0, end) + 1])
+        assert graph.parse_log(LOG[:end]) == graph.parse_log(LOG[: LOG.rfind(b"\n", 0, end) + 1])
 
 
 def test_an_unknown_log_version_vouches_for_nothing(tmp_path):
     (tmp_path / ".ninja_log").write_bytes(LOG)
-    assert ninja_log.is_readable(tmp_path) and ninja_log.read(tmp_path)
+    assert graph.is_log_readable(tmp_path) and graph.read_log(tmp_path)
     (tmp_path / ".ninja_log").write_bytes(LOG.replace(b"v7", b"v8", 1))
-    assert not ninja_log.is_readable(tmp_path) and not ninja_log.read(tmp_path)
+    assert not graph.is_log_readable(tmp_path) and not graph.read_log(tmp_path)
 
 
 @seeded
 @given(garbled(LOG))
 def test_a_garbled_log_yields_only_entries_that_it_holds(data):
     with contextlib.suppress(Failure):
-        for output, entry in ninja_log.parse(data).items():
+        for output, entry in graph.parse_log(data).items():
             assert f"\t{output}\t{entry.command_hash}\n".encode(errors="surrogateescape") in data
 
 
@@ -81,7 +81,7 @@ def test_garbled_hipify_output_yields_only_lines_that_it_holds(data):
 
 def test_endless_lines_yield_nothing():
     assert hipify.parse("/a -> " * 2_000_000) == []
-    assert ninja_log.parse(b"# ninja log v7\n" + b"1\t" * 5_000_000) == {}
+    assert graph.parse_log(b"# ninja log v7\n" + b"1\t" * 5_000_000) == {}
 
 
 def test_generated_lines_lead_back_past_what_hipify_adds_and_rewrites():

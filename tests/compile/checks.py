@@ -4,9 +4,8 @@ import json
 import os
 
 from buildkit.binary.compare import compare
-from buildkit.compile import shim
-from buildkit.compile.methods import object_files
-from buildkit.compile.processes import Processes
+from buildkit.shim import main, object_files
+from buildkit.shim.processes import Processes
 
 
 def fat_binary(image):
@@ -50,7 +49,7 @@ def jobs_of(work, *command):
             os.chdir(work.build)
             os.environ.update(work.environment)
             Processes.run = logged
-            os._exit(shim.main([str(work.shim.parent), *map(str, work.command(*command)[1:])]))
+            os._exit(main.main([str(work.shim.parent), *map(str, work.command(*command)[1:])]))
         finally:
             os._exit(99)
     assert os.waitpid(child, 0)[1] == 0

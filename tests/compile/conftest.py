@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.compile import receipt, settings
+from buildkit.shim import receipt, settings
 from tests import forks
 
 # Each is a compiler with the flags that it needs. `scripts/check-clang` gives others.

@@ -6,8 +6,8 @@ import subprocess
 import psutil
 import pytest
 
-from buildkit.compile import cache
-from buildkit.compile.draft import bitstream, clang_pass
+from buildkit.accelerate.draft import bitstream, clang_pass
+from buildkit.shim import cache
 from tests.compile.checks import assert_as_plain, assert_same_code, headers, jobs_of
 from tests.compile.conftest import RUNTIME
 from tests.compile.test_exact import OWN, SOURCE

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from buildkit.compile.methods import object_files
+from buildkit.shim import object_files
 from tests.compile.checks import assert_as_plain, assert_same_code, jobs_of
 from tests.compile.conftest import NVCC
 

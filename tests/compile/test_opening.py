@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.compile import receipt
+from buildkit.shim import receipt
 from tests.compile.checks import assert_as_plain, assert_same_code, headers, jobs_of
 
 LIBRARIES = "#include <runtime.h>\n#include <large.h>\n"

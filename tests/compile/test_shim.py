@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from buildkit.compile import depfile, receipt
+from buildkit.shim import depfile, receipt
 from tests.workspace import wait_for
 
 GXX = ["g++"]

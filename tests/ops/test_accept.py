@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from buildkit.base.errors import UsageError
-from buildkit.ops import acceptance, plan, serving
+from buildkit.ops import accept, plan, serving
 from buildkit.ops.observations import Card, Machine
 
 DATA = Path(__file__).parent / "data"
@@ -111,7 +111,7 @@ def test_a_core_operator_that_is_red_or_absent_fails_g2(ops):
 )
 def test_every_card_must_be_the_model_ordered(names, ordered, passes):
     machine = Machine("x", "CUDA", [Card(name, 0) for name in names], "", "", "")
-    assert (not failures(acceptance.devices(plan.Devices(ordered, len(names)), machine))) == passes
+    assert (not failures(accept.devices(plan.Devices(ordered, len(names)), machine))) == passes
 
 
 @pytest.mark.parametrize(

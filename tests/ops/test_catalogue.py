@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from buildkit.base.errors import UsageError
-from buildkit.ops.catalogue import Catalogue
+from buildkit.measure.catalogue import Catalogue
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from buildkit.ops import colours, regressions
-from buildkit.ops.catalogue import Catalogue
+from buildkit.measure.catalogue import Catalogue
+from buildkit.ops import colours, coverage
 from buildkit.ops.colours import Peaks, Row
 from buildkit.ops.coverage import Coverage
 from buildkit.ops.observations import Observation, Outcome
@@ -57,4 +57,4 @@ def test_colour_and_reason(seconds, facts, colour, reason):
 )
 def test_what_counts_as_a_regression(before, after, kinds):
     old, new = (Coverage(ops=[row] if row else []) for row in (before, after))
-    assert [change.kind for change in regressions.changes(old, new, None)] == kinds
+    assert [change.kind for change in coverage.changes(old, new, None)] == kinds

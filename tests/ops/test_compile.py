@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.ops import causes, diagnostics
-from buildkit.ops.bindings import Binding
-from buildkit.ops.catalogue import Catalogue
+from buildkit.measure.catalogue import Catalogue
+from buildkit.ops import causes
+from buildkit.ops.causes import Binding
 from tests.workspace import contents
 
 
@@ -126,7 +126,7 @@ MACRO = "{0}:3:1: error: expected ';'\nwarp.h:9:2: note: expanded from macro 'SH
 )
 def test_two_files_that_fail_alike(output, kind, scope, count):
     steps = [
-        causes.BuildStep("_C", file, False, diagnostics.errors(output.format(file).splitlines(), Path.cwd()))
+        causes.BuildStep("_C", file, False, causes.errors(output.format(file).splitlines(), Path.cwd()))
         for file in ("a.cu", "b.cu")
     ]
     report = causes.analyse([], steps, {"_C": [Binding("_C::a", ["a.cu"], ["a.cu"])]}, Catalogue())

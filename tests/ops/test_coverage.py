@@ -9,7 +9,7 @@ import sys
 import msgspec
 import pytest
 
-from buildkit.ops import regressions
+from buildkit.ops import coverage
 from buildkit.ops.coverage import Coverage
 
 FAULTS = (
@@ -122,7 +122,7 @@ def test_against_fails_on_what_broke_and_shows_what_was_fixed(ops, toy):
 def test_a_time_that_moves_within_one_colour_is_a_change(toy):
     row = next(row for row in toy.values() if row["seconds"])
     old, new = (msgspec.convert({"ops": [row | {"seconds": time}]}, Coverage) for time in (49.7e-6, 84.8e-6))
-    (change,) = regressions.changes(old, new, None)
+    (change,) = coverage.changes(old, new, None)
     assert (change.kind, change.reason) == ("slower", "takes 1.7 times as long: 49.7 → 84.8 µs")
 
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from buildkit.base.errors import UsageError
+from buildkit.measure.catalogue import Catalogue
 from buildkit.ops import kv
-from buildkit.ops.catalogue import Catalogue
 
 PATTERNS = Catalogue().patterns
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from buildkit.ops.catalogue import Catalogue
+from buildkit.measure.catalogue import Catalogue
 from buildkit.probes.ops import ops_case
 
 

@@ -11,7 +11,7 @@ from buildkit.backends.ninja.graph import Edge
 from buildkit.base.errors import Failure, UsageError
 from buildkit.base.events import Events
 from buildkit.doctor.environment import settings
-from buildkit.project import compatibility
+from buildkit.project import archs
 from buildkit.project.resolve import Request, resolve
 from buildkit.rebuild.check import Checker
 from buildkit.session import Session
@@ -175,7 +175,7 @@ def test_the_build_that_replaces_the_wheel_says_that_its_flags_differ(cpu):
     ],
 )
 def test_code_counts_for_the_cards_that_it_runs_on(code, runs, does_not_run):
-    assert compatibility.lacking([*runs.split(), *does_not_run.split()], [code]) == does_not_run.split()
+    assert archs.lacking([*runs.split(), *does_not_run.split()], [code]) == does_not_run.split()
 
 
 def test_a_wrong_cuda_arch_is_refused_without_blaming_the_list_of_hip_archs(nvidia, resolved):

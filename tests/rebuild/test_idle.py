@@ -2,9 +2,9 @@
 
 from buildkit.base import stats
 from buildkit.install.old_processes import OnDisk
-from buildkit.rebuild import idle
+from buildkit.rebuild.stamp import IdleAnswer, Stamp, _recall
 
-ANSWER = idle.IdleAnswer(OnDisk([], 1, 0.0, ""), [], "{}", "{}")
+ANSWER = IdleAnswer(OnDisk([], 1, 0.0, ""), [], "{}", "{}")
 
 
 def test_a_change_in_any_of_many_folders_is_noticed(tmp_path, monkeypatch):
@@ -13,10 +13,10 @@ def test_a_change_in_any_of_many_folders_is_noticed(tmp_path, monkeypatch):
     for path in paths:
         path.parent.mkdir()
         path.write_text("old")
-    stamp = idle.Stamp(None, (), {})
+    stamp = Stamp(None, (), {})
 
     def recalled():
-        idle._recall.cache_clear()
+        _recall.cache_clear()
         return stamp.recall()
 
     for edited in (paths[0], paths[1], paths[-2], paths[-1]):

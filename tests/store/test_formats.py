@@ -11,7 +11,7 @@ from buildkit.install.originals import Ledger
 from buildkit.install.transaction import Journal
 from buildkit.model.gate import Run
 from buildkit.model.record import Pin, Record
-from buildkit.store import input_lists
+from buildkit.store import objects
 from buildkit.store.builds import Identity, LookedFor, Name
 from buildkit.store.confirmations import Confirmation, Difference
 from buildkit.store.pins import PinNote
@@ -19,7 +19,7 @@ from buildkit.store.pins import PinNote
 SHAPES = {
     "confirmation": Confirmation,
     "difference": Difference,
-    "inputs": input_lists.InputList,
+    "inputs": objects.InputList,
     "journal": Journal,
     "looked-for": LookedFor,
     "name": Name,
@@ -50,9 +50,7 @@ def test_format_1_opens_whole(name):
 
 
 def test_inputs_keep_their_spelling():
-    stored = documents.load(
-        Path(__file__).with_name("samples") / "format-1/inputs.json", input_lists.InputList
-    )
+    stored = documents.load(Path(__file__).with_name("samples") / "format-1/inputs.json", objects.InputList)
     more = [
         "./",
         "/",
@@ -68,8 +66,8 @@ def test_inputs_keep_their_spelling():
     stored.digests.update(
         dict.fromkeys([*more, '![".", "describe", "a//b"]', "=source file names"], "digest")
     )
-    parsed = input_lists.parse(stored)
-    outside, rest = (input_lists.spell(parsed, outside=flag) for flag in (True, False))
+    parsed = objects.parse_inputs(stored)
+    outside, rest = (objects.spell_inputs(parsed, outside=flag) for flag in (True, False))
     assert (outside.digests | rest.digests, outside.readers | rest.readers) == (
         stored.digests,
         stored.readers,

@@ -6,8 +6,8 @@ import sys
 import msgspec
 import pytest
 
-from buildkit.ops.channel import PROBES
 from buildkit.tune import record
+from buildkit.workers.channel import PROBES
 
 
 class Op:

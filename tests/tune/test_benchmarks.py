@@ -5,7 +5,7 @@ import json
 import pytest
 
 from buildkit.base.errors import UsageError
-from buildkit.verify import figures, spread
+from buildkit.measure import figures, noise
 from tests.workspace import BUILDKIT, contents
 
 NORM = "csrc/cpu/norm.cpp"
@@ -144,5 +144,5 @@ def test_a_direction_is_assumed_only_where_the_name_leaves_no_doubt(way, names):
 
 def test_pairs_show_what_drift_hides():
     a, b = [100, 150, 200, 250, 300], [120, 171, 219, 270, 321]
-    found = spread.paired(a, b)
+    found = noise.paired(a, b)
     assert not found.within_noise and found.margin < found.detectable < found.change

@@ -13,9 +13,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from buildkit.base.errors import UsageError
+from buildkit.measure import serving
 from buildkit.model.config import ResultsConfig
 from buildkit.model.gate import conclude
-from buildkit.verify import launches, log, results
+from buildkit.verify import launches, log
 
 DATA = Path(__file__).parent / "data"
 FAST = "_Z10scale_fastIfLi2EEvPKT_PS0_i"
@@ -180,7 +181,7 @@ def test_a_fresh_copy_of_old_evidence_is_still_old(tmp_path):
         in from_trace(tmp_path / "trace-cuda-h100.json", changed=[FAST], since=2e9)[1]
     )
     assert (
-        "older than the install" in told(results.judge(tmp_path / "bench-c1.json", ResultsConfig(), 2e9))[1]
+        "older than the install" in told(serving.judge(tmp_path / "bench-c1.json", ResultsConfig(), 2e9))[1]
     )
 
 
@@ -210,7 +211,7 @@ def test_a_folder_of_traces_may_hold_one_without_ops(tmp_path):
     ],
 )
 def test_results(name, agreed, status, said):
-    found, text = told(results.judge(DATA / f"bench-{name}.json", ResultsConfig(**agreed), 0))
+    found, text = told(serving.judge(DATA / f"bench-{name}.json", ResultsConfig(**agreed), 0))
     assert (found, said in text) == (status, True), text
 
 
@@ -221,7 +222,7 @@ def test_appended_results_count_from_the_install_on(tmp_path):
         path.write_text(
             "\ufeff" + json.dumps(bad | {"date": date}) + "\r\n" + json.dumps(good | {"date": now}, indent=1)
         )
-        assert told(results.judge(path, ResultsConfig(), time.time() - 60))[0] == status
+        assert told(serving.judge(path, ResultsConfig(), time.time() - 60))[0] == status
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -238,6 +239,6 @@ def test_garbled_evidence_is_judged_or_refused(tmp_path, name, packed, data):
     content[place : None if cut else place + 2] = b"" if cut else data.draw(st.binary(max_size=4))
     (path := tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError) if cut else contextlib.suppress(UsageError):
-        from_trace(path, ["scale_fast"]) if name.startswith("trace") else results.judge(
+        from_trace(path, ["scale_fast"]) if name.startswith("trace") else serving.judge(
             path, ResultsConfig(), 0
         )

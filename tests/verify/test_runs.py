@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from buildkit.install import processes
-from buildkit.verify import spread
+from buildkit.measure import noise
 from tests.workspace import contents, wait_for
 
 SERVE = Path(__file__).parent / "data/serve.py"
@@ -135,8 +135,8 @@ def test_compare_puts_the_pin_back_when_it_is_killed(served, number):
 
 def test_noise():
     # The gaps are 1, 2 and 3. With 2 degrees of freedom, the margin is 4.303 / √3.
-    close, far = (spread.paired([99, 100, 101], other) for other in ([100, 102, 104], [119, 121, 123]))
+    close, far = (noise.paired([99, 100, 101], other) for other in ([100, 102, 104], [119, 121, 123]))
     assert (close.change, close.margin) == (2, pytest.approx(2.484, abs=0.01))
     assert (close.within_noise, far.within_noise) == (True, False)
-    assert spread.paired([1], [9]).margin is None
-    assert spread.paired([0, 0], [1, 2]).change is None
+    assert noise.paired([1], [9]).margin is None
+    assert noise.paired([0, 0], [1, 2]).change is None

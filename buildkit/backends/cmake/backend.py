@@ -4,20 +4,22 @@ import functools
 import os
 from pathlib import Path
 
-from buildkit.backends.cmake import arch_lists, configure, file_api, plain_configure, staging
-from buildkit.backends.cmake.destinations import Destinations
-from buildkit.backends.ninja import configuring, hipify
+from buildkit.backends.cmake import configure, file_api, staging
+from buildkit.backends.cmake.configure import list_lacking_arch, time_plainly
+from buildkit.backends.cmake.staging import Destinations
+from buildkit.backends.ninja import hipify
 from buildkit.backends.ninja.backend import NinjaBackend, Staged
+from buildkit.backends.ninja.configure import cause, run
 from buildkit.project import build_system
 
 
 class CMakeBackend(NinjaBackend):
     def why_configure(self) -> str:
-        return configuring.cause(self.tree, configure.summary(self.tree))
+        return cause(self.tree, configure.summary(self.tree))
 
     def write_graph(self, reason: str) -> None:
         tree, expected = self.tree, self.context.costs.configure
-        configuring.run(tree, reason, configure.summary(tree), expected, lambda: configure.run(tree))
+        run(tree, reason, configure.summary(tree), expected, lambda: configure.run(tree))
 
     def configure(self) -> None:
         super().configure()
@@ -46,10 +48,10 @@ class CMakeBackend(NinjaBackend):
 
     def why_no_code_for(self, archs: list[str]) -> tuple[str, str]:
         unknown = "", "Look for where the project's CMake sets or filters its archs."
-        return arch_lists.lacking(self.tree.project, archs) or unknown
+        return list_lacking_arch(self.tree.project, archs) or unknown
 
     def time_configure(self, sources: Path, build: Path) -> float:
-        return plain_configure.timed(self.tree.project, sources, build)
+        return time_plainly(self.tree.project, sources, build)
 
     @functools.cached_property
     def _components(self) -> dict[str, file_api.Component]:

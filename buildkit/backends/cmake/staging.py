@@ -1,13 +1,14 @@
 """Has CMake install a target into an empty folder, so that only what this build made can be installed."""
 
+import functools
 import os
 import time
 from collections.abc import Collection
 from pathlib import Path
 
-from buildkit.backends.cmake.destinations import Destinations
+from buildkit.backends.cmake import presets
 from buildkit.backends.cmake.file_api import Component
-from buildkit.backends.ninja import access_times
+from buildkit.backends.ninja import commands
 from buildkit.backends.ninja.backend import Staged
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import elf, files, process
@@ -15,6 +16,45 @@ from buildkit.base.errors import Failure, some
 from buildkit.model import inputs
 from buildkit.model.inputs import Digested
 from buildkit.model.project import Project
+
+# MERGED Says where in the service's environment a file belongs, from where CMake puts it.
+
+
+class Destinations:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+
+    def in_wheel(self, place: str) -> str:
+        """`place` is absolute, or relative to the install prefix. Outside the wheel, it stays absolute."""
+        project, place = self._project, os.path.normpath(os.path.join(presets.PREFIX, place))
+        if (inside := files.relative_to(place, presets.PREFIX)) is not None:
+            below = project.config.install_prefix or project.prefix * project.preset.install_in_package
+            return os.path.normpath(os.path.join(below, inside))
+        name = files.relative_to(place, project.work.overlay)
+        if name and (path := project.path_from_checkout(name)):
+            return project.in_wheel(path)
+        roots = (project.python.site_packages, project.work.overlay / project.subfolder)
+        return next(filter(None, (files.relative_to(place, root) for root in roots)), place)
+
+    def of_uninstalled(self, library: str) -> str:
+        """For one that no rule installs: where CMake writes it, or else where the installed wheel has its name."""
+        if self.belongs(name := self.in_wheel(library)):
+            return name
+        listed = [path for path in self._installed if os.path.basename(path) == os.path.basename(library)]
+        return listed[0] if len(listed) == 1 else name
+
+    def belongs(self, name: str) -> bool:
+        """Whether this file of the wheel is in one of the project's packages, or is a module of its own."""
+        project = self._project
+        top = name.partition("/")[0] if "/" in name else name.partition(".")[0]
+        if project.prefix and name.startswith(f"{project.prefix}/"):
+            return True
+        return top in project.python.top_level
+
+    @functools.cached_property
+    def _installed(self) -> list[str]:
+        record = self._project.python.wheel_record
+        return [line.rsplit(",", 2)[0] for line in files.read_text(record).splitlines()] if record else []
 
 
 def require_places(name: str, component: Component, places: Destinations, project: Project) -> None:
@@ -64,11 +104,11 @@ def install(
     tree.events.log(f"$ {process.quote(command)}")
     # DESTDIR also catches a destination that is an absolute path.
     env = tree.env | ({"DESTDIR": str(root)} if root else {})
-    watched, start = access_times.start(project, fingerprints), time.time()
+    watched, start = commands.watch_reads(project, fingerprints), time.time()
     done = process.stream(command, tree.events.log, cwd=folder, env=env)
     scripts = (path for component in components for path in component.scripts)
-    used = {*access_times.with_left_out(watched.reads()), *fingerprints.inputs_at(scripts)}
-    read = fingerprints.take_after_step(used | access_times.named_variables(project, used), start)
+    used = {*commands.with_left_out(watched.reads()), *fingerprints.inputs_at(scripts)}
+    read = fingerprints.take_after_step(used | commands.named_variables(project, used), start)
     read |= tree.git_answers()
     done.check("stage", "Correct the project's install() rule or script that this names.")
     for copied in fingerprints.inputs_at(path for component in components for path in component.copies):

@@ -4,12 +4,84 @@ import glob
 import json
 import os
 import re
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.backends.cmake.searches import literal
-from buildkit.base import mounts
-from buildkit.model.inputs import CPU_FILE
+from buildkit.backends.cmake import file_api, presets
+from buildkit.backends.ninja import commands
+from buildkit.backends.ninja.tree import Tree
+from buildkit.base import digests, files, mounts
+from buildkit.model import inputs
+from buildkit.model.inputs import CPU_FILE, CpuFeatures, FileContent, FolderNames, Input, Search, SourceNames
+from buildkit.project.lookups import Disk
+
+# MERGED Reads what `--debug-find` prints: where find_path, find_library, find_package and their like looked.
+
+
+_HEADING = re.compile(r"CMake Debug Log(?: at (.*):\d+ \((\w+)\))?:")
+_ALTERNATIVES = re.compile(r"\(([^()]*)\)")
+_CONFIG_FILE = re.compile(r"/([^/]+)Config\.cmake$")
+# Where find_package looks below a prefix for a folder or a file that is named after the package.
+_BELOW_PREFIX = ("", "lib/", "lib64/", f"lib/{os.uname().machine}-linux-gnu/", "share/")
+
+
+class Searches:
+    def __init__(self) -> None:
+        # Each call's file, its command, and the paths that it printed.
+        self._calls: list[tuple[str, str, list[str]]] = []
+        self._is_inside = False
+
+    def takes(self, line: str) -> bool:
+        """Whether this line of CMake's output is such a report's. Lines must come in order."""
+        if heading := _HEADING.fullmatch(line):
+            self._calls.append((heading[1] or "", (heading[2] or "").lower(), []))
+            self._is_inside = True
+        elif line and not line.startswith((" ", "Call Stack")):
+            self._is_inside = False
+        elif self._is_inside and line.startswith("    /"):
+            self._calls[-1][2].append(re.sub("/+", "/", line.strip()))
+        return self._is_inside
+
+    def lookups(self, cmake_root: str, disk: Disk) -> Iterator[tuple[str, str]]:
+        """Each as a folder and a glob pattern. The tools that CMake finds for itself are watched otherwise."""
+        for file, command, paths in self._calls:
+            if file.startswith(cmake_root) and not os.path.basename(file).startswith("Find"):
+                continue
+            names = {found[1] for path in paths if (found := _CONFIG_FILE.search(path))}
+            for path in paths:
+                if command != "find_package" or path.endswith((".cmake", ".cps")):
+                    yield from map(literal, _spelled_out(path) if command == "find_library" else [path])
+                else:
+                    yield literal(path)
+                    for name in names:
+                        yield from _below_prefix(os.path.join(path, ""), name, disk)
+
+
+def literal(path: str) -> tuple[str, str]:
+    folder, name = os.path.split(os.path.normpath(path))
+    return folder, glob.escape(name)
+
+
+def _spelled_out(pattern: str) -> Iterator[str]:
+    """From `/usr/lib/libm(\\.so|\\.a)`."""
+    folder, name = os.path.split(pattern)
+    if choice := _ALTERNATIVES.search(name):
+        for each in choice[1].split("|"):
+            yield from _spelled_out(f"{folder}/{name[: choice.start()]}{each}{name[choice.end() :]}")
+    else:
+        yield os.path.join(folder, name.replace("\\", ""))
+
+
+def _below_prefix(prefix: str, name: str, disk: Disk, depth: int = 2) -> Iterator[tuple[str, str]]:
+    pattern = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else glob.escape(c) for c in name) + "*"
+    for folder in (f"{prefix}{part}{inner}" for part in _BELOW_PREFIX for inner in ("", "cmake/")):
+        yield os.path.normpath(folder), pattern
+        for found in disk.matches(folder, pattern) if depth else ():
+            if found.endswith("/"):
+                yield from _below_prefix(found, name, disk, depth - 1)
+
 
 _COMMANDS = re.compile(
     r'"cmd":"(file|execute_process|try_compile|try_run|if|elseif|while|include|fetchcontent_(declare|populate))"',
@@ -92,3 +164,86 @@ class Trace:
 
 def _normal(path: str) -> str:
     return os.path.normpath(re.sub("^/+", "/", path))
+
+
+# MERGED Turns what is known of a run of CMake into its inputs.
+
+
+_TOOLS = re.compile(r"CMAKE_(\w+_COMPILER|LINKER|AR|RANLIB|STRIP)")
+# `include(NAME)` searches CMAKE_MODULE_PATH, and leaves no trace of where.
+_MODULES = Search("", "**/*.cmake")
+
+
+def inputs_of(tree: Tree, trace: Trace, accessed: list[Input], *, succeeded: bool) -> set[Input]:
+    """`accessed` is what was read in the overlay, by whichever process."""
+    searches, inputs_at = set(_searches(tree, trace)), tree.fingerprints.inputs_at
+    own_searches = [search for search in searches if inputs.is_in_checkout(search)]
+    if not trace.programs:
+        # Listing these was CMake's own search, for which the pattern is the finer input.
+        listed = {search.path for search in own_searches}
+        below = tuple(search.path for search in own_searches if "/" in search.pattern)
+        accessed = [
+            each
+            for each in accessed
+            if not (isinstance(each, FolderNames) and (each.path in listed or each.path.startswith(below)))
+        ]
+    found = {*commands.with_left_out(accessed), *searches, *inputs_at(trace.read - {CPU_FILE})}
+    found |= {_MODULES, FileContent(presets.FILE)}
+    if trace.programs:
+        found |= {SourceNames(), *commands.file_names(" ".join(trace.programs))}
+    if succeeded:
+        reply = file_api.Reply.load(tree.folder)
+        tools = [
+            path for name, path in reply.cache().items() if _TOOLS.fullmatch(name) and os.path.isabs(path)
+        ]
+        found |= inputs_at([*reply.cmake_inputs(), *tools])
+    if CPU_FILE in trace.read or (
+        succeeded and re.search(r"-m(arch|cpu|tune)=native", files.read_text(tree.folder / "build.ninja"))
+    ):
+        found.add(CpuFeatures())
+    looked_for = (search.path + search.pattern for search in own_searches)
+    if any(".git" in path.split("/") for path in looked_for) and not tree.fingerprints.snapshot.no_git:
+        tree.events.warn(
+            "CMake looks for .git, which its copy of the sources lacks, so a version stamp may be missing. "
+            "Running git, without that test, gives the checkout's answer"
+        )
+    return found | commands.named_variables(tree.project, found)
+
+
+def _searches(tree: Tree, trace: Trace) -> Iterator[Search]:
+    work = f"{tree.project.work.path}/"
+    for folder, pattern in trace.lookups:
+        # Most places of a search lie below a few folders that do not exist.
+        while not (folder.startswith(work) or os.path.isdir(folder)):
+            folder, pattern = os.path.dirname(folder), glob.escape(os.path.basename(folder))
+        if pattern and (place := tree.fingerprints.input_at(os.path.join(folder, ""))):
+            yield Search(place.path, pattern)
+
+
+# MERGED Keeps what `file(DOWNLOAD)` fetched, for a day without network. fetch.cmake does that for FetchContent.
+
+
+def keep_downloads(tree: Tree, downloads: Iterable[Download]) -> None:
+    for download in downloads:
+        if _has_content(download.path):
+            files.write_if_changed(_copy_of(tree, download), Path(download.path).read_bytes())
+
+
+def failed_but_kept(tree: Tree, downloads: Iterable[Download]) -> set[Download]:
+    return {each for each in downloads if not _has_content(each.path) and _copy_of(tree, each).exists()}
+
+
+def put_downloads_in_place(tree: Tree, downloads: Iterable[Download]) -> None:
+    """CMake skips a download whose file has the expected hash, and so does a project that tests for it."""
+    for download in downloads:
+        os.makedirs(os.path.dirname(download.path), exist_ok=True)
+        shutil.copy(_copy_of(tree, download), download.path)
+
+
+def _copy_of(tree: Tree, download: Download) -> Path:
+    name = f"{digests.of_bytes(os.path.basename(download.path))[:8]}-{digests.of_bytes(download.source)[:16]}"
+    return tree.project.work.fetched / name / "file"
+
+
+def _has_content(path: str) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) > 0

@@ -14,11 +14,10 @@ from typing import NamedTuple
 
 from buildkit.backends.ninja import graph, runner
 from buildkit.backends.ninja.graph import Edge
-from buildkit.backends.ninja.state import Translation
-from buildkit.backends.ninja.tree import Tree
+from buildkit.backends.ninja.tree import Translation, Tree
 from buildkit.base import digests, files, stats
-from buildkit.compile.hipify import WITHOUT_TORCH
 from buildkit.model.inputs import Input
+from buildkit.probes.hipify import WITHOUT_TORCH
 
 _STATUSES = ("ok", "skipped, already hipified", "skipped, no changes", "skipped, no permissions")
 

@@ -8,15 +8,16 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
-from buildkit.backends.ninja import ninja_log
+from buildkit.backends.ninja import graph
 from buildkit.backends.ninja.graph import Edge, Graph
 from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.tree import Tree
-from buildkit.base import debug, files
-from buildkit.compile import receipt
-from buildkit.compile.receipt import Receipt
+from buildkit.base import debug, digests, files
 from buildkit.model.inputs import Digested, Input, Inputs
 from buildkit.model.snapshot import SOURCE_SUFFIXES
+from buildkit.project import environment
+from buildkit.shim import receipt
+from buildkit.shim.receipt import Receipt
 
 _TICK_NS = 1_000_000
 _METHODS = {"off": ("plain",), "exact": ("plain", "exact"), "kernels": ("plain", "exact", "kernels")}
@@ -71,7 +72,7 @@ def why_stale(
     return next(itertools.chain(changed, appeared, declared), "")
 
 
-def backdate(tree: Tree, paths: Iterable[str], run: ninja_log.LogEntry) -> None:
+def backdate(tree: Tree, paths: Iterable[str], run: graph.LogEntry) -> None:
     """For files that hold what they held at that run, and that were only copied or generated again since."""
     work = f"{tree.project.work.path}/"
     for path in paths:
@@ -125,3 +126,20 @@ def drop(tree: Tree, edges: Iterable[Edge]) -> None:
         for path in [path for path in paths if files.relative_to(str(path), overlay) not in own] or paths:
             if not path.is_dir():
                 path.unlink(missing_ok=True)
+
+
+# MERGED One digest for an object and all that it was compiled from. A confirmation is tied to it.
+
+
+def identity_of(tree: Tree, graph: Graph, edge: Edge, found: Receipt) -> str:
+    """The same in every work dir."""
+    parts = [
+        found.object_digest,
+        *graph.rule_text(edge.rule),
+        *map(" ".join, edge.variables.items()),
+        *map(" ".join, found.reads.items()),
+        *(f"${name} {value}" for name, value in environment.affecting_code(tree.project).items()),
+    ]
+    work = str(tree.project.work.path)
+    real = os.path.realpath(work)
+    return digests.of_names("\0".join(parts).replace(real, "").replace(work, "").split("\0"))

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.backends.api import NO_CACHES, PlainObject
-from buildkit.backends.ninja import identity, runner
+from buildkit.backends.ninja import objects, runner
 from buildkit.backends.ninja.graph import Edge, Graph
 from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import files, process
 from buildkit.base.errors import Failure
 from buildkit.base.events import Activity
-from buildkit.compile import receipt, settings
-from buildkit.compile.receipt import Receipt
 from buildkit.model.record import Compile
+from buildkit.shim import receipt, settings
+from buildkit.shim.receipt import Receipt
 
 _POLL_S = 0.02
 
@@ -43,7 +43,7 @@ def held(tree: Tree, units: Sequence[Compile]) -> list[Held]:
         edge, found = commands.edges_for([unit.object])[0], receipt.load(tree.folder / unit.object)
         if (
             found
-            and identity.of_object(tree, commands, edge, found) == unit.identity
+            and objects.identity_of(tree, commands, edge, found) == unit.identity
             and tree.digests.file(tree.folder / unit.object) == found.object_digest
             and _inputs_hold(tree, found)
         ):

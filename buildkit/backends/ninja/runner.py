@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from buildkit.accelerate.diagnostics import COLOUR
 from buildkit.backends.api import DownloadFailed
-from buildkit.backends.ninja import graph, ninja_log
+from buildkit.backends.ninja import graph
 from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import files, process
@@ -32,7 +33,7 @@ class FailedCommand(NamedTuple):
 
 class NinjaRun(NamedTuple):
     started: float
-    ran: dict[str, ninja_log.LogEntry]
+    ran: dict[str, graph.LogEntry]
     failures: list[FailedCommand]
     output: str
 
@@ -86,7 +87,7 @@ def run(
         *targets,
     ]
     tree.events.log(f"$ {process.quote(command)}")
-    if not (before := ninja_log.read(tree.folder)):
+    if not (before := graph.read_log(tree.folder)):
         files.remove_tree(tree.folder / ".ninja_log")
     started = time.time()
     ninja_env = tree.env | {"NINJA_STATUS": _STATUS, graph.SKIP_HIPIFY: "true", **env}
@@ -97,9 +98,9 @@ def run(
                 "", "ninja", [f"ninja {process.describe_exit(done.code)}", *done.stdout.splitlines()[-5:]]
             )
         )
-    if not failures and (tree.folder / ".ninja_log").exists() and not ninja_log.is_readable(tree.folder):
+    if not failures and (tree.folder / ".ninja_log").exists() and not graph.is_log_readable(tree.folder):
         raise Failure("ninja-log", "Ninja wrote a log that buildkit cannot read", "Upgrade buildkit.")
-    return NinjaRun(started, ninja_log.since(before, ninja_log.read(tree.folder)), failures, done.stdout)
+    return NinjaRun(started, graph.logged_since(before, graph.read_log(tree.folder)), failures, done.stdout)
 
 
 def commands(tree: Tree, edges: Sequence[graph.Edge]) -> dict[str, str]:
@@ -129,3 +130,31 @@ def failure(result: NinjaRun, kind: str, *, shown: bool = False) -> Failure:
     found = error(kind, message, advice.for_failure(result.output, kind), diagnostics=lines)
     found.brief = f"{kind} failed: see above" if shown and lines else ""
     return found
+
+
+# MERGED Keeps a compile error from being shown again: by a second source that shares the header, or after an early look.
+
+
+_LOCATED_ERROR = re.compile(r"\S.*?:\d+(:\d+)?: (fatal )?error: ")
+_QUOTE = re.compile(r" *[\d+]* \|( |$)")
+
+
+class ShownErrors:
+    def __init__(self) -> None:
+        # Each error's own line, with the lines of source that were quoted for it.
+        self._shown: dict[str, set[str]] = {}
+        self._quoted: set[str] | None = None
+
+    def is_new(self, line: str) -> bool:
+        """Whether to show this line of a compiler's output. Lines must come in order."""
+        plain = COLOUR.sub(b"", line.encode(errors="replace")).decode()
+        if _LOCATED_ERROR.match(plain):
+            is_new = plain not in self._shown
+            self._quoted = self._shown.setdefault(plain, set())
+            return is_new
+        if self._quoted is None or not _QUOTE.match(plain):
+            self._quoted = None
+            return True
+        is_new = plain not in self._quoted
+        self._quoted.add(plain)
+        return is_new

@@ -8,25 +8,23 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from buildkit.backends.ninja import (
-    access_times,
-    commands,
-    kept_downloads,
-    ninja_log,
-    objects,
-    runner,
-    written,
-)
-from buildkit.backends.ninja.graph import Edge, Graph
+from buildkit.accelerate import diagnostics
+from buildkit.backends.api import Built
+from buildkit.backends.ninja import commands, configure, hipify, objects, runner
+from buildkit.backends.ninja.graph import Edge, Graph, LogEntry, read_log
 from buildkit.backends.ninja.origins import Origins
-from buildkit.backends.ninja.repeats import ShownErrors
-from buildkit.backends.ninja.tree import Tree
+from buildkit.backends.ninja.runner import ShownErrors
+from buildkit.backends.ninja.tree import Listing, Tree, listing
 from buildkit.base import units
-from buildkit.base.errors import Failure
+from buildkit.base.errors import Failure, some
 from buildkit.base.events import Activity
-from buildkit.compile import diagnostics, receipt
-from buildkit.compile.receipt import Receipt
+from buildkit.model.costs import Costs
+from buildkit.model.inputs import Digested, Inputs
+from buildkit.model.record import Compile
+from buildkit.shim import receipt
+from buildkit.shim.receipt import Receipt
 
 _MOST_ROUNDS = 4
 _POLL_S = 0.2
@@ -44,7 +42,7 @@ class Scheduler:
         self._units: dict[str, Edge] = {}
         self._has_shown_error = False
         self._errors = ShownErrors()
-        self.ran: dict[str, ninja_log.LogEntry] = {}
+        self.ran: dict[str, LogEntry] = {}
         self.receipts: dict[str, Receipt] = {}
 
     def source_of(self, edge: Edge) -> str:
@@ -58,8 +56,8 @@ class Scheduler:
         return self._expected.get(self.source_of(edge), math.inf)
 
     @functools.cached_property
-    def _log_at_start(self) -> dict[str, ninja_log.LogEntry]:
-        return ninja_log.read(self._tree.folder)
+    def _log_at_start(self) -> dict[str, LogEntry]:
+        return read_log(self._tree.folder)
 
     def run(self, targets: list[str], *, keep_going: bool = False) -> runner.NinjaRun | None:
         """Returns the Ninja call that failed, if one did."""
@@ -73,7 +71,7 @@ class Scheduler:
             if (result := self._generate(others, keep_going)).failures and not keep_going:
                 return result
             current = objects.drop_stale(tree, self._graph, self._units.values(), self.ran)
-        log = ninja_log.read(tree.folder)
+        log = read_log(tree.folder)
         for name in current.keys() & log.keys():
             objects.backdate(tree, current[name].reads, log[name])
         for _ in range(_MOST_ROUNDS):
@@ -99,18 +97,18 @@ class Scheduler:
         before = self._listing()
         tree.state.unfinished = "a custom command did not finish"
         tree.save()
-        watched = access_times.start(tree.project, tree.fingerprints)
+        watched = commands.watch_reads(tree.project, tree.fingerprints)
         result = self._ninja(names, keep_going)
-        observed = access_times.with_left_out(watched.reads())
+        observed = commands.with_left_out(watched.reads())
         spans = {name: result.span(name) for name in names if name in result.ran or result.failures}
         tree.written.note_commands(before, self._listing(), spans)
-        kept_downloads.seal(tree)
+        configure.seal_downloads(tree)
         tree.state.unfinished = ""
         tree.fingerprints.take(observed if result.failures else ())
         commands.note(tree, self._graph, others, result, observed)
         return result
 
-    def _listing(self) -> written.Listing:
+    def _listing(self) -> Listing:
         """Without what compiles and links write: a custom command may need a program that is built."""
         tree, graph = self._tree, self._graph
         built = {
@@ -119,9 +117,7 @@ class Scheduler:
             if not edge.is_custom and edge.rule != "phony"
             for path in edge.outputs
         }
-        found = written.listing(
-            tree.project.work, tree.folder, tree.overlay.additions(tree.fingerprints.snapshot)
-        )
+        found = listing(tree.project.work, tree.folder, tree.overlay.additions(tree.fingerprints.snapshot))
         return {
             path: status
             for path, status in found.items()
@@ -207,3 +203,81 @@ class Scheduler:
             done.set()
             thread.join()
             tree.events.progress([])
+
+
+# MERGED What the commands of one target did in this run, and all that they read.
+
+
+class Done(NamedTuple):
+    tree: Tree
+    graph: Graph
+    scheduler: Scheduler
+    edges: list[Edge]
+    receipts: dict[str, Receipt]
+    # The translated files that came out different, each with its source.
+    hipified: dict[str, str]
+
+    def say_hipified(self) -> None:
+        if (untouched := self._untouched_by_hipify()) or self.hipified:
+            done = some(f"{Path(source).name} → {Path(path).name}" for path, source in self.hipified.items())
+            rest = f"({some(map(os.path.basename, untouched))} untouched)" if untouched else ""
+            self.tree.events.say("hipify", "   ".join(filter(None, [done, rest])))
+
+    def as_built(self, files: dict[str, Path], installing: Digested, costs: Costs) -> Built:
+        units, origins = [edge for edge in self.edges if edge.is_compile], Origins(self.tree)
+        read = {path for edge in units for path in self.receipts[edge.outputs[0]].reads}
+        assert self.tree.state.configured
+        by_commands = self.read()
+        everything = (
+            self.tree.state.configured | installing | self.tree.fingerprints.settings | by_commands.digests
+        )
+        return Built(
+            files=files,
+            inputs=Inputs(everything, by_commands.readers),
+            compiles=[self._compile(edge, costs) for edge in units],
+            hipified=sorted(origins.name(path) for path in self.hipified if path in read),
+            hipify_untouched=sorted(self._untouched_by_hipify()),
+            linked=any(edge.is_link and edge.outputs[0] in self.scheduler.ran for edge in self.edges),
+        )
+
+    def _untouched_by_hipify(self) -> list[str]:
+        translated = {
+            f"{known.output_folder}/{name}"
+            for known in self.tree.state.translations.values()
+            for name in known.generated
+        } - self.hipified.keys()
+        return [
+            self.scheduler.source_of(edge)
+            for edge in self.edges
+            if edge.is_compile and self.graph.source_of(edge) in translated
+        ]
+
+    def _compile(self, edge: Edge, costs: Costs) -> Compile:
+        output, source = edge.outputs[0], self.scheduler.source_of(edge)
+        found = self.receipts[output]
+        real, accelerated = found.outcome == "compiled", found.method != "plain"
+        return Compile(
+            source=source,
+            outcome=found.outcome if output in self.scheduler.ran else "untouched",
+            method=found.method,
+            archs=edge.archs(self.tree.project.preset),
+            seconds=round(found.seconds if real else costs.seconds.get(source, 0), 2),
+            peak_bytes=found.peak_bytes if real else costs.peak_bytes,
+            object=output if accelerated else "",
+            identity=objects.identity_of(self.tree, self.graph, edge, found) if accelerated else "",
+            incomplete=found.incomplete,
+        )
+
+    def read(self) -> Inputs:
+        """What the commands have read."""
+        tree = self.tree
+        compiled = objects.inputs(
+            tree, (self.receipts[edge.outputs[0]] for edge in self.edges if edge.is_compile)
+        )
+        read = compiled.digests
+        for edge in self.edges:
+            if edge.is_hipify:
+                read |= tree.fingerprints.take(hipify.tools(tree, edge))
+            elif made := tree.state.made.get(edge.outputs[0]):
+                read |= made.read
+        return Inputs(read, compiled.readers)

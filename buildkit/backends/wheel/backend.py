@@ -15,28 +15,22 @@ import msgspec
 from msgspec import Struct
 
 from buildkit.backends.api import BuildContext, Built
-from buildkit.backends.cmake import arch_lists, file_api, plain_configure
-from buildkit.backends.ninja import access_times, commands, configuring, evidence, ninja_log, runner
+from buildkit.backends.cmake import file_api
+from buildkit.backends.cmake.configure import list_lacking_arch, time_plainly
+from buildkit.backends.ninja import commands, graph, runner, scheduler
+from buildkit.backends.ninja import configure as configuring
 from buildkit.backends.ninja.backend import NinjaBackend, Staged
 from buildkit.backends.ninja.origins import Origins
-from buildkit.backends.wheel import (
-    contents,
-    hipify,
-    ninja_file,
-    replay,
-    run,
-    script_inputs,
-    steps,
-)
-from buildkit.backends.wheel.answer import Call, Hipify
+from buildkit.backends.wheel import contents, hipify, replay, run, script_inputs, steps
 from buildkit.backends.wheel.cmake_calls import CMakeCalls, SeveralConfigures
 from buildkit.backends.wheel.replay import Run
+from buildkit.backends.wheel.run import Call, Hipify
 from buildkit.base import elf, files
 from buildkit.base.errors import BuildkitError, UsageError, some
-from buildkit.compile import receipt
 from buildkit.model.inputs import Digested, FileContent, Input, Shipped
 from buildkit.model.record import Compile
 from buildkit.project import build_system
+from buildkit.shim import receipt
 
 _FILE = "buildkit.learned"
 
@@ -132,7 +126,7 @@ class WheelBackend(NinjaBackend):
 
     def why_no_code_for(self, archs: list[str]) -> tuple[str, str]:
         unknown = "", f"Look for where {self.tree.project.script or 'the project'} sets or filters its archs."
-        return (self.tree.state.folder and arch_lists.lacking(self.tree.project, archs)) or unknown
+        return (self.tree.state.folder and list_lacking_arch(self.tree.project, archs)) or unknown
 
     def time_configure(self, sources: Path, build: Path) -> float:
         if self.tree.project.backend not in ("cmake", "scikit-build-core"):
@@ -140,7 +134,7 @@ class WheelBackend(NinjaBackend):
                 f"`bench configure` times CMake, and this project is built with {self.tree.project.backend}"
             )
             raise UsageError("config", message, "")
-        return plain_configure.timed(self.tree.project, sources, build)
+        return time_plainly(self.tree.project, sources, build)
 
     @property
     def _learned(self) -> Learned:
@@ -187,10 +181,10 @@ class WheelBackend(NinjaBackend):
         }
         tree.state.folder, tree.state.env = "", {}
         self._forget_graph()
-        built: list[evidence.Done] = []
+        built: list[scheduler.Done] = []
         accessed: list[Input] = []
         asked_of_git: set[Input] = set()
-        watched = access_times.start(tree.project, tree.fingerprints)
+        watched = commands.watch_reads(tree.project, tree.fingerprints)
         cmake = CMakeCalls(tree, lambda goals: built.append(self._build_for_script(goals)))
 
         def serve(call: Call) -> int | None:
@@ -200,7 +194,7 @@ class WheelBackend(NinjaBackend):
             accessed.extend(watched.files())
             asked_of_git.update(tree.git_answers())
             code = cmake.serve(call)
-            access_times.start(tree.project, tree.fingerprints)
+            commands.watch_reads(tree.project, tree.fingerprints)
             return code
 
         with steps.announced(tree), self._plain_if_distrusted():
@@ -212,7 +206,7 @@ class WheelBackend(NinjaBackend):
         read = script_inputs.find(tree, ran.answer, ()) | cmake.read | asked_of_git.union(tree.git_answers())
         return Run(tree, start, ran, list(filter(None, ended)), cmake, built, read, set(accessed))
 
-    def _build_for_script(self, goals: list[str]) -> evidence.Done:
+    def _build_for_script(self, goals: list[str]) -> scheduler.Done:
         self.graph.derive(self._shim_settings.jobs, self._scheduler.expected_seconds)
         if not self.context.is_survey and (failed := self._make(goals)):
             raise runner.failure(failed, "compile", shown=True)
@@ -288,11 +282,11 @@ class WheelBackend(NinjaBackend):
     def _adopt(self, done: Run, replayed: list[steps.Ended]) -> None:
         """Leaves the build tree as if Ninja had run these steps."""
         tree = self.tree
-        ninja_file.write(tree, [each.step for each in replayed])
-        ninja_file.write_for_editors(tree, done.ran.answer.steps)
-        ran = ninja_file.log_entries(tree, replayed, done.start)
+        steps.write_ninja_file(tree, [each.step for each in replayed])
+        steps.write_for_editors(tree, done.ran.answer.steps)
+        ran = steps.log_entries(tree, replayed, done.start)
         configuring.settle(tree, outputs=[each.step.output for each in replayed])
-        ninja_log.write(tree.folder, ran)
+        graph.write_log(tree.folder, ran)
         self._forget_graph()
         self._scheduler.ran |= ran
         links = [edge for edge in self.graph.edges() if not edge.is_compile]
@@ -307,16 +301,14 @@ class WheelBackend(NinjaBackend):
             noted = [each.step for each in done.steps if each.is_success and not each.receipt]
             for step in noted:
                 files.remove(step.output)
-            ninja_file.write(tree, noted)
+            steps.write_ninja_file(tree, noted)
             configuring.settle(tree)
             self._forget_graph()
             paths = list(dict.fromkeys(step.output for step in noted if "-shared" in step.words))
         if not (paths or done.ran.answer.programs or done.ran.answer.failed):
             raise self._prebuilt(done) or self._nothing_to_build(done)
         targets = self._named(paths)
-        goals = {
-            target: [ninja_file.name_of(tree, path) for path in each] for target, each in targets.items()
-        }
+        goals = {target: [steps.name_of(tree, path) for path in each] for target, each in targets.items()}
         return Learned(targets, list(targets), goals, why_rerun="only its targets are known")
 
     def _named(self, libraries: list[str]) -> dict[str, list[str]]:

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from buildkit.backends.cmake import configure, file_api, staging
-from buildkit.backends.cmake.cmake_presets import Given
+from buildkit.backends.cmake.presets import Given
 from buildkit.backends.ninja import hipify
 from buildkit.backends.ninja.graph import Graph
 from buildkit.backends.ninja.tree import Tree
-from buildkit.backends.wheel.answer import Call
+from buildkit.backends.wheel.run import Call
 from buildkit.base.errors import BuildkitError
 from buildkit.model.inputs import Digested, Input
 

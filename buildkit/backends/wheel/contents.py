@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.backends.ninja.tree import Tree
-from buildkit.backends.wheel.answer import Answer
+from buildkit.backends.wheel.run import Answer
 from buildkit.base import digests, files
 from buildkit.base.errors import UsageError
-from buildkit.install.wheel import Wheel
+from buildkit.install.originals import Wheel
 
 _IMPORTABLE_DATA = re.compile(r"^[^/]+\.data/(purelib|platlib)/")
 _NOT_IMPORTABLE = re.compile(r"[^/]+\.(data|dist-info)/|/|(.*/)?\.\./")

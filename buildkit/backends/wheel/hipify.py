@@ -4,14 +4,13 @@ import json
 import os
 import time
 
-from buildkit.backends.ninja.state import Translation
-from buildkit.backends.ninja.tree import Tree
-from buildkit.backends.wheel.answer import Hipify
+from buildkit.backends.ninja.tree import Translation, Tree
+from buildkit.backends.wheel.run import Hipify
 from buildkit.base import digests as hashes
 from buildkit.base import files, process
-from buildkit.compile import hipify as without_torch
 from buildkit.model.inputs import SourceNames
 from buildkit.probes import __file__ as probes_file
+from buildkit.probes import hipify as without_torch
 from buildkit.project import interpreter
 
 KEY = "in the overlay"

@@ -9,19 +9,18 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.backends.ninja import commands, evidence, objects
+from buildkit.backends.ninja import commands, objects, scheduler
 from buildkit.backends.ninja.graph import Graph
 from buildkit.backends.ninja.tree import Tree
-from buildkit.backends.wheel import cmake_calls, ninja_file, script_inputs
-from buildkit.backends.wheel.answer import Call, Hipify
+from buildkit.backends.wheel import cmake_calls, script_inputs, steps
 from buildkit.backends.wheel.cmake_calls import CMakeCalls
 from buildkit.backends.wheel.contents import Entry
-from buildkit.backends.wheel.run import Ran
+from buildkit.backends.wheel.run import Call, Hipify, Ran
 from buildkit.backends.wheel.steps import Ended
 from buildkit.base import digests, files
-from buildkit.compile import receipt
-from buildkit.compile.receipt import Receipt
 from buildkit.model.inputs import Digested, FileContent, Input, SourceNames
+from buildkit.shim import receipt
+from buildkit.shim.receipt import Receipt
 
 
 class Run(NamedTuple):
@@ -33,7 +32,7 @@ class Run(NamedTuple):
     steps: list[Ended]
     cmake: CMakeCalls
     # One for each build that the script has asked of CMake.
-    builds: list[evidence.Done]
+    builds: list[scheduler.Done]
     # What the script and CMake's configure asked about; and the overlay's files that any process read.
     read: set[Input]
     accessed: set[Input]
@@ -122,7 +121,7 @@ class _Steps:
     def __init__(self, run: Run) -> None:
         self._tree, self._all = run.tree, run.steps
         self.outputs = {each.step.output for each in run.steps}
-        self._graph = Graph(run.tree.folder, ninja_file.text(run.tree, [each.step for each in run.steps]))
+        self._graph = Graph(run.tree.folder, steps.ninja_text(run.tree, [each.step for each in run.steps]))
 
     def behind(self, outputs: list[str]) -> list[Ended]:
         wanted = {self._graph.absolute(edge.outputs[0]) for edge in self._graph.edges_for(outputs)}
@@ -253,7 +252,7 @@ def _is_newer(path: str, link: Ended) -> bool:
 
 def _goals(run: Run, origin: str) -> list[str]:
     if not run.builds:
-        return [ninja_file.name_of(run.tree, origin)]
+        return [steps.name_of(run.tree, origin)]
     edges = [edge for build in run.builds for edge in build.edges]
     links = {
         edge.outputs[0]

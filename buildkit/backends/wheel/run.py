@@ -7,18 +7,64 @@ import shlex
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from buildkit.backends.ninja.tree import Tree
-from buildkit.backends.wheel.answer import Answer, Call
 from buildkit.base import files, process
 from buildkit.base.errors import BuildkitError, Failure, UsageError, some
-from buildkit.compile.settings import SHIM
 from buildkit.model.project import Project
 from buildkit.probes.commands import REQUEST
 from buildkit.project import advice, build_system, interpreter
+from buildkit.shim.settings import SHIM
+
+# MERGED What `probes/build_script.py` says of one run of a project's build.
+
+
+class Call(Struct):
+    """A command of the script's."""
+
+    words: list[str]
+    folder: str
+    # The variables that the script has set for it, and with None those that it has removed.
+    env: dict[str, str | None]
+
+
+class Step(Call):
+    """A compile, a link, or a command such as `strip` that changes the output of one."""
+
+    # Only of a compile: the shim with its options, and the source.
+    launcher: list[str]
+    source: str
+    output: str
+    began: float
+
+
+class Hipify(Struct):
+    calls: list[dict[str, Any]] = []
+    # Each file that it read, with its translation, or with itself if it needs none.
+    results: dict[str, str] = {}
+
+
+class Answer(Struct):
+    """The probe's `Commands` and `Reads` describe the fields."""
+
+    failed: bool
+    download: str
+    steps: list[Step]
+    programs: list[str]
+    tools: list[str]
+    hipify: Hipify
+    files: list[str]
+    origins: dict[str, str]
+    copied: list[str]
+    written: list[str]
+    packed: dict[str, str]
+    searches: list[tuple[str, str]]
+    variables: dict[str, bool]
+
 
 # buildkit brings these.
 _NOT_NEEDED = re.compile(r"(cmake|ninja)\b(?![.-])")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from buildkit.backends.ninja.tree import Tree
 from buildkit.backends.wheel import run
-from buildkit.backends.wheel.answer import Answer
+from buildkit.backends.wheel.run import Answer
 from buildkit.base import files, mounts
 from buildkit.model import inputs
 from buildkit.model.inputs import FileContent, FolderNames, Input, Search, Variable

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from buildkit.base import elf, files, temporary
 from buildkit.base.errors import Failure, UsageError, some
-from buildkit.builds import fit, history, sources, unconfirmed
+from buildkit.builds import fit, history, sources
 from buildkit.builds.exports import archive, wheel
 from buildkit.model.inputs import Setting
 from buildkit.model.record import Record
@@ -43,7 +43,7 @@ def export(session: Session, record: Record, options: ExportOptions) -> ExportRe
         session.events,
         session.confirmations.standing(record.targets.values()),
     )
-    if failure := unconfirmed.failure(record, standing.differing):
+    if failure := history.differing_failure(record, standing.differing):
         raise failure
     if (finding := history.found_wrong(session, record)) and not options.is_forced:
         raise Failure("wrong", finding, "Pass --force to export it all the same. Its verdict goes with it.")
@@ -57,7 +57,7 @@ def export(session: Session, record: Record, options: ExportOptions) -> ExportRe
             stored[file.sha256] = store.objects.path(file.sha256)
     if standing.unconfirmed:
         events.warn(
-            f"{unconfirmed.remark(record.id, standing.unconfirmed)}. Run `buildkit audit --quick` first"
+            f"{history.unconfirmed_remark(record.id, standing.unconfirmed)}. Run `buildkit audit --quick` first"
         )
     for name in record.libraries():
         folders = elf.load(stored[record.outputs()[name].sha256]).search_folders()

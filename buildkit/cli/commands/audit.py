@@ -43,7 +43,7 @@ def command(
     # In the background, being ended for a save is no error.
     with contextlib.suppress(KeyboardInterrupt) if background else contextlib.nullcontext():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-        from buildkit.rebuild import audit
+        from buildkit.audit import report as audit
         from buildkit.session import exclusive
 
         with exclusive(

@@ -9,9 +9,9 @@ from buildkit.cli import completion, gates, output, replay_view
 from buildkit.cli.invocation import Invocation, json_option, refuse_options
 
 if TYPE_CHECKING:
+    from buildkit.measure.noise import MetricChange, Sample
     from buildkit.model.replay import ReplayOptions
     from buildkit.verify.run import RunOutcome
-    from buildkit.verify.spread import MetricChange, Sample
 
 
 @click.command()
@@ -88,10 +88,10 @@ def _under_a_command(
     as_json: bool,
     given: dict[str, Any],
 ) -> None:
-    from buildkit.builds import unconfirmed
+    from buildkit.builds import history
+    from buildkit.measure.figures import Metric, is_more_better
     from buildkit.session import Session
     from buildkit.verify.compare import compare, has_service
-    from buildkit.verify.figures import Metric, is_more_better
 
     options, events = gates.options_from(given), output.events()
     if not has_service(Session.open(invocation.as_last_rebuild(), events, need_toolchain=False), options):
@@ -110,7 +110,7 @@ def _under_a_command(
         events.warn(f"these figures come from runs with unproven gates: {', '.join(unproven)}")
     for build, sources in zip((found.a, found.b), found.unconfirmed.values(), strict=True):
         if sources:
-            events.warn(unconfirmed.remark(build, sources))
+            events.warn(history.unconfirmed_remark(build, sources))
     ways = dict(map(Metric.parse, metrics))
     for name in ways.keys() - found.metrics.keys():
         events.warn(f"the command gives no number named {name}. {suggest(name, found.metrics)}")

@@ -7,8 +7,8 @@ import click
 from buildkit.base.units import plural
 from buildkit.binary import kernels
 from buildkit.binary.names import signature
-from buildkit.builds import instructions
 from buildkit.builds import kernels as stored
+from buildkit.builds.kernels import instructions_of
 from buildkit.cli import completion, output
 from buildkit.cli.invocation import Invocation, json_option
 from buildkit.model.kernel import Kernel
@@ -53,7 +53,7 @@ def command(
     record, before = stored.choose(session, build), session.store.find(other) if other else None
     found = stored.listing(session, record, before)
     shown = [row for row in found.rows if match in row.name]
-    listings = instructions.of_rows(session, record, before, shown) if asm else []
+    listings = instructions_of(session, record, before, shown) if asm else []
     if as_json:
         more = {"asm": listings} if asm else {}
         output.print_report(stored.report(record, before, found.total, shown), **more)

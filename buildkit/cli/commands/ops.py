@@ -14,7 +14,7 @@ from buildkit.cli import output
 from buildkit.cli.invocation import json_option
 
 if TYPE_CHECKING:
-    from buildkit.cli.ops_report import Block
+    from buildkit.cli.ops_view import Block
     from buildkit.ops.checklist import DeviceOptions
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -100,12 +100,12 @@ def _finish(
     failure: Failure | None = None,
     **more: object,
 ) -> None:
-    from buildkit.cli import ops_report
+    from buildkit.cli import ops_view
 
     if not as_json:
-        ops_report.print_blocks(blocks)
+        ops_view.print_blocks(blocks)
     if html:
-        ops_report.write_page(html, title, blocks)
+        ops_view.write_page(html, title, blocks)
         output.echo(output.labelled("wrote", str(html)), err=True)
     if failure:
         failure.details = output.fields(report) | more
@@ -139,9 +139,9 @@ def compile_(
     Example:
       buildkit ops compile _C _moe_C
     """
-    from buildkit.cli import ops_compile_view
+    from buildkit.cli import ops_view
+    from buildkit.measure.catalogue import Catalogue
     from buildkit.ops import compile_all
-    from buildkit.ops.catalogue import Catalogue
     from buildkit.project.resolve import Request
 
     request = Request(click.get_current_context().obj.config, {"jobs": jobs})
@@ -149,7 +149,7 @@ def compile_(
     failed = [target.name for target in report.targets if not target.built]
     hint = "Start with cause 1. `buildkit ops repro OP` writes what a vendor needs."
     failure = Failure("compile", f"{some(failed)} did not build", hint) if failed else None
-    _finish("Operators that compile", ops_compile_view.compiled(report), report, as_json, html, failure)
+    _finish("Operators that compile", ops_view.compiled(report), report, as_json, html, failure)
 
 
 @command.command()
@@ -170,13 +170,11 @@ def coverage(
       buildkit ops coverage --json > before.json
       buildkit ops coverage --against before.json
     """
-    from buildkit.cli import ops_views
+    from buildkit.cli import ops_view
     from buildkit.ops import checklist
 
     report, changes = checklist.measure_coverage(options, names, against, output.events())
-    blocks = ops_views.coverage(report) + (
-        [] if changes is None else ops_views.changes(changes, str(against))
-    )
+    blocks = ops_view.coverage(report) + ([] if changes is None else ops_view.changes(changes, str(against)))
     broken = [change.name for change in changes or [] if change.kind == "broke"]
     message = f"{plural(len(broken), 'regression')} since {against}: {some(broken)}"
     failure = (
@@ -200,12 +198,12 @@ def repro(name: str, folder: Path | None, options: "DeviceOptions", html: Path |
     Example:
       buildkit ops repro _C::rms_norm -o for-vendor
     """
-    from buildkit.cli import ops_views
+    from buildkit.cli import ops_view
     from buildkit.ops import reproduce
 
     found = reproduce.write(options, name, folder, output.events())
     fields = {key: getattr(found, key) for key in ("name", "kind", "reason", "files")}
-    _finish(f"Reproducing {found.name}", ops_views.repro(found), fields, as_json, html)
+    _finish(f"Reproducing {found.name}", ops_view.repro(found), fields, as_json, html)
 
 
 @command.command()
@@ -229,7 +227,7 @@ def kv(
     Example:
       buildkit ops kv --context 32768 --size batch=16
     """
-    from buildkit.cli import ops_views
+    from buildkit.cli import ops_view
     from buildkit.ops import checklist
 
     if trace and contexts:
@@ -238,10 +236,10 @@ def kv(
         )
     if trace:
         traced = checklist.kv_from_trace(options, trace)
-        _finish("KV cache in a trace", ops_views.kv_traced(traced), traced, as_json, html)
+        _finish("KV cache in a trace", ops_view.kv_traced(traced), traced, as_json, html)
     else:
         measured = checklist.measure_kv(options, contexts or [32768], output.events())
-        _finish("KV cache in a decode step", ops_views.kv_measured(measured), measured, as_json, html)
+        _finish("KV cache in a decode step", ops_view.kv_measured(measured), measured, as_json, html)
 
 
 @command.command()
@@ -265,11 +263,11 @@ def accept(
     Example:
       buildkit ops accept plan.toml --html acceptance.html
     """
-    from buildkit.cli import ops_views
+    from buildkit.cli import ops_view
     from buildkit.ops import accept
 
     report = accept.accept(options, plan, gates, output.events())
-    blocks = ops_views.acceptance(report)
+    blocks = ops_view.acceptance(report)
     failure = None
     if failed := next((gate for gate in report.gates if gate.status == "fail"), None):
         message = f"{failed.gate} ({failed.name}) failed: {failed.failures[0]}"

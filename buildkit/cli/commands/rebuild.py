@@ -15,10 +15,10 @@ from buildkit.cli.invocation import (
     overwrite_option,
     project_options,
 )
-from buildkit.rebuild.idle import Stamp
+from buildkit.rebuild.stamp import Stamp
 
 if TYPE_CHECKING:
-    from buildkit.rebuild.dry_run import DryRunReport
+    from buildkit.rebuild.status import DryRunReport
 
 
 @click.command()
@@ -69,7 +69,7 @@ def command(
         RebuildOptions(targets, force, clean, not no_install, overwrite, name),
     )
     if dry_run:
-        from buildkit.rebuild.dry_run import dry_run as forecast
+        from buildkit.rebuild.status import dry_run as forecast
         from buildkit.session import Session
 
         (output.print_report if as_json else _show_forecast)(forecast(Session.open(request, events), options))

@@ -4,7 +4,7 @@ import click
 
 from buildkit.base import secrets
 from buildkit.base.errors import Failure, some
-from buildkit.builds import unconfirmed
+from buildkit.builds import history
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, json_option, project_options
 from buildkit.rebuild import report, status
@@ -47,7 +47,9 @@ def command(invocation: Invocation, /, as_json: bool, **flags: object) -> None:
             against = found.baseline or "the installed package"
             output.echo(f"differs from {against}: {some(found.package_files)}")
         if found.build and found.unconfirmed:
-            output.echo(f"{unconfirmed.remark(found.build, found.unconfirmed)}. Run `buildkit audit --quick`")
+            output.echo(
+                f"{history.unconfirmed_remark(found.build, found.unconfirmed)}. Run `buildkit audit --quick`"
+            )
     if found.problems:
         hint = "Run `buildkit rebuild`." if session.project.has_checkout else "Run `buildkit use FILE`."
         if found.replay and found.replay.is_wrong:

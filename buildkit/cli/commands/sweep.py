@@ -7,8 +7,12 @@ import click
 from buildkit.base.errors import Failure
 from buildkit.cli import completion, output, replay_view, sweep_page
 from buildkit.cli.invocation import Invocation, json_option, project_options, refuse_options
+from buildkit.measure.noise import MetricChange
 from buildkit.model.replay import ReplayOptions
-from buildkit.tune.sweep import SweepOptions, SweepReport, sweep
+from buildkit.session import Session
+from buildkit.tune.sweep import SweepOptions, SweepReport, sweep, without_values
+from buildkit.verify.compare import compare, has_service
+from buildkit.verify.gates import GateOptions
 
 
 @click.command()
@@ -58,8 +62,16 @@ def command(
     else:
         refuse_options(["metric", "runs"], "is for a command, not for a replay")
     refuse_options(["max_slowdown"], "does not apply to a sweep, which ranks all that is right")
-    options = SweepOptions(targets, replaying, benchmark, metric, runs)
-    report = sweep(invocation.request(**flags), output.events(), options)
+    request, events = invocation.request(**flags), output.events()
+    unchanged = without_values(request)
+
+    def changes(a: int, b: int) -> dict[str, MetricChange]:
+        return compare(unchanged, events, (str(a), str(b)), GateOptions(), benchmark, runs).metrics
+
+    is_served = has_service(Session.open(unchanged, events), GateOptions())
+    report = sweep(
+        request, events, SweepOptions(targets, replaying, benchmark, metric, is_served, changes, runs)
+    )
     if not as_json:
         _show(report)
     if html:

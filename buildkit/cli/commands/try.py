@@ -88,7 +88,7 @@ def command(
     ) as trials:
         if watch:
             from buildkit.session import Session
-            from buildkit.tune.trial_watch import TrialWatcher
+            from buildkit.tune.trial import TrialWatcher
 
             TrialWatcher(trials, Session.open(request, events).project, events, show).run(poll=poll)
         report = trials.run(events)

@@ -6,8 +6,8 @@ from buildkit.base.errors import BuildkitError
 from buildkit.cli import completion, output, replay_view
 from buildkit.cli.invocation import Invocation, assigning_options, overwrite_option, project_options
 from buildkit.rebuild.options import RebuildOptions
-from buildkit.rebuild.rebuild_watch import RebuildWatcher
 from buildkit.rebuild.report import RebuildReport
+from buildkit.rebuild.watch import RebuildWatcher
 
 
 @click.command()

@@ -6,11 +6,10 @@ import traceback
 from collections import Counter
 from unittest import mock
 
+from buildkit.accelerate.draft import clang, gcc
+from buildkit.accelerate.kernel_groups import groups
 from buildkit.binary.compare import compare
-from buildkit.compile import receipt, self_test, settings, shim
-from buildkit.compile.draft import clang, gcc
-from buildkit.compile.methods import object_files
-from buildkit.compile.methods.kernel_groups import groups
+from buildkit.shim import main, object_files, receipt, self_test, settings
 from tests.compile.conftest import NVCC
 from tests.compile.generated import programs
 
@@ -116,7 +115,7 @@ class Runner:
             os.chdir(self.build)
             for patch in patches:
                 mock.patch.object(*patch).start()
-            os._exit(shim.main(arguments))
+            os._exit(main.main(arguments))
         finally:
             traceback.print_exc()
             os._exit(99)

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from buildkit.compile.methods.kernel_groups import callers, groups
+from buildkit.accelerate.kernel_groups import callers, groups
 from tests.compile.conftest import CLANGS, clang_command
 from tests.compile.generated.runner import Runner
 

@@ -1,0 +1,34 @@
+"""A part of a compile is made once: for all sources that need it at the same time, and for the whole team."""
+
+from collections.abc import Callable
+
+from buildkit.shim import ccache
+from buildkit.shim.task import Task
+
+_LENGTH_BYTES = 8
+
+
+def get(task: Task, key: str, make: Callable[[], bytes]) -> bytes:
+    """`make` gives an empty entry for what must not be kept."""
+    # Each lock is a file, so keys share a limited number of them.
+    with task.processes.alone(f"part-{key[:3]}"):
+        if entry := task.cache.get("objects", key):
+            return entry
+        if not (entry := ccache.fetch_shared(task, key)) and (entry := make()):
+            ccache.share(task, key, entry)
+        if entry:
+            task.cache.put("objects", key, entry)
+        return entry or b""
+
+
+def pack(parts: list[bytes]) -> bytes:
+    return b"".join(len(part).to_bytes(_LENGTH_BYTES, "little") + part for part in parts)
+
+
+def unpack(entry: bytes) -> list[bytes]:
+    parts, end = [], 0
+    while end < len(entry):
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(entry[end:start], "little")
+        parts.append(entry[start:end])
+    return parts

@@ -1,0 +1,1 @@
+"""Holds a build against a clean, plain one, and confirms what the accelerator has made."""

@@ -1,0 +1,143 @@
+"""Compares the pinned build's code with a plain compiler's: all of it, or the unconfirmed objects."""
+
+from typing import Literal
+
+import msgspec
+
+from buildkit.audit import clean_build
+from buildkit.audit.confirm import Confirmer
+from buildkit.base import units
+from buildkit.base.errors import BuildkitError, Failure, UsageError, some
+from buildkit.binary.compare import Comparison
+from buildkit.builds import history, installed
+from buildkit.model.record import Record
+from buildkit.session import Session
+
+
+class TargetAudit(msgspec.Struct, frozen=True):
+    status: Literal["same", "differs", "unproven"]
+    differences: list[str]
+    unproven: list[str]
+    # How many were compared, and the sources that were compiled for it.
+    functions: int
+    kernels: int
+    compiled: list[str]
+    unconfirmed: list[str]
+    differing: list[str]
+
+
+class AuditReport(msgspec.Struct, frozen=True):
+    build: int
+    targets: dict[str, TargetAudit]
+    unconfirmed: list[str]
+    differing: list[str]
+
+
+def audit(session: Session, names: list[str]) -> AuditReport:
+    """Against a clean build. `session` must be exclusive."""
+    pinned, names = _pinned(session, names)
+    compared = clean_build.compare_with(session, pinned, names)
+    for name, result in compared.items():
+        _say(session, name, result)
+        for line in [*result.differences, *result.unproven][:20]:
+            session.events.say("", f"  {line}")
+    try:
+        # After a difference, this finds the sources that the accelerator got wrong, if it is at fault.
+        Confirmer(session, pinned, names).run(compared)
+    except Failure as error:
+        session.events.warn(f"not every object could be checked by itself: {error.message}")
+    compiled = {name: [unit.source for unit in pinned.targets[name].evidence.compiles] for name in names}
+    report = _report(session, pinned, compared, compiled)
+    if differing := [name for name, result in compared.items() if result.differences]:
+        hint = 'Run `buildkit rebuild --clean --force`; if this fails again, set accelerate = "off" and report it.'
+        message = f"{', '.join(differing)} of build {pinned.id} is not what a clean build gives"
+        raise Failure(
+            "audit",
+            message,
+            history.PLAIN_REBUILD if report.differing else hint,
+            **msgspec.structs.asdict(report),
+        )
+    return report
+
+
+def quick(session: Session, names: list[str], *, again: bool = True) -> AuditReport:
+    """Only the accelerated objects that are not confirmed. `session` must be exclusive."""
+    pinned, names = _pinned(session, names)
+    confirmer = Confirmer(session, pinned, names, again=again)
+    failure = None
+    try:
+        confirmer.run()
+    except BuildkitError as error:
+        failure = error
+    compared = {name: _all_known(session, pinned, name, confirmer.compared[name]) for name in names}
+    for name, result in compared.items():
+        _say(session, name, result, confirmer.compiled[name])
+    report = _report(session, pinned, compared, confirmer.compiled)
+    if failure := history.differing_failure(pinned, report.differing) or failure:
+        failure.details |= msgspec.structs.asdict(report)
+        raise failure
+    return report
+
+
+def require_nothing_unproven(report: AuditReport) -> None:
+    if reasons := [reason for target in report.targets.values() for reason in target.unproven]:
+        hint = 'Remove that cause and audit again. With accelerate = "off", no object needs confirming.'
+        raise Failure(
+            "audit",
+            f"build {report.build} is unproven: {some(reasons, 3)}",
+            hint,
+            **msgspec.structs.asdict(report),
+        )
+
+
+def _pinned(session: Session, names: list[str]) -> tuple[Record, list[str]]:
+    pinned = session.pinned()
+    if problems := installed.problems(session, pinned):
+        raise Failure("not-pinned", "; ".join(problems), "Run `buildkit rebuild` first.")
+    assert pinned
+    if unknown := [name for name in names if name not in pinned.targets]:
+        hint = f"It has {', '.join(pinned.targets)}."
+        raise UsageError("unknown-target", f"build {pinned.id} has no target {some(unknown)}", hint)
+    return pinned, list(dict.fromkeys(names or pinned.targets))
+
+
+def _all_known(session: Session, pinned: Record, name: str, now: Comparison) -> Comparison:
+    """With what earlier runs found, each line under the name of its source."""
+    result, known = Comparison(functions=now.functions, kernels=now.kernels), session.confirmations
+    for identity, unit in pinned.targets[name].accelerated().items():
+        if difference := known.difference(identity):
+            result.differences += (f"{unit.source}: {line}" for line in difference.differences)
+        else:
+            found = known.confirmation(identity)
+            reasons = found.unproven if found else ["it was not compiled plainly"]
+            result.unproven += (f"{unit.source}: {line}" for line in reasons)
+    return result
+
+
+def _verdict(result: Comparison) -> Literal["same", "differs", "unproven"]:
+    return "differs" if result.differences else "unproven" if result.unproven else "same"
+
+
+def _say(session: Session, name: str, result: Comparison, compiled: list[str] | None = None) -> None:
+    counts = f"{units.plural(result.functions, 'host function')} and {units.plural(result.kernels, 'kernel')}"
+    detail = "nothing was compiled" if compiled == [] else f"{counts} compared"
+    session.events.say("audit", f"{name}: {_verdict(result)}  ({detail})")
+
+
+def _report(
+    session: Session, pinned: Record, compared: dict[str, Comparison], compiled: dict[str, list[str]]
+) -> AuditReport:
+    standing = session.confirmations.standing
+    targets = {
+        name: TargetAudit(
+            _verdict(result),
+            result.differences,
+            result.unproven,
+            result.functions,
+            result.kernels,
+            sorted(compiled[name]),
+            *standing([pinned.targets[name]]),
+        )
+        for name, result in compared.items()
+    }
+    return AuditReport(pinned.id, targets, *standing(pinned.targets[name] for name in compared))

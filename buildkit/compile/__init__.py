@@ -1,1 +1,0 @@
-"""What Ninja runs around each compile. Imports nothing else of buildkit."""

@@ -1,0 +1,1 @@
+"""A against B: the turns, the noise, and the figures that benchmarks and profilers give."""

@@ -1,0 +1,139 @@
+"""Gate 7: the results of `vllm bench serve`, which exits 0 even when every request fails."""
+
+import json
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from buildkit.base.errors import UsageError, some
+from buildkit.base.units import plural
+from buildkit.measure import evidence
+from buildkit.model.config import ResultsConfig
+from buildkit.model.gate import Finding
+
+LIMIT = 256_000_000
+_HINT = "Give the file that `vllm bench serve --save-result` wrote."
+_SERVICE_LOG = "Look in the service's log for the cause."
+_METRIC = re.compile(r"(request|output|total_token)_throughput|(mean|median|p[\d.]+)_\w+_ms")
+_SPACE = re.compile(r"\s*")
+
+
+class _Result(msgspec.Struct):
+    completed: int
+    date: str | None = None
+    duration: float = 0
+    num_prompts: int | None = None
+    failed: int | None = None
+    total_output_tokens: int | None = None
+    generated_texts: list[str] | None = None
+    errors: list[str] = []
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    """Every result in the file, with all its keys: `--append-result` adds one after another."""
+    with evidence.opened(path) as stream:
+        content = stream.read(LIMIT + 1)
+    if len(content) > LIMIT:
+        raise UsageError("limit", f"{path} is over the limit of 256 MB for results", _HINT)
+    text, offset = content.decode(errors="replace").strip(), 0
+    found: list[dict[str, Any]] = []
+    try:
+        while offset < len(text) or not found:
+            result, offset = json.JSONDecoder().raw_decode(text, offset)
+            msgspec.convert(result, _Result)
+            found.append(result)
+            offset = space.end() if (space := _SPACE.match(text, offset)) else offset
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise UsageError("results", f"{path} is no benchmark result: {error}", _HINT) from None
+    return found
+
+
+def metrics(result: Mapping[str, Any]) -> dict[str, float]:
+    """Throughputs and latencies."""
+    return {
+        key: float(value)
+        for key, value in result.items()
+        if _METRIC.fullmatch(key) and isinstance(value, int | float) and math.isfinite(value)
+    }
+
+
+def judge(path: Path, agreed: ResultsConfig, installed_at: float) -> list[Finding]:
+    written = path.stat().st_mtime
+    results = [msgspec.convert(result, _Result) for result in read(path)]
+    fresh = [result for result in results if _started(result, written) >= installed_at]
+    if not fresh:
+        return [evidence.too_old(path, _started(results[-1], written), installed_at)]
+    findings = []
+    for number, result in enumerate(fresh, len(results) - len(fresh) + 1):
+        where = f"{path}, result {number}" if len(results) > 1 else str(path)
+        found = [
+            *_counts(result, agreed),
+            *(_output(result, Path(agreed.reference)) if agreed.reference else ()),
+        ]
+        findings += [found[0]._replace(text=f"{where}: {found[0].text}"), *found[1:]]
+    if old := len(results) - len(fresh):
+        findings.append(Finding("pass", f"{plural(old, 'older result')} left out"))
+    return findings
+
+
+def _started(result: _Result, written: float) -> float:
+    """The date is local time, taken at the end and rounded down. A copy has a new mtime, but its old date."""
+    try:
+        ended = time.mktime(time.strptime(result.date or "", "%Y%m%d-%H%M%S")) + 1
+    except (ValueError, OverflowError):
+        return written
+    return min(written, ended - (result.duration if 0 <= result.duration < 1e8 else 0))
+
+
+def _counts(result: _Result, agreed: ResultsConfig) -> Iterator[Finding]:
+    # Pooling runs state no failures, and an interrupted run does not count what it never sent.
+    failed = max(result.failed or 0, (result.num_prompts or 0) - result.completed)
+    errors = Counter(error.strip().splitlines()[-1][:200] for error in result.errors if error.strip())
+    causes = f" ({some((f'{error} ×{count}' for error, count in errors.most_common()), 3)})" if errors else ""
+    text = f"{result.completed} completed, {failed} failed{causes}"
+    if failed > agreed.max_failed or result.completed <= 0:
+        yield Finding(
+            "fail", text + (f"; {agreed.max_failed} may fail" if agreed.max_failed else ""), _SERVICE_LOG
+        )
+    elif agreed.completed not in (None, result.completed):
+        yield Finding(
+            "fail", f"{text}; {agreed.completed} were agreed", "Send the agreed number of requests."
+        )
+    else:
+        yield Finding("pass", text)
+    tokens = result.total_output_tokens
+    if agreed.output_tokens is None:
+        if tokens is not None:
+            yield Finding("pass", f"{tokens} output tokens; set [results] output_tokens to catch cut streams")
+    elif tokens == agreed.output_tokens:
+        yield Finding("pass", f"{tokens} output tokens, as agreed")
+    else:
+        fix = (
+            "A stream that was cut short counts as completed. Pass --ignore-eos, and check the service's log."
+        )
+        yield Finding("fail", f"{tokens or 'no'} output tokens; {agreed.output_tokens} were agreed", fix)
+
+
+def _output(result: _Result, reference: Path) -> Iterator[Finding]:
+    expected, texts = msgspec.convert(read(reference)[-1], _Result).generated_texts, result.generated_texts
+    if expected is None or texts is None:
+        lacking = "the result" if texts is None else str(reference)
+        yield Finding(
+            "fail", f"{lacking} holds no generated text to compare", "Benchmark with --save-detailed."
+        )
+    elif len(texts) != len(expected):
+        yield Finding(
+            "fail", f"{len(texts)} outputs, but {len(expected)} in {reference}", "Send the same requests."
+        )
+    elif wrong := [index for index, text in enumerate(texts) if text != expected[index]]:
+        first = f"request {wrong[0] + 1} gave {texts[wrong[0]][:80]!r} for {expected[wrong[0]][:80]!r}"
+        fix = "Check the kernel's numbers, and that both runs used one seed and --temperature 0."
+        yield Finding("fail", f"{len(wrong)} of {len(texts)} outputs differ from {reference}: {first}", fix)
+    else:
+        yield Finding("pass", f"all {len(texts)} outputs equal those in {reference}")

@@ -1,0 +1,1 @@
+"""What Ninja runs for each compile: it asks ccache, and writes a receipt of all that the compile read."""

@@ -1,0 +1,142 @@
+"""What the shim tells the backend: a receipt beside each object, and the compiles in progress."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from buildkit.base import cachefile, files
+
+# MERGED A folder for each running compile. Its lock dies with the shim, so leftovers are recognised.
+
+
+RUNNING = "running"
+LABEL = "object"
+PUBLIC_LOG = "messages-"
+
+
+@contextlib.contextmanager
+def scratch_folder(folder: str, object_path: str) -> Iterator[str]:
+    parent = os.path.join(folder, RUNNING)
+    os.makedirs(parent, exist_ok=True)
+    path = os.path.join(parent, os.urandom(6).hex())
+    with contextlib.ExitStack() as stack:
+        # Locking the parent keeps others from sweeping a folder that is not locked yet.
+        with _locked(parent, fcntl.LOCK_EX):
+            for other in _folders(folder):
+                if not _is_held(other):
+                    shutil.rmtree(other, ignore_errors=True)
+            os.mkdir(path)
+            stack.enter_context(_locked(path, fcntl.LOCK_EX))
+        stack.callback(shutil.rmtree, path, ignore_errors=True)
+        files.write(os.path.join(path, LABEL), os.fsencode(object_path))
+        yield path
+
+
+def started_ns(path: str) -> int:
+    """When the compile began, by the coarse clock that stamps files."""
+    return os.stat(os.path.join(path, LABEL)).st_mtime_ns
+
+
+def scratch_in_use(folder: str) -> list[tuple[str, float]]:
+    found = []
+    for path in filter(_is_held, _folders(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            found.append((os.fsdecode(files.read(os.path.join(path, LABEL))), started_ns(path) / 1e9))
+    return found
+
+
+def messages(folder: str) -> list[bytes]:
+    """What the compilers of the users' own sources have said so far."""
+    found = []
+    for path in filter(_is_held, _folders(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            logs = sorted(name for name in os.listdir(path) if name.startswith(PUBLIC_LOG))
+            found += [files.read(os.path.join(path, name)) for name in logs]
+    return found
+
+
+def _folders(folder: str) -> list[str]:
+    try:
+        return [entry.path for entry in os.scandir(os.path.join(folder, RUNNING))]
+    except FileNotFoundError:
+        return []
+
+
+@contextlib.contextmanager
+def _locked(path: str, how: int) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _is_held(path: str) -> bool:
+    try:
+        with _locked(path, fcntl.LOCK_SH | fcntl.LOCK_NB):
+            return False
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+_RECEIPT, _UNSETTLED = ".receipt", ".unsettled"
+
+# A "draft" took a shortcut, so it may differ from what the compiler makes of the source. No build uses one.
+MethodName = Literal["plain", "exact", "kernels", "draft"]
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The object is stale once a digest in `reads` differs, or a path in `absent` exists."""
+
+    source: str
+    object_digest: str
+    outcome: Literal["compiled", "cached"]
+    method: MethodName
+    reads: dict[str, str]
+    absent: list[str]
+    seconds: float
+    peak_bytes: int
+    remote_error: bool
+    notes: list[str]
+    # Why `reads` may lack a file. If so, the object is stale in every later run.
+    incomplete: str = ""
+
+
+def save(object_path: str, receipt: Receipt) -> None:
+    cachefile.save(object_path + _RECEIPT, vars(receipt))
+
+
+def load(object_path: Path) -> Receipt | None:
+    """None when the receipt is missing, damaged or another version's."""
+    fields = cachefile.load(f"{object_path}{_RECEIPT}")
+    return Receipt(**fields) if fields else None
+
+
+def clear(object_path: str) -> None:
+    files.remove(object_path + _RECEIPT)
+    files.remove(object_path + _UNSETTLED)
+
+
+def note_unsettled(object_path: str) -> None:
+    """The compile failed only because a file was saved meanwhile, so it is worth another try."""
+    files.write(object_path + _UNSETTLED, b"")
+
+
+def was_unsettled(object_path: Path) -> bool:
+    return os.path.exists(f"{object_path}{_UNSETTLED}")
+
+
+def running(folder: Path) -> list[tuple[str, float]]:
+    """The object and the start (as `time.time()` counts) of each compile, oldest first."""
+    return sorted(scratch_in_use(os.fspath(folder)), key=lambda compile: compile[1])

@@ -1,0 +1,115 @@
+"""Finds out what a compile read, in the same way whichever method did it."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from buildkit.base import files
+from buildkit.shim import depfile, inputs
+from buildkit.shim.command import absolute
+from buildkit.shim.receipt import MethodName
+from buildkit.shim.task import Failed, Made, Task
+from buildkit.shim.toolchain import PASS_OUTPUTS, Job, listing_to, without
+
+# MERGED The files that the assembler reads for `.incbin` and `.include`, which no compiler lists.
+
+
+STRING = re.compile(rb'"((?:[^"\\\n]|\\.)*)"')
+# Adjacent literals are one, even across the preprocessor's line markers.
+STRINGS = re.compile(rb'(?:"(?:[^"\\\n]|\\.)*"\s*)+')
+LINE_MARKER = re.compile(rb"^#.*$", re.MULTILINE)
+DIRECTIVE = re.compile(rb'\.inc(?:bin\b\s*(?:"([^"\\%\n]+)")?|lude\s+"([^"\\%\n]+)?)')
+
+
+@dataclass
+class Embedded:
+    paths: set[str] = field(default_factory=set)
+    absent: set[str] = field(default_factory=set)
+    # Why there may be more.
+    unknown: str = ""
+
+
+def embedded_files(task: Task, read: list[str]) -> Embedded:
+    """`read` is what the preprocessor read. Macros often spell the name, so its output is what counts."""
+    command, found = task.command, Embedded()
+    if not (inputs.may_embed(read) or inputs.EMBEDS.search(os.fsencode(" ".join(command.flags)))):
+        return found
+    given = re.findall(r"[,\0]-I[,\0]?([^,\0]+)", "\0".join(["", *command.flags]))
+    folders = [command.cwd, *map(command.absolute, given), *task.toolchain.folders]
+    texts = [STRINGS.sub(_as_assembly, LINE_MARKER.sub(b"", text)) for text in _preprocessed(task)]
+    for text in texts:
+        for binary, source in DIRECTIVE.findall(text):
+            if not (binary or source):
+                found.unknown = (
+                    f"{os.path.basename(command.source)} embeds a file whose name is not spelled out"
+                )
+                continue
+            for path in {absolute(os.fsdecode(binary or source), folder) for folder in folders}:
+                if not os.path.lexists(path):
+                    found.absent.add(path)
+                elif os.path.isfile(path) and path not in found.paths:
+                    found.paths.add(path)
+                    texts += [files.read(path)] if source else []
+    return found
+
+
+def _preprocessed(task: Task) -> Iterator[bytes]:
+    command = task.command
+    if command.source.endswith(".s"):
+        yield files.read(command.source)
+        return
+    whole = [command.compiler, *command.flags, command.source]
+    for job in [without(job, PASS_OUTPUTS) for job in task.toolchain.passes] or [whole]:
+        done = task.processes.run([*job, "-E", "-w", "-o", output := task.new_temporary(".i")])
+        if done.code:
+            raise Failed(*done)
+        yield files.read(output)
+
+
+def _as_assembly(literals: re.Match[bytes]) -> bytes:
+    joined = b"".join(STRING.findall(literals[0]))
+    if not inputs.EMBEDS.search(joined):
+        return literals[0]
+    return re.sub(rb"\\(.)", lambda escape: b" " if escape[1] in b"nt" else escape[1], joined) + b"\n"
+
+
+class Recorded(NamedTuple):
+    method: MethodName
+    stderr: bytes
+    inputs: inputs.Reads
+    notes: list[str]
+    # Why `inputs` may lack a file. Such an object must be neither cached nor skipped.
+    incomplete: str = ""
+    # Whether it read files past the preprocessor, which the accelerator's caches know nothing of.
+    has_hidden_inputs: bool = False
+
+
+def record(task: Task, made: Made) -> Recorded:
+    """A pass for which the method has no list is preprocessed once more, to get one."""
+    command = task.command
+    unlisted = [job for job in task.toolchain.passes if job not in made.listed_passes]
+    lists = task.processes.together([functools.partial(_preprocess, task, job) for job in unlisted])
+    listed = {command.source}.union(made.listed or (), *lists)
+    found = inputs.scan(command, listed, task.toolchain.folders, made.scanned.reads)
+    is_silent = made.listed is None and not unlisted and not command.source.endswith(".s")
+    incomplete = f"{(command.via or [command.compiler])[0]} wrote no depfile" if is_silent else ""
+    hidden = embedded_files(task, list(found.reads))
+    found.reads |= made.scanned.reads
+    found.absent |= made.scanned.absent
+    more = {path: inputs.digest(path) for path in (*hidden.paths, *task.declared) if path not in found.reads}
+    found.reads |= more
+    found.absent |= hidden.absent
+    has_hidden = bool(hidden.paths or hidden.unknown or more)
+    incomplete = incomplete or hidden.unknown
+    return Recorded(made.method, made.stderr, found, made.notes, incomplete, has_hidden)
+
+
+def _preprocess(task: Task, job: Job) -> list[str]:
+    listing = task.new_temporary(".d")
+    done = task.processes.run([*without(job, PASS_OUTPUTS), "-Eonly", "-w", *listing_to(listing)])
+    if done.code:
+        raise Failed(*done)
+    return depfile.read(listing)

@@ -1,0 +1,78 @@
+"""What the backend tells the shim, and the scripts through which Ninja and ccache reach it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+import xxhash
+
+from buildkit.base import files
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+SHIM = "shim"
+PREFIX = "buildkit-launcher"
+COPIER = "buildkit-copier"
+SETTINGS = "settings.json"
+# With this variable, the shim only makes the headers that a draft of its source would need.
+ONLY_HEADERS = "BUILDKIT_ONLY_HEADERS"
+
+# ccache starts this in place of the compiler. Its standard input is a socket to the waiting shim,
+# which knows the compile already: that saves a second interpreter, and ccache's rewriting of flags.
+PREFIX_SCRIPT = """#!/bin/sh
+echo >&0 && read -r code || exit 1
+cat "$BUILDKIT_LAUNCHER_STDERR" >&2
+exit "$code"
+"""
+# The "compiler" by which `team` hands ccache an object. With none given, it fails.
+COPIER_SCRIPT = """#!/bin/sh
+mv given entry.o && echo 'entry.o: entry.c entry.h' > entry.d
+"""
+# A compile is short, so looking for cycles, and freeing all at its end, only cost time.
+START = (
+    "import gc, os, sys; gc.disable(); sys.path += {!r}; from buildkit.accelerate.launcher import main; "
+    "code = main(sys.argv[1:]); sys.stderr.flush(); os._exit(code)"
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    work_dir: str
+    cache_dir: str
+    ccache: str | None
+    accelerate: Literal["off", "exact", "kernels"]
+    jobs: int
+    recache: bool = False
+    # Absolute paths of the objects that may take a draft's shortcuts. Any other compile is a build's.
+    drafts: list[str] = field(default_factory=list)
+    # Absolute paths, as they are compiled, of the sources that the accelerator must leave alone.
+    plain_sources: list[str] = field(default_factory=list)
+    # Per object, the files that the project says it depends on. All are absolute.
+    declared: dict[str, list[str]] = field(default_factory=dict)
+
+
+def install(folder: Path, settings: Settings) -> Path:
+    """Writes the shim and its settings. The shim's path depends on `folder` alone."""
+    folder = folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    # -I -S: the build's PYTHONPATH cannot reach the shim, and no time goes on .pth files.
+    imports = [
+        os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))),
+        os.path.dirname(os.path.dirname(os.path.abspath(xxhash.__file__))),
+    ]
+    start = shlex.join([sys.executable, "-I", "-S", "-c", START.format(imports), str(folder)])
+    files.write(str(folder / SETTINGS), json.dumps(asdict(settings)).encode())
+    files.write(str(folder / PREFIX), PREFIX_SCRIPT.encode(), executable=True)
+    files.write(str(folder / COPIER), COPIER_SCRIPT.encode(), executable=True)
+    files.write(str(folder / SHIM), os.fsencode(f'#!/bin/sh\nexec {start} "$@"\n'), executable=True)
+    return folder / SHIM
+
+
+def load(folder: str) -> Settings:
+    return Settings(**json.loads(files.read(os.path.join(folder, SETTINGS))))
