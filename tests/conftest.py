@@ -42,7 +42,7 @@ def hip_sdk(shared):
     """A ROCm-shaped folder around the real clang, which is its lib/llvm/bin/clang++."""
     with shared("sdk") as folder:
         if not (folder / "rocm").exists():
-            subprocess.run([ROOT / "scripts/rig/hip-sdk", folder / "rocm"], check=True)
+            subprocess.run([ROOT / "tests/real/rig/hip-sdk", folder / "rocm"], check=True)
     return folder / "rocm"
 
 

@@ -34,7 +34,7 @@ main()
 def behind_slowfs(case, checkout, runs):
     """Runs a case with slowfs over the checkout and the bare build tree, at 1 ms with no attribute cache."""
     inside = [sys.executable, __file__, case.__name__, checkout.rig, checkout.folder, checkout.jobs, runs]
-    mounting = [ROOT / "scripts/rig/slowfs", checkout.shared, checkout.shared, 1000]
+    mounting = [ROOT / "tests/real/rig/slowfs", checkout.shared, checkout.shared, 1000]
     for row in json.loads(timed([*mounting, *inside], env=os.environ, cwd="/")[1].splitlines()[-1]):
         yield Limit(*row) if isinstance(row[2], str) else Row(*row)
 

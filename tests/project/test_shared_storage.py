@@ -14,7 +14,7 @@ from tests.workspace import BUILDKIT, ROOT, contents, wait_for
 
 
 def slow(backing, mount, delay_us):
-    return [ROOT / "scripts/rig/slowfs", backing, mount, str(delay_us)]
+    return [ROOT / "tests/real/rig/slowfs", backing, mount, str(delay_us)]
 
 
 def test_bench_configure_reports_each_place_and_leaves_nothing(cpu):

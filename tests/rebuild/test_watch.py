@@ -141,7 +141,7 @@ def test_the_checkout_itself_is_replaced(cpu):
 
 
 def test_a_write_from_another_host_behind_an_attribute_cache(cpu):
-    slow = [ROOT / "scripts/rig/slowfs", cpu.checkout, cpu.root / "mount", "200", *BUILDKIT]
+    slow = [ROOT / "tests/real/rig/slowfs", cpu.checkout, cpu.root / "mount", "200", *BUILDKIT]
     with watching(cpu, before=["-C", cpu.root / "mount"], command=slow, SLOWFS_CACHE="3600") as watch:
         watch.next()
         assert watch.has_said("polling") and watch.has_said("fuse.slowfs")

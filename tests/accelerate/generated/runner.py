@@ -10,8 +10,8 @@ from buildkit.accelerate.draft import clang, gcc
 from buildkit.accelerate.kernel_groups import groups
 from buildkit.binary.compare import compare
 from buildkit.shim import main, object_files, receipt, self_test, settings
-from tests.compile.conftest import NVCC
-from tests.compile.generated import programs
+from tests.accelerate.conftest import NVCC
+from tests.accelerate.generated import programs
 
 # However small a program is, a draft precompiles it and each kernel is a group. No self-test shields a method.
 THRESHOLDS = [

@@ -2,7 +2,7 @@
 
 import socket
 
-from tests.compile.checks import assert_same_code, jobs_of
+from tests.accelerate.checks import assert_same_code, jobs_of
 
 SOURCE = """#include <runtime.h>
 #include <large.h>

@@ -3,7 +3,7 @@
 import random
 from typing import NamedTuple
 
-from tests.compile.generated import features
+from tests.accelerate.generated import features
 
 RUNTIME = """#pragma once
 #ifdef __HIP__

@@ -8,9 +8,9 @@ import pytest
 
 from buildkit.accelerate.draft import bitstream, clang_pass
 from buildkit.shim import cache
-from tests.compile.checks import assert_as_plain, assert_same_code, headers, jobs_of
-from tests.compile.conftest import RUNTIME
-from tests.compile.test_exact import OWN, SOURCE
+from tests.accelerate.checks import assert_as_plain, assert_same_code, headers, jobs_of
+from tests.accelerate.conftest import RUNTIME
+from tests.accelerate.test_exact import OWN, SOURCE
 from tests.workspace import wait_for
 
 CXX = """#include <large.h>

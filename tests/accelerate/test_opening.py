@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from buildkit.shim import receipt
-from tests.compile.checks import assert_as_plain, assert_same_code, headers, jobs_of
+from tests.accelerate.checks import assert_as_plain, assert_same_code, headers, jobs_of
 
 LIBRARIES = "#include <runtime.h>\n#include <large.h>\n"
 KERNEL = "template <int N> __global__ void fill(int* x) { *x = N + 1; }\nconst int line = __LINE__;\n"

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.compile.checks import assert_as_plain, fat_binary
-from tests.compile.generated.programs import INLINE_ALL
+from tests.accelerate.checks import assert_as_plain, fat_binary
+from tests.accelerate.generated.programs import INLINE_ALL
 
 
 def family(name, statement):

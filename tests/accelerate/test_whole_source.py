@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.compile.generated import programs
-from tests.compile.generated.runner import Runner
+from tests.accelerate.generated import programs
+from tests.accelerate.generated.runner import Runner
 
 
 class Case(NamedTuple):

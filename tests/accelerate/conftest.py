@@ -13,7 +13,7 @@ import pytest
 from buildkit.shim import receipt, settings
 from tests import forks
 
-# Each is a compiler with the flags that it needs. `scripts/check-clang` gives others.
+# Each is a compiler with the flags that it needs. `tests/real/check-clang` gives others.
 CLANGS = os.environ.get("TEST_CLANGS", "clang++-19,clang++-22").split(",")
 NVCC = (
     os.environ.get("TEST_NVCC") or shutil.which("nvcc") or str(Path(sys.prefix, "cuda/nvidia/cu13/bin/nvcc"))

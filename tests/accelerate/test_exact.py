@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.compile.checks import assert_as_plain, headers
+from tests.accelerate.checks import assert_as_plain, headers
 from tests.workspace import wait_for
 
 SOURCE = """// Comments, conditions and macros belong to the opening too.

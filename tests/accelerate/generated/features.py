@@ -6,7 +6,7 @@ It returns `early` code, which may land on either side of a draft's header, and 
 
 from typing import NamedTuple
 
-from tests.compile import later_code
+from tests.accelerate import later_code
 
 
 class Piece(NamedTuple):

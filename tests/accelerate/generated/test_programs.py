@@ -1,6 +1,6 @@
 """Generated programs come out of every build as they do from the bare compiler, whatever drafts came before.
 
-`PROGRAMS=1000 scripts/test tests/compile/generated -k agree` is the long run.
+`PROGRAMS=1000 scripts/test tests/accelerate/generated -k agree` is the long run.
 """
 
 import os
@@ -8,8 +8,8 @@ import os
 import pytest
 
 from buildkit.accelerate.kernel_groups import callers, groups
-from tests.compile.conftest import CLANGS, clang_command
-from tests.compile.generated.runner import Runner
+from tests.accelerate.conftest import CLANGS, clang_command
+from tests.accelerate.generated.runner import Runner
 
 PROGRAMS = int(os.environ.get("PROGRAMS", "8"))
 BATCHES = 4

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from buildkit.shim import object_files
-from tests.compile.checks import assert_as_plain, assert_same_code, jobs_of
-from tests.compile.conftest import NVCC
+from tests.accelerate.checks import assert_as_plain, assert_same_code, jobs_of
+from tests.accelerate.conftest import NVCC
 
 SOURCE = """#ifdef __CUDA_ARCH__
 #include "device.h"

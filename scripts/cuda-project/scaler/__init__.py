@@ -1,1 +1,0 @@
-"""A package with one CUDA op, for scripts/check-cuda."""

@@ -1,0 +1,1 @@
+"""A package with one CUDA op, for tests/real/check-cuda."""
