@@ -7,7 +7,7 @@ from buildkit.session import Session
 
 
 def start(session: Session, *, will_install: bool) -> None:
-    """Ray starts while the sources are synced and parsed."""
+    """Has Ray start while the sources are synced and parsed."""
     if link := session.cluster:
         is_accelerated = session.project.config.accelerate != "off"
         link.start(for_compiles=is_accelerated, will_ask=will_install)
@@ -22,15 +22,13 @@ def say_where(session: Session) -> Tally | None:
         return None
     if tally and tally.parts:
         for name, why in tally.notes.items():
-            events.once(
-                "note", f"node {name} compiles no{' more' if name in tally.nodes else 'thing'}: {why}"
-            )
+            amount = "no more" if name in tally.nodes else "nothing"
+            events.once("note", f"node {name} compiles {amount}: {why}")
         here = tally.parts - sum(share.parts for share in tally.nodes.values())
         there = [
             f"{share.parts} on {name} ({units.duration(share.seconds)}, {units.size(share.sent)} sent)"
             for name, share in sorted(tally.nodes.items())
         ]
-        events.say(
-            "cluster", f"{units.plural(tally.parts, 'part')} compiled: {', '.join([f'{here} here', *there])}"
-        )
+        shares = ", ".join([f"{here} here", *there])
+        events.say("cluster", f"{units.plural(tally.parts, 'part')} compiled: {shares}")
     return tally

@@ -18,9 +18,6 @@ from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.session import Session
 
-# MERGED Signs that a service reaches beyond this machine, where this machine's processes prove nothing.
-
-
 # Importing Ray opens no such log. Joining a cluster does.
 _RAY_LOG = re.compile(r"/(session_[\w-]+)/logs/python-core-")
 _CONFIG_LINE = re.compile(r"""^([\w-]+)\s*:\s*["']?([\w.]+)""", re.MULTILINE)
@@ -34,6 +31,8 @@ _LARGEST_CONFIG = 1 << 16
 
 
 class Span(NamedTuple):
+    """A sign that a service reaches beyond this machine, whose processes then prove nothing."""
+
     process: Process
     # It continues a sentence that starts with the process.
     sign: str
@@ -49,14 +48,15 @@ class Span(NamedTuple):
 
 
 def spans_of(process: Process, *, is_server: bool) -> list[Span]:
-    """Only a server's options are known to be vLLM's."""
+    """The signs that a process works with other nodes. Only a server's options are known to be vLLM's."""
     found, options = [], _options(process, is_server=is_server)
     numbers = {name: int(value) for name, value in options.items() if value.isdecimal()}
-    if (session := ray_session(process)) or process.command.startswith("ray::"):
+    session, count = ray_session(process), numbers.get("nnodes", 1)
+    if session or process.command.startswith("ray::"):
         found.append(Span(process, "is part of a Ray cluster", ray_session=session))
     elif "ray" in (options.get("distributed-executor-backend"), options.get("data-parallel-backend")):
         found.append(Span(process, "runs its workers through Ray"))
-    if (count := numbers.get("nnodes", 1)) > 1:
+    if count > 1:
         found.append(Span(process, f"is one of {count} nodes", count))
     elif numbers.get("data-parallel-size-local", 1 << 30) < numbers.get("data-parallel-size", 1):
         found.append(Span(process, "has only some of the data-parallel ranks", 2))
@@ -76,13 +76,10 @@ def place(project: Project) -> str:
 
 
 def _options(process: Process, *, is_server: bool) -> dict[str, str]:
-    """By their long names. vLLM takes `_` for `-`, and reads more options from a YAML file."""
+    """Its options by their long names. vLLM takes `_` for `-`, and reads more options from a YAML file."""
     words = [part for word in process.command.split() for part in word.split("=", 1)]
-    given = {
-        name.lstrip("-"): value
-        for name, value in itertools.pairwise([*words, ""])
-        if name.startswith("-" if is_server else "--")
-    }
+    dashes, pairs = "-" if is_server else "--", itertools.pairwise([*words, ""])
+    given = {name.lstrip("-"): value for name, value in pairs if name.startswith(dashes)}
     if is_server and "config" in given:
         with contextlib.suppress(OSError):
             path = Path(process.link("cwd") or "/", given["config"])
@@ -92,7 +89,7 @@ def _options(process: Process, *, is_server: bool) -> dict[str, str]:
 
 
 def _machines_by_ranks(process: Process) -> int:
-    """As torchrun tells its workers."""
+    """The number of machines, as torchrun tells its workers."""
     with contextlib.suppress(OSError, KeyError, ZeroDivisionError):
         text = Path(f"/proc/{process.pid}/environ").read_bytes()
         sizes = dict(re.findall(rb"(?:^|\0)((?:LOCAL_)?WORLD_SIZE)=(\d+)", text))
@@ -101,7 +98,7 @@ def _machines_by_ranks(process: Process) -> int:
 
 
 class Verdicts:
-    """With no cluster, there are none."""
+    """What the nodes found when they judged one step. With no cluster, there is nothing."""
 
     def __init__(self, session: Session, record: Record, step: JudgeFiles | JudgeProcesses) -> None:
         self._has_cluster, self._place = bool(session.cluster), place(session.project)
@@ -121,7 +118,7 @@ class Verdicts:
                 yield finding._replace(text=f"node {name}: {finding.text}")
 
     def with_processes_here(self, here: Iterable[Finding]) -> list[Finding]:
-        """Gate 5. This machine is usually one of the nodes, and its processes are then named once."""
+        """Gate 5's findings, here and there. This machine is usually a node too, and is then named once."""
         own = (answer for answer in self._answers.values() if answer.place == self._place)
         said = {finding for answer in own for finding in answer.findings[5]}
         there = list(self.findings(5))
@@ -131,18 +128,14 @@ class Verdicts:
         """Whether the nodes that were judged may not be all that this process works with."""
         if not self._has_cluster:
             return span.unseen()
-        answers, fix = (
-            self._answers.values(),
-            "Have ray under [cluster] name a cluster with all of the service's nodes.",
-        )
+        answers = self._answers.values()
+        fix = "Have ray under [cluster] name a cluster with all of the service's nodes."
         sessions = {answer.ray_session for answer in answers} - {""}
         if span.ray_session and sessions and span.ray_session not in sessions:
-            return Finding(
-                "unproven", f"{span.process} is part of another Ray cluster than the one judged", fix
-            )
+            text = f"{span.process} is part of another Ray cluster than the one judged"
+            return Finding("unproven", text, fix)
         seen = {self._place, *(answer.place for answer in answers if answer.findings.get(5))}
         if len(seen) < span.machines:
-            return Finding(
-                "unproven", f"{span.process} {span.sign}, but only {len(seen)} was seen to run it", fix
-            )
+            text = f"{span.process} {span.sign}, but only {len(seen)} was seen to run it"
+            return Finding("unproven", text, fix)
         return None

@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from buildkit.base.errors import Failure
 from buildkit.base.units import plural
@@ -40,7 +40,7 @@ def ask(
     nodes: Collection[str] | None = None,
     files: Mapping[str, Path] = {},
 ) -> dict[str, Answer]:
-    """With no cluster there are no answers. Nor are there from a node without the package, which cannot run it."""
+    """The nodes' answers, if there is a cluster. A node without the package cannot run it, and is left out."""
     if not session.cluster:
         return {}
     project, config = session.project, session.project.config
@@ -65,7 +65,7 @@ def hold(session: Session, record: Record) -> bool:
 
 
 def report(session: Session) -> list[NodeReport]:
-    """After a command's work is done, when it is too late to fail."""
+    """What each node holds after a command's work is done, when it is too late to fail."""
     with contextlib.suppress(Unreachable):
         return reports(ask(session, Look(), None))
     return []
@@ -73,42 +73,37 @@ def report(session: Session) -> list[NodeReport]:
 
 @contextlib.contextmanager
 def installing(session: Session, record: Record, *, overwrite: bool) -> Iterator[None]:
-    """The block installs it here."""
+    """Stages the build on every node, lets the block install it here, and then commits it there."""
+    build = f"build {record.id}"
     try:
         known = ask(session, Look(), record)
     except Unreachable as error:
-        message = f"build {record.id} is stored, and was installed nowhere: {error.message}"
+        message = f"{build} is stored, and was installed nowhere: {error.message}"
         raise Unreachable(error.kind, message, error.hint, build=record.id) from None
-    if behind := [name for name, answer in known.items() if not (answer.has_record or answer.problem)]:
+    if behind := _behind(known):
         if record.editable and not record.baseline:
-            session.events.warn(
-                "with no baseline, edits of Python files are not known, and reach no other node"
-            )
+            warning = "with no baseline, edits of Python files are not known, and reach no other node"
+            session.events.warn(warning)
         lacking = {sha256 for name in behind for sha256 in known[name].lacks}
         stored = {sha256: session.store.objects.path(sha256) for sha256 in lacking}
         files = {sha256: path for sha256, path in stored.items() if path.exists()}
         _update(known, ask(session, Stage(overwrite), record, nodes=behind, files=files))
-    _require_well(session, known, f"build {record.id} was installed nowhere")
+    _require_well(session, known, f"{build} was installed nowhere")
     yield
     if session.cluster:
-        _commit(session, Commit(overwrite), record, known, behind, f"build {record.id}")
+        _commit(session, Commit(overwrite), record, known, behind, build)
         # Also one that has joined meanwhile, and one whose files another has since changed.
         with contextlib.suppress(Unreachable):
             _update(known, ask(session, Look(), record) if _are_well(known) else {})
-        for name, answer in known.items():
-            if not (answer.has_record or answer.problem):
-                known[name] = msgspec.structs.replace(
-                    answer, problem=Problem("node", "it lacks the build", "")
-                )
-        _require_well(session, known, f"build {record.id} is not on every node")
-        session.events.say(
-            "cluster", f"build {record.id} is on {plural(len(known), 'node')}: {', '.join(known)}"
-        )
+        for name in _behind(known):
+            known[name] = replace(known[name], problem=Problem("node", "it lacks the build", ""))
+        _require_well(session, known, f"{build} is not on every node")
+        session.events.say("cluster", f"{build} is on {plural(len(known), 'node')}: {', '.join(known)}")
 
 
 @contextlib.contextmanager
 def restoring(session: Session) -> Iterator[None]:
-    """The block restores this environment."""
+    """Restores every node, after the block has restored this environment."""
     known = ask(session, Look(), None)
     _require_well(session, known, "nothing was restored")
     yield
@@ -119,7 +114,7 @@ def restoring(session: Session) -> Iterator[None]:
 def _commit(
     session: Session, step: Step, record: Record | None, known: dict[str, Answer], nodes: list[str], new: str
 ) -> None:
-    """One at a time, as nodes may share a disk that has no locks."""
+    """Has the nodes take a step that installs: one at a time, as nodes may share a disk that has no locks."""
     for name in nodes:
         try:
             answers = ask(session, step, record, nodes=[name])
@@ -127,19 +122,22 @@ def _commit(
             answers = {name: Answer(Problem("lost", error.message, error.hint))}
         for answer in answers.values():
             if answer.problem and answer.problem.kind == "lost":
-                answer = msgspec.structs.replace(answer, holds=f"{known[name].holds} or {new}")
+                answer = replace(answer, holds=f"{known[name].holds} or {new}")
             elif answer.changed:
-                session.events.say(
-                    "node", f"{name}: changed {plural(len(answer.changed), 'file')}", node=name
-                )
+                text = f"{name}: changed {plural(len(answer.changed), 'file')}"
+                session.events.say("node", text, node=name)
             known[name] = answer
 
 
 def _update(known: dict[str, Answer], answers: dict[str, Answer]) -> None:
-    """For a step that installs nothing: a node that does not answer holds what it held."""
+    """Notes the answers to a step that installs nothing: a node that does not answer holds what it held."""
     for name, answer in answers.items():
         is_silent = answer.problem and name in known
-        known[name] = msgspec.structs.replace(known[name], problem=answer.problem) if is_silent else answer
+        known[name] = replace(known[name], problem=answer.problem) if is_silent else answer
+
+
+def _behind(known: Mapping[str, Answer]) -> list[str]:
+    return [name for name, answer in known.items() if not (answer.has_record or answer.problem)]
 
 
 def _are_well(known: Mapping[str, Answer]) -> bool:
@@ -152,17 +150,14 @@ def _require_well(session: Session, known: Mapping[str, Answer], outcome: str) -
     session.site.reload()
     pin, listed = session.site.pin, reports(known)
     lines = [f"this machine holds {f'build {pin.build}' if pin else 'the files from before buildkit'}"]
-    lines += [
-        f"node {each.name} holds {each.holds}" + (f", and failed: {each.problem}" if each.problem else "")
-        for each in listed
-    ]
+    for each in listed:
+        failure = f", and failed: {each.problem}" if each.problem else ""
+        lines.append(f"node {each.name} holds {each.holds}{failure}")
     hints = dict.fromkeys(answer.problem.hint for answer in known.values() if answer.problem)
     hint = " ".join(filter(None, [*hints, _AGAIN, ALONE]))
     raise Failure("node", "\n  ".join([f"{outcome}:", *lines]), hint, nodes=listed)
 
 
 def reports(answers: Mapping[str, Answer]) -> list[NodeReport]:
-    return [
-        NodeReport(name, answer.build, answer.holds, answer.problem.message if answer.problem else None)
-        for name, answer in answers.items()
-    ]
+    problems = {name: answer.problem.message for name, answer in answers.items() if answer.problem}
+    return [NodeReport(name, each.build, each.holds, problems.get(name)) for name, each in answers.items()]

@@ -22,7 +22,7 @@ class Setup(Struct, frozen=True):
 
 
 class Look(Struct, frozen=True, tag=True):
-    pass
+    """Changes nothing, and only says what the node holds."""
 
 
 class Stage(Struct, frozen=True, tag=True):
@@ -40,14 +40,14 @@ class Restore(Struct, frozen=True, tag=True):
 
 
 class JudgeFiles(Struct, frozen=True, tag=True):
-    """Gates 3 and 4."""
+    """Judges gates 3 and 4."""
 
     targets: list[str]
     ops: list[str]
 
 
 class JudgeProcesses(Struct, frozen=True, tag=True):
-    """Gate 5. `wanted` are the targets that a worker must have loaded, if a service was named."""
+    """Judges gate 5. `wanted` are the targets that a worker must have loaded, if a service was named."""
 
     targets: list[str]
     wanted: list[str]
@@ -67,7 +67,7 @@ class Question(Struct, frozen=True):
 
 
 class Problem(Struct, frozen=True):
-    """`kind` is an error's, or `lost` for a node that did not answer."""
+    """What went wrong on a node. `kind` is an error's, or `lost` for a node that did not answer."""
 
     kind: str
     message: str

@@ -15,20 +15,18 @@ from buildkit.model.gate import Finding
 from buildkit.ops import checklist, compile_all, coverage, plan
 from buildkit.ops.causes import CompileReport
 from buildkit.ops.checklist import DeviceOptions
+from buildkit.ops.colours import COLOURS
 from buildkit.ops.coverage import Coverage
 from buildkit.ops.observations import Machine
-from buildkit.ops.plan import GATES, AcceptancePlan, Devices, Files, Operators
+from buildkit.ops.plan import GATES, Devices, Files, Operators
 from buildkit.ops.serving import ServingRun, performance, run_from, stability
-
-# MERGED The gates on the machine itself: its devices, and its core operators.
-
 
 # Drivers keep some memory for themselves.
 _USABLE_MEMORY = 0.95
 
 
 class AcceptanceGate(msgspec.Struct, frozen=True):
-    """`evidence` is all that was checked; `failures` is the part of it that failed."""
+    """One gate's result. `evidence` is all that was checked, and `failures` the part that failed."""
 
     gate: str
     name: str
@@ -38,7 +36,7 @@ class AcceptanceGate(msgspec.Struct, frozen=True):
 
 
 class Acceptance(msgspec.Struct):
-    """`accepted` needs all four gates."""
+    """The report of `ops accept`. `accepted` needs all four gates."""
 
     accepted: bool = False
     gates: list[AcceptanceGate] = []
@@ -46,100 +44,36 @@ class Acceptance(msgspec.Struct):
     coverage: Coverage | None = None
 
 
-def conclude(gate: str, name: str, findings: Sequence[Finding]) -> AcceptanceGate:
-    failures = [finding.text for finding in findings if not finding.passed]
-    return AcceptanceGate(
-        gate, name, "fail" if failures else "pass", [finding.text for finding in findings], failures
-    )
-
-
-def devices(order: Devices, machine: Machine) -> list[Finding]:
-    cards = machine.cards
-    names = some(dict.fromkeys(card.name for card in cards))
-    findings = [
-        Finding.that(len(cards) == order.count, f"{len(cards)} found, {order.count} ordered"),
-        Finding.that(
-            all(_is_model(card.name, order.name) for card in cards), f"{names} found, {order.name} ordered"
-        ),
-    ]
-    if order.memory_gb:
-        least = min((card.memory for card in cards), default=0) / 1e9
-        enough = least >= order.memory_gb * _USABLE_MEMORY
-        findings.append(
-            Finding.that(enough, f"{least:.1f} GB on the smallest, {order.memory_gb:g} GB ordered")
-        )
-    return findings
-
-
-def _is_model(name: str, ordered: str) -> bool:
-    """Whole words, so that an A100 does not pass for an A10, nor a Z100L for a Z100."""
-    words = [
-        " ".join("".join(c if c.isalnum() else " " for c in text.lower()).split()) for text in (name, ordered)
-    ]
-    return f" {words[1]} " in f" {words[0]} "
-
-
-def compiled(core: Collection[str], report: CompileReport) -> list[Finding]:
-    built = [op for op in report.ops if op.name in core]
-    blocked = [
-        Finding("fail", f"{op.name} does not compile: {op.reason}") for op in built if op.status != "compiled"
-    ]
-    targets = ", ".join(target.name for target in report.targets)
-    # A library that does not link takes its other operators with it.
-    broken = sorted(
-        {op.target for op in built} & {target.name for target in report.targets if not target.built}
-    )
-    if broken and not blocked:
-        return [Finding("fail", f"{some(broken)} holds core operators and does not build: see `ops compile`")]
-    return blocked or [Finding("pass", f"{targets}: {plural(len(built), 'core operator')}, all compiled")]
-
-
-def operators(report: Coverage, required: Collection[str]) -> list[Finding]:
-    """One that could not be run fails only if it is `required`: platforms differ in what they have."""
-    findings = [
-        Finding("fail", f"{row.name} is red: {row.reason}") for row in report.ops if row.colour == "red"
-    ]
-    counts = [sum(row.colour == colour for row in report.ops) for colour in ("green", "yellow", "red")]
-    findings.append(
-        Finding.that(bool(report.ops), "core operators: {} green, {} yellow, {} red".format(*counts))
-    )
-    for reason in dict.fromkeys(skipped.reason for skipped in report.not_run):
-        names = [skipped.name for skipped in report.not_run if skipped.reason == reason]
-        findings.append(Finding.that(not set(names) & set(required), f"not run, as {reason}: {some(names)}"))
-    return findings
-
-
 def accept(options: DeviceOptions, path: Path, only: Sequence[str], events: Events) -> Acceptance:
     wanted = [gate.upper() for gate in only] or list(GATES)
     agreed = plan.read(path, wanted)
     report = Acceptance()
+
+    def runs(patterns: Files) -> list[ServingRun]:
+        return [run_from(str(file), result) for file in plan.locate(path, patterns) for result in read(file)]
+
+    def check(gate: str) -> list[Finding]:
+        if gate == "G1" and agreed.devices:
+            project = checklist.find_project(options, events)
+            with checklist.opened(options, project, Catalogue(), events) as device:
+                return devices(agreed.devices, device.machine)
+        if gate == "G2" and agreed.operators:
+            return _operators(agreed.operators, path, options, report, events)
+        if gate == "G3" and (bounds := agreed.performance):
+            return performance(bounds, runs(bounds.baseline), runs(bounds.candidate))
+        assert agreed.stability
+        return stability(agreed.stability, runs(agreed.stability.results))
+
     for gate, name in GATES.items():
         if gate not in wanted or any(earlier.status == "fail" for earlier in report.gates):
             report.gates.append(AcceptanceGate(gate, name, "not run"))
-        else:
-            report.gates.append(conclude(gate, name, _check(gate, agreed, path, options, report, events)))
+            continue
+        findings = check(gate)
+        evidence = [finding.text for finding in findings]
+        failures = [finding.text for finding in findings if not finding.passed]
+        report.gates.append(AcceptanceGate(gate, name, "fail" if failures else "pass", evidence, failures))
     report.accepted = all(gate.status == "pass" for gate in report.gates)
     return report
-
-
-def _check(
-    gate: str, agreed: AcceptancePlan, path: Path, options: DeviceOptions, report: Acceptance, events: Events
-) -> list[Finding]:
-    if gate == "G1" and agreed.devices:
-        with checklist.opened(
-            options, checklist.find_project(options, events), Catalogue(), events
-        ) as device:
-            return devices(agreed.devices, device.machine)
-    if gate == "G2" and agreed.operators:
-        return _operators(agreed.operators, path, options, report, events)
-    if gate == "G3" and (bounds := agreed.performance):
-        return performance(bounds, _runs(path, bounds.baseline), _runs(path, bounds.candidate))
-    assert agreed.stability
-    return stability(agreed.stability, _runs(path, agreed.stability.results))
-
-
-def _runs(path: Path, patterns: Files) -> list[ServingRun]:
-    return [run_from(str(file), result) for file in plan.locate(path, patterns) for result in read(file)]
 
 
 def _operators(
@@ -151,7 +85,7 @@ def _operators(
     project = checklist.find_project(options, events)
     if project and agreed.compile:
         report.compile = compile_all.compile_all(options.request, agreed.targets, catalogue, events)
-        findings = compiled([entry.name for entry in core], report.compile)
+        findings = _compiled([entry.name for entry in core], report.compile)
         if not all(finding.passed for finding in findings):
             return findings
         # What this checkout builds must be in the service too.
@@ -164,4 +98,49 @@ def _operators(
     settings = options.settings._replace(dtype=options.settings.dtype or agreed.dtype or "")
     with checklist.opened(options._replace(settings=settings), project, catalogue, events) as device:
         report.coverage = coverage.measure(device, core, required)
-    return findings + operators(report.coverage, required)
+    return findings + _coloured(report.coverage, required)
+
+
+def devices(order: Devices, machine: Machine) -> list[Finding]:
+    cards = machine.cards
+    names = some(dict.fromkeys(card.name for card in cards))
+    are_ordered = all(_words(order.name) in _words(card.name) for card in cards)
+    findings = [
+        Finding.that(len(cards) == order.count, f"{len(cards)} found, {order.count} ordered"),
+        Finding.that(are_ordered, f"{names} found, {order.name} ordered"),
+    ]
+    if order.memory_gb:
+        least = min((card.memory for card in cards), default=0) / 1e9
+        text = f"{least:.1f} GB on the smallest, {order.memory_gb:g} GB ordered"
+        findings.append(Finding.that(least >= order.memory_gb * _USABLE_MEMORY, text))
+    return findings
+
+
+def _words(name: str) -> str:
+    """A name's words between spaces, so that an A100 does not pass for an A10, nor a Z100L for a Z100."""
+    words = "".join(c if c.isalnum() else " " for c in name.lower()).split()
+    return f" {' '.join(words)} "
+
+
+def _compiled(core: Collection[str], report: CompileReport) -> list[Finding]:
+    built = [op for op in report.ops if op.name in core]
+    if blocked := [op for op in built if op.status != "compiled"]:
+        return [Finding("fail", f"{op.name} does not compile: {op.reason}") for op in blocked]
+    targets = ", ".join(target.name for target in report.targets)
+    # A library that does not link takes its other operators with it.
+    unbuilt = {target.name for target in report.targets if not target.built}
+    if broken := sorted({op.target for op in built} & unbuilt):
+        return [Finding("fail", f"{some(broken)} holds core operators and does not build: see `ops compile`")]
+    return [Finding("pass", f"{targets}: {plural(len(built), 'core operator')}, all compiled")]
+
+
+def _coloured(report: Coverage, required: Collection[str]) -> list[Finding]:
+    """Judges the core operators. One that was not run fails only if `required`, as platforms differ."""
+    red = [row for row in report.ops if row.colour == "red"]
+    findings = [Finding("fail", f"{row.name} is red: {row.reason}") for row in red]
+    counts = ", ".join(f"{sum(row.colour == each for row in report.ops)} {each}" for each in COLOURS)
+    findings.append(Finding.that(bool(report.ops), f"core operators: {counts}"))
+    for reason in dict.fromkeys(skipped.reason for skipped in report.not_run):
+        names = [skipped.name for skipped in report.not_run if skipped.reason == reason]
+        findings.append(Finding.that(not set(names) & set(required), f"not run, as {reason}: {some(names)}"))
+    return findings

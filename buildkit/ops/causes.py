@@ -13,9 +13,7 @@ from buildkit.base import files
 from buildkit.base.errors import some
 from buildkit.measure.catalogue import Catalogue, Category
 
-# MERGED Picks the errors out of what a compiler or a linker printed.
-
-
+# In what a compiler or a linker prints.
 _AT = r"(?P<file>\S[^:]*):(?P<line>\d+)(?::\d+)?: "
 _ERROR = re.compile(rf"{_AT}(?:[a-z]+ |internal compiler )?error[^:]*: (?P<message>.*)")
 _MACRO = re.compile(rf"{_AT}note: expanded from macro")
@@ -25,9 +23,42 @@ _UNPLACED = re.compile(
 )
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 
+# In a target's sources.
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
+_LIBRARY = re.compile(
+    r"\b(?:(?:STABLE_)?TORCH_LIBRARY\w*|PYBIND11_MODULE)\s*\(\s*(?:CONCAT\s*\(\s*(\w+)\s*,\s*(\w+)\s*\)|(\w+))"
+)
+# The operator's name, the rest of its schema, and then the other arguments.
+_REGISTRATION = re.compile(r'\.(?:def|impl)\s*\(\s*"\s*(?:\w+::)?([\w.]+)[^"]*"(?:\s*"[^"]*")*([^;"]*)')
+_FUNCTION = re.compile(r"(\w+)(?:<[^<>]*>)?[\s),]*$")
+_DEFINITION = re.compile(r"\b(\w+)\s*\((?:[^(){};]|\([^(){};]*\))*\)\s*(?:noexcept\s*)?\{")
+_OWN_NAME = re.compile(r"#\s*define\s+TORCH_EXTENSION_NAME\s+(\w+)")
+
+# Whose fault a failure is, which is also the status of what it blocks.
+Scope = Literal["own error", "shared header", "missing header", "toolchain", "link", "not built"]
+Status = Literal["compiled", "no code"] | Scope
+
+# The first that matches. Those marked True name something that is lacking, wherever it is asked for.
+_KINDS = [
+    ("missing header", True, r"file not found|No such file or directory|cannot open source file"),
+    ("out of memory", True, r"(?i)killed|out of memory|cannot allocate memory"),
+    ("compiler crash", False, r"(?i)internal compiler error|frontend command failed|segmentation fault"),
+    ("unsupported arch", True, r"invalid target ID|[Uu]nsupported (gpu|HIP gpu) architecture|device library"),
+    ("unsupported instruction", True, r"needs target feature|instruction|in asm|unknown builtin"),
+    ("resource limit", False, r"exceeds limit|too much (shared|local)|out of registers"),
+    ("undefined symbol", True, r"undefined (reference|symbol)|cannot find -l|unable to find library"),
+    ("undeclared name", True, r"undeclared|not (been )?declared|is undefined|unknown type|not name a type"),
+    ("missing member", True, r"no (type|template) named|no member|not a member"),
+    ("no matching overload", False, r"no matching|ambiguous|no instance of|no viable|no match for"),
+    ("redefinition", False, r"redefin|conflicting|multiple definition|duplicate symbol"),
+    ("failed assertion", False, r"static.assert|#error"),
+    ("type error", False, r"conver(t|sion)|invalid operands|incomplete type|cannot initialize"),
+    ("syntax error", False, r"expected|unterminated|stray"),
+]  # fmt: skip
+
 
 class SourceLine(NamedTuple):
-    """`file` is relative to the checkout, absolute if outside it, and empty if the tool named none."""
+    """A place. `file` is relative to the checkout, absolute if outside it, and empty if none was named."""
 
     file: str = ""
     line: int = 0
@@ -46,7 +77,7 @@ class Error(NamedTuple):
 
 
 def errors(lines: Sequence[str], checkout: Path) -> list[Error]:
-    """At least one: the command failed, whatever it printed. Relative paths start at the current folder."""
+    """The errors in a failed command's output: at least one. Relative paths start at the current folder."""
 
     def place(match: re.Match[str]) -> SourceLine:
         if match["file"].startswith("<"):  # <inline asm>, <unknown>
@@ -74,26 +105,16 @@ def errors(lines: Sequence[str], checkout: Path) -> list[Error]:
     return found or [Error(SourceLine(), lines[-1] if lines else "it failed and printed nothing")]
 
 
-# MERGED Finds in a target's sources which operators it registers, and which files hold their code.
-
-
-_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
-_LIBRARY = re.compile(
-    r"\b(?:(?:STABLE_)?TORCH_LIBRARY\w*|PYBIND11_MODULE)\s*\(\s*(?:CONCAT\s*\(\s*(\w+)\s*,\s*(\w+)\s*\)|(\w+))"
-)
-# The operator's name, the rest of its schema, and then the other arguments.
-_REGISTRATION = re.compile(r'\.(?:def|impl)\s*\(\s*"\s*(?:\w+::)?([\w.]+)[^"]*"(?:\s*"[^"]*")*([^;"]*)')
-_FUNCTION = re.compile(r"(\w+)(?:<[^<>]*>)?[\s),]*$")
-_DEFINITION = re.compile(r"\b(\w+)\s*\((?:[^(){};]|\([^(){};]*\))*\)\s*(?:noexcept\s*)?\{")
-_OWN_NAME = re.compile(r"#\s*define\s+TORCH_EXTENSION_NAME\s+(\w+)")
-
-
 class Binding(NamedTuple):
     """An operator, the source files that register it, and those that hold its code, if any does."""
 
     name: str
     registered_in: list[str]
     defined_in: list[str]
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(self.defined_in + self.registered_in))
 
 
 class Unit(NamedTuple):
@@ -106,16 +127,13 @@ class Unit(NamedTuple):
 
 def find_bindings(target: str, units: Mapping[str, Unit]) -> list[Binding]:
     code = {path: _COMMENT_OR_STRING.sub(lambda m: m[1] or " ", unit.text) for path, unit in units.items()}
-    written = {path: set(_DEFINITION.findall(text)) for path, text in code.items()}
+    functions = {path: set(_DEFINITION.findall(text)) for path, text in code.items()}
 
-    def defines(path: str, function: str) -> bool:
+    def homes_of(function: str) -> list[str]:
         # Symbols show what the text hides: a function in a header, or one made by a macro.
-        symbols = units[path].symbols
-        return (
-            function in written[path]
-            or f"{len(function)}{function}" in symbols
-            or f" {function}\n" in symbols
-        )
+        names = f"{len(function)}{function}", f" {function}\n"
+        by_symbol = [path for path, unit in units.items() if any(name in unit.symbols for name in names)]
+        return [path for path in units if function in functions[path]] or by_symbol[:1]
 
     found: dict[str, Binding] = {}
     for path, text in code.items():
@@ -125,11 +143,10 @@ def find_bindings(target: str, units: Mapping[str, Unit]) -> list[Binding]:
                 continue  # An `#if` took it out.
             binding = found.setdefault(name, Binding(name, [], []))
             function = _FUNCTION.search(arguments)
-            if "[" in arguments or (function and function[1] in written[path]):
+            if "[" in arguments or (function and function[1] in functions[path]):
                 homes = [path]  # A lambda, or a function that hides any of its name in other files.
             else:
-                homes = [other for other in units if function and defines(other, function[1])]
-                homes = [home for home in homes if function and function[1] in written[home]] or homes[:1]
+                homes = homes_of(function[1]) if function else []
             binding.registered_in[:] = dict.fromkeys([*binding.registered_in, path])
             binding.defined_in[:] = dict.fromkeys([*binding.defined_in, *homes])
     # If the registering file did not compile, only having code shows that an operator is for this platform.
@@ -141,33 +158,9 @@ def _registrations(target: str, text: str) -> Iterator[tuple[str, str]]:
     libraries = list(_LIBRARY.finditer(text))
     for library, following in zip(libraries, [*libraries[1:], None], strict=False):
         namespace = "".join(library.groups("")).replace("TORCH_EXTENSION_NAME", own[1] if own else target)
-        for name, rest in _REGISTRATION.findall(
-            text, library.end(), following.start() if following else len(text)
-        ):
+        end = following.start() if following else len(text)
+        for name, rest in _REGISTRATION.findall(text, library.end(), end):
             yield f"{namespace}::{name}", rest
-
-
-# Whose fault a failure is, which is also the status of what it blocks.
-Scope = Literal["own error", "shared header", "missing header", "toolchain", "link", "not built"]
-Status = Literal["compiled", "no code"] | Scope
-
-# The first that matches. Those marked True name something that is lacking, wherever it is asked for.
-_KINDS = [
-    ("missing header", True, r"file not found|No such file or directory|cannot open source file"),
-    ("out of memory", True, r"(?i)killed|out of memory|cannot allocate memory"),
-    ("compiler crash", False, r"(?i)internal compiler error|frontend command failed|segmentation fault"),
-    ("unsupported arch", True, r"invalid target ID|[Uu]nsupported (gpu|HIP gpu) architecture|device library"),
-    ("unsupported instruction", True, r"needs target feature|instruction|in asm|unknown builtin"),
-    ("resource limit", False, r"exceeds limit|too much (shared|local)|out of registers"),
-    ("undefined symbol", True, r"undefined (reference|symbol)|cannot find -l|unable to find library"),
-    ("undeclared name", True, r"undeclared|not (been )?declared|is undefined|unknown type|not name a type"),
-    ("missing member", True, r"no (type|template) named|no member|not a member"),
-    ("no matching overload", False, r"no matching|ambiguous|no instance of|no viable|no match for"),
-    ("redefinition", False, r"redefin|conflicting|multiple definition|duplicate symbol"),
-    ("failed assertion", False, r"static.assert|#error"),
-    ("type error", False, r"conver(t|sion)|invalid operands|incomplete type|cannot initialize"),
-    ("syntax error", False, r"expected|unterminated|stray"),
-]  # fmt: skip
 
 
 class BuildStep(NamedTuple):
@@ -218,9 +211,8 @@ class CompileReport(msgspec.Struct, frozen=True, kw_only=True):
 def _root(step: BuildStep, error: Error) -> tuple[object, Cause]:
     """What two failures have in common if they are one, and that cause."""
     file, message = error.place.file, error.message
-    kind, lacking = next(
-        ((k, lack) for k, lack, pattern in _KINDS if re.search(pattern, message)), ("other", False)
-    )
+    matches = ((kind, lacking) for kind, lacking, pattern in _KINDS if re.search(pattern, message))
+    kind, lacking = next(matches, ("other", False))
     scope: Scope
     if not step.source:
         scope = "link" if step.target else "not built"
@@ -234,19 +226,13 @@ def _root(step: BuildStep, error: Error) -> tuple[object, Cause]:
     return same, Cause(kind, scope, message, included_via=[str(place) for place in error.chain])
 
 
-def _first_errors(steps: Sequence[BuildStep]) -> list[tuple[BuildStep, Error]]:
-    """Only the first counts, as later ones often follow from it. One that a macro repeats is the macro's."""
+def _first_errors(steps: Sequence[BuildStep]) -> Iterator[tuple[BuildStep, Error]]:
+    """Each step's first error, as later ones often follow from it. One that a macro repeats is the macro's."""
     firsts = [(step, step.errors[0]) for step in steps if step.errors]
     repeats = Counter((error.macro, error.message) for _, error in firsts)
-    return [
-        (
-            step,
-            error._replace(place=error.macro)
-            if error.macro and repeats[error.macro, error.message] > 1
-            else error,
-        )
-        for step, error in firsts
-    ]
+    for step, error in firsts:
+        place = error.macro if error.macro and repeats[error.macro, error.message] > 1 else error.place
+        yield step, error._replace(place=place)
 
 
 def analyse(
@@ -272,14 +258,10 @@ def analyse(
             return failed.get(("", ""), [])
         return found
 
-    needs = [
-        (binding.name, target, list(dict.fromkeys(binding.defined_in + binding.registered_in)))
-        for target, found in bindings.items()
-        for binding in found
-    ]
-    for name, target, sources in needs:
-        for cause in blockers(target, sources) + failed.get((target, ""), []):
-            _add(cause.blocks, name)
+    bound = [(target, binding) for target, found in bindings.items() for binding in found]
+    for target, binding in bound:
+        for cause in blockers(target, binding.sources) + failed.get((target, ""), []):
+            _add(cause.blocks, binding.name)
     ranked = sorted(causes.values(), key=lambda cause: (-len(cause.blocks), -len(cause.files), cause.places))
 
     def item(name: str, target: str, sources: list[str], extra: Sequence[Cause] = ()) -> Item:
@@ -290,21 +272,15 @@ def analyse(
         ranks = sorted({ranked.index(cause) + 1 for cause in found})
         return Item(name, target, catalogue.category(name, sources[0]), status, reason, sources, ranks)
 
-    ops = [item(name, target, sources, failed.get((target, ""), [])) for name, target, sources in needs]
-    hollow = {(target, b.name) for target, found in bindings.items() for b in found if not b.defined_in}
-    return CompileReport(
-        targets=list(targets),
-        causes=ranked,
-        ops=[
-            msgspec.structs.replace(
-                op, status="no code", reason="no source of the target is seen to define it"
-            )
-            if (op.target, op.name) in hollow and op.status == "compiled"
-            else op
-            for op in ops
-        ],
-        files=[item(step.source, step.target, [step.source]) for step in steps if step.source],
-    )
+    ops = []
+    for target, binding in bound:
+        op = item(binding.name, target, binding.sources, failed.get((target, ""), []))
+        if not binding.defined_in and op.status == "compiled":
+            reason = "no source of the target is seen to define it"
+            op = msgspec.structs.replace(op, status="no code", reason=reason)
+        ops.append(op)
+    sources_tried = [item(step.source, step.target, [step.source]) for step in steps if step.source]
+    return CompileReport(targets=list(targets), causes=ranked, ops=ops, files=sources_tried)
 
 
 def _add(names: list[str], name: str) -> None:

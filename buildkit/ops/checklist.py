@@ -1,4 +1,4 @@
-"""The operator checklist on a device: finds the service's Python, then surveys or reproduces."""
+"""The operator checklist on a device: finds the service's Python, and surveys what runs there."""
 
 import contextlib
 import os
@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.base.errors import UsageError, some
+from buildkit.base import process
+from buildkit.base.errors import UsageError
 from buildkit.base.events import Events
 from buildkit.measure import trace
-from buildkit.measure.catalogue import Catalogue, Recipe
+from buildkit.measure.catalogue import Catalogue
 from buildkit.model.project import Project
-from buildkit.ops import bench, coverage, kv, repro
+from buildkit.ops import coverage, kv
 from buildkit.ops.bench import Bench, BenchSettings
 from buildkit.ops.coverage import ColourChange, Coverage, NotRun
 from buildkit.project.resolve import Request, resolve
@@ -37,7 +38,7 @@ class DeviceOptions(NamedTuple):
 
 
 def find_project(options: DeviceOptions, events: Events) -> Project | None:
-    """None outside a checkout. With `--python`, also in one that cannot be resolved."""
+    """The project, or None outside a checkout; with `--python`, also in one that cannot be resolved."""
     try:
         return resolve(options.request, need_toolchain=False)[0]
     except UsageError as error:
@@ -59,13 +60,15 @@ def opened(
         # Left to itself the probe would settle for the CPU, and a broken driver would look like a pass.
         device = options.device or (wanted.type if project.preset.sdk else "")
         imports = [*wanted.imports, *imports] if device.partition(":")[0] == wanted.type else imports
-        service = WorkerSetup(
-            project.python.executable, project.service_env, imports, device, options.timeout
-        )
+        python, env = project.python.executable, project.service_env
     else:
-        service = WorkerSetup(_interpreter(options.python), None, imports, options.device, options.timeout)
-    with bench.opened(service, options.settings, catalogue, events) as opened_bench:
-        yield opened_bench
+        python, env, device = _interpreter(options.python), None, options.device
+    service = WorkerSetup(python, env, imports, device, options.timeout)
+    with process.supervised(), contextlib.ExitStack() as stack:
+        stack.callback(events.progress, [])
+        bench = Bench(service, options.settings, catalogue, events)
+        bench.start(stack)
+        yield bench
 
 
 def _interpreter(given: str | None) -> str:
@@ -85,7 +88,9 @@ def measure_coverage(
     entries = catalogue.select(words)
     old = coverage.read_report(against) if against else None
     project = find_project(options, events)
-    promised = _promised(project)
+    # The operators that the config says must be registered.
+    targets = project.config.ops if project else {}
+    promised = {op if "::" in op else f"{target}::{op}" for target, ops in targets.items() for op in ops}
     with opened(options, project, catalogue, events) as device:
         report = coverage.measure(device, entries, required={*promised, *words})
     for name in [] if words else sorted(promised - catalogue.entries.keys()):
@@ -97,37 +102,6 @@ def measure_coverage(
     elif old.sizes and not coverage.comparable(old, report):
         events.warn(f"{against} was taken with other sizes or another dtype")
     return report, coverage.changes(old, report, [entry.name for entry in entries] if words else None)
-
-
-def _promised(project: Project | None) -> set[str]:
-    """The operators that the config says must be registered."""
-    targets = project.config.ops if project else {}
-    return {
-        name if "::" in name else f"{target}::{name}" for target, names in targets.items() for name in names
-    }
-
-
-def reproduce(
-    options: DeviceOptions, project: Project | None, word: str, events: Events
-) -> tuple[Coverage, str]:
-    """Runs the operator now, so that the script holds what fails today."""
-    catalogue = Catalogue(options.catalogues)
-    entry = _only(catalogue.select([word]), word)
-    with opened(options, project, catalogue, events) as device:
-        report = coverage.measure(device, [entry], required=[entry.name])
-        if not report.ops:
-            message = f"{entry.name} cannot be run here: {report.not_run[0].reason}"
-            raise UsageError("not-run", message, "See `buildkit ops coverage` for those that can.")
-        return report, repro.script(device, entry, report.ops[0])
-
-
-def _only(entries: Sequence[Recipe], word: str) -> Recipe:
-    plain = [entry for entry in entries if entry.name == entry.operator] or entries
-    if len(plain) != 1:
-        raise UsageError(
-            "usage", f"{word} could be {some(entry.name for entry in plain)}", "Name one of them."
-        )
-    return plain[0]
 
 
 def measure_kv(options: DeviceOptions, contexts: Sequence[int], events: Events) -> kv.Measured:

@@ -2,8 +2,8 @@
 
 import math
 import os
-import re
 from collections.abc import Iterable
+from re import Pattern
 from typing import Literal
 
 import msgspec
@@ -11,9 +11,11 @@ import msgspec
 from buildkit.base.errors import some
 from buildkit.base.units import size
 from buildkit.measure.catalogue import Category, Recipe
-from buildkit.ops.observations import Observation, Outcome
+from buildkit.ops.observations import Observation, Outcome, is_right
 
 Colour = Literal["green", "yellow", "red"]
+# A row's colour, status and reason.
+Verdict = tuple[Colour, str, str]
 COLOURS: tuple[Colour, ...] = ("green", "yellow", "red")
 # The share of the roofline from which an operator is fast. A silent fallback costs about ten times.
 FAST = 0.2
@@ -22,6 +24,7 @@ _STRIDED_SLOWDOWN = 8.0
 # Doubling the length doubles linear scratch memory and quadruples quadratic.
 _QUADRATIC = 1.5
 _VERBS = {"wrong": "wrong", "missing": "missing", "error": "fails", "crash": "crashes", "hang": "hangs"}
+_STEPS = {"start": " on starting", "import": " on import", "recipe": " in its recipe"}
 
 
 class Peaks(msgspec.Struct, frozen=True):
@@ -33,7 +36,7 @@ class Peaks(msgspec.Struct, frozen=True):
 
 
 class Row(msgspec.Struct):
-    """`status` is the reason as one stable word."""
+    """One operator's result. `status` is the reason as one stable word."""
 
     name: str
     category: Category = "other"
@@ -60,14 +63,10 @@ class Row(msgspec.Struct):
     @property
     def layout(self) -> str:
         """The layout to blame."""
-        return "strided" if self.status == "layout" and _right(self.contiguous) else "contiguous"
+        return "strided" if self.status == "layout" and is_right(self.contiguous) else "contiguous"
 
 
-def _right(outcome: Outcome | None) -> bool:
-    return outcome is not None and outcome.status == "right"
-
-
-def fallback(seen: Observation, warning: re.Pattern[str]) -> str:
+def fallback(seen: Observation, warning: Pattern[str]) -> str:
     if seen.fallbacks:
         return f"no kernel for {some(seen.fallbacks, 3)}, so the backend's catch-all runs it"
     if warning.search(seen.output):
@@ -75,7 +74,7 @@ def fallback(seen: Observation, warning: re.Pattern[str]) -> str:
     return "its data goes to the CPU and back" if seen.through_host else ""
 
 
-def peaks(measured: Iterable[tuple[Recipe, Observation]], warning: re.Pattern[str]) -> Peaks:
+def peaks(measured: Iterable[tuple[Recipe, Observation]], warning: Pattern[str]) -> Peaks:
     best: dict[str, float] = {}
     for entry, seen in measured:
         kind = entry.role.removesuffix(" peak")
@@ -85,19 +84,14 @@ def peaks(measured: Iterable[tuple[Recipe, Observation]], warning: re.Pattern[st
     return Peaks(**{kind: rate for kind, rate in best.items() if rate})
 
 
-def judge(
-    entry: Recipe, seen: Observation, peaks: Peaks, warning: re.Pattern[str], fast: float = FAST
-) -> Row:
+def judge(entry: Recipe, seen: Observation, peaks: Peaks, warning: Pattern[str], fast: float = FAST) -> Row:
     row = Row(entry.name, entry.category, registration=seen.registration, bytes=seen.bytes, flops=seen.flops)
     row.contiguous = seen.death if seen.death and seen.step == "contiguous" else seen.contiguous
     row.strided = seen.death if seen.death and seen.step == "strided" else seen.strided
     if seen.right:
         _add_measures(row, entry, seen, peaks)
-    row.colour, row.status, row.reason = (
-        _broken(row, entry, seen)
-        or _second_best(row, entry, seen, warning, fast)
-        or _speed(row, entry, seen, fast)
-    )
+    fault = _broken(row, entry, seen) or _second_best(row, entry, seen, warning, fast)
+    row.colour, row.status, row.reason = fault or _speed(row, entry, seen, fast)
     row.inputs = seen.strided_inputs if row.status == "layout" and seen.right else seen.contiguous_inputs
     row.output = seen.output[-2000:].strip() if row.colour == "red" else ""
     return row
@@ -126,41 +120,26 @@ def _spills(seen: Observation) -> bool:
     return (seen.scratch or 0) > (seen.bytes or math.inf) / 4
 
 
-Verdict = tuple[Colour, str, str]
-
-
 def _broken(row: Row, entry: Recipe, seen: Observation) -> Verdict | None:
     if seen.registration == "undefined":
         if seen.import_error:
             return "red", "missing", f"missing: its extension does not load: {seen.import_error}"
-        return (
-            "red",
-            "missing",
-            f"missing: {some(map(os.path.basename, seen.loaded)) or 'what is imported'} does not define it",
-        )
+        loaded = some(map(os.path.basename, seen.loaded)) or "what is imported"
+        return "red", "missing", f"missing: {loaded} does not define it"
     if seen.death and seen.step != "strided":
-        doing = {"start": " on starting", "import": " on import", "recipe": " in its recipe"}.get(
-            seen.step, ""
-        )
-        return "red", seen.death.status, f"{_VERBS[seen.death.status]}{doing}: {seen.death.detail}"
+        verb = _VERBS[seen.death.status] + _STEPS.get(seen.step, "")
+        return "red", seen.death.status, f"{verb}: {seen.death.detail}"
     if row.contiguous is None:
-        what = (
-            "the process group cannot start"
-            if seen.step == "start" and entry.group
-            else "it cannot be set up"
-        )
+        has_no_group = seen.step == "start" and entry.group
+        what = "the process group cannot start" if has_no_group else "it cannot be set up"
         return "red", "error", f"fails: {what}: {seen.error}"
     if not seen.right:
-        verb = _VERBS[row.contiguous.status]
-        if _right(row.strided):
-            return (
-                "red",
-                "layout",
-                f"layout mismatch: only strided inputs work; {verb}: {row.contiguous.detail}",
-            )
+        verb, detail = _VERBS[row.contiguous.status], row.contiguous.detail
+        if is_right(row.strided):
+            return "red", "layout", f"layout mismatch: only strided inputs work; {verb}: {detail}"
         both = " in both layouts" if row.strided else ""
-        return "red", row.contiguous.status, f"{verb}{both}: {row.contiguous.detail}"
-    if row.strided and not _right(row.strided) and not entry.contiguous_only:
+        return "red", row.contiguous.status, f"{verb}{both}: {detail}"
+    if row.strided and not is_right(row.strided) and not entry.contiguous_only:
         # A refusal is safe, and costs the caller a copy; anything else is a trap.
         refused = row.strided.status in ("error", "missing") and seen.healthy
         what = "refuses strided ones" if refused else f"{_VERBS[row.strided.status]} on strided ones"
@@ -170,27 +149,23 @@ def _broken(row: Row, entry: Recipe, seen: Observation) -> Verdict | None:
 
 
 def _second_best(
-    row: Row, entry: Recipe, seen: Observation, warning: re.Pattern[str], fast: float
+    row: Row, entry: Recipe, seen: Observation, warning: Pattern[str], fast: float
 ) -> Verdict | None:
     share = f"; {_share(row)}" if row.efficiency else ""
     if how := fallback(seen, warning):
         return "yellow", "fallback", f"fallback: {how}{share}"
+    scratch = size(seen.scratch or 0)
     if row.quadratic:
-        scratch = f"{size(seen.scratch or 0)} of intermediates that grow with the square of the {entry.grows}"
-        return "yellow", "fallback", f"fallback: not fused, it writes {scratch}{share}"
+        how = f"it writes {scratch} of intermediates that grow with the square of the {entry.grows}"
+        return "yellow", "fallback", f"fallback: not fused, {how}{share}"
     if seen.registration == "math kernel" and len(seen.reached) > entry.launches and _spills(seen):
-        parts = (
-            f"torch composes it of {len(seen.reached)} operators, with {size(seen.scratch or 0)} between them"
-        )
-        return "yellow", "fallback", f"fallback: not fused, {parts}{share}"
+        how = f"torch composes it of {len(seen.reached)} operators, with {scratch} between them"
+        return "yellow", "fallback", f"fallback: not fused, {how}{share}"
     if row.strided and row.strided.seconds and row.seconds and row.efficiency and not entry.contiguous_only:
         slowdown = row.strided.seconds / row.seconds
         if slowdown > _STRIDED_SLOWDOWN and row.efficiency / slowdown < fast <= row.efficiency:
-            return (
-                "yellow",
-                "layout",
-                f"layout mismatch: {slowdown:.0f} times slower on strided inputs{share}",
-            )
+            reason = f"layout mismatch: {slowdown:.0f} times slower on strided inputs{share}"
+            return "yellow", "layout", reason
     return None
 
 
@@ -200,11 +175,8 @@ def _speed(row: Row, entry: Recipe, seen: Observation, fast: float) -> Verdict:
     if not row.bound:
         return "green", "native", "native; it moves too little data for its speed to be judged"
     if row.efficiency is None:
-        return (
-            "yellow",
-            "unproven",
-            f"right, but its speed is unproven: no {row.bound} peak could be measured",
-        )
+        reason = f"right, but its speed is unproven: no {row.bound} peak could be measured"
+        return "yellow", "unproven", reason
     unfused = f", in {row.launches} launches" if row.fused is False else ""
     if row.efficiency < fast:
         return "yellow", "slow", f"slow: {_share(row)}{unfused}"

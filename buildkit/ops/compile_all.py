@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import msgspec
 
@@ -20,10 +19,13 @@ from buildkit.project.resolve import Request
 from buildkit.session import exclusive
 from buildkit.source.overlay import Overlay
 
+# In the work dir.
+_LOG, _REPORT = "ops-compile.log", "ops-compile.json"
+
 
 @contextlib.contextmanager
 def configured(request: Request, events: Events) -> Iterator[tuple[Project, Backend]]:
-    """The compilers' output goes to a log: shown, it would repeat a header's error for each file."""
+    """The configured project. Compilers write to a log: shown, a header's error would repeat for each file."""
 
     def pass_on(event: Event) -> None:
         if event.label:
@@ -39,14 +41,13 @@ def configured(request: Request, events: Events) -> Iterator[tuple[Project, Back
             backend.configure()
             yield project, backend
         finally:
-            files.write(project.work.path / "ops-compile.log", "\n".join(quiet.transcript) + "\n")
+            files.write(project.work.path / _LOG, "\n".join(quiet.transcript) + "\n")
 
 
 def all_targets(backend: Backend) -> list[str]:
     known = backend.targets()
-    return sorted(
-        filter(backend.compiles, {group if group in known else name for name, group in known.items()})
-    )
+    names = {group if group in known else name for name, group in known.items()}
+    return sorted(filter(backend.compiles, names))
 
 
 def compile_all(
@@ -55,32 +56,24 @@ def compile_all(
     with configured(request, events) as (project, backend):
         names = list(dict.fromkeys(named)) or all_targets(backend)
         if not names:
-            raise UsageError(
-                "unknown-target", "the project installs nothing that is compiled", "Add an install()."
-            )
+            message = "the project installs nothing that is compiled"
+            raise UsageError("unknown-target", message, "Add an install().")
         attempts = backend.attempt(names)
         results = [TargetResult(name, all(each.built for each in attempts[name])) for name in names]
-        report = causes.analyse(
-            results,
-            [_step(project, name, each) for name in names for each in attempts[name]],
-            {name: _bindings(project, name, attempts[name]) for name in names},
-            catalogue,
-        )
-        files.write(_report_path(project), msgspec.json.encode(report))
+        steps = [_step(project, name, each) for name in names for each in attempts[name]]
+        bindings = {name: _bindings(project, name, attempts[name]) for name in names}
+        report = causes.analyse(results, steps, bindings, catalogue)
+        files.write(project.work.path / _REPORT, msgspec.json.encode(report))
         if not all(result.built for result in results):
-            events.say("log", str(project.work.path / "ops-compile.log"))
+            events.say("log", str(project.work.path / _LOG))
         return report
 
 
 def last_report(project: Project) -> CompileReport | None:
     try:
-        return msgspec.json.decode(_report_path(project).read_bytes(), type=CompileReport)
+        return msgspec.json.decode((project.work.path / _REPORT).read_bytes(), type=CompileReport)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
-
-
-def _report_path(project: Project) -> Path:
-    return project.work.path / "ops-compile.json"
 
 
 def _step(project: Project, target: str, attempt: Attempt) -> BuildStep:

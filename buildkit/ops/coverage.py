@@ -1,4 +1,4 @@
-"""Runs operators on a bench and colours them against the peaks of the same run."""
+"""Runs operators on a bench, colours them against the peaks of the same run, and compares two reports."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -12,6 +12,11 @@ from buildkit.ops.bench import Bench
 from buildkit.ops.colours import COLOURS, Peaks, Row
 from buildkit.ops.observations import Machine, Observation
 from buildkit.project import schema
+
+# A share of the roofline that moves by less than this factor may be the machine's noise.
+_NOISE = 1.5
+# Within one colour, a change of time is worth a line from this factor on.
+NOTABLE = 1.25
 
 
 class NotRun(msgspec.Struct, frozen=True):
@@ -34,7 +39,7 @@ class Coverage(msgspec.Struct, kw_only=True):
 
 
 def measure(bench: Bench, entries: Sequence[Recipe], required: Collection[str] = ()) -> Coverage:
-    """An operator in `required` is red if it does not exist, even where that could be by design."""
+    """Runs and colours the entries. One in `required` is red if it does not exist, even if by design."""
     warning = bench.catalogue.patterns["fallback"]
     yardsticks = bench.catalogue.with_role("bandwidth peak")
     if any(entry.flops != "0" for entry in entries):
@@ -84,17 +89,8 @@ def _qualify_collective(row: Row, bench: Bench) -> None:
         row.colour, row.status, row.reason = "yellow", "fallback", "fallback: gloo sends it through the CPU"
 
 
-# MERGED What changed between two coverage reports.
-
-
-# A share of the roofline that moves by less than this factor may be the machine's noise.
-_NOISE = 1.5
-# Within one colour, a change of time is worth a line from this factor on.
-NOTABLE = 1.25
-
-
 class ColourChange(msgspec.Struct, frozen=True):
-    """`before` and `after` are colours, or `absent`. Only `broke` is a regression."""
+    """What became of an operator. `before` and `after` are colours, or `absent`. Only `broke` is a regression."""
 
     name: str
     kind: Literal["broke", "fixed", "new", "slower", "faster", "borderline"]
@@ -113,13 +109,10 @@ def comparable(old: Coverage, new: Coverage) -> bool:
 
 
 def changes(old: Coverage, new: Coverage, asked: Collection[str] | None) -> list[ColourChange]:
-    """`asked` names the operators of a partial run; after a full one, any that vanished counts."""
+    """What changed. `asked` names the operators of a partial run; after a full one, any that vanished counts."""
     before, after = {row.name: row for row in old.ops}, {row.name: row for row in new.ops}
-    found = [
-        change
-        for row in new.ops
-        if (change := _change(before.get(row.name), row, old.fast, comparable(old, new)))
-    ]
+    each = (_change(before.get(row.name), row, old.fast, comparable(old, new)) for row in new.ops)
+    found = [change for change in each if change]
     reasons = {skipped.name: skipped.reason for skipped in new.not_run}
     for name, row in before.items():
         if name not in after and row.colour != "red" and (asked is None or name in asked):

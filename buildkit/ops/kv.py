@@ -38,7 +38,7 @@ class Measured(msgspec.Struct, frozen=True):
 
 
 def measure(bench: Bench, contexts: Sequence[int]) -> Measured:
-    """One length is taken with a quarter and a sixteenth of itself."""
+    """Times a decode step at each length. One alone is taken with a quarter and a sixteenth of itself."""
     lengths = sorted(set(contexts) if len(contexts) > 1 else {max(1, contexts[0] // n) for n in (16, 4, 1)})
     peaks = coverage.measure(bench, bench.catalogue.with_role("bandwidth peak", "arithmetic peak")).peaks
     write = _fastest(bench, "kv write", peaks, tokens=bench.sizes["batch"])
@@ -83,9 +83,13 @@ class Span(NamedTuple):
     start: float
     duration: float
 
+    @property
+    def end(self) -> float:
+        return self.start + self.duration
+
 
 class Traced(msgspec.Struct, frozen=True):
-    """`timed` is `kernels` or `operators`. Without vLLM's step marks, `decode_steps` is None."""
+    """The cache's share of a trace's `kernels` or `operators`. Without vLLM's marks, `decode_steps` is None."""
 
     timed: str
     decode_steps: int | None
@@ -107,24 +111,17 @@ def from_trace(spans: Iterable[Span], patterns: Mapping[str, re.Pattern[str]]) -
     marks = by_category.get("gpu_user_annotation" if on_device else "user_annotation", [])
     steps = [mark for mark in marks if patterns["decode_step"].search(mark.name)]
     if marks and not steps:
-        raise UsageError(
-            "trace", "the trace has no pure decode step", "Profile requests with longer outputs."
-        )
+        hint = "Profile requests with longer outputs."
+        raise UsageError("trace", "the trace has no pure decode step", hint)
     if steps:
         work = _within(work, steps)
-    writes = _outermost(span for span in work if patterns["kv_write"].search(span.name))
-    reads = _outermost(
-        span
-        for span in work
-        if patterns["kv_read"].search(span.name) and not patterns["kv_write"].search(span.name)
-    )
+    is_read, is_write = patterns["kv_read"].search, patterns["kv_write"].search
+    writes = _outermost(span for span in work if is_write(span.name))
+    reads = _outermost(span for span in work if is_read(span.name) and not is_write(span.name))
     if not reads:
-        raise UsageError(
-            "trace",
-            f"none of the trace's {len(work)} kernels or operators is known to read a KV cache",
-            "Give the worker's trace, not the async_llm one; or name the attention kernel "
-            "in a catalogue's `[patterns] kv_read`.",
-        )
+        message = f"none of the trace's {len(work)} kernels or operators is known to read a KV cache"
+        hint = "Give the worker's trace, not the async_llm one; or name the attention kernel "
+        raise UsageError("trace", message, f"{hint}in a catalogue's `[patterns] kv_read`.")
     # On a device, the share is of the time in which it is busy; on the CPU, of the step.
     whole = _covered(work if on_device else steps or work)
     return Traced(
@@ -142,7 +139,7 @@ def from_trace(spans: Iterable[Span], patterns: Mapping[str, re.Pattern[str]]) -
 def _outermost(spans: Iterable[Span]) -> list[Span]:
     kept: list[Span] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.duration)):
-        if not kept or span.start + span.duration > kept[-1].start + kept[-1].duration:
+        if not kept or span.end > kept[-1].end:
             kept.append(span)
     return kept
 
@@ -150,20 +147,16 @@ def _outermost(spans: Iterable[Span]) -> list[Span]:
 def _within(spans: Iterable[Span], windows: Iterable[Span]) -> list[Span]:
     ordered = _outermost(windows)
     starts = [window.start for window in ordered]
-    return [
-        span
-        for span in spans
-        if (at := bisect.bisect_right(starts, span.start))
-        and span.start < starts[at - 1] + ordered[at - 1].duration
-    ]
+    placed = ((span, bisect.bisect_right(starts, span.start)) for span in spans)
+    return [span for span, at in placed if at and span.start < ordered[at - 1].end]
 
 
 def _covered(spans: Iterable[Span]) -> float:
     """Seconds in which any of them runs, so that nested and parallel events count once."""
     total, end = 0.0, float("-inf")
     for span in _outermost(spans):
-        total += span.start + span.duration - max(span.start, end)
-        end = span.start + span.duration
+        total += span.end - max(span.start, end)
+        end = span.end
     return total / 1e6
 
 

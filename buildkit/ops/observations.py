@@ -18,7 +18,7 @@ class Machine(msgspec.Struct, frozen=True):
 
 
 class Outcome(msgspec.Struct, frozen=True):
-    """Of one layout. `status` is right, wrong, missing, error, crash or hang."""
+    """What came of one layout. `status` is right, wrong, missing, error, crash or hang."""
 
     status: str
     detail: str = ""
@@ -54,4 +54,8 @@ class Observation(msgspec.Struct):
 
     @property
     def right(self) -> bool:
-        return self.contiguous is not None and self.contiguous.status == "right"
+        return is_right(self.contiguous)
+
+
+def is_right(outcome: Outcome | None) -> bool:
+    return outcome is not None and outcome.status == "right"

@@ -9,13 +9,14 @@ import msgspec
 from buildkit.base.errors import UsageError
 from buildkit.measure.catalogue import Dtype
 from buildkit.project import schema
-from buildkit.project.schema import read_toml
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 # The least change, or the least and the most.
 Bound = float | Annotated[list[float], msgspec.Meta(min_length=2, max_length=2)]
 Files = str | list[str]
+# Each gate's name is also its table's.
+GATES = {"G1": "devices", "G2": "operators", "G3": "performance", "G4": "stability"}
 
 
 class Devices(msgspec.Struct, forbid_unknown_fields=True):
@@ -56,12 +57,8 @@ class AcceptancePlan(msgspec.Struct, forbid_unknown_fields=True):
     stability: Stability | None = None
 
 
-# Each gate's name is also its table's.
-GATES = {"G1": "devices", "G2": "operators", "G3": "performance", "G4": "stability"}
-
-
 def read(path: Path, gates: list[str]) -> AcceptancePlan:
-    plan = schema.convert_document(read_toml(path, "plan"), AcceptancePlan, str(path), "plan")
+    plan = schema.convert_document(schema.read_toml(path, "plan"), AcceptancePlan, str(path), "plan")
     for gate in gates:
         if getattr(plan, GATES[gate]) is None:
             hint = "Add it as docs/operators.md shows, or choose the gates to run with --gate."
@@ -82,7 +79,7 @@ def limits(bound: Bound) -> tuple[float, float]:
 
 
 def locate(plan: Path, patterns: Files) -> list[Path]:
-    """Files, folders of .json files, or glob patterns, relative to the plan."""
+    """Finds files, folders of .json files, or glob patterns, relative to the plan."""
     found: list[Path] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         path = plan.parent / Path(pattern).expanduser()
@@ -91,13 +88,11 @@ def locate(plan: Path, patterns: Files) -> list[Path]:
         elif path.exists():
             matches = [path]
         else:
-            matches = [
-                plan.parent / name for name in glob.glob(pattern, root_dir=plan.parent, recursive=True)
-            ]
+            names = glob.glob(pattern, root_dir=plan.parent, recursive=True)
+            matches = [plan.parent / name for name in names]
         if not matches:
-            raise UsageError(
-                "plan", f"{plan}: no file matches {pattern}", "Paths start at the plan's folder."
-            )
+            hint = "Paths start at the plan's folder."
+            raise UsageError("plan", f"{plan}: no file matches {pattern}", hint)
         # `--save-result` can leave a summary for PyTorch's dashboard beside each result.
         found += sorted(match for match in matches if not match.name.endswith(".pytorch.json"))
     return list(dict.fromkeys(found))

@@ -22,7 +22,7 @@ _PREPROCESSED = {
 
 
 class Repro(NamedTuple):
-    """`text` is the script, or the compile command with its output."""
+    """What was written for a failure. `text` is the script, or the compile command with its output."""
 
     name: str
     kind: Literal["run", "compile"]
@@ -33,7 +33,7 @@ class Repro(NamedTuple):
 
 
 def script(bench: Bench, entry: Recipe, row: Row) -> str:
-    """The code that found the failure, and the case as data: so it cannot run anything else."""
+    """A script of the code that found the failure, and the case as data: so it cannot run anything else."""
     machine = bench.machine
     spec = bench.spec(entry) | {
         "modules": [*bench.service.modules, *bench.extensions(entry)],
@@ -77,6 +77,5 @@ def standalone(command: Sequence[str], preprocessed: str) -> list[str]:
 def _without(command: Sequence[str], options: Sequence[str]) -> list[str]:
     """Drops these options, each with the word after it, and the request for a depfile."""
     dropped = {at for index, word in enumerate(command) if word in options for at in (index, index + 1)}
-    return [
-        word for index, word in enumerate(command) if index not in dropped and word not in ("-MD", "-MMD")
-    ]
+    kept = (word for index, word in enumerate(command) if index not in dropped)
+    return [word for word in kept if word not in ("-MD", "-MMD")]

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from buildkit.backends.api import Attempt, Backend
 from buildkit.base import files, process
-from buildkit.base.errors import UsageError
+from buildkit.base.errors import UsageError, some
 from buildkit.base.events import Events
 from buildkit.base.secrets import redact
+from buildkit.measure.catalogue import Catalogue
 from buildkit.model.project import Project
-from buildkit.ops import causes, checklist, compile_all, repro
+from buildkit.ops import causes, checklist, compile_all, coverage, repro
 from buildkit.ops.checklist import DeviceOptions
 from buildkit.ops.repro import Repro
 
 
 def write(options: DeviceOptions, word: str, folder: Path | None, events: Events) -> Repro:
-    """OP may also be a source file. Either way it is tried again first: nothing comes from an old run."""
+    """Reproduces an operator or a source file. It is tried again first: nothing comes from an old run."""
     folder = folder or Path("repro-" + re.sub(r"[^\w.]+", "-", word).strip("-"))
     project = checklist.find_project(options, events)
     if project and (suspects := _suspects(project, word)):
@@ -25,13 +26,24 @@ def write(options: DeviceOptions, word: str, folder: Path | None, events: Events
             if failed := _failing_compile(backend, suspects):
                 return _bundle(project, word, failed, folder, events)
         if os.path.isfile(word):
-            raise UsageError(
-                "no-failure", f"{word} compiles", "`buildkit ops compile` lists the files that do not."
-            )
+            hint = "`buildkit ops compile` lists the files that do not."
+            raise UsageError("no-failure", f"{word} compiles", hint)
         events.say("note", f"{word} compiles now; what is installed is run instead")
-    report, script = checklist.reproduce(options, project, word, events)
+    catalogue = Catalogue(options.catalogues)
+    entries = catalogue.select([word])
+    plain = [entry for entry in entries if entry.name == entry.operator] or entries
+    if len(plain) != 1:
+        raise UsageError("usage", f"{word} could be {some(each.name for each in plain)}", "Name one of them.")
+    (entry,) = plain
+    with checklist.opened(options, project, catalogue, events) as device:
+        report = coverage.measure(device, [entry], required=[entry.name])
+    if not report.ops:
+        message = f"{entry.name} cannot be run here: {report.not_run[0].reason}"
+        raise UsageError("not-run", message, "See `buildkit ops coverage` for those that can.")
+    row = report.ops[0]
+    script = repro.script(device, entry, row)
     files.write(folder / "repro.py", script)
-    return Repro(report.ops[0].name, "run", report.ops[0].reason, [folder / "repro.py"], script, report)
+    return Repro(row.name, "run", row.reason, [folder / "repro.py"], script, report)
 
 
 def _suspects(project: Project, word: str) -> list[str]:
@@ -54,10 +66,8 @@ def _failing_compile(backend: Backend, sources: list[str]) -> Attempt | None:
 
 def _sdk_exports(project: Project) -> str:
     sdk = project.toolchain.sdk
-    needed = {
-        name: value for name, value in project.own_env.items() if sdk and sdk in value and name.isidentifier()
-    }
-    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in needed.items())
+    needed = [(name, value) for name, value in project.own_env.items() if sdk and sdk in value]
+    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in needed if name.isidentifier())
 
 
 def _bundle(project: Project, word: str, failed: Attempt, folder: Path, events: Events) -> Repro:
@@ -67,10 +77,8 @@ def _bundle(project: Project, word: str, failed: Attempt, folder: Path, events: 
     preprocessed = process.run(repro.preprocessing(command), cwd=build, env=env)
     version = process.run([command[0], "--version"], cwd=build, env=env).stdout
     name = Path(source).name + (".i" if source.endswith(".c") else ".ii")
-    contents = {
-        "command.txt": f"{version}\nIn {build}:\n{process.quote(command)}\n",
-        "errors.txt": "\n".join(lines) + "\n",
-    }
+    how, said = f"{version}\nIn {build}:\n{process.quote(command)}\n", "\n".join(lines) + "\n"
+    contents = {"command.txt": how, "errors.txt": said}
     # Without a header there is no preprocessed source, and the message is all that there is to send.
     if preprocessed.code:
         contents[Path(source).name] = files.read_text(build / source)
@@ -87,10 +95,4 @@ def _bundle(project: Project, word: str, failed: Attempt, folder: Path, events: 
         if error.message not in tried.stdout + tried.stderr:
             events.warn("repro.sh does not show the same error here: point the vendor to command.txt")
     reason = f"does not compile: {error.place or failed.source}: {error.message}"
-    return Repro(
-        word,
-        "compile",
-        reason,
-        [folder / file for file in contents],
-        contents["command.txt"] + contents["errors.txt"],
-    )
+    return Repro(word, "compile", reason, [folder / file for file in contents], how + said)

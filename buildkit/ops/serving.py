@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Annotated, Any
 
@@ -38,13 +38,12 @@ class ServingRun(msgspec.Struct, frozen=True):
 
     @property
     def end(self) -> datetime:
-        """vLLM takes the date when the run is over."""
+        """When the run was over, which is when vLLM takes the date."""
         try:
             return datetime.strptime(self.date, "%Y%m%d-%H%M%S")
         except ValueError:
-            raise UsageError(
-                "results", f"{self.file}: date {self.date!r}", "Expected 20260131-235959."
-            ) from None
+            message = f"{self.file}: date {self.date!r}"
+            raise UsageError("results", message, "Expected 20260131-235959.") from None
 
     @property
     def start(self) -> datetime:
@@ -58,36 +57,33 @@ class ServingRun(msgspec.Struct, frozen=True):
         return value
 
 
+Runs = Sequence[ServingRun]
+
+
 def run_from(file: str, result: Mapping[str, Any]) -> ServingRun:
     hint = "Give the results of `vllm bench serve --save-result` for a generating model."
     return schema.convert_document({**result, "file": file}, ServingRun, file, "results", hint)
 
 
-def _failures(runs: Iterable[ServingRun]) -> list[Finding]:
-    return [
-        Finding(
-            "fail",
-            f"{run.file}: {run.completed} of {run.num_prompts} requests completed, {run.failed} failed",
-        )
-        for run in runs
-        if run.failed or run.completed != run.num_prompts or not run.output_throughput or not run.completed
-    ]
+def _failures(runs: Runs) -> Iterator[Finding]:
+    for run in runs:
+        if run.failed or run.completed != run.num_prompts or not run.output_throughput or not run.completed:
+            text = f"{run.file}: {run.completed} of {run.num_prompts} requests completed, {run.failed} failed"
+            yield Finding("fail", text)
 
 
-def performance(
-    agreed: Performance, baseline: Sequence[ServingRun], candidate: Sequence[ServingRun]
-) -> list[Finding]:
+def performance(agreed: Performance, baseline: Runs, candidate: Runs) -> list[Finding]:
     findings = []
     for level in agreed.concurrency:
         old, new = ([run for run in runs if run.max_concurrency == level] for runs in (baseline, candidate))
         missing = [side for side, runs in (("baseline", old), ("candidate", new)) if not runs]
         found = [Finding("fail", f"no {side} result with --max-concurrency {level}") for side in missing]
-        found = found or _failures(old + new) or _unequal_work(old + new) or _gains(agreed, old, new)
-        findings += [Finding(status, f"concurrency {level}: {text}") for status, text, _ in found]
+        found = found or list(_failures(old + new)) or _unequal_work(old + new) or _gains(agreed, old, new)
+        findings += _at_level(level, found)
     return findings
 
 
-def _unequal_work(runs: Sequence[ServingRun]) -> list[Finding]:
+def _unequal_work(runs: Runs) -> list[Finding]:
     for key in ("num_prompts", "total_input_tokens", "total_output_tokens"):
         least, *_, most = sorted(runs, key=lambda run: getattr(run, key))
         if getattr(least, key) < getattr(most, key) * (1 - _TOKEN_SLACK):
@@ -96,20 +92,15 @@ def _unequal_work(runs: Sequence[ServingRun]) -> list[Finding]:
     return []
 
 
-def _gains(agreed: Performance, old: Sequence[ServingRun], new: Sequence[ServingRun]) -> list[Finding]:
-    """Several runs at one level count by their median."""
+def _gains(agreed: Performance, old: Runs, new: Runs) -> list[Finding]:
+    """Judges the gains at one level, where several runs count by their median."""
     before, after = (statistics.median(run.ttft(agreed.ttft) for run in runs) for runs in (old, new))
     was, now = (statistics.median(run.output_throughput for run in runs) for runs in (old, new))
+    ttft = f"{agreed.ttft} TTFT {before:.1f} → {after:.1f} ms"
+    throughput = f"throughput {was:.1f} → {now:.1f} tokens/s"
     return [
-        _within(
-            f"{agreed.ttft} TTFT {before:.1f} → {after:.1f} ms",
-            1 - after / before,
-            agreed.ttft_down_percent,
-            "down",
-        ),
-        _within(
-            f"throughput {was:.1f} → {now:.1f} tokens/s", now / was - 1, agreed.throughput_up_percent, "up"
-        ),
+        _within(ttft, 1 - after / before, agreed.ttft_down_percent, "down"),
+        _within(throughput, now / was - 1, agreed.throughput_up_percent, "up"),
     ]
 
 
@@ -117,55 +108,48 @@ def _within(what: str, gain: float, bound: Bound, better: str) -> Finding:
     percent, (least, most) = round(100 * gain, 6), limits(bound)
     moved = better if percent >= 0 else {"up": "down", "down": "up"}[better]
     agreed = f"{least:g} to {most:g}%" if isinstance(bound, list) else f"at least {least:g}%"
-    return Finding.that(
-        least <= percent <= most, f"{what}, {moved} {abs(percent):.1f}% (agreed: {better} {agreed})"
-    )
+    text = f"{what}, {moved} {abs(percent):.1f}% (agreed: {better} {agreed})"
+    return Finding.that(least <= percent <= most, text)
 
 
-def stability(agreed: Stability, results: Sequence[ServingRun]) -> list[Finding]:
+def stability(agreed: Stability, results: Runs) -> list[Finding]:
     runs = sorted(results, key=lambda run: run.start)
     if not runs:
         return [Finding("fail", "there are no results")]
     ends = list(itertools.accumulate((run.end for run in runs), max))
     hours = (ends[-1] - runs[0].start) / timedelta(hours=1)
-    findings = [
-        Finding.that(
-            hours >= agreed.hours, f"{len(runs)} results span {hours:.4g} h (planned: {agreed.hours:g} h)"
-        )
-    ]
+    text = f"{len(runs)} results span {hours:.4g} h (planned: {agreed.hours:g} h)"
+    findings = [Finding.that(hours >= agreed.hours, text)]
     if gaps := [(run.start - end, run.file) for end, run in zip(ends, runs[1:], strict=False)]:
         gap, file = max(gaps)
-        minutes = max(0.0, gap / timedelta(minutes=1))
-        text = (
-            f"the longest gap is {minutes:.1f} min, before {file} (allowed: {agreed.max_gap_minutes:g} min)"
-        )
-        findings.append(Finding.that(minutes <= agreed.max_gap_minutes, text))
-    if failures := _failures(runs):
+        minutes, allowed = max(0.0, gap / timedelta(minutes=1)), agreed.max_gap_minutes
+        text = f"the longest gap is {minutes:.1f} min, before {file} (allowed: {allowed:g} min)"
+        findings.append(Finding.that(minutes <= allowed, text))
+    if failures := list(_failures(runs)):
         return findings + failures
     findings.append(Finding("pass", f"all {sum(run.completed for run in runs)} requests completed"))
     for level in dict.fromkeys(run.max_concurrency for run in runs):
         series = [run for run in runs if run.max_concurrency == level]
-        found = _cut_short(series) or _decline(series, agreed.max_decline_percent)
-        findings += [
-            Finding(status, f"concurrency {level or 'unlimited'}: {text}") for status, text, _ in found
-        ]
+        found = list(_cut_short(series)) or _decline(series, agreed.max_decline_percent)
+        findings += _at_level(level or "unlimited", found)
     return findings
 
 
-def _cut_short(series: Sequence[ServingRun]) -> list[Finding]:
-    usual = statistics.median_high(run.total_output_tokens / run.completed for run in series)
-    return [
-        Finding(
-            "fail",
-            f"{run.file}: streams were cut short, at {tokens:.0f} tokens a request against {usual:.0f}",
-        )
-        for run in series
-        if (tokens := run.total_output_tokens / run.completed) < usual * (1 - _TOKEN_SLACK)
-    ]
+def _at_level(level: int | str, findings: list[Finding]) -> list[Finding]:
+    return [Finding(status, f"concurrency {level}: {text}") for status, text, _ in findings]
 
 
-def _decline(series: Sequence[ServingRun], allowed: float) -> list[Finding]:
-    """The first quarter against each later one, and against the last few runs, where a leak shows first."""
+def _cut_short(series: Runs) -> Iterator[Finding]:
+    lengths = [run.total_output_tokens / run.completed for run in series]
+    usual = statistics.median_high(lengths)
+    for run, tokens in zip(series, lengths, strict=True):
+        if tokens < usual * (1 - _TOKEN_SLACK):
+            text = f"{run.file}: streams were cut short, at {tokens:.0f} tokens a request against {usual:.0f}"
+            yield Finding("fail", text)
+
+
+def _decline(series: Runs, allowed: float) -> list[Finding]:
+    """Compares the first quarter with each later one, and with the last few runs, where a leak shows first."""
     if len(series) < 2:
         return [Finding("fail", "one result cannot show whether it declines")]
     count = min(_PERIODS, len(series))
@@ -177,9 +161,8 @@ def _decline(series: Sequence[ServingRun], allowed: float) -> list[Finding]:
         f"throughput {was:.1f} tokens/s at first, {min(rates):.1f} at worst": 1 - min(rates) / was,
         f"mean TTFT {before:.1f} ms at first, {max(waits):.1f} at worst": max(waits) / before - 1,
     }
+    limit = f"(allowed: {allowed:g}%)"
     return [
-        Finding.that(
-            100 * loss <= allowed, f"{what}: a decline of {max(0, loss):.1%} (allowed: {allowed:g}%)"
-        )
+        Finding.that(100 * loss <= allowed, f"{what}: a decline of {max(0, loss):.1%} {limit}")
         for what, loss in changes.items()
     ]

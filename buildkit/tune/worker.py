@@ -1,13 +1,15 @@
-"""One process of the service's Python that replays calls, and the builds that it has loaded."""
+"""One process of the service's Python that replays calls, and the builds that it has loaded.
+
+torch refuses a second library for one namespace. So that several builds can be loaded into one process,
+a small shim stands in front of the functions that open one, and adds a suffix to the name.
+"""
 
 import os
 import re
 import shutil
-import struct
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from buildkit.base import elf, process
 from buildkit.base.errors import BuildkitError, Failure, UsageError
@@ -15,15 +17,10 @@ from buildkit.install import probe
 from buildkit.model.project import Project
 from buildkit.session import Session
 from buildkit.tune.subject import Subject
-from buildkit.workers.channel import Channel, WorkerSetup
+from buildkit.workers.channel import WorkerSetup
+from buildkit.workers.supervisor import Facts
 
-# MERGED Private copies of a build's libraries, made so that several builds can be loaded into one process.
-# MERGED
-# MERGED torch refuses a second library for one namespace. A small shim therefore stands in front of the
-# MERGED functions that open one, and adds a suffix to the name.
-# MERGED
-
-
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|bad_alloc")
 _CONSTRUCTOR, _STABLE = "_ZN5torch7LibraryC", "aoti_torch_library_init_"
 _GNU_UNIQUE, _WEAK = 10, 2
 _SYMBOL_SIZE, _INFO_OFFSET = 24, 4
@@ -49,67 +46,6 @@ class Unshareable(Exception):
     """Why two builds need a process each."""
 
 
-def _private_copy(project: Project, subject: Subject, folder: Path) -> Path:
-    """Returns the package as the subject would have it. The loader knows a file by its inode, hence the copies."""
-    copies = {}
-    (folder / "files").mkdir(parents=True)
-    for number, (path, file) in enumerate(subject.files.items()):
-        copies[path] = Path(shutil.copyfile(file, folder / "files" / f"{number}-{Path(path).name}"))
-        if path in subject.libraries:
-            _weaken(copies[path])
-    return probe.make_view(project, copies, folder / "view")
-
-
-def _weaken(library: Path) -> None:
-    """GCC marks the statics of inline functions as unique, and the loader binds those to the first build."""
-    parsed = elf.load(library)
-    with open(library, "r+b") as stream:
-        for table in parsed.of_type(elf.DYNSYM):
-            for number, info in enumerate(bytes(parsed.content(table))[_INFO_OFFSET::_SYMBOL_SIZE]):
-                if info >> 4 == _GNU_UNIQUE:
-                    place = table.offset + number * _SYMBOL_SIZE + _INFO_OFFSET
-                    os.pwrite(stream.fileno(), struct.pack("B", _WEAK << 4 | info & 0xF), place)
-
-
-def _library_openers(libraries: list[Path]) -> list[str]:
-    """The functions by which these open torch libraries."""
-    parsed = list(map(elf.load, libraries))
-    stems = {path.name.partition(".so")[0] for path in libraries}
-    if helpers := [name for each in parsed for name in each.needed() if name.partition(".so")[0] in stems]:
-        raise Unshareable(f"both need a {helpers[0]} of their own")
-    names = {symbol.name for each in parsed for symbol in each.symbols(exported=True) if not symbol.section}
-    if found := sorted(name for name in names if name.startswith((_CONSTRUCTOR, _STABLE))):
-        return found
-    raise Unshareable("they register their ops in a way that buildkit does not know")
-
-
-def _renaming_shim(symbols: list[str], folder: Path, env: dict[str, str]) -> Path:
-    text = _SHIM
-    for number, symbol in enumerate(symbols):
-        body = (_FOR_STABLE if symbol.startswith(_STABLE) else _FOR_CONSTRUCTOR).format(number)
-        text += _STAND_IN.format(number=number, symbol=symbol, body=body)
-    is_old_abi = any(symbol.startswith(_CONSTRUCTOR) and "cxx11" not in symbol for symbol in symbols)
-    path = folder / "shim.so"
-    command = [
-        "c++",
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(not is_old_abi)}",
-        "-shared",
-        "-fPIC",
-        "-xc++",
-        "-",
-        "-o",
-        path,
-    ]
-    try:
-        process.run(list(map(str, command)), env=env, input=text).check("compile")
-    except BuildkitError:
-        raise Unshareable("that takes a C++ compiler, and `c++` does not work here") from None
-    return path
-
-
-_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|bad_alloc")
-
-
 class Stopped(Exception):
     """A step did not end well. Unless it `is_fatal`, the op only raised an error, and the process goes on."""
 
@@ -128,9 +64,9 @@ class DamagedData(Exception):
 
 class ReplayWorker:
     def __init__(self, service: WorkerSetup) -> None:
-        self._service, self._channel = service, Channel(service, "replay_worker.py")
-        self._is_starting = False
-        self._shim: tuple[list[str], Path] | None = None
+        greeting = {"do": "start", "modules": service.modules, "device": service.device}
+        self._service, self._supervisor = service, service.supervisor("replay_worker.py", lambda *_: greeting)
+        self._shim: tuple[list[str], str] | None = None
         # Each build's ops, by the name of its side.
         self.loaded: dict[str, list[str]] = {}
         # The private copies of each one's libraries, and whether loading it has denormals flushed to zero.
@@ -142,50 +78,35 @@ class ReplayWorker:
 
     @property
     def folder(self) -> Path:
-        return self._channel.folder
+        return self._supervisor.folder
 
     def warm_up(self) -> None:
-        if not self._channel.is_open:
-            self._channel.start()
-            self._channel.send(
-                [{"do": "start", "modules": self._service.modules, "device": self._service.device}]
-            )
-            self._is_starting = True
+        self._supervisor.start()
 
     def close(self) -> None:
-        self._channel.close()
+        self._supervisor.close()
         self.loaded, self._shim, self.is_used = {}, None, False
 
-    def ask(self, do: str, **arguments: object) -> dict[str, Any]:
-        self.warm_up()
-        if self._is_starting:
-            self._is_starting = False
-            try:
-                self._answer()
-            except Stopped as stop:
-                self.close()
-                message = f"{self._service.python} cannot use torch on its device: {stop.detail}"
-                raise UsageError("no-device", message, "Check --device, and that the card works.") from None
-        self._channel.send([{"do": do, **arguments}])
-        return self._answer()
+    def ask(self, do: str, **arguments: object) -> Facts:
+        try:
+            for facts in self._supervisor.handshake(self._service.timeout):
+                self._checked(facts)
+        except Stopped as stop:
+            message = f"{self._service.python} cannot use torch on its device: {stop.detail}"
+            raise UsageError("no-device", message, "Check --device, and that the card works.") from None
+        (facts,) = self._supervisor.ask({"do": do, **arguments}, self._service.timeout)
+        return self._checked(facts)
 
-    def _answer(self) -> dict[str, Any]:
-        (facts,) = self._channel.listen()
-        if death := facts.get("death"):
-            said = [
-                line
-                for line in self._channel.output().partition("Fatal Python")[0].splitlines()
-                if line.strip()
-            ]
+    def _checked(self, facts: Facts) -> Facts:
+        if not self._supervisor.is_running:
             self.close()
+        if death := facts.get("death"):
+            said = self._supervisor.output.partition("Fatal Python")[0].strip().splitlines()
             detail = death["detail"] + (f": {said[-1].strip()[:300]}" if said else "")
             raise Stopped(detail, is_fatal=True, is_hang=death["status"] == "hang")
-        self._channel.output()
         if "damaged" in facts:
             raise DamagedData
         if "error" in facts:
-            if not facts["healthy"]:
-                self.close()
             raise Stopped(facts["error"], is_fatal=not facts["healthy"])
         return facts
 
@@ -199,7 +120,7 @@ class ReplayWorker:
         shared: bool,
         before: Callable[[dict[str, Path]], None] = lambda copies: None,
     ) -> None:
-        """The targets that have any of these ops. A build that is not `shared` has the process to itself.
+        """Loads the targets that have any of these ops. A build that is not `shared` has the process to itself.
 
         `before` is given the copies of its libraries, just before they are loaded.
         """
@@ -212,42 +133,85 @@ class ReplayWorker:
         view = _private_copy(session.project, subject, folder)
         targets = [target for target in subject.targets.values() if ops.intersection(target.ops)]
         paths = [path for target in targets for path in target.libraries]
-        symbols, shim = list[str](), None
-        if shared:
-            needed = _library_openers([view / path for path in subject.libraries])
-            self._shim = self._shim or (
-                needed,
-                _renaming_shim(needed, self.folder, session.project.build_env),
-            )
-            symbols, shim = self._shim
-            if not set(symbols).issuperset(needed):
-                raise Unshareable("they register their ops in different ways")
+        copies = {path: view / path for path in subject.libraries}
+        symbols, shim = self._shim_for(session.project, list(copies.values())) if shared else ([], "")
         libraries = [[str(view / path), session.project.module_at(path)] for path in paths]
-        self.copies[side] = {path: view / path for path in subject.libraries}
-        before(self.copies[side])
+        self.copies[side] = copies
+        before(copies)
         try:
             facts = self.ask(
-                "load",
-                side=side,
-                libraries=libraries,
-                folder=str(folder),
-                shim=str(shim or ""),
-                symbols=symbols,
+                "load", side=side, libraries=libraries, folder=str(folder), shim=shim, symbols=symbols
             )
         except Stopped as stop:
             self.close()
             if shared:
                 raise Unshareable("one does not load beside another") from None
-            raise Failure(
-                "import", f"{subject.name} does not load: {stop.detail}", "Build it again."
-            ) from None
+            message = f"{subject.name} does not load: {stop.detail}"
+            raise Failure("import", message, "Build it again.") from None
         self.loaded[side], self.flushes[side] = facts["ops"], facts["flushes"]
         if shared and not set(facts["ops"]).issuperset(op for target in targets for op in target.ops):
             raise Unshareable("not all of their ops can be renamed")
         if facts["is_mixed"]:
             raise Unshareable("one would call the other's functions")
-        if not shared and (
-            stray := probe.other_copy(facts["mapped"], [view / path for path in subject.libraries])
-        ):
+        stray = None if shared else probe.other_copy(facts["mapped"], list(copies.values()))
+        if stray:
             self.close()
             raise Failure("shadowed", f"{subject.name} loads {stray}, not its own", probe.OTHER_COPY)
+
+    def _shim_for(self, project: Project, libraries: list[Path]) -> tuple[list[str], str]:
+        """The functions that this process's shim stands in for, and its path."""
+        needed = _library_openers(libraries)
+        self._shim = self._shim or (needed, _renaming_shim(needed, self.folder, project.build_env))
+        if not set(self._shim[0]).issuperset(needed):
+            raise Unshareable("they register their ops in different ways")
+        return self._shim
+
+
+def _private_copy(project: Project, subject: Subject, folder: Path) -> Path:
+    """The package as the subject would have it. The loader knows a file by its inode, hence the copies."""
+    copies = {}
+    (folder / "files").mkdir(parents=True)
+    for number, (path, file) in enumerate(subject.files.items()):
+        copies[path] = Path(shutil.copyfile(file, folder / "files" / f"{number}-{Path(path).name}"))
+        if path in subject.libraries:
+            _weaken(copies[path])
+    return probe.make_view(project, copies, folder / "view")
+
+
+def _weaken(library: Path) -> None:
+    """Makes GCC's unique symbols, the statics of inline functions, weak: they would bind to the first build."""
+    parsed = elf.load(library)
+    with open(library, "r+b") as stream:
+        for table in parsed.of_type(elf.DYNSYM):
+            for number, info in enumerate(bytes(parsed.content(table))[_INFO_OFFSET::_SYMBOL_SIZE]):
+                if info >> 4 == _GNU_UNIQUE:
+                    place = table.offset + number * _SYMBOL_SIZE + _INFO_OFFSET
+                    os.pwrite(stream.fileno(), bytes([_WEAK << 4 | info & 0xF]), place)
+
+
+def _library_openers(libraries: list[Path]) -> list[str]:
+    """The functions by which these open torch libraries."""
+    parsed = list(map(elf.load, libraries))
+    stems = {path.name.partition(".so")[0] for path in libraries}
+    if helpers := [name for each in parsed for name in each.needed() if name.partition(".so")[0] in stems]:
+        raise Unshareable(f"both need a {helpers[0]} of their own")
+    names = {symbol.name for each in parsed for symbol in each.symbols(exported=True) if not symbol.section}
+    if found := sorted(name for name in names if name.startswith((_CONSTRUCTOR, _STABLE))):
+        return found
+    raise Unshareable("they register their ops in a way that buildkit does not know")
+
+
+def _renaming_shim(symbols: list[str], folder: Path, env: dict[str, str]) -> str:
+    text = _SHIM
+    for number, symbol in enumerate(symbols):
+        body = (_FOR_STABLE if symbol.startswith(_STABLE) else _FOR_CONSTRUCTOR).format(number)
+        text += _STAND_IN.format(number=number, symbol=symbol, body=body)
+    is_old_abi = any(symbol.startswith(_CONSTRUCTOR) and "cxx11" not in symbol for symbol in symbols)
+    path = str(folder / "shim.so")
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(not is_old_abi)}"
+    command = ["c++", abi, "-shared", "-fPIC", "-xc++", "-", "-o", path]
+    try:
+        process.run(command, env=env, input=text).check("compile")
+    except BuildkitError:
+        raise Unshareable("that takes a C++ compiler, and `c++` does not work here") from None
+    return path

@@ -7,7 +7,11 @@ import os
 import re
 import shutil
 
+import pytest
+
 from tests.workspace import wait_for
+
+pytestmark = pytest.mark.slow
 
 SOURCE = "csrc/rocm/attention.cu"
 GROUPS = "*/*/tools/running/*/*.ir"

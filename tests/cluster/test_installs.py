@@ -12,15 +12,19 @@ import pytest
 from tests.cluster.rig import ADDRESS, without_torch
 from tests.workspace import contents, wait_for
 
+pytestmark = pytest.mark.slow
+
 NORM = "csrc/cpu/norm.cpp"
 OTHER_RAY = "import sys; 'link' in str(sys.orig_argv) and setattr(__import__('ray'), '__version__', '9.9.0')"
+# Every one of Ray's many processes imports it.
+LESS_GARBAGE = "import atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze)"
 ALONE = {"BUILDKIT_CLUSTER_RAY": "off"}
 
 
 @pytest.fixture
 def far(cpu, cluster, join):
     """The environment of the other nodes."""
-    (cpu.site / "torch.pth").write_text(str(without_torch(cpu.root / "packages")))
+    (cpu.site / "torch.pth").write_text(f"{without_torch(cpu.root / 'packages')}\n{LESS_GARBAGE}\n")
     far = cpu.copy("service", "far")
     cluster.add("a", cpu.python)
     cpu.rebuild()

@@ -2,11 +2,12 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests import forks
 
 HERE = Path(__file__).parent
 SMALL = {"tokens": 128, "hidden": 512, "intermediate": 512, "matrix": 256, "heads": 4, "length": 128}
@@ -21,13 +22,8 @@ class Ops:
         where = ["--python", sys.executable, *(f"--size={n}={v}" for n, v in (SMALL | sizes).items())]
         if faults is not None:
             where += ["--import", "toy_backend", "--dtype", "float32"]
-        done = subprocess.run(
-            [sys.executable, "-m", "buildkit", "ops", arguments[0], *where, *map(str, arguments[1:])],
-            cwd=self.folder,
-            env=self.env(faults),
-            capture_output=True,
-            text=True,
-        )
+        words = ["ops", arguments[0], *where, *map(str, arguments[1:])]
+        done = forks.run(words, self.folder, self.env(faults))
         assert done.returncode == code, done.stdout + done.stderr
         return done
 
@@ -51,6 +47,16 @@ def ops(tmp_path):
     return Ops(tmp_path)
 
 
-@pytest.fixture(scope="module")
-def shared_ops(tmp_path_factory):
-    return Ops(tmp_path_factory.mktemp("ops"))
+@pytest.fixture(scope="session")
+def coverage_once(shared):
+    """Runs `ops coverage` once for all workers. Gives the report, with the page under "html"."""
+
+    def run(name, *arguments, **options):
+        with shared(f"ops-{name}") as folder:
+            saved = folder / "report.json"
+            if not saved.exists():
+                report = Ops(folder).json("coverage", *arguments, "--fast", 0, "--html", **options)
+                saved.write_text(json.dumps(report | {"html": (folder / "buildkit-ops.html").read_text()}))
+            return json.loads(saved.read_text())
+
+    return run

@@ -76,6 +76,7 @@ def test_real_results_fail_the_other_way_round_and_stop_the_run(ops):
     assert len(report["gates"][2]["failures"]) == 4
 
 
+@pytest.mark.slow
 def test_the_example_plan(ops):
     shutil.copy(EXAMPLE, ops.folder / "plan.toml")
     for level in (8, 16):

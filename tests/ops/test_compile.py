@@ -21,6 +21,7 @@ def statuses(report):
     return {op["name"]: op["status"] for op in report["ops"]}
 
 
+@pytest.mark.slow
 def test_an_error_in_a_shared_header_is_named_once_and_ranked_first(project):
     project.edit("csrc/include/convert.h", "return x;", "return half_to_float(x);")
     project.edit("csrc/activation.cpp", "x * x;", "x * x")
@@ -59,18 +60,10 @@ def test_an_error_in_a_shared_header_is_named_once_and_ranked_first(project):
     assert set(statuses(project.json("ops", "compile")).values()) == {"compiled", "no code"}
     assert contents(project.installed) == before
 
-    # They compile, but the service does not have them.
-    refusal = project.json(
-        "ops",
-        "accept",
-        "plan.toml",
-        "--gate",
-        "G2",
-        "--size=tokens=8",
-        "--size=length=8",
-        "--size=matrix=8",
-        code=1,
-    )
+    # It compiles, but the service does not have it. A pattern, unlike a name, does not require it.
+    project.write("plan.toml", '[operators]\ncore = ["_C::rms_nor?"]')
+    sizes = ["--size=tokens=8", "--size=length=8", "--size=matrix=8"]
+    refusal = project.json("ops", "accept", "plan.toml", "--gate", "G2", *sizes, code=1)
     assert "_C::rms_norm is red: missing" in "".join(refusal["gates"][1]["failures"])
 
 
@@ -94,6 +87,7 @@ def test_a_compile_failure_is_reproduced_without_the_project(project, tmp_path):
     assert (done.returncode, "half_to_float" in done.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_hip_errors_name_the_users_files_and_survive_preprocessing(hip, tmp_path):
     hip.append("csrc/tuning.h", "#ifdef __HIP_DEVICE_COMPILE__\nconstexpr int lanes = wave_size;\n#endif")
     line = len((hip.checkout / "csrc/tuning.h").read_text().splitlines()) - 1

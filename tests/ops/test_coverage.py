@@ -18,14 +18,14 @@ FAULTS = (
 
 
 @pytest.fixture(scope="module")
-def cpu(shared_ops):
-    return shared_ops.json("coverage", "--fast", 0, "--html", "cpu.html", length=1024, heads=2, kv_heads=2)
+def cpu(coverage_once):
+    return coverage_once("cpu", length=1024, heads=2, kv_heads=2)
 
 
 @pytest.fixture(scope="module")
-def toy(shared_ops):
+def toy(coverage_once):
     names = ["activation", "_softmax", "index_select", "aten::bmm", "c10d::allreduce_"]
-    return shared_ops.rows(*names, "--fast", 0, faults=FAULTS)
+    return {row["name"]: row for row in coverage_once("toy", *names, faults=FAULTS)["ops"]}
 
 
 def named(report, name):
@@ -64,8 +64,8 @@ def test_an_extension_that_is_not_installed_is_listed_and_not_red(cpu):
     ]
 
 
-def test_the_page_has_the_matrix_and_a_dot_for_each_timed_operator(cpu, shared_ops):
-    page = (shared_ops.folder / "cpu.html").read_text()
+def test_the_page_has_the_matrix_and_a_dot_for_each_timed_operator(cpu):
+    page = cpu["html"]
     assert '<span class="badge yellow">aten::scaled_dot_product_attention[math]</span>' in page
     assert page.count("<circle") == sum(row["bound"] in ("bandwidth", "arithmetic") for row in cpu["ops"])
 
@@ -88,6 +88,7 @@ def test_each_planted_fault_gets_its_colour(toy, name, colour, status, words):
     assert words in toy[name]["reason"]
 
 
+@pytest.mark.slow
 def test_quieter_faults(ops):
     faults = "_softmax.out=hang silu.out=idle gelu.out=poison relu=warns index_select=missing"
     rows = ops.rows("activation", "_softmax", "index_select", "--fast", 0, "--timeout", 5, faults=faults)
@@ -102,6 +103,7 @@ def test_quieter_faults(ops):
     }
 
 
+@pytest.mark.slow
 def test_a_fallback_sets_no_peak(ops):
     report = ops.json("coverage", "aten::bmm", faults="mm=fallback")
     assert report["peaks"]["arithmetic"] is None
@@ -153,11 +155,14 @@ call = "dist.all_reduce(x) if rank == 0 else __import__('os').abort()"
 """
 
 
+@pytest.mark.slow
 def test_a_users_catalogue_adds_operators_and_changes_built_in_ones(ops):
     ops.write("site/acme.py", EXTENSION)
     ops.write("site/broken.py", "raise ImportError('undefined symbol: _Z3foo')")
     ops.write("more.toml", CATALOGUE)
-    python = ops.write("python", f'#!/bin/sh\necho hello\nPYTHONPATH=site exec {sys.executable} "$@"')
+    python = ops.write(
+        "python", f'#!/bin/sh\necho hello\nPYTHONPATH=site:$PYTHONPATH exec {sys.executable} "$@"'
+    )
     python.chmod(0o755)
     names = ["acme::*", "broken::*", "c10d::allreduce_", "c10d::broadcast_"]
     rows = ops.rows(

@@ -21,6 +21,7 @@ def test_a_decode_step_is_run_at_several_lengths(ops):
     assert (ops.folder / "buildkit-ops.html").read_text().count("<circle") == 4
 
 
+@pytest.mark.slow
 def test_a_device_that_cannot_write_the_cache_gives_no_figure(ops):
     assert "can do the step's kv write" in ops.run("kv", "--context", 64, faults="", code=1).stderr
 

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 
 def run_script(ops, faults):
     script = ops.folder / "out/repro.py"
@@ -19,6 +21,7 @@ def test_the_script_fails_with_the_layout_that_failed_until_the_kernel_is_fixed(
     assert run_script(ops, "").returncode == 0
 
 
+@pytest.mark.slow
 def test_the_script_of_a_collective_starts_its_own_group(ops):
     ops.run("repro", "c10d::allreduce_", "-o", "out")
     done = run_script(ops, "")

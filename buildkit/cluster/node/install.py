@@ -1,6 +1,11 @@
-"""A node's part in an install: stage, commit or restore, and say what it then holds."""
+"""A node's part in an install: stage, commit or restore, and say what it then holds.
+
+Its store mirrors the last few builds of the checkout's, under the same ids, on the node's local disk.
+So its pin is the one that the checkout's machine would write there. The mirror may be lost at any time.
+"""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -16,13 +21,9 @@ from buildkit.project.resolve import Request
 from buildkit.session import Session
 from buildkit.store.builds import RECORD, Identity, Store
 
-# MERGED A node's store: the last few builds of the checkout's store, under the same ids, on the node's local disk.
-# MERGED
-# MERGED So a node's pin is the one that the checkout's machine would write there. The mirror may be lost at any time.
-# MERGED
-
-
 _BUILDS_KEPT = 4
+# The builds that this process has seen load. `compare` installs the same two again and again.
+_loaded: set[str] = set()
 
 
 def mirror_request(setup: Setup, python: str) -> Request:
@@ -33,48 +34,16 @@ def mirror_request(setup: Setup, python: str) -> Request:
     if setup.store:
         files.write_if_changed(store / "store.json", documents.encode(Identity(setup.store)))
     own = {"python": python, "work_dir": str(home), "state_dir": str(store), "preset": setup.preset_name}
-    return Request(
-        None, setup.settings | own, needs_checkout=False, package=setup.package, of_node=setup.preset
-    )
-
-
-def _lacks(store: Store, record: Record) -> list[str]:
-    return [file.sha256 for file in record.installs().values() if file and not store.objects.holds(file)]
-
-
-def _take_in(store: Store, record: Record, given: Path) -> None:
-    """`given` holds the files that it lacks, by their SHA-256."""
-    for sha256 in _lacks(store, record):
-        if (given / sha256).exists():
-            store.objects.add(given / sha256)
-    documents.save(store.build_folder(record.id) / RECORD, record)
-    newest_first = sorted(store.ids(), key=lambda build: -store.build_folder(build).stat().st_mtime)
-    _keep_only(store, newest_first[:_BUILDS_KEPT])
-
-
-def _clear_mirror(store: Store) -> None:
-    """What was displaced stays."""
-    _keep_only(store, [])
-
-
-def _keep_only(store: Store, builds: list[int]) -> None:
-    for build in set(store.ids()).difference(builds):
-        files.remove_tree(store.build_folder(build))
-    records = filter(None, map(store.record, builds))
-    needed = {file.sha256 for record in records for file in record.installs().values() if file}
-    for path in store.objects.unneeded(needed):
-        path.unlink()
-
-
-# The builds that this process has seen load. `compare` installs the same two again and again.
-_loaded: set[str] = set()
+    settings = setup.settings | own
+    return Request(None, settings, needs_checkout=False, package=setup.package, of_node=setup.preset)
 
 
 def stage(session: Session, record: Record, made_for: Surroundings, given: Path, *, overwrite: bool) -> None:
     project, name = session.project, f"build {record.id}"
     fit.require_surroundings(project, record, made_for, name, "Run every node in the same image.")
     fit.require_archs(project, record, name, "Add that arch to arch in buildkit.toml.")
-    if project.editable and (edited := _differing(session, record, list(record.package_changes))):
+    edited = _differing(session, record, record.package_changes) if project.editable else []
+    if edited:
         message = f"it imports from a checkout of its own, which has another {some(edited)}"
         raise Failure("editable", message, "Bring that checkout up to date: buildkit edits none.")
     _take_in(session.store, record, given)
@@ -93,19 +62,16 @@ def commit(session: Session, record: Record, *, overwrite: bool) -> list[str]:
 
 def restore(session: Session) -> list[str]:
     changed = session.installer().restore()
-    _clear_mirror(session.store)
+    _keep_only(session.store, [])  # What was displaced stays.
     return changed
 
 
 def missing(session: Session, record: Record) -> list[str]:
-    """By content, whoever installed it: the files that are not the build's, and those left of another."""
+    """The files whose content is not the build's, whoever installed them, and those left of another."""
     site, wanted = session.site, record.installs()
-    left = [
-        path
-        for path in site.originals.digests.keys() - wanted.keys()
-        if site.pin and site.pin.files.get(path)
-    ]
-    return _differing(session, record, list(wanted)) + sorted(left)
+    others = site.originals.digests.keys() - wanted.keys()
+    left = sorted(path for path in others if site.pin and site.pin.files.get(path))
+    return _differing(session, record, wanted) + left
 
 
 def holding(session: Session) -> tuple[int | None, str]:
@@ -126,15 +92,34 @@ def holding(session: Session) -> tuple[int | None, str]:
 def with_holdings(answer: Answer, session: Session, record: Record | None) -> Answer:
     session.site.reload()
     build, words = holding(session)
-    return msgspec.structs.replace(
-        answer,
-        build=build,
-        holds=words,
-        has_record=bool(record and session.installer().holds(record) and not missing(session, record)),
-        lacks=_lacks(session.store, record) if record else [],
-    )
+    has_record = bool(record and session.installer().holds(record) and not missing(session, record))
+    lacks = _lacks(session.store, record) if record else []
+    return msgspec.structs.replace(answer, build=build, holds=words, has_record=has_record, lacks=lacks)
 
 
-def _differing(session: Session, record: Record, paths: list[str]) -> list[str]:
+def _differing(session: Session, record: Record, paths: Iterable[str]) -> list[str]:
     wanted = record.installs()
     return [path for path in paths if session.site.digest(path) != digest_of(wanted[path])]
+
+
+def _lacks(store: Store, record: Record) -> list[str]:
+    return [file.sha256 for file in record.installs().values() if file and not store.objects.holds(file)]
+
+
+def _take_in(store: Store, record: Record, given: Path) -> None:
+    """Adds a build to the mirror. `given` holds the files that it lacks, by their SHA-256."""
+    for sha256 in _lacks(store, record):
+        if (given / sha256).exists():
+            store.objects.add(given / sha256)
+    documents.save(store.build_folder(record.id) / RECORD, record)
+    newest_first = sorted(store.ids(), key=lambda build: -store.build_folder(build).stat().st_mtime)
+    _keep_only(store, newest_first[:_BUILDS_KEPT])
+
+
+def _keep_only(store: Store, builds: list[int]) -> None:
+    for build in set(store.ids()).difference(builds):
+        files.remove_tree(store.build_folder(build))
+    records = filter(None, map(store.record, builds))
+    needed = {file.sha256 for record in records for file in record.installs().values() if file}
+    for path in store.objects.unneeded(needed):
+        path.unlink()

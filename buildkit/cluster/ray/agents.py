@@ -22,17 +22,17 @@ START = "import sys; sys.path.append(sys.argv[1]); from buildkit.cluster.node.ma
 
 
 class Agent:
-    """Ray sends this class itself, so it may use nothing but the standard library."""
+    """The actor on one node. Ray sends this class itself, so it may use nothing but the standard library."""
 
     def __init__(self, bundle: bytes, abi: str, python: str) -> None:
-        """`python` is buildkit's own, which a node of the same image has too."""
+        """Starts the node's program. `python` is buildkit's own, which a node of the same image has too."""
         self._program: subprocess.Popen[str] | None = None
         self._abi = abi
         sweep()
         self._folder = tempfile.mkdtemp(prefix=PREFIX)
         fcntl.flock(os.open(self._folder, os.O_RDONLY), fcntl.LOCK_EX)
-        fitting = (each for each in (sys.executable, python) if self._fits(each))
-        if not (interpreter := next(fitting, None)):
+        interpreter = next(filter(self._fits, (sys.executable, python)), None)
+        if not interpreter:
             return
         with tarfile.open(fileobj=io.BytesIO(bundle)) as archive:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
@@ -60,10 +60,8 @@ class Agent:
     def ask(self, question: str, names: list[str], *contents: bytes) -> Any:
         program = self._program
         if not (program and program.stdin and program.stdout):
-            return problem(
-                f"no Python there can run buildkit, whose modules end in {self._abi}",
-                "Install buildkit with the same version of Python as the service's.",
-            )
+            hint = "Install buildkit with the same version of Python as the service's."
+            return problem(f"no Python there can run buildkit, whose modules end in {self._abi}", hint)
         for number, name in enumerate(names):
             Path(self._folder, name).write_bytes(contents[number])
         with contextlib.suppress(OSError):
@@ -84,7 +82,8 @@ def sweep() -> None:
     """Removes the folders of agents that were killed. A new one is not locked at once."""
     for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
             if os.fstat(descriptor).st_mtime < time.time() - 60:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(folder)
@@ -100,7 +99,7 @@ class Agents:
         self._actors: dict[str, Any] = {}
 
     def start(self, nodes: dict[str, Any]) -> None:
-        """Returns at once. An actor reserves nothing, so it fits on a node that the service fills."""
+        """Starts the missing actors, without waiting. They reserve nothing, so they fit on a full node."""
         if new := nodes.keys() - self._actors.keys():
             actor, archive = self._ray.remote(Agent), self._ray.put(Path(self._bundle["path"]).read_bytes())
             for name in new:
@@ -112,9 +111,10 @@ class Agents:
             self._ray.wait(leaving, num_returns=len(leaving), timeout=1)
 
     def ask(self, question: str, names: list[str] | None, files: dict[str, str], seconds: float) -> Any:
-        """With no `names`, all that are alive. Each is sent the `files`, which are paths by their new names."""
+        """Asks these nodes, or all that are alive. Each is sent the `files`: paths, by their new names."""
         if names is None:
-            self.start(alive := self._nodes.alive())
+            alive = self._nodes.alive()
+            self.start(alive)
             answers = self.ask(question, list(alive), files, seconds)
             # Ray takes a while to miss a node, and has by the time its actor fails.
             return {name: answers[name] for name in self._nodes.alive() if name in answers}

@@ -1,9 +1,8 @@
-"""Offers the other nodes' cores to this machine's compiles. `compile/cluster.py` is the other end of the socket."""
+"""Offers the other nodes' cores to this machine's compiles. `accelerate/remote.py` is the socket's other end."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import glob
 import hashlib
 import json
@@ -23,15 +22,17 @@ SURVEY_SECONDS = 120
 # A group of kernels has about 400 kB of IR, and takes about a second.
 LEAST_SECONDS, BYTES_PER_SECOND = 20, 10_000
 BOOT = Path("/proc/sys/kernel/random/boot_id")
+# Each file's inode, size and ctime.
+Stamps = list[list[int]]
 
 # Ray sends the next three functions themselves, so they may use nothing but the standard library.
 
 
-def stamps(paths: list[str]) -> list[list[int]]:
+def stamps(paths: list[str]) -> Stamps:
     return [[each.st_ino, each.st_size, each.st_ctime_ns] for each in map(os.stat, paths)]
 
 
-def survey(tools: list[str], env: dict[str, str]) -> tuple[str, list[list[int]], str]:
+def survey(tools: list[str], env: dict[str, str]) -> tuple[str, Stamps, str]:
     """A digest of the toolchain's files, and of which ones its programs load; their stamps; and the machine."""
     before, digest = stamps(tools), hashlib.sha256()
     for path in tools:
@@ -47,13 +48,9 @@ def survey(tools: list[str], env: dict[str, str]) -> tuple[str, list[list[int]],
 
 
 def generate(
-    toolchain: dict[str, Any],
-    expected: list[list[int]],
-    stem: str,
-    commands: list[list[str]],
-    given: dict[str, bytes],
+    toolchain: dict[str, Any], expected: Stamps, stem: str, commands: list[list[str]], given: dict[str, bytes]
 ) -> tuple[str, dict[str, bytes], float]:
-    """Files go by what their names add to `stem`. Returns the messages, the objects and the seconds."""
+    """Compiles a part into messages, objects and seconds. Files go by what their names add to `stem`."""
     start = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="buildkit-part-") as folder:
         here = os.path.join(folder, os.path.basename(stem))
@@ -76,11 +73,11 @@ def generate(
 
 class Pool:
     def __init__(self, path: str) -> None:
-        """It listens from now on, so that a compile which starts before Ray is there can still wait for a core."""
+        """Listens at once, so that a compile which starts before Ray is there can still wait for a core."""
         self._guard, self._is_open = threading.Lock(), threading.Event()
         self._cores = 0
         # For each toolchain, a token for each free core that has it.
-        self._free: dict[str, queue.Queue[tuple[str, list[list[int]]]]] = {}
+        self._free: dict[str, queue.Queue[tuple[str, Stamps]]] = {}
         self._asked = 0
         self._done: dict[str, Counter[str]] = {}
         self._notes: dict[str, str] = {}
@@ -94,9 +91,8 @@ class Pool:
 
     def open(self, ray: Any, nodes: Any) -> None:
         self._ray, self._nodes, self._own = ray, nodes, ray.get_runtime_context().get_node_id()
-        self._others = {
-            name: node for name, node in nodes.alive().items() if node["Resources"].get("CPU", 0) >= 1
-        }
+        alive = nodes.alive()
+        self._others = {name: node for name, node in alive.items() if node["Resources"].get("CPU", 0) >= 1}
         self._survey, self._generate = (ray.remote(max_retries=0)(each) for each in (survey, generate))
         self._cores = sum(map(self._tokens, self._others))
         self._is_open.set()
@@ -106,7 +102,7 @@ class Pool:
             return {"parts": self._asked, "nodes": self._done, "notes": self._notes}
 
     def _tokens(self, name: str) -> int:
-        """More than its cores, so that the next part is there when one ends."""
+        """How many parts a node takes at once: more than its cores, so that the next part is there when one ends."""
         cores = int(self._others[name]["Resources"]["CPU"])
         return cores + 1 + cores // 8
 
@@ -115,7 +111,7 @@ class Pool:
             threading.Thread(target=self._serve, args=[server.accept()[0]], daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        """Hanging up tells the compile to do the part itself."""
+        """Serves one part of a compile. Hanging up tells the compile to do it itself."""
         with contextlib.suppress(OSError, ValueError), connection, connection.makefile("rb") as lines:
 
             def say(value: object) -> None:
@@ -124,7 +120,10 @@ class Pool:
             # A part that is done at once may have hung up already, and still counts.
             with contextlib.suppress(OSError):
                 say(self._cores if self._is_open.is_set() else 8)
-            free = self._free_for(request := lines.readline().decode())
+            request = lines.readline().decode()
+            tools, env = json.loads(request)
+            toolchain = {"tools": tools, "env": env}
+            free = self._free_for(request, toolchain)
             if not json.loads(lines.readline()):  # The compile has no part yet.
                 return
             with self._guard:
@@ -136,31 +135,25 @@ class Pool:
                         continue
                     try:
                         say(True)
-                        stderr = self._run(
-                            name, toolchain_of(request), expected, *json.loads(lines.readline())
-                        )
+                        stderr = self._run(name, toolchain, expected, *json.loads(lines.readline()))
                     finally:
                         free.put(token)
                     say(stderr)
                     return
 
-    def _free_for(self, request: str) -> queue.Queue[tuple[str, list[list[int]]]]:
-        toolchain = toolchain_of(request)
+    def _free_for(self, request: str, toolchain: dict[str, Any]) -> queue.Queue[tuple[str, Stamps]]:
         with self._guard:
             if request not in self._free:
-                self._free[request] = queue.Queue()
-                threading.Thread(
-                    target=self._enlist, args=[toolchain, self._free[request]], daemon=True
-                ).start()
+                free = self._free[request] = queue.Queue()
+                threading.Thread(target=self._enlist, args=[toolchain, free], daemon=True).start()
             return self._free[request]
 
-    def _enlist(self, toolchain: dict[str, Any], free: queue.Queue[tuple[str, list[list[int]]]]) -> None:
+    def _enlist(self, toolchain: dict[str, Any], free: queue.Queue[tuple[str, Stamps]]) -> None:
         self._is_open.wait()
-        placed = {name: self._nodes.on(node) for name, node in self._others.items()}
-        coming = {
-            self._survey.options(num_cpus=0, scheduling_strategy=on).remote(**toolchain): name
-            for name, on in placed.items()
-        }
+        coming = {}
+        for name, node in self._others.items():
+            task = self._survey.options(num_cpus=0, scheduling_strategy=self._nodes.on(node))
+            coming[task.remote(**toolchain)] = name
         ours, _, boot = survey(**toolchain)
         while coming and (ready := self._ray.wait(list(coming), timeout=SURVEY_SECONDS)[0]):
             name = coming.pop(ready[0])
@@ -169,24 +162,17 @@ class Pool:
             except Exception as error:
                 self._note(name, reason(error))
                 continue
+            is_here = self._others[name]["NodeID"] == self._own and machine == boot
             if digest != ours:
                 self._note(name, "its toolchain is another")
-            elif (self._others[name]["NodeID"], machine) != (
-                self._own,
-                boot,
-            ):  # Those cores are the busy ones.
+            elif not is_here:  # This machine's cores are the busy ones.
                 for _ in range(self._tokens(name)):
                     free.put((name, expected))
 
     def _run(
-        self,
-        name: str,
-        toolchain: dict[str, Any],
-        expected: list[list[int]],
-        stem: str,
-        commands: list[list[str]],
+        self, name: str, toolchain: dict[str, Any], expected: Stamps, stem: str, commands: list[list[str]]
     ) -> str | None:
-        """After one failure, a node gets no more."""
+        """Compiles a part on a node, and returns the messages. After one failure, a node gets no more."""
         given = {path[len(stem) :]: Path(path).read_bytes() for path in glob.glob(f"{glob.escape(stem)}.*")}
         sent = sum(map(len, given.values()))
         task = self._generate.options(num_cpus=1, scheduling_strategy=self._nodes.on(self._others[name]))
@@ -200,22 +186,14 @@ class Pool:
             return None
         for suffix, content in objects.items():
             Path(stem + suffix).write_bytes(content)
+        share = {"parts": 1, "seconds": seconds, "sent": sent, "received": sum(map(len, objects.values()))}
         with self._guard:
-            received = sum(map(len, objects.values()))
-            self._done.setdefault(name, Counter()).update(
-                parts=1, seconds=seconds, sent=sent, received=received
-            )
+            self._done.setdefault(name, Counter()).update(share)
         return str(stderr)
 
     def _note(self, name: str, why: str) -> None:
         with self._guard:
             self._notes.setdefault(name, why)
-
-
-@functools.cache
-def toolchain_of(request: str) -> dict[str, Any]:
-    tools, env = json.loads(request)
-    return {"tools": tools, "env": env}
 
 
 def has_hung_up(connection: socket.socket) -> bool:

@@ -9,14 +9,15 @@ import runpy
 import socket
 import sys
 import threading
-from typing import Any
+from typing import IO, Any
 
 HERE = os.path.dirname(__file__)
 CONNECT_SECONDS = 5
 
 
-def say(answer: object) -> None:
-    print("\nbuildkit-answer", json.dumps(answer), flush=True)
+def say(stream: IO[str], **facts: object) -> None:
+    # A sitecustomize may have left a line open.
+    print("\n" + json.dumps({**facts, "done": True}), file=stream, flush=True)
 
 
 def connect(address: str) -> Any:
@@ -38,7 +39,7 @@ class Nodes:
         self._names: dict[str, str] = {}
 
     def alive(self) -> dict[str, Any]:
-        """By name. A node keeps the name that it was first given."""
+        """The living nodes by name. A node keeps the name that it was first given."""
         nodes = [node for node in self._ray.nodes() if node["Alive"]]
         plain = [node["NodeName"] for node in nodes]
         for name, node in zip(plain, nodes):  # noqa: B905
@@ -47,7 +48,7 @@ class Nodes:
         return dict(sorted((self._names[node["NodeID"]], node) for node in nodes))
 
     def gone(self) -> list[str]:
-        """Those that have left, and whose place no other has taken."""
+        """The nodes that have left, and whose place no other has taken."""
         nodes = self._ray.nodes()
         alive = {node["NodeName"] for node in nodes if node["Alive"]}
         dead = (self._names.get(node["NodeID"], node["NodeName"]) for node in nodes if not node["Alive"])
@@ -58,12 +59,16 @@ class Nodes:
 
 
 def main() -> None:
+    # Ray prints; only this copy of standard output carries the answers.
+    stream = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
     start = json.loads(sys.stdin.readline())
+    # Not imported: Ray sends the nodes the code itself only if it is from no module.
     pool = runpy.run_path(f"{HERE}/compile_pool.py")["Pool"](start["socket"]) if start["socket"] else None
     try:
         ray = connect(start["address"])
     except Exception as error:
-        say({"error": " ".join(f"{error}".split())[:500] or repr(error), "kind": type(error).__name__})
+        say(stream, error=" ".join(f"{error}".split())[:500] or repr(error), kind=type(error).__name__)
         return
     nodes = Nodes(ray)
     agents = runpy.run_path(f"{HERE}/agents.py")["Agents"](ray, nodes, start["bundle"])
@@ -71,12 +76,12 @@ def main() -> None:
         threading.Thread(target=pool.open, args=(ray, nodes), daemon=True).start()
     if start["will_ask"]:
         agents.start(nodes.alive())
-    for line in sys.stdin:
-        question = json.loads(line)
-        if question == "tally":
-            say(pool and pool.tally())
+    say(stream)
+    for question in map(json.loads, sys.stdin):
+        if "tally" in question:
+            say(stream, tally=pool and pool.tally())
         else:
-            say({"answers": agents.ask(**question), "gone": nodes.gone()})
+            say(stream, answers=agents.ask(**question), gone=nodes.gone())
     agents.leave()
 
 
