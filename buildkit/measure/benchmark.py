@@ -9,24 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from buildkit.base import digests, process
 from buildkit.base.errors import Failure, some
 from buildkit.install import view
-from buildkit.measure import figures, noise
+from buildkit.measure import evidence, figures, noise, turns
 from buildkit.model.record import Record
 from buildkit.session import Session
 
 DURATION = "workload_seconds"
 # Unless the user says how many pairs: these many, and then more for as long as that takes.
-LEAST_PAIRS, MOST_PAIRS, PATIENCE_S = 5, 20, 30
-_TAIL_BYTES = 3000
-
-
-class BenchmarkRun(msgspec.Struct, frozen=True):
-    build: int
-    metrics: dict[str, float]
+_LEAST_PAIRS, _MOST_PAIRS, _PATIENCE_S = 5, 20, 30
 
 
 class Benchmark(NamedTuple):
@@ -35,8 +27,8 @@ class Benchmark(NamedTuple):
     session: Session
     record: Record
     command: Sequence[str]
-    # Files that the command writes.
-    written: Sequence[Path]
+    # Files that the command must write.
+    results: Sequence[Path]
     variables: dict[str, str]
     output: Path
 
@@ -44,21 +36,21 @@ class Benchmark(NamedTuple):
         # Such as that of --benchmark_out=FILE, or of --benchmark-json FILE.
         words = (word for word in self.command if word.endswith(".json") or "_out=" in word)
         named = [Path(word.rpartition("=")[2]) for word in words]
-        before = {path: _stamp(path) for path in (*named, *self.written)}
+        before = {path: _stamp(path) for path in (*named, *self.results)}
         seconds = self._run(env)
         numbers, unread = figures.of_output(self.output)
         for path, stamp in before.items():
             if _stamp(path) not in (None, stamp):
                 found = figures.of_file(path)
                 numbers, unread = numbers | found.numbers, unread + found.unread
-            elif path in self.written:
+            elif path in self.results:
                 raise Failure("results", f"the benchmark did not write {path}", "Correct --results.")
         for remark in unread[:3]:
             self.session.events.warn(f"a figure of the benchmark's is left out: {remark}")
         return figures.Figures(numbers | {DURATION: seconds}, unread)
 
     def warm_up(self) -> figures.Figures:
-        """This run is not counted. The loader lists what it loads in it, which shows that the build is what runs."""
+        """Runs it once, uncounted, with the loader listing what it loads: that shows that the build is what runs."""
         project, record = self.session.project, self.record
         with tempfile.TemporaryDirectory() as folder:
             found = self.measure(LD_DEBUG="libs", LD_DEBUG_OUTPUT=f"{folder}/loaded")
@@ -66,21 +58,15 @@ class Benchmark(NamedTuple):
             loaded = {path for log in logs for path in re.findall(r"calling init: (.+)", log)}
         ours = {project.in_wheel(path): record.outputs()[path].digest for path in record.libraries()}
         # By the folder too: torch has a `_C` of its own.
-        paths = [
-            os.path.abspath(path) for path in loaded if os.path.isfile(path) and "/torch/_C." not in path
-        ]
-        copies = {
-            path: digest for path in paths for name, digest in ours.items() if path.endswith(f"/{name}")
-        }
+        paths = [os.path.abspath(p) for p in loaded if os.path.isfile(p) and "/torch/_C." not in p]
+        copies = {path: ours[name] for path in paths for name in ours if path.endswith(f"/{name}")}
         if others := [path for path, digest in copies.items() if digests.of_file(path) != digest]:
+            message = f"the benchmark loads {some(others)}, which is not build {record.id}'s"
             hint = f"Have it import {project.package}, in a Python that keeps PYTHONPATH and runs without -I, -E or -S."
-            raise Failure(
-                "shadowed", f"the benchmark loads {some(others)}, which is not build {record.id}'s", hint
-            )
+            raise Failure("shadowed", message, hint)
         if not copies:
-            self.session.events.warn(
-                f"the benchmark was not seen to load {some(ours)}, so it may measure neither build"
-            )
+            warning = f"the benchmark was not seen to load {some(ours)}, so it may measure neither build"
+            self.session.events.warn(warning)
         return found
 
     def _run(self, env: dict[str, str]) -> float:
@@ -94,7 +80,7 @@ class Benchmark(NamedTuple):
             code = child.wait()
             seconds = time.perf_counter() - start
         if code:
-            said = (_tail(self.output) + _tail(errors)).strip()[-_TAIL_BYTES:]
+            said = (evidence.tail(self.output) + evidence.tail(errors)).strip()[-evidence.TAIL_BYTES :]
             message = f"with build {self.record.id}, the benchmark {process.describe_exit(code)}:\n{said}"
             raise Failure("workload", message, f"Run it by hand after `buildkit use {self.record.id}`.")
         return seconds
@@ -102,43 +88,40 @@ class Benchmark(NamedTuple):
 
 @contextlib.contextmanager
 def on(
-    session: Session, record: Record, command: Sequence[str], written: Sequence[Path] = ()
+    session: Session, record: Record, command: Sequence[str], results: Sequence[Path] = ()
 ) -> Iterator[Benchmark]:
     with tempfile.TemporaryDirectory() as folder, process.supervised():
         private = view.of_build(session.site, session.store, record, Path(folder))
-        yield Benchmark(session, record, command, written, private.variables, Path(folder, "output"))
+        yield Benchmark(session, record, command, results, private.variables, Path(folder, "output"))
 
 
 def alternate(
-    session: Session, a: Record, b: Record, command: Sequence[str], written: Sequence[Path], pairs: int | None
-) -> tuple[list[BenchmarkRun], dict[str, noise.MetricChange]]:
-    sides: tuple[list[BenchmarkRun], list[BenchmarkRun]] = ([], [])
-    done: list[BenchmarkRun] = []
-    with on(session, a, command, written) as first, on(session, b, command, written) as second:
+    session: Session, a: Record, b: Record, command: Sequence[str], results: Sequence[Path], pairs: int | None
+) -> tuple[list[tuple[int, dict[str, float]]], dict[str, noise.MetricChange]]:
+    """Runs the command on both builds in turn. Returns each run's build and figures, and each figure's change."""
+    runs: list[tuple[int, dict[str, float]]] = []
+
+    def measure(side: int) -> dict[str, float]:
+        numbers = sides[side].measure().numbers
+        runs.append((sides[side].record.id, numbers))
+        return numbers
+
+    def rounds() -> Iterator[Sequence[int]]:
+        deadline = time.monotonic() + _PATIENCE_S
+        for number, order in enumerate(turns.alternating(pairs or _MOST_PAIRS)):
+            if not pairs and number >= _LEAST_PAIRS and time.monotonic() > deadline:
+                return
+            session.events.say("compare", f"pair {number + 1}" + (f" of {pairs}" if pairs else ""))
+            yield order
+
+    with on(session, a, command, results) as first, on(session, b, command, results) as second:
+        sides = first, second
         first.warm_up()
         second.warm_up()
-        deadline = time.monotonic() + PATIENCE_S
-        for number in range(pairs or MOST_PAIRS):
-            if not pairs and number >= LEAST_PAIRS and time.monotonic() > deadline:
-                break
-            session.events.say("compare", f"pair {number + 1}" + (f" of {pairs}" if pairs else ""))
-            for side in noise.order_of_pair(number):
-                benchmark = (first, second)[side]
-                done.append(BenchmarkRun(benchmark.record.id, benchmark.measure().numbers))
-                sides[side].append(done[-1])
-    names = dict.fromkeys(name for run in done for name in run.metrics)
-    everywhere = [name for name in names if all(name in run.metrics for run in done)]
-    if partial := [name for name in names if name not in everywhere]:
+        changes = noise.of_runs(*turns.take(measure, rounds()))
+    if partial := dict.fromkeys(name for _, numbers in runs for name in numbers if name not in changes):
         session.events.warn(f"not every run gave {some(partial, 3)}, so that is left out")
-    return done, {
-        name: noise.paired(*([run.metrics[name] for run in runs] for runs in sides)) for name in everywhere
-    }
-
-
-def _tail(path: Path) -> str:
-    with path.open("rb") as stream:
-        stream.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        return stream.read().decode(errors="replace")
+    return runs, changes
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -10,7 +10,6 @@ import msgspec
 
 from buildkit.base.errors import UsageError, suggest
 from buildkit.project import schema
-from buildkit.project.schema import read_toml
 
 Category = Literal["attention", "normalization", "activation", "communication", "memory management", "other"]
 Role = Literal["", "bandwidth peak", "arithmetic peak", "link peak", "kv read", "kv write", "kv rest"]
@@ -82,49 +81,40 @@ class Catalogue:
             self._add(path)
 
     def _add(self, path: Path) -> None:
-        file = schema.convert_document(read_toml(path, "catalogue"), _File, str(path), "catalogue")
+        file = schema.convert_document(schema.read_toml(path, "catalogue"), _File, str(path), "catalogue")
         self._sizes |= file.sizes
         self._cpu_sizes |= file.sizes | file.cpu_sizes
         self._helpers |= file.helpers
+        folder = path.absolute().parent
         for namespace, modules in file.modules.items():
-            self.modules[namespace] = [
-                str(path.absolute().parent / m) if m.endswith(".so") else m for m in modules
-            ]
+            self.modules[namespace] = [str(folder / m) if m.endswith(".so") else m for m in modules]
         try:
             self._categories |= {name: re.compile(text) for name, text in file.categories.items()}
             self.patterns |= {name: re.compile(text) for name, text in file.patterns.items()}
         except re.error as error:
-            raise UsageError(
-                "catalogue", f"{path}: {error.pattern!r}: {error}", "Correct the pattern."
-            ) from None
+            raise _fault(str(path), f"{error.pattern!r}: {error}", "Correct the pattern.") from None
         for name, fields in file.ops.items():
             self.entries[name] = self._entry(name, fields, f'{path}: [ops."{name}"]')
 
     def _entry(self, name: str, fields: dict[str, Any], where: str) -> Recipe:
         like = str(fields.pop("like", name))
         if like != name and like not in self.entries:
-            raise UsageError(
-                "catalogue", f"{where}: no operator {like} above it", suggest(like, self.entries)
-            )
+            raise _fault(where, f"no operator {like} above it", suggest(like, self.entries))
         inherited = msgspec.structs.asdict(self.entries[like]) if like in self.entries else {}
         entry = schema.convert_document({**inherited, **fields, "name": name}, Recipe, where, "catalogue")
         if not entry.operator and not entry.role.startswith("kv"):
-            raise UsageError("catalogue", f"{where}: not an operator's name", 'Write "namespace::name".')
+            raise _fault(where, "not an operator's name", 'Write "namespace::name".')
         if not entry.untested and not (entry.call and entry.reference):
             hint = "Give both, or say in `untested` why it cannot be run."
-            raise UsageError("catalogue", f"{where}: needs `call` and `reference`", hint)
+            raise _fault(where, "needs `call` and `reference`", hint)
         if entry.grows and entry.grows not in self._sizes:
-            raise UsageError(
-                "catalogue", f"{where}: no size {entry.grows}", suggest(entry.grows, self._sizes)
-            )
+            raise _fault(where, f"no size {entry.grows}", suggest(entry.grows, self._sizes))
         for key in _SNIPPETS:
             text = getattr(entry, key)
             try:
                 compile(text if key in ("setup", "prepare") else f"(\n{text}\n)", key, "exec")
             except SyntaxError as error:
-                raise UsageError(
-                    "catalogue", f"{where}: `{key}`: {error.msg}", "It must be Python."
-                ) from None
+                raise _fault(where, f"`{key}`: {error.msg}", "It must be Python.") from None
         return entry
 
     def sizes(self, key: str, overrides: Mapping[str, int]) -> dict[str, int]:
@@ -139,9 +129,8 @@ class Catalogue:
         for word in words:
             found = [word] if word in self.entries else [e.name for e in operators if _matches(word, e)]
             if not found:
-                hint = (
-                    f"{suggest(word, [*self.entries, *CATEGORIES])[:200]} `--catalogue FILE` adds operators."
-                )
+                nearest = suggest(word, [*self.entries, *CATEGORIES])[:200]
+                hint = f"{nearest} `--catalogue FILE` adds operators."
                 raise UsageError("unknown-op", f"the catalogue has no operator {word}", hint)
             chosen.update(found)
         return [entry for entry in operators if entry.name in chosen or not words]
@@ -150,12 +139,10 @@ class Catalogue:
         return [entry for entry in self.entries.values() if entry.role in roles]
 
     def category(self, name: str, source: str = "") -> Category:
-        """For any operator, listed or not: by its entry, else by its name, else by its file's."""
+        """The category of any operator, listed or not: by its entry, else by its name, else by its file's."""
         if name in self.entries:
             return self.entries[name].category
-        found = (
-            c for text in (name, source) for c, pattern in self._categories.items() if pattern.search(text)
-        )
+        found = (c for text in (name, source) for c, regex in self._categories.items() if regex.search(text))
         return next(found, "other")
 
     def recipe(self, entry: Recipe) -> dict[str, Any]:
@@ -167,13 +154,10 @@ class Catalogue:
             new = (self._helpers.keys() & re.findall(r"(?<![.\w])\w+", pending.pop())) - used
             used |= new
             pending += [self._helpers[name] for name in new]
-        return {
-            "operator": entry.operator,
-            "modules": self.modules.get(entry.namespace, []),
-            "helpers": "\n".join(text for name, text in self._helpers.items() if name in used),
-            **recipe,
-            **{key: getattr(entry, key) for key in ("tolerance", "strided", "host", "group", "grows")},
-        }
+        helpers = "\n".join(text for name, text in self._helpers.items() if name in used)
+        recipe |= {key: getattr(entry, key) for key in ("tolerance", "strided", "host", "group", "grows")}
+        modules = self.modules.get(entry.namespace, [])
+        return {"operator": entry.operator, "modules": modules, "helpers": helpers, **recipe}
 
 
 def _matches(word: str, entry: Recipe) -> bool:
@@ -181,6 +165,9 @@ def _matches(word: str, entry: Recipe) -> bool:
         return entry.core
     plain = entry.name.partition(".")[0]
     short = (plain, plain.partition("::")[2], entry.name.partition("::")[2])
-    return word in (entry.category, entry.category.split()[0], *short) or fnmatch.fnmatchcase(
-        entry.name, word
-    )
+    names = (entry.category, entry.category.split()[0], *short)
+    return word in names or fnmatch.fnmatchcase(entry.name, word)
+
+
+def _fault(where: str, what: str, hint: str) -> UsageError:
+    return UsageError("catalogue", f"{where}: {what}", hint)

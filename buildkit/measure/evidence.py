@@ -12,6 +12,7 @@ from typing import IO, cast
 from buildkit.base.errors import UsageError
 from buildkit.model.gate import Finding
 
+TAIL_BYTES = 3000
 _BLOCK, _LONGEST_LINE = 1 << 22, 1 << 16
 _BOM = b"\xef\xbb\xbf"
 
@@ -27,9 +28,14 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
                 stream.read(len(_BOM))
             yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if head.startswith(b"\x1f\x8b") else stream
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UsageError(
-            "evidence", f"{path} is cut short or garbled: {error}", "Wait until it is written."
-        ) from None
+        message = f"{path} is cut short or garbled: {error}"
+        raise UsageError("evidence", message, "Wait until it is written.") from None
+
+
+def tail(path: Path) -> str:
+    with path.open("rb") as stream:
+        stream.seek(max(path.stat().st_size - TAIL_BYTES, 0))
+        return stream.read().decode(errors="replace")
 
 
 def blocks(stream: IO[bytes]) -> Iterator[bytes]:
@@ -51,6 +57,6 @@ def normal(value: str) -> str:
 
 
 def shape(value: str) -> str:
-    """Also as `1,4096` or `1x4096`."""
+    """A shape, however it was printed: also as `1,4096` or `1x4096`."""
     text = normal(value)
     return f"({text.replace('x', ',').rstrip(',')})" if re.fullmatch(r"[\d,x]+", text) else text

@@ -1,7 +1,6 @@
 """The numbers that a benchmark printed or wrote as JSON, and which way each is better."""
 
 import json
-import math
 import re
 import statistics
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from buildkit.base import units
 from buildkit.base.errors import UsageError
 
-MOST_BYTES = 32_000_000
+_MOST_BYTES = 32_000_000
 _MOST, _BLOCK = 500, 1 << 22
 _START = re.compile(r"^[ \t]*(?=[{\[])|(?=\{\")", re.MULTILINE)
 _MEANT_AS_JSON = re.compile(r"""[\[\s]*\{\s*(//|/\*|#|["'“‘]?\w[\w ./-]*["'”’]?\s*:)""")
@@ -23,38 +22,14 @@ _LOG_LINE = re.compile(
 )
 _PLAIN_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
-_TIME_UNITS = {
-    "s",
-    "ms",
-    "us",
-    "µs",
-    "ns",
-    "sec",
-    "secs",
-    "second",
-    "seconds",
-    "millis",
-    "micros",
-    "nanos",
-    "cycles",
-}
+_TIME_UNITS = {"s", "ms", "us", "µs", "ns", "cycles"}
+_TIME_UNITS |= {"sec", "secs", "second", "seconds", "millis", "micros", "nanos"}
 _TIMES = {"time", "latency", "duration", "elapsed", "runtime"}
 _RATES = {"throughput", "bandwidth", "speedup", "gflops", "tflops", "qps", "fps", "tps", "gbps", "mbps"}
 # With one of these, a name is that of a moment, of a spread or of a setting.
-_NO_RESULT = {
-    "timestamp",
-    "date",
-    "at",
-    "start",
-    "started",
-    "end",
-    "ended",
-    "created",
-    "epoch",
-    "unix",
-    "timeout",
-}
-_NO_RESULT |= {"std", "stddev", "stdev", "var", "variance", "limit", "warmup"}
+_NO_RESULT = {"timestamp", "date", "at", "start", "started", "end", "ended", "created", "epoch", "unix"}
+_NO_RESULT |= {"std", "stddev", "stdev", "var", "variance", "timeout", "limit", "warmup"}
+_SPACE = re.compile(r"\s*")
 
 
 class Figures(NamedTuple):
@@ -70,45 +45,49 @@ class Metric(NamedTuple):
 
     @classmethod
     def parse(cls, word: str) -> "Metric":
-        """NAME, NAME:min or NAME:max."""
+        """Reads NAME, NAME:min or NAME:max."""
         name, _, way = word.rpartition(":")
         return cls(name, way == "max") if way in ("min", "max") else cls(word, is_more_better(word))
 
 
 def of_output(path: Path) -> Figures:
-    """Of what a command has printed, which may be far more than fits in memory."""
+    """The figures in what a command has printed, which may be far more than fits in memory."""
     kept, rest = bytearray(), b""
     with path.open("rb") as stream:
         while block := stream.read(_BLOCK):
             lines, end, rest = (rest + block).rpartition(b"\n")
             kept += _LOG_LINE.sub(b"", lines + end)
             rest = rest if len(rest) < _BLOCK or b"{" in rest else b""
-            if len(kept) + len(rest) > MOST_BYTES:
+            if len(kept) + len(rest) > _MOST_BYTES:
                 raise _too_much("what the benchmark prints")
     return read((kept + rest).decode(errors="replace"))
 
 
 def of_file(path: Path) -> Figures:
-    """The whole of it must be JSON: one value, or one after another."""
-    if path.stat().st_size > MOST_BYTES:
+    """The figures in a file, the whole of which must be JSON."""
+    if path.stat().st_size > _MOST_BYTES:
         raise _too_much(str(path))
     try:
-        text = path.read_text("utf-8-sig")
-        values: list[Any] = []
-        position = len(text) - len(text.lstrip())
-        while position < len(text) or not values:
-            value, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, position)
-            values.append(value)
-            position = end + len(re.compile(r"\s*").match(text, end)[0])  # type: ignore[index]
+        values = list(json_values(path.read_text("utf-8-sig"), object_pairs_hook=_without_repeats))
     except (ValueError, RecursionError) as error:
-        raise UsageError(
-            "results", f"{path} is not JSON in UTF-8: {error}", "Have the benchmark write that."
-        ) from None
-    return _figures(values)
+        message = f"{path} is not JSON in UTF-8: {error}"
+        raise UsageError("results", message, "Have the benchmark write that.") from None
+    return _figures(values, [])
+
+
+def json_values(text: str, **options: Any) -> Iterator[Any]:
+    """Decodes a text that is one JSON value, or one after another."""
+    position = len(text) - len(text.lstrip())
+    while True:
+        value, end = json.JSONDecoder(**options).raw_decode(text, position)
+        yield value
+        position = space.end() if (space := _SPACE.match(text, end)) else end
+        if position == len(text):
+            return
 
 
 def read(text: str) -> Figures:
-    """Of every JSON value in it that is an object, or begins a line."""
+    """The figures in every JSON value of a text that is an object, or begins a line."""
     values, unread, position = [], [], 0
     while start := _START.search(text, position):
         try:
@@ -118,15 +97,13 @@ def read(text: str) -> Figures:
             position = start.end() + 1
             if _MEANT_AS_JSON.match(text, start.end()):
                 line = text[start.end() : start.end() + 60].partition("\n")[0]
-                unread.append(
-                    f"`{line}` starts no valid JSON: {getattr(error, 'msg', 'it is nested too deeply')}"
-                )
-    found = _figures(values)
-    return Figures(found.numbers, [*unread, *found.unread])
+                cause = getattr(error, "msg", "it is nested too deeply")
+                unread.append(f"`{line}` starts no valid JSON: {cause}")
+    return _figures(values, unread)
 
 
 def is_more_better(name: str) -> bool | None:
-    """None unless the name leaves no doubt."""
+    """Which way a figure is better; None unless its name leaves no doubt."""
     words = _words(name.rpartition(".")[2])
     if _NO_RESULT.intersection(words):
         return None
@@ -135,10 +112,8 @@ def is_more_better(name: str) -> bool | None:
     if below & _TIME_UNITS:
         return None if above & (_TIME_UNITS | _TIMES) else True
     # `gb_s` is a rate, and `total_s` a time.
-    is_time, is_rate = (
-        bool(above & (_TIMES | _TIME_UNITS - {"s"})) or words[-2:] in (["median", "s"], ["mean", "s"]),
-        bool(above & _RATES),
-    )
+    is_time = bool(above & (_TIMES | _TIME_UNITS - {"s"})) or words[-2:] in (["median", "s"], ["mean", "s"])
+    is_rate = bool(above & _RATES)
     return None if is_time == is_rate else is_rate
 
 
@@ -147,47 +122,30 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", spaced.lower())
 
 
-def _figures(values: list[Any]) -> Figures:
-    """A name that comes again gives its median, unless the objects differ in what they are about."""
+def _figures(values: list[Any], unread: list[str]) -> Figures:
+    """Names the numbers. A name that comes again gives its median, unless the objects are about different things."""
     found: dict[str, list[float]] = {}
-    unread = []
     for label, value in zip(_labels(values), values, strict=True):
         for name, leaf in _leaves(value, label):
             number = float(leaf) if isinstance(leaf, str) and _PLAIN_NUMBER.fullmatch(leaf) else leaf
-            if (
-                isinstance(number, int | float)
-                and abs(number) < 1e300
-                and math.isfinite(number)
-                and not isinstance(leaf, bool)
-            ):
+            if type(number) in (int, float) and abs(number) < 1e300:  # Not a bool, NaN or infinity.
                 found.setdefault(name, []).append(float(number))
             elif is_more_better(name) is not None:
                 unread.append(f"{name} is {json.dumps(leaf)[:40]}, which is no number")
-    return Figures(
-        {name: statistics.median(numbers) for name, numbers in list(found.items())[:_MOST]}, unread
-    )
+    return Figures({name: statistics.median(found[name]) for name in list(found)[:_MOST]}, unread)
 
 
 def _labels(values: list[Any]) -> list[str]:
     """For each object, the texts and whole numbers in which it differs from those with the same keys: `M=4096`."""
+    objects = [value if isinstance(value, dict) else {} for value in values]
     alike: dict[tuple[str, ...], list[dict[str, Any]]] = {}
-    for value in values:
-        if isinstance(value, dict):
-            alike.setdefault(tuple(sorted(value)), []).append(value)
-    telling = {
-        keys: [
-            key
-            for key in keys
-            if _may_be_a_label(key, group[0][key]) and any(each[key] != group[0][key] for each in group)
-        ]
-        for keys, group in alike.items()
-    }
-    return [
-        ",".join(f"{key}={value[key]}" for key in telling[tuple(sorted(value))])
-        if isinstance(value, dict)
-        else ""
-        for value in values
-    ]
+    for each in objects:
+        alike.setdefault(tuple(sorted(each)), []).append(each)
+    telling = {}
+    for keys, group in alike.items():
+        labels = (key for key in keys if _may_be_a_label(key, group[0][key]))
+        telling[keys] = [key for key in labels if any(each[key] != group[0][key] for each in group)]
+    return [",".join(f"{key}={each[key]}" for key in telling[tuple(sorted(each))]) for each in objects]
 
 
 def _may_be_a_label(key: str, value: Any) -> bool:
@@ -198,11 +156,8 @@ def _may_be_a_label(key: str, value: Any) -> bool:
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if (
-        isinstance(value, dict)
-        and isinstance(value.get("benchmarks"), list)
-        and {"context", "machine_info"} & set(value)
-    ):
+    has_benchmarks = isinstance(value, dict) and isinstance(value.get("benchmarks"), list)
+    if has_benchmarks and {"context", "machine_info"} & set(value):
         yield from _of_a_framework(value["benchmarks"])
     elif isinstance(value, dict):
         label = value["name"] if isinstance(value.get("name"), str) else ""
@@ -241,4 +196,4 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _too_much(what: str) -> UsageError:
-    return UsageError("limit", f"{what} has over {units.size(MOST_BYTES)} of JSON", "Have it write less.")
+    return UsageError("limit", f"{what} has over {units.size(_MOST_BYTES)} of JSON", "Have it write less.")

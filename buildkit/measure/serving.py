@@ -1,6 +1,5 @@
 """Gate 7: the results of `vllm bench serve`, which exits 0 even when every request fails."""
 
-import json
 import math
 import re
 import time
@@ -13,15 +12,13 @@ import msgspec
 
 from buildkit.base.errors import UsageError, some
 from buildkit.base.units import plural
-from buildkit.measure import evidence
+from buildkit.measure import evidence, figures
 from buildkit.model.config import ResultsConfig
 from buildkit.model.gate import Finding
 
-LIMIT = 256_000_000
+_LIMIT = 256_000_000
 _HINT = "Give the file that `vllm bench serve --save-result` wrote."
-_SERVICE_LOG = "Look in the service's log for the cause."
 _METRIC = re.compile(r"(request|output|total_token)_throughput|(mean|median|p[\d.]+)_\w+_ms")
-_SPACE = re.compile(r"\s*")
 
 
 class _Result(msgspec.Struct):
@@ -38,29 +35,23 @@ class _Result(msgspec.Struct):
 def read(path: Path) -> list[dict[str, Any]]:
     """Every result in the file, with all its keys: `--append-result` adds one after another."""
     with evidence.opened(path) as stream:
-        content = stream.read(LIMIT + 1)
-    if len(content) > LIMIT:
+        content = stream.read(_LIMIT + 1)
+    if len(content) > _LIMIT:
         raise UsageError("limit", f"{path} is over the limit of 256 MB for results", _HINT)
-    text, offset = content.decode(errors="replace").strip(), 0
-    found: list[dict[str, Any]] = []
+    found = []
     try:
-        while offset < len(text) or not found:
-            result, offset = json.JSONDecoder().raw_decode(text, offset)
+        for result in figures.json_values(content.decode(errors="replace").strip()):
             msgspec.convert(result, _Result)
             found.append(result)
-            offset = space.end() if (space := _SPACE.match(text, offset)) else offset
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise UsageError("results", f"{path} is no benchmark result: {error}", _HINT) from None
     return found
 
 
 def metrics(result: Mapping[str, Any]) -> dict[str, float]:
-    """Throughputs and latencies."""
-    return {
-        key: float(value)
-        for key, value in result.items()
-        if _METRIC.fullmatch(key) and isinstance(value, int | float) and math.isfinite(value)
-    }
+    """The throughputs and latencies in a result."""
+    numbers = {key: value for key, value in result.items() if _METRIC.fullmatch(key)}
+    return {key: float(n) for key, n in numbers.items() if isinstance(n, int | float) and math.isfinite(n)}
 
 
 def judge(path: Path, agreed: ResultsConfig, installed_at: float) -> list[Finding]:
@@ -72,18 +63,17 @@ def judge(path: Path, agreed: ResultsConfig, installed_at: float) -> list[Findin
     findings = []
     for number, result in enumerate(fresh, len(results) - len(fresh) + 1):
         where = f"{path}, result {number}" if len(results) > 1 else str(path)
-        found = [
-            *_counts(result, agreed),
-            *(_output(result, Path(agreed.reference)) if agreed.reference else ()),
-        ]
-        findings += [found[0]._replace(text=f"{where}: {found[0].text}"), *found[1:]]
+        first, *others = _counts(result, agreed)
+        findings += [first._replace(text=f"{where}: {first.text}"), *others]
+        if agreed.reference:
+            findings.append(_output(result, Path(agreed.reference)))
     if old := len(results) - len(fresh):
         findings.append(Finding("pass", f"{plural(old, 'older result')} left out"))
     return findings
 
 
 def _started(result: _Result, written: float) -> float:
-    """The date is local time, taken at the end and rounded down. A copy has a new mtime, but its old date."""
+    """When the run began. Its date is local time, taken at the end and rounded down; a copy keeps it."""
     try:
         ended = time.mktime(time.strptime(result.date or "", "%Y%m%d-%H%M%S")) + 1
     except (ValueError, OverflowError):
@@ -98,13 +88,11 @@ def _counts(result: _Result, agreed: ResultsConfig) -> Iterator[Finding]:
     causes = f" ({some((f'{error} ×{count}' for error, count in errors.most_common()), 3)})" if errors else ""
     text = f"{result.completed} completed, {failed} failed{causes}"
     if failed > agreed.max_failed or result.completed <= 0:
-        yield Finding(
-            "fail", text + (f"; {agreed.max_failed} may fail" if agreed.max_failed else ""), _SERVICE_LOG
-        )
+        allowed = f"; {agreed.max_failed} may fail" if agreed.max_failed else ""
+        yield Finding("fail", text + allowed, "Look in the service's log for the cause.")
     elif agreed.completed not in (None, result.completed):
-        yield Finding(
-            "fail", f"{text}; {agreed.completed} were agreed", "Send the agreed number of requests."
-        )
+        fix = "Send the agreed number of requests."
+        yield Finding("fail", f"{text}; {agreed.completed} were agreed", fix)
     else:
         yield Finding("pass", text)
     tokens = result.total_output_tokens
@@ -120,20 +108,16 @@ def _counts(result: _Result, agreed: ResultsConfig) -> Iterator[Finding]:
         yield Finding("fail", f"{tokens or 'no'} output tokens; {agreed.output_tokens} were agreed", fix)
 
 
-def _output(result: _Result, reference: Path) -> Iterator[Finding]:
+def _output(result: _Result, reference: Path) -> Finding:
     expected, texts = msgspec.convert(read(reference)[-1], _Result).generated_texts, result.generated_texts
     if expected is None or texts is None:
-        lacking = "the result" if texts is None else str(reference)
-        yield Finding(
-            "fail", f"{lacking} holds no generated text to compare", "Benchmark with --save-detailed."
-        )
-    elif len(texts) != len(expected):
-        yield Finding(
-            "fail", f"{len(texts)} outputs, but {len(expected)} in {reference}", "Send the same requests."
-        )
-    elif wrong := [index for index, text in enumerate(texts) if text != expected[index]]:
+        text = f"{'the result' if texts is None else reference} holds no generated text to compare"
+        return Finding("fail", text, "Benchmark with --save-detailed.")
+    if len(texts) != len(expected):
+        text = f"{len(texts)} outputs, but {len(expected)} in {reference}"
+        return Finding("fail", text, "Send the same requests.")
+    if wrong := [index for index, text in enumerate(texts) if text != expected[index]]:
         first = f"request {wrong[0] + 1} gave {texts[wrong[0]][:80]!r} for {expected[wrong[0]][:80]!r}"
         fix = "Check the kernel's numbers, and that both runs used one seed and --temperature 0."
-        yield Finding("fail", f"{len(wrong)} of {len(texts)} outputs differ from {reference}: {first}", fix)
-    else:
-        yield Finding("pass", f"all {len(texts)} outputs equal those in {reference}")
+        return Finding("fail", f"{len(wrong)} of {len(texts)} outputs differ from {reference}: {first}", fix)
+    return Finding("pass", f"all {len(texts)} outputs equal those in {reference}")

@@ -3,7 +3,7 @@
 import itertools
 import re
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -14,40 +14,13 @@ import msgspec
 from buildkit.base.errors import UsageError
 from buildkit.measure import evidence
 
-# MERGED Makes JSON of what torch's profiler writes: it copies names and values into its output unchecked.
-
-
 _BLOCK = 1 << 20
 _CONTROLS = bytes.maketrans(bytes(range(32)), b" " * 32)
 _NAME = re.compile(rb'("name": ")([^\n]*?)(", "pid")')
 _ESCAPE = re.compile(rb'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 _NO_NUMBER = re.compile(rb'(":|[,\[])( *)-?(?:inf|nan|Infinity|NaN)(?= *[,\]}])')
 _HUGE = re.compile(rb'(": *-?\d{19,})(?= *[,}])')
-
-
-class Mended:
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._rest = stream, b""
-
-    def read(self, size: int) -> bytes:
-        """The parser takes a block of any length. Each ends with an object, so that no token is cut."""
-        while size and (more := self._stream.read(_BLOCK)):
-            whole, end, self._rest = (self._rest + more).rpartition(b"}")
-            if end:
-                return _mend(whole + end)
-        block, self._rest = (self._rest, b"") if size else (b"", self._rest)
-        return _mend(block)
-
-
-def _mend(block: bytes) -> bytes:
-    block = _NAME.sub(lambda name: name[1] + re.sub(rb'\\?"', b"'", name[2]) + name[3], block)
-    block = _ESCAPE.sub(lambda escape: escape[1] or b"/", block.translate(_CONTROLS))
-    block = _HUGE.sub(rb"\1.0", _NO_NUMBER.sub(rb"\1\2null", block))
-    return block.decode(errors="replace").encode()
-
-
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds"\s*:\s*(\d+)')
-_HEAD = 1 << 20
 _HINT = "Give a whole trace from torch.profiler, as .json or .json.gz."
 # Smaller times, in microseconds, count from a base that the trace does not state: this is the year 2001.
 _EARLIEST_DATE = 1e15
@@ -72,11 +45,9 @@ class Call(NamedTuple):
     tensors: tuple[tuple[str, str], ...] | None
 
     def __str__(self) -> str:
-        return (
-            self.op
-            if self.tensors is None
-            else f"{self.op}({', '.join(kind + dims for kind, dims in self.tensors)})"
-        )
+        if self.tensors is None:
+            return self.op
+        return f"{self.op}({', '.join(kind + dims for kind, dims in self.tensors)})"
 
 
 class Summary(NamedTuple):
@@ -91,11 +62,11 @@ class Summary(NamedTuple):
 
 
 def events(path: Path) -> Iterator[TraceEvent]:
-    """As it is, which is quicker; and from the first fault on, mended."""
+    """The trace's events. It is read as it is, which is quicker, and mended from the first fault on."""
     count = 0
     for mend in (False, True):
         with evidence.opened(path) as stream:
-            items = ijson.items(Mended(stream) if mend else stream, "traceEvents.item", use_float=True)
+            items = ijson.items(_Mended(stream) if mend else stream, "traceEvents.item", use_float=True)
             try:
                 for item in itertools.islice(items, count, None):
                     if isinstance(item, dict) and item.get("ph") == "X" and item.get("ts", 0) is not None:
@@ -107,15 +78,36 @@ def events(path: Path) -> Iterator[TraceEvent]:
     raise UsageError("evidence", f"{path} is no whole profiler trace: {cause}", _HINT)
 
 
+class _Mended:
+    """Makes JSON of what torch's profiler writes: it copies names and values into its output unchecked."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._rest = stream, b""
+
+    def read(self, size: int) -> bytes:
+        """A block that ends with an object, so that no token is cut. The parser takes any length."""
+        while size and (more := self._stream.read(_BLOCK)):
+            whole, end, self._rest = (self._rest + more).rpartition(b"}")
+            if end:
+                return _mend(whole + end)
+        block, self._rest = (self._rest, b"") if size else (b"", self._rest)
+        return _mend(block)
+
+
+def _mend(block: bytes) -> bytes:
+    block = _NAME.sub(lambda name: name[1] + re.sub(rb'\\?"', b"'", name[2]) + name[3], block)
+    block = _ESCAPE.sub(lambda escape: escape[1] or b"/", block.translate(_CONTROLS))
+    block = _HUGE.sub(rb"\1.0", _NO_NUMBER.sub(rb"\1\2null", block))
+    return block.decode(errors="replace").encode()
+
+
 class _Numbers:
     """A map between counters at eight bytes an entry: a trace has millions of calls."""
 
     def __init__(self) -> None:
-        self._pages: dict[int, array[int]] = {}
+        self._pages: dict[int, array[int]] = defaultdict(lambda: array("Q", bytes(8 << 6)))
 
     def __setitem__(self, key: int, value: int) -> None:
-        if key >> 6 not in self._pages:
-            self._pages[key >> 6] = array("Q", bytes(8 << 6))
         self._pages[key >> 6][key & 63] = value
 
     def __getitem__(self, key: int) -> int:
@@ -165,13 +157,12 @@ def _call(event: TraceEvent) -> Call:
     dims, kinds = event.args.get("Input Dims"), event.args.get("Input type")
     if not isinstance(dims, list) or not isinstance(kinds, list):
         return Call(event.name, None)
-    return Call(
-        event.name, tuple((str(kind), str(each)) for kind, each in zip(kinds, dims, strict=False) if each)
-    )
+    tensors = tuple((str(kind), str(each)) for kind, each in zip(kinds, dims, strict=False) if each)
+    return Call(event.name, tensors)
 
 
 def _date(path: Path, earliest: float) -> float | None:
     with evidence.opened(path) as stream:
-        base = _BASE_TIME.search(stream.read(_HEAD))
+        base = _BASE_TIME.search(stream.read(_BLOCK))
     microseconds = earliest + (int(base[1][:19]) / 1000 if base else 0)
     return microseconds / 1e6 if _EARLIEST_DATE < microseconds < 100 * _EARLIEST_DATE else None

@@ -13,8 +13,8 @@ from buildkit.session import Session
 from buildkit.store import recordings
 from buildkit.tune import record
 
-# Given a recipe, its sizes for each kind of device and a recorder's folder. Returns why it failed, if it did.
-Cook = Callable[[dict[str, Any], dict[str, Any], Path], str]
+# Records a recipe's call, given its sizes for each kind of device and a folder. Returns why it failed, if it did.
+RecordRecipe = Callable[[dict[str, Any], dict[str, Any], Path], str]
 
 
 class CallSource(NamedTuple):
@@ -23,13 +23,10 @@ class CallSource(NamedTuple):
     data: Path
 
 
-def ops_of(build: Record) -> set[str]:
-    return {op for target in build.targets.values() for op in target.evidence.ops}
-
-
 def require(session: Session, build: Record, word: str | None) -> str | list[Recipe]:
     """The name of a recording, or the recipes that stand in for one. It is quick, and so is asked before a compile."""
-    store, ops = session.store, ops_of(build)
+    store = session.store
+    ops = {op for target in build.targets.values() for op in target.evidence.ops}
     if not ops:
         message = f"build {build.id} registers no torch op, and only those can be replayed"
         raise UsageError("not-torch-ops", message, record.NOT_TORCH_OPS)
@@ -39,12 +36,8 @@ def require(session: Session, build: Record, word: str | None) -> str | list[Rec
         return name
     recipes: list[Recipe] = []
     with contextlib.suppress(UsageError):
-        entries = Catalogue().select([word] if word else [])
-        recipes = [
-            each
-            for each in entries
-            if each.operator in ops and each.call and not (each.group or each.untested)
-        ]
+        entries = (each for each in Catalogue().select([word] if word else []) if each.operator in ops)
+        recipes = [each for each in entries if each.call and not (each.group or each.untested)]
     if word and not recipes:
         recordings.load(store, word)
     if not recipes:
@@ -54,28 +47,24 @@ def require(session: Session, build: Record, word: str | None) -> str | list[Rec
 
 
 @contextlib.contextmanager
-def chosen(session: Session, build: Record, word: str | None, cook: Cook) -> Iterator[CallSource]:
+def chosen(session: Session, build: Record, word: str | None, make: RecordRecipe) -> Iterator[CallSource]:
     found, store = require(session, build, word), session.store
     if isinstance(found, str):
-        yield CallSource(
-            found, recordings.load(store, found).calls, recordings.folder_of(store, found) / recordings.DATA
-        )
+        data = recordings.folder_of(store, found) / recordings.DATA
+        yield CallSource(found, recordings.load(store, found).calls, data)
         return
-    session.events.once(
-        "note", "the catalogue's recipes stand in for a recording: their shapes are not your model's"
-    )
+    note = "the catalogue's recipes stand in for a recording: their shapes are not your model's"
+    session.events.once("note", note)
     catalogue, lacking = Catalogue(), []
     with record.scratch() as folder:
         for recipe in found:
             sizes = {
-                kind: {"sizes": catalogue.sizes(key, {}), "dtype": _dtype(recipe, dtype)}
-                for kind, key, dtype in (("cpu", "CPU", "float32"), ("other", "", "float16"))
+                "cpu": {"sizes": catalogue.sizes("CPU", {}), "dtype": _dtype(recipe, "float32")},
+                "other": {"sizes": catalogue.sizes("", {}), "dtype": _dtype(recipe, "float16")},
             }
-            if reason := cook(catalogue.recipe(recipe), sizes, folder):
+            if reason := make(catalogue.recipe(recipe), sizes, folder):
                 lacking.append(Call(recipe.operator, {}, [], lacks=f"its recipe failed: {reason}"))
-        yield CallSource(
-            word or "the catalogue", [*record.collect(folder), *lacking], folder / recordings.DATA
-        )
+        yield CallSource(word or "the catalogue", record.collect(folder) + lacking, folder / recordings.DATA)
 
 
 def _dtype(recipe: Recipe, usual: str) -> str:

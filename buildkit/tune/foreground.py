@@ -22,12 +22,9 @@ class Ended(NamedTuple):
 
 
 def run(
-    command: Sequence[str],
-    env: Mapping[str, str],
-    stdout: int | None,
-    is_obsolete: Callable[[], bool] | None = None,
+    command: Sequence[str], env: Mapping[str, str], stdout: int | None, is_obsolete: Callable[[], bool] | None
 ) -> Ended:
-    """Passes Ctrl-C on, and a second one does not wait. What the command leaves running is ended with it."""
+    """Runs it and ends what it leaves running. Ctrl-C is passed on, and a second one does not wait."""
     with (
         process.supervised(),
         process.started(command, env=env, stdin=None, stdout=stdout, stderr=None) as child,

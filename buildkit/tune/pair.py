@@ -1,10 +1,8 @@
 """Two builds in their workers: checks, times and profiles one call on both, whatever becomes of the workers."""
 
 import contextlib
-import random
 import statistics
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +10,7 @@ import msgspec
 
 from buildkit.base import digests
 from buildkit.base.errors import BuildkitError, UsageError, some
-from buildkit.measure import noise
+from buildkit.measure import noise, turns
 from buildkit.model.config import CheckConfig
 from buildkit.model.replay import Call, CallResult, ReplayOptions
 from buildkit.session import Session
@@ -22,10 +20,13 @@ from buildkit.tune.subject import Subject
 from buildkit.tune.tracing import Breakpoints, Tracer
 from buildkit.tune.worker import ReplayWorker, Stopped, Unshareable
 
+NOT_REACHED = "the edit does not reach it"
+_NOT_TELLING = "its data could not show a kernel wrong, as that of a warm-up"
+_NO_MEMORY = "the check has too little memory for it"
+_UNSTEADY = "the card's times are unsteady, as when it is busy with other work: the margins are wider"
+_RIGHT = ("same", "close")
 _BUSY_PERCENT = 20
 _RUNS = 3
-NOT_REACHED = "the edit does not reach it"
-NOT_TELLING = "its data could not show a kernel wrong, as that of a warm-up"
 
 
 class Workbench(NamedTuple):
@@ -44,75 +45,231 @@ class LeftOut(Exception):
         self.reason, self.ends_workers = reason, ends_workers
 
 
+class _StoppedAtOnce(Stopped):
+    """A has failed on the call as it was recorded."""
+
+
+class _StoppedInB(Stopped):
+    """B has failed on being called repeatedly, which A bore."""
+
+
 class Pair:
-    def __init__(self, bench: Workbench, session: Session, a: Subject, b: Subject) -> None:
-        self._bench, self._session, self.a, self.b = bench, session, a, b
-        self.is_shared, self._ops = True, set[str]()
+    """Builds A and B for one replay. A worker holds each as a *side*: "a", its "twin" or "b"."""
+
+    def __init__(self, bench: Workbench, session: Session, a: Subject, b: Subject, scratch: Path) -> None:
+        self._bench, self._session, self._scratch = bench, session, scratch
+        self.a, self.b = a, b
+        self.is_shared = True
         self.warnings: dict[str, None] = {}
         self.reach = Reach()
-        self._folder = tempfile.TemporaryDirectory(prefix="buildkit-trace-")
+        self._ops: set[str] = set()
         self._tracer: Tracer | None = None
         self._breakpoints: dict[tuple[Path, ...], Breakpoints] = {}
 
-    def close(self) -> None:
-        self._folder.cleanup()
+    @property
+    def _worker_a(self) -> ReplayWorker:
+        return self._bench.first
 
-    def cook(self, spec: dict[str, Any], sizes: dict[str, Any], folder: Path) -> str:
+    @property
+    def _worker_b(self) -> ReplayWorker:
+        return self._bench.first if self.is_shared else self._bench.second
+
+    def record_recipe(self, spec: dict[str, Any], sizes: dict[str, Any], folder: Path) -> str:
         """Records the call of a catalogue's recipe. Returns why it could not be, if so."""
         self._ops.add(spec["operator"])
         try:
-            self._workers()[0].ask("cook", spec=spec, side=self._side("a"), sizes=sizes, folder=str(folder))
+            self._load()
+            self._worker_a.ask("cook", spec=spec, side=self._side("a"), sizes=sizes, folder=str(folder))
         except Stopped as stop:
             return stop.detail
         return ""
 
     def prepare(self, ops: set[str]) -> None:
         """Finds what the edit has changed, and loads the libraries that have these ops."""
-        self._ops, first = ops, self._bench.first
-        self.reach = reach.find(
-            self._session, self.a, self.b, self._bench.kernels, first.ask("name_card")["arch"]
-        )
+        self._ops = ops
+        card = self._worker_a.ask("name_card")["arch"]
+        self.reach = reach.find(self._session, self.a, self.b, self._bench.kernels, card)
         if any(self.reach.sites.values()):
             try:
-                self._tracer = Tracer(Path(self._folder.name), self._session.project.build_env)
+                self._tracer = Tracer(self._scratch, self._session.project.build_env)
             except BuildkitError:
-                self.reach.cannot_follow(
-                    "seeing which functions run takes a C compiler, and `cc` does not work here"
-                )
-        if first.ask("ask_load").get("utilization", 0) >= _BUSY_PERCENT:
+                why = "seeing which functions run takes a C compiler, and `cc` does not work here"
+                self.reach.cannot_follow(why)
+        if self._worker_a.ask("ask_load").get("utilization", 0) >= _BUSY_PERCENT:
             self.warn("the card is busy with other work, which widens the margins")
-        self._workers()
+        self._load()
 
     def warn(self, text: str) -> None:
         self.warnings[text] = None
         self._session.events.warn(text)
 
+    def replay(self, call: Call, data: Path, check: CheckConfig) -> CallResult:
+        """Checks and times one call. Raises LeftOut for one that says nothing about the edit."""
+        if call.op not in self.b.ops:
+            return _result(call, result="crash", detail=f"{self.b.name} has no such op")
+        in_a, may_poison = Ran(), True
+        while True:
+            try:
+                self._place(call, data)
+            except Stopped as stop:
+                return _unproven(call, f"{_NO_MEMORY}: {stop.detail}")
+            was_used, self._worker_b.is_used = self._worker_b.is_used, True
+            try:
+                self._require_reached(call, in_a)
+                facts = self._expect(check, may_poison=may_poison)
+            except Stopped as stop:
+                namespace = call.op.partition("::")[0]
+                # It calls another op by its name, which a shared process has changed.
+                if self.is_shared and f"{namespace}::" in stop.detail and "schema" in stop.detail:
+                    self._separate("their ops call each other by name")
+                    continue
+                if stop.is_fatal and may_poison and not isinstance(stop, _StoppedAtOnce):
+                    may_poison = False  # It may take an output's values for indices.
+                    continue
+                cause = _NO_MEMORY if stop.is_for_memory else f"{self.a.name} cannot replay it"
+                if in_a or stop.is_for_memory:
+                    return _unproven(call, f"{cause}: {stop.detail}")
+                raise LeftOut(f"{cause}: {stop.detail}", ends_workers=stop.is_fatal) from None
+            try:
+                return self._judge(call, data, facts)
+            except Stopped as stop:
+                if stop.is_for_memory:
+                    return _unproven(call, f"{_NO_MEMORY}: {stop.detail}")
+                # An earlier call may have done the damage: only a fresh process convicts this one.
+                if not (stop.is_fatal and was_used) or stop.is_hang:
+                    return _result(call, result="crash", detail=stop.detail)
+
+    def _place(self, call: Call, data: Path) -> None:
+        """Has the workers make the call's tensors."""
+        self._load()
+        for worker in dict.fromkeys([self._worker_a, self._worker_b]):
+            try:
+                worker.ask("place", call=msgspec.to_builtins(call), folder=str(data))
+            except Stopped as stop:
+                if stop.is_for_memory:
+                    raise
+                message = f"the tensors of a call of {call.op} cannot be made here: {stop.detail}"
+                hint = "Replay it on the kind of device that it was recorded on."
+                raise UsageError("no-device", message, hint) from None
+
+    def _require_reached(self, call: Call, ran: Ran) -> None:
+        """Leaves a call out if A runs into no code that B has changed: B then does just the same."""
+        try:
+            with self._traced(self._worker_a, "a", ran):
+                self._worker_a.ask("call", side=self._side("a"))
+        except Stopped as stop:
+            raise _StoppedAtOnce(stop.detail, is_fatal=stop.is_fatal) from None
+        if self.reach.has_kernels and not (_is_on_cpu(call) or ran or self.reach.replays_all):
+            ran |= self.reach.among(self._worker_a.ask("profile", side=self._side("a"))["kernels"])
+        if not (ran or self.reach.replays_all):
+            raise LeftOut(NOT_REACHED)
+
+    def _expect(self, check: CheckConfig, *, may_poison: bool) -> dict[str, Any]:
+        """Has A make the results that B must give. Returns what was learnt about the call."""
+        project, worker = self._session.project, self._worker_a
+        table = msgspec.structs.asdict(check) | {"folder": str(project.checkout / project.subfolder)}
+        file = "" if self.is_shared else str(worker.folder / "expected")
+        facts = worker.ask("expect", side=self._side("a"), check=table, may_poison=may_poison, save_to=file)
+        return facts | {"file": file}
+
+    def _judge(self, call: Call, data: Path, facts: dict[str, Any]) -> CallResult:
+        worker, side, ran = self._worker_b, self._side("b"), Ran()
+        if worker.flushes[side] and not self._worker_a.flushes[self._side("a")]:
+            detail = "loading it has the whole process flush denormals to zero: link it without -ffast-math"
+            return _result(call, result="wrong", detail=detail)
+        with self._traced(worker, "b", ran):
+            finding = worker.ask("judge", side=side, load_from=facts["file"], runs=_RUNS)["finding"]
+        if undeclared := facts["undeclared"]:
+            self.warn(f"{call.op} writes to {some(undeclared)}, which its schema does not say: compared too")
+        if facts["strays"]:
+            culprit = f"{call.op} of {self.a.name}"
+            self.warn(f"{culprit} writes outside its tensors; those writes are not held against B")
+        if finding["result"] == "unproven":
+            return _unproven(call, finding["detail"])
+        if finding["result"] in _RIGHT:
+            if not facts["is_telling"]:
+                raise LeftOut(_NOT_TELLING)
+            finding |= self._measure(call, data, ran)
+            self.reach.note_judged(ran)
+        return _result(call, **finding, deterministic=facts["deterministic"])
+
+    def _measure(self, call: Call, data: Path, ran: Ran) -> dict[str, Any]:
+        """The fields that timing and profiling add to a result. The changed kernels that B launches join `ran`."""
+        on_cpu, cold = _is_on_cpu(call), self._bench.options.cache == "cold"
+        can_capture, has_expectation = not (on_cpu or cold), True
+        blocks: list[noise.Block] = []
+        for may_capture in (True, False) if can_capture else (False,):
+            try:
+                blocks = self._time(cold=cold, may_capture=may_capture)
+                break
+            except Stopped as stop:
+                if may_capture:  # A failed capture can leave the stream unusable.
+                    self._worker_a.close()
+                    self._worker_b.close()
+                # An op that works in place may not bear being repeated. B is at fault only if A bore it.
+                elif isinstance(stop, _StoppedInB) and not stop.is_for_memory:
+                    return {"result": "crash", "detail": f"when it was called repeatedly: {stop.detail}"}
+                else:
+                    self.warn(f"{call.op} could not be timed: {stop.detail}")
+                self._place(call, data)
+                has_expectation = False
+        fields = _timing(blocks, on_cpu=on_cpu, shared=self.is_shared) if blocks else {}
+        if blocks and can_capture and noise.is_unsteady(blocks):
+            self.warn(_UNSTEADY)
+        if has_expectation:  # A kernel that keeps state may go wrong only after many calls.
+            later = self._worker_b.ask("judge", side=self._side("b"), load_from="", runs=1)["finding"]
+            if later["result"] not in _RIGHT:
+                return {**later, "detail": f"after many calls, {later['detail']}"}
+        if not on_cpu:
+            try:
+                names = self._worker_b.ask("profile", side=self._side("b"))["kernels"]
+                fields["kernels"] = self._bench.kernels.launched(self.a, self.b, names)
+                ran |= self.reach.among(names)
+            except Stopped as stop:
+                self.warn(f"the profiler could not say which kernels {call.op} launched: {stop.detail}")
+        return fields
+
+    def _time(self, **how: bool) -> list[noise.Block]:
+        sides = [self._side(name) for name in noise.Block._fields]
+        workers = self._worker_a, self._worker_a, self._worker_b
+        plan = self._worker_a.ask("warm_up", side=self._side("a"), plan=None, **how)["plan"]
+        try:
+            self._worker_b.ask("warm_up", side=self._side("b"), plan=plan, **how)
+        except Stopped as stop:
+            raise _StoppedInB(stop.detail, is_fatal=stop.is_fatal) from None
+        if self.is_shared:  # The worker takes the turns itself.
+            answers = (self._worker_a.ask("time", sides=sides)["seconds"] for _ in range(noise.BLOCKS))
+            return [noise.Block(*(seconds[side] for side in sides)) for seconds in answers]
+
+        def time(number: int) -> Any:
+            return workers[number].ask("time", sides=[sides[number]])["seconds"][sides[number]]
+
+        return list(map(noise.Block, *turns.take(time, turns.shuffled(noise.BLOCKS, len(sides)))))
+
     def _side(self, name: str) -> str:
-        """A worker that is kept has it loaded already."""
+        """What the workers call a side. One that is kept from an earlier replay may have it loaded already."""
         subject = self.b if name == "b" else self.a
         targets = sorted(key for key, target in subject.targets.items() if self._ops & set(target.ops))
         # B is loaded anew for other breakpoints, to see which of them it runs into as it loads.
-        version = digests.of_values(subject.digests, name == "b" and self._tracer and self._folder.name)
+        version = digests.of_values(subject.digests, name == "b" and self._tracer and str(self._scratch))
         return f"{name if self.is_shared or name == 'b' else 'a'} {version} {targets}"
 
-    def _workers(self) -> tuple[ReplayWorker, ReplayWorker]:
-        """Those that run A and B, started and loaded if need be."""
-        first, second, session = self._bench.first, self._bench.second, self._session
+    def _load(self) -> None:
+        """Starts the workers and loads the builds, as far as that is still to do."""
         if self.is_shared:
             try:
                 for name in ("a", "twin"):
-                    first.load(session, self._side(name), self.a, self._ops, shared=True)
-                self._load_b(first)
-                return first, first
+                    self._worker_a.load(self._session, self._side(name), self.a, self._ops, shared=True)
+                self._load_b()
+                return
             except Unshareable as reason:
-                self._apart(str(reason))
-        second.warm_up()
-        first.load(session, self._side("a"), self.a, self._ops, shared=False)
-        self._load_b(second)
-        return first, second
+                self._separate(str(reason))
+        self._worker_b.warm_up()
+        self._worker_a.load(self._session, self._side("a"), self.a, self._ops, shared=False)
+        self._load_b()
 
-    def _load_b(self, worker: ReplayWorker) -> None:
-        side, tracer = self._side("b"), self._tracer
+    def _load_b(self) -> None:
+        worker, side, tracer = self._worker_b, self._side("b"), self._tracer
         is_new = side not in worker.loaded
 
         def set_breakpoints(_: object) -> None:
@@ -124,6 +281,12 @@ class Pair:
         if tracer and is_new:
             worker.ask("put", changes=self._breakpoints_of(worker, "b").changes(are_set=False))
             self.reach.note_loading(tracer.take_hits(worker.copies[side]))
+
+    def _separate(self, reason: str) -> None:
+        self.warn(f"the builds run in a process each, which widens the margins: {reason}")
+        self.is_shared = False
+        if self._worker_a.loaded:
+            self._worker_a.close()
 
     def _breakpoints_of(self, worker: ReplayWorker, name: str) -> Breakpoints:
         subject, copies = self.b if name == "b" else self.a, worker.copies[self._side(name)]
@@ -139,209 +302,22 @@ class Pair:
             yield
             return
         breakpoints = self._breakpoints_of(worker, name)
+        # Now, as a worker that dies takes its folder along.
         libraries = {path: copy.resolve() for path, copy in breakpoints.copies.items()}
         worker.ask("trace_to", tracer=str(self._tracer.library), path=str(self._tracer.hits))
         worker.ask("put", changes=breakpoints.changes(are_set=True))
         try:
             yield
         finally:
-            ran.sites.update(self._tracer.take_hits(libraries))
+            ran |= self._tracer.take_hits(libraries)
             if worker.loaded:
                 worker.ask("put", changes=breakpoints.changes(are_set=False))
 
-    def _apart(self, reason: str) -> None:
-        self.warn(f"the builds run in a process each, which widens the margins: {reason}")
-        self.is_shared = False
-        if self._bench.first.loaded:
-            self._bench.first.close()
 
-    def _placed(self, call: Call, data: Path) -> tuple[ReplayWorker, ReplayWorker]:
-        workers = self._workers()
-        for worker in dict.fromkeys(workers):
-            try:
-                worker.ask("place", call=msgspec.to_builtins(call), folder=str(data))
-            except Stopped as stop:
-                if stop.is_for_memory:
-                    raise
-                message = f"the tensors of a call of {call.op} cannot be made here: {stop.detail}"
-                hint = "Replay it on the kind of device that it was recorded on."
-                raise UsageError("no-device", message, hint) from None
-        return workers
-
-    def replay(self, call: Call, data: Path, check: CheckConfig) -> CallResult:
-        """Raises LeftOut for a call that says nothing about the edit."""
-        if call.op not in self.b.ops:
-            return _result(call, result="crash", detail=f"{self.b.name} has no such op")
-        in_a, may_poison = Ran(set(), set()), True
-        while True:
-            try:
-                workers = self._placed(call, data)
-            except Stopped as stop:
-                return _unproven(call, f"the check has too little memory for it: {stop.detail}")
-            was_used, workers[1].is_used = workers[1].is_used, True
-            try:
-                self._require_reached(workers[0], call, in_a)
-                facts = self._expected(workers, check, may_poison=may_poison)
-            except Stopped as stop:
-                # Such as one that calls another op by its name, which a shared process has changed.
-                if (
-                    self.is_shared
-                    and call.op.partition("::")[0] + "::" in stop.detail
-                    and "schema" in stop.detail
-                ):
-                    self._apart("their ops call each other by name")
-                    continue
-                if stop.is_fatal and may_poison and not isinstance(stop, _StoppedAtOnce):
-                    may_poison = False  # It may take an output's values for indices.
-                    continue
-                cause = (
-                    "the check has too little memory for it"
-                    if stop.is_for_memory
-                    else f"{self.a.name} cannot replay it"
-                )
-                if in_a or stop.is_for_memory:
-                    return _unproven(call, f"{cause}: {stop.detail}")
-                raise LeftOut(f"{cause}: {stop.detail}", ends_workers=stop.is_fatal) from None
-            try:
-                return self._judged(workers, call, data, facts)
-            except Stopped as stop:
-                if stop.is_for_memory:
-                    return _unproven(call, f"the check has too little memory for it: {stop.detail}")
-                # An earlier call may have done the damage: only a fresh process convicts this one.
-                if not (stop.is_fatal and was_used) or stop.is_hang:
-                    return _result(call, result="crash", detail=stop.detail)
-
-    def _require_reached(self, worker: ReplayWorker, call: Call, ran: Ran) -> None:
-        """If A runs into no code that B has changed, B does just the same."""
-        on_device = self.reach.kernels and not _is_on_cpu(call)
-        try:
-            with self._traced(worker, "a", ran):
-                worker.ask("call", side=self._side("a"))
-        except Stopped as stop:
-            raise _StoppedAtOnce(stop.detail, is_fatal=stop.is_fatal) from None
-        if on_device and not (ran or self.reach.replays_all):
-            ran.kernels.update(self.reach.among(worker.ask("profile", side=self._side("a"))["kernels"]))
-        if not (ran or self.reach.replays_all):
-            raise LeftOut(NOT_REACHED)
-
-    def _expected(
-        self, workers: tuple[ReplayWorker, ...], check: CheckConfig, *, may_poison: bool
-    ) -> dict[str, Any]:
-        first, second = workers
-        project = self._session.project
-        table = msgspec.structs.asdict(check) | {"folder": str(project.checkout / project.subfolder)}
-        exchange = "" if first is second else str(first.folder / "expected")
-        facts = first.ask(
-            "expect", side=self._side("a"), check=table, may_poison=may_poison, save_to=exchange
-        )
-        return facts | {"exchange": exchange}
-
-    def _judged(
-        self, workers: tuple[ReplayWorker, ...], call: Call, data: Path, facts: dict[str, Any]
-    ) -> CallResult:
-        first, second = workers
-        if second.flushes[self._side("b")] and not first.flushes[self._side("a")]:
-            detail = "loading it has the whole process flush denormals to zero: link it without -ffast-math"
-            return _result(call, result="wrong", detail=detail)
-        ran = Ran(set(), set())
-        with self._traced(second, "b", ran):
-            finding = second.ask("judge", side=self._side("b"), load_from=facts["exchange"], runs=_RUNS)[
-                "finding"
-            ]
-        self._warn_of_the_baseline(call, facts)
-        if finding["result"] == "unproven":
-            return _unproven(call, finding["detail"])
-        if finding["result"] in ("same", "close"):
-            if not facts["is_telling"]:
-                raise LeftOut(NOT_TELLING)
-            finding |= self._measured(call, lambda: self._placed(call, data), workers, ran)
-            self.reach.note_judged(ran)
-        return _result(call, **finding, deterministic=facts["deterministic"])
-
-    def _warn_of_the_baseline(self, call: Call, facts: dict[str, Any]) -> None:
-        if facts["undeclared"]:
-            self.warn(
-                f"{call.op} writes to {some(facts['undeclared'])}, which its schema does not say: compared too"
-            )
-        if facts["strays"]:
-            self.warn(
-                f"{call.op} of {self.a.name} writes outside its tensors; those writes are not held against B"
-            )
-
-    def _measured(
-        self,
-        call: Call,
-        place: Callable[[], tuple[ReplayWorker, ReplayWorker]],
-        workers: tuple[ReplayWorker, ...],
-        ran: Ran,
-    ) -> dict[str, Any]:
-        """The fields that timing and profiling add to a result. The changed kernels that B launches join `ran`."""
-        on_cpu, cold = _is_on_cpu(call), self._bench.options.cache == "cold"
-        fields: dict[str, Any] = {}
-        has_expectation = True
-        for may_capture in (False,) if on_cpu or cold else (True, False):
-            try:
-                blocks = self._blocks(*workers, cold=cold, may_capture=may_capture)
-            except Stopped as stop:
-                if may_capture:  # A failed capture can leave the stream unusable.
-                    for worker in workers:
-                        worker.close()
-                    workers, has_expectation = place(), False
-                    continue
-                # An op that works in place may not bear being repeated. B is at fault only if A bore it.
-                if isinstance(stop, _StoppedInB) and not stop.is_for_memory:
-                    return {"result": "crash", "detail": f"when it was called repeatedly: {stop.detail}"}
-                self.warn(f"{call.op} could not be timed: {stop.detail}")
-                workers, has_expectation = place(), False
-                break
-            fields = msgspec.structs.asdict(noise.of_blocks(blocks, on_cpu=on_cpu, shared=self.is_shared))
-            fields["a_seconds"] = statistics.median(seconds for block in blocks for seconds in block.a)
-            fields["b_seconds"] = fields["a_seconds"] * (1 + fields["change"] / 100)
-            if not (on_cpu or cold) and noise.is_unsteady(blocks):
-                self.warn(
-                    "the card's times are unsteady, as when it is busy with other work: the margins are wider"
-                )
-            break
-        if has_expectation:  # A kernel that keeps state may go wrong only after many calls.
-            later = workers[1].ask("judge", side=self._side("b"), load_from="", runs=1)["finding"]
-            if later["result"] not in ("same", "close"):
-                return {**later, "detail": f"after many calls, {later['detail']}"}
-        if not on_cpu:
-            try:
-                names = workers[1].ask("profile", side=self._side("b"))["kernels"]
-                fields["kernels"] = self._bench.kernels.launched(self.a, self.b, names)
-                ran.kernels.update(self.reach.among(names))
-            except Stopped as stop:
-                self.warn(f"the profiler could not say which kernels {call.op} launched: {stop.detail}")
-        return fields
-
-    def _blocks(self, first: ReplayWorker, second: ReplayWorker, **how: bool) -> list[noise.Block]:
-        a, twin, b = map(self._side, ("a", "twin", "b"))
-        plan = first.ask("warm_up", side=a, plan=None, **how)["plan"]
-        try:
-            second.ask("warm_up", side=b, plan=plan, **how)
-        except Stopped as stop:
-            raise _StoppedInB(stop.detail, is_fatal=stop.is_fatal) from None
-        blocks = []
-        for _ in range(noise.BLOCKS):
-            if first is second:
-                seconds = first.ask("time", sides=[a, twin, b])["seconds"]
-                blocks.append(noise.Block(seconds[a], seconds[twin], seconds[b]))
-                continue
-            turns = random.sample(list(enumerate([(first, a), (first, a), (second, b)])), 3)
-            taken = {
-                place: worker.ask("time", sides=[side])["seconds"][side] for place, (worker, side) in turns
-            }
-            blocks.append(noise.Block(taken[0], taken[1], taken[2]))
-        return blocks
-
-
-class _StoppedInB(Stopped):
-    pass
-
-
-class _StoppedAtOnce(Stopped):
-    """A has failed on the call as it was recorded."""
+def _timing(blocks: list[noise.Block], *, on_cpu: bool, shared: bool) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(noise.of_blocks(blocks, on_cpu=on_cpu, shared=shared))
+    seconds = statistics.median(each for block in blocks for each in block.a)
+    return fields | {"a_seconds": seconds, "b_seconds": seconds * (1 + fields["change"] / 100)}
 
 
 def _is_on_cpu(call: Call) -> bool:

@@ -4,14 +4,13 @@ import functools
 import itertools
 import re
 import tempfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.base.errors import BuildkitError, some
 from buildkit.binary import changes, device, kernels, names
 from buildkit.binary.host import HostCode
-from buildkit.binary.names import demangle, signature
 from buildkit.model import inputs
 from buildkit.model.inputs import FileContent
 from buildkit.model.kernel import Kernel
@@ -22,104 +21,10 @@ from buildkit.shim.cache import Cache
 from buildkit.source import git
 from buildkit.tune.subject import Subject
 
-# MERGED Where the sources of two builds differ, as far as git can tell.
-
-
 _FILE = re.compile(r"^diff --git a/(.*) b/\1$", re.MULTILINE)
 _HUNK = re.compile(r"^@@ -(\d+)\S* \+\S+ @@.*\n", re.MULTILINE)
 # No source is longer, and so no larger number is a line's.
 _MOST_LINES = 100_000
-
-
-class Place(NamedTuple):
-    """A run of changed lines."""
-
-    line: int
-    # How far it moves the lines below it, together with the places above it.
-    shift: int
-    lines: list[str]
-
-
-class SourceEdit(NamedTuple):
-    places: list[Place]
-
-    def is_moved(self, before: int, after: int) -> bool:
-        return any(
-            place.line <= before < _MOST_LINES and after - before == place.shift for place in self.places
-        )
-
-    def is_one_place(self) -> bool:
-        """If so, all changed code comes from that place. A line that is not indented may start another function."""
-        if len(self.places) != 1:
-            return False
-        lines = self.places[0].lines
-        is_one_line = all(sum(line.startswith(sign) for line in lines) <= 1 for sign in "+-")
-        return is_one_line or not any(line[1:2].strip() for line in lines)
-
-
-def _parse_edit(patch: str, read: Collection[str]) -> SourceEdit:
-    """Only the files that either build has `read` count."""
-    places = []
-    _, *files = _FILE.split(patch)
-    for path, text in zip(files[::2], files[1::2], strict=True):
-        shift = 0
-        _, *hunks = _HUNK.split(text if path in read else "")
-        for start, body in zip(hunks[::2], hunks[1::2], strict=True):
-            line = int(start)
-            for is_changed, run in itertools.groupby(
-                body.splitlines(), lambda each: each.startswith(("+", "-"))
-            ):
-                lines = list(run)
-                if is_changed:
-                    shift += sum(1 if each.startswith("+") else -1 for each in lines)
-                    places.append(Place(line, shift, lines))
-                line += sum(not each.startswith(("+", "\\")) for each in lines)
-    return SourceEdit(places)
-
-
-# MERGED Finds the kernels that a call launched in the binaries of two builds.
-
-
-class KernelIndex:
-    """A binary is read once, however many builds and replays have it."""
-
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self._code: dict[str, device.DeviceCode] = {}
-        self._by_name: dict[str, dict[str, list[Kernel]]] = {}
-
-    def launched(self, a: Subject, b: Subject, names: Sequence[str]) -> list[Launched]:
-        """`names` are the profiler's. Those of other libraries are left out."""
-        rows = []
-        for name in dict.fromkeys(map(signature, demangle(names))):
-            before, after = (self._find(subject, name) for subject in (a, b))
-            changes = {change.after: change for change in kernels.diff(before, after)}
-            for kernel in dict.fromkeys(after):
-                moved = kernels.figures(changes[kernel]) if kernel in changes else ""
-                figures = (kernel.registers, kernel.spills, kernel.scratch, kernel.lds)
-                rows.append(Launched(name, kernel.arch, kernel in changes, *figures, moved))
-        return rows
-
-    def device_code(self, subject: Subject, path: str) -> device.DeviceCode:
-        if (digest := subject.digests[path]) not in self._code:
-            self._code[digest] = device.read(subject.files[path], self._cache)
-        return self._code[digest]
-
-    def _find(self, subject: Subject, name: str) -> list[Kernel]:
-        found: list[Kernel] = []
-        for path in subject.libraries:
-            if (digest := subject.digests[path]) not in self._by_name:
-                listed = self.device_code(subject, path).kernels
-                by_name = self._by_name[digest] = {}
-                for kernel, plain in zip(listed, demangle(each.name for each in listed), strict=True):
-                    by_name.setdefault(key_of(plain), []).append(kernel)
-            found += self._by_name[digest].get(key_of(name), [])
-        return found
-
-
-def key_of(demangled: str) -> str:
-    """Demanglers differ in their spaces."""
-    return signature(demangled).replace(" ", "")
 
 
 class Site(NamedTuple):
@@ -130,25 +35,20 @@ class Site(NamedTuple):
     address: int
 
 
-class Ran(NamedTuple):
-    """What of the changed code has run."""
-
-    sites: set[Site]
-    kernels: set[str]
-
-    def __bool__(self) -> bool:
-        return bool(self.sites or self.kernels)
+# The changed code that has run: host functions, and kernels by the profiler's names.
+Ran = set[Site | str]
 
 
 class Reach:
-    """Changed code goes by its *family*: a function or a kernel of the source, with all its instances."""
+    """The changed code, by *family*: a function or a kernel of the source, with all its instances."""
 
     def __init__(self) -> None:
-        # Each build's functions that the other has no equal of; and B's edited ones, each with its family.
+        # Each build's functions that the other has no equal of.
         self.sites: dict[str, list[Site]] = {"a": [], "b": []}
-        self._functions: dict[Site, str] = {}
-        # The changed kernels for this card, by the profiler's names, and the families of all edited ones.
-        self.kernels: dict[str, str] = {}
+        # The family of each of B's edited functions, and of each changed kernel for this card.
+        self._families: dict[Site | str, str] = {}
+        self.has_kernels = False
+        # The edited families that have not run, and whether any has.
         self._unrun: set[str] = set()
         self._has_run = False
         # Changes that cannot be followed into a call, in words; and whether any call may depend on one.
@@ -160,14 +60,15 @@ class Reach:
         self.sites["a"] += (Site(library, each.address) for each in found.before)
         self.sites["b"] += (Site(library, each.address) for each in found.after)
         for function, family in zip(found.edited, changes.families(found.edited), strict=True):
-            self._functions[Site(library, function.address)] = family
+            self._families[Site(library, function.address)] = family
             self._unrun.add(family)
 
     def add_kernels(self, found: list[kernels.KernelChange], archs: Collection[str]) -> None:
-        """`archs` are those of the code that the card runs."""
+        """Notes changed kernels. `archs` are those of the code that the card runs."""
         for change, name in zip(found, names.demangle(each.kernel.name for each in found), strict=True):
             if change.kernel.arch in archs:
-                self.kernels[key_of(name)] = names.family(name)
+                self._families[_key(name)] = names.family(name)
+                self.has_kernels = True
             if change.before and change.after:
                 self._unrun.add(names.family(name))
 
@@ -177,26 +78,25 @@ class Reach:
 
     @property
     def replays_all(self) -> bool:
-        return self.is_everywhere or not (self._functions or self.kernels or self.unfollowed)
+        return self.is_everywhere or not (self._families or self.unfollowed)
 
     def among(self, launched: Iterable[str]) -> set[str]:
         """Those of the profiler's names that are of changed kernels."""
-        return self.kernels.keys() & set(map(key_of, names.demangle(launched)))
+        return {key for key in map(_key, names.demangle(launched)) if key in self._families}
 
     def note_loading(self, sites: set[Site]) -> None:
-        """What runs as a library is loaded needs no call, and may change any."""
-        loaded = {self._functions[site] for site in sites if site in self._functions}
+        """Notes what has run as a library was loaded. That needs no call, and may change any."""
+        loaded = {self._families[site] for site in sites if site in self._families}
         self.is_everywhere |= bool(loaded)
         self._unrun -= loaded
 
     def note_judged(self, ran: Ran) -> None:
-        families = {self._functions[site] for site in ran.sites if site in self._functions}
-        families |= {self.kernels[name] for name in ran.kernels}
+        families = {self._families[each] for each in ran if each in self._families}
         self._has_run |= bool(families)
         self._unrun -= families
 
     def why_unproven(self, *, is_chosen: bool) -> str:
-        """If the ops are `is_chosen` by the user, the verdict is about those alone."""
+        """What the judged calls leave open. If the ops are chosen by the user, the verdict is about those alone."""
         if self.unfollowed and not is_chosen:
             return self.unfollowed[0]
         if self._unrun and not (self._has_run and (self.is_one_place or is_chosen)):
@@ -204,18 +104,60 @@ class Reach:
         return ""
 
 
+class KernelIndex:
+    """The kernels in builds' binaries. A binary is read once, however many builds and replays have it."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._code: dict[str, device.DeviceCode] = {}
+        self._by_name: dict[str, dict[str, list[Kernel]]] = {}
+
+    def launched(self, a: Subject, b: Subject, profiled: Sequence[str]) -> list[Launched]:
+        """B's kernels among those that the profiler names, and how each differs from A's."""
+        rows = []
+        for name in dict.fromkeys(map(names.signature, names.demangle(profiled))):
+            before, after = self._find(a, name), self._find(b, name)
+            changed = {change.after: change for change in kernels.diff(before, after)}
+            for kernel in dict.fromkeys(after):
+                moved = kernels.figures(changed[kernel]) if kernel in changed else ""
+                figures = (kernel.registers, kernel.spills, kernel.scratch, kernel.lds)
+                rows.append(Launched(name, kernel.arch, kernel in changed, *figures, moved))
+        return rows
+
+    def device_code(self, subject: Subject, path: str) -> device.DeviceCode:
+        digest = subject.digests[path]
+        if digest not in self._code:
+            self._code[digest] = device.read(subject.files[path], self._cache)
+        return self._code[digest]
+
+    def _find(self, subject: Subject, name: str) -> list[Kernel]:
+        found: list[Kernel] = []
+        for path in subject.libraries:
+            digest = subject.digests[path]
+            if digest not in self._by_name:
+                listed = self.device_code(subject, path).kernels
+                by_name = self._by_name[digest] = {}
+                for kernel, plain in zip(listed, names.demangle(each.name for each in listed), strict=True):
+                    by_name.setdefault(_key(plain), []).append(kernel)
+            found += self._by_name[digest].get(_key(name), [])
+        return found
+
+
 def find(session: Session, a: Subject, b: Subject, index: KernelIndex, card: str) -> Reach:
-    """`card` is the arch of the device that replays."""
+    """What has changed from A to B. `card` is the arch of the device that replays."""
     reach = Reach()
     edited = {path for path, _ in a.package.items() ^ b.package.items() if not path.endswith(SOURCE_SUFFIXES)}
     edited |= {path for path, _ in a.digests.items() ^ b.digests.items()} - {*a.libraries, *b.libraries}
     if edited:
-        reach.unfollowed.append(
-            f"the edit changes {some(sorted(edited), 3)}, which a replay of ops does not run"
-        )
+        listed = some(sorted(edited), 3)
+        reach.unfollowed.append(f"the edit changes {listed}, which a replay of ops does not run")
     differing = [path for path in b.libraries if a.digests.get(path) != b.digests[path]]
-    edit = _source_edit(session, a, b) if differing else SourceEdit([])
-    reach.is_one_place = edit.is_one_place() and not edited
+    places = _edited_places(session, a, b) if differing else []
+    reach.is_one_place = len(places) == 1 and places[0].is_in_one_function() and not edited
+
+    def is_moved(before: int, after: int) -> bool:
+        return any(place.line <= before < _MOST_LINES and after - before == place.shift for place in places)
+
     for path in differing:
         if path not in a.libraries:
             reach.cannot_follow(f"{a.name} has no {path} to compare with")
@@ -223,20 +165,20 @@ def find(session: Session, a: Subject, b: Subject, index: KernelIndex, card: str
         old, new = index.device_code(a, path), index.device_code(b, path)
         if reason := old.unreadable or new.unreadable:
             reach.cannot_follow(f"which kernels of {path} have changed is not known: {reason}")
-        archs = _run_by(card, new.archs)
+        archs = [arch for arch in new.archs if arch.rstrip("af") == card.rstrip("af")] or new.archs
         reach.add_kernels(kernels.diff(old.kernels, new.kernels), archs)
         reach.is_everywhere |= any(each.arch in archs for each in set(old.extras) ^ set(new.extras))
         try:
             first, second = (_host_code(each.files[path], each.digests[path]) for each in (a, b))
-            reach.add_host(path, changes.between(first, second, edit.is_moved))
+            reach.add_host(path, changes.between(first, second, is_moved))
         except BuildkitError as error:
             reach.cannot_follow(f"which functions of {path} have changed is not known: {error.message}")
     return reach
 
 
-def _run_by(card: str, archs: Collection[str]) -> Collection[str]:
-    own = [arch for arch in archs if arch.rstrip("af") == card.rstrip("af")]
-    return own or archs
+def _key(demangled: str) -> str:
+    """A kernel's name without its spaces, in which demanglers differ."""
+    return names.signature(demangled).replace(" ", "")
 
 
 @functools.lru_cache(4)
@@ -244,7 +186,22 @@ def _host_code(file: Path, _digest: str) -> HostCode:
     return changes.read(file)
 
 
-def _source_edit(session: Session, a: Subject, b: Subject) -> SourceEdit:
+class _Place(NamedTuple):
+    """A run of changed lines."""
+
+    line: int
+    # How far it moves the lines below it, together with the places above it.
+    shift: int
+    lines: list[str]
+
+    def is_in_one_function(self) -> bool:
+        # A line that is not indented may start another function.
+        is_one_line = all(sum(line.startswith(sign) for line in self.lines) <= 1 for sign in "+-")
+        return is_one_line or not any(line[1:2].strip() for line in self.lines)
+
+
+def _edited_places(session: Session, a: Subject, b: Subject) -> list[_Place]:
+    """Where the sources that either build has read differ, as far as git can tell."""
     differing = {each for each, _ in a.read.items() ^ b.read.items()}
     read = inputs.checkout_files(differing)
     with tempfile.TemporaryDirectory() as scratch:
@@ -254,7 +211,21 @@ def _source_edit(session: Session, a: Subject, b: Subject) -> SourceEdit:
             patch = repository.between(list(filter(None, versions)), scratch) if all(versions) else ""
         except git.Unusable:
             patch = ""
-    edit = _parse_edit(patch, read)
+    _, *files = _FILE.split(patch)
+    texts = (text for path, text in zip(files[::2], files[1::2], strict=True) if path in read)
+    places = [place for text in texts for place in _places_in(text)]
     others = [each for each in differing if isinstance(each, inputs.Setting | inputs.Variable | FileContent)]
     # A changed setting is one more place. It moves no line.
-    return SourceEdit([*edit.places, *[Place(0, 0, [])] * (len(others) > len(read))])
+    return [*places, _Place(0, 0, [])] if len(others) > len(read) else places
+
+
+def _places_in(patch: str) -> Iterator[_Place]:
+    shift = 0
+    _, *hunks = _HUNK.split(patch)
+    for line, body in zip(map(int, hunks[::2]), hunks[1::2], strict=True):
+        for is_changed, run in itertools.groupby(body.splitlines(), lambda each: each.startswith(("+", "-"))):
+            lines = list(run)
+            if is_changed:
+                shift += sum(1 if each.startswith("+") else -1 for each in lines)
+                yield _Place(line, shift, lines)
+            line += sum(not each.startswith(("+", "\\")) for each in lines)

@@ -50,16 +50,15 @@ def record(session: Session, options: RecordOptions, command: Sequence[str]) -> 
         env = {"BUILDKIT_RECORDING": json.dumps(wanted), "PYTHONPATH": os.pathsep.join(filter(None, search))}
         events.say("record", f"{process.quote(command)}  (Ctrl-C ends it, and keeps what was recorded)")
         # Standard output is kept for the report.
-        ended = foreground.run(command, project.service_env | env, sys.stderr.fileno())
+        ended = foreground.run(command, project.service_env | env, sys.stderr.fileno(), is_obsolete=None)
         code = 0 if ended.was_interrupted or ended.code in _ASKED_TO_END else ended.code
         calls = collect(folder)
         if not calls:
             raise _why_nothing(folder, options, code)
         if code and options.name in recordings.names(store):
             message = f"the program {process.describe_exit(code)}, so the recording '{options.name}' stays as it was"
-            raise Failure(
-                "workload", message, "See its output above. To keep such a run, give it another --name."
-            )
+            hint = "See its output above. To keep such a run, give it another --name."
+            raise Failure("workload", message, hint)
         if code:
             events.warn(f"the program {process.describe_exit(code)}")
         for reason, count in Counter(call.lacks for call in calls if call.lacks).most_common(3):
@@ -82,7 +81,7 @@ def scratch() -> Iterator[Path]:
 
 
 def collect(folder: Path) -> list[Call]:
-    """In the order in which they were first seen."""
+    """The calls that a recorder has kept, in the order in which they were first seen."""
     counts, dummies = Counter[str](), Counter[str]()
     for path in (folder / "counts").iterdir():
         for row in path.read_text().splitlines():
@@ -106,11 +105,8 @@ def _why_nothing(folder: Path, options: RecordOptions, code: int) -> Failure | U
     loaded = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
     ops = sorted({op for _, registered in loaded for op in registered})
     if code:
-        return Failure(
-            "workload",
-            f"the program {process.describe_exit(code)}, and called no op",
-            "See its output above.",
-        )
+        message = f"the program {process.describe_exit(code)}, and called no op"
+        return Failure("workload", message, "See its output above.")
     if not loaded:
         hint = f"Run it with the service's Python, and without -I or -E. If it has no torch: {NOT_TORCH_OPS}"
         return Failure("no-calls", "no Python process of the program loaded the extension beside torch", hint)

@@ -1,8 +1,10 @@
 """Replays calls on two builds: are B's results A's, does B stay in bounds, and how much faster is it?"""
 
 import contextlib
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import msgspec
 
@@ -13,58 +15,88 @@ from buildkit.measure import noise
 from buildkit.model.config import CheckConfig
 from buildkit.model.project import Project
 from buildkit.model.record import Record
-from buildkit.model.replay import (
-    RESULTS,
-    Call,
-    CallResult,
-    Replay,
-    ReplayOptions,
-    Result,
-    SkippedCall,
-    name_of,
-)
+from buildkit.model.replay import RESULTS, Call, CallResult, Replay, ReplayOptions, SkippedCall, name_of
 from buildkit.probes.ops import op_names
 from buildkit.project.resolve import Request
 from buildkit.session import Session
 from buildkit.shim.cache import Cache
 from buildkit.store import recordings
 from buildkit.tune import calls, subject
-from buildkit.tune import calls as call_sources
-from buildkit.tune.calls import CallSource
 from buildkit.tune.pair import NOT_REACHED, LeftOut, Pair, Workbench
 from buildkit.tune.reach import KernelIndex
 from buildkit.tune.subject import Subject
 from buildkit.tune.worker import DamagedData, ReplayWorker
 from buildkit.workers.channel import WorkerSetup
 
-# MERGED Replays a recording's calls on a pair of builds, and says what they prove. Not checked is not passed.
+# A loaded build keeps its memory on the card for as long as the process lives.
+_MOST_BUILDS = 20
 
 
-def _verdict(pair: Pair, source: CallSource, session: Session, options: ReplayOptions) -> Replay:
-    a, b, known = pair.a, pair.b, pair.a.ops
-    calls = _chosen(source, options)
-    checks = {op: _check_for(session, op, calls) for op in {call.op for call in calls}}
+class Replayer:
+    """Replays calls on pairs of builds, and keeps its workers from one replay to the next."""
+
+    def __init__(self, project: Project, options: ReplayOptions) -> None:
+        python, imports = project.python.executable, project.preset.device.imports
+        service = WorkerSetup(python, project.service_env, imports, options.device, options.timeout)
+        self.first, self.second = ReplayWorker(service), ReplayWorker(service)
+        self._bench = Workbench(self.first, self.second, KernelIndex(Cache(str(project.work.cache))), options)
+
+    def replay(self, session: Session, a: Record, b: Subject) -> Replay:
+        """Holds B against A. If B is a build, the result is stored with it."""
+        if len(self.first.loaded) > _MOST_BUILDS:
+            self.first.close()
+        with tempfile.TemporaryDirectory(prefix="buildkit-trace-") as scratch:
+            pair = Pair(self._bench, session, subject.of_build(session, a), b, Path(scratch))
+            with calls.chosen(session, a, self._bench.options.calls, pair.record_recipe) as source:
+                try:
+                    found = _verdict(pair, source, session, self._bench.options)
+                except DamagedData:
+                    raise recordings.damaged(source.name) from None
+                finally:
+                    session.events.progress([])
+        if any(call.result == "stray" for call in found.calls):
+            self.first.close()
+        self.second.close()
+        if b.build not in (a.id, None):
+            with session.events.optional(f"the result is not kept with {b.name}"):
+                session.store.add_replay(found)
+        return found
+
+
+@contextlib.contextmanager
+def replayer(project: Project, options: ReplayOptions) -> Iterator[Replayer]:
+    """A `Replayer` whose worker starts at once, and imports torch while the caller compiles."""
+    started = Replayer(project, options)
+    with process.supervised(), contextlib.closing(started.first), contextlib.closing(started.second):
+        started.first.warm_up()
+        yield started
+
+
+def _verdict(pair: Pair, source: calls.CallSource, session: Session, options: ReplayOptions) -> Replay:
+    """Replays the chosen calls, and says what they prove. Not checked is not passed."""
+    a, b, chosen = pair.a, pair.b, _chosen(source, options)
+    checks = {op: _check_for(session, op, chosen) for op in {call.op for call in chosen}}
     # Per op, why none of its calls is replayed.
-    barred = {op: f"{a.name} has no such op" for op in checks if op not in known}
+    barred = dict.fromkeys(checks.keys() - a.ops, f"{a.name} has no such op")
     barred |= {op: "the config says to skip it" for op, check in checks.items() if check.skip}
-    pair.prepare({call.op for call in calls if not (call.lacks or call.op in barred)})
+    pair.prepare({call.op for call in chosen if not (call.lacks or call.op in barred)})
 
     results, skipped = [], []
-    for number, call in enumerate(calls, 1):
-        session.events.progress([Activity(f"{call.op}, call {number} of {len(calls)}", time.time())])
-        reason = barred.get(call.op) or call.lacks
+    for number, call in enumerate(chosen, 1):
+        session.events.progress([Activity(f"{call.op}, call {number} of {len(chosen)}", time.time())])
         try:
-            results += [] if reason else [pair.replay(call, source.data, checks[call.op])]
+            if reason := barred.get(call.op) or call.lacks:
+                raise LeftOut(reason)
+            results.append(pair.replay(call, source.data, checks[call.op]))
         except LeftOut as left_out:
-            reason = left_out.reason
-            barred |= {call.op: reason} if left_out.ends_workers else {}
-        skipped += [SkippedCall(call.op, call.in_words, call.count, reason)] if reason else []
+            skipped.append(SkippedCall(call.op, call.in_words, call.count, left_out.reason))
+            if left_out.ends_workers:
+                barred[call.op] = left_out.reason
 
     if a.build != b.build and a.digests == b.digests:
         pair.warn(f"{a.name} and {b.name} have the same libraries")
-    reason = _why_unproven(pair, results, skipped, options)
-    least: Result = "unproven" if reason else "same"
-    result = max([least, *(call.result for call in results)], key=RESULTS.index)
+    reason = _why_unproven(pair, results, skipped, is_chosen=bool(options.ops))
+    result = max([call.result for call in results] + ["unproven" if reason else "same"], key=RESULTS.index)
     assert a.build
     return Replay(
         a=a.build,
@@ -82,7 +114,7 @@ def _verdict(pair: Pair, source: CallSource, session: Session, options: ReplayOp
     )
 
 
-def _chosen(source: CallSource, options: ReplayOptions) -> list[Call]:
+def _chosen(source: calls.CallSource, options: ReplayOptions) -> list[Call]:
     ops = {call.op for call in source.calls}
     for pattern in options.ops:
         if not any(op_names.matches(op, [pattern]) for op in ops):
@@ -91,26 +123,22 @@ def _chosen(source: CallSource, options: ReplayOptions) -> list[Call]:
     return [call for call in source.calls if op_names.matches(call.op, options.ops or ["*"])]
 
 
-def _check_for(session: Session, op: str, calls: list[Call]) -> CheckConfig:
-    tables = session.project.config.check
-    check = next(
-        (table for pattern, table in tables.items() if op_names.matches(op, [pattern])), CheckConfig()
-    )
-    arguments = {name for call in calls if call.op == op for name in call.arguments}
-    for name in check.scratch if arguments else ():
-        if name not in arguments:
-            raise UsageError(
-                "config", f"check: scratch: {op} has no argument '{name}'", suggest(name, arguments)
-            )
+def _check_for(session: Session, op: str, chosen: list[Call]) -> CheckConfig:
+    tables = session.project.config.check.items()
+    check = next((table for pattern, table in tables if op_names.matches(op, [pattern])), CheckConfig())
+    arguments = {name for call in chosen if call.op == op for name in call.arguments}
+    for name in check.scratch:
+        if arguments and name not in arguments:
+            message = f"check: scratch: {op} has no argument '{name}'"
+            raise UsageError("config", message, suggest(name, arguments))
     return check
 
 
-def _why_unproven(
-    pair: Pair, results: list[CallResult], skipped: list[SkippedCall], options: ReplayOptions
-) -> str:
-    if call := next((call for call in results if call.result == "unproven"), None):
-        return f"{call.op}({call.arguments}): {call.reason}"
-    reason = pair.reach.why_unproven(is_chosen=bool(options.ops))
+def _why_unproven(pair: Pair, results: list[CallResult], skipped: list[SkippedCall], is_chosen: bool) -> str:
+    for call in results:
+        if call.result == "unproven":
+            return f"{call.op}({call.arguments}): {call.reason}"
+    reason = pair.reach.why_unproven(is_chosen=is_chosen)
     if reason in pair.reach.unfollowed:
         return reason
     if not (reason or results):
@@ -119,56 +147,8 @@ def _why_unproven(
     return f"{reason}. Left out were calls of {some(causes, 2)}" if reason and causes else reason
 
 
-# A loaded build keeps its memory on the card for as long as the process lives.
-_MOST_BUILDS = 20
-
-
-class Replayer:
-    """Keeps its workers between replays."""
-
-    def __init__(self, project: Project, options: ReplayOptions) -> None:
-        imports = project.preset.device.imports
-        service = WorkerSetup(
-            project.python.executable, project.service_env, imports, options.device, options.timeout
-        )
-        self.options = options
-        self.first, self.second = ReplayWorker(service), ReplayWorker(service)
-        self._bench = Workbench(self.first, self.second, KernelIndex(Cache(str(project.work.cache))), options)
-
-    def replay(self, session: Session, a: Record, b: Subject) -> Replay:
-        """Holds B against A. If B is a build, the result is stored with it."""
-        if len(self.first.loaded) > _MOST_BUILDS:
-            self.first.close()
-        first = subject.of_build(session, a)
-        with (
-            contextlib.closing(Pair(self._bench, session, first, b)) as pair,
-            call_sources.chosen(session, a, self.options.calls, pair.cook) as source,
-        ):
-            try:
-                found = _verdict(pair, source, session, self.options)
-            except DamagedData:
-                raise recordings.damaged(source.name) from None
-            finally:
-                session.events.progress([])
-        if any(call.result == "stray" for call in found.calls):
-            self.first.close()
-        self.second.close()
-        if b.build not in (a.id, None):
-            with session.events.optional(f"the result is not kept with {b.name}"):
-                session.store.add_replay(found)
-        return found
-
-
-@contextlib.contextmanager
-def replayer(project: Project, options: ReplayOptions) -> Iterator[Replayer]:
-    """Its worker imports torch from now on."""
-    made = Replayer(project, options)
-    with process.supervised(), contextlib.closing(made.first), contextlib.closing(made.second):
-        made.first.warm_up()
-        yield made
-
-
 def failure(replay: Replay, options: ReplayOptions, consequence: str = "") -> Failure | None:
+    """The error for a build that is unproven, not right or too slow."""
     name, most = name_of(replay.b), options.max_slowdown
     if replay.result == "unproven":
         hint = "Record a program that calls that code with real data. Or with --op, ask only about some ops."
@@ -182,24 +162,20 @@ def failure(replay: Replay, options: ReplayOptions, consequence: str = "") -> Fa
     if replay.is_right:
         return None
     call = next(call for call in replay.calls if call.result == replay.result)
-    finding = f"{call.op}({call.arguments}): {call.result}: {call.detail}"
-    message = f"{name_of(replay.b)} is not right{consequence}: {finding}"
+    message = f"{name} is not right{consequence}: {call.op}({call.arguments}): {call.result}: {call.detail}"
     hint = f"`buildkit diff {replay.a} {replay.b}` shows what differs."
     if replay.b is None:
         hint = f"That is a draft's verdict. If you doubt it, `buildkit rebuild --against {replay.a}` judges a build."
     return Failure("wrong", message, hint)
 
 
-# MERGED `--against`: replays calls on each new build before it is installed, and refuses one that is not right.
-
-
 @contextlib.contextmanager
 def judging_against(
     request: Request, events: Events, word: str, options: ReplayOptions, show: Callable[[Replay], None]
 ) -> Iterator[Callable[[Session, Record], Replay]]:
-    """`word` is looked up now, as the new build may take that name."""
+    """`--against`: gives a function that replays a new build before its install, and refuses one that is not right."""
     session = Session.open(request, events)
-    baseline = session.store.find(word)
+    baseline = session.store.find(word)  # Now, as the new build may take that name.
     calls.require(session, baseline, options.calls)
     with replayer(session.project, options) as workers:
 
@@ -207,10 +183,8 @@ def judging_against(
             found = workers.replay(session, baseline, subject.of_build(session, record))
             workers.first.warm_up()
             show(found)
-            is_pinned = session.installer().holds(record)
-            if refusal := failure(
-                found, options, ", and is the pinned one" if is_pinned else ", and was not installed"
-            ):
+            fate = "is the pinned one" if session.installer().holds(record) else "was not installed"
+            if refusal := failure(found, options, f", and {fate}"):
                 refusal.details |= {"build": record.id, "replay": found}
                 raise refusal
             return found

@@ -56,54 +56,39 @@ def of_build(session: Session, record: Record) -> Subject:
         if not objects.holds(file):
             message = f"the stored {path} of build {record.id} is damaged or gone"
             raise Failure("damaged", message, "Check out its sources, and run `buildkit rebuild`.")
-    files = {path: objects.path(file.sha256) for path, file in outputs.items()}
     commit, patch = record.baseline or record.head, session.store.build_folder(record.id) / PATCH
     return Subject(
         record.id,
         _extensions(record.targets),
-        files,
+        {path: objects.path(file.sha256) for path, file in outputs.items()},
         {path: file.digest for path, file in outputs.items()},
-        {
-            path: change.file.digest if change.file else None
-            for path, change in record.package_changes.items()
-        },
+        {path: each.file.digest if each.file else None for path, each in record.package_changes.items()},
         _inputs(session, record.targets),
         lambda _: (commit, patch) if commit and os.access(patch, os.R_OK) else None,
     )
 
 
 def of_draft(session: Session, draft: Draft) -> Subject:
-    plan = draft.plan
+    plan, read = draft.plan, _inputs(session, draft.stored)
+    for checked in draft.built.values():
+        inputs = checked.built.inputs.digests
+        read |= {each: digest for each, digest in inputs.items() if not is_outside(each)}
 
     def sources(folder: Path) -> tuple[str, Path] | None:
         with contextlib.suppress(Failure):
-            if (made := storage.source_patch(session, plan, read)) and plan.baseline:
-                (folder / PATCH).write_bytes(made.content)
+            patch = storage.source_patch(session, plan, read)
+            if patch and plan.baseline:
+                (folder / PATCH).write_bytes(patch.content)
                 return plan.baseline.commit, folder / PATCH
         return None
 
-    read = _inputs(session, draft.stored)
-    for checked in draft.built.values():
-        read |= {
-            each: digest for each, digest in checked.built.inputs.digests.items() if not is_outside(each)
-        }
-    return Subject(
-        None,
-        _extensions(draft.targets()),
-        draft.outputs,
-        {path: digests.of_file(file) for path, file in draft.outputs.items()},
-        {path: digest for path, (digest, _) in plan.package.changes.items()},
-        read,
-        sources,
-    )
+    outputs = {path: digests.of_file(file) for path, file in draft.outputs.items()}
+    package = {path: digest for path, (digest, _) in plan.package.changes.items()}
+    return Subject(None, _extensions(draft.targets()), draft.outputs, outputs, package, read, sources)
 
 
 def _inputs(session: Session, targets: Mapping[str, Target]) -> Digested:
-    return {
-        each: digest
-        for target in targets.values()
-        for each, digest in report.inputs_of(session, target).items()
-    }
+    return dict(item for target in targets.values() for item in report.inputs_of(session, target).items())
 
 
 def _extensions(targets: Mapping[str, Target | Checked]) -> dict[str, Extension]:

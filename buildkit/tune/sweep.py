@@ -4,17 +4,18 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from buildkit.base import digests, documents, files, secrets
 from buildkit.base.errors import Failure, UsageError, some, suggest
 from buildkit.base.events import Events
 from buildkit.measure import benchmark, figures
 from buildkit.measure.noise import MetricChange
+from buildkit.model.record import Record
 from buildkit.model.replay import ReplayOptions, Result, Timing
 from buildkit.project import config
 from buildkit.project.resolve import Request
@@ -25,9 +26,13 @@ from buildkit.source import constants
 from buildkit.store import recordings
 from buildkit.tune import calls, replay, subject
 
-MOST_POINTS = 256
+_MOST_POINTS = 256
 _GOOD = ("same", "close", "ran")
 _PROGRESS = "sweep.json"
+# A comma inside brackets is part of a value.
+_VALUE = re.compile(r"(?:\([^()]*\)|<[^<>]*>|\{[^{}]*\}|[^,])+")
+# One value for each flag and name.
+_Combination = dict[tuple[str, str], str]
 
 
 class Point(Timing, frozen=True, kw_only=True):
@@ -56,7 +61,7 @@ class SweepReport(msgspec.Struct, frozen=True):
 
 
 class _Progress(msgspec.Struct, frozen=True):
-    """Of a sweep that has not ended. `points` are in the order of the combinations."""
+    """The points of a sweep that has not ended, in the order of the combinations."""
 
     sweep: str
     metric: str
@@ -74,15 +79,10 @@ class SweepOptions(NamedTuple):
     runs: int | None
 
 
-# Given a build and the metric, it returns the fields of its point.
-Measure = Callable[[Session, int, str], dict[str, object]]
-
-
 def sweep(request: Request, events: Events, options: SweepOptions) -> SweepReport:
-    """`request` has the lists of values. Nothing stays installed."""
+    """Builds and measures each combination of the values in `request`. Nothing stays installed."""
     axes = {flag: config.assignments(flag, request.flags) for flag in config.ASSIGNING}
-    plain = without_values(request)
-    combinations = _combinations(axes)
+    plain, combinations = without_values(request), _combinations(axes)
     if options.metric and figures.Metric.parse(options.metric).is_more_better is None:
         hint = f"Write --metric {options.metric}:min or --metric {options.metric}:max."
         raise UsageError("usage", f"the name {options.metric} does not say which way is better", hint)
@@ -90,125 +90,110 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
     snapshot = session.scan().snapshot
     constants.edits(session.project, snapshot, axes["set"])  # A wrong name is refused before any compile.
 
-    def build(values: dict[tuple[str, str], str]) -> int:
-        given = {
-            flag: tuple(f"{name}={text}" for (own, name), text in values.items() if own == flag)
-            for flag in axes
-        }
-        unchanged = RebuildOptions(options.targets, install=False)
-        return rebuild(plain._replace(flags={**plain.flags, **given}), unchanged, events.fresh()).build
+    def build(values: _Combination, events: Events) -> int:
+        steps = RebuildOptions(options.targets, install=False)
+        return rebuild(_with_values(request, values), steps, events).build
 
-    baseline = build({})
+    first = build({}, events.fresh())
     session = Session.open(plain, events)
-    identity = digests.of_values(
-        baseline, session.store.find(str(baseline)).digest, axes, _asked(options), _recorded(session, options)
-    )
-    path = session.store.folder / _PROGRESS
-    progress = _resumed(path, identity, events) or _Progress(
-        identity, _metric(session, baseline, options), []
-    )
+    baseline = session.store.find(str(first))
+    progress = _progress(session, baseline, axes, options)
     metric = figures.Metric.parse(progress.metric)
     is_checked = not options.command or bool(options.replaying.calls or recordings.latest(session.store))
-    with _measuring(session, baseline, options, is_checked=is_checked) as measure:
+    if is_checked:
+        calls.require(session, baseline, options.replaying.calls)
+    workers = replay.replayer(session.project, options.replaying) if is_checked else contextlib.nullcontext()
+    with workers as replayer:
         for values in combinations[len(progress.points) :]:
             shown = {name: secrets.shown(name, text) for (_, name), text in values.items()}
             title = " ".join(f"{name}={text}" for name, text in shown.items())
             events.say("sweep", f"{len(progress.points) + 1} of {len(combinations)}: {title}")
             try:
-                number, fields = build(values), dict[str, object]()
+                point = Point(values=shown, build=build(values, events.fresh()), result="ran")
             except Failure as error:
-                number, fields = None, {"result": "not built", "detail": secrets.redact(error.message)}
-            if rebuild(plain, RebuildOptions(options.targets, install=False), Events()).build != baseline:
-                raise Failure(
-                    "edited", "the checkout changed during the sweep", "Undo that to resume, or sweep anew."
-                )
-            if number:
-                fields = measure(Session.open(plain, events), number, metric.name)
-            progress.points.append(msgspec.convert({"values": shown, "build": number, **fields}, Point))
-            documents.save(path, progress)
-    files.remove(path)
+                detail = secrets.redact(error.message)
+                point = Point(values=shown, build=None, result="not built", detail=detail)
+            if build({}, Events()) != baseline.id:
+                hint = "Undo that to resume, or sweep anew."
+                raise Failure("edited", "the checkout changed during the sweep", hint)
+            if point.build and replayer:
+                point = _replayed(point, Session.open(plain, events), baseline, replayer)
+            if options.command and point.result in _GOOD:
+                point = _benchmarked(point, baseline, metric.name, options)
+            progress.points.append(point)
+            documents.save(session.store.folder / _PROGRESS, progress)
+    files.remove(session.store.folder / _PROGRESS)
 
-    sign = -1 if metric.is_more_better else 1
-    ranked = sorted(
-        zip(progress.points, combinations, strict=True),
-        key=lambda pair: sign * (pair[0].change or 0) if pair[0].is_good else math.inf,
-    )
-    best, values = ranked[0]
-    edits = []
-    if best.is_good and not best.within_noise and sign * (best.change or 0) < 0:
-        chosen = {name: best.values[name] for flag, name in values if flag == "set"}
-        edits = constants.edits(session.project, snapshot, chosen)
-        quoted = (
-            (name, msgspec.json.encode(best.values[name]).decode())
-            for flag, name in values
-            if flag == "define"
-        )
-        edits += [(f"{config.FILE_NAME}, under [cmake]", f"{name} = {text}") for name, text in quoted]
-    return SweepReport(baseline, metric.name, sign < 0, [point for point, _ in ranked], edits, is_checked)
+    def loss(point: Point) -> float:
+        return (point.change or 0) * (-1 if metric.is_more_better else 1) if point.is_good else math.inf
+
+    ranked, edits = sorted(progress.points, key=loss), []
+    best = ranked[0]
+    if loss(best) < 0 and not best.within_noise:
+        edits = constants.edits(session.project, snapshot, {name: best.values[name] for name in axes["set"]})
+        for name in axes["define"]:
+            text = msgspec.json.encode(best.values[name]).decode()
+            edits.append((f"{config.FILE_NAME}, under [cmake]", f"{name} = {text}"))
+    return SweepReport(baseline.id, metric.name, bool(metric.is_more_better), ranked, edits, is_checked)
 
 
 def without_values(request: Request) -> Request:
-    return request._replace(flags={**request.flags, **dict.fromkeys(config.ASSIGNING, ())})
+    return _with_values(request, {})
 
 
-def _combinations(axes: dict[str, dict[str, str]]) -> list[dict[tuple[str, str], str]]:
-    # A comma inside brackets is part of a value.
-    one = re.compile(r"(?:\([^()]*\)|<[^<>]*>|\{[^{}]*\}|[^,])+")
+def _with_values(request: Request, values: _Combination) -> Request:
+    flags = dict(request.flags)
+    for flag in config.ASSIGNING:
+        flags[flag] = tuple(f"{name}={text}" for (own, name), text in values.items() if own == flag)
+    return request._replace(flags=flags)
+
+
+def _combinations(axes: dict[str, dict[str, str]]) -> list[_Combination]:
     lists = {
-        (flag, name): list(dict.fromkeys(filter(None, map(str.strip, one.findall(text)))))
+        (flag, name): list(dict.fromkeys(filter(None, map(str.strip, _VALUE.findall(text)))))
         for flag, given in axes.items()
         for name, text in given.items()
     }
     count = math.prod(map(len, lists.values()))
     if not (lists and count):
         raise UsageError("usage", "there is nothing to sweep", "Give --set NAME=A,B or -D VAR=X,Y.")
-    if count > MOST_POINTS:
-        raise UsageError(
-            "limit", f"that is {count:,} builds, and the limit is {MOST_POINTS}", "Sweep fewer values."
-        )
+    if count > _MOST_POINTS:
+        message = f"that is {count:,} builds, and the limit is {_MOST_POINTS}"
+        raise UsageError("limit", message, "Sweep fewer values.")
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
-def _asked(options: SweepOptions) -> object:
-    return options.targets, options.replaying, options.command, options.metric, options.runs
-
-
-def _recorded(session: Session, options: SweepOptions) -> float | None:
-    """When the recording was made, if there is one."""
-    name = options.replaying.calls or recordings.latest(session.store)
-    return (
-        recordings.load(session.store, name).created
-        if name and name in recordings.names(session.store)
-        else None
-    )
-
-
-def _resumed(path: Path, identity: str, events: Events) -> _Progress | None:
+def _progress(session: Session, baseline: Record, axes: object, options: SweepOptions) -> _Progress:
+    """What an interrupted sweep has left, if it asked the same of the same recording; or else a new start."""
+    store = session.store
+    name = options.replaying.calls or recordings.latest(store)
+    recorded = recordings.load(store, name).created if name and name in recordings.names(store) else None
+    asked = options.targets, options.replaying, options.command, options.metric, options.runs
+    identity = digests.of_values(baseline.id, baseline.digest, axes, asked, recorded)
     with contextlib.suppress(documents.Damaged):
-        if (found := documents.load(path, _Progress)) and found.sweep == identity:
-            events.say("sweep", f"resuming after {len(found.points)} of its points")
+        found = documents.load(store.folder / _PROGRESS, _Progress)
+        if found and found.sweep == identity:
+            session.events.say("sweep", f"resuming after {len(found.points)} of its points")
             return found
-    return None
+    return _Progress(identity, _metric(session, baseline, options), [])
 
 
-def _metric(session: Session, baseline: int, options: SweepOptions) -> str:
+def _metric(session: Session, baseline: Record, options: SweepOptions) -> str:
     """What to rank by. The command runs once to tell, so that a doubt comes up before any point is built."""
     if not options.command:
         return "time"
     if options.has_service:
-        return options.metric or (
-            "output_throughput" if {"bench", "serve"} <= set(options.command) else benchmark.DURATION
-        )
-    with benchmark.on(session, session.store.find(str(baseline)), options.command) as command:
+        is_vllm = {"bench", "serve"} <= set(options.command)
+        return options.metric or ("output_throughput" if is_vllm else benchmark.DURATION)
+    with benchmark.on(session, baseline, options.command) as command:
         numbers, unread = command.warm_up()
     if options.metric:
         _require_among(figures.Metric.parse(options.metric).name, numbers)
         return options.metric
     own = [name for name in numbers if name != benchmark.DURATION]
     if not (own or unread):
-        session.events.say(
-            "note", "the command gives no figure as JSON, so its whole duration ranks the points"
-        )
+        note = "the command gives no figure as JSON, so its whole duration ranks the points"
+        session.events.say("note", note)
         return benchmark.DURATION
     first = next((name for name in own if figures.is_more_better(name) is not None), "")
     alike = [name for name in own if name.rpartition(".")[2] == first.rpartition(".")[2]]
@@ -224,38 +209,23 @@ def _require_among(name: str, numbers: Collection[str]) -> None:
         raise UsageError("usage", f"the benchmark gives no number named {name}", suggest(name, numbers))
 
 
-@contextlib.contextmanager
-def _measuring(
-    session: Session, baseline: int, options: SweepOptions, *, is_checked: bool
-) -> Iterator[Measure]:
-    record = session.store.find(str(baseline))
-
-    def by_replay(session: Session, build: int, replayer: replay.Replayer) -> dict[str, object]:
-        found = replayer.replay(session, record, subject.of_build(session, session.store.find(str(build))))
-        session.events.say("verdict", f"build {build}  {found.summary}")
-        detail = found.reason or next(call.detail for call in found.calls if call.result == found.result)
-        return {"result": found.result, "detail": detail, **(_timing(found) if found.is_right else {})}
-
-    def measure(session: Session, build: int, metric: str) -> dict[str, object]:
-        fields: dict[str, object] = by_replay(session, build, replayer) if replayer else {"result": "ran"}
-        if not options.command or fields["result"] not in _GOOD:
-            return fields
-        try:
-            found = options.compare(baseline, build)
-        except Failure as error:
-            return {"result": "failed", "detail": secrets.redact(error.message)}
-        _require_among(metric, found)
-        return fields | _timing(found[metric])
-
-    if is_checked:
-        calls.require(session, record, options.replaying.calls)
-    with (
-        replay.replayer(session.project, options.replaying)
-        if is_checked
-        else contextlib.nullcontext() as replayer
-    ):
-        yield measure
+def _replayed(point: Point, session: Session, baseline: Record, replayer: replay.Replayer) -> Point:
+    build = subject.of_build(session, session.store.find(str(point.build)))
+    found = replayer.replay(session, baseline, build)
+    session.events.say("verdict", f"build {point.build}  {found.summary}")
+    detail = found.reason or next(call.detail for call in found.calls if call.result == found.result)
+    return _timed(replace(point, result=found.result, detail=detail), found if found.is_right else Timing())
 
 
-def _timing(found: object) -> dict[str, object]:
-    return {name: getattr(found, name) for name in Timing.__struct_fields__}
+def _benchmarked(point: Point, baseline: Record, metric: str, options: SweepOptions) -> Point:
+    assert point.build
+    try:
+        changes = options.compare(baseline.id, point.build)
+    except Failure as error:
+        return _timed(replace(point, result="failed", detail=secrets.redact(error.message)), Timing())
+    _require_among(metric, changes)
+    return _timed(point, changes[metric])
+
+
+def _timed(point: Point, timing: Timing | MetricChange) -> Point:
+    return replace(point, change=timing.change, margin=timing.margin, within_noise=timing.within_noise)

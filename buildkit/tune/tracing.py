@@ -1,8 +1,7 @@
 """Has a worker tell which of some host functions run. `probes/ops/replay_trace.c` does that with breakpoints."""
 
-import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from buildkit.base import elf, files, process
@@ -13,7 +12,7 @@ _BREAKPOINT = 0xCC
 
 
 class Tracer:
-    """`folder` outlasts the workers, so what ran before a crash is still known."""
+    """The library that notes hits. Its `folder` outlasts the workers, so what ran before a crash is known."""
 
     def __init__(self, folder: Path, env: Mapping[str, str]) -> None:
         self.library, self.hits = folder / "trace.so", folder / "hits"
@@ -22,7 +21,7 @@ class Tracer:
         self.hits.touch()
 
     def take_hits(self, copies: Mapping[str, Path]) -> set[Site]:
-        """Since the last call. `copies` are the loaded libraries, by their paths in the package."""
+        """The sites hit since the last call. `copies` are the loaded libraries, by their paths in the package."""
         libraries = {os.path.realpath(copy): path for path, copy in copies.items()}
         rows = (line.partition(" ") for line in os.fsdecode(files.read(self.hits)).splitlines())
         found = {Site(libraries[copy], int(address)) for address, _, copy in rows if copy in libraries}
@@ -31,11 +30,9 @@ class Tracer:
 
 
 class Breakpoints:
-    """Those of one loaded build."""
+    """The breakpoints of one loaded build."""
 
-    def __init__(
-        self, sites: Sequence[Site], originals: Mapping[str, Path], copies: Mapping[str, Path]
-    ) -> None:
+    def __init__(self, sites: list[Site], originals: Mapping[str, Path], copies: Mapping[str, Path]) -> None:
         self.copies = copies
         # Each a copy, an address, its place in the file, and the true byte.
         self._rows: list[tuple[str, int, int, int]] = []
@@ -50,12 +47,11 @@ class Breakpoints:
                     self._rows.append((copy, address, section.offset + address - section.address, byte))
 
     def set_in_files(self) -> None:
-        """Before they are loaded, to see what runs then."""
-        with contextlib.ExitStack() as stack:
-            opened = {copy: stack.enter_context(open(copy, "r+b")) for copy in {row[0] for row in self._rows}}
-            for copy, _, offset, _ in self._rows:
-                os.pwrite(opened[copy].fileno(), bytes([_BREAKPOINT]), offset)
+        """Sets them in the copies before those are loaded, to see what runs then."""
+        for copy, _, offset, _ in self._rows:
+            with open(copy, "r+b") as stream:
+                os.pwrite(stream.fileno(), bytes([_BREAKPOINT]), offset)
 
     def changes(self, *, are_set: bool) -> list[tuple[str, int, int]]:
-        """For the worker's `put`."""
+        """The bytes that the worker must `put` in its memory, to set or clear them."""
         return [(copy, address, _BREAKPOINT if are_set else byte) for copy, address, _, byte in self._rows]

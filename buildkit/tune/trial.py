@@ -5,9 +5,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
+from msgspec.structs import asdict, replace
 
 from buildkit.backends.api import Timeline
 from buildkit.base import process
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from buildkit.tune.replay import Replayer
 
 
+_NO_RECORDING = "there is no recording. `record` makes one of torch ops, and `try -- COMMAND` runs anything"
+
+
 class TrialOptions(NamedTuple):
     targets: Sequence[str]
     # The build to compare with, if not the pinned one.
@@ -44,7 +47,7 @@ class TrialOptions(NamedTuple):
 
 
 class Trials:
-    """Keeps the replay's workers from one draft to the next."""
+    """Tries drafts, and keeps the replay's workers from one to the next."""
 
     def __init__(self, request: Request, options: TrialOptions, show: Callable[[Replay], None]) -> None:
         self.request, self.options, self._show = request, options, show
@@ -57,24 +60,22 @@ class Trials:
     def run(
         self, events: Events, hooks: Hooks | None = None, is_obsolete: Callable[[], bool] | None = None
     ) -> TrialReport:
-        """Raises if the replay finds the draft wrong. A command is interrupted once it `is_obsolete`."""
+        """Tries one draft, and raises if the replay finds it wrong. A command is interrupted once it `is_obsolete`."""
         options, timeline = self.options, Timeline()
         session = Session.open(self.request, events)
         baseline = session.store.find(options.against) if options.against else session.pinned()
         why_no_replay = self._prepare_replay(session, baseline)
-        steps = RebuildOptions(
-            options.targets, install=False, draft=True, load=bool(options.command) or not why_no_replay
-        )
+        will_run = bool(options.command) or not why_no_replay
+        steps = RebuildOptions(options.targets, install=False, draft=True, load=will_run)
         with tempfile.TemporaryDirectory() as folder:
             with taken_over(session) as session, storage.logs(session):
                 run = Rebuilding(session, steps, hooks or Hooks(), timeline, None)
                 draft = pipeline.draft(run, Path(folder))
                 if draft.is_pinned and not (options.against or options.replaying.calls or options.command):
-                    assert draft.plan.pinned
-                    events.say("", nothing_to_try(draft.plan.pinned.id))
-                    return TrialReport(
-                        draft.plan.pinned.id, up_to_date=True, warnings=events.texts("warning")
-                    )
+                    pinned = draft.plan.pinned
+                    assert pinned
+                    events.say("", nothing_to_try(pinned.id))
+                    return TrialReport(pinned.id, up_to_date=True, warnings=events.texts("warning"))
                 report = _report(run, draft, baseline)
                 if options.command:
                     given = {**draft.package_files, **draft.outputs}
@@ -84,30 +85,26 @@ class Trials:
                     report = self._replayed(session, baseline, draft, report)
             # With no lock held, as a server may run for hours.
             if options.command:
-                report = self._ran_command(session, private, report, is_obsolete)
+                report = replace(report, **self._run_command(session, private, is_obsolete))
             elif why_no_replay:
                 events.say("note", f"its results and its speed were not checked: {why_no_replay}")
-        return msgspec.structs.replace(report, warnings=events.texts("warning"))
+        return replace(report, warnings=events.texts("warning"))
 
     def _prepare_replay(self, session: Session, baseline: Record | None) -> str:
         """Starts the worker, which imports torch during the compile. Returns why nothing is replayed, if so."""
-        word = self.options.replaying.calls
+        replaying = self.options.replaying
         if self.options.command:
             return "a command runs instead"
-        if not (word or recordings.latest(session.store)):
-            return (
-                "there is no recording. `record` makes one of torch ops, and `try -- COMMAND` runs anything"
-            )
+        if not (replaying.calls or recordings.latest(session.store)):
+            return _NO_RECORDING
         if not baseline:
             hint = "Run `buildkit rebuild` before the edit, or name a build with --against."
             raise UsageError("unknown-build", "no build is pinned to replay the calls against", hint)
         from buildkit.tune import calls, replay
 
-        calls.require(session, baseline, word)
+        calls.require(session, baseline, replaying.calls)
         if not self._replayer:
-            self._replayer = self._stack.enter_context(
-                replay.replayer(session.project, self.options.replaying)
-            )
+            self._replayer = self._stack.enter_context(replay.replayer(session.project, replaying))
         self._replayer.first.warm_up()
         return ""
 
@@ -117,19 +114,16 @@ class Trials:
         assert self._replayer
         found = self._replayer.replay(session, baseline, subject.of_draft(session, draft))
         self._show(found)
-        report = msgspec.structs.replace(report, replay=found, warnings=session.events.texts("warning"))
+        report = replace(report, replay=found, warnings=session.events.texts("warning"))
         if failure := replay.failure(found, self.options.replaying):
-            failure.details |= msgspec.structs.asdict(report)
+            failure.details |= asdict(report)
             raise failure
         return report
 
-    def _ran_command(
-        self,
-        session: Session,
-        private: view.View,
-        report: TrialReport,
-        is_obsolete: Callable[[], bool] | None,
-    ) -> TrialReport:
+    def _run_command(
+        self, session: Session, private: view.View, is_obsolete: Callable[[], bool] | None
+    ) -> dict[str, Any]:
+        """Runs the command in the draft's view, and returns the fields that this adds to the report."""
         events, command = session.events, self.options.command
         events.say("run", process.quote(command))
         stdout = sys.stderr.fileno() if self.options.keeps_stdout else None
@@ -139,10 +133,8 @@ class Trials:
         imports = private.imports()
         if ended.was_obsolete:
             events.say("cancel", "a save has made the command's draft obsolete")
-        elif imports.other_copies:
-            events.warn(
-                f"the command loaded {some(imports.other_copies)}, which is another copy, not the draft"
-            )
+        elif copies := imports.other_copies:
+            events.warn(f"the command loaded {some(copies)}, which is another copy, not the draft")
         elif not imports.used_the_view:
             events.warn(
                 f"the command imported nothing of the draft. If it uses {session.project.package}, it ran another "
@@ -150,7 +142,7 @@ class Trials:
             )
         # As a shell reports a signal.
         code = ended.code if ended.code >= 0 else 128 - ended.code
-        return msgspec.structs.replace(report, exit_code=code, other_copies=imports.other_copies)
+        return {"exit_code": code, "other_copies": imports.other_copies}
 
 
 def _report(run: Rebuilding, draft: Draft, baseline: Record | None) -> TrialReport:
@@ -169,10 +161,9 @@ def _report(run: Rebuilding, draft: Draft, baseline: Record | None) -> TrialRepo
     )
 
 
-# MERGED `try --watch`: a draft for every save, and the headers for the next one while it waits.
-
-
 class TrialWatcher(Watcher[TrialReport]):
+    """`try --watch`: a draft for every save, and the headers for the next one while it waits."""
+
     def __init__(
         self,
         trials: Trials,
@@ -203,10 +194,9 @@ class TrialWatcher(Watcher[TrialReport]):
 
     def use_idle_time(self) -> bool:
         if self.plan and self.project.config.accelerate != "off":
-            request, names = self._trials.request, self.plan.names()
-            self._prepared |= watch.precompile_while_idle(
-                request, names, self._prepared, self.shown.fresh(), self.saves.pending
-            )
+            request, names, events = self._trials.request, self.plan.names(), self.shown.fresh()
+            ready = watch.precompile_while_idle(request, names, self._prepared, events, self.saves.pending)
+            self._prepared |= ready
         return False
 
     def _inputs(self) -> object:

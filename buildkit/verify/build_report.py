@@ -27,7 +27,7 @@ class BuildReport(NamedTuple):
 
 
 def report_on(session: Session, record: Record) -> BuildReport:
-    """The gates are those of the build's last run; with none, a pinned build is judged now."""
+    """Gathers the report. Its gates are those of the build's last run; with none, a pinned build is judged now."""
     gates, judged = [], None
     if runs := session.store.runs(record.id):
         gates, judged = runs[-1].gates, runs[-1].started
@@ -44,12 +44,6 @@ def report_on(session: Session, record: Record) -> BuildReport:
         (signature(name), change.kernel.arch, kernel_diff.figures(change))
         for name, change in zip(names, changes, strict=True)
     ]
-    patch = session.store.build_folder(record.id) / PATCH
-    return BuildReport(
-        record,
-        gates,
-        judged,
-        earlier.id if earlier else None,
-        rows,
-        files.read_text(patch) if patch.exists() else None,
-    )
+    path = session.store.build_folder(record.id) / PATCH
+    patch = files.read_text(path) if path.exists() else None
+    return BuildReport(record, gates, judged, earlier.id if earlier else None, rows, patch)

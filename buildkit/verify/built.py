@@ -21,25 +21,21 @@ def unpinned(site: Site, store: Store) -> Finding:
     """Why there is no build to judge."""
     pin, folder = site.pin, site.project.installed
     if site.interrupted():
-        return Finding("fail", f"an install in {folder} was interrupted, or is under way", REBUILD)
+        return _stale(f"an install in {folder} was interrupted, or is under way")
     if site.pin_damaged:
-        return Finding("fail", f"{site.pin_path} is damaged", REBUILD)
+        return _stale(f"{site.pin_path} is damaged")
     if pin is None:
-        return Finding("fail", f"no build is pinned in {folder}", REBUILD)
+        return _stale(f"no build is pinned in {folder}")
     if pin.store != store.id or store.record(pin.build):
-        return Finding("fail", f"the build in {folder} was installed from another checkout", REBUILD)
-    return Finding("fail", f"the record of build {pin.build} is damaged or gone", REBUILD)
+        return _stale(f"the build in {folder} was installed from another checkout")
+    return _stale(f"the record of build {pin.build} is damaged or gone")
 
 
 def source(site: Site, record: Record, edited: Sequence[str] | None, *, is_latest: bool) -> Iterator[Finding]:
-    """`edited` is how the checkout differs from the build; None where a stored build is wanted as it is."""
+    """Gate 1. `edited` is how the checkout differs from the build; None where a stored build is wanted as it is."""
     if edited:
-        as_stored = f"To judge build {record.id} as it was stored, add --pinned."
-        fix = (
-            f"{REBUILD} {as_stored}"
-            if is_latest
-            else f"{as_stored} `buildkit rebuild` goes back to the checkout."
-        )
+        fix = f"To judge build {record.id} as it was stored, add --pinned."
+        fix = f"{REBUILD} {fix}" if is_latest else f"{fix} `buildkit rebuild` goes back to the checkout."
         yield Finding("fail", f"the checkout differs from build {record.id}: {some(edited)}", fix)
     elif edited is None:
         yield Finding("pass", f"build {record.id} is taken as it was stored, whatever the checkout holds")
@@ -56,7 +52,7 @@ def source(site: Site, record: Record, edited: Sequence[str] | None, *, is_lates
             wrong.append(f"{path} {'is still there' if not file else 'differs' if present else 'is missing'}")
     if wrong:
         count = f"{len(changes) - len(wrong)} of {plural(len(changes), 'changed package file')}"
-        yield Finding("fail", f"only {count} installed in {site.project.installed}: {some(wrong)}", REBUILD)
+        yield _stale(f"only {count} installed in {site.project.installed}: {some(wrong)}")
     elif changes:
         yield Finding("pass", f"{plural(len(changes), 'changed package file')} installed: {some(changes)}")
 
@@ -64,55 +60,50 @@ def source(site: Site, record: Record, edited: Sequence[str] | None, *, is_lates
 def compiled(
     site: Site, store: Store, record: Record, targets: Mapping[str, Target], outdated: Sequence[str]
 ) -> Iterator[Finding]:
-    """`outdated` are the settings, tools and outside files that have changed since the build."""
+    """Gate 2. `outdated` are the settings, tools and outside files that have changed since the build."""
     wanted = site.project.archs or record.archs
     for name, target in targets.items():
         evidence = target.evidence
         for outcome, text in (("compiled", "compiled"), ("cached", "took from the cache")):
             if sources := evidence.sources(outcome):
                 yield Finding("pass", f"{name}: {text} {some(sources)}")
-        if untouched := evidence.sources("untouched"):
-            yield Finding(
-                "pass", f"{name}: kept {plural(len(untouched), 'object')} whose inputs were the same"
-            )
+        if kept := len(evidence.sources("untouched")):
+            yield Finding("pass", f"{name}: kept {plural(kept, 'object')} whose inputs were the same")
         if target.libraries:
             reused = "" if name in record.built else ", in the earlier build whose binary this is"
             yield Finding("pass", f"{name}: {'linked' if evidence.linked else 'needed no new link'}{reused}")
         if grouped := [unit.source for unit in evidence.compiles if unit.method == "kernels"]:
-            yield Finding(
-                "pass", f'{name}: accelerate = "kernels" put {some(grouped)} together from groups of kernels'
-            )
-        if evidence.incomplete:
-            yield Finding(
-                "unproven", f"{name} may have read files that are not watched: {evidence.incomplete}"
-            )
+            text = f'accelerate = "kernels" put {some(grouped)} together from groups of kernels'
+            yield Finding("pass", f"{name}: {text}")
+        if why := evidence.incomplete:
+            yield Finding("unproven", f"{name} may have read files that are not watched: {why}")
         commanded = sorted({arch for unit in evidence.compiles for arch in unit.archs})
         if commanded and (missing := lacking(wanted, commanded)):
-            yield Finding(
-                "fail", f"{name} was compiled for {', '.join(commanded)}, not for {some(missing)}", REBUILD
-            )
+            yield _stale(f"{name} was compiled for {', '.join(commanded)}, not for {some(missing)}")
         else:
             yield from _archs(site, store, name, target, wanted, is_device_code=bool(commanded))
-        if not target.evidence.compiles:
+        if not evidence.compiles:
             yield Finding("pass", f"{name} compiles nothing")
     if outdated:
-        yield Finding("fail", f"changed since build {record.id} was compiled: {some(outdated)}", REBUILD)
+        yield _stale(f"changed since build {record.id} was compiled: {some(outdated)}")
 
 
 def confirmed(known: Confirmations, record: Record, targets: Mapping[str, Target]) -> Iterator[Finding]:
-    """An unconfirmed object passes: it was compiled as asked, and nothing speaks against it."""
+    """Gate 2 on accelerated objects. An unconfirmed one passes: it was compiled as asked, and nothing is against it."""
     for name, target in targets.items():
         unconfirmed, differing = known.standing([target])
         if differing:
             yield Finding("fail", differing_remark(record, differing), PLAIN_REBUILD)
         if unconfirmed:
-            yield Finding(
-                "pass", f"{name}: unconfirmed: {some(unconfirmed)}; `buildkit audit --quick` checks that"
-            )
-        elif not differing and (count := len(target.accelerated())):
-            yield Finding(
-                "pass", f"{name}: a plain compile has confirmed {plural(count, 'accelerated object')}"
-            )
+            text = f"{name}: unconfirmed: {some(unconfirmed)}; `buildkit audit --quick` checks that"
+            yield Finding("pass", text)
+        elif not differing and target.accelerated():
+            count = plural(len(target.accelerated()), "accelerated object")
+            yield Finding("pass", f"{name}: a plain compile has confirmed {count}")
+
+
+def _stale(text: str) -> Finding:
+    return Finding("fail", text, REBUILD)
 
 
 def _archs(
@@ -127,7 +118,7 @@ def _archs(
     if reason := next((code.unreadable for code in found if code.unreadable), None):
         yield Finding("unproven", f"the archs in {name} cannot be read: {reason}")
     elif archs and (missing := lacking(wanted, archs)):
-        yield Finding("fail", f"the binary of {name} holds {', '.join(archs)}, not {some(missing)}", REBUILD)
+        yield _stale(f"the binary of {name} holds {', '.join(archs)}, not {some(missing)}")
     elif archs:
         count = plural(sum(len(code.kernels) for code in found), "kernel")
         yield Finding("pass", f"{name}: the binary holds {', '.join(archs)} ({count})")

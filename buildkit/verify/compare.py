@@ -15,14 +15,14 @@ from buildkit.base.errors import UsageError
 from buildkit.base.events import Events
 from buildkit.builds import history, switch
 from buildkit.cluster import installs
-from buildkit.measure import benchmark, noise
+from buildkit.measure import benchmark, noise, turns
 from buildkit.model.record import Pin, Record
 from buildkit.project.resolve import Request
 from buildkit.session import Session, taken_over
 from buildkit.verify import run
 from buildkit.verify.gates import GateOptions, Verification
 
-SERVICE_RUNS = 3
+_SERVICE_RUNS = 3
 
 
 class ComparedRun(run.RunReport, frozen=True):
@@ -48,71 +48,53 @@ def compare(
     runs: int | None,
     on_run: Callable[[run.RunOutcome], None] = lambda outcome: None,
 ) -> CompareReport:
-    """All that can be refused is refused before anything is installed."""
+    """Runs the workload on both builds in turn. All that can be refused is, before anything is installed."""
     session = Session.open(request, events, need_toolchain=False)
     if not has_service(session, options):
-        a, b, report = _chosen(session, words, options)
+        (a, b), report = _chosen(session, words, options)
         done, metrics = benchmark.alternate(session, a, b, workload, options.results, runs)
-        listed = [ComparedRun(each.build, [], each.metrics, None, ok=True) for each in done]
-        return msgspec.structs.replace(report, runs=listed, metrics=metrics)
+        report.runs.extend(ComparedRun(build, [], numbers, None, ok=True) for build, numbers in done)
+        return msgspec.structs.replace(report, metrics=metrics)
+    pairs = runs or _SERVICE_RUNS
+
+    def measure(side: int) -> dict[str, float]:
+        session.events.say("compare", f"run {len(report.runs) + 1} of {2 * pairs}: build {builds[side].id}")
+        switch.install(session, builds[side])
+        session.site.reload()
+        outcome = run.run(session, options, workload, against=builds[1 - side])
+        on_run(outcome)
+        report.runs.append(ComparedRun(**msgspec.structs.asdict(outcome.report()), ok=outcome.run.ok))
+        if outcome.failure:
+            outcome.failure.details |= msgspec.structs.asdict(report)
+            raise outcome.failure
+        return outcome.run.metrics
 
     with _guardian(session) as guard, taken_over(session) as session:
-        a, b, report = _chosen(session, words, options)
+        builds, report = _chosen(session, words, options)
         _require_ready(session, options)
         original = session.site.pin
         guard(["use", str(original.build)] if original else ["restore"])
         try:
-            return _through_run(session, report, (a, b), options, workload, runs or SERVICE_RUNS, on_run)
+            metrics = noise.of_runs(*turns.take(measure, turns.alternating(pairs)))
         finally:
             with _uninterrupted():
                 _put_back(session, original)
                 guard([])
-
-
-def _through_run(
-    session: Session,
-    report: CompareReport,
-    builds: tuple[Record, Record],
-    options: GateOptions,
-    workload: Sequence[str],
-    runs: int,
-    on_run: Callable[[run.RunOutcome], None],
-) -> CompareReport:
-    """The failure of a run carries the report so far."""
-    order = [side for number in range(runs) for side in noise.order_of_pair(number)]
-    for number, side in enumerate(order):
-        record, other = builds[side], builds[1 - side]
-        session.events.say("compare", f"run {number + 1} of {2 * runs}: build {record.id}")
-        switch.install(session, record)
-        session.site.reload()
-        on_run(outcome := run.run(session, options, workload, against=other))
-        report.runs.append(ComparedRun(**msgspec.structs.asdict(outcome.report()), ok=outcome.run.ok))
-        if failure := outcome.failure:
-            failure.details |= msgspec.structs.asdict(report)
-            raise failure
-    figures = [each.metrics for each in report.runs]
-    sides = [[each for each, own in zip(figures, order, strict=True) if own == side] for side in (0, 1)]
-    metrics = {
-        name: noise.paired(*([each[name] for each in side] for side in sides))
-        for name in figures[0]
-        if all(name in each for each in figures)
-    }
     return msgspec.structs.replace(report, metrics=metrics)
 
 
 def has_service(session: Session, options: GateOptions) -> bool:
-    """The gates judge a service, so asking for them is asking for one."""
+    """Whether the command needs the service. The gates judge one, so asking for them is asking for one."""
     return bool(session.project.config.service.command or options.require or options.traces or options.expect)
 
 
-def _chosen(
-    session: Session, words: tuple[str, str], options: GateOptions
-) -> tuple[Record, Record, CompareReport]:
-    a, b = (session.store.find(word) for word in words)
-    for record in (a, b):
+def _chosen(session: Session, words: Sequence[str], gates: GateOptions) -> tuple[list[Record], CompareReport]:
+    """The two builds, and a report with no run yet."""
+    a, b = builds = [session.store.find(word) for word in words]
+    for record in builds:
         switch.require_usable(session, record)
-    unchecked = {side: _unconfirmed(session, record, options) for side, record in (("a", a), ("b", b))}
-    return a, b, CompareReport(a.id, b.id, [], {}, unchecked)
+    unchecked = {"a": _unconfirmed(session, a, gates), "b": _unconfirmed(session, b, gates)}
+    return builds, CompareReport(a.id, b.id, [], {}, unchecked)
 
 
 def _require_ready(session: Session, options: GateOptions) -> None:
@@ -130,7 +112,7 @@ def _require_ready(session: Session, options: GateOptions) -> None:
 
 
 def _unconfirmed(session: Session, record: Record, options: GateOptions) -> list[str]:
-    """A build that is known to differ is refused."""
+    """The sources that no plain compile has confirmed. A build that is known to differ is refused."""
     judged = (each for name, each in record.targets.items() if name in (options.targets or record.targets))
     found = session.confirmations.standing(judged)
     if failure := history.differing_failure(record, found.differing):
@@ -145,7 +127,8 @@ def _put_back(session: Session, original: Pin | None) -> None:
         with installs.restoring(session):
             session.installer().restore()
         return
-    with installs.installing(session, record := session.store.find(str(original.build)), overwrite=False):
+    record = session.store.find(str(original.build))
+    with installs.installing(session, record, overwrite=False):
         session.installer().install(record)
     with site.locked():
         assert site.pin
@@ -158,7 +141,7 @@ def _put_back(session: Session, original: Pin | None) -> None:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C waits until the block is over."""
+    """Has a second Ctrl-C wait until the block is over."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     try:
         yield
@@ -178,8 +161,8 @@ def _guardian(session: Session) -> Iterator[Callable[[list[str]], None]]:
     quiet = subprocess.DEVNULL
     with process.started(
         command, cwd=Path("/"), env=env, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
-    ) as child:
+    ) as sh:
         try:
-            yield lambda arguments: print(*arguments, file=child.stdin, flush=True)
+            yield lambda arguments: print(*arguments, file=sh.stdin, flush=True)
         finally:
-            child.communicate()
+            sh.communicate()

@@ -48,7 +48,7 @@ class GatesReport(Struct, frozen=True):
 
 
 class Verification:
-    """Gates are judged one by one. After a failure, `judge` does nothing."""
+    """Judges the gates one by one. After a failure, `judge` does nothing."""
 
     def __init__(self, session: Session, options: GateOptions, *, against: Record | None = None) -> None:
         """With `against`, a stored build is being compared with that one, and the checkout does not count."""
@@ -61,10 +61,12 @@ class Verification:
         pinned = self.record.targets if self.record else {}
         for name in options.targets if pinned else ():
             if name not in pinned:
-                raise UsageError(
-                    "unknown-target", f"the pinned build has no target '{name}'", suggest(name, pinned)
-                )
+                message = f"the pinned build has no target '{name}'"
+                raise UsageError("unknown-target", message, suggest(name, pinned))
         self._targets = {name: pinned[name] for name in options.targets or pinned if name in pinned}
+        # Those that a service must have loaded. One that was only carried along may be of no use to it.
+        names = options.targets or session.project.config.targets or (self.record and self.record.built)
+        self._loaded = [name for name in names or pinned if name in self._targets]
 
     @property
     def gates(self) -> list[Gate]:
@@ -79,49 +81,39 @@ class Verification:
                 self.failed = gate
 
     def failure(self, **details: object) -> Failure | None:
-        if not (gate := self.failed):
-            return None
-        outcome = "failed" if gate.status == "fail" else "is unproven, and required"
-        return Failure(
-            "gate", f"gate {gate.number} ({gate.name}) {outcome}: {gate.evidence[0]}", gate.hint, **details
-        )
+        if gate := self.failed:
+            outcome = "failed" if gate.status == "fail" else "is unproven, and required"
+            message = f"gate {gate.number} ({gate.name}) {outcome}: {gate.evidence[0]}"
+            return Failure("gate", message, gate.hint, **details)
+        return None
 
     def judge_build(self) -> None:
-        """Gates 1 to 4."""
+        """Judges gates 1 to 4."""
         session, record, targets = self.session, self.record, self._targets
-        site, store = session.site, session.store
+        project, site, store = session.project, session.site, session.store
         if record is None:
             self.judge(1, lambda: [built.unpinned(site, store)])
             return
         if session.cluster:
             session.cluster.start()
-        with installed.probing(session.project, targets) as answers:
+        with installed.probing(project, targets) as answers:
             edited, outdated = (None, []) if self.as_stored else self._differences()
-            if self.options.pinned and session.project.editable:
+            if self.options.pinned and project.editable:
                 # There, the Python files that run are the checkout's.
-                is_same = (
-                    package_changes.digest(session.scan().snapshot, session.project) == record.package_digest
-                )
-                edited = None if is_same else [f"{session.project.package_dir}/"]
+                digest = package_changes.digest(session.scan().snapshot, project)
+                edited = None if digest == record.package_digest else [f"{project.package_dir}/"]
             is_latest = record.id == store.ids()[0]
             self.judge(1, lambda: built.source(site, record, edited, is_latest=is_latest))
-            self.judge(
-                2,
-                lambda: [
-                    *built.compiled(site, store, record, targets, outdated),
-                    *built.confirmed(session.confirmations, record, targets),
-                ],
-            )
+            # These are generators, which do nothing unless their gate is judged.
+            compiled = built.compiled(site, store, record, targets, outdated)
+            self.judge(2, lambda: [*compiled, *built.confirmed(session.confirmations, record, targets)])
             if self.failed:
                 return
             ops = list(self.options.ops)
             there = Verdicts(session, record, JudgeFiles(list(targets), ops))
-            self.judge(
-                3, lambda: [*installed.install(site, store, record, targets, answers), *there.findings(3)]
-            )
-            self.judge(
-                4, lambda: [*installed.ops(session.project, targets, ops, answers), *there.findings(4)]
-            )
+            here = installed.install(site, store, record, targets, answers)
+            self.judge(3, lambda: [*here, *there.findings(3)])
+            self.judge(4, lambda: [*installed.ops(project, targets, ops, answers), *there.findings(4)])
 
     def judge_idle(self) -> None:
         project = self.session.project
@@ -152,32 +144,21 @@ class Verification:
             for plan in found.asked
             if plan.previous and found.planner.changes(plan.previous) is None
         ]
-        edited = [*inside, *found._replace(asked=[]).changed(project), *lost]
+        edited = list(dict.fromkeys([*inside, *found._replace(asked=[]).changed(project), *lost]))
         # A container that only serves may have no SDK to compare with.
-        return list(dict.fromkeys(edited)), describe(
-            outside
-        ) if project.toolchain.sdk or not project.preset.sdk else []
+        return edited, describe(outside) if project.toolchain.sdk or not project.preset.sdk else []
 
     def _services(self) -> Services:
-        pin = self.session.site.pin
-        assert pin and self.record
-        return service.of_build(
-            self.session, self.record, list(self._targets), self._loaded(), pin.installed_at
-        )
+        pin, record = self.session.site.pin, self.record
+        assert pin and record
+        return service.of_build(self.session, record, list(self._targets), self._loaded, pin.installed_at)
 
     def _processes_there(self, **how: Any) -> Verdicts:
         assert self.record
-        return Verdicts(self.session, self.record, JudgeProcesses(list(self._targets), self._loaded(), **how))
-
-    def _loaded(self) -> list[str]:
-        """The targets that a service must have loaded. One that was only carried along may be of no use to it."""
-        assert self.record
-        record, config = self.record, self.session.project.config
-        names = self.options.targets or config.targets or record.built or record.targets
-        return [name for name in names if name in self._targets]
+        return Verdicts(self.session, self.record, JudgeProcesses(list(self._targets), self._loaded, **how))
 
     def dispatch(self, options: GateOptions, since: float) -> Iterator[Finding]:
-        """Evidence from before `since` proves nothing."""
+        """Gate 6. Evidence from before `since` proves nothing."""
         config = self.session.project.config.service
         for path in options.logs:
             yield from log.judge(path, config.marker, options.expect, since, config.marker_env)
@@ -190,9 +171,7 @@ class Verification:
     def _wanted(self, options: GateOptions) -> launches.Wanted:
         assert self.record
         config = self.session.project.config
-        on_cpu = not any(
-            target.evidence.archs or target.evidence.arch_unproven for target in self._targets.values()
-        )
+        on_cpu = not any(t.evidence.archs or t.evidence.arch_unproven for t in self._targets.values())
         changed: list[str] = []
         if not options.kernels and not on_cpu:
             with contextlib.suppress(Failure):
@@ -203,7 +182,7 @@ class Verification:
         return launches.Wanted(names, changed, self._qualified(ops), on_cpu, expect)
 
     def _qualified(self, ops: Sequence[str]) -> list[str]:
-        """As a trace names the extension's ops: `rms_norm` must not pass for `aten::rms_norm`."""
+        """The extension's ops as a trace names them: `rms_norm` must not pass for `aten::rms_norm`."""
         own = [op for target in self._targets.values() for op in target.evidence.ops]
         return [(probe.match_op(op, own) or [op])[0].partition(".")[0] for op in ops]
 

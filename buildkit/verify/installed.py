@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from buildkit.install import probe
 from buildkit.install.site import Site
 from buildkit.model.gate import Finding
 from buildkit.model.project import Project
-from buildkit.model.record import File, Record, Target
+from buildkit.model.record import Record, Target
 from buildkit.project import advice, interpreter
 from buildkit.store.builds import Store
 
@@ -26,36 +26,16 @@ REBUILD = "Run `buildkit rebuild`."
 _TIMEOUT_S = 600
 _KERNELS = {"kernel": "a {} kernel", "default backend kernel": "a kernel for every device, {} too"}
 _KERNELS["math kernel"] = _KERNELS["default backend kernel"]
-
-
-class Answers:
-    """What the probe says, in turn. If it dies instead, the answer is an `error` with its last words."""
-
-    def __init__(self, child: "subprocess.Popen[str]") -> None:
-        self._child = child
-
-    def next(self) -> dict[str, Any]:
-        said = []
-        for line in self._child.stdout or ():
-            if line.startswith(interpreter.ANSWER):
-                answer: dict[str, Any] = json.loads(line.removeprefix(interpreter.ANSWER))
-                if "exit" not in answer:
-                    return answer
-                break
-            said.append(line)
-        else:
-            answer = {"exit": self._child.wait()}
-        last_words = "".join(said).strip()[-4000:]
-        return {"error": f"Python {process.describe_exit(answer['exit'])}\n{last_words}".strip()}
+# Gives the probe's next answer.
+Answers = Callable[[], dict[str, Any]]
 
 
 @contextlib.contextmanager
 def probing(project: Project, targets: Mapping[str, Target]) -> Iterator[Answers]:
-    """Started first, so that torch is imported while gates 1 to 3 are judged."""
+    """Runs the probe for gates 3 and 4. It is started first, so that torch is imported while 1 to 3 are judged."""
     libraries = [path for target in targets.values() for path in target.libraries]
-    with_torch = any(target.evidence.ops for target in targets.values()) or any(
-        _links_torch(project.installed_at(path)) for path in libraries
-    )
+    has_ops = any(target.evidence.ops for target in targets.values())
+    with_torch = has_ops or any(_links_torch(project.installed_at(path)) for path in libraries)
     question = {
         "directory": project.service_dir and str(project.service_dir),
         "package": project.prefix.replace("/", "."),
@@ -74,9 +54,25 @@ def probing(project: Project, targets: Mapping[str, Target]) -> Iterator[Answers
         watchdog = threading.Timer(_TIMEOUT_S, os.killpg, (child.pid, 9))
         watchdog.start()
         try:
-            yield Answers(child)
+            yield lambda: _next_answer(child)
         finally:
             watchdog.cancel()
+
+
+def _next_answer(child: "subprocess.Popen[str]") -> dict[str, Any]:
+    """What the probe says next. If it dies instead, the answer is an `error` with its last words."""
+    said = []
+    for line in child.stdout or ():
+        if line.startswith(interpreter.ANSWER):
+            answer: dict[str, Any] = json.loads(line.removeprefix(interpreter.ANSWER))
+            if "exit" not in answer:
+                return answer
+            break
+        said.append(line)
+    else:
+        answer = {"exit": child.wait()}
+    last_words = "".join(said).strip()[-4000:]
+    return {"error": f"Python {process.describe_exit(answer['exit'])}\n{last_words}".strip()}
 
 
 def _links_torch(library: Path) -> bool:
@@ -89,13 +85,12 @@ def _links_torch(library: Path) -> bool:
 def install(
     site: Site, store: Store, record: Record, targets: Mapping[str, Target], answers: Answers
 ) -> Iterator[Finding]:
-    project, resolved = site.project, answers.next()
+    project, resolved = site.project, answers()
     if "error" in resolved:
         yield Finding("fail", resolved["error"], f"Check that {project.python.executable} works.")
         return
-    yield from (
-        Finding("fail", text, "Install the package again.") for text in probe.misdirected(project, record)
-    )
+    for text in probe.misdirected(project, record):
+        yield Finding("fail", text, "Install the package again.")
     where = f", started in {project.service_dir}," if project.service_dir else ""
     for name, target in targets.items():
         for path, file in target.files.items():
@@ -118,11 +113,8 @@ def install(
 
 
 def _identify(site: Site, store: Store, path: str, found: str, sha256: str) -> str:
-    def holds(record: Record) -> bool:
-        outputs: Mapping[str, File] = record.outputs()
-        return any(file.sha256 == sha256 for file in outputs.values())
-
-    if builds := [str(record.id) for record in reversed(store.records) if holds(record)]:
+    holders = (each for each in store.records if any(f.sha256 == sha256 for f in each.outputs().values()))
+    if builds := [str(record.id) for record in holders][::-1]:
         return f"build {' or '.join(builds[:3])}"
     if site.originals.digests.get(path) == digests.of_file(found):
         return "the file from before buildkit"
@@ -137,17 +129,14 @@ def ops(
     for name, target in targets.items():
         registered: dict[str, str] = {}
         for library in target.libraries:
-            answer = answers.next()
+            answer = answers()
             if error := answer.get("error"):
                 error = re.sub(r"(?<=undefined symbol: )_Z\w+", lambda name: demangle([name[0]])[0], error)
                 yield Finding("fail", f"{library} does not import: {error}", advice.explain(error) or REBUILD)
                 return
-            if stray := probe.other_copy(
-                answer["mapped"], [project.installed_at(path) for path in target.libraries]
-            ):
-                yield Finding(
-                    "fail", f"{library} loads {stray}, not the one that was built with it", probe.OTHER_COPY
-                )
+            if stray := probe.other_copy(answer["mapped"], list(map(project.installed_at, target.libraries))):
+                text = f"{library} loads {stray}, not the one that was built with it"
+                yield Finding("fail", text, probe.OTHER_COPY)
                 return
             registered |= answer["ops"]
             yield Finding("pass", f"{library} imports, and registers {plural(len(answer['ops']), 'op')}")
@@ -159,17 +148,13 @@ def ops(
 
 
 def _op(wanted: str, registered: dict[str, str], key: str) -> Finding:
-    """`registered` gives each op's tag in the dispatcher's table for the device."""
+    """Whether an op has a kernel. `registered` gives each op's tag in the dispatcher's table for the device."""
     matches = probe.match_op(wanted, sorted(registered))
     if not matches:
-        return Finding(
-            "fail",
-            f"no op {wanted} is registered",
-            suggest(wanted, {op.split("::")[-1] for op in registered}),
-        )
+        names = {op.split("::")[-1] for op in registered}
+        return Finding("fail", f"no op {wanted} is registered", suggest(wanted, names))
     if op := next((op for op in matches if registered[op] in _KERNELS), None):
         return Finding("pass", f"{op} has {_KERNELS[registered[op]].format(key)}")
-    has = f"only a {tag}" if (tag := registered[matches[0]]) else "a schema"
-    return Finding(
-        "fail", f"{matches[0]} has {has}, but no {key} kernel", f"Register it with `impl` under {key}."
-    )
+    op = matches[0]
+    has = f"only a {registered[op]}" if registered[op] else "a schema"
+    return Finding("fail", f"{op} has {has}, but no {key} kernel", f"Register it with `impl` under {key}.")

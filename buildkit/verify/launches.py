@@ -25,12 +25,13 @@ _DTYPES = {
     "int32": "int",
     "int64": "longint",
 }
-_OTHER_SHAPE = "Send a request of a shape that the kernel takes, or correct the condition that selects it."
+OTHER_SHAPE = "Send a request of a shape that the kernel takes, or correct the condition that selects it."
 _EAGER = "With vLLM, --enforce-eager keeps custom ops from being compiled away or replayed in graphs."
+_Counts = Mapping[Call, int] | Mapping[Call | None, int]
 
 
 class Wanted(NamedTuple):
-    """Each of `names` must run. With none, any of `changed`, which are mangled, will do."""
+    """The kernels to look for: each of `names`, or with none, any of `changed`, which are mangled."""
 
     names: Sequence[str]
     changed: Sequence[str]
@@ -42,7 +43,7 @@ class Wanted(NamedTuple):
 
 
 def judge(paths: Sequence[Path], wanted: Wanted, installed_at: float) -> list[Finding]:
-    """A folder stands for the traces in it that are newer than the install."""
+    """Judges traces as one. A folder stands for those in it that are newer than the install."""
     files = []
     for path in paths:
         inside = sorted([*path.rglob("*.json"), *path.rglob("*.json.gz")]) if path.is_dir() else [path]
@@ -57,7 +58,8 @@ def judge(paths: Sequence[Path], wanted: Wanted, installed_at: float) -> list[Fi
 
     total = Summary(None, Counter(), Counter(), Counter(), Counter())
     for file in files:
-        if (written := file.stat().st_mtime) < installed_at:
+        written = file.stat().st_mtime
+        if written < installed_at:
             return [evidence.too_old(file, written, installed_at)]
         summary = trace.summarise(file, is_wanted)
         if summary.started and summary.started < installed_at:
@@ -76,9 +78,8 @@ def _judge_ops(total: Summary, wanted: Wanted) -> Iterator[Finding]:
     if not wanted.names and not wanted.ops:
         yield Finding("unproven", "no op is named to look for", "Name it with --kernel, or under [ops].")
     for name in wanted.names or wanted.ops:
-        calls = Counter({call: count for call, count in total.calls.items() if _is_named(call.op, name)})
-        if calls:
-            yield _by_expectation(f"{name} was called", Counter(dict(calls.items())), wanted.expect)
+        if calls := {call: count for call, count in total.calls.items() if _is_named(call.op, name)}:
+            yield _by_expectation(f"{name} was called", calls, wanted.expect)
         else:
             yield Finding("fail", f"{name} was never called", f"Name the edited op with --kernel. {_EAGER}")
 
@@ -95,11 +96,9 @@ def _judge_kernels(total: Summary, wanted: Wanted) -> Iterator[Finding]:
     fallbacks = Counter({call: n for call, n in total.calls.items() if call.op in (makers or wanted.ops)})
     fallbacks -= total.selected
     for name in wanted.names or [""]:
-        launched = {
-            key: count for key, count in total.launches.items() if not name or _is_named(key[0], name)
-        }
+        launched = {key: n for key, n in total.launches.items() if not name or _is_named(key[0], name)}
         if not launched:
-            yield Finding("fail", _never_launched(name, total, wanted), f"{_OTHER_SHAPE} {_EAGER}")
+            yield Finding("fail", _never_launched(name, total, wanted), f"{OTHER_SHAPE} {_EAGER}")
             continue
         by_call: Counter[Call | None] = Counter()
         for (_, call), count in launched.items():
@@ -109,7 +108,7 @@ def _judge_kernels(total: Summary, wanted: Wanted) -> Iterator[Finding]:
         finding = _by_expectation(f"{some(map(signature, names), 3)} was launched", by_call, wanted.expect)
         # Launches without shapes leave it open, unless that shape was seen to take another path.
         if finding.status == "unproven" and any(_meets(call, wanted.expect) for call in fallbacks):
-            finding = finding._replace(status="fail", fix=_OTHER_SHAPE)
+            finding = finding._replace(status="fail", fix=OTHER_SHAPE)
         yield finding
     if makers or wanted.ops:
         shown = f": {_listed(fallbacks)}" if fallbacks else ""
@@ -125,7 +124,7 @@ def _never_launched(name: str, total: Summary, wanted: Wanted) -> str:
     return text + (f"; only the unchanged {some(kin, 3)}" if kin else "")
 
 
-def _by_expectation(what: str, calls: Counter[Call | None], expect: Mapping[str, str]) -> Finding:
+def _by_expectation(what: str, calls: _Counts, expect: Mapping[str, str]) -> Finding:
     meeting = {call: count for call, count in calls.items() if not expect or (call and _meets(call, expect))}
     if meeting:
         return Finding("pass", f"{what} {plural(sum(meeting.values()), 'time')}: {_listed(meeting)}")
@@ -133,11 +132,11 @@ def _by_expectation(what: str, calls: Counter[Call | None], expect: Mapping[str,
     text = f"{what}, but not seen with {asked}: {_listed(calls)}"
     if any(call is None or call.tensors is None for call in calls):
         return Finding("unproven", text, f"Profile with record_shapes=True. {_EAGER}")
-    return Finding("fail", text, _OTHER_SHAPE)
+    return Finding("fail", text, OTHER_SHAPE)
 
 
 def _meets(call: Call, expect: Mapping[str, str]) -> bool:
-    """The shape and the dtype must be those of one and the same tensor."""
+    """Whether a call is as expected. The shape and the dtype must be those of one and the same tensor."""
     if "op" in expect and not _is_named(call.op, expect["op"]):
         return False
     shape, dtype = expect.get("shape"), expect.get("dtype")
@@ -153,18 +152,19 @@ def _dtype(name: str) -> str:
     return _DTYPES.get(plain, plain)
 
 
-def _listed(calls: "Mapping[Call, int] | Mapping[Call | None, int]") -> str:
+def _listed(calls: _Counts) -> str:
     ranked = sorted(calls.items(), key=lambda item: -item[1])
     return some((f"{call or 'a graph replay or direct launch'} ×{count}" for call, count in ranked), 4)
 
 
 def _plain(name: str) -> str:
-    """ROCm's profiler may append the descriptor's suffix, and leaves names mangled that it cannot read."""
+    """A name without spaces, and without the descriptor's suffix that ROCm's profiler may append."""
     return re.sub(r"\[clone\.kd\]$|\.kd$", "", name.replace(" ", ""))
 
 
 def _is_named(name: str, wanted: str) -> bool:
-    """By the whole name, with or without its namespace, template arguments and parameters."""
+    """Whether it is that whole name, with or without its namespace, template arguments and parameters."""
+    # ROCm's profiler leaves names mangled that it cannot read.
     plain = demangle([_plain(name)])[0] if name.startswith("_Z") and "<" in wanted else name
     forms = (_plain(form) for form in (name, signature(plain), family(plain)))
     return any(f"::{form}".endswith(f"::{_plain(wanted)}") for form in forms)

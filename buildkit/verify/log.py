@@ -12,6 +12,7 @@ from buildkit.base.errors import some
 from buildkit.base.units import plural
 from buildkit.measure import evidence
 from buildkit.model.gate import Finding
+from buildkit.verify.launches import OTHER_SHAPE
 
 _MOST_KINDS = 1000
 # `12-25 13:04:59`, as vLLM stamps its lines. It starts with a literal, which is many times faster to find.
@@ -33,17 +34,15 @@ class _Tally:
             self._kinds[group, text] += 1
 
     def examples(self, group: str) -> str:
-        return some(
-            (f"{text} ×{count}" for (kind, text), count in self._kinds.most_common() if kind == group), 3
-        )
+        kinds = self._kinds.most_common()
+        return some((f"{text} ×{count}" for (kind, text), count in kinds if kind == group), 3)
 
 
-def judge(
-    path: Path, marker: str, expect: Mapping[str, str], installed_at: float, switch: str
-) -> list[Finding]:
-    """`switch` is the setting that makes the service print the marker."""
-    if (written := path.stat().st_mtime) < installed_at:
-        return [evidence.too_old(path, written, installed_at)]
+def judge(path: Path, marker: str, expect: Mapping[str, str], since: float, switch: str) -> list[Finding]:
+    """Judges a log's marker lines from `since` on. `switch` is the setting that makes the service print them."""
+    written = path.stat().st_mtime
+    if written < since:
+        return [evidence.too_old(path, written, since)]
     wanted = {"selected": "True", **expect}
 
     @functools.lru_cache(maxsize=_MOST_KINDS)
@@ -56,22 +55,19 @@ def judge(
 
     tally, old = _Tally(), 0
     with evidence.opened(path) as stream:
-        for line in _marker_lines(stream, marker, installed_at):
+        for line in _marker_lines(stream, marker, since):
             if line is None:
                 tally, old = _Tally(), old + tally.counts.total()
             else:
                 tally.add(*classify(line))
     asked = " ".join(f"{key}={value}" for key, value in wanted.items())
     if matches := tally.counts["match"]:
-        findings = [
-            Finding("pass", f"{path}: {plural(matches, 'line')} with {asked}: {tally.examples('match')}")
-        ]
+        text = f"{path}: {plural(matches, 'line')} with {asked}: {tally.examples('match')}"
+        findings = [Finding("pass", text)]
     elif tally.counts:
-        fix = "Send a request of a shape that the kernel takes, or correct the condition that selects it."
-        findings = [Finding("fail", f"{path}: no {marker} line has {asked}", fix)]
-        findings += (
-            [Finding("pass", f"other lines: {tally.examples('other')}")] if tally.counts["other"] else []
-        )
+        findings = [Finding("fail", f"{path}: no {marker} line has {asked}", OTHER_SHAPE)]
+        if tally.counts["other"]:
+            findings.append(Finding("pass", f"other lines: {tally.examples('other')}"))
     elif old:
         text = f"{path}: its {marker} lines are older than the install, so they prove nothing"
         return [Finding("fail", text, "Restart the service and run the workload again.")]
@@ -79,14 +75,11 @@ def judge(
         fix = f"Print it where the kernel is chosen, and start the service with {switch}; or use --trace."
         return [Finding("fail", f"{path} has no {marker} line", fix)]
     fallbacks = tally.counts["fallback"]
-    findings.append(
-        Finding(
-            "pass", plural(fallbacks, "fallback") + (f": {tally.examples('fallback')}" if fallbacks else "")
-        )
-    )
-    return findings + (
-        [Finding("pass", f"{plural(old, 'line')} older than the install left out")] if old else []
-    )
+    examples = f": {tally.examples('fallback')}" if fallbacks else ""
+    findings.append(Finding("pass", plural(fallbacks, "fallback") + examples))
+    if old:
+        findings.append(Finding("pass", f"{plural(old, 'line')} older than the install left out"))
+    return findings
 
 
 def has_marker(path: Path, marker: str) -> bool:
@@ -96,9 +89,9 @@ def has_marker(path: Path, marker: str) -> bool:
 
 def _equal(key: str, found: str, wanted: str) -> bool:
     normal = evidence.shape if key == "shape" else evidence.normal
-    return normal({"1": "true", "0": "false"}.get(found, found) if key == "selected" else found) == normal(
-        wanted
-    )
+    if key == "selected":
+        found = {"1": "true", "0": "false"}.get(found, found)
+    return normal(found) == normal(wanted)
 
 
 def _marker_lines(stream: IO[bytes], marker: str, installed_at: float) -> Iterator[bytes | None]:
@@ -108,10 +101,8 @@ def _marker_lines(stream: IO[bytes], marker: str, installed_at: float) -> Iterat
     """
     # Without a `=` the marker is only mentioned, as in the name of the variable that switches it on.
     pattern = re.compile(re.escape(marker.encode()) + rb"\b(?![=_])[:\s]?([^\n=]{0,200}=[^\n]{0,2000})")
-    first, last = (
-        time.strftime("%m-%d %H:%M:%S", time.localtime(at)).encode()
-        for at in (installed_at, time.time() + 86400)
-    )
+    span = installed_at, time.time() + 86400
+    first, last = (time.strftime("%m-%d %H:%M:%S", time.localtime(at)).encode() for at in span)
     state = "unstamped"
     for block in evidence.blocks(stream):
         split = 0

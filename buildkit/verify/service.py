@@ -31,11 +31,10 @@ _MONITORS = re.compile(
 def of_build(
     session: Session, record: Record, targets: Sequence[str], wanted: Sequence[str], installed_at: float
 ) -> "Services":
-    """`wanted` are those of the targets that a service must have loaded."""
+    """The processes, seen against a build. `wanted` are those of the targets that a service must have loaded."""
     project, store, pin = session.project, session.store, session.site.pin
-    paths = {
-        str(project.installed_at(path)): path for name in targets for path in record.targets[name].libraries
-    }
+    libraries = (path for name in targets for path in record.targets[name].libraries)
+    paths = {str(project.installed_at(path)): path for path in libraries}
 
     def known(library: str) -> Iterator[tuple[int, Path]]:
         # The build that was pinned last is the likeliest, among several with one binary.
@@ -55,8 +54,8 @@ class Services:
     """The processes, and how to tell this package's services, engines and benchmark drivers among them."""
 
     def __init__(self, extension: Extension, wanted: Sequence[str]) -> None:
-        """`wanted` are the libraries that a service must have loaded."""
-        self.table, self.extension, self.wanted = ProcessTable(), extension, wanted
+        self.table, self.extension = ProcessTable(), extension
+        self.wanted = wanted  # The libraries that a service must have loaded.
         package = os.path.basename(extension.package)
         self._prefixes = {"VLLM", package.upper(), os.environ.get("VLLM_PROCESS_NAME_PREFIX")}
         # Anchored at the program: an editor, a shell or buildkit itself may have these words as arguments.
@@ -68,38 +67,33 @@ class Services:
     def running(
         self, pids: Sequence[int], port: int | None, doubt: Callable[[Span], Finding | None] = Span.unseen
     ) -> Iterator[Finding]:
-        """`doubt` says what is left unproven by a sign that the service spans nodes."""
+        """Judges the live service. `doubt` says what is left unproven by a sign that it spans nodes."""
         roots = [self.table.by_pid[pid] for pid in pids if pid in self.table.by_pid]
         for pid in set(pids) - self.table.by_pid.keys():
             yield Finding("fail", f"there is no process {pid}", "Start the service, and name its pid.")
         if port:
             sockets = processes.listening(port)
-            roots += (listeners := self.table.holding(sockets))
+            listeners = self.table.holding(sockets)
+            roots += listeners
             if not sockets:
-                yield Finding(
-                    "fail", f"nothing listens on port {port}", "Start the service, or correct the port."
-                )
+                fix = "Start the service, or correct the port."
+                yield Finding("fail", f"nothing listens on port {port}", fix)
             elif sockets - {file for process in listeners for file in process.open_files or ()}:
-                yield Finding(
-                    "unproven", f"a process that we may not look at listens on port {port}", _PERMISSION
-                )
+                text = f"a process that we may not look at listens on port {port}"
+                yield Finding("unproven", text, _PERMISSION)
         findings = self._judge(roots)
-        suspects = [process for root in roots for process in self.table.tree(root)] + [
-            process
-            for process in self.table
-            if self._maps(process) or (not roots and self._is_service(process))
-        ]
+        suspects = [process for root in roots for process in self.table.tree(root)]
+        suspects += (p for p in self.table if self._maps(p) or (not roots and self._is_service(p)))
         doubts = (doubt(span) for process in dict.fromkeys(suspects) for span in self._spans(process))
         # One process for each fix will do.
         findings += {each.fix: each for each in reversed(list(filter(None, doubts)))}.values()
         yield from findings or ([] if (pids or port) and not roots else [NOBODY])
 
     def below_raylet(self, sibling: Process, *, is_named: bool) -> list[Finding]:
-        """On a node, the named service is the engines and workers that Ray has started beside `sibling`."""
+        """Judges a node, where the named service is the engines and workers that Ray started beside `sibling`."""
         raylet = next(filter(_is_raylet, self.table.lineage(sibling.pid)), None)
-        return self._judge(
-            list(filter(self._is_engine, self.table.tree(raylet))) if raylet and is_named else []
-        )
+        started = self.table.tree(raylet) if raylet and is_named else []
+        return self._judge(list(filter(self._is_engine, started)))
 
     def _judge(self, roots: Sequence[Process]) -> list[Finding]:
         service = {process.pid: process for root in roots for process in self.table.tree(root)}
@@ -137,22 +131,18 @@ class Services:
             elif process.open_files is None:
                 hidden.append(process)
         if sockets and not self.table.holding(sockets):
-            findings.append(
-                Finding("fail", f"port {port} is taken by a process that we may not look at", stop)
-            )
-        if not findings:
-            clear = ["no service", "no benchmark driver", *([f"port {port} is free"] if port else [])]
-            findings.append(
-                Finding("pass", ", ".join(clear + (["nothing seen holds the device"] if nodes else [])))
-            )
-        if suspects := [process for process in hidden if "python" in process.command.partition(" ")[0]]:
-            findings.append(
-                Finding("pass", f"not looked into, as another user's: {some(map(str, suspects))}")
-            )
+            text = f"port {port} is taken by a process that we may not look at"
+            findings.append(Finding("fail", text, stop))
         yield from findings
+        if not findings:
+            free = f", port {port} is free" if port else ""
+            unheld = ", nothing seen holds the device" if nodes else ""
+            yield Finding("pass", f"no service, no benchmark driver{free}{unheld}")
+        if suspects := [process for process in hidden if "python" in process.command.partition(" ")[0]]:
+            yield Finding("pass", f"not looked into, as another user's: {some(map(str, suspects))}")
 
     def _lacks(self, process: Process) -> Iterator[Finding]:
-        """A launcher or an engine may leave the model to its children, but someone must hold it."""
+        """Fails a process if neither it nor a child, to which it may leave the model, holds the libraries."""
         tree = self.table.tree(process)
         leaves_it_to_nodes = not self._is_worker(process) and any(map(self._spans, tree))
         if leaves_it_to_nodes or any(member.mappings is None for member in tree):
@@ -169,16 +159,15 @@ class Services:
 
     def _orphans(self) -> Iterator[Finding]:
         for process in self.table:
-            spawned = _SPAWNED in process.command and self._maps(process)
-            is_ours = self._maps(process) or (
-                self._is_service(process) and not any(self.extension.copies(process))
-            )
+            maps = self._maps(process)
+            is_ours = maps or (self._is_service(process) and not any(self.extension.copies(process)))
+            spawned = maps and _SPAWNED in process.command
             if is_ours and (self._is_engine(process) or spawned) and not self._has_launcher(process):
                 fix = "An orphan holds the card's memory until it gets `kill -9 PID`."
                 yield Finding("fail", f"{process} is an orphan: the service that started it is gone", fix)
 
     def _has_launcher(self, process: Process) -> bool:
-        """An orphan is adopted by init or by any subreaper, so the parent is judged by what it is."""
+        """Whether its parent could have started it. Init or any subreaper adopts an orphan, so a pid cannot tell."""
         parent = self.table.by_pid.get(process.parent)
         if parent is None:
             # Parent 0 lives outside this container.
@@ -200,9 +189,7 @@ class Services:
 
     def _is_engine(self, process: Process) -> bool:
         title = _TITLE.match(process.command)
-        return bool(title and title[2] in ("EngineCore", "Worker")) or bool(
-            _RAY_WORKER.match(process.command)
-        )
+        return bool((title and title[2] in ("EngineCore", "Worker")) or _RAY_WORKER.match(process.command))
 
     def _is_worker(self, process: Process) -> bool:
         return self._is_engine(process) and "Worker" in process.command

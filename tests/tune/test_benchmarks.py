@@ -5,7 +5,7 @@ import json
 import pytest
 
 from buildkit.base.errors import UsageError
-from buildkit.measure import figures, noise
+from buildkit.measure import figures, noise, turns
 from tests.workspace import BUILDKIT, contents
 
 NORM = "csrc/cpu/norm.cpp"
@@ -60,6 +60,7 @@ def test_any_benchmark(sized):
     assert "--cache is for a replay" in cpu.run("compare", 1, 2, "--cache=cold", "--", "true", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_by_a_figure_whose_direction_is_known(sized):
     def sweep(figures, *options, code=0):
         command = ["--", sized.python, "-Pc", BENCHMARK, "-"]
@@ -80,10 +81,15 @@ def test_a_sweep_ranks_by_a_figure_whose_direction_is_known(sized):
     assert "+" in row and "better" not in row and "worse" not in row
 
 
+@pytest.mark.slow
 def test_a_benchmark_may_print_more_than_fits_in_memory(sized):
-    chatty = """yes "$(printf '%0999d' 0 | tr 0 x)" | head -c 150000000; echo; echo '{"time_us": 5}'"""
+    # It does so in A's counted run, which follows the two that warm up.
+    is_third = f"echo >> '{sized.root}/runs'; [ $(wc -l < '{sized.root}/runs') = 3 ]"
+    flood = """yes "$(printf '%0999d' 0 | tr 0 x)" | head -c 150000000"""
+    chatty = f"""{is_third} && {flood} && touch '{sized.root}/flooded'; echo; echo '{{"time_us": 5}}'"""
     capped = ["prlimit", "--data=140000000", *BUILDKIT]
     done = sized.run("compare", 1, 1, "--runs=1", "--json", "--", "sh", "-c", chatty, command=capped)
+    assert (sized.root / "flooded").exists()
     assert json.loads(done.stdout)["metrics"]["time_us"]["a"]["mean"] == 5
 
 
@@ -146,3 +152,18 @@ def test_pairs_show_what_drift_hides():
     a, b = [100, 150, 200, 250, 300], [120, 171, 219, 270, 321]
     found = noise.paired(a, b)
     assert not found.within_noise and found.margin < found.detectable < found.change
+
+
+def test_a_twin_widens_the_margin_of_a_replay():
+    def timing(twin):
+        blocks = [noise.Block([1], [twin], [b]) for b in (1.08, 1.1, 1.12) * 2]
+        found = noise.of_blocks(blocks, on_cpu=False, shared=True)
+        return found.change, found.margin, found.within_noise
+
+    assert (timing(1), timing(1.1)) == ((9.988, 1.699, False), (9.988, 12.182, True))
+
+
+def test_each_side_gets_its_own_results_whatever_the_order():
+    clock = iter(range(4))
+    assert turns.take(lambda _: next(clock), turns.alternating(2)) == [[0, 3], [1, 2]]
+    assert turns.take(str, turns.shuffled(2, 3)) == [["0", "0"], ["1", "1"], ["2", "2"]]

@@ -1,6 +1,7 @@
 """Recording a real program, and replaying its calls on real builds. One project serves all, as it builds slowly."""
 
 import json
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -39,17 +40,30 @@ time.sleep(600)
 
 @pytest.fixture(scope="module")
 def w(tmp_path_factory, shared):
+    """The first worker to get here compiles and records, and the others take copies."""
     w = Workspace(tmp_path_factory.mktemp("tunable"), project=PROJECTS / "tunable", package="tunable")
-    with shared("tunable") as cache:
-        w.env["CCACHE_DIR"] = str(cache)
+    recordings = w.checkout / ".buildkit/recordings"
+    with shared("tunable") as folder:
+        w.env["CCACHE_DIR"] = str(folder / "ccache")
         w.rebuild("--name=before")
+        if (folder / "recorded.json").exists():
+            shutil.copytree(folder / "recordings", recordings, dirs_exist_ok=True)
+        else:
+            outputs = record_until_it_serves(w)
+            shutil.copytree(recordings, folder / "recordings")
+            (folder / "recorded.json").write_text(json.dumps(outputs))
+        w.recorded, w.said = json.loads((folder / "recorded.json").read_text())
+    return w
+
+
+def record_until_it_serves(w):
     command = ["record", "--name=model", "--limit=0.005", "--json", "--", w.python, "-c", PROGRAM]
     with w.start(*command, cwd=w.checkout, PYTHONSAFEPATH="1") as recorder:
         assert any(line == "serving\n" for line in recorder.stderr)
         recorder.send_signal(signal.SIGINT)
-        w.recorded, w.said = json.loads(recorder.stdout.read()), recorder.stderr.read()
+        outputs = json.loads(recorder.stdout.read()), recorder.stderr.read()
     assert recorder.returncode == 0
-    return w
+    return outputs
 
 
 def by_shape(report):
@@ -59,6 +73,7 @@ def by_shape(report):
     }
 
 
+@pytest.mark.slow
 def test_record_and_replay(w):
     calls = by_shape(w.recorded)
     assert len(calls) == 11 and calls["rms_norm", "64, 1024"]["count"] == 3
@@ -120,6 +135,7 @@ def refusal(w, *options):
     return report["error"]["kind"], report["error"]["message"]
 
 
+@pytest.mark.slow
 def test_code_that_no_judged_call_has_run_is_unproven(w, edit):
     # A line that is added moves the line numbers in an op that was not recorded.
     edit("  long end = width;", "  long end = width;\n      if (eps < 0) return;")
@@ -141,6 +157,7 @@ def test_code_that_no_judged_call_has_run_is_unproven(w, edit):
     assert w.json("history")["builds"][0]["replay"]["result"] == "wrong"
 
 
+@pytest.mark.slow
 def test_what_a_replay_cannot_run_is_unproven(w, edit):
     edit("*pointer + 1", "*pointer + 2")
     kind, message = refusal(w)
@@ -150,11 +167,13 @@ def test_what_a_replay_cannot_run_is_unproven(w, edit):
     assert "__init__.py, which a replay of ops does not run" in refusal(w)[1]
 
 
+@pytest.mark.slow
 def test_a_library_that_flushes_denormals_is_wrong_and_a_slow_one_can_be_refused(w, edit):
     assert "-ffast-math" in refusal(w, "-D", "CMAKE_MODULE_LINKER_FLAGS=-ffast-math", "--op=rms_norm")[1]
     assert refusal(w, "--set=PASSES=64", "--op=rms_norm", "--max-slowdown=20")[0] == "slower"
 
 
+@pytest.mark.slow
 def test_the_users_reference_takes_the_place_of_the_baseline(w, edit):
     w.write("truth.py", "def add(x, y):\n    x -= y.clone()\n")
     w.write(
@@ -165,6 +184,7 @@ def test_the_users_reference_takes_the_place_of_the_baseline(w, edit):
     (w.checkout / "truth.py").unlink()
 
 
+@pytest.mark.slow
 def test_two_ranks_with_a_collective_are_recorded_and_judged(w):
     program = f"""
 import os, torch, torch.distributed as dist, tunable._C
@@ -201,6 +221,7 @@ def test_try_replays_on_a_draft_and_stores_nothing(w):
     assert (contents(w.checkout / ".buildkit/builds"), contents(w.site)) == (store, installed)
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_what_is_right_and_goes_on_after_an_interrupt(w):
     command = [
         "sweep",
@@ -243,6 +264,7 @@ def test_a_sweep_ranks_what_is_right_and_goes_on_after_an_interrupt(w):
     assert (apart["processes"], [call["result"] for call in apart["calls"]]) == (2, ["wrong"])
 
 
+@pytest.mark.slow
 def test_a_damaged_recording_and_what_cannot_be_recorded(w):
     folder = w.checkout / ".buildkit/recordings"
     subprocess.run(["cp", "-a", folder / "model", folder / "copy"], check=True)
@@ -259,6 +281,7 @@ def test_a_damaged_recording_and_what_cannot_be_recorded(w):
     ).stat().st_mode & 0o77 == 0
 
 
+@pytest.mark.slow
 def test_a_killed_record_leaves_nothing_and_its_secrets_stay_out(w):
     program = "import torch, tunable._C; torch.ops._C.jitter(torch.empty(9))"
     command = ["record", "--name=killed", "--", "env", "HF_TOKEN=hf_planted1", w.python, "-Pc", program]
@@ -269,6 +292,7 @@ def test_a_killed_record_leaves_nothing_and_its_secrets_stay_out(w):
     w.run("record", "--remove=killed")
 
 
+@pytest.mark.slow
 def test_a_wrong_build_is_exported_only_by_force_and_takes_its_verdict_and_recording_along(w):
     build = w.rebuild("--set=PASSES=0", "--against=before", "--calls=model", code=1)["build"]
     command = ["export", build, "-o", w.root / "out", "--recording=model"]
@@ -281,12 +305,14 @@ def test_a_wrong_build_is_exported_only_by_force_and_takes_its_verdict_and_recor
     assert [each["name"] for each in far.json("record", "--list")["recordings"]] == ["model"]
 
 
+@pytest.mark.slow
 def test_a_sweep_under_a_command_checks_its_points(w):
     command = ["sweep", "--set=PASSES=0", "--calls=model", "--json", "--", "true"]
     report = json.loads(w.run(*command, code=None).stdout)
     assert report["checked"] and report["points"][0]["result"] == "wrong" and not report["edits"]
 
 
+@pytest.mark.slow
 def test_a_recording_of_release_0_3_0_is_replayed(w):
     sample = Path(__file__).parent.parent / "store/samples/recording-0.3.0"
     subprocess.run(["cp", "-r", sample, w.checkout / ".buildkit/recordings/old"], check=True)

@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+from buildkit.shim.cache import KINDS
 from tests.rebuild.test_watch import watching
 from tests.workspace import contents, marks_in, wait_for
 
@@ -65,7 +66,8 @@ def test_a_draft_is_shown_and_never_becomes_a_build(heavy):
     ]
 
 
-def test_a_draft_is_never_stale(heavy):
+@pytest.mark.slow
+def test_a_draft_is_never_stale_and_a_compile_error_is_shown_once(heavy):
     w = heavy
     assert drafted_marks(w) == {1, 2, 10, 20, 30, 40}
     for path, old, new in [
@@ -81,11 +83,9 @@ def test_a_draft_is_never_stale(heavy):
     assert {110, 111} & drafted_marks(w, "--set", "TILE=MARK(111)") == {111}
     assert w.json("history")["builds"] == [] and not w.library().exists()
 
-
-def test_a_compile_error_is_shown_once(heavy):
-    heavy.edit(GEMM, "out[2] = TILE;", "out[2] = typo;")
-    done = heavy.run("try", "--", "touch", heavy.root / "ran", code=1)
-    assert done.stderr.count("undeclared identifier 'typo'") == 1 and not (heavy.root / "ran").exists()
+    w.edit(GEMM, "out[2] = TILE;", "out[2] = typo;")
+    done = w.run("try", "--", "touch", w.root / "ran", code=1)
+    assert done.stderr.count("undeclared identifier 'typo'") == 1 and not (w.root / "ran").exists()
 
 
 SEEN = """
@@ -116,7 +116,7 @@ def test_a_command_and_its_children_import_the_checkout_s_files(cpu, is_editable
     assert (contents(cpu.site, times=True), contents(cpu.installed, times=True)) == before
 
 
-def test_it_says_so_if_the_command_runs_another_copy(cpu):
+def test_a_command_may_run_another_copy_but_holds_no_lock_and_leaves_nothing_behind(cpu):
     cpu.rebuild()
     cpu.edit(NORM, "MARK(3)", "MARK(103)")
     isolated = cpu.run("try", "--", cpu.python, "-I", "-c", "import tiny._C")
@@ -126,10 +126,6 @@ def test_it_says_so_if_the_command_runs_another_copy(cpu):
     assert json.loads(done.stdout)["other_copies"] == [str(cpu.library())] and "said\n" in done.stderr
     assert "another copy" in done.stderr
 
-
-def test_a_command_holds_no_lock_and_leaves_nothing_behind(cpu):
-    cpu.rebuild()
-    cpu.edit(NORM, "MARK(3)", "MARK(103)")
     (cpu.root / "hold").touch()
     load = f"'{cpu.python}' -c '{COPY_LIBRARY.format('_C')}' '{cpu.root}/drafted.so'"
     script = f"sh -c 'sleep 600; : {cpu.root}' & {cpu.hold}; {load}; kill -TERM $$"
@@ -156,9 +152,15 @@ def test_what_cannot_be_tried(cpu, arguments, words):
     assert words in cpu.run("try", *arguments, code=2).stderr
 
 
-def test_watch_drafts_each_save_and_makes_headers_while_it_waits(heavy):
+@pytest.mark.slow
+def test_watch_drafts_each_save_and_makes_headers_while_it_waits(heavy, accelerator_cache):
     w = heavy
+    # Only its headers are its own.
     (w.work / "cache").unlink()
+    (w.work / "cache").mkdir()
+    for kind in set(KINDS) - {"headers"}:
+        (accelerator_cache / kind).mkdir(exist_ok=True)
+        (w.work / "cache" / kind).symlink_to(accelerator_cache / kind)
     w.rebuild()
     with watching(w, words=("try", "--watch")) as watch:
         assert watch.next()["up_to_date"]
@@ -185,6 +187,7 @@ def test_watch_starts_its_command_again_for_a_save(cpu):
         assert watch.next()["exit_code"] == 130
 
 
+@pytest.mark.slow
 def test_what_a_generator_needs_takes_no_shortcut(heavy):
     """A build would keep the header that a drafted program wrote."""
     w = heavy

@@ -8,6 +8,8 @@ import time
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
+import pytest
+
 from tests.workspace import contents, wait_for
 
 DATA = Path(__file__).parent / "data"
@@ -57,13 +59,6 @@ def test_gates_with_nothing_to_judge_are_unproven_and_nothing_is_written(cpu):
     assert "sdk.h" in failing(cpu, 2)
 
 
-def test_the_package_imports_but_the_extension_is_missing(cpu):
-    cpu.rebuild()
-    cpu.library().unlink()
-    cpu.service("import tiny")
-    assert "finds tiny, but not its _C.abi3.so" in failing(cpu, 3)
-
-
 def test_only_part_of_the_python_change_is_installed(cpu):
     cpu.edit("tiny/ops.py", "1", "2")
     cpu.write("tiny/added.py", "")
@@ -77,7 +72,7 @@ def test_only_part_of_the_python_change_is_installed(cpu):
     assert "tiny/layers/linear.py" in failing(cpu, 1)
 
 
-def test_the_same_name_holds_another_binary(cpu):
+def test_the_same_name_holds_another_binary_or_none(cpu):
     cpu.rebuild()
     first = shutil.copy(cpu.library(), cpu.root / "first.so")
     cpu.edit(NORM, "MARK(3)", "MARK(5)")
@@ -88,8 +83,12 @@ def test_the_same_name_holds_another_binary(cpu):
     assert "is build 1, not build 2" in failing(cpu, 3)
     cpu.library().write_bytes(b"")
     assert "no build that buildkit knows" in failing(cpu, 3)
+    cpu.library().unlink()
+    cpu.service("import tiny")
+    assert "finds tiny, but not its _C.abi3.so" in failing(cpu, 3)
 
 
+@pytest.mark.slow
 def test_the_file_is_new_but_an_old_process_or_an_orphan_runs_the_old_one(cpu, spawn, port):
     def start():
         return spawn(cpu.python, DATA / "serve.py", "serve", str(port), env=cpu.env)
@@ -111,6 +110,7 @@ def test_the_file_is_new_but_an_old_process_or_an_orphan_runs_the_old_one(cpu, s
     wait_for(lambda: cpu.run("verify", "--port", port, "--require", 5, code=None).returncode == 0, 10)
 
 
+@pytest.mark.slow
 def test_ops_need_a_kernel_for_the_device(cpu):
     cpu.include_python_h()
     cpu.edit("csrc/module.cpp", "  return PyModule_Create", REGISTER)
@@ -141,18 +141,11 @@ def test_the_real_import_error_is_shown(cpu):
     assert "killed by signal 6" in failing(cpu, 4, CRASH="1")
 
 
+@pytest.mark.slow
 def test_device_code(hip):
     def trace(kernel):
-        events = [
-            {
-                "ph": "X",
-                "cat": "cpu_op",
-                "name": "tiny::gemm",
-                "ts": time.time() * 1e6,
-                "args": {"External id": 1},
-            },
-            {"ph": "X", "cat": "kernel", "name": kernel, "ts": time.time() * 1e6, "args": {"External id": 1}},
-        ]
+        event = {"ph": "X", "ts": time.time() * 1e6, "args": {"External id": 1}}
+        events = [event | {"cat": "cpu_op", "name": "tiny::gemm"}, event | {"cat": "kernel", "name": kernel}]
         (hip.root / "trace.json").write_text(json.dumps({"traceEvents": events}))
         return "--trace", hip.root / "trace.json"
 

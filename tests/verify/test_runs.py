@@ -56,7 +56,7 @@ def pin(workspace):
     return stored["build"], stored["history"]
 
 
-def test_run_passes_seven_gates_and_keeps_the_evidence(served):
+def test_run_passes_seven_gates_and_keeps_the_evidence(served, port):
     found = report(served, "run", "--require", 7, "--expect", "shape=(1, 4096)", *served.workload)
     assert [gate["status"] for gate in found["gates"]] == ["pass"] * 7
     assert found["metrics"]["output_throughput"] == 3
@@ -70,8 +70,7 @@ def test_run_passes_seven_gates_and_keeps_the_evidence(served):
     assert "this run did not write" in stale["error"]["message"] and not stale["metrics"]
     assert report(served, "run", "--", "false", code=1)["error"]["kind"] == "workload"
 
-
-def test_vllm_bench_is_told_to_save_its_results(served, port):
+    # `vllm bench serve` is told to save its results.
     script = f'exec "$0" {shlex.quote(str(SERVE))} ask {port} "$@"'
     found = report(served, "run", "--require", 7, "--", "sh", "-c", script, served.python, "bench", "serve")
     assert found["metrics"]["output_throughput"] == 3
@@ -118,19 +117,20 @@ def test_compare_alternates_and_puts_the_pin_back(served):
     assert pin(served) == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_compare_puts_the_pin_back_when_it_is_killed(served, number):
+@pytest.mark.slow
+def test_compare_puts_the_pin_back_when_it_is_killed(served):
     build(served, 6)
-    flag = served.root / "working"
     served.configure(service={"command": served.settings["service"]["command"].removesuffix(" --detach")})
-    child = served.start("compare", 1, 2, "--", "sh", "-c", f"touch {flag}; sleep 600")
-    wait_for(lambda: flag.exists() or child.poll())
-    assert pin(served)[0] == 1
-    child.send_signal(number)
-    child.communicate(timeout=60)
-    assert child.returncode == (130 if number == signal.SIGINT else -9)
-    wait_for(lambda: pin(served)[0] == 2, 30)
-    served.run("verify", "--idle", "--require", 5)
+    for number, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        flag = served.root / number.name
+        child = served.start("compare", 1, 2, "--", "sh", "-c", f"touch {flag}; sleep 600")
+        wait_for(lambda flag=flag, child=child: flag.exists() or child.poll())
+        assert pin(served)[0] == 1
+        child.send_signal(number)
+        child.communicate(timeout=60)
+        assert child.returncode == code
+        wait_for(lambda: pin(served)[0] == 2, 30)
+        served.run("verify", "--idle", "--require", 5)
 
 
 def test_noise():
