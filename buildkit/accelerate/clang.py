@@ -12,18 +12,21 @@ from buildkit.accelerate.clang_passes import Pass
 from buildkit.base import digests, elf, files
 from buildkit.shim import inputs, object_files
 from buildkit.shim.receipt import MethodName
-from buildkit.shim.task import Declined, Failed, Made, Task
+from buildkit.shim.task import Compiled, Declined, Failed, Task
 from buildkit.shim.toolchain import Job, value
-
-# MERGED The jobs that clang's driver lists for a HIP source, under the old offload driver and the new.
-
 
 TOOLS = re.compile(r"lld|offload-(bundler|packager|binary)|linker-wrapper")
 FAT_BINARY, OFFLOAD_OBJECT = "-fcuda-include-gpubinary", "-fembed-offload-object="
 UNKNOWN = "the compiler runs jobs that buildkit does not know"
+NOT_AS_IT_IS = "the compiler does not embed the fat binary as it is"
+
+PLACEHOLDER = b"the fat binary comes later"
+UNOPTIMISED = ("-emit-llvm-bc", "-disable-llvm-passes", "-emit-llvm-uselists")
 
 
 class HipJobs(NamedTuple):
+    """The jobs that the driver lists for a HIP source, under the old offload driver and the new."""
+
     devices: list[Job]
     packing: list[Job]  # From the device passes' outputs to the file that the host embeds.
     host: Job
@@ -44,48 +47,17 @@ class HipJobs(NamedTuple):
         return [FAT_BINARY, path] if FAT_BINARY in self.host else [OFFLOAD_OBJECT + path]
 
 
-def plan_jobs(task: Task) -> HipJobs:
-    jobs, (*devices, host) = task.toolchain.jobs, task.toolchain.passes
-    at = jobs.index(host)
-    found = HipJobs(devices, [job for job in jobs[:at] if job not in devices], host, jobs[at + 1 :])
-    if not (
-        devices
-        and all(is_replayable(job) and "-fcuda-is-device" in job for job in devices)
-        and is_replayable(host)
-        and "-emit-obj" in host
-        and any(word == FAT_BINARY or word.startswith(OFFLOAD_OBJECT) for word in host)
-        and all(TOOLS.search(os.path.basename(job[0])) for job in found.packing + found.finishing)
-    ):
-        raise Declined(UNKNOWN)
-    return found
-
-
-def is_replayable(job: Job) -> bool:
-    return job[-3] == "-x" and "-o" in job and ("-emit-obj" in job) != ("-emit-llvm-bc" in job)
-
-
-def with_files(job: Job, replacements: dict[str, list[str]]) -> Job:
-    """Each word that names a key is repeated for every file that stands for it."""
-    for old, paths in replacements.items():
-        job = [word.replace(old, path) for word in job for path in (paths if old in word else [old])]
-    return job
-
-
-PLACEHOLDER = b"the fat binary comes later"
-UNOPTIMISED = ("-emit-llvm-bc", "-disable-llvm-passes", "-emit-llvm-uselists")
-
-
 def takes(task: Task) -> bool:
     if task.toolchain.language == "cuda":
         raise Declined("of the device languages, only HIP is accelerated")
     return task.toolchain.language == "hip"
 
 
-def compile(task: Task) -> Made:
+def compile(task: Task) -> Compiled:
     return compile_hip([Pass(task, job) for job in task.toolchain.passes], device_code)
 
 
-def compile_hip(steps: list[Pass], compile_device: Callable[[Pass], list[str]]) -> Made:
+def compile_hip(steps: list[Pass], compile_device: Callable[[Pass], list[str]]) -> Compiled:
     """Makes the object from its passes. `compile_device` returns the files that stand for a pass's output."""
     *devices, host = steps
     task = host.task
@@ -114,18 +86,18 @@ def compile_hip(steps: list[Pass], compile_device: Callable[[Pass], list[str]]) 
         for job in plan.packing:
             _run_tool(with_files(job, outputs), devices, is_split=is_split())
             if "lld" in os.path.basename(job[0]):
-                _require_no_stand_in(job[job.index("-o") + 1])
+                _require_no_stand_in(value(job, "-o"))
         devices[0].read_ahead()
 
     task.processes.together([device_side, host_side])
     _embed(host.output, plan)
     for job in plan.finishing:
         _run_tool(job, steps, is_split=is_split())
-    return made_by(steps, "kernels" if is_split() else "exact")
+    return result_of(steps, "kernels" if is_split() else "exact")
 
 
-def made_by(steps: list[Pass], method: MethodName) -> Made:
-    return Made(
+def result_of(steps: list[Pass], method: MethodName) -> Compiled:
+    return Compiled(
         method,
         os.fsencode(steps[0].task.toolchain.remarks) + b"".join(step.stderr for step in steps),
         [path for step in steps for path in step.listed],
@@ -138,6 +110,33 @@ def made_by(steps: list[Pass], method: MethodName) -> Made:
     )
 
 
+def plan_jobs(task: Task) -> HipJobs:
+    jobs, (*devices, host) = task.toolchain.jobs, task.toolchain.passes
+    at = jobs.index(host)
+    found = HipJobs(devices, [job for job in jobs[:at] if job not in devices], host, jobs[at + 1 :])
+    if not (
+        devices
+        and all(is_replayable(job) and "-fcuda-is-device" in job for job in devices)
+        and is_replayable(host)
+        and "-emit-obj" in host
+        and any(word == FAT_BINARY or word.startswith(OFFLOAD_OBJECT) for word in host)
+        and all(TOOLS.search(os.path.basename(job[0])) for job in found.packing + found.finishing)
+    ):
+        raise Declined(UNKNOWN)
+    return found
+
+
+def is_replayable(job: Job) -> bool:
+    return job[-3] == "-x" and "-o" in job and ("-emit-obj" in job) != ("-emit-llvm-bc" in job)
+
+
+def with_files(job: Job, replacements: dict[str, list[str]]) -> Job:
+    """The job with each word that names a key repeated for every file that stands for it."""
+    for old, paths in replacements.items():
+        job = [word.replace(old, path) for word in job for path in (paths if old in word else [old])]
+    return job
+
+
 def device_code(step: Pass) -> list[str]:
     """Compiles a device pass as a whole. An edit of a header's kernel leaves the IR of most sources as it was."""
     _by_way_of_ir(step, [], functools.partial(clang_passes.identity, step.task, step.options))
@@ -146,7 +145,8 @@ def device_code(step: Pass) -> list[str]:
 
 def _host_code(step: Pass, plan: HipJobs) -> None:
     """Compiles the host's pass. An edit inside a kernel seldom changes its IR."""
-    files.write(placeholder := step.task.new_temporary(), PLACEHOLDER)
+    placeholder = step.task.new_temporary()
+    files.write(placeholder, PLACEHOLDER)
     _by_way_of_ir(step, plan.embedding(placeholder), digests.of_file)
 
 
@@ -156,9 +156,11 @@ def _by_way_of_ir(step: Pass, options: list[str], identity: Callable[[str], str]
         step.emit(step.output, *UNOPTIMISED, *options)
         step.front_end_done.set()
         bitcode = functools.partial(files.read, step.output)
-        made = clang_passes.generate(step.task, [*step.options, *step.action], identity(step.output), bitcode)
-        if made and step.accepts(made.stderr):
-            files.write(step.output, made.code)
+        found = clang_passes.generate(
+            step.task, [*step.options, *step.action], identity(step.output), bitcode
+        )
+        if found and step.accepts(found.stderr):
+            files.write(step.output, found.code)
             return
     step.emit(step.output, *step.action, *options)
 
@@ -169,15 +171,15 @@ def _embed(host_object: str, plan: HipJobs) -> None:
     if PLACEHOLDER in image:  # A source with no kernel and no device variable embeds nothing.
         ending = object_files.section(image, plan.section).removeprefix(PLACEHOLDER)
         if ending not in (b"", b"\0"):
-            raise Declined("the compiler does not embed the fat binary as it is")
+            raise Declined(NOT_AS_IT_IS)
         fat_binary = files.read(plan.embedded) + ending
         files.write(host_object, object_files.replace(image, plan.section, fat_binary))
     elif any(section.name == plan.section for section, _ in object_files.sections(image)):
-        raise Declined("the compiler does not embed the fat binary as it is")
+        raise Declined(NOT_AS_IT_IS)
 
 
 def _require_no_stand_in(code_object: str) -> None:
-    """A toolchain might leave one behind as an undefined symbol, which a loader may refuse."""
+    """Declines if a stand-in is left behind as an undefined symbol, which a loader may refuse."""
     symbols = elf.load(Path(code_object)).symbols()
     if any(symbol.name.startswith("stand_in.") and not symbol.section for symbol in symbols):
         raise Declined("this toolchain leaves a symbol of the functions that stand in for other groups")

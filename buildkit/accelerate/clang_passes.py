@@ -1,4 +1,4 @@
-"""Turns unoptimised IR into an object, unless the same IR has been compiled before."""
+"""Runs one of clang's passes, and turns unoptimised IR into an object unless it has been compiled before."""
 
 import os
 import re
@@ -29,73 +29,9 @@ SOURCE_LOCATION = re.compile(rb", !srcloc (!\d+)")
 NUMBERS = re.compile(rb"^(!\d+) = !\{i(?:32|64) \d+(?:, i(?:32|64) \d+)*\}$", re.MULTILINE)
 
 
-class Generated(NamedTuple):
-    code: bytes
-    stderr: bytes
-
-
-def identity(task: Task, options: Job, bitcode: str) -> str:
-    """Of a file of IR, without the source offsets that locate an `asm`: any edit above it shifts them."""
-    as_text = [
-        "-emit-llvm",
-        "-emit-llvm-uselists",
-        "-disable-llvm-passes",
-        "-o",
-        path := task.new_temporary(),
-    ]
-    if task.processes.run(
-        [*options[:2], "-triple", value(options, "-triple"), *as_text, "-x", "ir", bitcode]
-    ).code:
-        return digests.of_file(bitcode)
-    text = files.read(path).partition(b"\n")[2]  # The first line names the temporary file.
-    offsets = set(SOURCE_LOCATION.findall(text))
-    code, start, nodes = text.partition(b"\n!0 = ")
-    kept = NUMBERS.sub(lambda node: node[1] if node[1] in offsets else node[0], start + nodes)
-    return digests.of_values(digests.of_bytes(code), digests.of_bytes(kept))
-
-
-def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -> Generated | None:
-    """`options` are the pass's, with its action. None after an error, which only the source can locate."""
-    dropped = (*LOCATED, APPLIED, WARNING_OPTION)
-    options = [word for word in without(options, FRONT_END) if not word.startswith(dropped)]
-
-    def run(stem: str) -> JobResult:
-        commands = _commands(options, stem + ".ir", stem + ".o")
-        done = remote.run(task, stem, lambda: files.write(stem + ".ir", ir()), commands)
-        files.remove(stem + ".ir")
-        return done
-
-    return cached(task, [options[1:], identity], run)
-
-
-def cached(task: Task, identity: object, run: Callable[[str], JobResult]) -> Generated | None:
-    """`run` is given a path, and writes its object to that path plus `.o`."""
-    key = digests.of_values(task.toolchain.digest(), identity)
-
-    def make() -> bytes:
-        done = run(stem := task.new_temporary())
-        return b"" if done.code else done.stderr.replace(b"\0", b"") + b"\0" + files.read(stem + ".o")
-
-    if not (entry := parts.get(task, key, make)):
-        return None
-    stderr, _, code = entry.partition(b"\0")
-    return Generated(code, stderr)
-
-
-def _commands(options: Job, path: str, output: str) -> list[Job]:
-    if not any(map(NOT_IN_IR.match, options)):
-        return [[*options, "-o", output, "-x", "ir", path]]
-    # So the IR is linked into an empty source, which takes bitcode only.
-    bitcode = ["-emit-llvm-bc", "-emit-llvm-uselists", "-disable-llvm-passes", "-o", output + ".bc"]
-    linked = ["-mlink-bitcode-file", output + ".bc", "-o", output, "-x", "c++", os.devnull]
-    inactive = without(options, {"-emit-obj": 0, "-emit-llvm-bc": 0})
-    return [[*inactive, *bitcode, "-x", "ir", path], [*options, *linked]]
-
-
-# MERGED One of clang's -cc1 passes over the whole source, run as the driver would run it.
-
-
 class Pass:
+    """One of clang's -cc1 passes over the whole source, run as the driver would run it."""
+
     def __init__(self, task: Task, job: Job) -> None:
         self.task, self.job = task, job
         self.action = [word for word in job if word in ("-emit-obj", "-emit-llvm-bc", "-emit-llvm-uselists")]
@@ -132,3 +68,61 @@ class Pass:
         IR has none of the source's pragmas, which may turn a message into an error or silence it.
         """
         return not messages
+
+
+class Generated(NamedTuple):
+    code: bytes
+    stderr: bytes
+
+
+def identity(task: Task, options: Job, bitcode: str) -> str:
+    """A digest of a file of IR, without the source offsets that locate an `asm`: any edit above shifts them."""
+    path = task.new_temporary()
+    as_text = ["-emit-llvm", "-emit-llvm-uselists", "-disable-llvm-passes", "-o", path]
+    argv = [*options[:2], "-triple", value(options, "-triple"), *as_text, "-x", "ir", bitcode]
+    if task.processes.run(argv).code:
+        return digests.of_file(bitcode)
+    text = files.read(path).partition(b"\n")[2]  # The first line names the temporary file.
+    offsets = set(SOURCE_LOCATION.findall(text))
+    code, start, nodes = text.partition(b"\n!0 = ")
+    kept = NUMBERS.sub(lambda node: node[1] if node[1] in offsets else node[0], start + nodes)
+    return digests.of_values(digests.of_bytes(code), digests.of_bytes(kept))
+
+
+def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -> Generated | None:
+    """Runs the back end with a pass's options and action. None after an error, which only the source can locate."""
+    dropped = (*LOCATED, APPLIED, WARNING_OPTION)
+    options = [word for word in without(options, FRONT_END) if not word.startswith(dropped)]
+
+    def run(stem: str) -> JobResult:
+        commands = _commands(options, stem + ".ir", stem + ".o")
+        done = remote.run(task, stem, lambda: files.write(stem + ".ir", ir()), commands)
+        files.remove(stem + ".ir")
+        return done
+
+    return cached(task, [options[1:], identity], run)
+
+
+def cached(task: Task, identity: object, run: Callable[[str], JobResult]) -> Generated | None:
+    """The object of this identity. If it is new, `run` is given a path, and writes it to that path plus `.o`."""
+    key = digests.of_values(task.toolchain.digest(), identity)
+
+    def make() -> bytes:
+        stem = task.new_temporary()
+        done = run(stem)
+        return b"" if done.code else done.stderr.replace(b"\0", b"") + b"\0" + files.read(stem + ".o")
+
+    if not (entry := parts.get(task, key, make)):
+        return None
+    stderr, _, code = entry.partition(b"\0")
+    return Generated(code, stderr)
+
+
+def _commands(options: Job, path: str, output: str) -> list[Job]:
+    if not any(map(NOT_IN_IR.match, options)):
+        return [[*options, "-o", output, "-x", "ir", path]]
+    # So the IR is linked into an empty source, which takes bitcode only.
+    bitcode = ["-emit-llvm-bc", "-emit-llvm-uselists", "-disable-llvm-passes", "-o", output + ".bc"]
+    linked = ["-mlink-bitcode-file", output + ".bc", "-o", output, "-x", "c++", os.devnull]
+    inactive = without(options, {"-emit-obj": 0, "-emit-llvm-bc": 0})
+    return [[*inactive, *bitcode, "-x", "ir", path], [*options, *linked]]

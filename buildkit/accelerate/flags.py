@@ -63,7 +63,7 @@ def require_known(task: Task) -> None:
 
 
 def require_only_known(flags: list[str]) -> None:
-    """Of clang or GCC."""
+    """Declines unless these flags of clang's or GCC's are all understood."""
     unknown = [word for word in without(flags, WITH_VALUE) if not KNOWN.fullmatch(word)]
     for before, word in itertools.pairwise(["", *flags]):
         if (before == "-mllvm" or word.startswith("-mllvm=")) and REPORTING.search(word):

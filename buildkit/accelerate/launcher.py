@@ -4,14 +4,14 @@ A cache hit does not pay for importing the accelerator, and a build never import
 """
 
 from buildkit.shim import main as shim
-from buildkit.shim.task import Made, Task
+from buildkit.shim.task import Compiled, Task
 
 
 def main(arguments: list[str]) -> int:
     return shim.main(arguments, shim.Accelerator(_compile, _precompile))
 
 
-def _compile(task: Task) -> Made:
+def _compile(task: Task) -> Compiled:
     from buildkit.accelerate import methods
 
     return methods.compile(task)

@@ -10,11 +10,8 @@ from typing import Literal, NamedTuple
 from buildkit.accelerate import flags, parts
 from buildkit.base import digests, files
 from buildkit.shim import depfile
-from buildkit.shim.task import Declined, Failed, Made, Task
+from buildkit.shim.task import Compiled, Declined, Failed, Task
 from buildkit.shim.toolchain import value, without_threads
-
-# MERGED The steps that nvcc lists for a source, and how one of them is run.
-
 
 Kind = Literal["preprocess", "cudafe++", "cicc", "ptxas", "fatbinary", "host"]
 
@@ -22,8 +19,42 @@ UNKNOWN = "nvcc runs steps that buildkit does not know"
 # The folder of one compile's steps. Its name reaches only line markers and debug info.
 FOLDER = re.compile(rb'[^"\s=]*/nvcc-[0-9a-f]{12}')
 
+# In the C file that holds the fat binary, and in the host's source that includes it.
+DATA = re.compile(rb'(?:^"\.quad [0-9a-fx,]+\\n"\n)+', re.MULTILINE)
+SIZE = re.compile(rb"(?<=unsigned long long fatbinData\[)\d+")
+PLACEHOLDER = b".quad the_fat_binary_comes_later"
+STUB_START = re.compile(rb'^# 1 "[^"\n]*\.cudafe1\.stub\.c"', re.MULTILINE)
+TEMPORARY_NAME = re.compile(rb"\b__T\d+\b")
 
-class Step(NamedTuple):
+MODULE_ID, MAKES_MODULE_ID = "--module_id_file_name", "--gen_module_id_file"
+
+
+def takes(task: Task) -> bool:
+    toolchain = task.toolchain
+    return toolchain.family == "nvcc" and any(job[0].endswith("cicc") for job in toolchain.jobs)
+
+
+def compile(task: Task) -> Compiled:
+    found, remarks = _listed_steps(task)
+    *early, packer, last = found
+    makers = [step for step in early if MAKES_MODULE_ID in step.argv]
+    if (packer.kind, last.kind, len(makers)) != ("fatbinary", "host", 1):
+        raise Declined(UNKNOWN)
+    _require_known_host_step(task, last)
+    device = _DeviceHalf(task, early)
+    device.front_ends(makers[0])
+    (embedded,) = (word.partition("=")[2] for word in packer.argv if word.startswith("--embedded-fatbin="))
+    host = _HostHalf(task, last, embedded)
+    task.processes.together([*device.assemblers(), host.start_early])
+    if device.done.keys() != set(range(len(early))):
+        raise Declined(UNKNOWN)
+    stderr = remarks + b"".join(device.done[number] for number in range(len(early))) + packer.run(task)
+    return Compiled("exact", stderr + host.finish(), device.listed, [])
+
+
+class _Step(NamedTuple):
+    """A command that nvcc lists for a source."""
+
     kind: Kind
     argv: list[str]
     # What nvcc sets for all of its steps, as NAME=VALUE.
@@ -32,52 +63,39 @@ class Step(NamedTuple):
     def value(self, option: str) -> str:
         return value(self.argv, option)
 
-    def replacing(self, old: str, new: str) -> "Step":
+    def replacing(self, old: str, new: str) -> "_Step":
         return self._replace(argv=[new if word == old else word for word in self.argv])
 
     def run(self, task: Task, *more: str) -> bytes:
-        """Returns its messages."""
-        done = task.processes.run(["env", *self.variables, *self.argv, *more])
-        if done.code:
-            raise Failed(*done)
-        return done.stderr
+        """Runs the step, and returns its messages."""
+        return task.run(["env", *self.variables, *self.argv, *more])
 
     def run_unless_known(self, task: Task, reads: list[str], writes: list[str]) -> bytes:
-        """For a step that has no other inputs than its arguments and `reads`."""
-        argv = without_folder(os.fsencode(repr(self.argv[1:])))
-        contents = [digests.of_bytes(without_folder(files.read(path))) for path in reads]
+        """Runs the step or restores what it `writes`. It must have no other inputs than its arguments and `reads`."""
+        argv = _without_folder(os.fsencode(repr(self.argv[1:])))
+        contents = [digests.of_bytes(_without_folder(files.read(path))) for path in reads]
         key = digests.of_values(task.toolchain.digest(), self.kind, digests.of_bytes(argv), contents)
         entry = parts.get(task, key, lambda: parts.pack([self.run(task), *map(files.read, writes)]))
-        stderr, *written = parts.unpack(entry)
-        for path, content in zip(writes, written, strict=True):
+        stderr, *outputs = parts.unpack(entry)
+        for path, content in zip(writes, outputs, strict=True):
             files.write(path, content)
         return stderr
 
 
-def without_folder(text: bytes) -> bytes:
+def _without_folder(text: bytes) -> bytes:
     if b"/nvcc-" not in text:
         return text
     return b"\n".join(FOLDER.sub(b"", line) if b"/nvcc-" in line else line for line in text.split(b"\n"))
 
 
-def listed_steps(task: Task) -> tuple[list[Step], bytes]:
-    """In nvcc's order, and what nvcc itself has to say."""
+def _listed_steps(task: Task) -> tuple[list[_Step], bytes]:
+    """The steps in nvcc's order, and what nvcc itself has to say."""
     command = task.command
-    os.mkdir(folder := task.temporary(f"nvcc-{os.urandom(6).hex()}"))
-    flags = without_threads(command.flags)
+    folder = task.temporary(f"nvcc-{os.urandom(6).hex()}")
+    os.mkdir(folder)
+    argv = [command.compiler, *task.toolchain.extra, *without_threads(command.flags)]
     keeping = ["--dryrun", "--keep", "--keep-dir", command.portable(folder)]
-    code, listing = task.processes.ask(
-        [
-            command.compiler,
-            *task.toolchain.extra,
-            *flags,
-            *keeping,
-            "-o",
-            command.output,
-            "-c",
-            command.source,
-        ]
-    )
+    code, listing = task.processes.ask([*argv, *keeping, "-o", command.output, "-c", command.source])
     if code:
         raise Declined(UNKNOWN)
     variables: dict[str, str] = {}
@@ -89,16 +107,15 @@ def listed_steps(task: Task) -> tuple[list[Step], bytes]:
             variables[assignment[1]] = assignment[2]
         elif not line.startswith("#$ rm "):
             argv = _words(line[3:], variables)
-            steps.append(Step(_kind(argv), argv, [f"{name}={text}" for name, text in variables.items()]))
+            steps.append(_Step(_kind(argv), argv, [f"{name}={text}" for name, text in variables.items()]))
     return steps, os.fsencode(remarks)
 
 
 def _words(line: str, variables: dict[str, str]) -> list[str]:
-    """nvcc hands the line to a shell. One in which the shell would do more than split it is not replayed."""
+    """Splits a line that nvcc would hand to a shell. Declines one with which the shell would do more."""
     line = line.replace('"$CICC_PATH/', f'"{variables.get("CICC_PATH")}/', 1)
-    if re.search(r"[$`]", line) or re.search(
-        r"[<>|&;*?~(){}\[\]#]", re.sub(r'"(\\.|[^"\\])*"|\\.', "", line)
-    ):
+    unquoted = re.sub(r'"(\\.|[^"\\])*"|\\.', "", line)
+    if re.search(r"[$`]", line) or re.search(r"[<>|&;*?~(){}\[\]#]", unquoted):
         raise Declined("a flag holds text that nvcc's shell would expand")
     return shlex.split(line)
 
@@ -115,119 +132,17 @@ def _kind(argv: list[str]) -> Kind:
     raise Declined(UNKNOWN)
 
 
-# MERGED Compiles the host's half of a CUDA source, unless only the fat binary in it is new.
+class _DeviceHalf:
+    """Runs the steps that come before the fat binary is packed."""
 
-
-DATA = re.compile(rb'(?:^"\.quad [0-9a-fx,]+\\n"\n)+', re.MULTILINE)
-SIZE = re.compile(rb"(?<=unsigned long long fatbinData\[)\d+")
-PLACEHOLDER = b".quad the_fat_binary_comes_later"
-STUB_START = re.compile(rb'^# 1 "[^"\n]*\.cudafe1\.stub\.c"', re.MULTILINE)
-TEMPORARY_NAME = re.compile(rb"\b__T\d+\b")
-
-
-def require_known_host_step(task: Task, step: Step) -> None:
-    if not any(os.path.basename(path) == "cc1plus" for path in task.toolchain.reads):
-        raise Declined("nvcc's host compiler is not GCC")
-    flags.require_only_known([word for word in step.argv[1:-3] if word != "-c"])
-
-
-class Half:
-    """The step includes the fat binary as a C file, which is data in a frame. The frame seldom changes."""
-
-    def __init__(self, task: Task, step: Step, fat_binary: str) -> None:
-        self._task, self._fat_binary = task, fat_binary
-        *options, self._source, _, self._output = step.argv
-        options.remove("-c")
-        self._compiler = step._replace(argv=options)
-        self._key = digests.of_values("frame", task.toolchain.digest(), task.command.flags)
-        self._made: dict[bytes, tuple[bytes, bytes]] = {}
-
-    def start_early(self) -> None:
-        """While the device code is still being assembled, on the frame of the last compile."""
-        if frame := self._task.cache.get("facts", self._key):
-            self._compile(frame)
-
-    def finish(self) -> bytes:
-        """Returns the messages."""
-        task, text = self._task, files.read(self._fat_binary)
-        blocks = DATA.findall(text)
-        if len(blocks) != 1:
-            raise Declined("nvcc embeds the fat binary in a way that buildkit does not know")
-        frame = SIZE.sub(b"", text.replace(blocks[0], b'"%s\\n"\n' % PLACEHOLDER))
-        assembly, stderr = self._compile(frame)
-        if assembly.count(PLACEHOLDER) != 1:
-            raise Declined("the host compiler does not embed the fat binary as it is")
-        task.cache.put("facts", self._key, frame)
-        data = blocks[0].replace(b'\\n"', b"").replace(b'"', b"")
-        files.write(path := task.new_temporary(".s"), assembly.replace(PLACEHOLDER, data))
-        return stderr + self._compiler.run(task, "-c", "-x", "assembler", path, "-o", self._output)
-
-    def _compile(self, frame: bytes) -> tuple[bytes, bytes]:
-        if frame not in self._made:
-            files.write(self._fat_binary, frame)
-            self._made[frame] = _assembly(self._task, self._compiler, self._source)
-        return self._made[frame]
-
-
-def _assembly(task: Task, compiler: Step, source: str) -> tuple[bytes, bytes]:
-    """It is keyed on the preprocessed text, which lacks the kernels' bodies."""
-    compiler.run(task, "-E", "-w", source, "-o", path := task.new_temporary())
-    text = _renumbered(without_folder(files.read(path)))
-    key = digests.of_values(
-        task.toolchain.digest(), task.command.cwd, compiler.argv[1:], digests.of_bytes(text)
-    )
-    if known := task.cache.get("objects", key):
-        return known, b""
-    stderr = compiler.run(task, "-S", source, "-o", path)
-    assembly = files.read(path)
-    if not stderr:  # Messages quote the source.
-        task.cache.put("objects", key, assembly)
-    return assembly, stderr
-
-
-def _renumbered(text: bytes) -> bytes:
-    """The stub file's own names count up from wherever the device code left off."""
-    start = found.start() if (found := STUB_START.search(text)) else len(text)
-    numbers: dict[bytes, int] = {}
-    stub = TEMPORARY_NAME.sub(lambda name: b"__T%d" % numbers.setdefault(name[0], len(numbers)), text[start:])
-    return text[:start] + stub
-
-
-MODULE_ID, MAKES_MODULE_ID = "--module_id_file_name", "--gen_module_id_file"
-
-
-def takes(task: Task) -> bool:
-    toolchain = task.toolchain
-    return toolchain.family == "nvcc" and any(job[0].endswith("cicc") for job in toolchain.jobs)
-
-
-def compile(task: Task) -> Made:
-    found, remarks = listed_steps(task)
-    *early, packer, last = found
-    makers = [step for step in early if MAKES_MODULE_ID in step.argv]
-    if (packer.kind, last.kind, len(makers)) != ("fatbinary", "host", 1):
-        raise Declined(UNKNOWN)
-    require_known_host_step(task, last)
-    run = _Run(task, early)
-    run.front_ends(makers[0])
-    (embedded,) = (word.partition("=")[2] for word in packer.argv if word.startswith("--embedded-fatbin="))
-    half = Half(task, last, embedded)
-    task.processes.together([*run.assemblers(), half.start_early])
-    if run.done.keys() != set(range(len(early))):
-        raise Declined(UNKNOWN)
-    stderr = remarks + b"".join(run.done[number] for number in range(len(early))) + packer.run(task)
-    return Made("exact", stderr + half.finish(), run.listed, [])
-
-
-class _Run:
-    def __init__(self, task: Task, listed: list[Step]) -> None:
+    def __init__(self, task: Task, listed: list[_Step]) -> None:
         self._task, self._steps = task, listed
         # The messages of each step that has run, by its number.
         self.done: dict[int, bytes] = {}
         self.listed: list[str] = []
 
-    def front_ends(self, maker: Step) -> None:
-        """The others need the module id that `maker` writes, so they start on that of the last compile."""
+    def front_ends(self, maker: _Step) -> None:
+        """Runs all front ends. The others need the module id that `maker` writes, so they start on the last one."""
         task, path = self._task, maker.value(MODULE_ID)
         others = [step for step in self._steps if step.kind in ("cudafe++", "cicc") and step != maker]
         key = digests.of_values("module id", task.command.cwd, task.command.output)
@@ -250,9 +165,8 @@ class _Run:
                 failures[number] = failure
 
         # nvcc reports the failure of its earliest step, whichever ends first here.
-        task.processes.together(
-            [first, *(functools.partial(deferring, number) for number in range(len(early)))]
-        )
+        deferred = [functools.partial(deferring, number) for number in range(len(early))]
+        task.processes.together([first, *deferred])
         if failures:
             raise failures[min(failures)]
         module_id = files.read_text(path)
@@ -260,18 +174,19 @@ class _Run:
         if not (is_guessing and module_id == guess):
             task.processes.together(on(module_id))
 
-    def _preprocess(self, front_end: Step) -> str:
-        """Returns the file that `front_end` parses."""
-        (step,) = (
-            each for each in self._steps if each.kind == "preprocess" and each.argv[-1] in front_end.argv
-        )
-        if (number := self._steps.index(step)) not in self.done:
-            self.done[number] = step.run(self._task, "-MD", "-MF", listing := self._task.new_temporary(".d"))
+    def _preprocess(self, front_end: _Step) -> str:
+        """Makes the file that `front_end` parses, once, and returns its path."""
+        preprocessors = (each for each in self._steps if each.kind == "preprocess")
+        (step,) = (each for each in preprocessors if each.argv[-1] in front_end.argv)
+        number = self._steps.index(step)
+        if number not in self.done:
+            listing = self._task.new_temporary(".d")
+            self.done[number] = step.run(self._task, "-MD", "-MF", listing)
             self.listed.extend(depfile.read(listing))
         return step.argv[-1]
 
-    def _front_end(self, step: Step, module_id: str) -> None:
-        """With the step that makes its input."""
+    def _front_end(self, step: _Step, module_id: str) -> None:
+        """Runs a front end, after the step that makes its input."""
         reads, writes = [self._preprocess(step)], list[str]()
         (writes if MAKES_MODULE_ID in step.argv else reads).append(module_id)
         if step.kind == "cicc":
@@ -290,9 +205,81 @@ class _Run:
             if step.kind == "ptxas" and ptx in step.argv
         ]
 
-    def _assemble(self, step: Step, ptx: str) -> None:
+    def _assemble(self, step: _Step, ptx: str) -> None:
         if "--generate-line-info" in step.argv:  # That holds each source's size and time.
             stderr = step.run(self._task)
         else:
             stderr = step.run_unless_known(self._task, [ptx], [step.value("-o")])
         self.done[self._steps.index(step)] = stderr
+
+
+def _require_known_host_step(task: Task, step: _Step) -> None:
+    if not any(os.path.basename(path) == "cc1plus" for path in task.toolchain.reads):
+        raise Declined("nvcc's host compiler is not GCC")
+    flags.require_only_known([word for word in step.argv[1:-3] if word != "-c"])
+
+
+class _HostHalf:
+    """Compiles the host's half of a source, unless only the fat binary in it is new.
+
+    It includes the fat binary as a C file, which is data in a frame. The frame seldom changes.
+    """
+
+    def __init__(self, task: Task, step: _Step, fat_binary: str) -> None:
+        self._task, self._fat_binary = task, fat_binary
+        *options, self._source, _, self._output = step.argv
+        options.remove("-c")
+        self._compiler = step._replace(argv=options)
+        self._key = digests.of_values("frame", task.toolchain.digest(), task.command.flags)
+        self._compiled: dict[bytes, tuple[bytes, bytes]] = {}
+
+    def start_early(self) -> None:
+        """Compiles on the frame of the last compile, while the device code is still being assembled."""
+        if frame := self._task.cache.get("facts", self._key):
+            self._compile(frame)
+
+    def finish(self) -> bytes:
+        """Writes the object with the real fat binary, and returns the messages."""
+        task, text = self._task, files.read(self._fat_binary)
+        blocks = DATA.findall(text)
+        if len(blocks) != 1:
+            raise Declined("nvcc embeds the fat binary in a way that buildkit does not know")
+        frame = SIZE.sub(b"", text.replace(blocks[0], b'"%s\\n"\n' % PLACEHOLDER))
+        assembly, stderr = self._compile(frame)
+        if assembly.count(PLACEHOLDER) != 1:
+            raise Declined("the host compiler does not embed the fat binary as it is")
+        task.cache.put("facts", self._key, frame)
+        data = blocks[0].replace(b'\\n"', b"").replace(b'"', b"")
+        path = task.new_temporary(".s")
+        files.write(path, assembly.replace(PLACEHOLDER, data))
+        return stderr + self._compiler.run(task, "-c", "-x", "assembler", path, "-o", self._output)
+
+    def _compile(self, frame: bytes) -> tuple[bytes, bytes]:
+        if frame not in self._compiled:
+            files.write(self._fat_binary, frame)
+            self._compiled[frame] = _assembly(self._task, self._compiler, self._source)
+        return self._compiled[frame]
+
+
+def _assembly(task: Task, compiler: _Step, source: str) -> tuple[bytes, bytes]:
+    """The host's assembly and messages. They are keyed on the preprocessed text, which lacks the kernels' bodies."""
+    path = task.new_temporary()
+    compiler.run(task, "-E", "-w", source, "-o", path)
+    digest = digests.of_bytes(_renumbered(_without_folder(files.read(path))))
+    key = digests.of_values(task.toolchain.digest(), task.command.cwd, compiler.argv[1:], digest)
+    if known := task.cache.get("objects", key):
+        return known, b""
+    stderr = compiler.run(task, "-S", source, "-o", path)
+    assembly = files.read(path)
+    if not stderr:  # Messages quote the source.
+        task.cache.put("objects", key, assembly)
+    return assembly, stderr
+
+
+def _renumbered(text: bytes) -> bytes:
+    """Numbers the stub file's own names from 0: nvcc counts on from wherever the device code left off."""
+    found = STUB_START.search(text)
+    start = found.start() if found else len(text)
+    numbers: dict[bytes, int] = {}
+    stub = TEMPORARY_NAME.sub(lambda name: b"__T%d" % numbers.setdefault(name[0], len(numbers)), text[start:])
+    return text[:start] + stub

@@ -9,16 +9,19 @@ _LENGTH_BYTES = 8
 
 
 def get(task: Task, key: str, make: Callable[[], bytes]) -> bytes:
-    """`make` gives an empty entry for what must not be kept."""
+    """The entry from this cache, from the team's, or from `make`, which gives b"" for what must not be kept."""
     # Each lock is a file, so keys share a limited number of them.
     with task.processes.alone(f"part-{key[:3]}"):
         if entry := task.cache.get("objects", key):
             return entry
-        if not (entry := ccache.fetch_shared(task, key)) and (entry := make()):
+        entry = ccache.fetch_shared(task, key)
+        if not entry:
+            entry = make()
+            if not entry:
+                return b""
             ccache.share(task, key, entry)
-        if entry:
-            task.cache.put("objects", key, entry)
-        return entry or b""
+        task.cache.put("objects", key, entry)
+        return entry
 
 
 def pack(parts: list[bytes]) -> bytes:

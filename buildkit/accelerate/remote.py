@@ -31,21 +31,21 @@ _NEXT_IN_LINE = threading.Lock()
 
 
 def cores(task: Task) -> int:
-    """About how many the other nodes have."""
+    """About how many cores the other nodes have."""
     with _link(task) as link:
         greeting = link.receive(time.monotonic() + GREETING_SECONDS) if link else None
         return int(greeting or 0)
 
 
 def announce(task: Task) -> None:
-    """The nodes compare their toolchains with this one while the source is parsed."""
+    """Has the nodes compare their toolchains with this one while the source is parsed."""
     with _link(task) as link:
         if link:
             link.introduce(has_part=False)
 
 
 def run(task: Task, stem: str, write_input: Callable[[], None], commands: list[Job]) -> JobResult:
-    """The commands read and write only files whose names start with `stem`. The result is the last one's."""
+    """Runs commands here or on a node, and gives the last result. All their files' names start with `stem`."""
     with contextlib.ExitStack() as held:
         with _NEXT_IN_LINE:
             link = held.enter_context(_link(task))
@@ -87,7 +87,7 @@ class _Link:
         return False
 
     def receive(self, deadline: float) -> Any:
-        """None if nothing has come by then."""
+        """The next value, or None if none has come by then."""
         with contextlib.suppress(OSError):
             waiting = select.poll()
             waiting.register(self._connection, select.POLLIN)

@@ -1,19 +1,15 @@
 """The accelerator's store: files named by key, written by rename, dropped least recently used first."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from buildkit.base import cachefile, digests, files, stats
 from buildkit.shim import version
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 Value = TypeVar("Value")
 
@@ -25,27 +21,24 @@ SETTLED_NS = 2_000_000_000
 
 
 class Cache:
-    """Any entry may vanish or be damaged at any time, and a failed write only costs speed."""
+    """A folder of entries. Any may vanish or be damaged at any time, and a failed write only costs speed."""
 
     def __init__(self, folder: str, since_ns: int = 0) -> None:
-        """Entries from before `since_ns` count as missing."""
         self.folder = folder
-        self._since_ns = since_ns
-
-    def folder_of(self, kind: str) -> str:
-        return os.path.join(self.folder, kind)
+        self._since_ns = since_ns  # Older entries count as missing.
 
     def path(self, kind: str, key: str) -> str:
-        return os.path.join(self.folder_of(kind), f"{version.digest()}-{key}")
+        return os.path.join(self.folder, kind, f"{version.accelerator_digest()}-{key}")
 
     def get(self, kind: str, key: str) -> bytes | None:
+        path = self.path(kind, key)
         try:
-            if self._since_ns and os.stat(self.path(kind, key)).st_mtime_ns < self._since_ns:
+            if self._since_ns and os.stat(path).st_mtime_ns < self._since_ns:
                 return None
-            content = cachefile.read(self.path(kind, key))
+            content = cachefile.read(path)
         except OSError:
             return None
-        touch(self.path(kind, key))
+        touch(path)
         return content
 
     def put(self, kind: str, key: str, content: bytes) -> None:
@@ -67,7 +60,7 @@ class Cache:
         return value
 
     def digest(self, path: str) -> str:
-        """For files of hundreds of megabytes: kept while the signature holds, but not across a power cut."""
+        """A large file's digest, which is kept while its signature holds, but not across a power cut."""
         signature = stats.signature(path)
         # A second write could still get the same ctime.
         if not signature or stats.unpack(signature).ctime_ns > time.time_ns() - SETTLED_NS:
@@ -102,9 +95,8 @@ def trim(cache_dir: Path | str, limit_bytes: int, *, dry_run: bool = False) -> i
     excess = sum(size for _, size, _ in entries) - limit_bytes
     freed = 0
     for used, size, path in sorted(entries):
-        if freed < excess or (
-            path.endswith(files.TEMPORARY_SUFFIX) and used < time.time() - ABANDONED_SECONDS
-        ):
+        is_abandoned = path.endswith(files.TEMPORARY_SUFFIX) and used < time.time() - ABANDONED_SECONDS
+        if freed < excess or is_abandoned:
             with contextlib.suppress(OSError):
                 if not dry_run:
                     os.unlink(path)

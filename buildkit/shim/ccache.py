@@ -12,12 +12,11 @@ import re
 import socket
 import subprocess
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from buildkit.base import digests, files
 from buildkit.shim import depfile, inputs, settings, version
 from buildkit.shim.recording import Recorded
-from buildkit.shim.settings import PREFIX
 from buildkit.shim.task import Task
 
 MARKER = b"\nbuildkit-inputs: "
@@ -36,28 +35,30 @@ FORCED = {
     "CCACHE_IGNOREOPTIONS": "",
     "CCACHE_NOHARDLINK": "1",
     "CCACHE_NOHASHDIR": "1",
-    "CCACHE_PREFIX": PREFIX,
+    "CCACHE_PREFIX": settings.PREFIX,
     "CCACHE_PREFIX_CPP": "",
     "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime",
 }
 OPPOSITES = {f"CCACHE_{name}" for name in ("CC", "NOCPP2", "NODEPEND", "NODIRECT", "HARDLINK", "HASHDIR")}
 
+# What ccache takes for the compile of a shared entry.
+COPY = ["-MD", "-MF", "entry.d", "-c", "entry.c", "-o", "entry.o"]
 
-@dataclass(frozen=True)
-class CcacheResult:
-    made: Recorded
+
+class Result(NamedTuple):
+    recorded: Recorded
     cached: bool = False
     remote_error: bool = False
 
 
-def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> CcacheResult:
-    """`make` is called on a miss. `folder` holds the prefix script."""
+def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Result:
+    """Takes the object from ccache, or else from `make`. `folder` holds the prefix script."""
     key, log = _key(task), task.temporary("ccache.stats")
     recache = task.settings.recache
     for attempt in range(ATTEMPTS):
-        made, code, stderr = _call(task, folder, key, recache, make)
-        if made:
-            return CcacheResult(made, remote_error=remote_failed(log))
+        recorded, code, stderr = _call(task, folder, key, recache, make)
+        if recorded:
+            return Result(recorded, remote_error=_remote_failed(log))
         diagnostics, marked, marker = stderr.rpartition(MARKER)
         if code or not marked:
             break
@@ -65,17 +66,26 @@ def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> CcacheResu
         found = inputs.Reads(_reads(task), set(map(task.command.absolute, stored["absent"])))
         appeared = [path for path in stored["absent"] if os.path.exists(path)]
         if not appeared and stored["digest"] == _digest(task, found):
-            made = Recorded(stored["method"], diagnostics, found, stored["notes"])
-            return CcacheResult(made, True, remote_failed(log))
+            recorded = Recorded(stored["method"], diagnostics, found, stored["notes"])
+            return Result(recorded, True, _remote_failed(log))
         if appeared and attempt < ATTEMPTS - 2:
             # Another key, so that trees with and without the new header do not evict each other.
             key = digests.of_values(key, appeared)
         else:
             recache = True
-    made = make()
+    recorded = make()
     reason = re.sub(r"://\S*@", "://", stderr.decode(errors="replace").strip().partition("\n")[0])
-    made.notes.append(f"ccache was not used: {reason or f'it exited with {code}'}")
-    return CcacheResult(made, remote_error=remote_failed(log))
+    recorded.notes.append(f"ccache was not used: {reason or f'it exited with {code}'}")
+    return Result(recorded, remote_error=_remote_failed(log))
+
+
+def fetch_shared(task: Task, key: str) -> bytes | None:
+    """One of the accelerator's entries from ccache's remote storage, of whatever kind that is."""
+    return None if task.settings.recache else _copy_through_ccache(task, key, None)
+
+
+def share(task: Task, key: str, entry: bytes) -> None:
+    _copy_through_ccache(task, key, entry)
 
 
 def _reads(task: Task) -> dict[str, str]:
@@ -102,7 +112,7 @@ def _key(task: Task) -> str:
         jobs = jobs.replace(json.dumps(work_dir, ensure_ascii=False)[1:-1], "")
     neutral = any("-ffile-prefix-map=" in flag for flag in toolchain.extra)
     return digests.of_values(
-        version.digest(),
+        version.accelerator_digest() if task.may_be_accelerated else version.shim_digest(),
         task.settings.accelerate,
         toolchain.digest(),
         command.via,
@@ -118,13 +128,13 @@ def _key(task: Task) -> str:
 def _call(
     task: Task, folder: str, key: str, recache: bool, make: Callable[[], Recorded]
 ) -> tuple[Recorded | None, int, bytes]:
-    """Runs ccache once. What was made, if it asked for a compile; its exit code; and its stderr."""
+    """Runs ccache once. Returns the compile that it asked for, if any; its exit code; and its stderr."""
     command = task.command
-    variables = environment(key, task.temporary("ccache.stats"), recache=recache)
+    variables = _environment(key, task.temporary("ccache.stats"), recache=recache)
     variables["CCACHE_PATH"] = os.path.relpath(folder)  # CCACHE_PREFIX cannot hold a space.
     variables["BUILDKIT_LAUNCHER_STDERR"] = task.temporary("compiler.stderr")
     argv = [str(task.settings.ccache), *command.argv([], command.depfile)]
-    made = None
+    recorded = None
     ours, theirs = socket.socketpair()
     with ours, theirs, open(task.temporary("ccache.stderr"), "wb") as stderr:
         try:
@@ -134,26 +144,26 @@ def _call(
         theirs.close()
         try:
             while ours.recv(1):
-                made = make()
-                if made.method == "draft":  # ccache takes this for a failure, and stores nothing.
+                recorded = make()
+                if recorded.method == "draft":  # ccache takes this for a failure, and stores nothing.
                     break
                 marker = {
                     # An incomplete list of inputs vouches for no later hit.
-                    "digest": "" if made.incomplete else _digest(task, made.inputs),
-                    "absent": sorted(map(command.portable, made.inputs.absent)),
-                    "method": made.method,
-                    "notes": made.notes,
+                    "digest": "" if recorded.incomplete else _digest(task, recorded.inputs),
+                    "absent": sorted(map(command.portable, recorded.inputs.absent)),
+                    "method": recorded.method,
+                    "notes": recorded.notes,
                 }
-                stored = made.stderr + MARKER + json.dumps(marker).encode() + b"\n"
+                stored = recorded.stderr + MARKER + json.dumps(marker).encode() + b"\n"
                 files.write(variables["BUILDKIT_LAUNCHER_STDERR"], stored)
                 ours.sendall(b"0\n")
         finally:
             ours.close()  # After a failure, this makes the prefix script fail too.
             child.wait()
-    return made, child.returncode, files.read(stderr.name)
+    return recorded, child.returncode, files.read(stderr.name)
 
 
-def environment(key: str, log: str, *, recache: bool) -> dict[str, str]:
+def _environment(key: str, log: str, *, recache: bool) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name not in OPPOSITES} | FORCED
     variables |= {"CCACHE_COMPILERCHECK": f"string:{key}", "CCACHE_STATSLOG": log}
     if recache:
@@ -162,42 +172,28 @@ def environment(key: str, log: str, *, recache: bool) -> dict[str, str]:
     return variables
 
 
-def remote_failed(log: str) -> bool:
+def _remote_failed(log: str) -> bool:
     return os.path.exists(log) and bool(REMOTE_ERROR.search(files.read(log)))
 
 
-# MERGED Keeps the accelerator's objects in ccache's remote storage, of whatever kind that is.
-# MERGED
-# MERGED ccache stores only what a compiler made. So each object is the result of a compile of one empty
-# MERGED source, by a script that copies it, under a compiler check that is the object's key.
-# MERGED
-
-
-COMPILE = ["-MD", "-MF", "entry.d", "-c", "entry.c", "-o", "entry.o"]
-
-
-def fetch_shared(task: Task, key: str) -> bytes | None:
-    return None if task.settings.recache else _copy_through_ccache(task, key, None)
-
-
-def share(task: Task, key: str, entry: bytes) -> None:
-    _copy_through_ccache(task, key, entry)
-
-
 def _copy_through_ccache(task: Task, key: str, entry: bytes | None) -> bytes | None:
-    """After one error of the storage, the rest of this compile does without it."""
+    """Stores the entry, or fetches it. After one error of the storage, the rest of this compile does without.
+
+    ccache stores only what a compiler made. So a script that copies the entry "compiles" an empty source,
+    under a compiler check that is the entry's key.
+    """
     log = task.temporary("team.stats")
-    if task.is_sample or not _has_remote(task.settings.ccache) or remote_failed(log):
+    if task.is_sample or not _has_remote(task.settings.ccache) or _remote_failed(log):
         return None
     folder = task.new_temporary()
     # With no header, ccache would give the result and its manifest one name.
     for name in ("entry.c", "entry.h"):
         files.write(f"{folder}/{name}", b"\n")
-    variables = environment(f"{version.digest()}-{key}", log, recache=entry is not None)
+    variables = _environment(f"{version.accelerator_digest()}-{key}", log, recache=entry is not None)
     variables |= {"CCACHE_PREFIX": "", "CCACHE_REMOTE_ONLY": "1", "CCACHE_NOSTATS": "1"}
     if entry is not None:
         files.write(f"{folder}/given", entry)
-    argv = [str(task.settings.ccache), os.path.join(task.processes.folder, settings.COPIER), *COMPILE]
+    argv = [str(task.settings.ccache), os.path.join(task.processes.folder, settings.COPIER), *COPY]
     done = subprocess.run(argv, cwd=folder, env=variables, capture_output=True)
     return None if done.returncode else files.read(f"{folder}/entry.o")
 

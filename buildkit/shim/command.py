@@ -1,4 +1,7 @@
-"""A compile command, taken apart and freed of the work dir's path."""
+"""A compile command, taken apart and freed of the work dir's path.
+
+Paths are plain strings, as there are thousands in each compile.
+"""
 
 import functools
 import os
@@ -8,27 +11,6 @@ import shutil
 from dataclasses import dataclass
 
 from buildkit.base import files, mounts
-
-# MERGED Paths as a compiler is given them, in plain strings: there are thousands in each compile.
-
-
-def is_inside(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
-
-
-@functools.cache
-def normal_folder(folder: str) -> str:
-    """An absolute folder without `..`. Links are kept, unless a `..` climbs out of one."""
-    plain = os.path.normpath(folder)
-    if ".." in folder and os.path.realpath(plain) != os.path.realpath(folder):
-        return os.path.realpath(folder)
-    return plain
-
-
-def absolute(path: str, cwd: str) -> str:
-    folder, _, name = (path if path.startswith("/") else f"{cwd}/{path}").rpartition("/")
-    return f"{normal_folder(folder or '/').rstrip('/')}/{name}"
-
 
 SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|maca|mlu|s|S)", re.DOTALL)
 ACTIONS = ("-c", "-dc", "-ptx", "-cubin", "-fatbin")
@@ -76,7 +58,7 @@ def split_via(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def parse(via: list[str], argv: list[str], work_dir: str) -> Command | None:
-    """None unless the command compiles one source to one named output."""
+    """Takes a command apart. None unless it compiles one source to one named output."""
     cwd = os.getcwd()
     real_work_dir = os.path.realpath(work_dir)
     response_files: list[str] = []
@@ -99,8 +81,9 @@ def parse(via: list[str], argv: list[str], work_dir: str) -> Command | None:
                 source = next(remaining)[1]  # CMake's form, whatever the extension.
         elif word not in ("-MD", "-MMD", "-MP", action):
             flags.append(word)
-    if not source and len(found := [word for word in flags if SOURCE.fullmatch(word)]) == 1:
-        source = found[0]
+    sources = list(filter(SOURCE.fullmatch, flags))
+    if not source and len(sources) == 1:
+        source = sources[0]
         flags.remove(source)
     output = named.get("-o")
     if not (action and source and output) or output.startswith("-") or mounts.is_virtual(output):
@@ -137,7 +120,7 @@ def _expand(words: list[str], response_files: list[str]) -> list[str]:
 
 
 def _relative(word: str, work_dirs: tuple[str, str], cwd: str) -> str:
-    """Only paths that the compiler opens: one in a -D is the program's own business."""
+    """The word with its path made relative, if the compiler opens it: one in a -D is the program's business."""
     if match := PATH_OPTION.fullmatch(word):
         option, path = match.groups()
         for work_dir in work_dirs:
@@ -148,3 +131,21 @@ def _relative(word: str, work_dirs: tuple[str, str], cwd: str) -> str:
                 path = (os.path.relpath(start, cwd) + real.removeprefix(start)).removeprefix("./")
                 return option + ("./" + path if path.startswith(("-", "@")) else path or ".")
     return word
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+@functools.cache
+def normal_folder(folder: str) -> str:
+    """An absolute folder without `..`. Links are kept, unless a `..` climbs out of one."""
+    plain = os.path.normpath(folder)
+    if ".." in folder and os.path.realpath(plain) != os.path.realpath(folder):
+        return os.path.realpath(folder)
+    return plain
+
+
+def absolute(path: str, cwd: str) -> str:
+    folder, _, name = (path if path.startswith("/") else f"{cwd}/{path}").rpartition("/")
+    return f"{normal_folder(folder or '/').rstrip('/')}/{name}"

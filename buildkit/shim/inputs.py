@@ -63,7 +63,8 @@ class _Search:
         if where not in self._parents:
             self._parents[where] = self._descend(*where)
         parent = self._parents[where]
-        if parent is None or not stat.S_ISREG(self._mode(path := f"{parent}/{base}")):
+        path = f"{parent}/{base}"
+        if parent is None or not stat.S_ISREG(self._mode(path)):
             return None
         self.found.add(path)
         return path
@@ -95,7 +96,7 @@ class _Text(NamedTuple):
 
 @functools.cache
 def digest(path: str) -> str:
-    """Each file is hashed once for all passes: `check_unchanged` makes that safe."""
+    """A file's digest, taken once for all passes: `check_unchanged` makes that safe."""
     return digests.of_bytes(_read(path))
 
 
@@ -124,7 +125,7 @@ def may_embed(paths: Iterable[str]) -> bool:
 
 
 def scan(command: Command, paths: Iterable[str], folders: list[str], known: Container[str] = ()) -> Reads:
-    """`paths` are what the compiler listed. Those that are `known` have been scanned before, and are left out."""
+    """Digests the `paths` that the compiler listed, bar the `known` ones, and finds what could shadow them."""
     everything = {path if path in known else command.absolute(path) for path in paths}
     names = {path.rpartition("/")[2] for path in everything}
     listed = {path for path in everything if path not in known}
@@ -142,9 +143,8 @@ def scan(command: Command, paths: Iterable[str], folders: list[str], known: Cont
             elif name.rpartition("/")[2] in names:  # Otherwise no pass reached this line.
                 search.include(name, folder if quoted else None, bool(is_next))
         for is_next, quoted, angled in probes:
-            probed.update(
-                search.include(os.fsdecode(quoted or angled), folder if quoted else None, bool(is_next))
-            )
+            name = os.fsdecode(quoted or angled)
+            probed.update(search.include(name, folder if quoted else None, bool(is_next)))
 
     # What no directive names came by a macro or by -include, under any name that leads to it.
     unnamed = listed - search.found - {command.absolute(command.source)}
@@ -178,7 +178,7 @@ def included(
 
 
 def check_unchanged(found: Reads, tools: dict[str, str], since_ns: int) -> None:
-    """Call it after hashing: the digests are then those of what the compiler saw.
+    """Raises Changed if an input is newer than the compile. Call it after hashing, to vouch for the digests.
 
     `tools` were hashed before the compile, so a new ctime alone, as from a new hard link, can pass.
     """

@@ -17,11 +17,13 @@ from buildkit.shim.cache import Cache
 from buildkit.shim.command import Command, parse, split_via
 from buildkit.shim.processes import Processes
 from buildkit.shim.recording import Recorded
-from buildkit.shim.task import Failed, Made, Task
+from buildkit.shim.task import Compiled, Failed, Task
 
 
 class Accelerator(NamedTuple):
-    compile: Callable[[Task], Made]
+    """The faster ways to compile, which the shim is given since it may not import them."""
+
+    compile: Callable[[Task], Compiled]
     # Makes the headers that a draft of the source would need.
     precompile: Callable[[Task], None]
 
@@ -83,6 +85,7 @@ def _task(folder: str, chosen: settings.Settings, command: Command) -> Iterator[
 
 
 def _build(folder: str, chosen: settings.Settings, command: Command, accelerator: Accelerator) -> bytes:
+    """Leaves the object and its receipt, and returns the compiler's messages."""
     began = time.monotonic()
     receipt.clear(command.output)
     with _task(folder, chosen, command) as task:
@@ -92,49 +95,47 @@ def _build(folder: str, chosen: settings.Settings, command: Command, accelerator
             if chosen.ccache and tools.jobs and not gap:
                 result = ccache.compile(task, folder, lambda: _make(task, gap, accelerator))
             else:
-                result = ccache.CcacheResult(_make(task, gap, accelerator))
-            made = result.made
-            receipt.save(
-                command.output,
-                receipt.Receipt(
-                    source=command.absolute(command.source),
-                    object_digest=digests.of_file(command.output),
-                    outcome="cached" if result.cached else "compiled",
-                    method=made.method,
-                    reads=made.inputs.reads | tools.reads,
-                    absent=sorted(made.inputs.absent.union(tools.absent)),
-                    seconds=round(time.monotonic() - began, 3),
-                    peak_bytes=resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024,
-                    remote_error=result.remote_error,
-                    notes=made.notes,
-                    incomplete=made.incomplete,
-                ),
+                result = ccache.Result(_make(task, gap, accelerator))
+            recorded = result.recorded
+            issued = receipt.Receipt(
+                source=command.absolute(command.source),
+                object_digest=digests.of_file(command.output),
+                outcome="cached" if result.cached else "compiled",
+                method=recorded.method,
+                reads=recorded.inputs.reads | tools.reads,
+                absent=sorted(recorded.inputs.absent.union(tools.absent)),
+                seconds=round(time.monotonic() - began, 3),
+                peak_bytes=resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024,
+                remote_error=result.remote_error,
+                notes=recorded.notes,
+                incomplete=recorded.incomplete,
             )
+            receipt.save(command.output, issued)
         except BaseException as error:
             files.remove(command.output)
             if isinstance(error, inputs.Changed):
                 receipt.note_unsettled(command.output)
             raise
-    return made.stderr
+    return recorded.stderr
 
 
 def _make(task: Task, gap: str, accelerator: Accelerator) -> Recorded:
-    """`gap` says why this toolchain's inputs cannot all be known, if so."""
+    """Compiles, and records the inputs. `gap` says why this toolchain's cannot all be known, if so."""
     command = task.command
-    is_plain = task.settings.accelerate == "off" or gap
-    made = plain.compile(task) if is_plain else accelerator.compile(task)
-    recorded = recording.record(task, made)
-    if recorded.has_hidden_inputs and made.method != "plain":
-        made = plain.compile(task)
-        made.notes.append("compiled plainly: it depends on a file that the preprocessor does not read")
-        recorded = recording.record(task, made)
+    # ccache's key relies on this: any other object that it stores is a plain compile's. It stores no draft.
+    is_offered = task.may_be_accelerated or (task.is_draft and task.settings.accelerate != "off")
+    compiled = accelerator.compile(task) if is_offered and not gap else plain.compile(task)
+    recorded = recording.record(task, compiled)
+    if recorded.has_hidden_inputs and compiled.method != "plain":
+        compiled = plain.compile(task)
+        compiled.notes.append("compiled plainly: it depends on a file that the preprocessor does not read")
+        recorded = recording.record(task, compiled)
     recorded = recorded._replace(incomplete=gap or recorded.incomplete)
     if recorded.incomplete:
-        made.notes.append(
-            f"{recorded.incomplete}, so its sources are compiled in every rebuild, with no cache"
-        )
+        note = f"{recorded.incomplete}, so its sources are compiled in every rebuild, with no cache"
+        compiled.notes.append(note)
     elif not task.toolchain.jobs:
-        made.notes.append(
+        compiled.notes.append(
             f"{command.compiler} does not list its jobs, so its objects are not cached, "
             "and only the compiler itself and the headers in its depfile are watched"
         )

@@ -22,7 +22,7 @@ def section(image: bytes, name: str) -> bytes:
 
 
 def replace(image: bytes, name: str, content: bytes) -> bytes:
-    """For an object that is not linked yet, where a section may lie anywhere in the file."""
+    """Gives a section new content. The object must not be linked yet, so that a section may lie anywhere."""
     parsed = Elf(memoryview(image))
     old = _only(parsed, name)
     result = bytearray(image) + bytes(-len(image) % max(old.alignment, 1))

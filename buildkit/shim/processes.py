@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from subprocess import DEVNULL, PIPE, STDOUT
 from typing import NamedTuple, TypeVar
 
 from buildkit.base import reaper
@@ -45,46 +46,27 @@ class Processes:
         self.environment.pop("CCACHE_NODISABLE", None)
         self._children: set[subprocess.Popen[bytes]] = set()
         self._guard = threading.Lock()
-        self._stopped = False
+        self.is_stopped = False
         self._threads_with_a_core: set[int] = set()
-
-    @property
-    def is_stopped(self) -> bool:
-        return self._stopped
 
     def ask(self, argv: list[str]) -> tuple[int, str]:
         """A quick question to a tool, outside the budget: its exit code, and both streams as text."""
-        done = subprocess.run(
-            argv,
-            env={**self.environment, "LC_ALL": "C"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        english = {**self.environment, "LC_ALL": "C"}
+        done = subprocess.run(argv, env=english, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
         return done.returncode, os.fsdecode(done.stdout)
 
-    def run(
-        self,
-        argv: list[str],
-        *,
-        read: Reader | None = None,
-        public: bool = False,
-    ) -> JobResult:
-        """`read` is given the standard output in blocks, as it comes.
+    def run(self, argv: list[str], *, read: Reader | None = None, public: bool = False) -> JobResult:
+        """Runs a process on one of the budget's cores. `read` is given its standard output in blocks, as it comes.
 
         If the process is `public`, its errors are the user's own, and the driver may show them before it ends.
         """
         name = f"{receipt.PUBLIC_LOG if public else 'stderr-'}{threading.get_ident()}"
         with self.core(), open(os.path.join(self.temporary, name), "w+b") as log:
             with self._guard:
-                if self._stopped:
+                if self.is_stopped:
                     raise Stopped
-                child = subprocess.Popen(
-                    argv,
-                    env=self.environment,
-                    stdout=subprocess.PIPE if read else None,
-                    stderr=log,
-                )
+                stdout = PIPE if read else None
+                child = subprocess.Popen(argv, env=self.environment, stdout=stdout, stderr=log)
                 self._children.add(child)
             try:
                 if read and child.stdout:
@@ -99,7 +81,7 @@ class Processes:
             log.seek(0)
             stderr = log.read()
             log.truncate(0)
-        if self._stopped:
+        if self.is_stopped:
             raise Stopped
         if child.returncode < 0:
             number = -child.returncode
@@ -143,7 +125,8 @@ class Processes:
 
         Whoever has a core must wait for nothing but its process, so that waiting cannot deadlock.
         """
-        if (thread := threading.get_ident()) in self._threads_with_a_core:
+        thread = threading.get_ident()
+        if thread in self._threads_with_a_core:
             yield True
             return
         with self._lock_one_of([str(number) for number in range(self.jobs)], unless) as has_core:
@@ -154,11 +137,11 @@ class Processes:
                 self._threads_with_a_core.discard(thread)
 
     def resume(self) -> None:
-        self._stopped = False
+        self.is_stopped = False
 
     def _stop(self) -> None:
         with self._guard:
-            self._stopped = True
+            self.is_stopped = True
             # GCC's driver does not pass the signal on.
             helpers = reaper.children({child.pid for child in self._children if child.returncode is None})
             for child in self._children:
@@ -170,7 +153,7 @@ class Processes:
     @contextlib.contextmanager
     def _lock_one_of(self, names: list[str], unless: Callable[[], bool] = bool) -> Iterator[bool]:
         os.makedirs(self._slots, exist_ok=True)
-        while not self._stopped:
+        while not self.is_stopped:
             for name in names:
                 with open(os.path.join(self._slots, name), "ab") as slot:
                     try:

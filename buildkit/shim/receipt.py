@@ -1,27 +1,71 @@
 """What the shim tells the backend: a receipt beside each object, and the compiles in progress."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import Literal
 
 from buildkit.base import cachefile, files
-
-# MERGED A folder for each running compile. Its lock dies with the shim, so leftovers are recognised.
-
 
 RUNNING = "running"
 LABEL = "object"
 PUBLIC_LOG = "messages-"
 
+_RECEIPT, _UNSETTLED = ".receipt", ".unsettled"
+
+# A "draft" took a shortcut, so it may differ from what the compiler makes of the source. No build uses one.
+MethodName = Literal["plain", "exact", "kernels", "draft"]
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What went into an object, which is stale once a digest in `reads` differs or a path in `absent` exists."""
+
+    source: str
+    object_digest: str
+    outcome: Literal["compiled", "cached"]
+    method: MethodName
+    reads: dict[str, str]
+    absent: list[str]
+    seconds: float
+    peak_bytes: int
+    remote_error: bool
+    notes: list[str]
+    # Why `reads` may lack a file. If so, the object is stale in every later run.
+    incomplete: str = ""
+
+
+def save(object_path: str, receipt: Receipt) -> None:
+    cachefile.save(object_path + _RECEIPT, vars(receipt))
+
+
+def load(object_path: Path) -> Receipt | None:
+    """The object's receipt, or None if it is missing, damaged or another version's."""
+    fields = cachefile.load(f"{object_path}{_RECEIPT}")
+    return Receipt(**fields) if fields else None
+
+
+def clear(object_path: str) -> None:
+    files.remove(object_path + _RECEIPT)
+    files.remove(object_path + _UNSETTLED)
+
+
+def note_unsettled(object_path: str) -> None:
+    """Notes that the compile failed only because a file was saved meanwhile, so it is worth another try."""
+    files.write(object_path + _UNSETTLED, b"")
+
+
+def was_unsettled(object_path: Path) -> bool:
+    return os.path.exists(f"{object_path}{_UNSETTLED}")
+
 
 @contextlib.contextmanager
 def scratch_folder(folder: str, object_path: str) -> Iterator[str]:
+    """A folder for a running compile. Its lock dies with the shim, so leftovers are recognised."""
     parent = os.path.join(folder, RUNNING)
     os.makedirs(parent, exist_ok=True)
     path = os.path.join(parent, os.urandom(6).hex())
@@ -43,12 +87,13 @@ def started_ns(path: str) -> int:
     return os.stat(os.path.join(path, LABEL)).st_mtime_ns
 
 
-def scratch_in_use(folder: str) -> list[tuple[str, float]]:
+def running(folder: Path) -> list[tuple[str, float]]:
+    """The object and the start (as `time.time()` counts) of each compile, oldest first."""
     found = []
-    for path in filter(_is_held, _folders(folder)):
+    for path in filter(_is_held, _folders(os.fspath(folder))):
         with contextlib.suppress(FileNotFoundError):
             found.append((os.fsdecode(files.read(os.path.join(path, LABEL))), started_ns(path) / 1e9))
-    return found
+    return sorted(found, key=lambda compile: compile[1])
 
 
 def messages(folder: str) -> list[bytes]:
@@ -84,59 +129,3 @@ def _is_held(path: str) -> bool:
             return False
     except OSError as error:
         return isinstance(error, BlockingIOError)
-
-
-if TYPE_CHECKING:
-    from pathlib import Path
-
-_RECEIPT, _UNSETTLED = ".receipt", ".unsettled"
-
-# A "draft" took a shortcut, so it may differ from what the compiler makes of the source. No build uses one.
-MethodName = Literal["plain", "exact", "kernels", "draft"]
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """The object is stale once a digest in `reads` differs, or a path in `absent` exists."""
-
-    source: str
-    object_digest: str
-    outcome: Literal["compiled", "cached"]
-    method: MethodName
-    reads: dict[str, str]
-    absent: list[str]
-    seconds: float
-    peak_bytes: int
-    remote_error: bool
-    notes: list[str]
-    # Why `reads` may lack a file. If so, the object is stale in every later run.
-    incomplete: str = ""
-
-
-def save(object_path: str, receipt: Receipt) -> None:
-    cachefile.save(object_path + _RECEIPT, vars(receipt))
-
-
-def load(object_path: Path) -> Receipt | None:
-    """None when the receipt is missing, damaged or another version's."""
-    fields = cachefile.load(f"{object_path}{_RECEIPT}")
-    return Receipt(**fields) if fields else None
-
-
-def clear(object_path: str) -> None:
-    files.remove(object_path + _RECEIPT)
-    files.remove(object_path + _UNSETTLED)
-
-
-def note_unsettled(object_path: str) -> None:
-    """The compile failed only because a file was saved meanwhile, so it is worth another try."""
-    files.write(object_path + _UNSETTLED, b"")
-
-
-def was_unsettled(object_path: Path) -> bool:
-    return os.path.exists(f"{object_path}{_UNSETTLED}")
-
-
-def running(folder: Path) -> list[tuple[str, float]]:
-    """The object and the start (as `time.time()` counts) of each compile, oldest first."""
-    return sorted(scratch_in_use(os.fspath(folder)), key=lambda compile: compile[1])

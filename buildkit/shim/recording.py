@@ -11,11 +11,8 @@ from buildkit.base import files
 from buildkit.shim import depfile, inputs
 from buildkit.shim.command import absolute
 from buildkit.shim.receipt import MethodName
-from buildkit.shim.task import Failed, Made, Task
+from buildkit.shim.task import Compiled, Task
 from buildkit.shim.toolchain import PASS_OUTPUTS, Job, listing_to, without
-
-# MERGED The files that the assembler reads for `.incbin` and `.include`, which no compiler lists.
-
 
 STRING = re.compile(rb'"((?:[^"\\\n]|\\.)*)"')
 # Adjacent literals are one, even across the preprocessor's line markers.
@@ -24,17 +21,58 @@ LINE_MARKER = re.compile(rb"^#.*$", re.MULTILINE)
 DIRECTIVE = re.compile(rb'\.inc(?:bin\b\s*(?:"([^"\\%\n]+)")?|lude\s+"([^"\\%\n]+)?)')
 
 
+class Recorded(NamedTuple):
+    """A compile, with all that it read."""
+
+    method: MethodName
+    stderr: bytes
+    inputs: inputs.Reads
+    notes: list[str]
+    # Why `inputs` may lack a file. Such an object must be neither cached nor skipped.
+    incomplete: str = ""
+    # Whether it read files past the preprocessor, which the accelerator's caches know nothing of.
+    has_hidden_inputs: bool = False
+
+
+def record(task: Task, compiled: Compiled) -> Recorded:
+    """Finds a compile's inputs. A pass for which the method has no list is preprocessed once more, to get one."""
+    command = task.command
+    unlisted = [job for job in task.toolchain.passes if job not in compiled.listed_passes]
+    lists = task.processes.together([functools.partial(_preprocess, task, job) for job in unlisted])
+    listed = {command.source}.union(compiled.listed or (), *lists)
+    found = inputs.scan(command, listed, task.toolchain.folders, compiled.scanned.reads)
+    is_silent = compiled.listed is None and not unlisted and not command.source.endswith(".s")
+    incomplete = f"{(command.via or [command.compiler])[0]} wrote no depfile" if is_silent else ""
+    hidden = _embedded_files(task, list(found.reads))
+    found.reads |= compiled.scanned.reads
+    found.absent |= compiled.scanned.absent
+    more = {path: inputs.digest(path) for path in (*hidden.paths, *task.declared) if path not in found.reads}
+    found.reads |= more
+    found.absent |= hidden.absent
+    has_hidden = bool(hidden.paths or hidden.unknown or more)
+    incomplete = incomplete or hidden.unknown
+    return Recorded(compiled.method, compiled.stderr, found, compiled.notes, incomplete, has_hidden)
+
+
+def _preprocess(task: Task, job: Job) -> list[str]:
+    listing = task.new_temporary(".d")
+    task.run([*without(job, PASS_OUTPUTS), "-Eonly", "-w", *listing_to(listing)])
+    return depfile.read(listing)
+
+
 @dataclass
-class Embedded:
+class _Embedded:
+    """The files that the assembler reads for `.incbin` and `.include`, which no compiler lists."""
+
     paths: set[str] = field(default_factory=set)
     absent: set[str] = field(default_factory=set)
     # Why there may be more.
     unknown: str = ""
 
 
-def embedded_files(task: Task, read: list[str]) -> Embedded:
-    """`read` is what the preprocessor read. Macros often spell the name, so its output is what counts."""
-    command, found = task.command, Embedded()
+def _embedded_files(task: Task, read: list[str]) -> _Embedded:
+    """Finds what the files in `read` embed. Macros often spell the name, so the preprocessor's output counts."""
+    command, found = task.command, _Embedded()
     if not (inputs.may_embed(read) or inputs.EMBEDS.search(os.fsencode(" ".join(command.flags)))):
         return found
     given = re.findall(r"[,\0]-I[,\0]?([^,\0]+)", "\0".join(["", *command.flags]))
@@ -43,9 +81,8 @@ def embedded_files(task: Task, read: list[str]) -> Embedded:
     for text in texts:
         for binary, source in DIRECTIVE.findall(text):
             if not (binary or source):
-                found.unknown = (
-                    f"{os.path.basename(command.source)} embeds a file whose name is not spelled out"
-                )
+                name = os.path.basename(command.source)
+                found.unknown = f"{name} embeds a file whose name is not spelled out"
                 continue
             for path in {absolute(os.fsdecode(binary or source), folder) for folder in folders}:
                 if not os.path.lexists(path):
@@ -63,9 +100,8 @@ def _preprocessed(task: Task) -> Iterator[bytes]:
         return
     whole = [command.compiler, *command.flags, command.source]
     for job in [without(job, PASS_OUTPUTS) for job in task.toolchain.passes] or [whole]:
-        done = task.processes.run([*job, "-E", "-w", "-o", output := task.new_temporary(".i")])
-        if done.code:
-            raise Failed(*done)
+        output = task.new_temporary(".i")
+        task.run([*job, "-E", "-w", "-o", output])
         yield files.read(output)
 
 
@@ -74,42 +110,3 @@ def _as_assembly(literals: re.Match[bytes]) -> bytes:
     if not inputs.EMBEDS.search(joined):
         return literals[0]
     return re.sub(rb"\\(.)", lambda escape: b" " if escape[1] in b"nt" else escape[1], joined) + b"\n"
-
-
-class Recorded(NamedTuple):
-    method: MethodName
-    stderr: bytes
-    inputs: inputs.Reads
-    notes: list[str]
-    # Why `inputs` may lack a file. Such an object must be neither cached nor skipped.
-    incomplete: str = ""
-    # Whether it read files past the preprocessor, which the accelerator's caches know nothing of.
-    has_hidden_inputs: bool = False
-
-
-def record(task: Task, made: Made) -> Recorded:
-    """A pass for which the method has no list is preprocessed once more, to get one."""
-    command = task.command
-    unlisted = [job for job in task.toolchain.passes if job not in made.listed_passes]
-    lists = task.processes.together([functools.partial(_preprocess, task, job) for job in unlisted])
-    listed = {command.source}.union(made.listed or (), *lists)
-    found = inputs.scan(command, listed, task.toolchain.folders, made.scanned.reads)
-    is_silent = made.listed is None and not unlisted and not command.source.endswith(".s")
-    incomplete = f"{(command.via or [command.compiler])[0]} wrote no depfile" if is_silent else ""
-    hidden = embedded_files(task, list(found.reads))
-    found.reads |= made.scanned.reads
-    found.absent |= made.scanned.absent
-    more = {path: inputs.digest(path) for path in (*hidden.paths, *task.declared) if path not in found.reads}
-    found.reads |= more
-    found.absent |= hidden.absent
-    has_hidden = bool(hidden.paths or hidden.unknown or more)
-    incomplete = incomplete or hidden.unknown
-    return Recorded(made.method, made.stderr, found, made.notes, incomplete, has_hidden)
-
-
-def _preprocess(task: Task, job: Job) -> list[str]:
-    listing = task.new_temporary(".d")
-    done = task.processes.run([*without(job, PASS_OUTPUTS), "-Eonly", "-w", *listing_to(listing)])
-    if done.code:
-        raise Failed(*done)
-    return depfile.read(listing)

@@ -10,10 +10,7 @@ from buildkit.base import digests, elf, files, offload_bundle
 from buildkit.shim import object_files, plain, recording, toolchain
 from buildkit.shim.cache import Cache
 from buildkit.shim.processes import KILLED
-from buildkit.shim.task import MISREAD, Declined, Failed, Method, Task
-
-# MERGED A small source for a self-test, compiled as the user's own is. Each of its passes reads a header of its own.
-
+from buildkit.shim.task import MISREAD, Compiled, Declined, Failed, Method, Task
 
 NAMING_FILES = dict.fromkeys(
     ["-I", "-isystem", "-iquote", "-idirafter", "-D", "-U", "-include", "-imacros"], 1
@@ -25,68 +22,6 @@ OFFLOADS = " || ".join(f"defined(__{name}__)" for name in ("HIP", "CUDACC", "MAC
 ON_DEVICE = " || ".join(
     f"defined(__{name}__)" for name in ("HIP_DEVICE_COMPILE", "CUDA_ARCH", "MACA_ARCH", "BANG_ARCH")
 )
-
-
-def sample_flags(task: Task) -> list[str]:
-    """Those of the command that shape what the compiler does with any source."""
-    kept: list[str] = []
-    for word in task.command.flags:
-        # What one pass alone is given counts no more than it does for all.
-        if kept and kept[-1].startswith("-Xarch_") and IGNORED.match(word):
-            kept.pop()
-        else:
-            kept.append(word)
-    return [word for word in toolchain.without(kept, NAMING_FILES) if not IGNORED.match(word)]
-
-
-def sample_task(task: Task, flags: list[str], text: bytes, headers: dict[str, bytes]) -> Task:
-    """`headers` are named from the source's folder; those in `library/` are system headers."""
-    folder, conditions = task.new_temporary(), _conditions(task)
-    os.makedirs(f"{folder}/library")
-    for name, condition in conditions.items():
-        text += f"#if {condition}\n#include <{name}>\n#endif\n".encode()
-    source = f"{folder}/sample{os.path.splitext(task.command.source)[1]}"
-    files.write(source, text)
-    for name, content in {
-        **{f"library/{name}": f"/* {name} */\n".encode() for name in conditions},
-        **headers,
-    }.items():
-        files.write(f"{folder}/{name}", content)
-    command = dataclasses.replace(
-        task.command,
-        via=[],
-        flags=[*flags, "-w", "-isystem", f"{folder}/library"],
-        source=task.command.portable(source),
-        output=f"{folder}/sample.o",
-        depfile=f"{folder}/sample.d",
-        target="sample.o",
-    )
-    tools = toolchain.inspect(command, task.processes, task.cache)
-    cache = Cache(f"{folder}/cache")
-    return dataclasses.replace(task, command=command, toolchain=tools, cache=cache, is_sample=True)
-
-
-def unrecorded(task: Task, reads: dict[str, str]) -> str:
-    """Which pass's header is missing from what was recorded of the sample, in words."""
-    found = {os.path.basename(path) for path in reads}
-    if "host.h" not in found:
-        return "a system header"
-    as_device_code = task.command.source.endswith(DEVICE_SUFFIXES) and "c++" not in task.command.flags
-    if (as_device_code or "offloads.h" in found) and not found >= _conditions(task).keys():
-        return "a header that only a device pass reads"
-    return ""
-
-
-def _conditions(task: Task) -> dict[str, str]:
-    conditions = {"host.h": f"!({ON_DEVICE})", "offloads.h": OFFLOADS, "device.h": ON_DEVICE}
-    words = [*task.command.flags, *(word for job in task.toolchain.jobs for word in job)]
-    for word in words:
-        for arch in re.findall(r"gfx[\w-]+", word) if re.match("--(offload|cuda-gpu)-arch=", word) else ():
-            conditions[f"{arch}.h"] = f"defined(__{arch.replace('-', '_')}__)"
-        if number := re.fullmatch(r"-D__CUDA_ARCH__=(\d+)", word):
-            conditions[f"sm_{number[1]}.h"] = f"__CUDA_ARCH__ == {number[1]}"
-    return conditions
-
 
 HEADERS = {
     "library/blend.h": b"""#pragma once
@@ -146,7 +81,7 @@ def require_same_code(task: Task, method: Method) -> None:
 
 def _once(task: Task, subject: str, test: Callable[[], str]) -> str:
     suffix = os.path.splitext(task.command.source)[1]
-    key = digests.of_values("self-test", subject, task.toolchain.digest(), suffix, sample_flags(task))
+    key = digests.of_values("self-test", subject, task.toolchain.digest(), suffix, _sample_flags(task))
     if task.cache.fact(key):
         return ""
 
@@ -172,44 +107,101 @@ def _once(task: Task, subject: str, test: Callable[[], str]) -> str:
 
 def _recording_fault(task: Task) -> str:
     def attempt(flags: list[str]) -> str:
-        small = sample_task(task, flags, b"", {})
-        missing = unrecorded(small, recording.record(small, plain.compile(small)).inputs.reads)
-        return missing and f"it does not list {missing}"
+        small = _sample_task(task, flags, b"", {})
+        return _unrecorded(small, plain.compile(small))
 
     try:
-        return attempt([*sample_flags(task), *["-nogpuinc"] * (task.toolchain.language == "hip")])
+        return attempt([*_sample_flags(task), *["-nogpuinc"] * (task.toolchain.language == "hip")])
     except Failed:  # An option may have lost its value, or the compiler may need a folder.
         return attempt(task.command.flags)
 
 
 def _method_fault(task: Task, method: Method) -> str:
     def reference(flags: list[str], text: bytes) -> Task:
-        small = sample_task(task, flags, text, HEADERS)
+        small = _sample_task(task, flags, text, HEADERS)
         plain.compile(small)
         return small
 
-    is_nvcc = task.toolchain.family == "nvcc"
-    if is_nvcc:
-        small = reference(sample_flags(task), HOST + CUDA_KERNELS)
+    if task.toolchain.family == "nvcc":
+        small = reference(_sample_flags(task), HOST + CUDA_KERNELS)
     elif task.toolchain.language != "hip":
-        small = reference(sample_flags(task), HOST)
+        small = reference(_sample_flags(task), HOST)
     else:
         try:
-            small = reference([*sample_flags(task), "-nogpuinc"], b"#include <launch.h>\n" + HOST + KERNELS)
+            small = reference([*_sample_flags(task), "-nogpuinc"], b"#include <launch.h>\n" + HOST + KERNELS)
         except Failed:  # A fork may launch its kernels in another way.
             small = reference(task.command.flags, b"#include <hip/hip_runtime.h>\n" + HOST + KERNELS)
     expected = _code(files.read(small.command.output))
     files.remove(small.command.output)
-    made = method.compile(small)
-    if made.notes:
-        return made.notes[0]
-    if missing := unrecorded(small, recording.record(small, made).inputs.reads):
-        return f"it does not list {missing}"
-    return (
-        ""
-        if _code(files.read(small.command.output)) == expected
-        else "its code differs from a plain compile's"
+    compiled = method.compile(small)
+    if compiled.notes:
+        return compiled.notes[0]
+    if fault := _unrecorded(small, compiled):
+        return fault
+    is_same = _code(files.read(small.command.output)) == expected
+    return "" if is_same else "its code differs from a plain compile's"
+
+
+def _sample_flags(task: Task) -> list[str]:
+    """The command's flags that shape what the compiler does with any source."""
+    kept: list[str] = []
+    for word in task.command.flags:
+        # What one pass alone is given counts no more than it does for all.
+        if kept and kept[-1].startswith("-Xarch_") and IGNORED.match(word):
+            kept.pop()
+        else:
+            kept.append(word)
+    return [word for word in toolchain.without(kept, NAMING_FILES) if not IGNORED.match(word)]
+
+
+def _sample_task(task: Task, flags: list[str], text: bytes, headers: dict[str, bytes]) -> Task:
+    """The task of compiling a small source as the user's own is. Each of its passes reads a header of its own.
+
+    `headers` are named from the source's folder; those in `library/` are system headers.
+    """
+    folder, conditions = task.new_temporary(), _conditions(task)
+    os.makedirs(f"{folder}/library")
+    for name, condition in conditions.items():
+        text += f"#if {condition}\n#include <{name}>\n#endif\n".encode()
+    source = f"{folder}/sample{os.path.splitext(task.command.source)[1]}"
+    files.write(source, text)
+    of_passes = {f"library/{name}": f"/* {name} */\n".encode() for name in conditions}
+    for name, content in (of_passes | headers).items():
+        files.write(f"{folder}/{name}", content)
+    command = dataclasses.replace(
+        task.command,
+        via=[],
+        flags=[*flags, "-w", "-isystem", f"{folder}/library"],
+        source=task.command.portable(source),
+        output=f"{folder}/sample.o",
+        depfile=f"{folder}/sample.d",
+        target="sample.o",
     )
+    tools = toolchain.inspect(command, task.processes, task.cache)
+    cache = Cache(f"{folder}/cache")
+    return dataclasses.replace(task, command=command, toolchain=tools, cache=cache, is_sample=True)
+
+
+def _unrecorded(task: Task, compiled: Compiled) -> str:
+    """Records the sample's inputs, and says in words which pass's header is missing from them."""
+    found = {os.path.basename(path) for path in recording.record(task, compiled).inputs.reads}
+    if "host.h" not in found:
+        return "it does not list a system header"
+    as_device_code = task.command.source.endswith(DEVICE_SUFFIXES) and "c++" not in task.command.flags
+    if (as_device_code or "offloads.h" in found) and not found >= _conditions(task).keys():
+        return "it does not list a header that only a device pass reads"
+    return ""
+
+
+def _conditions(task: Task) -> dict[str, str]:
+    conditions = {"host.h": f"!({ON_DEVICE})", "offloads.h": OFFLOADS, "device.h": ON_DEVICE}
+    words = [*task.command.flags, *(word for job in task.toolchain.jobs for word in job)]
+    for word in words:
+        for arch in re.findall(r"gfx[\w-]+", word) if re.match("--(offload|cuda-gpu)-arch=", word) else ():
+            conditions[f"{arch}.h"] = f"defined(__{arch.replace('-', '_')}__)"
+        if number := re.fullmatch(r"-D__CUDA_ARCH__=(\d+)", word):
+            conditions[f"sm_{number[1]}.h"] = f"__CUDA_ARCH__ == {number[1]}"
+    return conditions
 
 
 def _code(image: bytes) -> object:
@@ -219,10 +211,9 @@ def _code(image: bytes) -> object:
         if section.name == ".hip_fatbin" and content.startswith(offload_bundle.MAGIC):
             for entry in offload_bundle.entries(memoryview(content)):
                 if code := content[entry.offset : entry.offset + entry.size]:
-                    symbols = {
-                        name: _unplaced(name, body) for name, body in object_files.symbols(code).items()
-                    }
-                    device.append((object_files.section(code, ".note").count(b".kd"), symbols))
+                    symbols = object_files.symbols(code)
+                    unplaced = {name: _unplaced(name, body) for name, body in symbols.items()}
+                    device.append((object_files.section(code, ".note").count(b".kd"), unplaced))
         elif section.flags & elf.ALLOC:
             host.append((section.name, content))
     return sorted(host), device

@@ -1,20 +1,16 @@
 """What the backend tells the shim, and the scripts through which Ninja and ccache reach it."""
 
-from __future__ import annotations
-
 import json
 import os
 import shlex
 import sys
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import Literal
 
 import xxhash
 
 from buildkit.base import files
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 SHIM = "shim"
 PREFIX = "buildkit-launcher"
@@ -30,7 +26,7 @@ echo >&0 && read -r code || exit 1
 cat "$BUILDKIT_LAUNCHER_STDERR" >&2
 exit "$code"
 """
-# The "compiler" by which `team` hands ccache an object. With none given, it fails.
+# The "compiler" by which `ccache.share` hands over an entry. With none given, it fails.
 COPIER_SCRIPT = """#!/bin/sh
 mv given entry.o && echo 'entry.o: entry.c entry.h' > entry.d
 """
@@ -62,10 +58,8 @@ def install(folder: Path, settings: Settings) -> Path:
     folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
     # -I -S: the build's PYTHONPATH cannot reach the shim, and no time goes on .pth files.
-    imports = [
-        os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))),
-        os.path.dirname(os.path.dirname(os.path.abspath(xxhash.__file__))),
-    ]
+    packages = (Path(os.path.abspath(__file__)).parents[1], Path(os.path.abspath(xxhash.__file__)).parent)
+    imports = [str(package.parent) for package in packages]
     start = shlex.join([sys.executable, "-I", "-S", "-c", START.format(imports), str(folder)])
     files.write(str(folder / SETTINGS), json.dumps(asdict(settings)).encode())
     files.write(str(folder / PREFIX), PREFIX_SCRIPT.encode(), executable=True)

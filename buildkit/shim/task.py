@@ -20,6 +20,8 @@ MISREAD = (LookupError, ValueError, struct.error, Malformed)
 
 @dataclass(frozen=True)
 class Task:
+    """One compile, with all that a method needs for it."""
+
     settings: Settings
     command: Command
     toolchain: Compiler
@@ -34,9 +36,23 @@ class Task:
         return self.command.absolute(self.command.output) in self.settings.drafts
 
     @property
+    def may_be_accelerated(self) -> bool:
+        """Whether a build offers this source to the accelerator, whose methods are all for device code."""
+        is_device_code = self.toolchain.family == "nvcc" or self.toolchain.language in ("hip", "cuda")
+        return self.settings.accelerate != "off" and is_device_code
+
+    @property
     def declared(self) -> list[str]:
+        """The files that the project says the object depends on."""
         paths = self.settings.declared.get(self.command.absolute(self.command.output), [])
         return [path for path in paths if os.path.isfile(path)]
+
+    def run(self, argv: Job, *, public: bool = False) -> bytes:
+        """Runs a job whose failure is the compile's, and returns its messages."""
+        done = self.processes.run(argv, public=public)
+        if done.code:
+            raise Failed(*done)
+        return done.stderr
 
     def temporary(self, name: str) -> str:
         return os.path.join(self.processes.temporary, name)
@@ -46,7 +62,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Made:
+class Compiled:
     """An object that is now at the command's output."""
 
     method: MethodName
@@ -60,13 +76,13 @@ class Made:
 
 
 class Method(Protocol):
-    """A module. It neither records inputs nor knows of ccache."""
+    """A module that makes objects in one way. It neither records inputs nor knows of ccache."""
 
     def takes(self, task: Task) -> bool:
-        """False if this is not its kind of compile, or there is nothing to gain."""
+        """Whether this is its kind of compile, and there is something to gain."""
 
-    def compile(self, task: Task) -> Made:
-        """Raises Declined to leave the source to a slower method, and Failed if the source is at fault."""
+    def compile(self, task: Task) -> Compiled:
+        """Makes the object. Declined leaves it to a slower method; Failed blames the source."""
 
 
 class Declined(Exception):
@@ -77,5 +93,4 @@ class Failed(Exception):
     """The compiler refused the source."""
 
     def __init__(self, code: int, stderr: bytes) -> None:
-        self.code = code
-        self.stderr = stderr
+        self.code, self.stderr = code, stderr

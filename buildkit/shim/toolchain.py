@@ -26,14 +26,8 @@ SYSTEM_LIBRARY = re.compile(
     r"/(usr/)?lib(64)?/([\w-]+-linux-gnu/)?(?!lib(LLVM|clang|lld|bfd|isl|mpfr|mpc))[^/]+"
 )
 # The options of one of clang's passes that say what it writes, each with the number of its values.
-PASS_OUTPUTS = {
-    "-emit-obj": 0,
-    "-emit-llvm-bc": 0,
-    "-emit-llvm-uselists": 0,
-    "-o": 1,
-    "-fcuda-include-gpubinary": 1,
-}
-PASS_OUTPUTS |= {"-dependency-file": 1, "-MT": 1, "-sys-header-deps": 0}
+PASS_OUTPUTS = dict.fromkeys(["-emit-obj", "-emit-llvm-bc", "-emit-llvm-uselists", "-sys-header-deps"], 0)
+PASS_OUTPUTS |= dict.fromkeys(["-o", "-fcuda-include-gpubinary", "-dependency-file", "-MT"], 1)
 
 
 @dataclass
@@ -145,9 +139,8 @@ def _list_nvcc(
 ) -> None:
     if re.fullmatch(r"[\w/.+-]+", command.work_dir):  # nvcc hands this to a shell, unquoted.
         toolchain.extra = [f"-Xcompiler=-ffile-prefix-map={command.work_dir}=."]
-    code, listing = processes.ask(
-        [*without_threads(command.argv(toolchain.extra, command.depfile)), "--dryrun"]
-    )
+    argv = without_threads(command.argv(toolchain.extra, command.depfile))
+    code, listing = processes.ask([*argv, "--dryrun"])
     variables: dict[str, str] = {}
     for line in re.findall(r"^#\$ (.*)", listing if code == 0 else "", re.MULTILINE):
         if assignment := re.fullmatch(r"(\w+)=(.*)", line):
@@ -159,7 +152,8 @@ def _list_nvcc(
     if "_HERE_" in variables:
         programs.append(f"{variables['_HERE_']}/nvcc")
         others += filter(os.path.isfile, [f"{variables['_HERE_']}/nvcc.profile"])
-    if os.path.isdir(bitcode := variables.get("NVVMIR_LIBRARY_DIR", "")):
+    bitcode = variables.get("NVVMIR_LIBRARY_DIR", "")
+    if os.path.isdir(bitcode):
         others += [entry.path for entry in os.scandir(bitcode) if entry.is_file()]
     if host := next((job for job in toolchain.jobs if "-E" in job), None):
         toolchain.folders = _gcc_folders([word for word in host if word != command.source], processes)
@@ -168,7 +162,7 @@ def _list_nvcc(
 
 
 def without_threads(words: list[str]) -> list[str]:
-    """nvcc's flag changes no step, and under CUDA 12 it makes --dryrun fail."""
+    """Drops nvcc's --threads, which changes no step, and under CUDA 12 makes --dryrun fail."""
     kept = without(words, {"-t": 1, "--threads": 1})
     return [word for word in kept if not re.fullmatch(r"-t\d+|(-t|--threads)=.*", word)]
 
@@ -178,14 +172,12 @@ def _words(line: str) -> list[str]:
 
 
 def _jobs(listing: str) -> list[Job]:
-    lines = listing.split("\n")
-    return [
-        _words(line) for line in lines if line.startswith(" ") and line.strip() not in ("", "(in-process)")
-    ]
+    indented = (line for line in listing.split("\n") if line.startswith(" "))
+    return [_words(line) for line in indented if line.strip() not in ("", "(in-process)")]
 
 
 def _gcc_folders(argv: list[str], processes: Processes) -> list[str]:
-    """Asks the preprocessor, since its own folders are in no job."""
+    """The folders that GCC searches. It asks the preprocessor, since its own folders are in no job."""
     argv = without(argv, {"-include": 1, "-imacros": 1, "-o": 1})
     output = os.path.join(processes.temporary, "empty.i")
     answer = processes.ask([*argv, "-E", "-v", os.devnull, "-o", output])[1]
@@ -204,7 +196,7 @@ def listing_to(path: str) -> list[str]:
 
 
 def without(job: Job, options: dict[str, int]) -> Job:
-    """`options` maps each option to drop to the number of its values."""
+    """The job without these options, each of which is given with the number of its values."""
     kept, skip = [], 0
     for word in job:
         if skip:
@@ -239,8 +231,7 @@ def _libraries(programs: list[str], processes: Processes, cache: Cache) -> list[
 
     loader = [os.environ.get(name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD")]
     places = ["/etc/ld.so.cache", *(loader[0] or "").split(":"), *programs]
-    key = digests.of_values(
-        "libraries", loader, [repr(stats.signature(path)) for path in places if os.path.exists(path)]
-    )
+    signatures = [repr(stats.signature(path)) for path in places if os.path.exists(path)]
+    key = digests.of_values("libraries", loader, signatures)
     libraries = cache.remember(key, learn)
     return libraries if all(map(os.path.exists, libraries)) else learn()

@@ -32,7 +32,7 @@ class _Reader:
         self._data, self.at = data, len(MAGIC) * 8
 
     def blocks(self) -> Iterator[tuple[int, Iterator[_Record]]]:
-        """The outermost ones, each with those of its own records that have no layout."""
+        """The outermost blocks, each with those of its own records that have no layout."""
         while self.at + 64 <= len(self._data) * 8 and self._fixed(2) == ENTER_BLOCK:
             block, width, end = self._enter()
             yield block, self._records(width)
@@ -94,7 +94,7 @@ class _Reader:
 
 
 def hide(path: str, name: bytes) -> None:
-    """The file says which code goes with the `name`. It is left as it is if it does not."""
+    """Hides the record of this name. The file says which code goes with it, or else is left as it is."""
     with open(path, "r+b") as stream, mmap.mmap(stream.fileno(), 0) as data:
         if data[: len(MAGIC)] != MAGIC:
             return
@@ -107,8 +107,7 @@ def hide(path: str, name: bytes) -> None:
                     wanted = (described, values[0])
                 elif (block, code) == wanted and 32 <= code < 1024:
                     start, shift = divmod(at, 8)
-                    bits = int.from_bytes(data[start : start + 3], "little") & ~(
-                        (1 << CODE_BITS) - 1 << shift
-                    )
+                    mask = (1 << CODE_BITS) - 1 << shift
+                    bits = int.from_bytes(data[start : start + 3], "little") & ~mask
                     data[start : start + 3] = (bits | UNKNOWN_CODE << shift).to_bytes(3, "little")
                     break

@@ -10,7 +10,7 @@ from buildkit.accelerate.clang_passes import Pass
 from buildkit.accelerate.draft import headers, opening
 from buildkit.accelerate.draft.clang_pass import DraftPass
 from buildkit.accelerate.draft.late_libraries import LateLibraries
-from buildkit.shim.task import Declined, Failed, Made, Task
+from buildkit.shim.task import Compiled, Declined, Failed, Task
 
 WORTH_PRECOMPILING = 1 << 20  # Bytes of headers.
 
@@ -24,7 +24,7 @@ def takes(task: Task) -> bool:
     return headers.is_worthwhile(task, os.fsencode(forced) + opening.find(task).text, WORTH_PRECOMPILING)
 
 
-def compile(task: Task) -> Made:
+def compile(task: Task) -> Compiled:
     if task.toolchain.language == "hip":
         return compile_hip(task, clang.device_code)
     job, *others = task.toolchain.jobs
@@ -32,17 +32,17 @@ def compile(task: Task) -> Made:
         raise Declined(clang.UNKNOWN)
     (step,) = _passes(task)
     step.emit(step.output, *step.action)
-    return clang.made_by([step], "draft")
+    return clang.result_of([step], "draft")
 
 
-def compile_hip(task: Task, compile_device: Callable[[Pass], list[str]]) -> Made:
+def compile_hip(task: Task, compile_device: Callable[[Pass], list[str]]) -> Compiled:
     try:
-        made = clang.compile_hip(list(_passes(task)), compile_device)
+        compiled = clang.compile_hip(list(_passes(task)), compile_device)
     except Failed as failure:
         if b"amdgcn-link command failed" in failure.stderr:  # The header may have lost what is undefined.
             raise Declined("it does not link on one") from None
         raise
-    return dataclasses.replace(made, method="draft")
+    return dataclasses.replace(compiled, method="draft")
 
 
 def precompile(task: Task) -> None:

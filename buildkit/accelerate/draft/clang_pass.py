@@ -1,5 +1,6 @@
 """One of clang's passes, run on a header that holds the source's libraries with their templates instantiated."""
 
+import functools
 import os
 import re
 import time
@@ -16,30 +17,13 @@ from buildkit.shim.processes import KILLED, JobResult, Reader
 from buildkit.shim.task import Declined, Failed, Task
 from buildkit.shim.toolchain import Job, listing_to, without
 
-# MERGED Tells clang that a source's shared memory has no initial value, which is always so.
-# MERGED
-# MERGED Under C++20, clang otherwise works out one for each element of each array in each instance of a kernel,
-# MERGED and then drops it. For arrays of a half type that is most of a front end's time.
-# MERGED
-
-
-# Indented, as it is in a function. There it is static anyway, but the attribute needs that spelled out.
+# Shared memory, indented as in a function. There it is static anyway, but the attribute needs that spelled out.
 DECLARATION = re.compile(rb"^([ \t]+)__shared__\b", re.MULTILINE)
 # As long as the word that it stands for, so that every column stays.
 MARKED = b"__SHARED__"
 # Clang refuses it for some types, and names it when it does.
 ATTRIBUTE = b"loader_uninitialized"
 OPTIONS = ["-D", f"{MARKED.decode()}=static __shared__ __attribute__(({ATTRIBUTE.decode()}))"]
-
-
-def mark_shared_memory(source: bytes) -> bytes:
-    has_raw_string = b'R"' in source  # It could hold such a line as text.
-    return source if has_raw_string else DECLARATION.sub(rb"\1" + MARKED, source)
-
-
-def unmark_shared_memory(messages: bytes) -> bytes:
-    return messages.replace(MARKED, b"__shared__")
-
 
 MODULES_ON = re.compile(r"-std=(c|gnu)\+\+2\w")
 # What names the source or its object, and would keep sources from sharing a header.
@@ -81,12 +65,8 @@ class DraftPass(Pass):
     def _header_of(self, start: Opening) -> Header:
         options = without(self._for_header, {"-main-file-name": 1})
         options = [word for word in options if not word.startswith(OF_THE_SOURCE)] + self.job[-3:-1]
-        recipe = headers.Recipe(
-            [*options, *PRECOMPILE],
-            listing_to,
-            lambda path: self._finish_header(options, path),
-            (FIRST_PART, SECOND_TEXT),
-        )
+        finish = functools.partial(self._finish_header, options)
+        recipe = headers.Recipe([*options, *PRECOMPILE], listing_to, finish, (FIRST_PART, SECOND_TEXT))
         return headers.get(self.task, start.text, recipe)
 
     def emit(self, output: str, *action: str, read: Reader | None = None) -> None:
@@ -100,7 +80,7 @@ class DraftPass(Pass):
         self.listed = [*header.listed, *self._own_files(depfile.read(listing), header, rest)]
 
     def accepts(self, messages: bytes) -> bool:
-        """A draft shows the back end's warnings, and leaves it to the build to make errors of them."""
+        """Accepts any code: a draft shows the back end's warnings, and only the build makes errors of them."""
         silenced = [os.fsencode(f"[-W{word[5:]}") for word in self.options if word.startswith("-Wno-")]
         for kind, place, text in ABOUT_IR.findall(diagnostics.COLOUR.sub(b"", messages)):
             if not any(option in text for option in silenced):
@@ -113,17 +93,17 @@ class DraftPass(Pass):
         refused = digests.of_values("unmarked", task.command.absolute(self.job[-1]), time.time() // 86400)
         is_marked = "-fcuda-is-device" in self.options and not task.cache.fact(refused)
         while True:
-            edit = mark_shared_memory if is_marked else bytes
+            edit = _mark_shared_memory if is_marked else bytes
             rest = opening.write_remainder(task, start, edit)
             options = [*self._for_header, "-include-pch", header.path + headers.SUFFIX, *rest.options]
             done = self.run([*options, *OPTIONS], action, read, is_public=False)
             if not (is_marked and ATTRIBUTE in done.stderr):
-                return done._replace(stderr=unmark_shared_memory(done.stderr)), rest
+                return done._replace(stderr=done.stderr.replace(MARKED, b"__shared__")), rest
             task.cache.set_fact(refused, True)
             is_marked = False
 
     def _judged(self, done: JobResult) -> Failed | Declined:
-        """The header may be why the pass failed, so the compiler reads the whole source up to its first error."""
+        """Tells the source's error from one that the header caused, by parsing the whole source up to its first."""
         if done.code == KILLED:
             return Failed(*done)
         # It is nearly always the source's error, so the user sees it meanwhile.
@@ -148,14 +128,23 @@ class DraftPass(Pass):
         return True
 
     def _own_files(self, listed: list[str], header: Header, rest: Remainder) -> set[str]:
-        """Those that the pass read beyond the header. They must show that it took up where the header ends."""
+        """The files that the pass read beyond the header. They must show that it took up where the header ends."""
         absolute = self.task.command.absolute
-        own = set(map(absolute, set(listed).difference(header.listed))).difference(
-            header.listed, header.digests
-        )
+        beyond = set(listed).difference(header.listed)
+        own = set(map(absolute, beyond)).difference(header.listed, header.digests)
         if not own.issuperset(map(absolute, [*self._opening.contents, *rest.steps])):
             raise Declined("the compiler found other headers than buildkit did")
         return own.difference(map(absolute, [*rest.remapped.values(), *rest.steps]))
+
+
+def _mark_shared_memory(source: bytes) -> bytes:
+    """Tells clang that shared memory has no initial value, which is always so.
+
+    Under C++20, clang otherwise works out one for each element of each array in each instance of a kernel,
+    and then drops it. For arrays of a half type that is most of a front end's time.
+    """
+    has_raw_string = b'R"' in source  # It could hold such a line as text.
+    return source if has_raw_string else DECLARATION.sub(rb"\1" + MARKED, source)
 
 
 def _first_error(stderr: bytes) -> bytes | None:

@@ -18,19 +18,107 @@ from buildkit.accelerate.draft.opening import Opening
 from buildkit.base import digests, files
 from buildkit.shim import depfile, plain
 from buildkit.shim.processes import KILLED
-from buildkit.shim.task import Declined, Failed, Made, Task
+from buildkit.shim.task import Compiled, Declined, Failed, Task
 from buildkit.shim.toolchain import Job
-
-# MERGED Mends what GCC says on top of a precompiled header, which forgets `#pragma GCC diagnostic` and who included it.
-
 
 MESSAGE = re.compile(rb"\S.*?: (?:warning|error): ")
 WITH_OPTION = re.compile(rb"(.*?):\d+:\d+: (?:warning|error): .*\[-W(?:error=)?([\w+-]+)[=\d]*\]$")
 QUOTE_OR_NOTE = re.compile(rb" *[\d+]* \|( |$)|.*?: note: ")
 CHAIN = b",\n                 from "
 
+WORTH_PRECOMPILING = 8 << 20  # Bytes of headers: more than the standard library, less than torch.
+WAITED_SHARE = 0.1  # Of a compile's time: how much longer a source's first draft waits for its header.
 
-def relocated(stderr: bytes, header: Header, start: Opening) -> bytes:
+
+class _TooLate(Exception):
+    """Ends the making of a header."""
+
+
+def takes(task: Task) -> bool:
+    if task.toolchain.family != "gcc" or task.toolchain.language != "c++":
+        return False
+    # GCC loads a header only ahead of all else.
+    if {"-include", "-imacros"}.intersection(task.command.flags):
+        return False
+    return headers.is_worthwhile(task, _opening(task).text, WORTH_PRECOMPILING)
+
+
+def compile(task: Task) -> Compiled:
+    header = headers.find(task, _opening(task).text, _recipe(task))
+    if header or task.is_sample:
+        return _compile_on(task, header or precompile(task))
+    return _compile_beside_the_header(task)
+
+
+def precompile(task: Task) -> Header:
+    return headers.get(task, _opening(task).text, _recipe(task))
+
+
+def _compile_beside_the_header(task: Task) -> Compiled:
+    """Compiles plainly, and makes the header on an idle core: that may take GCC twice as long as the compile.
+
+    One edit is not worth waiting for it. A source that is drafted again on the same day is.
+    """
+    key = digests.of_values("went without", task.command.absolute(task.command.source), time.time() // 86400)
+    is_worth_waiting = task.cache.fact(key)
+    task.cache.set_fact(key, True)
+    has_begun, is_settled, results = threading.Event(), threading.Event(), list[Compiled]()
+
+    def compile_plainly() -> None:
+        try:
+            with task.processes.core():
+                has_begun.set()
+                start = time.monotonic()
+                results.append(plain.compile(task))
+        finally:
+            has_begun.set()
+        if not (is_worth_waiting or is_settled.wait((time.monotonic() - start) * WAITED_SHARE)):
+            raise _TooLate
+
+    def make_header() -> None:
+        has_begun.wait()
+        with task.processes.core(unless=lambda: True) as is_idle, contextlib.suppress(Declined):
+            if is_idle:
+                precompile(task)
+        is_settled.set()
+
+    with contextlib.suppress(_TooLate):
+        task.processes.together([compile_plainly, make_header])
+    task.processes.resume()
+    return results[0]
+
+
+def _compile_on(task: Task, header: Header) -> Compiled:
+    command, listing = task.command, task.new_temporary(".d")
+    argv = [*_compiler(task), "-include", header.path, "-Winvalid-pch", "-MD", "-MF", listing]
+    argv += ["-o", command.output, "-c", command.source]
+    done = task.processes.run(argv, public=not task.is_sample)
+    if done.code == KILLED:
+        raise Failed(*done)
+    if done.code or b"[-Winvalid-pch]" in done.stderr:
+        raise Declined(f"{os.path.basename(command.source)} does not compile on one")
+    stderr = os.fsencode(header.stderr) + _without_silenced(done.stderr, header)
+    stderr = _relocated(stderr, header, _opening(task))
+    own = set(map(command.absolute, depfile.read(listing))).difference(header.digests)
+    return Compiled("draft", stderr, [*header.listed, *own], [], scanned=header.scanned())
+
+
+def _recipe(task: Task) -> headers.Recipe:
+    argv = [*_compiler(task), "-c", "-x", "c++-header"]
+    return headers.Recipe(argv, lambda listing: ["-MD", "-MF", listing])
+
+
+def _compiler(task: Task) -> Job:
+    return [task.command.compiler, *task.toolchain.extra, *task.command.flags]
+
+
+def _opening(task: Task) -> Opening:
+    return opening.find(task).without_guards()
+
+
+def _relocated(stderr: bytes, header: Header, start: Opening) -> bytes:
+    """Puts back who included a library, which a precompiled header forgets."""
+
     def includers(place: re.Match[bytes]) -> bytes:
         places = reversed(start.origin(int(place[1])))
         return CHAIN.join(os.fsencode(f"{path}:{line}") for path, line in places)
@@ -40,12 +128,13 @@ def relocated(stderr: bytes, header: Header, start: Opening) -> bytes:
     return re.sub(re.escape(os.fsencode(header.path)) + rb":(\d+)", includers, stderr)
 
 
-def without_silenced(stderr: bytes, header: Header) -> bytes:
+def _without_silenced(stderr: bytes, header: Header) -> bytes:
+    """Drops the warnings that a `#pragma GCC diagnostic` would have, which a precompiled header forgets."""
     return b"".join(text for text, line in _messages(stderr) if not _is_silenced(line, header))
 
 
 def _is_silenced(line: bytes, header: Header) -> bool:
-    """A library switches a warning off for itself by its name, in quotes."""
+    """Whether the library that a warning is about has its name in quotes, as it does to switch it off."""
     found = WITH_OPTION.match(line)
     path = os.path.abspath(os.fsdecode(found[1])) if found else ""
     return bool(found and path in header.listed and b'"-W%s"' % found[2] in files.read(path))
@@ -65,95 +154,3 @@ def _messages(stderr: bytes) -> Iterator[tuple[bytes, bytes]]:
             context += line
     yield text, own
     yield context, b""
-
-
-WORTH_PRECOMPILING = 8 << 20  # Bytes of headers: more than the standard library, less than torch.
-WAITED_SHARE = 0.1  # Of a compile's time: how much longer a source's first draft waits for its header.
-
-
-class _TooLate(Exception):
-    """Ends the making of a header."""
-
-
-def takes(task: Task) -> bool:
-    if task.toolchain.family != "gcc" or task.toolchain.language != "c++":
-        return False
-    if {"-include", "-imacros"}.intersection(
-        task.command.flags
-    ):  # GCC loads a header only ahead of all else.
-        return False
-    return headers.is_worthwhile(task, _opening(task).text, WORTH_PRECOMPILING)
-
-
-def compile(task: Task) -> Made:
-    header = headers.find(task, _opening(task).text, _recipe(task))
-    if header or task.is_sample:
-        return _compile_on(task, header or precompile(task))
-    return _compile_beside_the_header(task)
-
-
-def precompile(task: Task) -> headers.Header:
-    return headers.get(task, _opening(task).text, _recipe(task))
-
-
-def _compile_beside_the_header(task: Task) -> Made:
-    """GCC may take twice as long to write a header as to compile without one, so that is for an idle core.
-
-    One edit is not worth waiting for it. A source that is drafted again on the same day is.
-    """
-    key = digests.of_values("went without", task.command.absolute(task.command.source), time.time() // 86400)
-    is_worth_waiting = task.cache.fact(key)
-    task.cache.set_fact(key, True)
-    has_begun, is_settled, made = threading.Event(), threading.Event(), list[Made]()
-
-    def compile_plainly() -> None:
-        try:
-            with task.processes.core():
-                has_begun.set()
-                start = time.monotonic()
-                made.append(plain.compile(task))
-        finally:
-            has_begun.set()
-        if not (is_worth_waiting or is_settled.wait((time.monotonic() - start) * WAITED_SHARE)):
-            raise _TooLate
-
-    def make_header() -> None:
-        has_begun.wait()
-        with task.processes.core(unless=lambda: True) as is_idle, contextlib.suppress(Declined):
-            if is_idle:
-                precompile(task)
-        is_settled.set()
-
-    with contextlib.suppress(_TooLate):
-        task.processes.together([compile_plainly, make_header])
-    task.processes.resume()
-    return made[0]
-
-
-def _compile_on(task: Task, header: headers.Header) -> Made:
-    command, listing = task.command, task.new_temporary(".d")
-    argv = [*_compiler(task), "-include", header.path, "-Winvalid-pch", "-MD", "-MF", listing]
-    argv += ["-o", command.output, "-c", command.source]
-    done = task.processes.run(argv, public=not task.is_sample)
-    if done.code == KILLED:
-        raise Failed(*done)
-    if done.code or b"[-Winvalid-pch]" in done.stderr:
-        raise Declined(f"{os.path.basename(command.source)} does not compile on one")
-    stderr = os.fsencode(header.stderr) + without_silenced(done.stderr, header)
-    stderr = relocated(stderr, header, _opening(task))
-    own = set(map(command.absolute, depfile.read(listing))).difference(header.digests)
-    return Made("draft", stderr, [*header.listed, *own], [], scanned=header.scanned())
-
-
-def _recipe(task: Task) -> headers.Recipe:
-    return headers.Recipe(
-        [*_compiler(task), "-c", "-x", "c++-header"], lambda listing: ["-MD", "-MF", listing]
-    )
-
-
-def _compiler(task: Task) -> Job:
-    return [task.command.compiler, *task.toolchain.extra, *task.command.flags]
-
-
-def _opening(task: Task) -> Opening:
-    return opening.find(task).without_guards()

@@ -23,7 +23,7 @@ PREFETCH_BYTES = 1 << 20  # The kernel reads little more than this for one reque
 
 
 class Header(NamedTuple):
-    """`path` holds the text, and `path + SUFFIX` its compiled form."""
+    """A precompiled header: `path` holds its text, and `path + SUFFIX` its compiled form."""
 
     path: str
     stderr: str
@@ -85,8 +85,9 @@ def get(task: Task, text: bytes, recipe: Recipe) -> Header:
         if outdated := _last_made(task, key):
             for path in outdated.digests:
                 files.remove(path)
-        task.cache.set_fact(key, made := _make(task, text, recipe))
-        return made
+        header = _make(task, text, recipe)
+        task.cache.set_fact(key, header)
+        return header
 
 
 def _key(task: Task, text: bytes, recipe: Recipe) -> str:
@@ -113,14 +114,14 @@ def _holds(task: Task, header: Header) -> bool:
 
 
 def _prefetch(path: str) -> None:
-    """Compilers map a header and touch it at random, which is slow once it has left the page cache."""
+    """Reads a header ahead: compilers touch it at random, which is slow once it has left the page cache."""
     with contextlib.suppress(OSError), open(path, "rb") as stream:
         for offset in range(0, os.path.getsize(path), PREFETCH_BYTES):
             os.posix_fadvise(stream.fileno(), offset, PREFETCH_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def _make(task: Task, text: bytes, recipe: Recipe) -> Header:
-    """A new header has a name of its own, so no reader ever sees it replaced."""
+    """Precompiles the text under a new name, so that no reader ever sees a header replaced."""
     command, path = task.command, task.cache.path("headers", os.urandom(12).hex() + ".h")
     os.makedirs(os.path.dirname(path), exist_ok=True)
     cache.trim(task.cache.folder, min(cache.LIMIT_BYTES, shutil.disk_usage(task.cache.folder).free))

@@ -34,12 +34,10 @@ class LateLibraries:
         known = {step.text for step in start.steps}
         found = {step.text: step for step in self._includes(task.command.source, (), is_certain=True)}
         late = [step for text, step in found.items() if text not in known and self._is_understood]
-        key = digests.of_values(
-            "late", start.text.hex(), [step.text.hex() for step in late], task.toolchain.folders
-        )
-        self._steps = (
-            [late[index] for index in task.cache.remember(key, lambda: self._large(late))] if late else []
-        )
+        texts = [step.text.hex() for step in late]
+        key = digests.of_values("late", start.text.hex(), texts, task.toolchain.folders)
+        large = task.cache.remember(key, lambda: self._large(late)) if late else []
+        self._steps = [late[index] for index in large]
 
     def opening_for(self, options: Job, language: Job) -> Opening:
         """The opening for a pass with these options, with the late libraries if they can be moved."""
@@ -50,7 +48,7 @@ class LateLibraries:
         return moved if self._task.cache.remember(self._key(options), is_same) else self._start
 
     def give_up(self, options: Job) -> None:
-        """They may need code of the project's, which only compiling them shows."""
+        """Leaves the libraries where they are: they may need the project's code, which only compiling them shows."""
         self._task.cache.set_fact(self._key(options), False)
 
     def _key(self, options: Job) -> str:
@@ -66,9 +64,8 @@ class LateLibraries:
         for directive, following in zip(directives, [*directives[1:], None], strict=False):
             word, rest = directive.groups()
             if word.startswith(b"if"):
-                is_guard.append(
-                    word == b"ifndef" and bool(following and following[2].split() == rest.split())
-                )
+                is_named_next = bool(following and following[2].split() == rest.split())
+                is_guard.append(word == b"ifndef" and is_named_next)
             elif word == b"endif":
                 del is_guard[-1:]
             elif word.startswith((b"include", b"import")):
@@ -93,16 +90,16 @@ class LateLibraries:
         return large
 
     def _reads_the_same(self, argv: Job, moved: Opening) -> bool:
-        before, after = self._task.processes.together(
-            [functools.partial(self._text_by_file, argv, each) for each in (self._start, moved)]
-        )
+        steps = [functools.partial(self._text_by_file, argv, each) for each in (self._start, moved)]
+        before, after = self._task.processes.together(steps)
         return bool(before) and before == after
 
     def _text_by_file(self, argv: Job, start: Opening) -> dict[bytes, list[bytes]]:
         """What each file gives when the source is preprocessed after this opening. Empty if that fails."""
         task = self._task
-        files.write(first := task.new_temporary(".h"), start.without_guards().text)
-        action = ["-E", "-w", "-include", first, "-o", output := task.new_temporary(".i")]
+        first, output = task.new_temporary(".h"), task.new_temporary(".i")
+        files.write(first, start.without_guards().text)
+        action = ["-E", "-w", "-include", first, "-o", output]
         if task.processes.run([*argv, *action, task.command.source]).code:
             return {}
         _, *parts = FILE_MARKER.split(files.read(output))

@@ -56,7 +56,7 @@ class Opening(NamedTuple):
         return b"".join(step.text for step in self.steps)
 
     def without_guards(self) -> "Opening":
-        """For a source that is read as it is after this, and so has to enter the project's headers still."""
+        """The opening for a source that is read unchanged after it, and so must still enter the project's headers."""
         return self._replace(steps=[step for step in self.steps if step.kind not in ("guard", "repeat")])
 
     def origin(self, line: int) -> tuple[Place, ...]:
@@ -69,11 +69,53 @@ class Opening(NamedTuple):
         raise LookupError("a message points beyond the opening")
 
 
+class Remainder(NamedTuple):
+    """What is left of a source after its precompiled opening: its own files, with every line where it was."""
+
+    remapped: dict[str, str]  # A file of the project, and the one that clang is to read in its place.
+    steps: list[str]  # The small headers that stand for the opening's directives.
+
+    @property
+    def options(self) -> list[str]:
+        return [word for pair in self.remapped.items() for word in ("-remap-file", ";".join(pair))]
+
+
 def find(task: Task) -> Opening:
     reader = _Reader(task)
     reader.follow(task.command.source, ())
     last = max((number for number, step in enumerate(reader.steps) if step.kind == "library"), default=-1)
     return Opening(reader.steps[: last + 1], reader.contents)
+
+
+def write_remainder(task: Task, opening: Opening, edit: Callable[[bytes], bytes]) -> Remainder:
+    """Writes each file of the remainder, as `edit` changes it.
+
+    What the opening has done is skipped the first time only, so a file may be included again.
+    """
+    texts: dict[str, bytes] = defaultdict(bytes)
+    positions: dict[str, int] = defaultdict(int)
+    steps = []
+    for number, step in enumerate(opening.steps):
+        if step.kind in ("repeat", "late"):
+            continue
+        path, done = step.stack[-1].path, b"BUILDKIT_STEP_%d" % number
+        content = opening.contents[path]
+        original = content[step.start : step.end].removesuffix(b"\n") + b"\n"
+        steps.append(task.new_temporary())
+        lines = b'#include "%s"\n' % os.fsencode(steps[-1])
+        if step.kind == "guard":
+            macro = re.split(rb"\W+", original)[2]
+            lines = b"#if !defined(%s) || !defined(%s)\n" % (macro, done) + lines
+            files.write(steps[-1], b"#define %s\n#define %s\n" % (macro, done))
+        else:
+            files.write(steps[-1], b"#ifdef %s\n%s#endif\n#define %s\n" % (done, original, done))
+        lines += b"\n" * (original.count(b"\n") - lines.count(b"\n"))
+        texts[path] += content[positions[path] : step.start] + lines
+        positions[path] = step.end
+    remapped = {path: task.new_temporary() for path in texts}
+    for path, text in texts.items():
+        files.write(remapped[path], edit(text + opening.contents[path][positions[path] :]))
+    return Remainder(remapped, steps)
 
 
 class _Reader:
@@ -85,7 +127,7 @@ class _Reader:
         self._repeats: dict[tuple[int, int], bytes | None] = {}
 
     def follow(self, path: str, outer: tuple[Place, ...]) -> bool:
-        """Whether the opening goes on beyond this file."""
+        """Reads a file's directives, and returns whether the opening goes on beyond it."""
         content = self.contents[path] = files.read(path)
         identity = _identity(path)
         self._repeats[identity] = None
@@ -133,7 +175,7 @@ class _Reader:
         self.steps.append(Step(kind, stack, start, end, text))
 
     def _movable(self, directives: list[re.Match[bytes]], path: str) -> int:
-        """How many make up one directive or one whole conditional that can run elsewhere; else 0."""
+        """How many directives make up the first, or its whole conditional, if that can run elsewhere; else 0."""
         depth = 0
         for count, directive in enumerate(directives, 1):
             word, rest = directive.groups()
@@ -141,11 +183,11 @@ class _Reader:
                 break
             if word in (b"if", b"elif") and TIED_TO_ITS_PLACE.search(rest):
                 break
-            if word == b"include" and (
-                not included_name(directive) or project_header(self._task, directive, path)
-            ):
+            is_library = included_name(directive) and not project_header(self._task, directive, path)
+            if word == b"include" and not is_library:
                 break
-            if not (depth := depth + DEPTH[word]):
+            depth += DEPTH[word]
+            if not depth:
                 return count
         return 0
 
@@ -165,7 +207,7 @@ def project_header(task: Task, directive: re.Match[bytes], includer: str) -> str
 
 
 def _directives(content: bytes) -> Iterator[re.Match[bytes]]:
-    """Those before the first line of code."""
+    """The directives before the first line of code."""
     position = 0
     while directive := DIRECTIVE.match(content, _skip_blank(content, position)):
         yield directive
@@ -178,7 +220,7 @@ def _skip_blank(content: bytes, position: int) -> int:
 
 
 def included_name(directive: re.Match[bytes]) -> bytes | None:
-    """With its quotes or brackets."""
+    """The name that an #include spells out, with its quotes or brackets."""
     name = directive[1] == b"include" and NAME.match(directive[2])
     return name[1] if name and _skip_blank(directive[2], name.end()) == len(directive[2]) else None
 
@@ -189,7 +231,7 @@ def _only_word(rest: bytes) -> bytes | None:
 
 
 def _guard_macro(directives: list[re.Match[bytes]]) -> bytes | None:
-    """An #ifndef that defines its macro as nothing, and holds more than that."""
+    """The macro of an #ifndef that defines it as nothing, and holds more than that."""
     words = [directive[1] for directive in directives]
     if words[:2] != [b"ifndef", b"define"] or words[2:] in ([b"endif"], [b"else"]):
         return None
@@ -200,46 +242,3 @@ def _guard_macro(directives: list[re.Match[bytes]]) -> bytes | None:
 def _identity(path: str) -> tuple[int, int]:
     status = os.stat(path)
     return status.st_dev, status.st_ino
-
-
-# MERGED What is left of a source after its precompiled opening: its own files, with every line where it was.
-
-
-class Remainder(NamedTuple):
-    remapped: dict[str, str]  # A file of the project, and the one that clang is to read in its place.
-    steps: list[str]  # The small headers that stand for the opening's directives.
-
-    @property
-    def options(self) -> list[str]:
-        return [word for pair in self.remapped.items() for word in ("-remap-file", ";".join(pair))]
-
-
-def write_remainder(task: Task, opening: Opening, edit: Callable[[bytes], bytes]) -> Remainder:
-    """Writes each file, as `edit` changes it.
-
-    What the opening has done is skipped the first time only, so a file may be included again.
-    """
-    texts: dict[str, bytes] = defaultdict(bytes)
-    positions: dict[str, int] = defaultdict(int)
-    steps = []
-    for number, step in enumerate(opening.steps):
-        if step.kind in ("repeat", "late"):
-            continue
-        path, done = step.stack[-1].path, b"BUILDKIT_STEP_%d" % number
-        content = opening.contents[path]
-        original = content[step.start : step.end].removesuffix(b"\n") + b"\n"
-        steps.append(task.new_temporary())
-        lines = b'#include "%s"\n' % os.fsencode(steps[-1])
-        if step.kind == "guard":
-            macro = re.split(rb"\W+", original)[2]
-            lines = b"#if !defined(%s) || !defined(%s)\n" % (macro, done) + lines
-            files.write(steps[-1], b"#define %s\n#define %s\n" % (macro, done))
-        else:
-            files.write(steps[-1], b"#ifdef %s\n%s#endif\n#define %s\n" % (done, original, done))
-        lines += b"\n" * (original.count(b"\n") - lines.count(b"\n"))
-        texts[path] += content[positions[path] : step.start] + lines
-        positions[path] = step.end
-    remapped = {path: task.new_temporary() for path in texts}
-    for path, text in texts.items():
-        files.write(remapped[path], edit(text + opening.contents[path][positions[path] :]))
-    return Remainder(remapped, steps)

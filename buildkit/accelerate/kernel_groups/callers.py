@@ -1,10 +1,4 @@
-"""Stands in for the callers that a group of kernels lacks.
-
-LLVM fits a helper to the constants that all its callers pass, and inlines even a large one into its
-only caller. With fewer callers a kernel would come out differently. So for each helper that is also
-called elsewhere, a group gets a stand-in that calls it with the whole file's constants. Stand-ins are
-never emitted, and only leave the optimiser with less to assume.
-"""
+"""Stands in for what a group of kernels lacks of the whole file: its helpers' callers, and the kernels before it."""
 
 import re
 from collections import Counter, defaultdict
@@ -30,11 +24,36 @@ Span = tuple[bytes, bytes] | None
 # An argument is a literal, the number of one of the caller's own parameters, or unknown.
 Argument = bytes | int | None
 
+SECTION = b".text.stand_in"  # Of the stand-ins for earlier kernels. The linker drops it.
+BOUNDS = re.compile(
+    rb'"(?:amdgpu-(?:flat-work-group-size|waves-per-eu|num-vgpr)|target-(?:cpu|features))"="[^"]*"'
+)
+# The register classes that nearly every kernel uses. A loop makes copies in each, for the coalescer to join.
+TYPES = (b"i32", b"<2 x i32>", b"<4 x i32>")
+LOOP = b"""  %first# = load volatile TYPE, ptr addrspace(1) %p
+  br label %loop#
+loop#:
+  %old# = phi TYPE [ %first#, %start# ], [ %new#, %loop# ]
+  store volatile TYPE %old#, ptr addrspace(1) %p
+  %new# = load volatile TYPE, ptr addrspace(1) %p
+  %more# = load volatile i1, ptr addrspace(1) %p
+  br i1 %more#, label %loop#, label %next#
+next#:
+"""
+
 
 class Callers:
+    """Stands in for the callers that a group lacks.
+
+    LLVM fits a helper to the constants that all its callers pass, and inlines even a large one into its
+    only caller. With fewer callers a kernel would come out differently. So for each helper that is also
+    called elsewhere, a group gets a stand-in that calls it with the whole file's constants. Stand-ins are
+    never emitted, and only leave the optimiser with less to assume.
+    """
+
     def __init__(self, module: Module, roots: Iterable[bytes], *, counted: bool) -> None:
-        """`counted` is whether the number of a helper's callers decides if it is inlined."""
-        self._module, self._counted = module, counted
+        self._module = module
+        self._counted = counted  # Whether the number of a helper's callers decides if it is inlined.
         self._starts: dict[bytes, bytes] = {}  # Of a call to each helper: from `call` up to its name.
         self._calls = {name: self._calls_in(name) for name in module.reach(roots, b"@")}
         self._whole = self._spans(list(self._calls))
@@ -47,9 +66,8 @@ class Callers:
         for caller in self._calls.keys() - set(names) if self._counted else ():
             for callee, arguments in self._calls[caller]:
                 given = (_span(argument, self._whole.get(caller, [])) for argument in arguments)
-                elsewhere[callee].add(
-                    tuple(span[0] if span and span[0] == span[1] else SILENT for span in given)
-                )
+                constants = (span[0] if span and span[0] == span[1] else SILENT for span in given)
+                elsewhere[callee].add(tuple(constants))
         return [
             self._add(callee, spans[callee], elsewhere[callee])
             for callee in sorted(spans)
@@ -64,9 +82,8 @@ class Callers:
             callee = self._module.entities.get(call[1])
             if callee and callee.text.startswith(b"define "):
                 words = (argument.rpartition(b" ")[2] for argument in ARGUMENT.findall(call[2]))
-                calls.add(
-                    (call[1], tuple(word if LITERAL.fullmatch(word) else known.get(word) for word in words))
-                )
+                arguments = tuple(word if LITERAL.fullmatch(word) else known.get(word) for word in words)
+                calls.add((call[1], arguments))
                 if call[1] not in self._starts:
                     self._starts[call[1]] = text[text.rindex(b" call ", 0, call.start()) : call.start()]
         return calls
@@ -89,7 +106,7 @@ class Callers:
         return spans
 
     def _add(self, callee: bytes, own: list[Span], elsewhere: set[tuple[bytes, ...]]) -> bytes:
-        """`own` is what the group itself passes, and `elsewhere` the constants in each call from outside it."""
+        """Adds a helper's stand-in. The group passes it `own`, and each call from outside one of `elsewhere`."""
         entity = self._module.entities[callee]
         types = _parameter_types(entity.heading, callee)
         parameters = [b"%s %%p%d" % (kind, number) for number, kind in enumerate(types)]
@@ -112,8 +129,45 @@ class Callers:
         return name
 
 
+class AllocatorState:
+    """Gives a group the register allocator that it would meet in the whole file.
+
+    LLVM's RegisterClassInfo remembers, from one function to the next, that a class of vector registers
+    once had accumulator registers to spill into. After a kernel whose launch bounds allow those, later
+    kernels are allocated differently. So a group gets a small function with the bounds of each kernel
+    that precedes it in the file.
+    """
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._bounds: dict[bytes, bytes] = {}
+        self._first: dict[bytes, float] = {}  # Where each kind of bounds first occurs.
+        for name in module.kernels:
+            self._bounds[name] = b" ".join(BOUNDS.findall(module.attributes(name)))
+            self._first.setdefault(self._bounds[name], module.entities[name].position)
+
+    def stand_ins(self, roots: list[bytes]) -> list[bytes]:
+        """Adds to the module what this group needs, and returns the names."""
+        kernels = [(self._bounds[n], self._module.entities[n].position) for n in roots if n in self._bounds]
+        return [
+            self._add(bounds, first)
+            for bounds, first in self._first.items()
+            if any(other != bounds and first < position for other, position in kernels)
+        ]
+
+    def _add(self, bounds: bytes, position: float) -> bytes:
+        name = b"@stand_in." + digests.of_bytes(bounds).encode()
+        heading = b'define internal void %s(ptr addrspace(1) %%p) nounwind %s section "%s" {\n'
+        text = heading % (name, bounds, SECTION)
+        for number, kind in enumerate(TYPES):
+            loop = b"  br label %start#\nstart#:\n" + LOOP.replace(b"TYPE", kind)
+            text += loop.replace(b"#", b"%d" % number)
+        self._module.keep(name, text + b"  ret void\n}\n", position - 0.5)
+        return name
+
+
 def _parameter_types(heading: bytes, name: bytes) -> list[bytes]:
-    """With the attributes that say how each is passed."""
+    """The types of a function's parameters, with the attributes that say how each is passed."""
     listed = PARAMETERS.match(heading, heading.index(name) + len(name))
     assert listed
     types = (each.strip().rpartition(b" ")[0] for each in ARGUMENT.findall(listed[1]))
@@ -144,62 +198,3 @@ def _join(first: Span, second: Span) -> Span:
     if first and second and all(map(INTEGER.fullmatch, first + second)):
         return min(first + second, key=int), max(first + second, key=int)
     return None
-
-
-# MERGED Gives a group of kernels the register allocator that it would meet in the whole file.
-# MERGED
-# MERGED LLVM's RegisterClassInfo remembers, from one function to the next, that a class of vector registers
-# MERGED once had accumulator registers to spill into. After a kernel whose launch bounds allow those, later
-# MERGED kernels are allocated differently. So a group gets a small function with the bounds of each kernel
-# MERGED that precedes it in the file. These stand-ins lie in a section that the linker drops.
-# MERGED
-
-
-SECTION = b".text.stand_in"
-BOUNDS = re.compile(
-    rb'"(?:amdgpu-(?:flat-work-group-size|waves-per-eu|num-vgpr)|target-(?:cpu|features))"="[^"]*"'
-)
-# The classes that nearly every kernel uses. A loop makes copies in each, for the coalescer to join.
-TYPES = (b"i32", b"<2 x i32>", b"<4 x i32>")
-LOOP = b"""  %first# = load volatile TYPE, ptr addrspace(1) %p
-  br label %loop#
-loop#:
-  %old# = phi TYPE [ %first#, %start# ], [ %new#, %loop# ]
-  store volatile TYPE %old#, ptr addrspace(1) %p
-  %new# = load volatile TYPE, ptr addrspace(1) %p
-  %more# = load volatile i1, ptr addrspace(1) %p
-  br i1 %more#, label %loop#, label %next#
-next#:
-"""
-
-
-class AllocatorState:
-    def __init__(self, module: Module) -> None:
-        self._module = module
-        self._bounds: dict[bytes, bytes] = {}
-        self._first: dict[bytes, float] = {}  # Where each kind of bounds first occurs.
-        for name in module.kernels:
-            self._bounds[name] = b" ".join(BOUNDS.findall(module.attributes(name)))
-            self._first.setdefault(self._bounds[name], module.entities[name].position)
-
-    def stand_ins(self, roots: list[bytes]) -> list[bytes]:
-        """Adds to the module what this group needs, and returns the names."""
-        kernels = [(self._bounds[n], self._module.entities[n].position) for n in roots if n in self._bounds]
-        return [
-            self._add(bounds, first)
-            for bounds, first in self._first.items()
-            if any(other != bounds and first < position for other, position in kernels)
-        ]
-
-    def _add(self, bounds: bytes, position: float) -> bytes:
-        name = b"@stand_in." + digests.of_bytes(bounds).encode()
-        text = b'define internal void %s(ptr addrspace(1) %%p) nounwind %s section "%s" {\n' % (
-            name,
-            bounds,
-            SECTION,
-        )
-        for number, kind in enumerate(TYPES):
-            loop = b"  br label %start#\nstart#:\n" + LOOP.replace(b"TYPE", kind)
-            text += loop.replace(b"#", b"%d" % number)
-        self._module.keep(name, text + b"  ret void\n}\n", position - 0.5)
-        return name

@@ -7,13 +7,7 @@ from buildkit.accelerate.kernel_groups.ir import Module
 from buildkit.shim import object_files
 from buildkit.shim.task import Declined
 
-# MERGED Finds the functions whose inline assembly may depend on each other.
-# MERGED
-# MERGED One assembler reads the whole file, and keeps its labels, symbols and macros from one kernel to the next.
-# MERGED
-
-
-# In IR, a quote or a line break in the text is written as a backslash and two digits.
+# Inline assembly. In IR, a quote or a line break in its text is written as a backslash and two digits.
 TEXT = re.compile(rb' asm (?:[a-z]+ )*"([^"]*)"')
 ESCAPE = re.compile(rb"\\([0-9A-F]{2})")
 COMMENT = re.compile(rb"(;|//).*")
@@ -21,23 +15,6 @@ COMMENT = re.compile(rb"(;|//).*")
 INSTRUCTION = re.compile(rb"\s*(?:[A-Za-z_]\w*(?:\s+[^\s:=].*)?\s*)?")
 # A comment may hide a label. The others read the assembler's own symbols, or number each use in the file.
 READS_STATE = re.compile(rb"/\*|\.[A-Za-z_]|\$\{:")
-
-
-def sharing_state(module: Module) -> list[bytes]:
-    """All that have any assembly, once one has more than instructions: a bare name may be its macro or symbol."""
-    texts = {
-        name: set(TEXT.findall(entity.text)) for name, entity in module.entities.items() if entity.has_asm
-    }
-    if all(map(_is_only_instructions, set[bytes]().union(*texts.values()))):
-        return []
-    return list(texts)
-
-
-def _is_only_instructions(escaped: bytes) -> bool:
-    text = ESCAPE.sub(lambda digits: bytes.fromhex(digits[1].decode()), escaped)
-    lines = (COMMENT.sub(b"", line) for line in text.splitlines())
-    return all(INSTRUCTION.fullmatch(line) and not READS_STATE.search(line) for line in lines)
-
 
 GROUP_BYTES = 500_000  # Of IR, at most: about a second of work, against a tenth for starting the compiler.
 SMALL_FAMILY = 10  # A family under a tenth of a group shares one with the other small ones.
@@ -63,7 +40,8 @@ def split(module: Module, left: set[bytes], group_bytes: int) -> list[list[bytes
     families[b""] = [unit for name in small for unit in families.pop(name)]
     groups, waiting = [], list(filter(None, families.values()))
     while waiting:
-        if len(units := waiting.pop()) > 1 and size(units) > group_bytes:
+        units = waiting.pop()
+        if len(units) > 1 and size(units) > group_bytes:
             waiting += _halves(units)
         else:
             groups.append([name for unit in units for name in unit])
@@ -96,19 +74,15 @@ def _units(module: Module, left: set[bytes]) -> list[list[bytes]]:
     defined = [name for name, entity in symbols.items() if _is_defined(entity.heading)]
     kernels = module.kernels
     users = Counter(token for name in defined for token in symbols[name].tokens if token != name)
-    single = {
-        *kernels,
-        *module.used,
-        *left,
-        *(name for name in defined if _is_single(module, name, users[name])),
-    }
+    single = {*kernels, *module.used, *left}
+    single.update(name for name in defined if _is_single(module, name, users[name]))
     reached = set(module.reach(kernels, b"@"))
     roots = kernels + [name for name in defined if name not in reached and name in single]
     # Functions that stay functions are given their shared memory and their registers with regard to each other.
     called = [name for name in defined if name in left and symbols[name].text.startswith(b"define")]
     single.update(name for name in module.reach(called, b"@") if _is_shared_memory(symbols[name].heading))
 
-    with_assembly = sharing_state(module)
+    with_assembly = _sharing_state(module)
     single.update(with_assembly)
     leaders = {name: name for name in single}
 
@@ -129,8 +103,25 @@ def _units(module: Module, left: set[bytes]) -> list[list[bytes]]:
     return list(units.values())
 
 
+def _sharing_state(module: Module) -> list[bytes]:
+    """The functions whose assembly may depend on each other, as one assembler reads the whole file.
+
+    That is all that have any, once one has more than instructions: a bare name may be its macro or symbol.
+    """
+    texts = {name: set(TEXT.findall(each.text)) for name, each in module.entities.items() if each.has_asm}
+    if all(map(_is_only_instructions, set[bytes]().union(*texts.values()))):
+        return []
+    return list(texts)
+
+
+def _is_only_instructions(escaped: bytes) -> bool:
+    text = ESCAPE.sub(lambda digits: bytes.fromhex(digits[1].decode()), escaped)
+    lines = (COMMENT.sub(b"", line) for line in text.splitlines())
+    return all(INSTRUCTION.fullmatch(line) and not READS_STATE.search(line) for line in lines)
+
+
 def _halves(units: list[list[bytes]]) -> list[list[list[bytes]]]:
-    """Cut at the first bit in which their names differ, which other instances coming or going seldom move.
+    """Cuts units at the first bit in which their names differ, which other instances coming or going seldom move.
 
     So neighbours share their first template arguments, and an edit for one type or tile size spares the rest.
     """
@@ -145,9 +136,8 @@ def _halves(units: list[list[bytes]]) -> list[list[list[bytes]]]:
 
 def _is_defined(heading: bytes) -> bool:
     variable = VARIABLE.match(heading)
-    return heading.startswith(b"define") or bool(
-        variable and not re.match(rb"extern(al|_weak) ", variable[1])
-    )
+    is_defined_variable = bool(variable and not re.match(rb"extern(al|_weak) ", variable[1]))
+    return heading.startswith(b"define") or is_defined_variable
 
 
 def _is_shared_memory(heading: bytes) -> bool:

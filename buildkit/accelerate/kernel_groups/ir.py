@@ -71,11 +71,12 @@ class Module:
         for block in blocks:
             text, start = text + block, 0
             while True:
-                closing = b"\n}\n" if text.startswith(b"define ", start) else b"\n"
-                if (end := text.find(closing, start)) < 0:
+                ending = b"\n}\n" if text.startswith(b"define ", start) else b"\n"
+                end = text.find(ending, start)
+                if end < 0:
                     break
-                self._add(len(self.entities), text[start : end + len(closing)])
-                start = end + len(closing)
+                self._add(len(self.entities), text[start : end + len(ending)])
+                start = end + len(ending)
             text = text[start:]
         for name, entity in self.entities.items():
             if name.startswith(b"@") and b"$" + name[1:] in self.entities:
@@ -89,9 +90,8 @@ class Module:
         if text.startswith((b"\n", b";", b"source_filename ")):
             return
         if used := USED.match(text):
-            members = {
-                b"@" + each.partition(b"@")[2].partition(b" ")[0]: each for each in used[4].split(b", ")
-            }
+            listed = used[4].split(b", ")
+            members = {b"@" + each.partition(b"@")[2].partition(b" ")[0]: each for each in listed}
             if len(members) != int(used[2]):
                 raise Declined("the list of used symbols has an unknown form")
             self.used.update(members)
@@ -138,7 +138,7 @@ class Module:
         return found
 
     def identity(self, roots: list[bytes]) -> str:
-        """Equal for two parts only if they differ in nothing but the numbers of anonymous entities."""
+        """A digest that is equal for two parts only if they differ in nothing but the numbers of anonymous entities."""
         names = self.reach([*self._common, *roots])
         stable = {name: b"\1%d" % number for number, name in enumerate(names) if ANONYMOUS.match(name)}
         hasher = xxhash.xxh3_128()
@@ -156,12 +156,10 @@ class Module:
         names = self._in_order(self.reach([*self._common, *roots]))
         text = b"".join(self.entities[name].text for name in names) + self._used_text(names)
         variables = (self.entities[name].text for name in names if name.startswith(b"@"))
-        if described := [
-            node for each in variables if each[:1] == b"@" for node in DEBUG_VARIABLE.findall(each)
-        ]:
-            text = text.replace(
-                b"!DICompileUnit(", b"!DICompileUnit(globals: !{%s}, " % b", ".join(described), 1
-            )
+        described = [node for each in variables if each[:1] == b"@" for node in DEBUG_VARIABLE.findall(each)]
+        if described:
+            listing = b"globals: !{%s}, " % b", ".join(described)
+            text = text.replace(b"!DICompileUnit(", b"!DICompileUnit(" + listing, 1)
         # Before LLVM 18, unnamed globals must be numbered without gaps.
         unnamed = [name for name in names if name.startswith(b"@") and name[1:].isdigit()]
         if numbers := {name: b"@%d" % number for number, name in enumerate(unnamed)}:
@@ -175,12 +173,8 @@ class Module:
         text, present = b"", set(names)
         for start, kind, members in self._used_lists:
             if kept := [member for name, member in sorted(members.items()) if name in present]:
-                text += b'%s[%d x %s] [%s], section "llvm.metadata"\n' % (
-                    start,
-                    len(kept),
-                    kind,
-                    b", ".join(kept),
-                )
+                listed = b", ".join(kept)
+                text += b'%s[%d x %s] [%s], section "llvm.metadata"\n' % (start, len(kept), kind, listed)
         return text
 
 

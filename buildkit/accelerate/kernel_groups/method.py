@@ -9,19 +9,132 @@ import sys
 
 from buildkit.accelerate import clang, clang_passes, remote
 from buildkit.accelerate.clang_passes import Generated, Pass, cached
-from buildkit.accelerate.kernel_groups import groups, ir
+from buildkit.accelerate.kernel_groups import groups
 from buildkit.accelerate.kernel_groups.callers import SECTION, AllocatorState, Callers
 from buildkit.accelerate.kernel_groups.ir import Module
 from buildkit.base import digests, files
 from buildkit.shim import object_files
 from buildkit.shim.processes import JobResult
-from buildkit.shim.task import Declined, Made, Task
+from buildkit.shim.task import Compiled, Declined, Task
 from buildkit.shim.toolchain import Job, value
 
-# MERGED Under the new offload driver a pass ends in bitcode, and the linker generates the code. So it does for a group.
+# The ELF note that holds the kernels' metadata.
+NOTE = struct.Struct("<III8s")
+METADATA = 32
+OWNER = b"AMDGPU\0\0"
+# MessagePack: a map of three keys in order, the first of which holds the array of kernels.
+BEFORE_KERNELS = b"\x83\xaeamdhsa.kernels"
+AFTER_KERNELS = b"\xadamdhsa.target"
+
+OPTIMISED = {"-O1", "-O2", "-O3", "-Os", "-Oz"}
+INLINE_ALL = {"-amdgpu-early-inline-all=true", "-amdgpu-function-calls=false"}
+# Each group that is on another node takes a thread and two open files.
+MOST_ELSEWHERE = 256
 
 
-def lto_tools(task: Task) -> tuple[Job, Job]:
+class _NeedsSource(Exception):
+    """A back end has something to say, which only a compile from the source can locate and judge."""
+
+
+def takes(task: Task) -> bool:
+    return task.settings.accelerate == "kernels" and can_split(task)
+
+
+def can_split(task: Task) -> bool:
+    if task.toolchain.language != "hip":
+        return False
+    for job in task.toolchain.passes[:-1]:
+        if "-emit-obj" not in job:
+            _lto_tools(task)
+        # Only the optimiser makes each group's copy of a device function private to it.
+        if "-amdgpu-internalize-symbols" not in job or not OPTIMISED.intersection(job):
+            raise Declined("the device code is not optimised")
+    return True
+
+
+def compile(task: Task) -> Compiled:
+    return clang.compile_hip([Pass(task, job) for job in task.toolchain.passes], device_code)
+
+
+def device_code(step: Pass) -> list[str]:
+    """Returns the objects of a device pass's groups, or else the pass's own output."""
+    try:
+        return _compile_in_groups(step)
+    except _NeedsSource:
+        step.emit(step.output, *step.action)
+        source = os.path.basename(step.task.command.source)
+        step.notes.append(f"not split into kernels: the back end has a message about {source}")
+        return [step.output]
+
+
+def _compile_in_groups(step: Pass) -> list[str]:
+    task = step.task
+    module = _module_of(step)
+    # Each group starts with its own copy of the functions and constants that it needs. Most are
+    # optimised away. One that is left must exist once, so all that reach it are compiled again, together.
+    split = functools.partial(groups.split, module, group_bytes=1 if task.is_sample else groups.GROUP_BYTES)
+    left: set[bytes] = set()
+    parts, tried, results = split(left), None, []
+    while parts != tried:
+        results, tried = _generate(step, module, parts), parts
+        if found := {name for each in results for name in groups.left_in(module, each.code)} - left:
+            left |= found
+            parts = split(left)
+    if any(b"ignoring invalid debug info" in each.stderr for each in results):
+        raise Declined("this compiler refuses the debug info of a group of kernels")
+    objects = _with_one_note([each.code for each in results])
+    paths = [task.new_temporary(".o") for _ in objects]
+    for path, code in zip(paths, objects, strict=True):
+        files.write(path, object_files.exclude(code, SECTION.decode()))
+    return paths
+
+
+def _module_of(step: Pass) -> Module:
+    cache, command, modules = step.task.cache, step.task.command, list[Module]()
+    key = digests.of_values("readings", sys.version, command.cwd, command.source, step.options)
+    entry = cache.get("passes", key)
+    known = marshal.loads(entry) if entry else {}
+    action = ["-emit-llvm", "-disable-llvm-passes"]
+    step.emit("-", *action, read=lambda blocks: modules.append(Module(blocks, known)))
+    module = modules[-1]  # A draft may have needed a second run.
+    if module.readings and not step.task.is_sample:
+        cache.put("passes", key, marshal.dumps(module.readings))
+    return module
+
+
+def _generate(step: Pass, module: Module, parts: list[list[bytes]]) -> list[Generated]:
+    task, options = step.task, [*step.options, *step.action]
+    all_roots = [root for roots in parts for root in roots]
+    callers = Callers(module, all_roots, counted=not set(options) >= INLINE_ALL)
+    allocator = AllocatorState(module)
+    parts = [roots + callers.stand_ins(roots) + allocator.stand_ins(roots) for roots in parts]
+    # The largest last, to be taken first.
+    waiting = sorted(range(len(parts)), key=lambda i: sum(len(module.entities[n].text) for n in parts[i]))
+    results: dict[int, Generated] = {}
+    doubtful: list[int] = []
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while not doubtful:
+                index = waiting.pop()
+                identity, cut = module.identity(parts[index]), functools.partial(module.cut, parts[index])
+                generated = clang_passes.generate(task, options, identity, cut)
+                if generated and "-emit-obj" not in step.action:
+                    generated = _generate_by_lto(step, module, parts[index], generated)
+                if generated and step.accepts(generated.stderr):
+                    results[index] = generated
+                else:
+                    doubtful.append(index)
+
+    step.front_end_done.set()
+    cores = task.processes.jobs + min(remote.cores(task), MOST_ELSEWHERE)
+    task.processes.together([work] * min(cores, len(parts)))
+    if doubtful:
+        raise _NeedsSource
+    return [results[index] for index in range(len(parts))]
+
+
+def _lto_tools(task: Task) -> tuple[Job, Job]:
     """The job that packs the bitcode, and the one that links it."""
     packing = clang.plan_jobs(task).packing
     if len(packing) != 2 or "--emit-fatbin-only" not in packing[1]:
@@ -29,8 +142,9 @@ def lto_tools(task: Task) -> tuple[Job, Job]:
     return packing[0], packing[1]
 
 
-def generate_by_lto(step: Pass, module: Module, roots: list[bytes], bitcode: Generated) -> Generated | None:
-    task, (packer, linker) = step.task, lto_tools(step.task)
+def _generate_by_lto(step: Pass, module: Module, roots: list[bytes], bitcode: Generated) -> Generated | None:
+    """Has the linker generate a group's code, as it does a whole pass's under the new offload driver."""
+    task, (packer, linker) = step.task, _lto_tools(step.task)
     for name in set(module.reach(roots, b"@")).difference(module.kernels):
         is_function = module.entities[name].text.startswith(b"define ") and not name.startswith(b"@stand_in.")
         if is_function and name[1:].strip(b'"') in bitcode.code:
@@ -50,23 +164,12 @@ def generate_by_lto(step: Pass, module: Module, roots: list[bytes], bitcode: Gen
         return done
 
     options = [word for word in linker[1:] if task.processes.temporary not in word]
-    made = cached(task, [options, digests.of_bytes(bitcode.code)], run)
-    return made and made._replace(stderr=bitcode.stderr + made.stderr)
+    linked = cached(task, [options, digests.of_bytes(bitcode.code)], run)
+    return linked and linked._replace(stderr=bitcode.stderr + linked.stderr)
 
 
-# MERGED Joins the groups' notes of kernel metadata: a runtime may read only one note.
-
-
-NOTE = struct.Struct("<III8s")
-METADATA = 32
-OWNER = b"AMDGPU\0\0"
-# MessagePack: a map of three keys in order, the first of which holds the array of kernels.
-BEFORE_KERNELS = b"\x83\xaeamdhsa.kernels"
-AFTER_KERNELS = b"\xadamdhsa.target"
-
-
-def with_one_note(objects: list[bytes]) -> list[bytes]:
-    """Moves all kernels' metadata into the first object."""
+def _with_one_note(objects: list[bytes]) -> list[bytes]:
+    """Moves all kernels' metadata into the first object, since a runtime may read only one note."""
     notes = [object_files.section(code, ".note") for code in objects]
     counts, entries, endings = zip(*map(_read_note, notes), strict=True)
     if len(set(endings)) != 1:
@@ -90,117 +193,3 @@ def _read_note(note: bytes) -> tuple[int, bytes, bytes]:
     if array[0] == 0xDC:
         return int.from_bytes(array[1:3], "big"), array[3:], ending
     return array[0] - 0x90, array[1:], ending
-
-
-OPTIMISED = {"-O1", "-O2", "-O3", "-Os", "-Oz"}
-INLINE_ALL = {"-amdgpu-early-inline-all=true", "-amdgpu-function-calls=false"}
-# Each group that is on another node takes a thread and two open files.
-MOST_ELSEWHERE = 256
-
-
-class _NeedsSource(Exception):
-    """A back end has something to say, which only a compile from the source can locate and judge."""
-
-
-def takes(task: Task) -> bool:
-    return task.settings.accelerate == "kernels" and can_split(task)
-
-
-def can_split(task: Task) -> bool:
-    if task.toolchain.language != "hip":
-        return False
-    for job in task.toolchain.passes[:-1]:
-        if "-emit-obj" not in job:
-            lto_tools(task)
-        # Only the optimiser makes each group's copy of a device function private to it.
-        if "-amdgpu-internalize-symbols" not in job or not OPTIMISED.intersection(job):
-            raise Declined("the device code is not optimised")
-    return True
-
-
-def compile(task: Task) -> Made:
-    return clang.compile_hip([Pass(task, job) for job in task.toolchain.passes], device_code)
-
-
-def device_code(step: Pass) -> list[str]:
-    """Returns the objects of a device pass's groups, or else the pass's own output."""
-    try:
-        return _compile_in_groups(step)
-    except _NeedsSource:
-        step.emit(step.output, *step.action)
-        source = os.path.basename(step.task.command.source)
-        step.notes.append(f"not split into kernels: the back end has a message about {source}")
-        return [step.output]
-
-
-def _compile_in_groups(step: Pass) -> list[str]:
-    task = step.task
-    module = _module_of(step)
-    # Each group starts with its own copy of the functions and constants that it needs. Most are
-    # optimised away. One that is left must exist once, so all that reach it are compiled again, together.
-    split = functools.partial(groups.split, module, group_bytes=1 if task.is_sample else groups.GROUP_BYTES)
-    left: set[bytes] = set()
-    parts, tried, made = split(left), None, []
-    while parts != tried:
-        made, tried = _generate(step, module, parts), parts
-        if found := {name for each in made for name in groups.left_in(module, each.code)} - left:
-            left |= found
-            parts = split(left)
-    if any(b"ignoring invalid debug info" in each.stderr for each in made):
-        raise Declined("this compiler refuses the debug info of a group of kernels")
-    objects = with_one_note([each.code for each in made])
-    paths = [task.new_temporary(".o") for _ in objects]
-    for path, code in zip(paths, objects, strict=True):
-        files.write(path, object_files.exclude(code, SECTION.decode()))
-    return paths
-
-
-def _module_of(step: Pass) -> ir.Module:
-    cache, modules = step.task.cache, list[ir.Module]()
-    key = digests.of_values(
-        "readings", sys.version, step.task.command.cwd, step.task.command.source, step.options
-    )
-    known = marshal.loads(entry) if (entry := cache.get("passes", key)) else {}
-    step.emit(
-        "-",
-        "-emit-llvm",
-        "-disable-llvm-passes",
-        read=lambda blocks: modules.append(ir.Module(blocks, known)),
-    )
-    module = modules[-1]  # A draft may have needed a second run.
-    if module.readings and not step.task.is_sample:
-        cache.put("passes", key, marshal.dumps(module.readings))
-    return module
-
-
-def _generate(step: Pass, module: ir.Module, parts: list[list[bytes]]) -> list[Generated]:
-    task, options = step.task, [*step.options, *step.action]
-    callers = Callers(
-        module, (root for roots in parts for root in roots), counted=not set(options) >= INLINE_ALL
-    )
-    allocator = AllocatorState(module)
-    parts = [roots + callers.stand_ins(roots) + allocator.stand_ins(roots) for roots in parts]
-    # The largest last, to be taken first.
-    waiting = sorted(range(len(parts)), key=lambda i: sum(len(module.entities[n].text) for n in parts[i]))
-    made: dict[int, Generated] = {}
-    doubtful: list[int] = []
-
-    def work() -> None:
-        with contextlib.suppress(IndexError):
-            while not doubtful:
-                index = waiting.pop()
-                identity, cut = module.identity(parts[index]), functools.partial(module.cut, parts[index])
-                generated = clang_passes.generate(task, options, identity, cut)
-                if generated and "-emit-obj" not in step.action:
-                    generated = generate_by_lto(step, module, parts[index], generated)
-                if generated and step.accepts(generated.stderr):
-                    made[index] = generated
-                else:
-                    doubtful.append(index)
-
-    step.front_end_done.set()
-    cores = task.processes.jobs + min(remote.cores(task), MOST_ELSEWHERE)
-    task.processes.together([work] * min(cores, len(parts)))
-    if doubtful:
-        raise _NeedsSource
-    return [made[index] for index in range(len(parts))]
