@@ -3,8 +3,9 @@
 import json
 import os
 
+from buildkit.accelerate import launcher
 from buildkit.binary.compare import compare
-from buildkit.shim import main, object_files
+from buildkit.shim import object_files
 from buildkit.shim.processes import Processes
 
 
@@ -49,7 +50,7 @@ def jobs_of(work, *command):
             os.chdir(work.build)
             os.environ.update(work.environment)
             Processes.run = logged
-            os._exit(main.main([str(work.shim.parent), *map(str, work.command(*command)[1:])]))
+            os._exit(launcher.main([str(work.shim.parent), *map(str, work.command(*command)[1:])]))
         finally:
             os._exit(99)
     assert os.waitpid(child, 0)[1] == 0

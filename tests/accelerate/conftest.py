@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from buildkit.accelerate.draft import clang as clang_draft
+from buildkit.model.config import Config
 from buildkit.shim import receipt, settings
 from tests import forks
 
@@ -18,6 +20,7 @@ CLANGS = os.environ.get("TEST_CLANGS", "clang++-19,clang++-22").split(",")
 NVCC = (
     os.environ.get("TEST_NVCC") or shutil.which("nvcc") or str(Path(sys.prefix, "cuda/nvidia/cu13/bin/nvcc"))
 )
+DEFAULT_MODE = Config().accelerate
 # What a later clang needs to work with Debian's HIP 5.
 OLD_SDK = ["-mcode-object-version=5", "-D__AMDGCN_WAVEFRONT_SIZE=64", "-Wno-builtin-macro-redefined"]
 # Enough of the HIP runtime for -nogpuinc, which saves two seconds a compile.
@@ -45,11 +48,14 @@ class WorkDir:
             self.cache.mkdir()
             (self.cache / "facts").symlink_to(facts)
             self.write(self.library / "runtime.h", RUNTIME)
-            # A draft precompiles by the size of what is included.
-            self.write(self.library / "large.h", RUNTIME.splitlines()[0] + "\n" + f"// {'x' * 9000}\n" * 1000)
+            self.write_large_header(clang_draft.WORTH_PRECOMPILING)
         self.configure()
 
-    def configure(self, accelerate="off", ccache=True, jobs=2, recache=False, draft=False):
+    def write_large_header(self, size):
+        """A draft precompiles by the size of what is included."""
+        self.write(self.library / "large.h", "#pragma once\n" + f"// {'x' * 9000}\n" * (size // 9000 + 1))
+
+    def configure(self, accelerate=DEFAULT_MODE, ccache=True, jobs=2, recache=False, draft=False):
         program = shutil.which("ccache") if ccache is True else ccache or None
         chosen = settings.Settings(
             str(self.path), str(self.cache), program, accelerate, jobs, recache, [str(self.object)] * draft
@@ -82,19 +88,8 @@ class WorkDir:
     def command(self, compiler, source, *flags):
         search = [f"-I{self.src}/first", f"-I{self.src}/include", "-isystem", self.library]
         depend = ["-MD", "-MT", "out.o", "-MF", "out.o.d"]
-        return [
-            self.shim,
-            *compiler,
-            *search,
-            "-O2",
-            "-fPIC",
-            *flags,
-            *depend,
-            "-o",
-            "out.o",
-            "-c",
-            self.src / source,
-        ]
+        files = ["-o", "out.o", "-c", self.src / source]
+        return [self.shim, *compiler, *search, "-O2", "-fPIC", *flags, *depend, *files]
 
     def start(self, *command, **options):
         return subprocess.Popen(self.command(*command), cwd=self.build, env=self.environment, **options)
@@ -112,7 +107,7 @@ class WorkDir:
     def plain(self, *command):
         """What the same command gives with no cache and no accelerator: its result and its object."""
         saved = self.shim.with_name(settings.SETTINGS).read_bytes()
-        self.configure(ccache=False)
+        self.configure("off", ccache=False)
         done = self.run(*command)
         self.shim.with_name(settings.SETTINGS).write_bytes(saved)
         return done, self.object.read_bytes() if done.returncode == 0 else None
@@ -157,9 +152,10 @@ def clang(request, hip_sdk):
 
 
 @pytest.fixture(scope="session")
-def facts(tmp_path_factory):
-    """Shared, so that a compiler takes its self-tests once and not in every test."""
-    return tmp_path_factory.mktemp("facts")
+def facts(shared):
+    """Shared, so that a compiler takes its self-tests once and not in every test, nor in every worker."""
+    with shared("facts") as folder:
+        return folder
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from buildkit.accelerate.draft import bitstream, clang_pass
+from buildkit.accelerate.draft import bitstream, clang_pass, gcc
 from buildkit.shim import cache
 from tests.accelerate.checks import assert_as_plain, assert_same_code, headers, jobs_of
 from tests.accelerate.conftest import RUNTIME
@@ -24,13 +24,23 @@ CXX_OWN = "#pragma once\n#define OWN 1\nint start();\ninline const char* here() 
 
 @pytest.fixture
 def hip(work):
-    work.configure("kernels", ccache=False, draft=True)
+    work.configure(ccache=False, draft=True)
     work.write("k.hip", SOURCE)
     work.write("own.h", OWN)
     work.write("include/shared.h", "#define SHARED 1\n")
     return work
 
 
+@pytest.fixture
+def cxx(work):
+    work.configure(ccache=False, draft=True)
+    work.write_large_header(gcc.WORTH_PRECOMPILING)
+    work.write("own.h", CXX_OWN)
+    work.write("a.cpp", CXX)
+    return work
+
+
+@pytest.mark.slow
 def test_headers_follow_content_not_time(hip):
     command = (hip.hip(), "k.hip", "-I", hip.root / "earlier")
     made = assert_as_plain(hip, "draft", *command)
@@ -56,13 +66,14 @@ def test_headers_follow_content_not_time(hip):
 def test_a_draft_takes_a_build_s_object_from_ccache_and_leaves_none_of_its_own(hip):
     command, found = (hip.hip(), "k.hip"), []
     for is_draft in (True, True, False, True):
-        hip.configure("kernels", draft=is_draft)
+        hip.configure(draft=is_draft)
         made = hip.compile(*command)
         found.append(f"{made.outcome} {made.method}")
     assert found == ["compiled draft", "compiled draft", "compiled kernels", "cached kernels"]
 
 
 @pytest.mark.either_clang
+@pytest.mark.slow
 def test_the_real_runtime_under_cxx20_with_debug_info(hip):
     """With modules on, clang confuses host and device overloads in a header."""
     hip.write("own.h", "#include <string>\n#include <vector>\n")
@@ -75,7 +86,8 @@ def test_the_real_runtime_under_cxx20_with_debug_info(hip):
     assert not assert_as_plain(hip, "draft", hip.hip(headers=True), "k.hip", "-std=gnu++20", "-g").notes
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
+@pytest.mark.slow
 def test_what_does_not_compile_on_a_header_is_compiled_without(hip):
     late = "template <class T> struct Late { static const int is = 2; };\n"
     early = "template <class T> struct Late;\ntemplate <class T> int late() { return Late<T>::is; }\n"
@@ -104,6 +116,7 @@ def test_an_error_of_the_source_reads_as_a_plain_compile_s(hip):
 
 @pytest.mark.every_clang
 @pytest.mark.parametrize("constructor", ["= default;", "{}"], ids=["trivial", "refused"])
+@pytest.mark.slow
 def test_shared_memory_that_is_marked_as_uninitialised_gives_the_same_code(hip, constructor):
     kernel = f"""struct Half {{ short bits; __device__ Half() {constructor} }};
     template <int N> __global__ void swap(Half* x, int i) {{
@@ -128,6 +141,7 @@ def test_a_back_end_s_warning_is_shown_unless_it_is_switched_off(hip):
     assert hip.compile(hip.hip(), "k.hip", "-Wno-pass-failed").method == "draft" and not hip.stderr
 
 
+@pytest.mark.slow
 def test_a_damaged_header_is_made_again_and_trim_drops_the_least_recently_used(hip):
     hip.keep_own_facts()
     hip.precompile(hip.hip(), "k.hip")
@@ -149,45 +163,39 @@ def test_a_damaged_header_is_made_again_and_trim_drops_the_least_recently_used(h
 
 
 @pytest.mark.parametrize("name", ["gcc", "clang"])
-def test_cxx_with_large_headers(work, name):
-    compiler = ["g++"] if name == "gcc" else work.clang[:1]
-    work.configure("kernels", ccache=False, draft=True)
-    work.write("own.h", CXX_OWN)
-    work.write("a.cpp", CXX)
-    assert_as_plain(work, "plain" if name == "gcc" else "draft", compiler, "a.cpp")
-    work.compile(compiler, "a.cpp")  # Only a second draft is sure to wait for GCC's header.
-    first = headers(work)
-    work.write("a.cpp", CXX + "#warning below\n")
-    made = assert_as_plain(work, "draft", compiler, "a.cpp")
-    assert first and {str(work.src / "own.h"), str(work.library / "large.h")} <= made.reads.keys()
-    assert not any("running" in path or str(work.cache) in path for path in made.reads)
-    os.utime(work.write("own.h", CXX_OWN.replace("OWN 1", "OWN 2")), (1e9, 1e9))
-    assert_as_plain(work, "draft", compiler, "a.cpp")
-    assert headers(work) == first
-    work.write("a.cpp", CXX + "int broken = typo;\n")
-    ours, (theirs, _) = work.run(compiler, "a.cpp"), work.plain(compiler, "a.cpp")
+def test_cxx_with_large_headers(cxx, name):
+    compiler = ["g++"] if name == "gcc" else cxx.clang[:1]
+    assert_as_plain(cxx, "plain" if name == "gcc" else "draft", compiler, "a.cpp")
+    cxx.compile(compiler, "a.cpp")  # Only a second draft is sure to wait for GCC's header.
+    first = headers(cxx)
+    cxx.write("a.cpp", CXX + "#warning below\n")
+    made = assert_as_plain(cxx, "draft", compiler, "a.cpp")
+    assert first and {str(cxx.src / "own.h"), str(cxx.library / "large.h")} <= made.reads.keys()
+    assert not any("running" in path or str(cxx.cache) in path for path in made.reads)
+    os.utime(cxx.write("own.h", CXX_OWN.replace("OWN 1", "OWN 2")), (1e9, 1e9))
+    assert_as_plain(cxx, "draft", compiler, "a.cpp")
+    assert headers(cxx) == first
+    cxx.write("a.cpp", CXX + "int broken = typo;\n")
+    ours, (theirs, _) = cxx.run(compiler, "a.cpp"), cxx.plain(compiler, "a.cpp")
     assert (ours.returncode, ours.stderr) == (1, theirs.stderr)
 
 
-def test_gcc_s_header_waits_for_an_idle_core(work):
-    work.configure("kernels", ccache=False, jobs=1, draft=True)
-    work.write("own.h", CXX_OWN)
-    work.write("a.cpp", CXX)
-    assert work.compile(["g++"], "a.cpp").method == "plain" and not headers(work)
-    work.precompile(["g++"], "a.cpp")
-    assert not any("c++-header" in job for job in jobs_of(work, ["g++"], "a.cpp"))
-    assert work.compile(["g++"], "a.cpp").method == "draft"
+def test_gcc_s_header_waits_for_an_idle_core(cxx):
+    cxx.configure(ccache=False, jobs=1, draft=True)
+    assert cxx.compile(["g++"], "a.cpp").method == "plain" and not headers(cxx)
+    cxx.precompile(["g++"], "a.cpp")
+    assert not any("c++-header" in job for job in jobs_of(cxx, ["g++"], "a.cpp"))
+    assert cxx.compile(["g++"], "a.cpp").method == "draft"
 
 
-def test_a_first_draft_gives_up_on_a_slow_header_and_leaves_no_process(work):
-    slow = f'case "$*" in *-DSLOW*c++-header*) sleep 600 & echo $! > "{work.log}"; wait;; esac'
-    late = f'case "$*" in *"-###"*) ;; *-DSLOW*-o\\ out.o*) until [ -s "{work.log}" ]; do sleep 0.05; done;; esac'
-    compiler = work.script("g++", f'{slow}\n{late}\nexec g++ "$@"')
-    work.configure("kernels", ccache=False, draft=True)
-    work.write("own.h", CXX_OWN)
-    work.write("a.cpp", CXX)
-    assert work.compile([compiler], "a.cpp", "-DSLOW").method == "plain" and not work.entries("headers")
-    wait_for(lambda: not psutil.pid_exists(int(work.log.read_text())), 10)
+def test_a_first_draft_gives_up_on_a_slow_header_and_leaves_no_process(cxx):
+    slow = f'case "$*" in *-DSLOW*c++-header*) sleep 600 & echo $! > "{cxx.log}"; wait;; esac'
+    late = (
+        f'case "$*" in *"-###"*) ;; *-DSLOW*-o\\ out.o*) until [ -s "{cxx.log}" ]; do sleep 0.05; done;; esac'
+    )
+    compiler = cxx.script("g++", f'{slow}\n{late}\nexec g++ "$@"')
+    assert cxx.compile([compiler], "a.cpp", "-DSLOW").method == "plain" and not cxx.entries("headers")
+    wait_for(lambda: not psutil.pid_exists(int(cxx.log.read_text())), 10)
 
 
 NOISY_LIBRARY = """#pragma once
@@ -201,21 +209,20 @@ template <class T> void idle(T) { T unused; }
 
 
 @pytest.mark.parametrize("flags", [[], ["-fdiagnostics-color=always"]])
-def test_gcc_s_warnings_about_headers(work, flags):
-    work.configure("kernels", ccache=False, draft=True)
-    work.write(work.root / "beside/noisy.h", NOISY_LIBRARY)
-    work.write("own.h", "#include <noisy.h>\nint first;\n#warning in a header\n")
-    work.write("a.cpp", '#include "own.h"\nint one(int x) { idle(x); return less(x, 2); }\n')
-    command = (["g++"], "a.cpp", "-Wall", "-I", work.root / "beside", *flags)
-    work.precompile(*command)
-    assert work.compile(*command).method == "draft"
-    assert "in a header" in work.stderr and "unused variable" in work.stderr
-    assert "signedness" not in work.stderr and str(work.cache) not in work.stderr
-    assert_same_code(work, *command)
+def test_gcc_s_warnings_about_headers(cxx, flags):
+    cxx.write(cxx.root / "beside/noisy.h", NOISY_LIBRARY)
+    cxx.write("own.h", "#include <noisy.h>\nint first;\n#warning in a header\n")
+    cxx.write("a.cpp", '#include "own.h"\nint one(int x) { idle(x); return less(x, 2); }\n')
+    command = (["g++"], "a.cpp", "-Wall", "-I", cxx.root / "beside", *flags)
+    cxx.precompile(*command)
+    assert cxx.compile(*command).method == "draft"
+    assert "in a header" in cxx.stderr and "unused variable" in cxx.stderr
+    assert "signedness" not in cxx.stderr and str(cxx.cache) not in cxx.stderr
+    assert_same_code(cxx, *command)
 
     # The header forgets the library's pragma, so this fails on it.
-    work.precompile(*command, "-Werror=sign-compare")
-    made = work.compile(*command, "-Werror=sign-compare")
+    cxx.precompile(*command, "-Werror=sign-compare")
+    made = cxx.compile(*command, "-Werror=sign-compare")
     assert made.method == "plain" and "does not compile on" in made.notes[0]
 
 

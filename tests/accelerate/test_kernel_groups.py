@@ -36,6 +36,7 @@ KERNELS += family("fifth", 'x[0] = table[1]; asm("v_mov_b32 %0, 1 ; !7" : "=v"(x
 
 
 @pytest.mark.every_clang
+@pytest.mark.slow
 def test_kernels_recompiles_only_the_groups_that_changed(work):
     work.configure("kernels", ccache=False)
 
@@ -77,6 +78,7 @@ def test_an_edit_for_one_type_or_a_new_tile_size_spares_the_other_instances(work
 
 
 @pytest.mark.either_clang
+@pytest.mark.slow
 def test_kernels_with_the_real_runtime_printf_and_assert(work):
     work.configure("kernels", ccache=False)
     start = "#include <hip/hip_runtime.h>\n#include <cassert>\n"
@@ -91,6 +93,7 @@ def test_a_call_through_a_pointer_falls_back_on_exact(work):
     assert "through a pointer" in assert_as_plain(work, "exact", work.hip(), "k.hip").notes[0]
 
 
+@pytest.mark.slow
 def test_a_back_end_s_warning_is_left_to_a_compile_from_the_source(work):
     work.configure("kernels", ccache=False)
     loop = "\n#pragma clang loop unroll(full)\nfor (int i = 0; x[i] > 0; i += x[i]) x[i + 1] = 1;"
@@ -113,6 +116,7 @@ def test_a_back_end_s_warning_is_left_to_a_compile_from_the_source(work):
     ],
     ids=["symbol", "assignment", "condition", "macro", "counter"],
 )
+@pytest.mark.slow
 def test_kernels_whose_assembly_shares_state_are_one_group(work, first, second):
     work.configure("kernels", ccache=False)
     kernels = (family(name, f'asm volatile("{text}" ::);') for name, text in (("a", first), ("b", second)))
@@ -131,6 +135,7 @@ def test_assembly_that_is_only_instructions_keeps_its_groups(work):
 
 
 @pytest.mark.either_clang
+@pytest.mark.slow
 def test_assembly_that_names_a_function_of_another_group(work):
     work.configure("kernels", ccache=False)
     target = 'extern "C" { static __device__ __attribute__((used)) void target() asm("target"); }\n'
@@ -149,6 +154,7 @@ def test_assembly_that_names_a_function_of_another_group(work):
         "--gpu-max-threads-per-block=512",
     ],
 )
+@pytest.mark.slow
 def test_everyday_flags_keep_the_groups_of_an_edit_apart(work, flags):
     work.configure("kernels", ccache=False)
     command = (work.hip(), "k.hip", *work.accepted(flags))
@@ -171,6 +177,7 @@ def test_the_groups_debug_info_is_valid(work):
     assert 'DW_AT_name\t("tile")' in subprocess.check_output(dump, text=True)
 
 
+@pytest.mark.slow
 def test_sources_share_the_groups_that_they_have_in_common(work):
     work.configure("kernels", ccache=False)
     for name in ("one", "two"):
@@ -182,6 +189,7 @@ def test_sources_share_the_groups_that_they_have_in_common(work):
 
 @pytest.mark.either_clang
 @pytest.mark.parametrize("inlining", [[], INLINE_ALL], ids=["calls", "all inlined"])
+@pytest.mark.slow
 def test_what_outlasts_the_optimiser_exists_once(work, inlining):
     work.configure("kernels", ccache=False)
     steps = "".join(f"a = a * x[k + {i}] / (x[{i}] + 2); " for i in range(150))
@@ -214,6 +222,7 @@ def test_a_group_sees_the_constants_that_other_kernels_pass(work):
 
 
 @pytest.mark.every_clang
+@pytest.mark.slow
 def test_a_group_is_allocated_as_after_the_kernels_before_it(work):
     work.configure("kernels", ccache=False)
     start = """#include <runtime.h>
@@ -240,6 +249,7 @@ def test_a_group_is_allocated_as_after_the_kernels_before_it(work):
     assert b"stand_in" not in work.root.joinpath("ours.o").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_single_core_parses_the_device_code_first(work):
     work.configure("kernels", ccache=False, jobs=1)
     work.write("k.hip", START + "#ifdef __HIP_DEVICE_COMPILE__\n#error one\n#else\n#error two\n#endif\n")

@@ -31,7 +31,7 @@ TWO_ARCHS = [
 @pytest.fixture
 def cuda(new_work):
     work = new_work("work")  # nvcc cannot pass on a prefix map with a space.
-    work.configure("kernels", ccache=False)
+    work.configure(ccache=False)
     work.write("k.cu", SOURCE)
     work.write("device.h", "\n")
     return work
@@ -47,6 +47,7 @@ def steps_after(cuda, old, new, *flags):
     return sorted(name for job in jobs for name in map(os.path.basename, job) if name in names)
 
 
+@pytest.mark.slow
 def test_each_edit_runs_only_the_steps_that_it_reaches(cuda):
     flags = [*TWO_ARCHS, "--threads", "2"]
     made = cuda.compile(COMPILER, "k.cu", *flags)
@@ -64,5 +65,6 @@ def test_messages_and_what_is_left_to_nvcc(cuda):
     assert "never_used" in cuda.stderr
     assert "-rdc=true" in cuda.compile(COMPILER, "k.cu", "-rdc=true").notes[0]
     cuda.write("k.cu", SOURCE.replace("* 3", "* typo"))
-    ours, (theirs, _) = cuda.run(COMPILER, "k.cu"), cuda.plain(COMPILER, "k.cu")
+    command = (COMPILER, "k.cu", "-lineinfo")  # Other flags would take another self-test.
+    ours, (theirs, _) = cuda.run(*command), cuda.plain(*command)
     assert (ours.returncode, ours.stderr) == (theirs.returncode, theirs.stderr) and "typo" in ours.stderr

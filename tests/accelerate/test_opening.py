@@ -14,7 +14,7 @@ USE = "template __global__ void fill<line>(int*);\nconst char* file() { return _
 
 @pytest.fixture
 def hip(work):
-    work.configure("kernels", ccache=False, draft=True)
+    work.configure(ccache=False, draft=True)
     return work
 
 
@@ -23,7 +23,7 @@ def with_library(work, text):
     return LIBRARIES + "#include <extra.h>\n"
 
 
-@pytest.mark.every_clang
+@pytest.mark.either_clang
 def test_sources_share_the_opening_of_a_kernel_header_through_its_edits(hip):
     hip.write("include/kernels.h", "#pragma once\n" + LIBRARIES + KERNEL)
     hip.write("one.hip", '#include "kernels.h"\n' + USE)
@@ -57,6 +57,7 @@ def test_sources_share_the_opening_of_a_kernel_header_through_its_edits(hip):
         "tied to its folder",
     ],
 )
+@pytest.mark.slow
 def test_headers_as_people_write_them(hip, header, precompiled):
     hip.write("macros.h", "#ifndef MACROS_H\n#define MACROS_H\n#define ONE 1\n#endif")
     hip.write("k.h", header)
@@ -73,6 +74,7 @@ def test_a_note_about_a_library_names_the_lines_that_included_it(hip):
 
 
 @pytest.mark.either_clang
+@pytest.mark.slow
 def test_a_late_library_joins_the_header_unless_the_project_sets_it_up(hip):
     ballast = (hip.library / "large.h").read_text()
     scale = "#ifndef SCALE\n#define SCALE 2\n#endif\ninline int scale() { return SCALE; }\n"
@@ -86,11 +88,9 @@ def test_a_late_library_joins_the_header_unless_the_project_sets_it_up(hip):
         jobs = jobs_of(hip, hip.hip(), "k.hip")
         assert receipt.load(hip.object).method == "draft"
         assert_same_code(hip, hip.hip(), "k.hip")
-        (used,) = {
-            job[job.index("-include-pch") + 1]
-            for job in jobs
-            if "-remap-file" in job and "-fcuda-is-device" in job
-        }
+        own = [job for job in jobs if job[-1].endswith("k.hip")]  # Not those of a self-test.
+        devices = [job for job in own if "-remap-file" in job and "-fcuda-is-device" in job]
+        (used,) = {job[job.index("-include-pch") + 1] for job in devices}
         return name in Path(used).with_suffix("").read_text()
 
     assert [moved(text) for text in ("#define TILE 1", "#define SCALE 3", "#define SCALE 4")] == [

@@ -1,4 +1,4 @@
-"""The plain path: receipts, depfiles, and a ccache that never gives a wrong object."""
+"""The shim: receipts, depfiles, and a ccache that never gives a wrong object."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ import pytest
 import xxhash
 
 from buildkit.shim import depfile, receipt
+from tests.accelerate.conftest import DEFAULT_MODE
 from tests.workspace import wait_for
 
 GXX = ["g++"]
@@ -66,11 +67,12 @@ def test_a_failed_compile_reads_as_the_compilers_and_leaves_nothing(cxx):
     assert receipt.load(cxx.object) is None and not cxx.object.exists()
 
 
-@pytest.mark.parametrize("language", ["c++", "hip"])
-def test_work_dirs_share_hits_warnings_and_code(new_work, language):
+@pytest.mark.parametrize(("language", "mode"), [("c++", DEFAULT_MODE), ("hip", DEFAULT_MODE), ("hip", "off")])
+def test_work_dirs_share_hits_warnings_and_code(new_work, language, mode):
     objects = []
     for name, outcome in (("one", "compiled"), ("deeper/an other", "cached")):
         work = new_work(name)
+        work.configure(mode)
         work.write("a.cpp", "#include <runtime.h>\n#warning careful\n" + SOURCE)
         work.write("include/value.h", "#define VALUE 1\n")
         work.write(f"include/unrelated to {outcome}.h", "")
@@ -80,6 +82,13 @@ def test_work_dirs_share_hits_warnings_and_code(new_work, language):
         objects.append(work.object.read_bytes())
         done, uncached = work.plain(compiler, "a.cpp", "-g")
         assert work.stderr == done.stderr and "careful" in done.stderr
+        if (
+            made.method != "plain"
+        ):  # Its bytes are held against those that the same method gives with no cache.
+            shutil.rmtree(work.cache / "objects")
+            work.configure(mode, ccache=False)
+            work.compile(compiler, "a.cpp", "-g")
+            uncached = work.object.read_bytes()
         objects.append(uncached)
     assert len(set(objects)) == 1 and os.fsencode(work.path) not in objects[0]
     assert work.counters() == (1, 1)
@@ -97,6 +106,7 @@ def test_a_path_in_a_macro_is_kept_and_not_shared(new_work):
 @pytest.mark.parametrize(
     ("mode", "via"), [("off", ["--via=env"]), ("off", []), ("exact", []), ("kernels", [])]
 )
+@pytest.mark.slow
 def test_a_header_of_one_device_pass_counts(work, mode, via):
     work.configure(mode)
     work.write("k.hip", KERNEL)
@@ -188,6 +198,7 @@ def test_only_new_content_makes_a_tool_changed_during_the_compile(cxx):
     assert "c++ changed during the compile" in cxx.run(wrapper('echo >> "$0"'), "a.cpp").stderr
 
 
+@pytest.mark.slow
 def test_replaced_device_bitcode_is_no_hit(work, hip_sdk):
     bitcode = shutil.copytree(hip_sdk / "amdgcn/bitcode", work.root / "bitcode")
     work.write("k.hip", "#include <runtime.h>\n__global__ void fill(int* out) { *out = 1; }\n")
@@ -265,7 +276,6 @@ def test_a_compiler_that_hides_its_device_passes_is_never_cached(work, listed):
     compiler, *flags = work.hip()
     listed = listed.replace("LIST", f'"{compiler}" "$@" 2>&1')
     opaque = work.script("opaque", f'case "$*" in *"-###"*) {listed};; esac\nexec "{compiler}" "$@"')
-    work.configure("exact")
     work.write("k.hip", KERNEL)
     work.write("new.h", "#define VALUE 1\n")
     for _ in range(2):
@@ -317,6 +327,7 @@ def test_shims_share_one_job_budget(cxx):
     assert cxx.log.read_text().split() == ["in", "out"] * 3
 
 
+@pytest.mark.slow
 def test_cmake_and_ninja_rebuild_for_a_device_header(work, hip_sdk):
     work.write("k.hip", KERNEL)
     header = work.write("new.h", "#define VALUE 1\n")

@@ -27,7 +27,7 @@ def test_a_colleague_s_first_edit(new_work):
     (theirs.cache / "facts").symlink_to(ours.cache / "facts")  # A self-test would generate code too.
     for work in (ours, theirs):
         work.environment["CCACHE_SECONDARY_STORAGE"] = f"file:{work.root}/remote"
-        work.configure("kernels")
+        work.configure()
         work.write("k.hip", SOURCE)
     command = (ours.hip(), "k.hip", "--no-offload-new-driver")
     ours.compile(*command)

@@ -98,10 +98,26 @@ PAIR = {
 }
 
 
+# The others are no trap of one clang's headers, so the compiler's version plays no part in them.
+TRAPS = [name for name, case in CASES.items() if case.fools_a_draft and case.compiler == "hip"]
+
+
+@pytest.mark.slow
 @pytest.mark.every_clang
-@pytest.mark.parametrize("name", CASES)
-def test_a_build_after_drafts_is_the_bare_compiler_s(tmp_path, clang, name):
-    case, runner = CASES[name], Runner(tmp_path, clang)
+@pytest.mark.parametrize("name", TRAPS)
+def test_a_build_after_misled_drafts_is_the_bare_compiler_s(tmp_path, clang, facts, name):
+    check(CASES[name], Runner(tmp_path, clang, facts))
+
+
+@pytest.mark.slow
+@pytest.mark.either_clang
+@pytest.mark.parametrize("name", [name for name in CASES if name not in TRAPS])
+def test_a_build_after_drafts_is_the_bare_compiler_s(tmp_path, clang, facts, name):
+    check(CASES[name], Runner(tmp_path, clang, facts))
+
+
+def check(case, runner):
+    clang = runner.clang
     hip = [*clang, "-nogpuinc", "-cuid=same", "--offload-arch=gfx90a"]
     compiler, source = (["g++"], "main.cpp") if case.compiler == "gcc" else (hip, "main.hip")
     compiler += ["-std=gnu++17", "-O2", "-fPIC", *case.flags]
@@ -110,9 +126,9 @@ def test_a_build_after_drafts_is_the_bare_compiler_s(tmp_path, clang, name):
             "../library/library.h": f"{programs.RUNTIME}{case.library}\n",
             f"src/{source}": f"#include <library.h>\n{case.source.replace('EDIT', edit)}\n",
         }
-        drafted = runner.check(files, compiler, source, ["draft"], [])
         refused = runner.methods["refused by both"]
-        assert runner.check(files, compiler, source, ["kernels", "exact"], []) == []
+        differences = runner.check(files, compiler, source, ["draft", "kernels", "exact"], [])
+        assert all(each.startswith("draft: ") for each in differences), differences
         assert (runner.methods["refused by both"] > refused) == (case.is_error and edit == case.new)
-    # A later clang may have mended its headers.
-    assert bool(drafted) == case.fools_a_draft or "-19" not in clang[0], drafted
+    is_later = case.compiler == "hip" and "-19" not in clang[0]  # It may have mended its headers.
+    assert bool(differences) == case.fools_a_draft or is_later, differences

@@ -6,10 +6,13 @@ import traceback
 from collections import Counter
 from unittest import mock
 
+import buildkit.accelerate.draft.methods
+import buildkit.accelerate.methods  # noqa: F401  Imported once, and not in each fork.
+from buildkit.accelerate import launcher
 from buildkit.accelerate.draft import clang, gcc
 from buildkit.accelerate.kernel_groups import groups
 from buildkit.binary.compare import compare
-from buildkit.shim import main, object_files, receipt, self_test, settings
+from buildkit.shim import object_files, receipt, self_test, settings
 from tests.accelerate.conftest import NVCC
 from tests.accelerate.generated import programs
 
@@ -29,11 +32,13 @@ def _device_code(path):
 
 
 class Runner:
-    def __init__(self, folder, clang):
+    def __init__(self, folder, clang, facts):
         """`clang` is a compiler, and the flags that it needs for HIP."""
         self.work, self.cache, self.clang = folder / "work", folder / "cache", clang
         self.build = self.work / "build"
         self.build.mkdir(parents=True)
+        self.cache.mkdir()
+        (self.cache / "facts").symlink_to(facts)
         self.methods, self.notes = Counter(), Counter()
 
     def differences(self, seed, edits=1, patches=(), language=None):
@@ -115,7 +120,7 @@ class Runner:
             os.chdir(self.build)
             for patch in patches:
                 mock.patch.object(*patch).start()
-            os._exit(main.main(arguments))
+            os._exit(launcher.main(arguments))
         finally:
             traceback.print_exc()
             os._exit(99)

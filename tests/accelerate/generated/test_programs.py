@@ -11,6 +11,8 @@ from buildkit.accelerate.kernel_groups import callers, groups
 from tests.accelerate.conftest import CLANGS, clang_command
 from tests.accelerate.generated.runner import Runner
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = int(os.environ.get("PROGRAMS", "8"))
 BATCHES = 4
 
@@ -22,17 +24,17 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
-def test_all_methods_agree_with_the_bare_compiler(tmp_path, hip_sdk, batch):
+def test_all_methods_agree_with_the_bare_compiler(tmp_path, hip_sdk, facts, batch):
     """The batches take turns with the compilers."""
-    runner = Runner(tmp_path, clang_command(CLANGS[batch % len(CLANGS)], hip_sdk))
+    runner = Runner(tmp_path, clang_command(CLANGS[batch % len(CLANGS)], hip_sdk), facts)
     assert [each for seed in range(batch, PROGRAMS, BATCHES) for each in runner.differences(seed)] == []
     print(dict(runner.methods), dict(runner.notes))
     assert runner.methods["exact as exact"] > runner.methods["exact as plain"]
 
 
 @pytest.mark.parametrize("batch", range(2))
-def test_nvcc_s_steps_agree_with_bare_nvcc(tmp_path, batch):
-    runner, seeds = Runner(tmp_path, []), range(batch, max(2, PROGRAMS // 4), 2)
+def test_nvcc_s_steps_agree_with_bare_nvcc(tmp_path, facts, batch):
+    runner, seeds = Runner(tmp_path, [], facts), range(batch, max(2, PROGRAMS // 4), 2)
     assert [each for seed in seeds for each in runner.differences(seed, language="cuda")] == []
     print(dict(runner.methods), dict(runner.notes))
     assert (
@@ -42,14 +44,14 @@ def test_nvcc_s_steps_agree_with_bare_nvcc(tmp_path, batch):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_programs_show_a_fault(tmp_path, hip_sdk, fault):
+def test_the_programs_show_a_fault(tmp_path, hip_sdk, facts, fault):
     seed, patch = FAULTS[fault]
-    runner = Runner(tmp_path, clang_command("clang++-22", hip_sdk))
+    runner = Runner(tmp_path, clang_command("clang++-22", hip_sdk), facts)
     found = runner.differences(seed, edits=0, patches=[patch])
     assert found and not any("exited" in each for each in found)
 
 
-def test_a_string_that_has_a_symbol_in_one_object_only_is_no_difference(tmp_path, hip_sdk):
+def test_a_string_that_has_a_symbol_in_one_object_only_is_no_difference(tmp_path, hip_sdk, facts):
     """clang 22 leaves one in a plain compile, and none in a compile in groups."""
-    runner = Runner(tmp_path, clang_command(CLANGS[-1], hip_sdk))
+    runner = Runner(tmp_path, clang_command(CLANGS[-1], hip_sdk), facts)
     assert runner.differences(201, edits=0) == [] and runner.methods["kernels as kernels"]
