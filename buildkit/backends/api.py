@@ -25,7 +25,7 @@ class Timeline:
     steps: list[TimelineStep] = field(default_factory=list)
 
     def add(self, label: str, name: str, start: float, seconds: float | None = None) -> float:
-        """Returns the step's length, which by default is until now."""
+        """Notes a step and returns its length, which by default is until now."""
         length = time.time() - start if seconds is None else seconds
         self.steps.append(TimelineStep(label, name, round(start - self.started, 3), round(length, 3)))
         return length
@@ -104,12 +104,12 @@ class DownloadFailed(Failure):
 
 
 class Backend(Protocol):
-    """Made from a `BuildContext`. It builds the overlay in the work dir, and writes nowhere else."""
+    """A build system, made from a `BuildContext`. It builds the overlay, and writes only in the work dir."""
 
     # These change nothing, and need no lock.
 
     def forecast(self, target: str) -> Forecast:
-        """What building it would run, once the overlay is synced."""
+        """What building the target would run, once the overlay is synced."""
 
     def time_configure(self, sources: Path, build: Path) -> float:
         """The seconds of a fresh configure of these sources into that folder, with the plain tool."""
@@ -129,7 +129,7 @@ class Backend(Protocol):
         """What pip would build, where that is known."""
 
     def compiles(self, target: str) -> dict[str, list[str]]:
-        """Its sources, each with the archs in its command. Raises a UsageError for an unknown target."""
+        """The target's sources, each with the archs in its command. An unknown target is a UsageError."""
 
     def uses_torch(self) -> bool: ...
 
@@ -142,7 +142,7 @@ class Backend(Protocol):
         """After `build`: which files go where, and all that they were made from."""
 
     def preprocessed(self, target: str, source: str) -> bytes | None:
-        """After `build`: what the preprocessor makes of it, with its macros' definitions. None if it fails."""
+        """After `build`: the preprocessed source, with its macros' definitions. None if that fails."""
 
     def precompile(
         self, targets: list[str], but: Collection[str], must_stop: Callable[[], object]
@@ -162,7 +162,7 @@ class Backend(Protocol):
     # For `audit --quick`.
 
     def compile_plainly(self, units: Sequence[Compile]) -> Generator[PlainObject, None, None]:
-        """Those of a stored build's objects that the work dir still holds. This needs no `configure`."""
+        """Compiles anew those objects of a stored build that the work dir holds. This needs no `configure`."""
 
     def remake(self, units: Sequence[Compile]) -> None:
         """Has the work dir hold these objects again, as far as the project still has them."""

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from buildkit.backends.ninja import graph, hipify
-from buildkit.backends.ninja.origins import line_map
+from buildkit.backends.ninja.runner import line_map
 from buildkit.base.errors import Failure
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -42,9 +42,10 @@ def test_a_log_cut_at_any_byte_reads_as_its_whole_lines():
 
 def test_an_unknown_log_version_vouches_for_nothing(tmp_path):
     (tmp_path / ".ninja_log").write_bytes(LOG)
-    assert graph.is_log_readable(tmp_path) and graph.read_log(tmp_path)
-    (tmp_path / ".ninja_log").write_bytes(LOG.replace(b"v7", b"v8", 1))
-    assert not graph.is_log_readable(tmp_path) and not graph.read_log(tmp_path)
+    assert graph.is_known_version(LOG) and graph.read_log(tmp_path)
+    newer = LOG.replace(b"v7", b"v8", 1)
+    (tmp_path / ".ninja_log").write_bytes(newer)
+    assert not graph.is_known_version(newer) and not graph.read_log(tmp_path)
 
 
 @seeded

@@ -25,20 +25,17 @@ class Component(Struct):
     scripts: list[str] = []
     # Where its libraries go, as far as that is known before they are built.
     libraries: list[str] = []
-    # Where its other files and its folders go.
-    others: list[str] = []
     # False for a library that no rule installs, and that stands for itself.
     has_rules: bool = True
 
 
 class Reply:
-    def __init__(self, build: Path, answers: dict[str, Any]) -> None:
-        self._build, self._answers = build, answers
+    """The answers in a configured build tree."""
 
-    @classmethod
-    def load(cls, build: Path) -> "Reply":
+    def __init__(self, build: Path) -> None:
         files = _read(build, max((build / _REPLIES).glob("index-*.json")).name)["reply"][_CLIENT]
-        return cls(build, {query: _read(build, files[query]["jsonFile"]) for query in _QUERIES})
+        self._build = build
+        self._answers = {query: _read(build, files[query]["jsonFile"]) for query in _QUERIES}
 
     def cmake_inputs(self) -> list[str]:
         answer = self._answers["cmakeFiles-v1"]
@@ -49,7 +46,7 @@ class Reply:
         return {entry["name"]: entry["value"] for entry in self._answers["cache-v2"]["entries"]}
 
     def components(self) -> dict[str, Component]:
-        """By every name that a user may call one: its own, and those of the libraries in it."""
+        """The components by every name that a user may call one: its own, and those of its libraries."""
         found = self.install_components()
         aliases = {name: component for component in found.values() for name in component.targets}
         if _DEFAULT_COMPONENT in found and found[_DEFAULT_COMPONENT].targets:
@@ -58,14 +55,14 @@ class Reply:
 
     def install_components(self) -> dict[str, Component]:
         model = self._answers["codemodel-v2"]
-        configuration = model["configurations"][0]
+        configuration, top = model["configurations"][0], model["paths"]["source"]
         targets = {target["id"]: target for target in configuration["targets"]}
         found: dict[str, Component] = {}
         scripts = []
         for directory in configuration["directories"]:
             for installer in _read(self._build, directory["jsonFile"])["installers"]:
                 if script := installer.get("scriptFile"):
-                    scripts.append(os.path.normpath(os.path.join(model["paths"]["source"], script)))
+                    scripts.append(os.path.normpath(os.path.join(top, script)))
                 if installer.get("isForAllComponents"):
                     continue
                 component = found.setdefault(installer["component"], Component(installer["component"]))
@@ -76,14 +73,9 @@ class Reply:
                         component.libraries.append(f"{installer['destination']}/{os.path.basename(artifact)}")
                 elif installer["type"] in ("file", "directory"):
                     for path in installer["paths"]:
-                        name = path["to"] if isinstance(path, dict) else os.path.basename(path)
-                        component.others.append(f"{installer['destination']}/{name}")
-                        source = os.path.join(
-                            model["paths"]["source"], path["from"] if isinstance(path, dict) else path
-                        )
-                        component.copies.append(
-                            os.path.normpath(source) + "/" * (installer["type"] == "directory")
-                        )
+                        source = os.path.join(top, path["from"] if isinstance(path, dict) else path)
+                        slash = "/" if installer["type"] == "directory" else ""
+                        component.copies.append(os.path.normpath(source) + slash)
         for target in targets.values():
             if target["name"] in found:
                 found[target["name"]].targets.setdefault(target["name"], None)

@@ -37,9 +37,7 @@ def cache_variables(project: Project, ninja: Path, script: Given | None = None) 
     given = defaults | (script.variables if script else {}) | project.given_variables
     launchers = [f"CMAKE_{language}_COMPILER_LAUNCHER" for language in _LANGUAGES]
     # A launcher in the environment, or in an inherited preset, is the project's own.
-    unset = (
-        [] if project.config.cmake_preset else [name for name in launchers if name not in project.build_env]
-    )
+    unset = [name for name in launchers if not (project.config.cmake_preset or name in project.build_env)]
     hooks = [str(work.tools / name) for name in _HOOKS]
     includes = given.get("CMAKE_PROJECT_TOP_LEVEL_INCLUDES") or _inherited_includes(project)
     return {
@@ -59,15 +57,6 @@ def cache_variables(project: Project, ninja: Path, script: Given | None = None) 
     }
 
 
-def fetched_sources(project: Project) -> dict[str, str]:
-    """Cache variables that let another build tree use the sources that were fetched, and nothing built from them."""
-    folders = project.work.deps.glob("*-src")
-    return {
-        f"FETCHCONTENT_SOURCE_DIR_{folder.name.removesuffix('-src').upper()}": str(folder)
-        for folder in folders
-    }
-
-
 def write(project: Project, build: Path, variables: dict[str, str], env: dict[str, str]) -> None:
     for name in _HOOKS:
         files.write_if_changed(project.work.tools / name, Path(__file__).with_name(name).read_bytes())
@@ -83,15 +72,12 @@ def write(project: Project, build: Path, variables: dict[str, str], env: dict[st
     if parent := project.config.cmake_preset:
         known = [preset.get("name") for preset in document.get("configurePresets", [])]
         if parent not in known and not document.get("include"):
-            raise UsageError(
-                "config", f"cmake_preset: {FILE} has no preset '{parent}'", suggest(parent, known)
-            )
+            message = f"cmake_preset: {FILE} has no preset '{parent}'"
+            raise UsageError("config", message, suggest(parent, known))
         configure["inherits"] = parent
     document["version"] = max(document.get("version", 0), _OLDEST_SCHEMA)
-    for kind, ours in (
-        ("configurePresets", configure),
-        ("buildPresets", {"name": NAME, "configurePreset": NAME}),
-    ):
+    added = {"configurePresets": configure, "buildPresets": {"name": NAME, "configurePreset": NAME}}
+    for kind, ours in added.items():
         document[kind] = [*(preset for preset in document.get(kind, []) if preset.get("name") != NAME), ours]
     files.write_if_changed(project.work.overlay / FILE, json.dumps(document, indent=2) + "\n")
 
@@ -101,13 +87,12 @@ def _project_presets(project: Project) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_text("utf-8-sig"))) if path.exists() else {}
     except (ValueError, TypeError) as error:
-        raise UsageError(
-            "config", f"{project.checkout / FILE} is not valid: {error}", "Correct it."
-        ) from None
+        message = f"{project.checkout / FILE} is not valid: {error}"
+        raise UsageError("config", message, "Correct it.") from None
 
 
 def _inherited_includes(project: Project) -> str:
-    """Ours would hide the value that the inherited preset gives."""
+    """The inherited preset's CMAKE_PROJECT_TOP_LEVEL_INCLUDES, which ours would hide."""
     presets = {preset.get("name"): preset for preset in _project_presets(project).get("configurePresets", [])}
     pending = [project.config.cmake_preset]
     while pending:

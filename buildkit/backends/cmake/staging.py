@@ -17,15 +17,15 @@ from buildkit.model import inputs
 from buildkit.model.inputs import Digested
 from buildkit.model.project import Project
 
-# MERGED Says where in the service's environment a file belongs, from where CMake puts it.
-
 
 class Destinations:
+    """Says where in the service's environment a file belongs, from where CMake puts it."""
+
     def __init__(self, project: Project) -> None:
         self._project = project
 
     def in_wheel(self, place: str) -> str:
-        """`place` is absolute, or relative to the install prefix. Outside the wheel, it stays absolute."""
+        """The name in the wheel for a place, absolute or below the prefix. Outside the wheel, it is absolute."""
         project, place = self._project, os.path.normpath(os.path.join(presets.PREFIX, place))
         if (inside := files.relative_to(place, presets.PREFIX)) is not None:
             below = project.config.install_prefix or project.prefix * project.preset.install_in_package
@@ -37,7 +37,7 @@ class Destinations:
         return next(filter(None, (files.relative_to(place, root) for root in roots)), place)
 
     def of_uninstalled(self, library: str) -> str:
-        """For one that no rule installs: where CMake writes it, or else where the installed wheel has its name."""
+        """The name of a library that no rule installs: where CMake writes it, or where the installed wheel has it."""
         if self.belongs(name := self.in_wheel(library)):
             return name
         listed = [path for path in self._installed if os.path.basename(path) == os.path.basename(library)]
@@ -47,9 +47,14 @@ class Destinations:
         """Whether this file of the wheel is in one of the project's packages, or is a module of its own."""
         project = self._project
         top = name.partition("/")[0] if "/" in name else name.partition(".")[0]
-        if project.prefix and name.startswith(f"{project.prefix}/"):
-            return True
-        return top in project.python.top_level
+        is_in_package = bool(project.prefix) and name.startswith(f"{project.prefix}/")
+        return is_in_package or top in project.python.top_level
+
+    def require_inside(self, name: str, component: Component) -> None:
+        """Refuses before the compile what would be refused after it."""
+        libraries = component.libraries if component.has_rules else []
+        if strays := [each for each in map(self.in_wheel, libraries) if not self.belongs(each)]:
+            raise _outside(name, strays, self._project)
 
     @functools.cached_property
     def _installed(self) -> list[str]:
@@ -57,30 +62,23 @@ class Destinations:
         return [line.rsplit(",", 2)[0] for line in files.read_text(record).splitlines()] if record else []
 
 
-def require_places(name: str, component: Component, places: Destinations, project: Project) -> None:
-    """Refuses before the compile what would be refused after it."""
-    if component.has_rules and (
-        strays := [each for each in map(places.in_wheel, component.libraries) if not places.belongs(each)]
-    ):
-        raise _outside(name, strays, project)
-
-
 def stage(tree: Tree, name: str, component: Component, places: Destinations) -> Staged:
     project = tree.project
     root = project.work.staging / name
     files.remove_tree(root)
     if not component.has_rules:
-        in_wheel = places.of_uninstalled(library := component.libraries[0])
-        (copy := root / in_wheel).parent.mkdir(parents=True)
-        files.clone(Path(library).resolve(), copy)
-        return Staged({project.path_from_wheel(in_wheel): copy}, {})
-    read = install(
-        tree, ["--install", str(tree.folder), "--component", component.name], tree.folder, root, [component]
-    )
+        (library,) = component.libraries
+        in_wheel = places.of_uninstalled(library)
+        (root / in_wheel).parent.mkdir(parents=True)
+        files.clone(Path(library).resolve(), root / in_wheel)
+        return Staged({project.path_from_wheel(in_wheel): root / in_wheel}, {})
+    arguments = ["--install", str(tree.folder), "--component", component.name]
+    read = install(tree, arguments, tree.folder, root, [component])
 
     staged, strays = {}, {}
     for path in sorted(path for path in root.rglob("*") if path.is_file()):
-        if places.belongs(destination := places.in_wheel(f"/{path.relative_to(root)}")):
+        destination = places.in_wheel(f"/{path.relative_to(root)}")
+        if places.belongs(destination):
             staged[project.path_from_wheel(destination)] = path
         else:
             strays[destination] = path
@@ -99,17 +97,16 @@ def install(
     tree: Tree, arguments: list[str], folder: Path, root: Path | None, components: Collection[Component]
 ) -> Digested:
     """Runs `cmake --install` for these components, below `root` if there is one. Returns what it read."""
-    project, fingerprints = tree.project, tree.fingerprints
-    command = [project.toolchain.cmake, *arguments]
+    command, fingerprints = [tree.project.toolchain.cmake, *arguments], tree.fingerprints
     tree.events.log(f"$ {process.quote(command)}")
     # DESTDIR also catches a destination that is an absolute path.
     env = tree.env | ({"DESTDIR": str(root)} if root else {})
-    watched, start = commands.watch_reads(project, fingerprints), time.time()
+    watched, start = commands.watch_reads(tree), time.time()
     done = process.stream(command, tree.events.log, cwd=folder, env=env)
     scripts = (path for component in components for path in component.scripts)
     used = {*commands.with_left_out(watched.reads()), *fingerprints.inputs_at(scripts)}
-    read = fingerprints.take_after_step(used | commands.named_variables(project, used), start)
-    read |= tree.git_answers()
+    used |= commands.named_variables(tree, used)
+    read = fingerprints.take_after_step(used, start) | tree.git_answers()
     done.check("stage", "Correct the project's install() rule or script that this names.")
     for copied in fingerprints.inputs_at(path for component in components for path in component.copies):
         paths = fingerprints.below(copied.path) if isinstance(copied, inputs.FolderNames) else None
@@ -121,19 +118,14 @@ def _outside(name: str, destinations: Collection[str], project: Project) -> Fail
     hint = f'If CMake\'s destinations are meant to be inside it, set install_prefix = "{project.prefix}".'
     if any(map(os.path.isabs, destinations)):
         hint = "Give install() a destination in the package: relative, or below the sources or site-packages."
-    return Failure(
-        "stage",
-        f"{name} installs {some(destinations)} outside the package {project.package.replace('.', '/')}/",
-        hint,
-    )
+    package = project.package.replace(".", "/")
+    return Failure("stage", f"{name} installs {some(destinations)} outside the package {package}/", hint)
 
 
 def _require_same_code(component: Component, staged: dict[str, Path]) -> None:
-    """Installing rewrites RUNPATH, so a staged library is tied to the built one by its code."""
+    """Checks that each staged library is the built one. It goes by the code, as installing rewrites RUNPATH."""
     built = {os.path.basename(path): Path(path) for path in component.targets.values() if path}
     for library in filter(elf.is_library, staged.values()):
         if library.name in built and elf.code_digest(library) != elf.code_digest(built[library.name]):
-            hint = "Check the project's install() rules for one that replaces it."
-            raise Failure(
-                "stage", f"the {library.name} that CMake installs is not the one that was built", hint
-            )
+            message = f"the {library.name} that CMake installs is not the one that was built"
+            raise Failure("stage", message, "Check the project's install() rules for one that replaces it.")

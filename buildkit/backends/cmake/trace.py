@@ -1,33 +1,42 @@
-"""Reads CMake's trace for what it looked at and the File API does not list."""
+"""Finds the inputs of a run of CMake. Its trace and `--debug-find` tell what the File API does not."""
 
 import glob
 import json
 import os
 import re
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.backends.cmake import file_api, presets
 from buildkit.backends.ninja import commands
 from buildkit.backends.ninja.tree import Tree
-from buildkit.base import digests, files, mounts
+from buildkit.base import files, mounts
 from buildkit.model import inputs
 from buildkit.model.inputs import CPU_FILE, CpuFeatures, FileContent, FolderNames, Input, Search, SourceNames
 from buildkit.project.lookups import Disk
 
-# MERGED Reads what `--debug-find` prints: where find_path, find_library, find_package and their like looked.
-
-
+_NATIVE = re.compile(r"-m(arch|cpu|tune)=native")
 _HEADING = re.compile(r"CMake Debug Log(?: at (.*):\d+ \((\w+)\))?:")
 _ALTERNATIVES = re.compile(r"\(([^()]*)\)")
 _CONFIG_FILE = re.compile(r"/([^/]+)Config\.cmake$")
 # Where find_package looks below a prefix for a folder or a file that is named after the package.
 _BELOW_PREFIX = ("", "lib/", "lib64/", f"lib/{os.uname().machine}-linux-gnu/", "share/")
+_COMMANDS = re.compile(
+    r'"cmd":"(file|execute_process|try_compile|try_run|if|elseif|while|include|fetchcontent_(declare|populate))"',
+    re.IGNORECASE,
+)
+_FILE_READS = re.compile(r"READ|STRINGS|MD5|SHA.*|SIZE|COPY|COPY_FILE|INSTALL|ARCHIVE_EXTRACT")
+_WRITE_KEYWORDS = ("OUTPUT_FILE", "ERROR_FILE", "DESTINATION", "WORKING_DIRECTORY")
+_FILE_TESTS = ("EXISTS", "IS_DIRECTORY", "IS_SYMLINK", "IS_READABLE", "IS_WRITABLE", "IS_EXECUTABLE")
+_TOOLS = re.compile(r"CMAKE_(\w+_COMPILER|LINKER|AR|RANLIB|STRIP)")
+# `include(NAME)` searches CMAKE_MODULE_PATH, and leaves no trace of where.
+_MODULES = Search("", "**/*.cmake")
 
 
 class Searches:
+    """Reads what `--debug-find` prints: where find_path, find_library, find_package and their like looked."""
+
     def __init__(self) -> None:
         # Each call's file, its command, and the paths that it printed.
         self._calls: list[tuple[str, str, list[str]]] = []
@@ -45,27 +54,27 @@ class Searches:
         return self._is_inside
 
     def lookups(self, cmake_root: str, disk: Disk) -> Iterator[tuple[str, str]]:
-        """Each as a folder and a glob pattern. The tools that CMake finds for itself are watched otherwise."""
+        """The searches, each as a folder and a glob pattern. CMake's own tools are watched otherwise."""
         for file, command, paths in self._calls:
             if file.startswith(cmake_root) and not os.path.basename(file).startswith("Find"):
                 continue
             names = {found[1] for path in paths if (found := _CONFIG_FILE.search(path))}
             for path in paths:
                 if command != "find_package" or path.endswith((".cmake", ".cps")):
-                    yield from map(literal, _spelled_out(path) if command == "find_library" else [path])
+                    yield from map(_literal, _spelled_out(path) if command == "find_library" else [path])
                 else:
-                    yield literal(path)
+                    yield _literal(path)
                     for name in names:
                         yield from _below_prefix(os.path.join(path, ""), name, disk)
 
 
-def literal(path: str) -> tuple[str, str]:
+def _literal(path: str) -> tuple[str, str]:
     folder, name = os.path.split(os.path.normpath(path))
     return folder, glob.escape(name)
 
 
 def _spelled_out(pattern: str) -> Iterator[str]:
-    """From `/usr/lib/libm(\\.so|\\.a)`."""
+    """Each path that a pattern such as `/usr/lib/libm(\\.so|\\.a)` stands for."""
     folder, name = os.path.split(pattern)
     if choice := _ALTERNATIVES.search(name):
         for each in choice[1].split("|"):
@@ -83,15 +92,6 @@ def _below_prefix(prefix: str, name: str, disk: Disk, depth: int = 2) -> Iterato
                 yield from _below_prefix(found, name, disk, depth - 1)
 
 
-_COMMANDS = re.compile(
-    r'"cmd":"(file|execute_process|try_compile|try_run|if|elseif|while|include|fetchcontent_(declare|populate))"',
-    re.IGNORECASE,
-)
-_FILE_READS = re.compile(r"READ|STRINGS|MD5|SHA.*|SIZE|COPY|COPY_FILE|INSTALL|ARCHIVE_EXTRACT")
-_WRITE_KEYWORDS = ("OUTPUT_FILE", "ERROR_FILE", "DESTINATION", "WORKING_DIRECTORY")
-_FILE_TESTS = ("EXISTS", "IS_DIRECTORY", "IS_SYMLINK", "IS_READABLE", "IS_WRITABLE", "IS_EXECUTABLE")
-
-
 class Download(NamedTuple):
     # The call's URL and options.
     source: str
@@ -99,7 +99,7 @@ class Download(NamedTuple):
 
 
 class Trace:
-    """Paths are absolute, and need not exist."""
+    """What the traced commands looked at. Paths are absolute, and need not exist."""
 
     def __init__(self, overlay: Path) -> None:
         self._overlay = str(overlay)
@@ -110,7 +110,7 @@ class Trace:
         # The commands that let a program loose on the sources, where it may test for any of them.
         self.programs: list[str] = []
 
-    def load(self, trace: Path, cmake_root: str) -> "Trace":
+    def load(self, trace: Path, cmake_root: str) -> None:
         with trace.open(encoding="utf-8", errors="replace") as lines:
             for line in filter(_COMMANDS.search, lines):
                 call = json.loads(line)
@@ -121,36 +121,28 @@ class Trace:
                     self._note(command, words, os.path.dirname(file))
         self.read = {path for path in self.read if path == CPU_FILE or not mounts.is_virtual(path)}
         self.lookups = {each for each in self.lookups if not mounts.is_virtual(f"{each[0]}/")}
-        return self
 
     def _note(self, command: str, words: list[str], here: str) -> None:
         pairs = list(zip(["", *words], words, strict=False))
         given = [(before, _normal(word)) for before, word in pairs if word.startswith("/")]
         verb = words[0] if words else ""
         if command in ("if", "elseif", "while"):
-            self.lookups.update(literal(path) for before, path in given if before in _FILE_TESTS)
+            self.lookups.update(_literal(path) for before, path in given if before in _FILE_TESTS)
         elif command == "include":
             self.read.update(path for _, path in given)
         elif command == "file" and verb.startswith("GLOB"):
             for before, word in pairs[2:]:
-                if (
-                    word
-                    and before not in ("RELATIVE", "LIST_DIRECTORIES")
-                    and not re.fullmatch("[A-Z_]+", word)
-                ):
+                is_keyword = re.fullmatch("[A-Z_]+", word)
+                if word and not is_keyword and before not in ("RELATIVE", "LIST_DIRECTORIES"):
                     self._note_glob(_normal(os.path.join(here, word)), recursive=verb == "GLOB_RECURSE")
         elif command == "file" and verb == "DOWNLOAD":
-            if (
-                len(words) > 2
-                and words[2].startswith(os.path.dirname(self._overlay))
-                and "/fc-tmp/" not in here
-            ):
+            is_in_work_dir = len(words) > 2 and words[2].startswith(os.path.dirname(self._overlay))
+            if is_in_work_dir and "/fc-tmp/" not in here:
                 self.downloads.add(Download(repr(words), _normal(words[2])))
         elif command != "file" or _FILE_READS.fullmatch(verb):
-            read = given[:1] if verb == "COPY_FILE" else given
-            self.read.update(
-                path for before, path in read if before not in _WRITE_KEYWORDS and os.path.isfile(path)
-            )
+            named = given[:1] if verb == "COPY_FILE" else given
+            read = (path for before, path in named if before not in _WRITE_KEYWORDS)
+            self.read.update(filter(os.path.isfile, read))
             programs = [os.path.basename(word) for before, word in pairs if before == "COMMAND"]
             if command.startswith("try_") or (command == "execute_process" and set(programs) != {"git"}):
                 self.programs += [" ".join(words)] * any(self._overlay in word for word in words)
@@ -166,40 +158,26 @@ def _normal(path: str) -> str:
     return os.path.normpath(re.sub("^/+", "/", path))
 
 
-# MERGED Turns what is known of a run of CMake into its inputs.
-
-
-_TOOLS = re.compile(r"CMAKE_(\w+_COMPILER|LINKER|AR|RANLIB|STRIP)")
-# `include(NAME)` searches CMAKE_MODULE_PATH, and leaves no trace of where.
-_MODULES = Search("", "**/*.cmake")
-
-
 def inputs_of(tree: Tree, trace: Trace, accessed: list[Input], *, succeeded: bool) -> set[Input]:
-    """`accessed` is what was read in the overlay, by whichever process."""
+    """The inputs of a configure. `accessed` is what was read in the overlay, by whichever process."""
     searches, inputs_at = set(_searches(tree, trace)), tree.fingerprints.inputs_at
     own_searches = [search for search in searches if inputs.is_in_checkout(search)]
     if not trace.programs:
         # Listing these was CMake's own search, for which the pattern is the finer input.
         listed = {search.path for search in own_searches}
         below = tuple(search.path for search in own_searches if "/" in search.pattern)
-        accessed = [
-            each
-            for each in accessed
-            if not (isinstance(each, FolderNames) and (each.path in listed or each.path.startswith(below)))
-        ]
+        folders = (each for each in accessed if isinstance(each, FolderNames))
+        searched = {each for each in folders if each.path in listed or each.path.startswith(below)}
+        accessed = [each for each in accessed if each not in searched]
     found = {*commands.with_left_out(accessed), *searches, *inputs_at(trace.read - {CPU_FILE})}
     found |= {_MODULES, FileContent(presets.FILE)}
     if trace.programs:
         found |= {SourceNames(), *commands.file_names(" ".join(trace.programs))}
     if succeeded:
-        reply = file_api.Reply.load(tree.folder)
-        tools = [
-            path for name, path in reply.cache().items() if _TOOLS.fullmatch(name) and os.path.isabs(path)
-        ]
-        found |= inputs_at([*reply.cmake_inputs(), *tools])
-    if CPU_FILE in trace.read or (
-        succeeded and re.search(r"-m(arch|cpu|tune)=native", files.read_text(tree.folder / "build.ninja"))
-    ):
+        reply = file_api.Reply(tree.folder)
+        tools = (path for name, path in reply.cache().items() if _TOOLS.fullmatch(name))
+        found |= inputs_at([*reply.cmake_inputs(), *filter(os.path.isabs, tools)])
+    if CPU_FILE in trace.read or (succeeded and _NATIVE.search(files.read_text(tree.folder / "build.ninja"))):
         found.add(CpuFeatures())
     looked_for = (search.path + search.pattern for search in own_searches)
     if any(".git" in path.split("/") for path in looked_for) and not tree.fingerprints.snapshot.no_git:
@@ -207,43 +185,13 @@ def inputs_of(tree: Tree, trace: Trace, accessed: list[Input], *, succeeded: boo
             "CMake looks for .git, which its copy of the sources lacks, so a version stamp may be missing. "
             "Running git, without that test, gives the checkout's answer"
         )
-    return found | commands.named_variables(tree.project, found)
+    return found | commands.named_variables(tree, found)
 
 
 def _searches(tree: Tree, trace: Trace) -> Iterator[Search]:
-    work = f"{tree.project.work.path}/"
     for folder, pattern in trace.lookups:
         # Most places of a search lie below a few folders that do not exist.
-        while not (folder.startswith(work) or os.path.isdir(folder)):
+        while not (folder.startswith(tree.work_prefix) or os.path.isdir(folder)):
             folder, pattern = os.path.dirname(folder), glob.escape(os.path.basename(folder))
         if pattern and (place := tree.fingerprints.input_at(os.path.join(folder, ""))):
             yield Search(place.path, pattern)
-
-
-# MERGED Keeps what `file(DOWNLOAD)` fetched, for a day without network. fetch.cmake does that for FetchContent.
-
-
-def keep_downloads(tree: Tree, downloads: Iterable[Download]) -> None:
-    for download in downloads:
-        if _has_content(download.path):
-            files.write_if_changed(_copy_of(tree, download), Path(download.path).read_bytes())
-
-
-def failed_but_kept(tree: Tree, downloads: Iterable[Download]) -> set[Download]:
-    return {each for each in downloads if not _has_content(each.path) and _copy_of(tree, each).exists()}
-
-
-def put_downloads_in_place(tree: Tree, downloads: Iterable[Download]) -> None:
-    """CMake skips a download whose file has the expected hash, and so does a project that tests for it."""
-    for download in downloads:
-        os.makedirs(os.path.dirname(download.path), exist_ok=True)
-        shutil.copy(_copy_of(tree, download), download.path)
-
-
-def _copy_of(tree: Tree, download: Download) -> Path:
-    name = f"{digests.of_bytes(os.path.basename(download.path))[:8]}-{digests.of_bytes(download.source)[:16]}"
-    return tree.project.work.fetched / name / "file"
-
-
-def _has_content(path: str) -> bool:
-    return os.path.isfile(path) and os.path.getsize(path) > 0

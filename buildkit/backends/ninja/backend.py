@@ -1,162 +1,27 @@
 """All of a backend that follows from a Ninja file. A build system adds how that is written, and what is installed."""
 
 import abc
-import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import shlex
-import subprocess
-import time
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from buildkit.backends.api import Attempt, BuildContext, Built, Forecast, PlainObject
-from buildkit.backends.ninja import commands, hipify, objects, origins, plain_compiles, runner, scheduler
+from buildkit.backends.api import Attempt, Backend, BuildContext, Built, Forecast, PlainObject
+from buildkit.backends.ninja import commands, compiles, hipify, objects, runner
 from buildkit.backends.ninja.graph import Edge, Graph, read_log
-from buildkit.backends.ninja.origins import Origins
-from buildkit.backends.ninja.scheduler import Scheduler
+from buildkit.backends.ninja.scheduler import Scheduler, Subgraph
 from buildkit.backends.ninja.tree import Tree
-from buildkit.base import priority, process, stats
+from buildkit.base import stats
 from buildkit.base.digests import ABSENT
-from buildkit.base.errors import UsageError, suggest
-from buildkit.model.inputs import Digested, Input
+from buildkit.base.errors import UsageError, some, suggest
+from buildkit.model.inputs import Digested, Input, Inputs
 from buildkit.model.record import Compile
 from buildkit.project import jobs
 from buildkit.shim import receipt, settings
-
-# MERGED What a build would run in the tree as it is, by the tests that the build itself makes. It changes nothing.
-
-
-def _sources_to_compile(
-    tree: Tree, graph: Graph, edges: list[Edge], plain_sources: Collection[str]
-) -> list[str]:
-    origins, log = Origins(tree), read_log(tree.folder)
-    regenerated = commands.stale(tree, [edge for edge in edges if edge.is_generator])
-    doubtful = set(tree.written.generated()) if regenerated else set()
-    after_sync = _AfterSync(tree, origins)
-
-    def is_stale(edge: Edge, source: str) -> bool:
-        found, entry = receipt.load(tree.folder / edge.outputs[0]), log.get(edge.outputs[0])
-        if not (found and entry) or found.incomplete or (source in plain_sources and found.method != "plain"):
-            return True
-        if objects.why_stale(tree, graph, edge, found, after_sync.digest, after_sync.exists):
-            return True
-        # Ninja goes by time, and a file outside the work dir is not ours to backdate.
-        outside = (
-            tree.digests.seen.note(path) for path in found.reads if not path.startswith(after_sync.work)
-        )
-        is_newer = any(signature and stats.unpack(signature).mtime_ns > entry.mtime for signature in outside)
-        return is_newer or not doubtful.isdisjoint(found.reads)
-
-    units = ((edge, origins.name(graph.source_of(edge))) for edge in edges if edge.is_compile)
-    return [source for edge, source in units if is_stale(edge, source)]
-
-
-class _AfterSync:
-    """The work dir's files as they will be once the overlay is synced and hipify has run."""
-
-    def __init__(self, tree: Tree, origins: Origins) -> None:
-        self._tree, self._origins = tree, origins
-        self.work = f"{tree.project.work.path}/"
-        self._written = tree.written.configured().keys() | tree.written.generated().keys()
-        self._translated = {
-            f"{known.output_folder}/{name}": pair
-            for known in tree.state.translations.values()
-            for name, pair in known.digests.items()
-        }
-
-    def digest(self, path: str) -> str:
-        if not (origin := self._made_from(path)):
-            return self._tree.digests.file(path)
-        now = self._tree.fingerprints.of(origin)
-        result, source = self._translated.get(path, (now, now))
-        return result if source == now else ""
-
-    def exists(self, path: str) -> bool:
-        if not (origin := self._made_from(path)):
-            return os.path.lexists(path)
-        return self._tree.fingerprints.of(origin) != ABSENT
-
-    def _made_from(self, path: str) -> Input | None:
-        """The checkout's file that it is made from."""
-        if not path.startswith(self.work) or self._written & {path, self._origins.in_overlay(path)}:
-            return None
-        return self._origins.input_at(path)
-
-
-# MERGED Tells how each command fared in a build that went on after errors.
-
-
-def _outcomes(tree: Tree, graph: Graph, edges: list[Edge], run: runner.NinjaRun | None) -> list[Attempt]:
-    """`run` is the Ninja call that failed, if one did."""
-    failures, origins = _by_first_output(graph, run) if run else {}, Origins(tree)
-
-    def outcome(edge: Edge) -> Attempt:
-        failed, command = failures.get(edge.outputs[0]), []
-        if failed and edge.is_compile:
-            command = shlex.split(failed.command.replace(edge.variables["LAUNCHER"].strip(), "", 1))
-        return Attempt(
-            source=origins.name(graph.source_of(edge)) if edge.is_compile else "",
-            text=Path(origins.in_overlay(graph.source_of(edge))) if edge.is_compile else None,
-            object=tree.folder / edge.outputs[0],
-            is_generator=edge.is_custom,
-            built=not any(each.outputs[0] in failures for each in graph.edges_for(edge.outputs[:1])),
-            output=failed.lines if failed else None,
-            command=command,
-        )
-
-    return list(map(outcome, edges))
-
-
-def _by_first_output(graph: Graph, run: runner.NinjaRun) -> dict[str, runner.FailedCommand]:
-    if not all(failed.outputs for failed in run.failures):
-        raise runner.failure(run, "compile")
-    # Ninja joins the outputs with spaces, which a path may hold too.
-    return {
-        first: failed
-        for failed in run.failures
-        for words in [failed.outputs.split(" ")]
-        for count in range(1, len(words) + 1)
-        if graph.makes(first := " ".join(words[:count]))
-    }
-
-
-# MERGED Has the shim make the headers that drafts of a build tree's sources would need, and compile nothing.
-
-
-_POLL_S = 0.02
-
-
-def _make_draft_headers(
-    tree: Tree, edges: Mapping[str, Edge], jobs: int, must_stop: Callable[[], object]
-) -> Iterator[str]:
-    """`edges` are by source. Yields each source that is done, beginning with the one that was compiled last."""
-
-    def compiled_at(source: str) -> float:
-        with contextlib.suppress(OSError):
-            return os.path.getmtime(tree.folder / edges[source].outputs[0])
-        return time.time()  # It is the one that failed.
-
-    commands = runner.commands(tree, list(edges.values()))
-    waiting = sorted(edges, key=compiled_at)
-    running: dict[str, subprocess.Popen[str]] = {}
-    quiet = subprocess.DEVNULL
-    env = tree.env | {settings.ONLY_HEADERS: "1"}
-    with contextlib.ExitStack() as stack:
-        while (waiting or running) and not must_stop():
-            while waiting and len(running) < jobs:
-                source = waiting.pop()
-                line = f"exec nice -n {priority.LOWEST} {commands[edges[source].outputs[0]]}"
-                started = process.started(
-                    ["sh", "-c", line], cwd=tree.folder, env=env, stdout=quiet, stderr=quiet
-                )
-                running[source] = stack.enter_context(started)
-            time.sleep(_POLL_S)
-            for source in [source for source, child in running.items() if child.poll() is not None]:
-                del running[source]
-                yield source
 
 
 class Staged(NamedTuple):
@@ -166,7 +31,7 @@ class Staged(NamedTuple):
     read: Digested
 
 
-class NinjaBackend(abc.ABC):
+class NinjaBackend(Backend):
     def __init__(self, context: BuildContext) -> None:
         self.context, self.tree = context, Tree(context)
         # The translated files that came out different in this run, each with its source.
@@ -174,7 +39,7 @@ class NinjaBackend(abc.ABC):
 
     @abc.abstractmethod
     def why_configure(self) -> str:
-        """Empty if build.ninja is still what a clean configure would write. This changes nothing."""
+        """Why build.ninja may not be what a clean configure would write, or empty. This changes nothing."""
 
     def translate_again(self) -> str:
         """Makes again what the configure made from the sources. Returns why it has to run after all, if so."""
@@ -185,24 +50,12 @@ class NinjaBackend(abc.ABC):
         """Writes build.ninja, with each compile behind the shim, and notes what that read in `tree.state`."""
 
     @abc.abstractmethod
-    def targets(self) -> dict[str, str]: ...
-
-    @abc.abstractmethod
-    def default_targets(self) -> list[str]: ...
-
-    @abc.abstractmethod
-    def why_no_code_for(self, archs: list[str]) -> tuple[str, str]: ...
-
-    @abc.abstractmethod
-    def time_configure(self, sources: Path, build: Path) -> float: ...
-
-    @abc.abstractmethod
     def goals(self, target: str) -> list[str]:
-        """What Ninja must make for it."""
+        """What Ninja must make for the target."""
 
     @abc.abstractmethod
     def stage(self, target: str) -> Staged:
-        """Puts its files, and nothing older, into a folder of their own."""
+        """Puts the target's files, and nothing older, into a folder of their own."""
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -211,10 +64,10 @@ class NinjaBackend(abc.ABC):
     def forecast(self, target: str) -> Forecast:
         if not self.tree.overlay.is_usable():
             return Forecast("the build tree is new", None)
-        if (cause := self.why_configure()) or target not in self.targets():
+        cause = self.why_configure()
+        if cause or target not in self.targets():
             return Forecast(cause, None)
-        edges, plain = self._edges(target), self.context.plain_sources
-        return Forecast("", _sources_to_compile(self.tree, self.graph, edges, plain))
+        return Forecast("", self._sources_to_compile(self._edges(target)))
 
     def configure(self) -> None:
         tree = self.tree
@@ -225,15 +78,12 @@ class NinjaBackend(abc.ABC):
         if reason:
             self.write_graph(reason)
             tree.require_nothing_left_out()
-        self.graph.derive(self._shim_settings.jobs, self._scheduler.expected_seconds)
+        self._derive_graph()
 
     def compiles(self, target: str) -> dict[str, list[str]]:
         archs: dict[str, list[str]] = {}
-        for edge in self._edges(target):
-            if edge.is_compile:
-                archs.setdefault(self._scheduler.source_of(edge), []).extend(
-                    edge.archs(self.tree.project.preset)
-                )
+        for source, edge in self._units(target):
+            archs.setdefault(source, []).extend(edge.archs(self.tree.project.preset))
         return archs
 
     def uses_torch(self) -> bool:
@@ -241,123 +91,223 @@ class NinjaBackend(abc.ABC):
         return torch is not None and torch.folder in self.graph.text
 
     def build(self, targets: list[str]) -> None:
-        if failed := self._make([goal for name in targets for goal in self._goals(name)]):
-            raise runner.failure(failed, "compile", shown=True)
+        self._make_or_raise([goal for name in targets for goal in self._goals(name)])
 
     def precompile(
         self, targets: list[str], but: Collection[str], must_stop: Callable[[], object]
     ) -> Iterator[str]:
         if self.tree.folder.is_dir() and self.tree.state.configured is not None:
-            edges = (edge for name in targets for edge in self._edges(name) if edge.is_compile)
-            by_source = {self._scheduler.source_of(edge): edge for edge in edges}
-            wanted = {source: edge for source, edge in by_source.items() if source not in but}
-            yield from _make_draft_headers(self.tree, wanted, self._shim_settings.jobs, must_stop)
+            units = (unit for name in targets for unit in self._units(name))
+            wanted = {source: edge for source, edge in units if source not in but}
+            yield from compiles.make_draft_headers(self.tree, wanted, self._shim_settings.jobs, must_stop)
 
     def outputs(self, target: str) -> Built:
         files, installing = self.stage(target)
-        built = self._done(self._edges(target)).as_built(files, installing, self.context.costs)
-        self.tree.require_nothing_left_out()
+        tree, edges, receipts = self.tree, self._edges(target), self._scheduler.receipts
+        units = [edge for edge in edges if edge.is_compile]
+        read = {path for edge in units for path in receipts[edge.name].reads}
+        assert tree.state.configured
+        by_commands = Subgraph(self.graph, edges, receipts).inputs(tree)
+        everything = tree.state.configured | installing | tree.fingerprints.settings | by_commands.digests
+        built = Built(
+            files=files,
+            inputs=Inputs(everything, by_commands.readers),
+            compiles=list(map(self._evidence, units)),
+            hipified=sorted(tree.name(path) for path in self._hipified if path in read),
+            hipify_untouched=sorted(self._untouched_by_hipify(units)),
+            linked=any(edge.is_link and edge.name in self._scheduler.ran for edge in edges),
+        )
+        tree.require_nothing_left_out()
         return built
 
     def attempt(self, targets: list[str]) -> dict[str, list[Attempt]]:
         run = self._make([goal for name in targets for goal in self._goals(name)], keep_going=True)
-        return {name: _outcomes(self.tree, self.graph, self._edges(name), run) for name in targets}
+        return {name: self._outcomes(self._edges(name), run) for name in targets}
 
     def attempt_source(self, target: str, source: str) -> Attempt:
         edge = self._compile_of(target, source)
-        run = self._make(edge.outputs[:1], keep_going=True)
-        (outcome,) = _outcomes(self.tree, self.graph, [edge], run)
+        run = self._make([edge.name], keep_going=True)
+        (outcome,) = self._outcomes([edge], run)
         if run and outcome.output is None:
             raise runner.failure(run, "compile")
         return outcome
 
     def preprocessed(self, target: str, source: str) -> bytes | None:
-        return plain_compiles.preprocessed(self.tree, self._compile_of(target, source))
+        return compiles.preprocessed(self.tree, self._compile_of(target, source))
 
     def compile_plainly(self, units: Sequence[Compile]) -> Generator[PlainObject, None, None]:
-        tree = self.tree
-        if tree.folder.is_dir() and (held := plain_compiles.held(tree, units)):
-            # An accelerated compile says nothing of a plain one's memory.
-            yield from plain_compiles.run(
-                tree, held, jobs.choose(tree.project, jobs.capacity(), 0, tree.events)
-            )
+        return compiles.compile_plainly(self.tree, units)
 
     def remake(self, units: Sequence[Compile]) -> None:
-        if failed := self._make([unit.object for unit in units if self.graph.makes(unit.object)]):
-            raise runner.failure(failed, "compile", shown=True)
+        self._make_or_raise([unit.object for unit in units if self.graph.makes(unit.object)])
 
     def _goals(self, target: str) -> list[str]:
-        if target not in (known := self.targets()):
-            raise UsageError(
-                "unknown-target", f"the project installs no target '{target}'", suggest(target, known)
-            )
+        if target not in self.targets():
+            hint = suggest(target, self.targets())
+            raise UsageError("unknown-target", f"the project installs no target '{target}'", hint)
         return self.goals(target)
 
     def _edges(self, target: str) -> list[Edge]:
         return self.graph.edges_for(self._goals(target))
 
-    def _compile_of(self, target: str, source: str) -> Edge:
-        return next(
-            edge
-            for edge in self._edges(target)
-            if edge.is_compile and self._scheduler.source_of(edge) == source
-        )
+    def _units(self, target: str) -> Iterator[tuple[str, Edge]]:
+        """The target's compiles, each after its source."""
+        return ((self._scheduler.source_of(edge), edge) for edge in self._edges(target) if edge.is_compile)
 
-    def _done(self, edges: list[Edge]) -> scheduler.Done:
-        return scheduler.Done(
-            self.tree, self.graph, self._scheduler, edges, self._scheduler.receipts, self._hipified
-        )
+    def _compile_of(self, target: str, source: str) -> Edge:
+        return next(edge for name, edge in self._units(target) if name == source)
+
+    def _derive_graph(self) -> None:
+        self.graph.derive(self._shim_settings.jobs, self._scheduler.expected_seconds)
 
     def _forget_graph(self) -> None:
         for name in ("graph", "_scheduler"):
             self.__dict__.pop(name, None)
 
     def _install_shim(self, **changes: Any) -> None:
-        settings.install(self.tree.project.work.tools, dataclasses.replace(self._shim_settings, **changes))
+        settings.install(self.tree.work.tools, dataclasses.replace(self._shim_settings, **changes))
+
+    def _make_or_raise(self, goals: list[str]) -> None:
+        if failed := self._make(goals):
+            raise runner.failure(failed, "compile", shown=True)
 
     def _make(self, goals: list[str], *, keep_going: bool = False) -> runner.NinjaRun | None:
-        """hipify, compile and link. Returns the Ninja call that failed, if one did."""
+        """Runs hipify, the compiles and the links. Returns the Ninja call that failed, if one did."""
         tree, edges = self.tree, self.graph.edges_for(goals)
         if self.context.force:
-            old = (edge for edge in edges if edge.outputs[0] not in self._scheduler.ran)
+            old = (edge for edge in edges if edge.name not in self._scheduler.ran)
             objects.drop(tree, [edge for edge in old if not edge.is_hipify])
         for edge in edges:
             if edge.is_hipify:
                 self._hipified |= hipify.run(tree, edge)
-        self._done(edges).say_hipified()
-        self._tell_the_shim([edge for edge in edges if edge.is_compile], self._drafts(edges))
-        origins.write_compile_commands(tree, Origins(tree))
+        units = [edge for edge in edges if edge.is_compile]
+        self._say_hipified(units)
+        self._tell_the_shim(units, self._drafts(edges))
+        compiles.write_for_editors(tree)
         return self._scheduler.run(goals, keep_going=keep_going) if goals else None
 
     def _drafts(self, edges: list[Edge]) -> list[str]:
         """The objects that may take shortcuts. A build could keep what a generator wrote, so none that one needs."""
         if not self.tree.is_for_a_draft:
             return []
-        generators = [edge.outputs[0] for edge in edges if edge.is_generator]
-        needed = {edge.outputs[0] for edge in self.graph.edges_for(generators)}
-        outputs = (edge.outputs[0] for edge in edges if edge.is_compile)
+        generators = [edge.name for edge in edges if edge.is_generator]
+        needed = {edge.name for edge in self.graph.edges_for(generators)}
+        outputs = (edge.name for edge in edges if edge.is_compile)
         return [self.graph.absolute(output) for output in outputs if output not in needed]
 
     def _tell_the_shim(self, edges: list[Edge], drafts: list[str]) -> None:
-        """After hipify, which tells the source that each compiled file came from."""
+        """Gives the shim what it needs to know of each compile. Only after hipify is each one's source known."""
         graph = self.graph
         plain = [edge for edge in edges if self._scheduler.source_of(edge) in self.context.plain_sources]
-        declared = {
-            graph.absolute(edge.outputs[0]): paths for edge in edges if (paths := graph.declared(edge))
-        }
+        declared = {graph.absolute(edge.name): paths for edge in edges if (paths := graph.declared(edge))}
         if plain or declared or drafts:
             sources = list(map(graph.source_of, plain))
             self._install_shim(plain_sources=sources, declared=declared, drafts=drafts)
-            objects.drop_accelerated(self.tree, plain)
+        for edge in plain:
+            found = receipt.load(self.tree.folder / edge.name)
+            if found and found.method != "plain":
+                objects.drop(self.tree, [edge])
+
+    def _say_hipified(self, units: list[Edge]) -> None:
+        untouched = self._untouched_by_hipify(units)
+        if untouched or self._hipified:
+            done = some(f"{Path(source).name} → {Path(path).name}" for path, source in self._hipified.items())
+            rest = f"({some(map(os.path.basename, untouched))} untouched)" if untouched else ""
+            self.tree.events.say("hipify", "   ".join(filter(None, [done, rest])))
+
+    def _untouched_by_hipify(self, units: list[Edge]) -> list[str]:
+        known = self.tree.state.translations.values()
+        same = {f"{each.output_folder}/{name}" for each in known for name in each.generated}
+        same -= self._hipified.keys()
+        return [self.tree.name(source) for source in map(self.graph.source_of, units) if source in same]
+
+    def _evidence(self, edge: Edge) -> Compile:
+        source, found = self._scheduler.source_of(edge), self._scheduler.receipts[edge.name]
+        real, accelerated, costs = found.outcome == "compiled", found.method != "plain", self.context.costs
+        return Compile(
+            source=source,
+            outcome=found.outcome if edge.name in self._scheduler.ran else "untouched",
+            method=found.method,
+            archs=edge.archs(self.tree.project.preset),
+            seconds=round(found.seconds if real else costs.seconds.get(source, 0), 2),
+            peak_bytes=found.peak_bytes if real else costs.peak_bytes,
+            object=edge.name if accelerated else "",
+            identity=objects.identity_of(self.tree, self.graph, edge, found) if accelerated else "",
+            incomplete=found.incomplete,
+        )
+
+    def _outcomes(self, edges: list[Edge], run: runner.NinjaRun | None) -> list[Attempt]:
+        """How each command fared in a build that went on after errors. `run` is the call that failed, if any."""
+        tree, graph, failures = self.tree, self.graph, {}
+        if run and not all(each.outputs for each in run.failures):
+            raise runner.failure(run, "compile")
+        for each in run.failures if run else ():
+            # Ninja joins the outputs with spaces, which a path may hold too.
+            starts = itertools.accumulate(each.outputs.split(" "), "{} {}".format)
+            failures.update(dict.fromkeys(filter(graph.makes, starts), each))
+
+        def outcome(edge: Edge) -> Attempt:
+            failed, command = failures.get(edge.name), []
+            if failed and edge.is_compile:
+                command = shlex.split(failed.command.replace(edge.variables["LAUNCHER"].strip(), "", 1))
+            return Attempt(
+                source=tree.name(graph.source_of(edge)) if edge.is_compile else "",
+                text=Path(tree.in_overlay(graph.source_of(edge))) if edge.is_compile else None,
+                object=tree.folder / edge.name,
+                is_generator=edge.is_custom,
+                built=not any(each.name in failures for each in graph.edges_for([edge.name])),
+                output=failed.lines if failed else None,
+                command=command,
+            )
+
+        return list(map(outcome, edges))
+
+    def _sources_to_compile(self, edges: list[Edge]) -> list[str]:
+        """What a build would compile, by the tests that the build itself makes. This changes nothing."""
+        tree, plain, log = self.tree, self.context.plain_sources, read_log(self.tree.folder)
+        regenerated = commands.stale(tree, [edge for edge in edges if edge.is_generator])
+        doubtful = set(tree.artifacts.generated()) if regenerated else set()
+        artifacts = tree.artifacts.configured().keys() | tree.artifacts.generated().keys()
+        known = tree.state.translations.values()
+        translated = {f"{t.output_folder}/{name}": pair for t in known for name, pair in t.digests.items()}
+
+        def made_from(path: str) -> Input | None:
+            is_copy = path.startswith(tree.work_prefix) and not artifacts & {path, tree.in_overlay(path)}
+            return tree.origin(path) if is_copy else None
+
+        # These two see the work dir as it will be once the overlay is synced and hipify has run.
+        def digest(path: str) -> str:
+            if not (origin := made_from(path)):
+                return tree.digests.file(path)
+            now = tree.fingerprints.of(origin)
+            result, source = translated.get(path, (now, now))
+            return result if source == now else ""
+
+        def exists(path: str) -> bool:
+            origin = made_from(path)
+            return tree.fingerprints.of(origin) != ABSENT if origin else os.path.lexists(path)
+
+        def is_stale(edge: Edge, source: str) -> bool:
+            found, entry = receipt.load(tree.folder / edge.name), log.get(edge.name)
+            if not (found and entry) or found.incomplete or (source in plain and found.method != "plain"):
+                return True
+            if objects.why_stale(tree, self.graph, edge, found, digest, exists):
+                return True
+            # Ninja goes by time, and a file outside the work dir is not ours to backdate.
+            outside = (path for path in found.reads if not path.startswith(tree.work_prefix))
+            signatures = filter(None, map(tree.digests.seen.note, outside))
+            is_newer = any(stats.unpack(signature).mtime_ns > entry.mtime for signature in signatures)
+            return is_newer or not doubtful.isdisjoint(found.reads)
+
+        units = ((edge, tree.name(self.graph.source_of(edge))) for edge in edges if edge.is_compile)
+        return [source for edge, source in units if is_stale(edge, source)]
 
     @functools.cached_property
     def _shim_settings(self) -> settings.Settings:
         context, project = self.context, self.context.project
         count = jobs.choose(project, jobs.capacity(), context.costs.peak_bytes, context.events)
-        work, accelerate = project.work, project.config.accelerate
-        return settings.Settings(
-            str(work.path), str(work.cache), project.toolchain.ccache, accelerate, count, context.force
-        )
+        work, cache, ccache = str(project.work.path), str(project.work.cache), project.toolchain.ccache
+        return settings.Settings(work, cache, ccache, project.config.accelerate, count, context.force)
 
     @functools.cached_property
     def _scheduler(self) -> Scheduler:

@@ -27,12 +27,6 @@ class Places(NamedTuple):
     tools: str
 
 
-class Heard(NamedTuple):
-    # Each question, as its folder and git's arguments, with the digest of the answer.
-    answers: list[tuple[list[str], str]]
-    warnings: list[str]
-
-
 def path_in(tools: Path) -> Path:
     return tools / "bin/git"
 
@@ -42,21 +36,18 @@ def install(places: Places) -> None:
 
     imports = [str(Path(__file__).parents[3]), str(Path(xxhash.__file__).parents[1])]
     start = shlex.join([sys.executable, "-I", "-S", "-c", _START.format(imports), json.dumps(places)])
-    files.write_if_changed(script := path_in(Path(places.tools)), f'#!/bin/sh\nexec {start} "$@"\n')
+    script = path_in(Path(places.tools))
+    files.write_if_changed(script, f'#!/bin/sh\nexec {start} "$@"\n')
     script.chmod(0o755)
     Path(places.tools, _LOG).unlink(missing_ok=True)
 
 
-def heard(tools: Path) -> Heard:
-    """What was asked since the last call."""
-    log, found = tools / _LOG, Heard([], [])
-    for question, text in map(json.loads, log.read_text().splitlines() if log.exists() else ()):
-        if question:
-            found.answers.append((question, text))
-        else:
-            found.warnings.append(text)
+def take_log(tools: Path) -> list[tuple[list[str], str]]:
+    """What `_note` was told since the last call."""
+    log = tools / _LOG
+    lines = log.read_text().splitlines() if log.exists() else []
     log.unlink(missing_ok=True)
-    return found
+    return list(map(json.loads, lines))
 
 
 def main(words: list[str]) -> int:
@@ -76,31 +67,24 @@ def main(words: list[str]) -> int:
             relative.append(os.fsdecode(sys.stdin.buffer.read()))
         answer = git_questions.ask(Path(places.checkout, inside), relative, places.git)
         _note(places, [inside, *relative], git_questions.digest(answer))
-        shown = (
-            answer.stdout.replace(places.checkout, places.overlay)
-            if "--show-toplevel" in command
-            else answer.stdout
-        )
+        shown = answer.stdout
+        if "--show-toplevel" in command:
+            shown = shown.replace(places.checkout, places.overlay)
         sys.stdout.buffer.write(os.fsencode(shown))
         sys.stderr.buffer.write(os.fsencode(answer.stderr))
         return answer.code
     done = subprocess.run([places.git, *arguments], stderr=subprocess.PIPE)
     sys.stderr.buffer.write(done.stderr)
     if b"not a git repository" in done.stderr.lower():
-        _note(
-            places,
-            [],
-            f"the build ran `git {' '.join(command)}`, which failed: its copy of the sources is no repository",
-        )
+        failed = f"the build ran `git {' '.join(command)}`, which failed"
+        _note(places, [], f"{failed}: its copy of the sources is no repository")
     return done.returncode
 
 
 def _changes_the_users_config(command: list[str]) -> bool:
     words = [word for word in command[1:] if not word.startswith("-")]
-    reads = any(word.startswith(("--get", "--list", "-l")) for word in command) or words[:1] in (
-        ["get"],
-        ["list"],
-    )
+    reads = any(word.startswith(("--get", "--list", "-l")) for word in command)
+    reads |= words[:1] in (["get"], ["list"])
     writes = len(words) > 1 or any(word.startswith(("--unset", "--remove")) for word in command)
     return bool({"--global", "--system"} & set(command)) and writes and not reads
 
@@ -161,6 +145,6 @@ def _copy(source: str, target: str) -> None:
 
 
 def _note(places: Places, question: list[str], text: str) -> None:
-    """With no question, the text is a warning."""
+    """Logs a question, as its folder and git's arguments, with its answer's digest. With none, logs a warning."""
     with open(f"{places.tools}/{_LOG}", "a") as log:
         log.write(json.dumps([question, text]) + "\n")

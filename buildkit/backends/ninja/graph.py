@@ -1,4 +1,4 @@
-"""Reads the build.ninja that a configure wrote, and derives the one that buildkit runs.
+"""Reads Ninja's files: the build.ninja of a configure, from which ours is derived, and the log of what ran.
 
 Rules and variables are named as CMake's generator names them, whichever backend wrote the file.
 """
@@ -24,6 +24,9 @@ _STATEMENT = re.compile(r"^build ((?:[^$:\n]|\$.)+): (\S+)(.*)\n((?:  .*\n)*)", 
 _HIP_RULE = "HIP_COMPILER__"
 _PATH = re.compile(r"(?:[^$ ]|\$.)+")
 _HIPIFY_CALL = re.compile(r'(?<=&& )("[^"]+"|\S+) ("[^"]*/hipify\.py"|\S*/hipify\.py)(?= .*-p )(?= .*-o )')
+_HEADER = re.compile(rb"# ninja log v(\d{1,4})\n")
+_ENTRY = re.compile(rb"^(\d{1,12})\t(\d{1,12})\t(-?\d{1,20})\t([^\t\n]+)\t([0-9a-f]{1,16})\n", re.MULTILINE)
+_VERSIONS = range(5, 8)
 
 
 class Edge(NamedTuple):
@@ -34,6 +37,11 @@ class Edge(NamedTuple):
     variables: dict[str, str]
     # Those of `inputs` whose change makes it run again. The others only have to come first.
     needed: list[str]
+
+    @property
+    def name(self) -> str:
+        """Its first output, by which a command is known."""
+        return self.outputs[0]
 
     @property
     def is_compile(self) -> bool:
@@ -61,7 +69,7 @@ class Edge(NamedTuple):
         return digests.of_bytes(repr((self.rule, self.outputs, self.variables)))
 
     def archs(self, preset: Preset) -> list[str]:
-        """Those that a compile's command asks for."""
+        """The archs that a compile's command asks for."""
         if not preset.arch:
             return []
         flags = self.variables.get("FLAGS", "")
@@ -95,11 +103,9 @@ class Graph:
     def read(cls, build: Path) -> "Graph":
         return cls(build, os.fsdecode(files.read(build / "build.ninja")))
 
-    def rule_text(self, rule: str) -> list[str]:
-        return [text for name, text in self._rules if name == rule]
-
     @functools.cached_property
-    def _rules(self) -> list[tuple[str, str]]:
+    def rules(self) -> list[tuple[str, str]]:
+        """Each rule's name and text."""
         included = re.findall(r"^include (.*)$", self.text, re.MULTILINE)
         whole = "\n".join([self.text, *(files.read_text(self.absolute(path)) for path in included)])
         return re.findall(r"^rule (.*)\n((?:  .*\n)*)", whole, re.MULTILINE)
@@ -112,7 +118,10 @@ class Graph:
         return edge is not None and edge.rule != "phony"
 
     def edges(self) -> list[Edge]:
-        return list({edge.outputs[0]: edge for edge in self._producers.values()}.values())
+        return list({edge.name: edge for edge in self._producers.values()}.values())
+
+    def outputs_of(self, edges: Iterable[Edge]) -> set[str]:
+        return {self.absolute(path) for edge in edges for path in edge.outputs}
 
     def declared(self, edge: Edge) -> list[str]:
         """What a compile depends on besides its source, by OBJECT_DEPENDS."""
@@ -124,8 +133,8 @@ class Graph:
         pending = list(targets)
         while pending:
             edge = self._producers.get(self.absolute(pending.pop()))
-            if edge and edge.outputs[0] not in found:
-                found[edge.outputs[0]] = edge
+            if edge and edge.name not in found:
+                found[edge.name] = edge
                 pending += reversed(edge.inputs)
         return [edge for edge in found.values() if edge.rule != "phony"]
 
@@ -134,7 +143,7 @@ class Graph:
         return self.absolute(edge.inputs[0])
 
     def derive(self, jobs: int, seconds: Callable[[Edge], float]) -> None:
-        """`seconds` are those that a compile is expected to take."""
+        """Writes the Ninja file that buildkit runs, given the `seconds` that each compile should take."""
         wrapper = shlex.quote(hipify.__file__).replace("$", "$$")
         text = _HIPIFY_CALL.sub(lambda call: f"$${SKIP_HIPIFY} {call[1]} {wrapper} {call[2]}", self.text)
         text = _STATEMENT.sub(lambda found: "" if found[0] in self._compiles else found[0], text)
@@ -156,14 +165,6 @@ def _unescape(text: str) -> str:
     return re.sub(r"\$([ :$])", r"\1", text) if "$" in text else text
 
 
-# MERGED Reads `.ninja_log`, which is the proof of what Ninja ran.
-
-
-_HEADER = re.compile(rb"# ninja log v(\d{1,4})\n")
-_ENTRY = re.compile(rb"^(\d{1,12})\t(\d{1,12})\t(-?\d{1,20})\t([^\t\n]+)\t([0-9a-f]{1,16})\n", re.MULTILINE)
-_VERSIONS = range(5, 8)
-
-
 class LogEntry(NamedTuple):
     # Milliseconds from the start of the Ninja call that ran it.
     start: int
@@ -174,8 +175,7 @@ class LogEntry(NamedTuple):
 
 def parse_log(content: bytes) -> dict[str, LogEntry]:
     """The last entry for each output. Like Ninja, this passes over a line that a kill cut short."""
-    header = _HEADER.match(content)
-    if not header or int(header[1]) not in _VERSIONS:
+    if not is_known_version(content):
         return {}
     return {
         os.fsdecode(output): LogEntry(int(start), int(end), int(mtime), command.decode())
@@ -189,15 +189,13 @@ def read_log(build: Path) -> dict[str, LogEntry]:
 
 
 def write_log(build: Path, entries: dict[str, LogEntry]) -> None:
-    lines = (
-        f"{start}\t{end}\t{mtime}\t{output}\t{command}\n"
-        for output, (start, end, mtime, command) in entries.items()
-    )
-    (build / ".ninja_log").write_bytes(os.fsencode(f"# ninja log v{_VERSIONS[-1]}\n{''.join(lines)}"))
+    lines = [f"# ninja log v{_VERSIONS[-1]}\n"]
+    lines += (f"{e.start}\t{e.end}\t{e.mtime}\t{name}\t{e.command_hash}\n" for name, e in entries.items())
+    (build / ".ninja_log").write_bytes(os.fsencode("".join(lines)))
 
 
-def is_log_readable(build: Path) -> bool:
-    header = _HEADER.match((build / ".ninja_log").read_bytes())
+def is_known_version(log: bytes) -> bool:
+    header = _HEADER.match(log)
     return bool(header and int(header[1]) in _VERSIONS)
 
 

@@ -48,42 +48,31 @@ def tools(tree: Tree, edge: Edge) -> set[Input]:
 
 
 def run(tree: Tree, edge: Edge) -> dict[str, str]:
-    """Returns the files that came out different, each with its source, both as absolute paths."""
+    """Translates if need be. Returns the files that came out different, each with its source, as full paths."""
     words = edge.words("COMMAND")
-    source, output = (
-        os.path.normpath(os.path.join(words[1], words[words.index(flag) + 1])) for flag in ("-p", "-o")
-    )
-    known = tree.state.translations.setdefault(edge.outputs[0], Translation(source, output))
+    given = (words[words.index(flag) + 1] for flag in ("-p", "-o"))
+    source, output = (os.path.normpath(os.path.join(words[1], folder)) for folder in given)
+    known = tree.state.translations.setdefault(edge.name, Translation(source, output))
     if (known.source_folder, known.output_folder) != (source, output):
         _remove(known, [*known.copies, *known.generated])
-        known = tree.state.translations[edge.outputs[0]] = Translation(source, output)
-    sources = [
-        os.path.relpath(os.path.join(top, name), source)
-        for top, _, names in os.walk(source)
-        for name in names
-    ]
+        known = tree.state.translations[edge.name] = Translation(source, output)
+    found = (os.path.join(top, name) for top, _, names in os.walk(source) for name in names)
+    sources = [os.path.relpath(path, source) for path in found]
     accelerated = tree.project.config.accelerate != "off"
     if accelerated and known.stamp == _stamp(tree, edge, known, sources):
         return {}
 
     if known.killed:
-        _remove(
-            known, [os.path.relpath(path, output) for path in Path(output).rglob("*") if "hip" in path.name]
-        )
+        doubtful = [path for path in Path(output).rglob("*") if "hip" in path.name]
+        _remove(known, [os.path.relpath(path, output) for path in doubtful])
     for other in tree.state.translations.values():
         if other.output_folder == output:
             _remove(known, set(other.copies) - set(sources))
     # The script may trust what it finds there.
-    before = {name: digest for name, (digest, _) in known.digests.items()}
+    before = known.results()
     copied = {name: tree.digests.file(f"{source}/{name}") for name in sources}
-    _remove(
-        known,
-        [
-            name
-            for name, digest in (copied | before).items()
-            if tree.digests.file(f"{output}/{name}") != digest
-        ],
-    )
+    expected = (copied | before).items()
+    _remove(known, [name for name, digest in expected if tree.digests.file(f"{output}/{name}") != digest])
     known.stamp, known.killed, known.copies = None, True, sources
     tree.save()
 
@@ -98,19 +87,12 @@ def run(tree: Tree, edge: Edge) -> dict[str, str]:
         raise runner.failure(result, "hipify")
     _remove(known, known.generated.keys() - generated.keys() - set(sources))
     known.generated = generated
-    known.digests = {
-        name: (tree.digests.file(f"{output}/{name}"), copied.get(origin, ""))
-        for name, origin in generated.items()
-    }
-    changed = {
-        f"{output}/{name}": f"{source}/{origin}"
-        for name, origin in generated.items()
-        if before.get(name) != known.digests[name][0]
-    }
+    results = {name: tree.digests.file(f"{output}/{name}") for name in generated}
+    known.digests = {name: (results[name], copied.get(origin, "")) for name, origin in generated.items()}
     known.stamp = _stamp(tree, edge, known, sources)
     tree.save()
     tree.timeline.add("hipify", "", start)
-    return changed
+    return known.changed_since(before)
 
 
 def forget_others(tree: Tree, current: graph.Graph) -> None:
@@ -146,5 +128,5 @@ def _stamp(tree: Tree, edge: Edge, known: Translation, sources: list[str]) -> st
 def _remove(known: Translation, names: Iterable[str]) -> None:
     for name in names:
         with contextlib.suppress(*stats.MISSING, IsADirectoryError):
-            (path := Path(known.output_folder, name)).unlink()
-            files.remove_empty_parents(path, below=Path(known.output_folder))
+            Path(known.output_folder, name).unlink()
+            files.remove_empty_parents(Path(known.output_folder, name), below=Path(known.output_folder))

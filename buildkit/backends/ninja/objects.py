@@ -8,9 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
-from buildkit.backends.ninja import graph
-from buildkit.backends.ninja.graph import Edge, Graph
-from buildkit.backends.ninja.origins import Origins
+from buildkit.backends.ninja.graph import Edge, Graph, LogEntry
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import debug, digests, files
 from buildkit.model.inputs import Digested, Input, Inputs
@@ -19,25 +17,25 @@ from buildkit.project import environment
 from buildkit.shim import receipt
 from buildkit.shim.receipt import Receipt
 
+_Digest = Callable[[str], str]
+_Exists = Callable[[str], bool]
 _TICK_NS = 1_000_000
 _METHODS = {"off": ("plain",), "exact": ("plain", "exact"), "kernels": ("plain", "exact", "kernels")}
 
 
-def drop_stale(
-    tree: Tree, graph: Graph, edges: Iterable[Edge], just_made: Container[str]
-) -> dict[str, Receipt]:
+def drop_stale(tree: Tree, graph: Graph, edges: Iterable[Edge], fresh: Container[str]) -> dict[str, Receipt]:
     """Deletes each object that a compile now might not give, and returns the receipts of the others.
 
-    One whose inputs are not all known is good only for the run that has `just_made` it.
+    One whose inputs are not all known is good only while it is `fresh`: in the run that has made it.
     """
     digest, exists = functools.cache(tree.digests.file), functools.cache(os.path.lexists)
     current = {}
     for edge in edges:
-        name, output = edge.outputs[0], tree.folder / edge.outputs[0]
+        name, output = edge.name, tree.folder / edge.name
         if (found := receipt.load(output)) is None:
             reason = "it has no receipt"
         else:
-            reason = "" if name in just_made else found.incomplete
+            reason = "" if name in fresh else found.incomplete
             reason = reason or why_stale(tree, graph, edge, found, digest, exists)
         if found and not reason:
             current[name] = found
@@ -47,46 +45,33 @@ def drop_stale(
     return current
 
 
-def why_stale(
-    tree: Tree,
-    graph: Graph,
-    edge: Edge,
-    found: Receipt,
-    digest: Callable[[str], str],
-    exists: Callable[[str], bool],
-) -> str:
+def why_stale(tree: Tree, graph: Graph, edge: Edge, found: Receipt, digest: _Digest, exists: _Exists) -> str:
+    """Why a compile now might give another object, or empty. The two functions say how its inputs stand."""
     accelerate = tree.project.config.accelerate
     is_wanted_draft = found.method == "draft" and tree.is_for_a_draft and accelerate != "off"
     if not (found.method in _METHODS[accelerate] or is_wanted_draft):
         return f"it was made by `{found.method}`"
-    if tree.digests.file(tree.folder / edge.outputs[0]) != found.object_digest:
+    if tree.digests.file(tree.folder / edge.name) != found.object_digest:
         return "it is not what was compiled"
     differs = map(operator.ne, map(digest, found.reads), found.reads.values())
     changed = (f"{path} has changed" for path in itertools.compress(found.reads, differs))
     appeared = (f"{path} has appeared" for path in filter(exists, found.absent))
-    declared = (
-        f"{path} is declared"
-        for path in graph.declared(edge)
-        if path not in found.reads and os.path.isfile(path)
-    )
+    unread = (path for path in graph.declared(edge) if path not in found.reads)
+    declared = (f"{path} is declared" for path in unread if os.path.isfile(path))
     return next(itertools.chain(changed, appeared, declared), "")
 
 
-def backdate(tree: Tree, paths: Iterable[str], run: graph.LogEntry) -> None:
-    """For files that hold what they held at that run, and that were only copied or generated again since."""
-    work = f"{tree.project.work.path}/"
+def backdate(tree: Tree, paths: Iterable[str], run: LogEntry) -> None:
+    """Makes files older than that run. They hold what they held then, and were only written again since."""
     for path in paths:
-        if (
-            path.startswith(work)
-            and os.path.isfile(path)
-            and (status := os.stat(path)).st_mtime_ns > run.mtime > 0
-        ):
-            os.utime(path, ns=(status.st_atime_ns, run.mtime - _TICK_NS))
+        if path.startswith(tree.work_prefix) and os.path.isfile(path):
+            status = os.stat(path)
+            if status.st_mtime_ns > run.mtime > 0:
+                os.utime(path, ns=(status.st_atime_ns, run.mtime - _TICK_NS))
 
 
 def inputs(tree: Tree, receipts: Iterable[Receipt]) -> Inputs:
     """What compiles read, in terms of the checkout, and the folders in which a new file could shadow it."""
-    work, origins = f"{tree.project.work.path}/", Origins(tree)
     # Sources share most of their thousands of headers, so each path is looked at once.
     by_path: dict[str, int] = defaultdict(int)
     recorded: dict[str, str] = {}
@@ -95,7 +80,7 @@ def inputs(tree: Tree, receipts: Iterable[Receipt]) -> Inputs:
     def watched_for(absent: str) -> tuple[str, ...]:
         folder, _, name = absent.rpartition("/")
         # A folder's digest stands for its sources, and an ignored file of another kind is not among them.
-        is_data = absent.startswith(work) and "." in name and not name.endswith(SOURCE_SUFFIXES)
+        is_data = absent.startswith(tree.work_prefix) and "." in name and not name.endswith(SOURCE_SUFFIXES)
         return (f"{folder}/", absent) if is_data else (f"{folder}/",)
 
     for number, found in enumerate(receipts):
@@ -106,21 +91,15 @@ def inputs(tree: Tree, receipts: Iterable[Receipt]) -> Inputs:
     readers: dict[Input, int] = defaultdict(int)
     read: Digested = {}
     for path, units in by_path.items():
-        if each := origins.input_at(path):
+        if each := tree.origin(path):
             readers[each] |= units
             read[each] = recorded.get(each.path) or tree.fingerprints.of(each)
     return Inputs(read, dict(readers))
 
 
-def drop_accelerated(tree: Tree, edges: Iterable[Edge]) -> None:
-    for edge in edges:
-        if (found := receipt.load(tree.folder / edge.outputs[0])) and found.method != "plain":
-            drop(tree, [edge])
-
-
 def drop(tree: Tree, edges: Iterable[Edge]) -> None:
-    """One missing output makes Ninja run a command. It may leave a file alone that the checkout has already."""
-    overlay, own = tree.project.work.overlay, tree.fingerprints.snapshot.files
+    """Deletes outputs so that Ninja runs these commands. It spares the checkout's files if another will do."""
+    overlay, own = tree.work.overlay, tree.fingerprints.snapshot.files
     for edge in edges:
         paths = [Path(os.path.normpath(tree.folder / output)) for output in edge.outputs]
         for path in [path for path in paths if files.relative_to(str(path), overlay) not in own] or paths:
@@ -128,18 +107,15 @@ def drop(tree: Tree, edges: Iterable[Edge]) -> None:
                 path.unlink(missing_ok=True)
 
 
-# MERGED One digest for an object and all that it was compiled from. A confirmation is tied to it.
-
-
 def identity_of(tree: Tree, graph: Graph, edge: Edge, found: Receipt) -> str:
-    """The same in every work dir."""
+    """One digest for an object and all that it was compiled from, the same in every work dir."""
     parts = [
         found.object_digest,
-        *graph.rule_text(edge.rule),
+        *(text for rule, text in graph.rules if rule == edge.rule),
         *map(" ".join, edge.variables.items()),
         *map(" ".join, found.reads.items()),
         *(f"${name} {value}" for name, value in environment.affecting_code(tree.project).items()),
     ]
-    work = str(tree.project.work.path)
+    work = str(tree.work.path)
     real = os.path.realpath(work)
     return digests.of_names("\0".join(parts).replace(real, "").replace(work, "").split("\0"))

@@ -1,16 +1,15 @@
 """Runs the tree's own Ninja, and shows what the commands print in terms of the user's files."""
 
-import json
+import difflib
 import os
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from buildkit.accelerate.diagnostics import COLOUR
 from buildkit.backends.api import DownloadFailed
 from buildkit.backends.ninja import graph
-from buildkit.backends.ninja.origins import Origins
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import files, process
 from buildkit.base.errors import Failure
@@ -21,6 +20,14 @@ _STATUS = "[ninja] "
 _STARTUP_S = 0.1
 _FAILED = re.compile(r"FAILED: (?:\[code=\d+\] )?(.*?) ?$")
 _ERROR = re.compile(r"\b(error|Error|undefined reference)\b")
+_LOCATED_ERROR = re.compile(r"\S.*?:\d+(:\d+)?: (fatal )?error: ")
+_QUOTE = re.compile(r" *[\d+]* \|( |$)")
+# `file:12:3:`, `from file:12,` and nvcc's `file(12):`
+_PLACE = re.compile(
+    r"^(?P<lead>(?:In file included|\s+) from )?(?P<path>\S[^:(]*?)"
+    r"(?::(?P<line>\d+)(?=[:,])|\((?P<nvcc>\d+)\)(?=:)|(?=: (?:In|At) ))"
+)
+_GUTTER = re.compile(r"^( *\d+)(?= \|)")
 
 
 class FailedCommand(NamedTuple):
@@ -47,15 +54,14 @@ class NinjaRun(NamedTuple):
 def run(
     tree: Tree,
     targets: list[str],
-    *,
     jobs: int,
-    env: Mapping[str, str] = {},
     keep_going: bool = False,
     on_finished: Callable[[str], None] = lambda description: None,
     on_output: Callable[[str], None] = lambda line: None,
+    env: Mapping[str, str] = {},
 ) -> NinjaRun:
-    """`on_finished` gets each command's description, and `on_output` then each line that it printed."""
-    origins = Origins(tree)
+    """Runs Ninja. `on_finished` gets each command's description, and `on_output` then each line of it."""
+    locations = Locations(tree)
     failures: list[FailedCommand] = []
     current: FailedCommand | None = None
 
@@ -70,59 +76,37 @@ def run(
         elif current and not current.command:
             failures[-1] = current = current._replace(command=line)
         elif line.startswith("ninja: error: "):
-            failures.append(FailedCommand("", "ninja", [origins.rewrite(line)]))
+            failures.append(FailedCommand("", "ninja", [locations.rewrite(line)]))
         elif not line.startswith("ninja: "):
-            text = origins.rewrite(line)
+            text = locations.rewrite(line)
             if current:
                 current.lines.append(text)
             on_output(text)
 
-    command = [
-        str(tree.ninja),
-        "-f",
-        graph.DERIVED,
-        f"-j{jobs}",
-        f"-k{int(not keep_going)}",
-        "--",
-        *targets,
-    ]
+    command = [str(tree.ninja), "-f", graph.DERIVED, f"-j{jobs}", f"-k{int(not keep_going)}", "--", *targets]
     tree.events.log(f"$ {process.quote(command)}")
-    if not (before := graph.read_log(tree.folder)):
-        files.remove_tree(tree.folder / ".ninja_log")
+    log, before = tree.folder / ".ninja_log", graph.read_log(tree.folder)
+    if not before:
+        files.remove_tree(log)
     started = time.time()
     ninja_env = tree.env | {"NINJA_STATUS": _STATUS, graph.SKIP_HIPIFY: "true", **env}
     done = process.stream(command, on_line, cwd=tree.folder, env=ninja_env)
     if done.code and not failures:
-        failures.append(
-            FailedCommand(
-                "", "ninja", [f"ninja {process.describe_exit(done.code)}", *done.stdout.splitlines()[-5:]]
-            )
-        )
-    if not failures and (tree.folder / ".ninja_log").exists() and not graph.is_log_readable(tree.folder):
+        lines = [f"ninja {process.describe_exit(done.code)}", *done.stdout.splitlines()[-5:]]
+        failures.append(FailedCommand("", "ninja", lines))
+    if not failures and log.exists() and not graph.is_known_version(log.read_bytes()):
         raise Failure("ninja-log", "Ninja wrote a log that buildkit cannot read", "Upgrade buildkit.")
     return NinjaRun(started, graph.logged_since(before, graph.read_log(tree.folder)), failures, done.stdout)
 
 
-def commands(tree: Tree, edges: Sequence[graph.Edge]) -> dict[str, str]:
-    """The command of each, by its first output, with the response files that Ninja would write spelled out."""
-    rules = sorted({edge.rule for edge in edges})
-    command = [str(tree.ninja), "-f", graph.DERIVED, "-t", "compdb", "-x", *rules]
-    listing = process.run(command, cwd=tree.folder, env=tree.env).check("ninja").stdout
-    listed = {os.path.normpath(tree.folder / entry["output"]): entry for entry in json.loads(listing)}
-    return {
-        edge.outputs[0]: listed[os.path.normpath(tree.folder / edge.outputs[0])]["command"] for edge in edges
-    }
-
-
-def discovered_inputs(tree: Tree, output: str) -> list[str]:
-    """What a command's depfile named, which Ninja has taken into its own log."""
-    command = [str(tree.ninja), "-f", graph.DERIVED, "-t", "deps", output]
-    lines = process.run(command, cwd=tree.folder, env=tree.env).check("ninja").stdout.splitlines()
-    return [line[4:] for line in lines if line.startswith("    ")]
+def tool(tree: Tree, *arguments: str) -> str:
+    """What one of Ninja's tools, such as `deps`, prints."""
+    command = [str(tree.ninja), "-f", graph.DERIVED, "-t", *arguments]
+    return process.run(command, cwd=tree.folder, env=tree.env).check("ninja").stdout
 
 
 def failure(result: NinjaRun, kind: str, *, shown: bool = False) -> Failure:
-    """If the output was `shown` already, the message has only its first error, and the screen none."""
+    """The error for a run that failed. If its output was `shown` already, it has only the first error."""
     lines = [line for failed in result.failures for line in failed.lines]
     first = next(filter(_ERROR.search, lines), lines[-1] if lines else result.failures[0].outputs)
     message = f"{kind} failed: {first}" if shown else f"{kind} failed:\n" + "\n".join(lines[-20:])
@@ -132,14 +116,55 @@ def failure(result: NinjaRun, kind: str, *, shown: bool = False) -> Failure:
     return found
 
 
-# MERGED Keeps a compile error from being shown again: by a second source that shares the header, or after an early look.
+class Locations:
+    """Leads the places in a compiler's messages back to the user's files and lines."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._lines: dict[str, list[int]] = {}
+        self._quoted: str | None = None
+
+    def rewrite(self, text: str) -> str:
+        """One line of a compiler's output, in terms of the user's files. Lines must come in order."""
+        if place := _PLACE.match(text):
+            folders = [str(self._tree.folder), *self._tree.state.folders]
+            paths = (os.path.normpath(os.path.join(folder, place["path"])) for folder in folders)
+            if path := next(filter(os.path.isfile, paths), None):
+                self._quoted = path
+                number = place["line"] or place["nvcc"]
+                line = f":{self._line(path, int(number))}" if number else ""
+                return f"{place['lead'] or ''}{self._shown(path)}{line}{text[place.end() :]}"
+        elif (gutter := _GUTTER.match(text)) and self._quoted:
+            return str(self._line(self._quoted, int(gutter[1]))).rjust(len(gutter[1])) + text[gutter.end() :]
+        return text.replace(f"{self._tree.work.overlay}/", f"{self._tree.project.checkout}/")
+
+    def _shown(self, path: str) -> str:
+        if (found := self._tree.origin(path)) and found.path in self._tree.fingerprints.snapshot.files:
+            path = f"{self._tree.project.checkout}/{found.path}"
+        return files.relative_to(path, os.getcwd()) or path
+
+    def _line(self, path: str, number: int) -> int:
+        if path not in self._lines:
+            origin = self._tree.in_overlay(path)
+            translated = origin != path and os.path.isfile(origin)
+            self._lines[path] = line_map(files.read_text(origin), files.read_text(path)) if translated else []
+        lines = self._lines[path]
+        return lines[number - 1] if 0 < number <= len(lines) else number
 
 
-_LOCATED_ERROR = re.compile(r"\S.*?:\d+(:\d+)?: (fatal )?error: ")
-_QUOTE = re.compile(r" *[\d+]* \|( |$)")
+def line_map(original: str, generated: str) -> list[int]:
+    """For each generated line, the number of the line that it came from."""
+    before, after = (text.replace("hip", "cuda").split("\n") for text in (original, generated))
+    numbers: list[int] = []
+    for _, start, end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
+        # hipify adds its lines in front, so a stretch that differs is lined up by its end.
+        numbers += (max(end - (new_end - 1 - line), start + 1) for line in range(new_start, new_end))
+    return numbers
 
 
 class ShownErrors:
+    """Keeps an error from being shown twice: by a second source with the header, or after an early look."""
+
     def __init__(self) -> None:
         # Each error's own line, with the lines of source that were quoted for it.
         self._shown: dict[str, set[str]] = {}

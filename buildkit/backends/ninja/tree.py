@@ -5,7 +5,7 @@ import functools
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -16,12 +16,16 @@ from buildkit.backends.ninja import git_wrapper
 from buildkit.base import cachefile, files, workroot
 from buildkit.base.digest_index import Digests
 from buildkit.base.errors import UsageError
-from buildkit.model.inputs import BUILDKIT, Digested, GitAnswer
-from buildkit.model.project import WorkDir
+from buildkit.model.inputs import BUILDKIT, Digested, FileContent, FolderNames, GitAnswer
 from buildkit.project import remote_cache
 from buildkit.source.overlay import Overlay
 
-# MERGED What buildkit remembers about how the files of a build tree were made.
+_FOLDER = "folder"
+# A file's time is only as fine as the kernel's tick.
+_SLACK_S = 0.05
+
+# Per path: its inode, size and ctime. Of a folder only that it is there.
+Listing = dict[str, tuple[int, int, int]]
 
 
 class Translation(Struct):
@@ -41,6 +45,14 @@ class Translation(Struct):
     def paths(self) -> Iterator[str]:
         return (f"{self.output_folder}/{name}" for name in (*self.copies, *self.generated))
 
+    def results(self) -> dict[str, str]:
+        return {name: digest for name, (digest, _) in self.digests.items()}
+
+    def changed_since(self, results: dict[str, str]) -> dict[str, str]:
+        """The generated files that differ from those results, each with its source, as full paths."""
+        changed = (name for name, digest in self.results().items() if results.get(name) != digest)
+        return {f"{self.output_folder}/{n}": f"{self.source_folder}/{self.generated[n]}" for n in changed}
+
 
 class LastRun(Struct):
     """The last good run of a link or a custom command."""
@@ -53,6 +65,8 @@ class LastRun(Struct):
 
 
 class TreeState(Struct):
+    """What buildkit remembers about how the files of a build tree were made."""
+
     # The digest of the code that wrote all this, and the receipts.
     buildkit: str = ""
     ninja: str = ""
@@ -73,47 +87,18 @@ class TreeState(Struct):
     made: dict[str, LastRun] = {}
 
 
-# MERGED The files that the configure and custom commands wrote in the work dir, and which of them wrote each.
-# MERGED
-# MERGED That tells when one is damaged, and what must go with a command so that it runs as in a clean build.
-# MERGED
+class Artifacts:
+    """The files that the configure and custom commands wrote in the work dir, and which of them wrote each.
 
+    That tells when one is damaged, and what must go with a command so that it runs as in a clean build.
+    """
 
-_FOLDER = "folder"
-# A file's time is only as fine as the kernel's tick.
-_SLACK_S = 0.05
-
-# Per path: its inode, size and ctime. Of a folder only that it is there.
-Listing = dict[str, tuple[int, int, int]]
-
-
-def listing(work: WorkDir, tree: Path, in_overlay: Iterable[str]) -> Listing:
-    """All that the build has put anywhere, but for buildkit's own files and Ninja's. `tree` is Ninja's folder."""
-    ours = tuple(f"{folder}/{start}" for folder in (work.build, tree) for start in ("buildkit", ".ninja_"))
-    found = {}
-    for path in (*files.below(work.build), *files.below(work.deps), *in_overlay):
-        if not (path.startswith(ours) and os.path.dirname(path) in (str(work.build), str(tree))):
-            with contextlib.suppress(FileNotFoundError):
-                status = os.lstat(path)
-                is_folder = stat.S_ISDIR(status.st_mode)
-                found[path] = (0, 0, 0) if is_folder else (status.st_ino, status.st_size, status.st_ctime_ns)
-    return found
-
-
-class Written:
-    def __init__(
-        self, path: Path, known: Digests, saved: dict[str, tuple[str, list[str] | None]] | None
-    ) -> None:
-        """`saved` has, by path, a digest and the first outputs of the commands that may have written it.
-
-        None stands for the configure.
-        """
+    def __init__(self, path: Path, known: Digests) -> None:
         self._path, self._known = path, known
-        self._files, self.is_lost = saved or {}, saved is None
-
-    @classmethod
-    def load(cls, work: WorkDir, known: Digests) -> "Written":
-        return cls(path := work.build / "buildkit.written", known, cachefile.load(path))
+        saved = cachefile.load(path)
+        self.is_lost = saved is None
+        # By path: its digest, and the commands that may have written it, or None for the configure.
+        self._files: dict[str, tuple[str, list[str] | None]] = saved or {}
 
     def configured(self) -> dict[str, str]:
         return {path: digest for path, (digest, makers) in self._files.items() if makers is None}
@@ -125,25 +110,20 @@ class Written:
         return (path for path in paths if self._digest(path) != self._files[path][0])
 
     def note_configure(self, paths: Iterable[str], kept: Iterable[str]) -> None:
-        """Of the generated files, only those that are `kept` stay known."""
-        files_ = {path: self._files[path] for path in kept}
-        self._files = files_ | {path: (self._digest(path), None) for path in paths}
+        """Notes the configure's files. Of the generated ones, only those that are `kept` stay known."""
+        generated = {path: self._files[path] for path in kept}
+        self._files = generated | {path: (self._digest(path), None) for path in paths}
         self._save()
 
-    def note_commands(
-        self, before: Listing, after: Listing, spans: Mapping[str, tuple[float, float]]
-    ) -> None:
-        """`spans` say when each command ran. A file belongs to all that were running as it was written."""
+    def note_commands(self, before: Listing, after: Listing, spans: dict[str, tuple[float, float]]) -> None:
+        """Gives each file that has changed to all commands whose time span it was written in."""
+        widened = {name: (start - _SLACK_S, end + _SLACK_S) for name, (start, end) in spans.items()}
         for path in before.keys() - after.keys():
             self._files.pop(path, None)
         for path, status in after.items():
             if before.get(path) != status:
                 when = status[2] / 1e9 or os.lstat(path).st_ctime
-                makers = [
-                    name
-                    for name, (start, end) in spans.items()
-                    if -_SLACK_S < when - start < end - start + _SLACK_S
-                ]
+                makers = [name for name, (start, end) in widened.items() if start < when < end]
                 # What the configure wrote must never go with a command that only changed it.
                 is_configured = path in self._files and self._files[path][1] is None
                 self._files[path] = (self._digest(path), None if is_configured else makers or list(spans))
@@ -175,35 +155,33 @@ class Written:
 
 
 class Tree:
-    """Only looks, until `prepare` is called."""
+    """A build tree. It changes nothing on disk until `prepare` is called."""
 
     def __init__(self, context: BuildContext) -> None:
         self.project, self.fingerprints, self.digests = context.project, context.fingerprints, context.digests
         self.events, self.timeline = context.events, context.timeline
         self.is_for_a_draft = context.draft
-        self.overlay = Overlay(self.project.work)
+        self.work, self.work_prefix = context.project.work, f"{context.project.work.path}/"
+        self.overlay = Overlay(self.work)
         # Another version of Ninja deletes the log and so rebuilds everything: the tree keeps its own.
-        self.ninja = self.project.work.build / "buildkit-ninja"
-        self._state_path = self.project.work.build / "buildkit.state"
+        self.ninja = self.work.build / "buildkit-ninja"
+        self._state_path = self.work.build / "buildkit.state"
 
     @property
     def folder(self) -> Path:
         """Where Ninja runs."""
-        return Path(self.state.folder) if self.state.folder else self.project.work.build
+        return Path(self.state.folder) if self.state.folder else self.work.build
 
     @functools.cached_property
     def state(self) -> TreeState:
         saved = cachefile.load(self._state_path)
         version = f"{self.fingerprints.settings[BUILDKIT]} {self.project.backend} {self.project.subfolder}"
-        return (
-            msgspec.convert(saved, TreeState)
-            if saved and saved.get("buildkit") == version
-            else TreeState(version)
-        )
+        is_ours = saved and saved.get("buildkit") == version
+        return msgspec.convert(saved, TreeState) if is_ours else TreeState(version)
 
     @functools.cached_property
-    def written(self) -> Written:
-        return Written.load(self.project.work, self.digests)
+    def artifacts(self) -> Artifacts:
+        return Artifacts(self.work.build / "buildkit.written", self.digests)
 
     @property
     def env(self) -> dict[str, str]:
@@ -212,13 +190,12 @@ class Tree:
     @functools.cached_property
     def _env(self) -> dict[str, str]:
         project = self.project
-        folders = [
-            str(git_wrapper.path_in(project.work.tools).parent),
-            project.build_env.get("PATH", os.defpath),
-        ]
+        folders = [str(git_wrapper.path_in(self.work.tools).parent)]
+        folders.append(project.build_env.get("PATH", os.defpath))
         if project.makes_wheel:
             tools = (project.python.executable, project.toolchain.ninja, project.toolchain.cmake)
             folders += map(os.path.dirname, tools)
+        remote = project.config.cache.remote if project.toolchain.ccache else None
         return project.build_env | {
             # Bytecode would hide a generator's edit if it kept its size within the second.
             "PYTHONDONTWRITEBYTECODE": "1",
@@ -226,24 +203,19 @@ class Tree:
             "PATH": os.pathsep.join(folders),
             "GIT_TERMINAL_PROMPT": "0",
             "GIT_CEILING_DIRECTORIES": str(project.work.path),
-            **remote_cache.environment(
-                project.config.cache.remote if project.toolchain.ccache else None, self.events
-            ),
+            **remote_cache.environment(remote, self.events),
         }
 
     def prepare(self) -> None:
-        project, work = self.project, self.project.work
+        project, work = self.project, self.work
         if not workroot.runs_programs(work.path):
-            raise UsageError(
-                "work-dir",
-                f"{work.path} is on a disk that is mounted noexec, where a build cannot run",
-                "Set work_dir in buildkit.toml, or BUILDKIT_WORK_DIR, to a folder on another local disk.",
-            )
+            message = f"{work.path} is on a disk that is mounted noexec, where a build cannot run"
+            hint = "Set work_dir in buildkit.toml, or BUILDKIT_WORK_DIR, to a folder on another local disk."
+            raise UsageError("work-dir", message, hint)
         if not self.state.ninja:
             if work.build.exists():
-                self.events.say(
-                    "repaired", "the build tree's index was damaged or another version's: starting afresh"
-                )
+                message = "the build tree's index was damaged or another version's: starting afresh"
+                self.events.say("repaired", message)
             files.remove_tree(work.build)
             files.remove_tree(work.aside)
             work.build.mkdir(parents=True)
@@ -252,15 +224,8 @@ class Tree:
             shutil.copy(project.toolchain.ninja, self.ninja)
             self.state.ninja = self.digests.file(self.ninja)
             self.save()
-        if project.toolchain.git:
-            places = (
-                project.toolchain.git,
-                project.checkout,
-                work.overlay,
-                work.build,
-                work.fetched,
-                work.tools,
-            )
+        if git := project.toolchain.git:
+            places = git, project.checkout, work.overlay, work.build, work.fetched, work.tools
             git_wrapper.install(git_wrapper.Places(*map(str, places)))
         else:
             files.remove_tree(git_wrapper.path_in(work.tools))
@@ -270,14 +235,54 @@ class Tree:
 
     def git_answers(self) -> Digested:
         """What the step that has just run was told about the checkout."""
-        answers, warnings = git_wrapper.heard(self.project.work.tools)
-        for warning in warnings:
-            self.events.warn(warning)
-        return {GitAnswer(folder, tuple(arguments)): digest for (folder, *arguments), digest in answers}
+        answers: Digested = {}
+        for question, text in git_wrapper.take_log(self.work.tools):
+            if question:
+                answers[GitAnswer(question[0], tuple(question[1:]))] = text
+            else:
+                self.events.warn(text)
+        return answers
 
     def require_nothing_left_out(self) -> None:
-        """What the build has made for itself is not missed: the checkout's is left from another build."""
-        if missed := [
-            path for path in self.fingerprints.missed if not os.path.lexists(self.overlay.path(path))
-        ]:
+        """Raises if the build has looked for a file that the checkout has and the overlay lacks."""
+        # What the build has made for itself is not missed: the checkout's is left from another build.
+        missed = [path for path in self.fingerprints.missed if not os.path.lexists(self.overlay.path(path))]
+        if missed:
             raise LeftOut(missed)
+
+    def additions(self) -> Iterator[str]:
+        """The files and folders that a build has put in the overlay."""
+        return self.overlay.additions(self.fingerprints.snapshot)
+
+    def listing(self) -> Listing:
+        """All that the build has put anywhere, but for buildkit's own files and Ninja's."""
+        tops, found = (str(self.work.build), str(self.folder)), {}
+        ours = tuple(f"{top}/{start}" for top in tops for start in ("buildkit", ".ninja_"))
+        for path in (*files.below(self.work.build), *files.below(self.work.deps), *self.additions()):
+            if not (path.startswith(ours) and os.path.dirname(path) in tops):
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.lstat(path)
+                    signature = status.st_ino, status.st_size, status.st_ctime_ns
+                    found[path] = (0, 0, 0) if stat.S_ISDIR(status.st_mode) else signature
+        return found
+
+    def in_overlay(self, path: str) -> str:
+        """For hipify's copies and translations, what they came from; otherwise the path itself."""
+        for known in self.state.translations.values():
+            name = files.relative_to(path, known.output_folder)
+            if name in known.generated:
+                return f"{known.source_folder}/{known.generated[name]}"
+        for known in self.state.translations.values():
+            if (name := files.relative_to(path, known.output_folder)) is not None:
+                return f"{known.source_folder}/{name}"
+        return path
+
+    def origin(self, path: str) -> FileContent | FolderNames | None:
+        """The input that a path stands for, through hipify."""
+        inside = path.startswith(self.work_prefix)
+        return self.fingerprints.input_at(self.in_overlay(path) if inside else path)
+
+    def name(self, path: str) -> str:
+        """A file's name in reports: relative to the checkout where it can be."""
+        found = self.origin(path)
+        return found.path if found else os.path.relpath(path, self.folder)

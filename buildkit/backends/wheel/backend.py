@@ -5,10 +5,10 @@ An edit is built without the script only if its last run shows that this gives t
 """
 
 import contextlib
+import functools
 import json
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -17,10 +17,9 @@ from msgspec import Struct
 from buildkit.backends.api import BuildContext, Built
 from buildkit.backends.cmake import file_api
 from buildkit.backends.cmake.configure import list_lacking_arch, time_plainly
-from buildkit.backends.ninja import commands, graph, runner, scheduler
-from buildkit.backends.ninja import configure as configuring
+from buildkit.backends.ninja import commands, configure, graph, runner
 from buildkit.backends.ninja.backend import NinjaBackend, Staged
-from buildkit.backends.ninja.origins import Origins
+from buildkit.backends.ninja.scheduler import Subgraph
 from buildkit.backends.wheel import contents, hipify, replay, run, script_inputs, steps
 from buildkit.backends.wheel.cmake_calls import CMakeCalls, SeveralConfigures
 from buildkit.backends.wheel.replay import Run
@@ -30,7 +29,6 @@ from buildkit.base.errors import BuildkitError, UsageError, some
 from buildkit.model.inputs import Digested, FileContent, Input, Shipped
 from buildkit.model.record import Compile
 from buildkit.project import build_system
-from buildkit.shim import receipt
 
 _FILE = "buildkit.learned"
 
@@ -57,7 +55,6 @@ class Learned(Struct):
 class WheelBackend(NinjaBackend):
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
-        self._known: Learned | None = None
         # Set once the script has run for this build.
         self._run: Run | None = None
         self._read_by_installs: Digested | None = None
@@ -65,7 +62,7 @@ class WheelBackend(NinjaBackend):
     def why_configure(self) -> str:
         if self.context.is_survey:
             return "to learn the targets"
-        return configuring.cause(self.tree, str(self.tree.project.work.build)) or self._learned.why_rerun
+        return configure.cause(self.tree, str(self.tree.work.build)) or self._learned.why_rerun
 
     def translate_again(self) -> str:
         changed = hipify.run_again(self.tree, self._learned.hipify)
@@ -73,12 +70,12 @@ class WheelBackend(NinjaBackend):
         return "hipify translates other files than before" if changed is None else ""
 
     def write_graph(self, reason: str) -> None:
-        tree, before = self.tree, hipify.digests(self.tree)
+        tree, before = self.tree, hipify.translation(self.tree).results()
         # The script may keep what it makes from a library, so none of its compiles takes a draft's shortcuts.
         tree.is_for_a_draft = False
-        configuring.run(tree, reason, str(tree.project.work.build), self.context.costs.configure, self._learn)
+        configure.run(tree, reason, str(tree.work.build), self.context.costs.configure, self._learn)
         tree.is_for_a_draft = self.context.draft
-        self._hipified |= hipify.changed_since(tree, before)
+        self._hipified |= hipify.translation(tree).changed_since(before)
         if self._learned.why_rerun and not self.context.is_survey:
             when = "in every rebuild" if self._learned.is_unwatched else "for each edit"
             tree.events.once("note", f"{self._learned.why_rerun}, so it runs again {when}")
@@ -96,7 +93,7 @@ class WheelBackend(NinjaBackend):
         return self._learned.uses_torch or super().uses_torch()
 
     def stage(self, target: str) -> Staged:
-        """Its libraries, and all else of the wheel that is no library and no copy of the checkout's."""
+        """Stages the target's libraries, and all else of the wheel that is no library or copy of the checkout's."""
         project, learned = self.tree.project, self._learned
         if learned.warning:
             self.tree.events.warn(learned.warning)
@@ -118,7 +115,10 @@ class WheelBackend(NinjaBackend):
         built, learned = super().outputs(target), self._learned
         if not (learned.why_rerun and self._run):
             return built
-        compiles = [self._as_evidence(found) for found in self._run.receipts()]
+        compiles = [
+            Compile(self.tree.name(r.source), r.outcome, r.method, [], round(r.seconds, 2), r.peak_bytes)
+            for r in self._run.receipts()
+        ]
         if learned.is_unwatched:
             script = run.name(self.tree.project)
             compiles.append(Compile(script, "compiled", "plain", [], 0, 0, incomplete=learned.why_rerun))
@@ -129,40 +129,33 @@ class WheelBackend(NinjaBackend):
         return (self.tree.state.folder and list_lacking_arch(self.tree.project, archs)) or unknown
 
     def time_configure(self, sources: Path, build: Path) -> float:
-        if self.tree.project.backend not in ("cmake", "scikit-build-core"):
-            message = (
-                f"`bench configure` times CMake, and this project is built with {self.tree.project.backend}"
-            )
+        backend = self.tree.project.backend
+        if backend not in ("cmake", "scikit-build-core"):
+            message = f"`bench configure` times CMake, and this project is built with {backend}"
             raise UsageError("config", message, "")
         return time_plainly(self.tree.project, sources, build)
 
-    @property
+    @functools.cached_property
     def _learned(self) -> Learned:
-        if self._known is None:
-            saved = files.read(self.tree.project.work.build / _FILE)
-            self._known = msgspec.convert(json.loads(saved), Learned)
-        return self._known
+        return msgspec.convert(json.loads(files.read(self.tree.work.build / _FILE)), Learned)
 
     def _learn(self) -> set[Input]:
         """Runs the script, and returns the inputs that call for another run."""
         tree = self.tree
         done = self._run = self._run_as_it_needs()
-        if self.context.is_survey:
-            self._known, read = self._surveyed(done), done.read
-        else:
-            self._known, read = self._from_wheel(done)
-        files.write(tree.project.work.build / _FILE, json.dumps(msgspec.to_builtins(self._known)))
+        is_survey = self.context.is_survey
+        self._learned, read = (self._surveyed(done), done.read) if is_survey else self._from_wheel(done)
+        files.write(tree.work.build / _FILE, json.dumps(msgspec.to_builtins(self._learned)))
         # The script may have removed some of CMake's files. What is staged from the wheel must stay whole.
-        kept = [*filter(os.path.lexists, tree.written.configured()), *files.below(tree.project.work.wheel)]
-        tree.written.note_configure(kept, tree.written.generated())
+        kept = [*filter(os.path.lexists, tree.artifacts.configured()), *files.below(tree.work.wheel)]
+        tree.artifacts.note_configure(kept, tree.artifacts.generated())
         return script_inputs.without_its_own_folders(tree, read)
 
     def _run_as_it_needs(self) -> Run:
-        """With buildkit carrying out its calls of CMake, unless the script only works with its own."""
+        """Runs the script and carries out its calls of CMake, unless it only works with its own."""
         tree = self.tree
-        version = tree.fingerprints.of(
-            FileContent(os.path.join(tree.project.subfolder, run.name(tree.project)))
-        )
+        script = os.path.join(tree.project.subfolder, run.name(tree.project))
+        version = tree.fingerprints.of(FileContent(script))
         if tree.state.runs_own_cmake != version:
             with contextlib.suppress(SeveralConfigures):
                 done = self._run_script(serves_cmake=True)
@@ -175,16 +168,14 @@ class WheelBackend(NinjaBackend):
 
     def _run_script(self, *, serves_cmake: bool) -> Run:
         tree, start = self.tree, time.time()
-        configuring.start_clean(tree)
-        tree.state.translations = {
-            key: known for key, known in tree.state.translations.items() if key != hipify.KEY
-        }
+        configure.start_clean(tree)
+        tree.state.translations.pop(hipify.KEY, None)
         tree.state.folder, tree.state.env = "", {}
         self._forget_graph()
-        built: list[scheduler.Done] = []
+        built: list[Subgraph] = []
         accessed: list[Input] = []
         asked_of_git: set[Input] = set()
-        watched = commands.watch_reads(tree.project, tree.fingerprints)
+        watched = commands.watch_reads(tree)
         cmake = CMakeCalls(tree, lambda goals: built.append(self._build_for_script(goals)))
 
         def serve(call: Call) -> int | None:
@@ -194,11 +185,15 @@ class WheelBackend(NinjaBackend):
             accessed.extend(watched.files())
             asked_of_git.update(tree.git_answers())
             code = cmake.serve(call)
-            commands.watch_reads(tree.project, tree.fingerprints)
+            commands.watch_reads(tree)
             return code
 
-        with steps.announced(tree), self._plain_if_distrusted():
+        with steps.announced(tree):
+            # Which compile is of which source is known only afterwards.
+            if self.context.plain_sources:
+                self._install_shim(accelerate="off")
             ran = run.run(tree, self._shim_settings.jobs, serve, is_survey=self.context.is_survey)
+            self._install_shim()
         accessed += watched.files()
         ended = [steps.ended(tree, number) for number in range(len(ran.answer.steps))]
         tree.state.folders = sorted({step.folder for step in ran.answer.steps})
@@ -206,19 +201,11 @@ class WheelBackend(NinjaBackend):
         read = script_inputs.find(tree, ran.answer, ()) | cmake.read | asked_of_git.union(tree.git_answers())
         return Run(tree, start, ran, list(filter(None, ended)), cmake, built, read, set(accessed))
 
-    def _build_for_script(self, goals: list[str]) -> scheduler.Done:
-        self.graph.derive(self._shim_settings.jobs, self._scheduler.expected_seconds)
-        if not self.context.is_survey and (failed := self._make(goals)):
-            raise runner.failure(failed, "compile", shown=True)
-        return self._done(self.graph.edges_for(goals))
-
-    @contextlib.contextmanager
-    def _plain_if_distrusted(self) -> Iterator[None]:
-        """Which compile is of which source is known only afterwards."""
-        if self.context.plain_sources:
-            self._install_shim(accelerate="off")
-        yield
-        self._install_shim()
+    def _build_for_script(self, goals: list[str]) -> Subgraph:
+        self._derive_graph()
+        if not self.context.is_survey:
+            self._make_or_raise(goals)
+        return Subgraph(self.graph, self.graph.edges_for(goals), self._scheduler.receipts)
 
     def _unless_failed(self, done: Run) -> Run:
         tree, answer = self.tree, done.ran.answer
@@ -230,11 +217,8 @@ class WheelBackend(NinjaBackend):
         tree.fingerprints.take(script_inputs.without_its_own_folders(tree, done.read | done.accessed))
         if error := done.cmake.error:
             raise (error.kind == "configure" and run.lacking(tree.project, error.message)) or error
-        raise (
-            steps.failure(tree, done.steps)
-            or self._prebuilt(done)
-            or run.failure(tree.project, done.ran.output)
-        )
+        cause = steps.failure(tree, done.steps) or self._prebuilt(done)
+        raise cause or run.failure(tree.project, done.ran.output)
 
     def _from_wheel(self, done: Run) -> tuple[Learned, set[Input]]:
         tree, project, answer = self.tree, self.tree.project, done.ran.answer
@@ -245,36 +229,32 @@ class WheelBackend(NinjaBackend):
         libraries = [name for name, entry in made.items() if elf.is_library(entry.file)]
         if not libraries:
             tree.fingerprints.take(script_inputs.without_its_own_folders(tree, done.read))
-            raise self._prebuilt(done) or self._nothing_to_build(done)
+            raise self._nothing_to_build(done)
 
         found = replay.plan(done, made, libraries, {str(tree.overlay.path(path)) for path in copies.values()})
         places = {name: str(entry.file) for name, entry in made.items()} | found.places
         if project.editable:  # What the script itself generates is then left to the checkout.
-            places = {
-                name: place for name, place in places.items() if name in libraries or name not in found.fixed
-            }
+            places = {name: places[name] for name in places if name in libraries or name not in found.fixed}
         if not done.cmake.is_configured:
             self._adopt(done, found.steps)
-        targets = self._named(libraries)
+        default, torch = self._named(libraries), project.python.torch
+        targets = self._cmake_names(done, libraries) | default
         learned = Learned(
-            targets=self._cmake_names(done, libraries) | targets,
-            default=list(targets),
+            targets=targets,
+            default=list(default),
             goals={},
             places=places,
             copies=copies,
             installs=[] if found.why_rerun else done.cmake.installs,
             hipify=found.hipify,
-            uses_torch=any(
-                project.python.torch and path.startswith(project.python.torch.folder) for path in answer.files
-            ),
+            uses_torch=any(torch and path.startswith(torch.folder) for path in answer.files),
             warning=self._unapplied_flags(done),
             why_rerun=found.why_rerun and f"{run.name(project)} {found.why_rerun}",
             is_unwatched=found.is_unwatched,
         )
-        for target, names in learned.targets.items():
-            learned.goals[target] = list(
-                dict.fromkeys(goal for name in names for goal in found.goals.get(name, ()))
-            )
+        for target, names in targets.items():
+            goals = (goal for name in names for goal in found.goals.get(name, ()))
+            learned.goals[target] = list(dict.fromkeys(goals))
         # Whether the entry points are installed depends on those that pip has put there.
         metadata = tree.fingerprints.inputs_at(filter(None, [project.python.wheel_record]))
         return learned, done.read | found.read | metadata
@@ -282,88 +262,79 @@ class WheelBackend(NinjaBackend):
     def _adopt(self, done: Run, replayed: list[steps.Ended]) -> None:
         """Leaves the build tree as if Ninja had run these steps."""
         tree = self.tree
-        steps.write_ninja_file(tree, [each.step for each in replayed])
         steps.write_for_editors(tree, done.ran.answer.steps)
         ran = steps.log_entries(tree, replayed, done.start)
-        configuring.settle(tree, outputs=[each.step.output for each in replayed])
+        self._settle([each.step for each in replayed], [each.step.output for each in replayed])
         graph.write_log(tree.folder, ran)
-        self._forget_graph()
         self._scheduler.ran |= ran
         links = [edge for edge in self.graph.edges() if not edge.is_compile]
         commands.note(tree, self.graph, links, runner.NinjaRun(done.start, ran, [], ""))
 
+    def _settle(self, known: list[run.Step], built: list[str]) -> None:
+        files.write(self.tree.folder / "build.ninja", steps.ninja_text(self.tree, known))
+        configure.settle(self.tree, outputs=built)
+        self._forget_graph()
+
     def _surveyed(self, done: Run) -> Learned:
         tree = self.tree
         if done.cmake.is_configured:
-            libraries = file_api.Reply.load(tree.folder).libraries()
+            libraries = file_api.Reply(tree.folder).libraries()
             paths = [component.libraries[0] for component in libraries.values()]
         else:
             noted = [each.step for each in done.steps if each.is_success and not each.receipt]
             for step in noted:
                 files.remove(step.output)
-            steps.write_ninja_file(tree, noted)
-            configuring.settle(tree)
-            self._forget_graph()
+            self._settle(noted, [])
             paths = list(dict.fromkeys(step.output for step in noted if "-shared" in step.words))
         if not (paths or done.ran.answer.programs or done.ran.answer.failed):
-            raise self._prebuilt(done) or self._nothing_to_build(done)
+            raise self._nothing_to_build(done)
         targets = self._named(paths)
         goals = {target: [steps.name_of(tree, path) for path in each] for target, each in targets.items()}
         return Learned(targets, list(targets), goals, why_rerun="only its targets are known")
 
     def _named(self, libraries: list[str]) -> dict[str, list[str]]:
-        """A library is named as its module, and in full where two have the same name."""
+        """Groups the libraries into targets, each named as its module: in full where two have the same name."""
         project, targets = self.tree.project, dict[str, list[str]]()
         stems = [os.path.basename(name).partition(".")[0] for name in libraries]
         for stem, name in zip(stems, libraries, strict=True):
             is_enough = stems.count(stem) == 1 or os.path.isabs(name)
-            targets.setdefault(
-                stem if is_enough else project.module_at(project.path_from_wheel(name)), []
-            ).append(name)
+            target = stem if is_enough else project.module_at(project.path_from_wheel(name))
+            targets.setdefault(target, []).append(name)
         return targets
 
     def _cmake_names(self, done: Run, libraries: list[str]) -> dict[str, list[str]]:
-        """CMake's components and targets may be named too."""
+        """CMake's components and targets, which a user may name too, each with its libraries."""
         if not done.cmake.is_configured:
             return {}
-        reply = file_api.Reply.load(self.tree.folder)
+        reply = file_api.Reply(self.tree.folder)
         found = {}
         for name, component in (reply.libraries() | reply.components()).items():
             own = set(map(os.path.basename, component.libraries))
             found[name] = [library for library in libraries if os.path.basename(library) in own]
         return {name: each for name, each in found.items() if each}
 
-    def _as_evidence(self, found: receipt.Receipt) -> Compile:
-        source, seconds = Origins(self.tree).name(found.source), round(found.seconds, 2)
-        return Compile(source, found.outcome, found.method, [], seconds, found.peak_bytes)
-
     def _unapplied_flags(self, done: Run) -> str:
-        """CMake passes HIPFLAGS to the compiler, and setuptools does not."""
+        """A warning of the HIPFLAGS that a compile lacks. CMake passes them on, and setuptools does not."""
         project = self.tree.project
         on_device = [step.words for step in done.ran.answer.steps if "--offload-arch" in " ".join(step.words)]
-        lacking = [
-            flag
-            for flag in project.build_env.get("HIPFLAGS", "").split()
-            if any(not any(word.startswith(flag.partition("=")[0]) for word in words) for words in on_device)
-        ]
-        message = f"{' '.join(lacking)} is not applied: {run.name(project)} does not read HIPFLAGS"
-        return (
-            f"{message}. As under pip, it has to be in the extension's extra_compile_args" if lacking else ""
-        )
+        lacking = []
+        for flag in project.build_env.get("HIPFLAGS", "").split():
+            if not all(any(word.startswith(flag.partition("=")[0]) for word in words) for words in on_device):
+                lacking.append(flag)
+        message = f"{' '.join(lacking)} is not applied: {run.name(project)} does not read HIPFLAGS. "
+        message += "As under pip, it has to be in the extension's extra_compile_args"
+        return message if lacking else ""
 
     def _prebuilt(self, done: Run) -> BuildkitError | None:
-        if not done.ran.answer.download:
+        answer, script = done.ran.answer, run.name(self.tree.project)
+        if not answer.download:
             return None
-        names = sorted(name for name, is_by_project in done.ran.answer.variables.items() if is_by_project)
-        return UsageError(
-            "prebuilt",
-            f"{run.name(self.tree.project)} takes a ready-made wheel instead of compiling: {done.ran.answer.download}",
-            f"Set or unset the variable that decides that. It asks for: {some(names, 20) or 'none'}.",
-        )
+        names = sorted(name for name, is_by_project in answer.variables.items() if is_by_project)
+        message = f"{script} takes a ready-made wheel instead of compiling: {answer.download}"
+        hint = f"Set or unset the variable that decides that. It asks for: {some(names, 20) or 'none'}."
+        return UsageError("prebuilt", message, hint)
 
     def _nothing_to_build(self, done: Run) -> BuildkitError:
-        project = self.tree.project
-        reason = f"{run.name(project)} compiles nothing"
-        return run.lacking(project, reason) or build_system.no_extension(
-            project.checkout / project.subfolder, reason
-        )
+        project, reason = self.tree.project, f"{run.name(self.tree.project)} compiles nothing"
+        cause = self._prebuilt(done) or run.lacking(project, reason)
+        return cause or build_system.no_extension(project.checkout / project.subfolder, reason)

@@ -3,6 +3,7 @@
 The build tree lies where the script wants it. Later edits are then built there without the script.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -27,8 +28,8 @@ class SeveralConfigures(Exception):
 
 class CMakeCalls:
     def __init__(self, tree: Tree, build: Callable[[list[str]], None]) -> None:
-        """`build` makes these goals, or raises."""
-        self._tree, self._build = tree, build
+        self._tree = tree
+        self._build = build  # Makes these goals, or raises.
         self.is_configured = False
         self.read: set[Input] = set()
         self.goals: list[str] = []
@@ -38,7 +39,7 @@ class CMakeCalls:
         self.error: BuildkitError | None = None
 
     def serve(self, call: Call) -> int | None:
-        """The exit code, or None for a call that has to be run as it is."""
+        """Carries out a call and returns its exit code, or None for one that has to be run as it is."""
         try:
             return 0 if self._carry_out(call) else None
         except BuildkitError as error:
@@ -65,7 +66,7 @@ class CMakeCalls:
         return True
 
     def _configure(self, call: Call) -> bool:
-        tree, work = self._tree, self._tree.project.work
+        tree, work = self._tree, self._tree.work
         if any(word in ("-E", "-P", "--help") or word.startswith("--preset") for word in call.words):
             return False
         if self.is_configured or self.error:
@@ -87,16 +88,14 @@ class CMakeCalls:
 
 def install(tree: Tree, call: Call, root: Path | None) -> Digested:
     """Runs a script's `cmake --install`, below `root` if there is one. Returns what it read."""
-    named = [
-        value for option, value in zip(call.words, call.words[1:], strict=False) if option == "--component"
-    ]
-    known = file_api.Reply.load(tree.folder).install_components()
+    named = [value for option, value in itertools.pairwise(call.words) if option == "--component"]
+    known = file_api.Reply(tree.folder).install_components()
     components = [component for name, component in known.items() if name in named or not named]
     return staging.install(tree, call.words[1:], Path(call.folder), root, components)
 
 
 def _folder_and_goals(call: Call) -> tuple[Path, list[str]]:
-    """Of a call of `cmake --build`, `cmake --install`, Make or Ninja."""
+    """The build tree and the goals in a call of `cmake --build`, `cmake --install`, Make or Ninja."""
     folder, goals, rest = call.folder, [], iter(call.words[1:])
     for word in rest:
         if word in ("--build", "--install", "-C"):
@@ -111,7 +110,7 @@ def _folder_and_goals(call: Call) -> tuple[Path, list[str]]:
 
 
 def _arguments(call: Call) -> tuple[Given, Path]:
-    """Those of a configure, and its build tree."""
+    """The arguments of a configure, and its build tree."""
     variables, arguments, source, build = {}, [], ".", "."
     rest = iter(call.words[1:])
     for word in rest:

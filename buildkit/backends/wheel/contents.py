@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 def unpack(tree: Tree, wheel: Path, answer: Answer) -> dict[str, Entry]:
     """What pip would put in site-packages, by name. Of the metadata, only entry points that have changed."""
-    root, entries, points = tree.project.work.wheel, {}, b""
+    root, entries, points = tree.work.wheel, {}, b""
     by_name: dict[str, list[str]] = {}
     for path in answer.packed:
         by_name.setdefault(os.path.basename(path), []).append(path)
@@ -43,9 +43,8 @@ def unpack(tree: Tree, wheel: Path, answer: Answer) -> dict[str, Entry]:
                 with archive.open(member) as source, open(root / name, "wb") as target:
                     shutil.copyfileobj(source, target)
                 (root / name).chmod(0o755 if member.external_attr >> 16 & 0o100 else 0o644)
-                packed = [
-                    path for path in by_name.get(os.path.basename(name), ()) if path.endswith(f"/{name}")
-                ]
+                namesakes = by_name.get(os.path.basename(name), ())
+                packed = [path for path in namesakes if path.endswith(f"/{name}")]
                 origin = answer.packed[packed[0]] if len(packed) == 1 else ""
                 entries[name] = Entry(root / name, digests.of_file(root / name), origin)
     wheel.unlink()
@@ -54,17 +53,14 @@ def unpack(tree: Tree, wheel: Path, answer: Answer) -> dict[str, Entry]:
 
 def copies_of_the_checkout(tree: Tree, entries: dict[str, Entry]) -> dict[str, str]:
     """The wheel's files that are the checkout's own, unchanged: each name with its path there."""
-    overlay, known = tree.project.work.overlay, tree.fingerprints.snapshot.files
-    sources = {name: files.relative_to(entry.origin, overlay) or "" for name, entry in entries.items()}
-    return {
-        name: path
-        for name, path in sources.items()
-        if path in known and known[path].digest == entries[name].digest
-    }
+    overlay, known = tree.work.overlay, tree.fingerprints.snapshot.files
+    paths = {name: files.relative_to(entry.origin, overlay) or "" for name, entry in entries.items()}
+    own = {name: path for name, path in paths.items() if path in known}
+    return {name: path for name, path in own.items() if known[path].digest == entries[name].digest}
 
 
 def _entry_points(tree: Tree, wanted: bytes, root: Path) -> dict[str, Entry]:
-    """They go into the metadata that is installed, whichever version that is of."""
+    """The wheel's entry points, if they differ, as a file of the installed metadata, whichever version that is."""
     project = tree.project
     if not project.python.wheel_record:
         return {}

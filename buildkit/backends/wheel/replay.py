@@ -9,8 +9,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.backends.ninja import commands, objects, scheduler
-from buildkit.backends.ninja.graph import Graph
+from buildkit.backends.ninja import commands, objects
+from buildkit.backends.ninja.graph import Edge, Graph
+from buildkit.backends.ninja.scheduler import Subgraph
 from buildkit.backends.ninja.tree import Tree
 from buildkit.backends.wheel import cmake_calls, script_inputs, steps
 from buildkit.backends.wheel.cmake_calls import CMakeCalls
@@ -32,19 +33,23 @@ class Run(NamedTuple):
     steps: list[Ended]
     cmake: CMakeCalls
     # One for each build that the script has asked of CMake.
-    builds: list[scheduler.Done]
+    builds: list[Subgraph]
     # What the script and CMake's configure asked about; and the overlay's files that any process read.
     read: set[Input]
     accessed: set[Input]
 
+    def edges(self) -> list[Edge]:
+        return [edge for build in self.builds for edge in build.edges]
+
+    def built(self) -> set[str]:
+        """The outputs of the builds that the script has asked of CMake."""
+        return {path for build in self.builds for path in build.graph.outputs_of(build.edges)}
+
     def receipts(self) -> list[Receipt]:
-        """Of all its compiles, as far as they have left one. A trial's is left out."""
-        work = self.tree.project.work
-        paths = [*files.below(work.build), *self.tree.overlay.additions(self.tree.fingerprints.snapshot)]
-        found = [
-            *(each.receipt for each in self.steps),
-            *(receipt.load(Path(p)) for p in paths if p.endswith(".o")),
-        ]
+        """The receipts that its compiles have left, but for those of trials."""
+        work, found = self.tree.work, [each.receipt for each in self.steps]
+        paths = [*files.below(work.build), *self.tree.additions()]
+        found += (receipt.load(Path(path)) for path in paths if path.endswith(".o"))
         real = (each for each in found if each and not each.source.startswith(str(work.script)))
         return list({(each.source, each.object_digest): each for each in real}.values())
 
@@ -66,16 +71,13 @@ class Replay(NamedTuple):
 
 def install(tree: Tree, calls: list[Call]) -> Digested:
     """Runs the script's calls of `cmake --install` again, into an empty folder. Returns what they read."""
-    files.remove_tree(_installed(tree, ""))
-    return {
-        each: digest
-        for call in calls
-        for each, digest in cmake_calls.install(tree, call, _installed(tree, "")).items()
-    }
+    root = _installed(tree, "")
+    files.remove_tree(root)
+    return {each: digest for call in calls for each, digest in cmake_calls.install(tree, call, root).items()}
 
 
 def plan(run: Run, made: dict[str, Entry], libraries: list[str], shipped: set[str]) -> Replay:
-    """`made` are the wheel's files that are no copy of the checkout's, and `shipped` the origins of the others."""
+    """Plans the replay. `made` are the wheel's files that are no copy of the checkout's; `shipped` are copied."""
     tree, answer = run.tree, run.ran.answer
     own = _Steps(run)
     places = _products(run, own, made)
@@ -94,21 +96,15 @@ def plan(run: Run, made: dict[str, Entry], libraries: list[str], shipped: set[st
     read |= {each for each in run.cmake.read_by_installs if not isinstance(each, FileContent)}
 
     unwatched = _why_unwatched(run)
-    obstacle = (
-        unwatched
-        or _why_untraced(run, made, fixed, libraries)
-        or _why_changing(run, own, needed, seen, places, made)
-    )
+    obstacle = unwatched or _why_untraced(run, made, fixed, libraries)
+    obstacle = obstacle or _why_changing(run, own, needed, seen, {made[name].origin for name in places})
     translations = {output for source, output in answer.hipify.results.items() if output != source}
     if not obstacle and not seen.isdisjoint(translations):
         obstacle = "goes on to read what hipify has written"
     if obstacle:
-        read |= (
-            own.inputs(needed)
-            | set(run.cmake.read_by_installs)
-            | tree.fingerprints.inputs_at(answer.hipify.results)
-        )
-        read |= {each for build in run.builds for each in build.read().digests}
+        read |= own.inputs(needed) | set(run.cmake.read_by_installs)
+        read |= tree.fingerprints.inputs_at(answer.hipify.results)
+        read |= {each for build in run.builds for each in build.inputs(tree).digests}
         read |= {SourceNames()} if answer.hipify.calls else set()
         return Replay(read, fixed, why_rerun=obstacle, is_unwatched=bool(unwatched))
     goals = {name: _goals(run, made[name].origin) for name in libraries if name in places}
@@ -124,7 +120,7 @@ class _Steps:
         self._graph = Graph(run.tree.folder, steps.ninja_text(run.tree, [each.step for each in run.steps]))
 
     def behind(self, outputs: list[str]) -> list[Ended]:
-        wanted = {self._graph.absolute(edge.outputs[0]) for edge in self._graph.edges_for(outputs)}
+        wanted = {self._graph.absolute(edge.name) for edge in self._graph.edges_for(outputs)}
         return [each for each in self._all if each.step.output in wanted]
 
     def paths_read(self, steps: list[Ended]) -> set[str]:
@@ -133,10 +129,8 @@ class _Steps:
 
     def inputs(self, steps: list[Ended]) -> set[Input]:
         compiled = objects.inputs(self._tree, filter(None, (each.receipt for each in steps)))
-        return {
-            *compiled.digests,
-            *self._tree.fingerprints.inputs_at(p for each in steps for p in self.linked(each)),
-        }
+        linked = (path for each in steps for path in self.linked(each))
+        return {*compiled.digests, *self._tree.fingerprints.inputs_at(linked)}
 
     def linked(self, each: Ended) -> set[str]:
         return set() if each.step.source else self._linked_into(each.step.output)
@@ -151,13 +145,7 @@ def _products(run: Run, own: _Steps, made: dict[str, Entry]) -> dict[str, str]:
     tree = run.tree
     outputs = own.outputs
     if run.cmake.is_configured:
-        outputs = {
-            build.graph.absolute(path)
-            for build in run.builds
-            for edge in build.edges
-            for path in edge.outputs
-        }
-        outputs |= tree.written.generated().keys()
+        outputs = run.built() | tree.artifacts.generated().keys()
         with tree.events.optional("CMake's install could not be repeated"):
             install(tree, run.cmake.installs)
     places = {}
@@ -176,11 +164,8 @@ def _why_unwatched(run: Run) -> str:
     answer = run.ran.answer
     if answer.programs:
         return f"runs `{answer.programs[0][:80]}`, whose inputs buildkit cannot see"
-    if (
-        run.cmake.error
-        or len(run.steps) < len(answer.steps)
-        or not all(each.is_success for each in run.steps)
-    ):
+    all_succeeded = len(run.steps) >= len(answer.steps) and all(each.is_success for each in run.steps)
+    if run.cmake.error or not all_succeeded:
         return "goes on after a command that fails"
     receipts = [each.receipt for each in run.steps if each.step.source]
     receipts += (found for build in run.builds for found in build.receipts.values())
@@ -190,78 +175,57 @@ def _why_unwatched(run: Run) -> str:
 
 
 def _why_untraced(run: Run, made: dict[str, Entry], fixed: set[str], libraries: list[str]) -> str:
-    """A file that no known command made has to be the script's own work, or one that was there before."""
+    """Objects to a file that no known command made, unless it is the script's own work or was there before."""
     tree = run.tree
-    steady = {*run.ran.answer.written, *(tree.written.configured() if run.cmake.is_configured else ())}
+    steady = {*run.ran.answer.written, *(tree.artifacts.configured() if run.cmake.is_configured else ())}
     for name in sorted(fixed):
         origin = made[name].origin
-        is_from_outside = origin and not origin.startswith(f"{tree.project.work.path}/")
+        is_from_outside = origin and not origin.startswith(tree.work_prefix)
         is_steady = name not in libraries and (origin in steady or not (origin and run.cmake.is_configured))
         if not (is_from_outside or is_steady):
             return f"makes {name} in a way of its own"
     return ""
 
 
-def _why_changing(
-    run: Run, own: _Steps, needed: list[Ended], seen: set[str], places: dict[str, str], made: dict[str, Entry]
-) -> str:
-    tree = run.tree
-    edges = [edge for build in run.builds for edge in build.edges]
-    outputs = {each.step.output for each in needed} | {made[name].origin for name in places}
-    outputs |= {
-        build.graph.absolute(path) for build in run.builds for edge in build.edges for path in edge.outputs
-    }
-    outputs |= set(tree.written.generated()) if run.builds else set()
+def _why_changing(run: Run, own: _Steps, needed: list[Ended], seen: set[str], products: set[str]) -> str:
+    tree, replayed = run.tree, [each.step for each in needed]
+    outputs = {step.output for step in replayed} | products | run.built()
+    outputs |= set(tree.artifacts.generated()) if run.builds else set()
     if used := sorted(seen & outputs):
         return f"uses {os.path.basename(used[0])} after it is built"
-
-    if any(
-        "\n" in text for each in needed for text in (*each.step.words, *filter(None, each.step.env.values()))
-    ):
+    if any("\n" in text for step in replayed for text in (*step.words, *filter(None, step.env.values()))):
         return "has a line break in a command"
+
     compiled = [(each.step.output, each.receipt) for each in needed if each.receipt]
-    compiled += (
-        (build.graph.absolute(name), found) for build in run.builds for name, found in build.receipts.items()
-    )
+    for build in run.builds:
+        compiled += ((build.graph.absolute(name), found) for name, found in build.receipts.items())
     changed = [path for output, found in compiled for path in _changed_since(tree, output, found)]
-    changed += (path for each in needed for path in own.linked(each) if _is_newer(path, each))
-    changed += commands.stale(tree, [edge for edge in edges if not (edge.is_compile or edge.is_hipify)])
+    for each in needed:
+        linked = filter(os.path.isfile, own.linked(each) - {each.step.output})
+        changed += (path for path in linked if os.stat(path).st_mtime > each.time)
+    changed += commands.stale(tree, [edge for edge in run.edges() if not (edge.is_compile or edge.is_hipify)])
     # A second link or compile of one file, or a tool that changes an object.
-    makers = [
-        each.step.output
-        for each in needed
-        if each.step.source or each.step.output.endswith(".o") or "-o" in each.step.words
-    ]
+    makers = [s.output for s in replayed if s.source or s.output.endswith(".o") or "-o" in s.words]
     changed += (output for output in set(makers) if makers.count(output) > 1)
     return f"changes {os.path.basename(changed[0])} between its commands" if changed else ""
 
 
 def _changed_since(tree: Tree, output: str, found: Receipt) -> list[str]:
-    """Of what lies in the work dir. The rest is not the script's to change."""
-    work = f"{tree.project.work.path}/"
-    held = {path: digest for path, digest in found.reads.items() if path.startswith(work)} | {
-        output: found.object_digest
-    }
-    appeared = [path for path in found.absent if path.startswith(work) and os.path.lexists(path)]
+    """A compile's files that have changed since, in the work dir. The rest is not the script's to change."""
+    held = {path: digest for path, digest in found.reads.items() if path.startswith(tree.work_prefix)}
+    held[output] = found.object_digest
+    appeared = [path for path in found.absent if path.startswith(tree.work_prefix) and os.path.lexists(path)]
     return [path for path, digest in held.items() if tree.digests.file(path) != digest] + appeared
-
-
-def _is_newer(path: str, link: Ended) -> bool:
-    return path != link.step.output and os.path.isfile(path) and os.stat(path).st_mtime > link.time
 
 
 def _goals(run: Run, origin: str) -> list[str]:
     if not run.builds:
         return [steps.name_of(run.tree, origin)]
-    edges = [edge for build in run.builds for edge in build.edges]
-    links = {
-        edge.outputs[0]
-        for edge in edges
-        if edge.is_link and os.path.basename(edge.outputs[0]) == os.path.basename(origin)
-    }
-    generators = [edge.outputs[0] for edge in edges if edge.is_generator]
+    edges, name = run.edges(), os.path.basename(origin)
+    links = {edge.name for edge in edges if edge.is_link and os.path.basename(edge.name) == name}
+    generators = [edge.name for edge in edges if edge.is_generator]
     return [*sorted(links), *generators] if links else run.cmake.goals
 
 
 def _installed(tree: Tree, path: str) -> Path:
-    return tree.project.work.staging / ".installed" / path.lstrip("/")
+    return tree.work.staging / ".installed" / path.lstrip("/")

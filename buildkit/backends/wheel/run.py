@@ -20,7 +20,11 @@ from buildkit.probes.commands import REQUEST
 from buildkit.project import advice, build_system, interpreter
 from buildkit.shim.settings import SHIM
 
-# MERGED What `probes/build_script.py` says of one run of a project's build.
+# buildkit brings these.
+_NOT_NEEDED = re.compile(r"(cmake|ninja)\b(?![.-])")
+# Under these names, a program that the script starts finds the shim on its PATH. The SDK's compilers are
+# left out, since programs find the SDK by where those are.
+_COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")
 
 
 class Call(Struct):
@@ -49,7 +53,7 @@ class Hipify(Struct):
 
 
 class Answer(Struct):
-    """The probe's `Commands` and `Reads` describe the fields."""
+    """What `probes/build_script.py` says of one run. Its `Commands` and `Reads` describe the fields."""
 
     failed: bool
     download: str
@@ -66,13 +70,6 @@ class Answer(Struct):
     variables: dict[str, bool]
 
 
-# buildkit brings these.
-_NOT_NEEDED = re.compile(r"(cmake|ninja)\b(?![.-])")
-# Under these names, a program that the script starts finds the shim on its PATH. The SDK's compilers are
-# left out, since programs find the SDK by where those are.
-_COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "clang++")
-
-
 class Ran(NamedTuple):
     answer: Answer
     output: list[str]
@@ -80,8 +77,8 @@ class Ran(NamedTuple):
 
 
 def run(tree: Tree, jobs: int, serve: Callable[[Call], int | None], *, is_survey: bool) -> Ran:
-    """`serve` is offered each call of CMake, Make or Ninja, and gives its exit code if it carries it out."""
-    project, folder = tree.project, tree.project.work.script
+    """Runs the build. `serve` is offered each call of CMake, Make or Ninja, and gives a code if it takes it."""
+    project, folder = tree.project, tree.work.script
     files.remove_tree(folder)
     for name in ("tmp", "steps", "wheels"):
         (folder / name).mkdir(parents=True)
@@ -97,10 +94,8 @@ def run(tree: Tree, jobs: int, serve: Callable[[Call], int | None], *, is_survey
             output.append(line)
             tree.events.log(line)
 
-    command = [
-        *interpreter.probe_command(project.python.executable, "build_script"),
-        str(folder / "question"),
-    ]
+    probe = interpreter.probe_command(project.python.executable, "build_script")
+    command = [*probe, str(folder / "question")]
     tree.events.log(f"$ {process.quote(command)}")
     top = project.work.overlay / project.subfolder
     done = process.stream(command, on_line, cwd=top, env=project.service_env | tree.env | own_variables(tree))
@@ -125,7 +120,7 @@ def own_variables(tree: Tree) -> dict[str, str]:
 
 
 def _question(tree: Tree, jobs: int) -> dict[str, object]:
-    project, work = tree.project, tree.project.work
+    project, work = tree.project, tree.work
     table = build_system.table_of(project.checkout / project.subfolder)
     shim = str(work.tools / SHIM)
     defines = [word for name, value in project.defined.items() for word in (f"-U{name}", f"-D{name}={value}")]
@@ -159,13 +154,13 @@ def _question(tree: Tree, jobs: int) -> dict[str, object]:
 
 
 def _write_compilers(tree: Tree, defines: list[str]) -> Path:
-    folder, path = tree.project.work.tools / "compilers", tree.env["PATH"]
+    folder, path = tree.work.tools / "compilers", tree.env["PATH"]
     files.remove_tree(folder)
     # By itself, ccache can give a stale object. The shim asks it, and checks its answer.
     scripts = {"ccache": 'case $1 in -*) exit 0 ;; esac; exec "$@"'}
     for name in _COMPILERS:
         if real := shutil.which(name, path=path):
-            shim = shlex.join([str(tree.project.work.tools / SHIM), real])
+            shim = shlex.join([str(tree.work.tools / SHIM), real])
             scripts[name] = f'PATH={shlex.quote(path)} exec {shim} "$@" {shlex.join(defines)}'
     for name, line in scripts.items():
         files.write(folder / name, f"#!/bin/sh\n{line}\n", executable=True)
@@ -180,7 +175,7 @@ def failure(project: Project, output: list[str]) -> BuildkitError:
 
 
 def lacking(project: Project, message: str) -> UsageError | None:
-    """For a build that failed, if the service's Python lacks something that the project says it needs."""
+    """The error for a failed build, if the service's Python lacks something that the project says it needs."""
     required = build_system.table_of(project.checkout / project.subfolder).get("requires", ["setuptools"])
     # Since 70.1, setuptools makes wheels by itself.
     wanted = [each for each in required if not (_NOT_NEEDED.match(each) or each == "wheel")]
@@ -189,11 +184,8 @@ def lacking(project: Project, message: str) -> UsageError | None:
     if not missing:
         return None
     fix = process.quote([project.python.executable, "-m", "pip", "install", *missing])
-    return UsageError(
-        "missing-requirement",
-        f"{message}\nThe build requires {some(missing)}, which the service's Python lacks.",
-        f"Run `{fix}`.",
-    )
+    message += f"\nThe build requires {some(missing)}, which the service's Python lacks."
+    return UsageError("missing-requirement", message, f"Run `{fix}`.")
 
 
 def name(project: Project) -> str:

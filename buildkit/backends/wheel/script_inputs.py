@@ -14,42 +14,28 @@ from buildkit.model.inputs import FileContent, FolderNames, Input, Search, Varia
 from buildkit.project import environment
 
 # Libraries ask for these to know how to print. They count only when the project's own code asks.
-_HOW_TO_PRINT = [
-    "TERM",
-    "COLORTERM",
-    "NO_COLOR",
-    "FORCE_COLOR",
-    "CLICOLOR",
-    "CLICOLOR_FORCE",
-    "COLUMNS",
-    "LINES",
-]
-_HOW_TO_PRINT += ["LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "LC_MESSAGES", "SHELL", "SHLVL", "OLDPWD"]
+_HOW_TO_PRINT = ["TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR", "CLICOLOR", "CLICOLOR_FORCE"]
+_HOW_TO_PRINT += ["COLUMNS", "LINES", "SHELL", "SHLVL", "OLDPWD"]
+_HOW_TO_PRINT += ["LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "LC_MESSAGES"]
 
 
 def find(tree: Tree, answer: Answer, opened: Iterable[str]) -> set[Input]:
-    """`opened` are further files whose content the script's result may hold."""
+    """The script's inputs. `opened` are further files whose content its result may hold."""
     project = tree.project
     own_metadata = os.path.dirname(project.python.wheel_record or "")
-    paths = [
-        path
-        for path in (*answer.files, *answer.tools, *opened)
-        if os.path.dirname(path) != own_metadata and not mounts.is_virtual(path) and not os.path.isdir(path)
-    ]
+    named = (path for path in (*answer.files, *answer.tools, *opened) if not mounts.is_virtual(path))
+    paths = [path for path in named if os.path.dirname(path) != own_metadata and not os.path.isdir(path)]
     read: set[Input] = {*tree.fingerprints.inputs_at(paths), *_searches(tree, answer)}
-    top = os.path.join(project.subfolder, "")
-    read |= {
-        FileContent(top + name) for name in (project.script or "setup.py", "setup.cfg", "pyproject.toml")
-    }
-    if inputs.CPU_FILE in answer.files or any(
-        "=native" in word for step in answer.steps for word in step.words
-    ):
+    own = (project.script or "setup.py", "setup.cfg", "pyproject.toml")
+    read |= {FileContent(os.path.join(project.subfolder, "") + name) for name in own}
+    is_native = any("=native" in word for step in answer.steps for word in step.words)
+    if is_native or inputs.CPU_FILE in answer.files:
         read.add(inputs.CpuFeatures())
     return read | _variables(tree, answer, read)
 
 
 def without_its_own_folders(tree: Tree, read: Iterable[Input]) -> set[Input]:
-    """What lies in a folder that the build has made, such as build/, is no input: a clean checkout has none."""
+    """Reduces what lies in a folder of the build's making, such as build/, to it: a clean checkout has none."""
     folders = set(tree.fingerprints.below(""))
 
     def outermost(given: Input) -> Input:
@@ -64,7 +50,7 @@ def without_its_own_folders(tree: Tree, read: Iterable[Input]) -> set[Input]:
 
 
 def _searches(tree: Tree, answer: Answer) -> Iterator[Input]:
-    work = str(tree.project.work.path)
+    work = str(tree.work.path)
     for folder, pattern in answer.searches:
         while not (folder.startswith(work) or os.path.isdir(folder)):
             folder, pattern = os.path.dirname(folder) or "/", glob.escape(os.path.basename(folder))
@@ -81,10 +67,8 @@ def _variables(tree: Tree, answer: Answer, read: Iterable[Input]) -> set[Input]:
     # A script may also ask a copy of the environment, or go through it for a prefix.
     scripts = (tree.overlay.path(path) for path in inputs.checkout_files(read) if path.endswith(".py"))
     texts = (files.read_text(path) for path in scripts if path.is_file())
-    named = {
-        word + "*" * word.endswith("_") for text in texts for word in re.findall(r"[\"']([A-Z]\w+)", text)
-    }
-    names = named.union(answer.variables)
+    words = (word for text in texts for word in re.findall(r"[\"']([A-Z]\w+)", text))
+    names = {word + "*" * word.endswith("_") for word in words}.union(answer.variables)
     names -= set(environment.matching(names, [*project.preset.environment.passed, *_HOW_TO_PRINT]))
     names |= {name for name, is_by_project in answer.variables.items() if is_by_project}
     return set(map(Variable, names - run.own_variables(tree).keys()))

@@ -1,32 +1,40 @@
-"""Follows the compiles and links that the project's script runs, by the files that the probe keeps of each."""
+"""Follows the compiles and links that the project's script runs, and writes them down as a Ninja file."""
 
 import contextlib
 import json
 import os
 import re
 import shlex
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from buildkit.backends.ninja import graph, origins, runner
-from buildkit.backends.ninja.origins import Origins
-from buildkit.backends.ninja.runner import ShownErrors
+from buildkit.backends.ninja import compiles, graph, runner, scheduler
 from buildkit.backends.ninja.tree import Tree
 from buildkit.backends.wheel.run import Step
-from buildkit.base import files, units
+from buildkit.base import files
 from buildkit.base.errors import Failure
 from buildkit.base.events import Activity
 from buildkit.shim import receipt
 from buildkit.shim.receipt import Receipt
 
 _POLL_S = 0.1
+# With `generator`, Ninja does not run a command again only because someone else ran it.
+_RULES = "".join(
+    f"rule {rule}__script\n  command = {command}\n  description = {description} $OUTPUT\n  generator = 1\n"
+    for rule, command, description in (
+        ("CXX_COMPILER", "$LAUNCHER $FLAGS", "Building CXX object"),
+        ("HIP_COMPILER", "$LAUNCHER $FLAGS", "Building HIP object"),
+        ("CXX_LINKER", "$COMMAND", "Linking"),
+    )
+)
 
 
 class Ended(NamedTuple):
+    """A step that has ended, by the files that the probe keeps of it."""
+
     step: Step
     is_success: bool
     # Of a compile, as it was at its end.
@@ -36,7 +44,7 @@ class Ended(NamedTuple):
 
 
 def ended(tree: Tree, number: int) -> Ended | None:
-    kept = tree.project.work.script / "steps" / str(number)
+    kept = tree.work.script / "steps" / str(number)
     code = kept.with_suffix(".code")
     if not (code.exists() and (text := files.read_text(code))):
         return None
@@ -49,89 +57,58 @@ def ended(tree: Tree, number: int) -> Ended | None:
 @contextlib.contextmanager
 def announced(tree: Tree) -> Iterator[None]:
     """In this block, each compile is shown while it runs and when it ends."""
-    is_over, said = threading.Event(), set[int]()
+    said: set[int] = set()
 
     def look() -> None:
         running = []
-        numbers = {int(path.stem) for path in (tree.project.work.script / "steps").glob("*.log")}
+        numbers = {int(path.stem) for path in (tree.work.script / "steps").glob("*.log")}
         for number in sorted(numbers - said):
             if each := ended(tree, number):
                 said.add(number)
                 _say(tree, each)
             else:
-                running = receipt.running(tree.project.work.tools)
+                running = receipt.running(tree.work.tools)
         if running:
             tree.events.progress([Activity(Path(path).name, start) for path, start in running])
 
-    def keep_looking() -> None:
-        while not is_over.wait(_POLL_S):
-            look()
-
-    files.remove_tree(tree.project.work.script / "steps")
-    thread = threading.Thread(target=keep_looking, daemon=True)
-    thread.start()
-    try:
+    files.remove_tree(tree.work.script / "steps")
+    with scheduler.polling(look, _POLL_S):
         yield
-    finally:
-        is_over.set()
-        thread.join()
     look()
 
 
 def _say(tree: Tree, each: Ended) -> None:
     name, seconds = os.path.basename(each.step.source or each.step.output), each.time - each.step.began
     tree.timeline.add("compile" if each.step.source else "link", name, each.step.began, seconds)
-    if found := each.receipt:
-        is_cached = found.outcome == "cached"
-        text = f"{name}  {'from the cache' if is_cached else units.duration(found.seconds)}"
-        source = Origins(tree).name(each.step.source)
-        tree.events.say("cached" if is_cached else "compile", text, source=source, method=found.method)
-        for note in found.notes:
-            tree.events.once("note", note)
+    if each.receipt:
+        scheduler.say_compiled(tree, each.receipt, tree.name(each.step.source), name)
 
 
 def show_messages(tree: Tree, steps: Sequence[Ended]) -> None:
-    """In terms of the user's files. A script's trial of a flag is no concern of theirs."""
-    origins, errors = Origins(tree), ShownErrors()
+    """Shows what the steps printed, in terms of the user's files. A script's trial of a flag is left out."""
+    locations, errors = runner.Locations(tree), runner.ShownErrors()
     for each in steps:
         if not _is_trial(tree, each):
-            for line in filter(errors.is_new, map(origins.rewrite, each.messages)):
+            for line in filter(errors.is_new, map(locations.rewrite, each.messages)):
                 tree.events.say("", line)
 
 
 def failure(tree: Tree, steps: Sequence[Ended]) -> Failure | None:
-    """For a script that has failed, if a step may be the cause."""
-    origins = Origins(tree)
-    failed = [
-        runner.FailedCommand(each.step.output, "", list(map(origins.rewrite, each.messages)))
-        for each in steps
-        if not (each.is_success or _is_trial(tree, each))
-    ]
+    """The error for a script that has failed, if a step may be the cause."""
+    rewrite = runner.Locations(tree).rewrite
+    real = [each for each in steps if not (each.is_success or _is_trial(tree, each))]
+    failed = [runner.FailedCommand(each.step.output, "", [*map(rewrite, each.messages)]) for each in real]
     output = "\n".join(line for each in failed for line in each.lines)
     return runner.failure(runner.NinjaRun(0, {}, failed, output), "compile", shown=True) if failed else None
 
 
 def _is_trial(tree: Tree, each: Ended) -> bool:
-    temporary = f"{tree.project.work.script}/"
+    temporary = f"{tree.work.script}/"
     return each.step.output.startswith(temporary) or each.step.source.startswith(temporary)
 
 
-# MERGED Writes the steps of a project's script as a Ninja file, in the names that the shared code knows.
-
-
-# With `generator`, Ninja does not run a command again only because someone else ran it.
-_RULES = "".join(
-    f"rule {rule}__script\n  command = {command}\n  description = {description} $OUTPUT\n  generator = 1\n"
-    for rule, command, description in (
-        ("CXX_COMPILER", "$LAUNCHER $FLAGS", "Building CXX object"),
-        ("HIP_COMPILER", "$LAUNCHER $FLAGS", "Building HIP object"),
-        ("CXX_LINKER", "$COMMAND", "Linking"),
-    )
-)
-
-
 def ninja_text(tree: Tree, steps: Sequence[Step]) -> str:
-    """The steps that have one output are one command: a link, and then `strip`."""
+    """The steps as a Ninja file, in CMake's names. Those with one output are one command: a link, then `strip`."""
     by_output: dict[str, list[Step]] = {}
     statements = {}
     for step in steps:
@@ -145,27 +122,20 @@ def ninja_text(tree: Tree, steps: Sequence[Step]) -> str:
     return _RULES + "".join(statements.values())
 
 
-def write_ninja_file(tree: Tree, steps: Sequence[Step]) -> None:
-    files.write(tree.folder / "build.ninja", ninja_text(tree, steps))
-
-
 def write_for_editors(tree: Tree, steps: Sequence[Step]) -> None:
-    compiles = (step for step in steps if step.source.startswith(f"{tree.project.work.overlay}/"))
-    entries = [{"directory": s.folder, "file": s.source, "command": shlex.join(s.words)} for s in compiles]
-    files.write(tree.folder / origins.COMPILE_COMMANDS, json.dumps(entries))
+    own = (step for step in steps if step.source.startswith(f"{tree.work.overlay}/"))
+    entries = [{"directory": s.folder, "file": s.source, "command": shlex.join(s.words)} for s in own]
+    files.write(tree.folder / compiles.COMPILE_COMMANDS, json.dumps(entries))
 
 
 def log_entries(tree: Tree, steps: Sequence[Ended], start: float) -> dict[str, graph.LogEntry]:
-    """As Ninja would have noted these, had it run them."""
-    return {
-        name_of(tree, each.step.output): graph.LogEntry(
-            int((each.step.began - start) * 1000),
-            max(int((each.time - start) * 1000), 0),
-            os.stat(each.step.output).st_mtime_ns,
-            "0",
-        )
-        for each in steps
-    }
+    """What Ninja would have logged of these steps, had it run them."""
+
+    def entry(each: Ended) -> graph.LogEntry:
+        began, end = int((each.step.began - start) * 1000), max(int((each.time - start) * 1000), 0)
+        return graph.LogEntry(began, end, os.stat(each.step.output).st_mtime_ns, "0")
+
+    return {name_of(tree, each.step.output): entry(each) for each in steps}
 
 
 def name_of(tree: Tree, path: str) -> str:
@@ -191,14 +161,11 @@ def _link(steps: Sequence[Step]) -> dict[str, str]:
 
 def _uses(step: Step, output: str) -> bool:
     name = os.path.basename(output)
-    as_library = (
-        () if name.endswith(".o") else (f"-l{name.removeprefix('lib').rpartition('.')[0]}", f"-l:{name}")
-    )
-    return any(
-        word in as_library
-        or (word.endswith(name) and os.path.normpath(os.path.join(step.folder, word)) == output)
-        for word in step.words
-    )
+    flags = (f"-l{name.removeprefix('lib').rpartition('.')[0]}", f"-l:{name}")
+    if not name.endswith(".o") and any(word in flags for word in step.words):
+        return True
+    paths = (os.path.join(step.folder, word) for word in step.words if word.endswith(name))
+    return output in map(os.path.normpath, paths)
 
 
 def _statement(tree: Tree, output: str, needed: list[str], rule: str, variables: dict[str, str]) -> str:
