@@ -26,39 +26,36 @@ def as_forecast(workspace, *arguments, **options):
     return report | {"cause": plan["configure_cause"]}
 
 
-@pytest.mark.parametrize("folder", ["${CMAKE_BINARY_DIR}/made", "${CMAKE_SOURCE_DIR}/csrc/made"])
-def test_sources_that_are_generated_only_if_their_folder_is_missing(cpu, folder):
-    cpu.cmake(f"""
-        if(NOT EXISTS {folder})
-          file(WRITE {folder}/first.cpp "#include <sdk.h>\\nint made = MARK(60);")
-        endif()
-        file(GLOB made {folder}/*.cpp)
-        target_sources(_C PRIVATE ${{made}})
-        """)
-    cpu.rebuild()
-    cpu.cmake("# any edit")
-    report = as_forecast(cpu)
-    assert 60 in cpu.marks() and report["compiled"] == report["cached"] == []
-
-    cpu.edit("CMakeLists.txt", "first.cpp", "second.cpp")
-    cpu.edit("CMakeLists.txt", "MARK(60)", "MARK(61)")
-    cpu.cmake('message(FATAL_ERROR "a typo")')
-    cpu.rebuild(code=1)
-    cpu.edit("CMakeLists.txt", "FATAL_ERROR", "STATUS")
-    report = as_forecast(cpu)
-    assert {60, 61} & cpu.marks() == {61} and NORM in report["untouched"]
-
-
-def test_a_source_that_cmake_changes_in_place_is_changed_once(cpu):
-    cpu.cmake('file(APPEND ${CMAKE_SOURCE_DIR}/csrc/tuning.h "int appended = MARK(60);\\n")')
+def test_what_cmake_writes_only_once_is_written_as_in_a_clean_build(cpu):
+    """Sources that are generated only if their folder is missing, and one that is changed in place."""
+    for mark, folder in ((60, "${CMAKE_BINARY_DIR}/made"), (70, "${CMAKE_SOURCE_DIR}/csrc/made")):
+        cpu.cmake(f"""
+            if(NOT EXISTS {folder})
+              file(WRITE {folder}/first.cpp "#include <sdk.h>\\nint made{mark} = MARK({mark});")
+            endif()
+            file(GLOB made {folder}/*.cpp)
+            target_sources(_C PRIVATE ${{made}})
+            """)
+    cpu.cmake('file(APPEND ${CMAKE_SOURCE_DIR}/csrc/tuning.h "int appended = MARK(85);\\n")')
     cpu.rebuild()
     cpu.edit(NORM, "MARK(3)", "MARK(103)")
     assert not as_forecast(cpu)["cause"]
     cpu.cmake("# any edit")
-    as_forecast(cpu)
+    report = as_forecast(cpu)
+    assert {60, 70} <= cpu.marks() and report["compiled"] == report["cached"] == []
+
+    cpu.edit("CMakeLists.txt", "first.cpp", "second.cpp")
+    cpu.edit("CMakeLists.txt", "MARK(60)", "MARK(61)")
+    cpu.edit("CMakeLists.txt", "MARK(70)", "MARK(71)")
+    cpu.cmake('message(FATAL_ERROR "a typo")')
+    cpu.rebuild(code=1)
+    cpu.edit("CMakeLists.txt", "FATAL_ERROR", "STATUS")
+    report = as_forecast(cpu)
+    assert {60, 61, 70, 71} & cpu.marks() == {61, 71} and NORM in report["untouched"]
+
     cpu.edit("csrc/tuning.h", "MARK(10)", "MARK(110)")
     as_forecast(cpu)
-    assert {60, 103, 110} <= cpu.marks()
+    assert {85, 103, 110} <= cpu.marks()
 
 
 FETCHES = {
@@ -88,6 +85,7 @@ FETCHES = {
 PATCH = "--- a/more.h\n+++ b/more.h\n@@ -1 +1 @@\n-// nothing\n+static volatile int more = 0x5EEDA1{:02x};\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FETCHES)
 def test_a_dependency_follows_its_tag_and_its_patch_with_or_without_network(cpu, form):
     origin = repository(
@@ -113,6 +111,7 @@ def test_a_dependency_follows_its_tag_and_its_patch_with_or_without_network(cpu,
     assert "patch does not apply" in cpu.rebuild(code=1)["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_dependency_on_a_branch_moves_with_it_and_audit_fetches_for_itself(cpu):
     origin = repository(cpu.root / "origin", v1={"extra.h": extra(60)})
     cpu.cmake(f"""
@@ -149,7 +148,8 @@ def test_a_file_that_cmake_downloads_is_there_without_network(cpu):
     assert "using the last copy" in cpu.rebuild()["warnings"][0] and 60 in cpu.marks()
 
 
-def test_lookups_that_start_or_stop_succeeding(cpu):
+@pytest.mark.slow
+def test_lookups_that_start_or_stop_succeeding(cpu, in_memory):
     prefix = cpu.root / "prefix"
     (prefix / "lib").mkdir(parents=True)
     cpu.cmake(f"""
@@ -165,6 +165,9 @@ def test_lookups_that_start_or_stop_succeeding(cpu):
         set(CMAKE_MODULE_PATH ${{CMAKE_SOURCE_DIR}}/cmake)
         include(Local OPTIONAL RESULT_VARIABLE found_6)
         set(count 100)
+        if(EXISTS {in_memory}/version)
+          file(READ {in_memory}/version count)
+        endif()
         foreach(n RANGE 6)
           if(found_${{n}})
             math(EXPR count "${{count}} + 1")
@@ -173,17 +176,9 @@ def test_lookups_that_start_or_stop_succeeding(cpu):
         set_source_files_properties({NORM} PROPERTIES COMPILE_DEFINITIONS "EXTRA=MARK(${{count}})")
         """)
     cpu.rebuild()
-    appearing = [
-        *(
-            prefix / path
-            for path in ("include/sub/a.h", "lib/libvendor.a", "lib/cmake/vendor-1/VendorConfig.cmake")
-        ),
-        prefix / "plugins/any",
-        *(
-            cpu.checkout / path
-            for path in ("tools/vendor-tool", "csrc/new/deep/x.table", "cmake/Local.cmake")
-        ),
-    ]
+    outside = ["include/sub/a.h", "lib/libvendor.a", "lib/cmake/vendor-1/VendorConfig.cmake", "plugins/any"]
+    inside = ["tools/vendor-tool", "csrc/new/deep/x.table", "cmake/Local.cmake"]
+    appearing = [*(prefix / path for path in outside), *(cpu.checkout / path for path in inside)]
     for count, path in enumerate(appearing, 101):
         script(path, "")
         cpu.rebuild()
@@ -192,20 +187,10 @@ def test_lookups_that_start_or_stop_succeeding(cpu):
         shutil.rmtree(path)
         cpu.rebuild()
         assert count in cpu.marks(), path
-
-
-def test_what_cmake_reads_in_dev_shm(cpu, in_memory):
-    cpu.cmake(f"""
-        if(EXISTS {in_memory}/version)
-          file(READ {in_memory}/version version)
-          target_compile_definitions(_C PRIVATE "EXTRA=MARK(${{version}})")
-        endif()
-        """)
-    cpu.rebuild()
-    for mark in (61, 62):
-        (in_memory / "version").write_text(str(mark))
+    for start in (61, 62):  # What lies in /dev/shm is an input too.
+        (in_memory / "version").write_text(str(start))
         cpu.rebuild()
-        assert mark in cpu.marks()
+        assert start + 5 in cpu.marks()
 
 
 def test_what_an_install_script_reads(cpu):
@@ -298,20 +283,20 @@ def test_a_byproduct_that_the_checkout_has_and_its_command_leaves_alone(cpu):
     assert 60 in cpu.marks()
 
 
-@pytest.mark.parametrize("declared", [True, False])
-def test_a_file_that_the_assembler_embeds(hip, declared):
-    source = "csrc/rocm/attention.cu"
-    hip.append(source, '#define EMBED(name) asm(".section .rodata\\n.inc" "bin \\"" name "\\"\\n.text")')
-    if declared:
-        hip.cmake(
-            "set_source_files_properties(${KERNELS} PROPERTIES OBJECT_DEPENDS ${CMAKE_SOURCE_DIR}/blob.dat)"
-        )
-    else:
-        hip.edit(source, '.inc" "bin', ".incbin")
-    hip.append(source, "#ifndef __HIP_DEVICE_COMPILE__\nEMBED(BLOB);\n#endif")
-    hip.cmake('target_compile_definitions(_rocm_C PRIVATE BLOB="${CMAKE_SOURCE_DIR}/blob.dat")')
-    for mark in (60, 61):
-        (hip.checkout / "blob.dat").write_bytes((0x5EEDA100 + mark).to_bytes(4, "little"))
+@pytest.mark.slow
+def test_a_file_that_the_assembler_embeds(hip):
+    """One is declared, as its directive is disguised. The other is found from the source."""
+    for source, directive, blob in (("attention", '.inc" "bin', "KNOWN"), ("gemm", ".incbin", "FOUND")):
+        path = f"csrc/rocm/{source}.cu"
+        hip.append(path, f'#define EMBED(name) asm(".section .rodata\\n{directive} \\"" name "\\"\\n.text")')
+        hip.append(path, f"#ifndef __HIP_DEVICE_COMPILE__\nEMBED({blob});\n#endif")
+        hip.cmake(f'target_compile_definitions(_rocm_C PRIVATE {blob}="${{CMAKE_SOURCE_DIR}}/{blob}.dat")')
+    hip.cmake(
+        "set_source_files_properties(${KERNELS} PROPERTIES OBJECT_DEPENDS ${CMAKE_SOURCE_DIR}/KNOWN.dat)"
+    )
+    for known, found in ((60, 70), (60, 71), (61, 71)):
+        for blob, mark in (("KNOWN", known), ("FOUND", found)):
+            (hip.checkout / f"{blob}.dat").write_bytes((0x5EEDA100 + mark).to_bytes(4, "little"))
         hip.rebuild()
-        assert {60, 61} & hip.marks() == {mark}
+        assert {60, 61, 70, 71} & hip.marks() == {known, found}
     assert hip.rebuild()["up_to_date"]

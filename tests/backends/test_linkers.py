@@ -39,6 +39,7 @@ def test_a_library_that_only_molds_list_names_is_an_input(molded):
     assert relinks(molded) and 71 in molded.marks()
 
 
+@pytest.mark.slow
 def test_a_mold_that_has_no_list_links_and_is_an_input_itself(molded):
     real = shutil.which("ld.mold")
     script(

@@ -1,4 +1,3 @@
-import functools
 import shutil
 
 import pytest
@@ -10,12 +9,16 @@ EVERY_SHAPE = SHAPES | {"meson-python": MESON}
 
 
 @pytest.fixture(scope="session")
-def as_pip_left_it(tmp_path_factory):
-    """Gives a site-packages with that shape's wheel. pip takes seconds, so it runs once for each."""
+def as_pip_left_it(shared, tmp_path_factory):
+    """Gives a site-packages with that shape's wheel. pip takes seconds, so it runs once for all workers."""
 
-    @functools.cache
     def site(name):
-        return Project(tmp_path_factory.mktemp("wheel"), EVERY_SHAPE[name]).pip_install().site
+        with shared(f"shape{list(EVERY_SHAPE).index(name)}") as folder:
+            if not (folder / "site").exists():
+                made = Project(tmp_path_factory.mktemp("wheel"), EVERY_SHAPE[name]).pip_install()
+                (made.site / "tools.pth").unlink()  # Each project has its own.
+                made.site.rename(folder / "site")
+        return folder / "site"
 
     return site
 

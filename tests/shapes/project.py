@@ -12,8 +12,22 @@ from pathlib import Path
 from buildkit.binary.compare import compare
 from tests.workspace import OUR_PACKAGES, Workspace, contents
 
+PLATLIB = sysconfig.get_path("platlib")
 PIP = ["-m", "pip", "install", "-q", "--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
 PIP += ["--use-pep517", "--disable-pip-version-check"]
+
+
+def _without_plugins(folder):
+    """Fills a folder with links to the tests' packages, but for those that only slow setuptools and pip down."""
+    folder.mkdir()
+    for path in Path(PLATLIB).iterdir():
+        if path.suffix == ".dist-info":
+            is_wanted = path.name.partition("-")[0] in ("setuptools", "pip", "packaging", "torch")
+        else:
+            is_wanted = path.name not in ("Cython", "cython.py", "pyximport", "scikit_build_core")
+        if is_wanted:
+            (folder / path.name).symlink_to(path)
+    return folder
 
 
 def _comparable(files):
@@ -34,7 +48,8 @@ class Project(Workspace):
         self.checkout, self.python = root / "checkout", root / "service/bin/python"
         self.site = Path(sysconfig.get_path("platlib", vars={"platbase": root / "service"}))
         venv.create(root / "service", symlinks=True)
-        (self.site / "tools.pth").write_text(OUR_PACKAGES)
+        packages = PLATLIB if shape.plugins else _without_plugins(root / "packages")
+        (self.site / "tools.pth").write_text(OUR_PACKAGES.replace(PLATLIB, str(packages)))
         self.env = {
             "PATH": f"{os.environ['PATH']}:{Path(sys.executable).parent}",
             "HOME": str(root),

@@ -1,5 +1,6 @@
 """One small project for each way of building. In each, a module's `value()` gives KERNEL * 100 + TILE."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 KERNEL = '#include "tile.h"\nint kernel(void) { return 1 * 100 + TILE; }\n'
@@ -43,6 +44,10 @@ class Shape(NamedTuple):
     header: str = "csrc/tile.h"
     # Where the project lies in the repository.
     folder: str = ""
+    # Whether Cython and scikit-build-core are installed. setuptools loads both, which doubles each run of it.
+    plugins: bool = False
+    # Python files that have a WORD, each with its module.
+    words: Sequence = ()
 
 
 SOURCES = {"csrc/kernel.c": KERNEL, "csrc/tile.h": TILE, "csrc/module.c": module("_C")}
@@ -104,6 +109,7 @@ SHAPES = {
             "setup.py": setup(f"py_modules=['toy_helper'], ext_modules=[Extension('toy_cuda', {BOTH})]"),
         },
         "import toy_cuda; print(toy_cuda.value())",
+        words=[("toy_helper.py", "toy_helper")],
     ),
     "two packages, and a module with a static library": Shape(
         PACKAGE
@@ -116,6 +122,7 @@ SHAPES = {
             ),
         },
         "import toy_top, other._C; assert toy_top.value() == other._C.value(); print(toy_top.value())",
+        words=[("other/__init__.py", "other"), ("toy/__init__.py", "toy")],
     ),
     "cython": Shape(
         {
@@ -130,8 +137,11 @@ SHAPES = {
         },
         kernel="toy/_C.pyx",
         header="toy/tile.h",
+        plugins=True,
     ),
-    "its own Ninja file": Shape(PACKAGE | {"setup.py": setup(f"{EXTENSION}, {OWN}", OWN_NINJA)}),
+    "its own Ninja file": Shape(
+        PACKAGE | {"setup.py": setup(f"{EXTENSION}, {OWN}", OWN_NINJA)}, plugins=True
+    ),
     "a subfolder that reaches above": Shape(
         {
             "common/kernel.c": KERNEL,
@@ -147,6 +157,7 @@ SHAPES = {
         kernel="common/kernel.c",
         header="common/tile.h",
         folder="kernels",
+        plugins=True,
     ),
     "scikit-build-core, with one component in two packages": Shape(
         PACKAGE
@@ -168,6 +179,7 @@ SHAPES = {
             ),
         },
         "import toy._C, other._C; assert toy._C.value() == other._C.value(); print(toy._C.value())",
+        plugins=True,
     ),
     "setup.py drives CMake": Shape(
         PACKAGE
@@ -199,5 +211,6 @@ MESON = Shape(
         "meson.build": "project('toy', 'c')\npy = import('python').find_installation(pure: false)\n"
         f"py.extension_module('_C', {BOTH}, install: true, subdir: 'toy')\n"
         "py.install_sources('toy/__init__.py', subdir: 'toy')\n",
-    }
+    },
+    plugins=True,
 )

@@ -25,6 +25,7 @@ def test_an_absolute_destination(project, destination):
     assert p.value() == 302 and not list(p.checkout.glob("toy/*.so"))
 
 
+@pytest.mark.slow
 def test_a_library_that_is_checked_in_is_not_taken_for_the_built_one(project):
     p = project("CMake with no install rule")
     p.rebuild()
@@ -38,6 +39,7 @@ def test_a_library_that_is_checked_in_is_not_taken_for_the_built_one(project):
     assert p.value() == 302
 
 
+@pytest.mark.slow
 def test_a_placeholder_in_the_config_is_filled_only_when_asked(project):
     lists = f"{LIBRARY}target_include_directories(_C PRIVATE ${{MORE}})\ninstall(TARGETS _C DESTINATION toy)"
     p = project(changed={"CMakeLists.txt": cmake(lists), "csrc/kernel.c": KERNEL.replace("tile.h", "site.h")})

@@ -1,5 +1,7 @@
 """What cannot be built is refused before any compile, by `doctor` too, with its cause."""
 
+import pytest
+
 from tests.shapes.shapes import EXTENSION, LIBRARY, cmake, setup
 
 DOWNLOAD = """import os, urllib.request
@@ -31,6 +33,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 def test_each_cause_is_named(project):
     p = project()
     for kind, (files, words) in CASES.items():
@@ -47,6 +50,7 @@ def test_each_cause_is_named(project):
     assert "setuptools, with the targets _C" in p.run("doctor").stdout
 
 
+@pytest.mark.slow
 def test_the_top_of_a_monorepo_lists_its_projects(project):
     p = project("a subfolder that reaches above")
     assert "-C DIR: kernels" in p.run("rebuild", cwd=p.checkout, code=2).stderr

@@ -47,12 +47,14 @@ PLUGIN = Shape(
             "packages=['toy'], ext_modules=[extension], cmdclass={'build_ext': Copying}", SCRIPT
         ),
     },
-    "import torch, toy._C; print(toy._C.value())",
+    # Loading torch's libraries takes a fraction of importing it.
+    "import ctypes, importlib.util as u; folder, = u.find_spec('torch').submodule_search_locations\n"
+    "ctypes.CDLL(folder + '/lib/libtorch_python.so'); import toy._C; print(toy._C.value())",
 )
 
 
 @pytest.fixture
-def plugin(tmp_path, hip_sdk):
+def plugin(tmp_path, hip_sdk, accelerator_cache):
     sdk = shutil.copytree(hip_sdk, tmp_path / "rocm", symlinks=True)
     # It looks for its other files beside itself.
     script(sdk / "bin/hipcc", f'exec {shutil.which("hipcc")} "$@"')
@@ -61,9 +63,11 @@ def plugin(tmp_path, hip_sdk):
     p = Project(tmp_path, PLUGIN, ROCM_PATH=str(sdk), PYTORCH_ROCM_ARCH="gfx90a", BUILDKIT_PRESET="rocm")
     p.env |= {"HIP_PLATFORM": "amd", "HIP_CLANG_PATH": "/usr/bin", "LD_LIBRARY_PATH": str(sdk / "lib")}
     (p.site / "as_rocm.py").write_text(AS_ROCM)
+    p.share_cache(accelerator_cache)
     return p
 
 
+@pytest.mark.slow
 @pytest.mark.long
 def test_edits_cost_only_their_compiles_and_old_translations_in_the_checkout_do_not_count(plugin):
     p = plugin.pip_install(editable=True)

@@ -8,7 +8,9 @@ from tests.shapes.shapes import SHAPES
 from tests.workspace import contents, wait_for
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    "name", [name if name == "extension" else pytest.param(name, marks=pytest.mark.slow) for name in SHAPES]
+)
 def test_a_round_of_edits(project, name):
     p = project(name)
     kernel, header = p.shape.kernel, p.shape.header
@@ -38,6 +40,14 @@ def test_a_round_of_edits(project, name):
     p.git("checkout", ".")
     assert (p.rebuild()["build"], p.value()) == (first["build"], 102)
 
+    words = {file: f"import {module}; print({module}.WORD)" for file, module in p.shape.words}
+    for file, word in words.items():
+        p.rebuild()
+        p.edit(file, "old", "new")
+        assert (p.run("try", "--", p.python, "-c", word).stdout, p.service(word)) == ("new\n", "old")
+        assert "\nconfigure " not in p.rebuild()["stderr"]
+        assert p.service(word) == "new"
+
     p.run("use", report["build"])
     assert p.value() == 302
     assert [gate["status"] for gate in p.json("verify", "--pinned")["gates"][:4]] == ["pass"] * 4
@@ -45,8 +55,10 @@ def test_a_round_of_edits(project, name):
     assert {path: held for path, held in contents(p.site).items() if ".pyc" not in path} == {
         path: held for path, held in as_installed.items() if ".pyc" not in path
     }
+    assert all(p.service(word) == "old" for word in words.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -69,26 +81,7 @@ def test_an_editable_install(project, name):
     assert p.value() == 102
 
 
-@pytest.mark.parametrize(
-    "name, file, module",
-    [
-        ("top-level module", "toy_helper.py", "toy_helper"),
-        ("two packages, and a module with a static library", "other/__init__.py", "other"),
-        ("two packages, and a module with a static library", "toy/__init__.py", "toy"),
-    ],
-)
-def test_the_python_files_of_each_package_and_module_are_installed(project, name, file, module):
-    p, word = project(name), f"import {module}; print({module}.WORD)"
-    p.rebuild()
-    p.rebuild()
-    p.edit(file, "old", "new")
-    assert (p.run("try", "--", p.python, "-c", word).stdout, p.service(word)) == ("new\n", "old")
-    assert "\nconfigure " not in p.rebuild()["stderr"]
-    assert p.service(word) == "new"
-    p.run("restore")
-    assert p.service(word) == "old"
-
-
+@pytest.mark.slow
 def test_a_process_with_an_older_top_level_module_fails_gate_5(project, alone):
     p = project("top-level module")
     p.rebuild()

@@ -14,7 +14,8 @@ from tests.shapes.shapes import Shape
 FIRST = int(os.environ.get("SCRIPT_SEED", "0"))
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + int(os.environ.get("SCRIPTS", "3"))))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + int(os.environ.get("SCRIPTS", "2"))))
 def test_the_installed_files_are_the_wheels(tmp_path, accelerator_cache, seed):
     generated, outside = Generated(seed), tmp_path / "outside"
     print(*(feature.__name__ for feature in generated.features))

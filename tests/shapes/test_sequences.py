@@ -73,6 +73,7 @@ def clean_build(p):
     return next(copy.glob("toy/*.so"), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + (SEQUENCES or 1)))
 def test_any_sequence_of_changes_installs_what_setup_py_gives(project, seed):
     p, chance = project(changed=FILES), random.Random(seed)

@@ -17,6 +17,7 @@ def with_extra(expression, before=""):
     }
 
 
+@pytest.mark.slow
 def test_it_runs_again_for_whatever_it_asked_about_and_for_nothing_else(project, in_memory):
     asks = [
         "int(os.environ.get('TOY_EXTRA', 0))",
@@ -54,21 +55,31 @@ def test_it_runs_again_for_whatever_it_asked_about_and_for_nothing_else(project,
     assert "up to date" in p.run("rebuild").stderr
 
 
-def test_extensions_come_and_go_with_the_script(project):
+@pytest.mark.slow
+def test_dry_run_audit_and_the_editor_work_and_extensions_come_and_go(project):
     p = project()
     p.rebuild()
+    p.edit("csrc/tile.h", "2", "4")
+    before = contents(p.site)
+    plan = p.rebuild("--dry-run")["targets"]["_C"]
+    assert (plan["configure"], plan["compile"]) == (False, ["csrc/kernel.c"]) and contents(p.site) == before
+    p.rebuild()
+    assert "_C: same" in p.run("audit").stderr
+    assert f"{p.checkout}/csrc/kernel.c" in (p.checkout / ".buildkit/compile_commands.json").read_text()
+
     more = EXTENSION.replace(
         ")]", "), Extension('toy.more', ['more.c', 'csrc/kernel.c'], define_macros=[('MORE', '1')])]"
     )
     p.write("more.c", module("more"))
     p.write("setup.py", setup(more))
-    p.edit("csrc/tile.h", "#define TILE 2", "#ifdef MORE\n#define TILE 9\n#else\n#define TILE 2\n#endif")
+    p.write("csrc/tile.h", "#ifdef MORE\n#define TILE 9\n#else\n#define TILE 2\n#endif\n")
     assert set(p.rebuild()["targets"]) == {"_C", "more"}
     assert p.service("from toy import _C, more; print(_C.value(), more.value())") == "102 109"
     p.git("checkout", ".")
     assert set(p.rebuild()["targets"]) == {"_C"} and len(p.libraries()) == 1
 
 
+@pytest.mark.slow
 def test_it_changes_neither_the_checkout_nor_the_users_git_config(project):
     before = """import os, subprocess
 subprocess.check_call(['git', 'config', '--global', '--add', 'safe.directory', '*'])
@@ -85,25 +96,29 @@ open(os.environ['PWD'] + '/toy/version.py', 'w').write(f'COMMIT = {commit!r}')""
         assert p.sources() == sources and not (p.root / ".gitconfig").exists()
 
 
-@pytest.mark.parametrize("after", ["__import__('ctypes').CDLL(out)", "open(out, 'rb').read(4)"])
-def test_a_script_that_needs_its_outputs_is_run_in_full(project, tmp_path, after):
+@pytest.mark.slow
+def test_a_script_that_needs_its_outputs_is_run_in_full(project, tmp_path):
+    loading = "__import__('ctypes').CDLL(out)"
     own = f"""{BUILD_EXT}
 class Own(build_ext):
     def build_extension(self, ext):
         super().build_extension(ext)
         out = self.get_ext_fullpath(ext.name)
-        {after}"""
+        {loading}"""
     outside = {"../sdk.h": "#define TILE 2\n", "csrc/tile.h": f'#include "{tmp_path}/sdk.h"\n'}
     p = project(changed={"setup.py": setup(f"{EXTENSION}, {OWN}", own)} | outside)
     assert "setup.py uses _C." in p.rebuild()["stderr"]
     p.edit("csrc/kernel.c", "1 * 100", "3 * 100")
     p.rebuild()
     assert p.value() == 302
+    p.edit("setup.py", loading, "open(out, 'rb').read(4)")
+    assert "setup.py uses _C." in p.rebuild()["stderr"]
     p.edit("../sdk.h", "2", "4")
     p.rebuild()
     assert p.value() == 304 and "up to date" in p.run("rebuild").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build, followed",
     [
@@ -144,6 +159,7 @@ class Own(build_ext):
     assert p.rebuild()["warnings"] == [] and p.value() == 103
 
 
+@pytest.mark.slow
 def test_an_old_c_file_in_the_checkout_does_not_stand_in_for_cythons(project):
     p = project("cython", editable=True)
     old = (p.checkout / "toy/_C.c").read_text()
@@ -154,21 +170,10 @@ def test_an_old_c_file_in_the_checkout_does_not_stand_in_for_cythons(project):
     assert p.value() == 302 and (p.checkout / "toy/_C.c").read_text() == old + "\n"
 
 
+@pytest.mark.slow
 def test_another_script_and_its_arguments(project):
     script = with_extra("extra", "import sys\nextra = 5 * ('--fast' in sys.argv)\nsys.argv.remove('--fast')")
     p = project(changed={"setup_fast.py": script["setup.py"], "csrc/kernel.c": script["csrc/kernel.c"]})
     p.configure(setup_script="setup_fast.py", setup_args="--fast")
     p.rebuild()
     assert p.value() == 107
-
-
-def test_dry_run_audit_and_the_editor_work_too(project):
-    p = project()
-    p.rebuild()
-    p.edit("csrc/tile.h", "2", "4")
-    before = contents(p.site)
-    plan = p.rebuild("--dry-run")["targets"]["_C"]
-    assert (plan["configure"], plan["compile"]) == (False, ["csrc/kernel.c"]) and contents(p.site) == before
-    p.rebuild()
-    assert "_C: same" in p.run("audit").stderr
-    assert f"{p.checkout}/csrc/kernel.c" in (p.checkout / ".buildkit/compile_commands.json").read_text()

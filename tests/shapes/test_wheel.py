@@ -54,6 +54,7 @@ def test_files_that_are_copied_in_follow_their_edits_and_no_others_are_installed
     assert [path.name for path in (p.site / "toy/configs").iterdir()] == ["other.json"]
 
 
+@pytest.mark.slow
 def test_a_new_entry_point_is_tried_installed_exported_and_restored(project):
     points = "entry_points={'vllm.general_plugins': ['toy = toy:register']}"
     p = project(changed={"setup.py": setup(f"{EXTENSION}, {points}")})
@@ -71,6 +72,7 @@ def test_a_new_entry_point_is_tried_installed_exported_and_restored(project):
     assert p.service(PLUGINS) == "[]"
 
 
+@pytest.mark.slow
 def test_a_header_that_is_written_anew_for_each_extension(project):
     own = f"""{BUILD_EXT}
 class Own(build_ext):
@@ -91,6 +93,7 @@ class Own(build_ext):
     assert "up to date" in p.run("rebuild").stderr
 
 
+@pytest.mark.slow
 def test_one_extension_from_cmake_and_one_from_setuptools(project):
     own = DRIVES_CMAKE.replace(
         "        out =",
@@ -106,6 +109,7 @@ def test_one_extension_from_cmake_and_one_from_setuptools(project):
         assert p.service("from toy import _C, more; print(_C.value(), more.value())") == expected
 
 
+@pytest.mark.slow
 def test_cmake_runs_once_for_each_variant(project):
     own = f"""{BUILD_EXT}import shutil
 class Own(build_ext):
@@ -130,6 +134,7 @@ class Own(build_ext):
     assert p.service(ask) == "302 303"
 
 
+@pytest.mark.slow
 def test_a_variable_that_the_script_removes_reaches_no_compile(project):
     kernel = "#if __has_include(<unwanted.h>)\n#error\n#endif\n" + KERNEL
     changed = {"setup.py": setup(EXTENSION, "import os; del os.environ['CPATH']"), "../cpath/unwanted.h": ""}
@@ -139,6 +144,7 @@ def test_a_variable_that_the_script_removes_reaches_no_compile(project):
     assert "\nconfigure " not in p.rebuild(CPATH=p.root / "cpath")["stderr"] and p.value() == 302
 
 
+@pytest.mark.slow
 def test_flags_from_pkg_config_are_asked_for_in_every_rebuild(project):
     p = project(
         changed=with_extra(
@@ -154,6 +160,7 @@ def test_flags_from_pkg_config_are_asked_for_in_every_rebuild(project):
     assert [each["build"] for each in builds] == [1, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_script_that_fails_before_it_calls_cmake_installs_nothing(project):
     p = project("setup.py drives CMake")
     p.edit("setup.py", "import os,", "import toy_generator, os,")
@@ -164,6 +171,7 @@ def test_a_script_that_fails_before_it_calls_cmake_installs_nothing(project):
     )
 
 
+@pytest.mark.slow
 def test_an_editable_install_that_builds_on_import_is_refused(project):
     name = "scikit-build-core, with one component in two packages"
     p = project(name)
@@ -172,6 +180,7 @@ def test_an_editable_install_that_builds_on_import_is_refused(project):
     assert "editable.rebuild=false" in p.json("rebuild", "--set", "TILE=5", code=2)["error"]["hint"]
 
 
+@pytest.mark.slow
 def test_two_vendors_scripts_are_a_question(project, hip_sdk):
     p = project(changed={"setup_hip.py": setup(EXTENSION), "setup_rocm.py": "raise SystemExit('AMD')"})
     p.env |= {"BUILDKIT_PRESET": "rocm", "ROCM_PATH": str(hip_sdk), "PYTORCH_ROCM_ARCH": "gfx90a"}
@@ -181,6 +190,7 @@ def test_two_vendors_scripts_are_a_question(project, hip_sdk):
     p.rebuild()
 
 
+@pytest.mark.slow
 def test_the_script_may_go_on_after_a_compile_that_fails(project):
     own = f"""{BUILD_EXT}
 class Own(build_ext):
@@ -202,6 +212,7 @@ class Own(build_ext):
     assert p.service("from toy import _C, more; print(_C.value(), more.value())") == "102 7"
 
 
+@pytest.mark.slow
 def test_a_define_reaches_the_compiles(project):
     p = project(changed={"csrc/tile.h": "", "CMakeLists.txt": "unused"})
     for number in (5, 6):
@@ -209,6 +220,7 @@ def test_a_define_reaches_the_compiles(project):
         assert p.value() == 100 + number
 
 
+@pytest.mark.slow
 def test_doctor_and_a_dry_run_know_a_project_that_was_never_built(project):
     p = project(changed={"CMakeLists.txt": cmake(f"include(FetchContent)\n{LIBRARY}")})
     assert p.rebuild("--dry-run")["targets"]["_C"]["compile"] == ["csrc/kernel.c", "csrc/module.c"]
@@ -216,6 +228,7 @@ def test_doctor_and_a_dry_run_know_a_project_that_was_never_built(project):
     assert "RuntimeError: broken" in p.run("doctor", code=1).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["8", "latest"])
 def test_the_first_build_after_pip_runs_the_script_once_and_gets_the_files_that_git_lists(project, version):
     """setuptools-scm is merely installed, and pip has left its build in the checkout."""
@@ -231,6 +244,7 @@ def test_the_first_build_after_pip_runs_the_script_once_and_gets_the_files_that_
     assert (p.site / "toy/data/a.json").read_text() == "2"
 
 
+@pytest.mark.slow
 def test_a_project_with_no_device_code_needs_no_card(project):
     p = project()
     script(p.root / "cuda/bin/nvcc", "exit 1")
@@ -241,6 +255,7 @@ def test_a_project_with_no_device_code_needs_no_card(project):
     assert p.json("rebuild", code=2)["error"]["kind"] == "arch"
 
 
+@pytest.mark.slow
 @pytest.mark.long
 def test_meson(project):
     p = project("meson-python")
