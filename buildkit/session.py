@@ -13,7 +13,9 @@ from buildkit.install.installer import Installer
 from buildkit.install.site import Site
 from buildkit.model.project import Project
 from buildkit.model.record import Record
+from buildkit.model.snapshot import Snapshot
 from buildkit.project import work_dirs
+from buildkit.project.fingerprints import Fingerprints
 from buildkit.project.resolve import Request, resolve
 from buildkit.source import constants, scan
 from buildkit.store.builds import Store
@@ -25,7 +27,7 @@ _QUEUE = "queue"
 
 @dataclass(frozen=True)
 class Session:
-    """By itself it changes nothing but caches in the work dir. To change more, use `exclusive`."""
+    """One look at a project. It changes only caches in the work dir; to change more, use `exclusive`."""
 
     request: Request
     events: Events
@@ -47,9 +49,8 @@ class Session:
         store, site = Store(project.state_dir, known, events), Site(project, known, events)
         site.reload()
         cluster = Link(project, events) if project.config.cluster.ray else None
-        return cls(
-            request, events, need_toolchain, project, known, store, Confirmations(store), site, cluster
-        )
+        confirmations = Confirmations(store)
+        return cls(request, events, need_toolchain, project, known, store, confirmations, site, cluster)
 
     def renewed(self) -> "Session":
         """A new look at everything, which takes this one's place in memory."""
@@ -69,8 +70,12 @@ class Session:
     def installer(self, *, overwrite: bool = False) -> Installer:
         return Installer(self.site, self.store, self.events, overwrite=overwrite)
 
+    def bare_fingerprints(self) -> Fingerprints:
+        """Fingerprints with no snapshot, for work that asks nothing about the checkout."""
+        return Fingerprints(self.project, Snapshot({}, None), self.digests)
+
     def scan(self, also: Iterable[str] = ()) -> scan.Scan:
-        """`also` are files to take, ignored or not."""
+        """Takes a snapshot of the checkout, with the files `also` whether they are ignored or not."""
         project, pin = self.project, self.site.pin
         outputs = {project.in_checkout(path) for path in pin.files} if pin and project.editable else set()
         found = scan.scan(project, self.digests, outputs, [*self.store.looked_for(), *also])
@@ -104,9 +109,8 @@ def taken_over(session: Session, *, whole_store: bool = False, patient: bool = F
         if has_waited or session.store.has_waited:
             session = session.renewed()
         if session.digests.was_damaged:
-            events.say(
-                "repaired", "the index of file digests was damaged or another version's: hashing again"
-            )
+            text = "the index of file digests was damaged or another version's: hashing again"
+            events.say("repaired", text)
         session.store.establish(session.site.pin)
         session.site.repair()
         work_dirs.claim(session.project)

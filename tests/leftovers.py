@@ -10,7 +10,7 @@ _STRIDE = int(os.environ.get("FAULT_STRIDE", "0"))
 
 
 def each_kill(workspace, command):
-    """Yields after each kill and the `gc` that follows it. By default it skips more writes the longer it goes."""
+    """Yields after each kill and the `gc` that follows it. By default it kills at writes 1, 2, 4, 8 and so on."""
     (temporary := workspace.root / "tmp").mkdir(exist_ok=True)
     edits, step = workspace.git("status", "--short"), 1
     while True:
@@ -26,4 +26,4 @@ def each_kill(workspace, command):
         left += (workspace.checkout / ".buildkit").glob("recordings/.*")
         assert not left and workspace.git("status", "--short") == edits, (step, left)
         yield
-        step += _STRIDE or 1 + step // 2
+        step += _STRIDE or step

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from buildkit.backends.api import NO_CACHES, BuildContext, Built, DownloadFailed
 from buildkit.backends.choose import backend_for
@@ -27,40 +27,31 @@ def unedited(session: Session, pinned: Record, names: list[str]) -> Plan:
     """Fails unless these targets can be built again from what they were made from."""
     plan = plan_rebuild(session, names, session.scan())
     # How the pinned build was accelerated, and by which buildkit, is the very thing in question.
-    changes = [
-        change
-        for target in plan.asked
-        for change in target.changes
-        if change.input not in (ACCELERATE, BUILDKIT)
-    ]
-    if changes:
+    changes = [change for target in plan.asked for change in target.changes]
+    if changes := [change for change in changes if change.input not in (ACCELERATE, BUILDKIT)]:
         message = f"the checkout is no longer what build {pinned.id} was made from: {some(describe(changes))}"
         raise Failure("edited", message, "Run `buildkit rebuild` first, or undo that change.")
     return plan
 
 
 def compare_with(session: Session, pinned: Record, names: list[str]) -> dict[str, Comparison]:
-    """By target. `session` must be exclusive, and `pinned` installed."""
+    """Compares each target with a clean build of it. `session` must be exclusive, and `pinned` installed."""
     plan, project = unedited(session, pinned, names), _plain(session.project)
     files.remove_tree(project.work.path)
     try:
         snapshot = Overlay(project.work).sync(project.checkout, _everything(session, plan), session.events)
-        theirs = plan.snapshot.files
-        if any(
-            snapshot.files.get(path) != theirs[path] for path in plan.fingerprints.consulted if path in theirs
-        ):
-            raise Failure(
-                "edited", "a source was saved while it was being copied", "Run `buildkit rebuild` first."
-            )
+        consulted = plan.fingerprints.consulted & plan.snapshot.files.keys()
+        if any(snapshot.files.get(path) != plan.snapshot.files[path] for path in consulted):
+            hint = "Run `buildkit rebuild` first."
+            raise Failure("edited", "a source was saved while it was being copied", hint)
         unproven, neighbours = [], {path: project.installed_at(path) for path in pinned.outputs()}
         try:
             clean = _build(session, project, snapshot, names, neighbours)
         except DownloadFailed:
-            if not session.project.work.fetched.is_dir():
+            fetched = session.project.work.fetched
+            if not fetched.is_dir():
                 raise
-            shutil.copytree(
-                session.project.work.fetched, project.work.fetched, symlinks=True, dirs_exist_ok=True
-            )
+            shutil.copytree(fetched, project.work.fetched, symlinks=True, dirs_exist_ok=True)
             unproven = [
                 "the dependencies could not be fetched afresh, so both builds have the same downloads"
             ]
@@ -74,27 +65,22 @@ def compare_with(session: Session, pinned: Record, names: list[str]) -> dict[str
 
 
 def _everything(session: Session, plan: Plan) -> Snapshot:
-    """With the files that a rebuild leaves out, as far as they are small or tracked."""
+    """A snapshot with the files that a rebuild leaves out, as far as they are small or tracked."""
     checkout, repository = session.project.checkout, plan.scan.repository
-    small = (
-        path
-        for path in plan.snapshot.left_out
-        if os.path.isfile(checkout / path) and os.path.getsize(checkout / path) <= LARGEST_DATA
-    )
+    present = (path for path in plan.snapshot.left_out if os.path.isfile(checkout / path))
+    small = (path for path in present if os.path.getsize(checkout / path) <= LARGEST_DATA)
     tracked = repository.tracked()[0] - plan.snapshot.files.keys() if repository else ()
     readable = (path for path in (*small, *tracked) if os.access(checkout / path, os.R_OK))
-    return session.scan(
-        path for path in readable if os.path.getsize(checkout / path) <= LARGEST_FILE
-    ).snapshot
+    wanted = (path for path in readable if os.path.getsize(checkout / path) <= LARGEST_FILE)
+    return session.scan(wanted).snapshot
 
 
 def _build(
     session: Session, project: Project, snapshot: Snapshot, names: list[str], neighbours: dict[str, Path]
 ) -> dict[str, check.Checked]:
     # With no costs: accelerated compiles say nothing of a plain one's time or memory.
-    context = BuildContext(
-        project, Fingerprints(project, snapshot, session.digests), session.digests, session.events
-    )
+    fingerprints = Fingerprints(project, snapshot, session.digests)
+    context = BuildContext(project, fingerprints, session.digests, session.events)
     backend = backend_for(context)
     backend.configure()
     with check.prepared(context, backend, names) as checker:
@@ -103,7 +89,6 @@ def _build(
 
 
 def _plain(project: Project) -> Project:
-    replace = msgspec.structs.replace
     scratch = project.work.path.with_name(f"{project.work.path.name}.audit")
     return replace(
         project,
@@ -116,9 +101,8 @@ def _plain(project: Project) -> Project:
 
 
 def _compare(session: Session, pinned: Target, clean: Built) -> Comparison:
-    result = Comparison(
-        [f"{path} is in only one of them" for path in sorted(pinned.files.keys() ^ clean.files.keys())]
-    )
+    unmatched = sorted(pinned.files.keys() ^ clean.files.keys())
+    result = Comparison([f"{path} is in only one of them" for path in unmatched])
     for path in sorted(pinned.files.keys() & clean.files.keys()):
         if path in pinned.libraries:
             installed = session.project.installed_at(path)

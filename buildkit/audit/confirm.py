@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from buildkit.audit import clean_build
 from buildkit.backends.api import BuildContext
@@ -12,10 +12,10 @@ from buildkit.backends.choose import backend_for
 from buildkit.base import units
 from buildkit.base.elf import Malformed
 from buildkit.base.errors import Failure, some
+from buildkit.base.events import Events
 from buildkit.binary.compare import Comparison, compare
 from buildkit.model import costs
 from buildkit.model.record import Compile, Record
-from buildkit.model.snapshot import Snapshot
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.session import Session
 from buildkit.source.overlay import Overlay
@@ -25,10 +25,12 @@ _LINES_SHOWN = 20
 
 
 class Confirmer:
-    """`session` must be exclusive, and `pinned` installed. Each result is stored as soon as it is known."""
+    """Confirms the objects of the installed build `pinned`, and stores each result as soon as it is known.
+
+    `session` must be exclusive. With `again`, objects that could not be compared before are tried once more.
+    """
 
     def __init__(self, session: Session, pinned: Record, names: list[str], *, again: bool = True) -> None:
-        """With `again`, objects that could not be compared before are tried once more."""
         self._session, self._pinned, self._known = session, pinned, session.confirmations
         self._targets = {name: pinned.targets[name] for name in names}
         self._pending = self._known.unchecked(self._targets.values(), again=again)
@@ -38,15 +40,14 @@ class Confirmer:
         self.compiled: dict[str, list[str]] = {name: [] for name in names}
 
     def run(self, clean: Mapping[str, Comparison] | None = None) -> None:
-        """The cheapest way first. `clean` is how the targets compare with a clean build, if that is known."""
+        """Confirms the cheapest way first. `clean` is how the targets compare with a clean build, if known."""
+        events = self._session.events
         for name, result in (clean or {}).items():
             if not result.differences:
                 self._settle_target(name, result)
         if self._pending:
             count = units.plural(len(self._pending), "accelerated object")
-            self._session.events.say(
-                "confirm", f"{count} of build {self._pinned.id}, against a plain compile"
-            )
+            events.say("confirm", f"{count} of build {self._pinned.id}, against a plain compile")
             self._check_held()
         if self._unsettled_targets() and any(unit.object for unit in self._pending.values()):
             self._bring_back()
@@ -54,7 +55,7 @@ class Confirmer:
         if names := self._unsettled_targets():
             if clean is None:
                 reason = f"the object of {self._sources()} cannot be made again"
-                self._session.events.say("confirm", f"{reason}: building all of {some(names)} plainly")
+                events.say("confirm", f"{reason}: building all of {some(names)} plainly")
                 clean = clean_build.compare_with(self._session, self._pinned, names)
             for name in names:
                 self.compared[name] = clean[name]
@@ -64,11 +65,11 @@ class Confirmer:
             raise self._failure
 
     def _check_held(self) -> None:
+        """Compares the pending objects that the work dir holds with plain compiles."""
         session = self._session
-        # Nothing of the checkout is asked about.
-        fingerprints = Fingerprints(session.project, Snapshot({}, None), session.digests)
-        backend = backend_for(BuildContext(session.project, fingerprints, session.digests, session.events))
-        with contextlib.closing(backend.compile_plainly(list(self._pending.values()))) as compiles:
+        context = BuildContext(session.project, session.bare_fingerprints(), session.digests, session.events)
+        pending = list(self._pending.values())
+        with contextlib.closing(backend_for(context).compile_plainly(pending)) as compiles:
             for unit, accelerated, plain in compiles:
                 if isinstance(plain, Failure):
                     self._failure = self._failure or plain
@@ -83,8 +84,7 @@ class Confirmer:
 
     def _bring_back(self) -> None:
         """Has the backend make the objects as a rebuild would. Only their identity tells if they are the same."""
-        session, replace = self._session, msgspec.structs.replace
-        project, names = session.project, self._unsettled_targets()
+        session, project, names = self._session, self._session.project, self._unsettled_targets()
         found = clean_build.unedited(session, self._pinned, names)
         session.events.say("confirm", f"the work dir lacks the object of {self._sources()}: making it again")
         methods = {unit.method for name in names for unit in self._targets[name].evidence.compiles}
@@ -93,14 +93,13 @@ class Confirmer:
         known = costs.learn(session.store.records, names)
         project = replace(project, config=config)
         fingerprints = Fingerprints(project, snapshot, session.digests)
-        backend = backend_for(
-            BuildContext(project, fingerprints, session.digests, session.events, costs=known)
-        )
+        context = BuildContext(project, fingerprints, session.digests, session.events, costs=known)
+        backend = backend_for(context)
         backend.configure()
         backend.remake(list(self._pending.values()))
 
     def _settle_target(self, name: str, result: Comparison) -> None:
-        """A library does not tell which object a difference came from, so each unconfirmed one is blamed."""
+        """Gives each pending object its library's result, which does not tell where a difference came from."""
         for identity, unit in self._targets[name].accelerated().items():
             if identity in self._pending:
                 self._settle(identity, unit, result)
@@ -110,17 +109,15 @@ class Confirmer:
         del self._pending[identity]
         if result.differences:
             self._known.add(identity, Difference(source, result.differences))
-            events.say(
-                "differs", f"{source} is not what a plain compile gives, and is compiled plainly from now on"
-            )
+            text = f"{source} is not what a plain compile gives, and is compiled plainly from now on"
+            events.say("differs", text)
         else:
             self._known.add(identity, Confirmation(source, result.unproven))
             events.say("confirmed" if result.same else "unproven", source)
-        for line in [*result.differences, *result.unproven][:_LINES_SHOWN]:
-            events.say("", f"  {line}")
+        say_findings(events, result)
 
     def _unsettled_targets(self) -> list[str]:
-        """One that is known to differ will be built again, and is not worth more work."""
+        """The targets with pending objects, but none that is known to differ: that will be built again anyway."""
         return [
             name
             for name, target in self._targets.items()
@@ -129,6 +126,11 @@ class Confirmer:
 
     def _sources(self) -> str:
         return some(sorted({unit.source for unit in self._pending.values()}))
+
+
+def say_findings(events: Events, result: Comparison) -> None:
+    for line in [*result.differences, *result.unproven][:_LINES_SHOWN]:
+        events.say("", f"  {line}")
 
 
 def _compare(accelerated: Path, plain: Path) -> Comparison:

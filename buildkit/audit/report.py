@@ -2,10 +2,11 @@
 
 from typing import Literal
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from buildkit.audit import clean_build
-from buildkit.audit.confirm import Confirmer
+from buildkit.audit.confirm import Confirmer, say_findings
 from buildkit.base import units
 from buildkit.base.errors import BuildkitError, Failure, UsageError, some
 from buildkit.binary.compare import Comparison
@@ -14,7 +15,7 @@ from buildkit.model.record import Record
 from buildkit.session import Session
 
 
-class TargetAudit(msgspec.Struct, frozen=True):
+class TargetAudit(Struct, frozen=True):
     status: Literal["same", "differs", "unproven"]
     differences: list[str]
     unproven: list[str]
@@ -26,7 +27,7 @@ class TargetAudit(msgspec.Struct, frozen=True):
     differing: list[str]
 
 
-class AuditReport(msgspec.Struct, frozen=True):
+class AuditReport(Struct, frozen=True):
     build: int
     targets: dict[str, TargetAudit]
     unconfirmed: list[str]
@@ -34,13 +35,12 @@ class AuditReport(msgspec.Struct, frozen=True):
 
 
 def audit(session: Session, names: list[str]) -> AuditReport:
-    """Against a clean build. `session` must be exclusive."""
+    """Audits the pinned build against a clean one. `session` must be exclusive."""
     pinned, names = _pinned(session, names)
     compared = clean_build.compare_with(session, pinned, names)
     for name, result in compared.items():
         _say(session, name, result)
-        for line in [*result.differences, *result.unproven][:20]:
-            session.events.say("", f"  {line}")
+        say_findings(session.events, result)
     try:
         # After a difference, this finds the sources that the accelerator got wrong, if it is at fault.
         Confirmer(session, pinned, names).run(compared)
@@ -51,17 +51,12 @@ def audit(session: Session, names: list[str]) -> AuditReport:
     if differing := [name for name, result in compared.items() if result.differences]:
         hint = 'Run `buildkit rebuild --clean --force`; if this fails again, set accelerate = "off" and report it.'
         message = f"{', '.join(differing)} of build {pinned.id} is not what a clean build gives"
-        raise Failure(
-            "audit",
-            message,
-            history.PLAIN_REBUILD if report.differing else hint,
-            **msgspec.structs.asdict(report),
-        )
+        raise Failure("audit", message, history.PLAIN_REBUILD if report.differing else hint, **asdict(report))
     return report
 
 
 def quick(session: Session, names: list[str], *, again: bool = True) -> AuditReport:
-    """Only the accelerated objects that are not confirmed. `session` must be exclusive."""
+    """Audits only the accelerated objects that are not confirmed. `session` must be exclusive."""
     pinned, names = _pinned(session, names)
     confirmer = Confirmer(session, pinned, names, again=again)
     failure = None
@@ -74,7 +69,7 @@ def quick(session: Session, names: list[str], *, again: bool = True) -> AuditRep
         _say(session, name, result, confirmer.compiled[name])
     report = _report(session, pinned, compared, confirmer.compiled)
     if failure := history.differing_failure(pinned, report.differing) or failure:
-        failure.details |= msgspec.structs.asdict(report)
+        failure.details |= asdict(report)
         raise failure
     return report
 
@@ -82,12 +77,8 @@ def quick(session: Session, names: list[str], *, again: bool = True) -> AuditRep
 def require_nothing_unproven(report: AuditReport) -> None:
     if reasons := [reason for target in report.targets.values() for reason in target.unproven]:
         hint = 'Remove that cause and audit again. With accelerate = "off", no object needs confirming.'
-        raise Failure(
-            "audit",
-            f"build {report.build} is unproven: {some(reasons, 3)}",
-            hint,
-            **msgspec.structs.asdict(report),
-        )
+        message = f"build {report.build} is unproven: {some(reasons, 3)}"
+        raise Failure("audit", message, hint, **asdict(report))
 
 
 def _pinned(session: Session, names: list[str]) -> tuple[Record, list[str]]:
@@ -102,7 +93,7 @@ def _pinned(session: Session, names: list[str]) -> tuple[Record, list[str]]:
 
 
 def _all_known(session: Session, pinned: Record, name: str, now: Comparison) -> Comparison:
-    """With what earlier runs found, each line under the name of its source."""
+    """The comparison with all that earlier runs found, each line under the name of its source."""
     result, known = Comparison(functions=now.functions, kernels=now.kernels), session.confirmations
     for identity, unit in pinned.targets[name].accelerated().items():
         if difference := known.difference(identity):
@@ -128,16 +119,9 @@ def _report(
     session: Session, pinned: Record, compared: dict[str, Comparison], compiled: dict[str, list[str]]
 ) -> AuditReport:
     standing = session.confirmations.standing
-    targets = {
-        name: TargetAudit(
-            _verdict(result),
-            result.differences,
-            result.unproven,
-            result.functions,
-            result.kernels,
-            sorted(compiled[name]),
-            *standing([pinned.targets[name]]),
-        )
-        for name, result in compared.items()
-    }
+    targets = {}
+    for name, result in compared.items():
+        findings = (result.differences, result.unproven, result.functions, result.kernels)
+        known = standing([pinned.targets[name]])
+        targets[name] = TargetAudit(_verdict(result), *findings, sorted(compiled[name]), *known)
     return AuditReport(pinned.id, targets, *standing(pinned.targets[name] for name in compared))

@@ -1,6 +1,8 @@
 """What differs between two stored builds: their sources, their settings and their kernels."""
 
 import tempfile
+from collections.abc import Mapping
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -14,9 +16,11 @@ from buildkit.session import Session
 from buildkit.source import git
 from buildkit.store.builds import PATCH
 
+Key = TypeVar("Key")
+
 
 class SettingChange(Struct, frozen=True):
-    """Of most settings only a digest is stored, and then both values are None."""
+    """A setting that differs. Of most only a digest is stored, and then both values are None."""
 
     name: str
     a: str | None
@@ -36,19 +40,13 @@ class DiffReport(Struct, frozen=True):
 
 
 def between(session: Session, a: Record, b: Record) -> tuple[DiffReport, list[kernels.KernelRow]]:
-    before, after = _inputs(session, a), _inputs(session, b)
-    differing = [each for each in before | after if before.get(each) != after.get(each)]
+    differing = _differing(_inputs(session, a), _inputs(session, b))
     paths = [each for each in differing if isinstance(each, FileContent)]
-    changes = (a.package_changes, b.package_changes)
-    package = [path for path in changes[0] | changes[1] if changes[0].get(path) != changes[1].get(path)]
-    shown = (_shown(a), _shown(b))
-    known = [name for name in shown[0] | shown[1] if shown[0].get(name) != shown[1].get(name)]
+    package = _differing(a.package_changes, b.package_changes)
+    before, after = _shown(a), _shown(b)
+    known = _differing(before, after)
     unknown = (inputs.in_words(each) for each in differing if isinstance(each, Setting | Variable))
-    names = list(
-        dict.fromkeys(
-            [*known, *(name for name in unknown if name.removeprefix("cache variable ") not in known)]
-        )
-    )
+    names = known + [name for name in unknown if name.removeprefix("cache variable ") not in known]
     rows: list[kernels.KernelRow] = []
     try:
         rows = kernels.listing(session, b, a).rows
@@ -60,42 +58,36 @@ def between(session: Session, a: Record, b: Record) -> tuple[DiffReport, list[ke
         files=sorted({*inputs.checkout_files(paths), *map(session.project.in_checkout, package)}),
         outside=sorted(each.path for each in paths if not inputs.is_in_checkout(each)),
         patch=_patch(session, a, b),
-        settings=[SettingChange(name, shown[0].get(name), shown[1].get(name)) for name in names],
-        kernels=kernels.report(b, a, 0, rows).changes or [],
+        settings=[SettingChange(name, before.get(name), after.get(name)) for name in dict.fromkeys(names)],
+        kernels=kernels.as_changed(rows),
     )
     return report, rows
 
 
+def _differing(before: Mapping[Key, object], after: Mapping[Key, object]) -> list[Key]:
+    return [key for key in {**before, **after} if before.get(key) != after.get(key)]
+
+
 def _inputs(session: Session, record: Record) -> Digested:
     parts = (part for target in record.targets.values() for part in (target.inputs, target.outside))
-    return {
-        each: digest
-        for found in map(session.store.objects.inputs, parts)
-        if found
-        for each, digest in found.digests.items()
-    }
+    lists = filter(None, map(session.store.objects.inputs, parts))
+    return {each: digest for found in lists for each, digest in found.digests.items()}
 
 
 def _shown(record: Record) -> dict[str, str]:
     own = {"preset": record.preset, "arch": " ".join(record.archs), "accelerate": record.accelerate}
-    return (
-        own
-        | {"python": record.python}
-        | record.values
-        | {f"${name}": text for name, text in record.variables.items()}
-    )
+    variables = {f"${name}": text for name, text in record.variables.items()}
+    return own | {"python": record.python} | record.values | variables
 
 
 def _patch(session: Session, a: Record, b: Record) -> str | None:
-    versions = [
-        (each.baseline or each.head or "", session.store.build_folder(each.id) / PATCH) for each in (a, b)
-    ]
+    folder = session.store.build_folder
+    versions = [(each.baseline or each.head or "", folder(each.id) / PATCH) for each in (a, b)]
     if not all(commit and patch.exists() for commit, patch in versions):
         return None
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            repository = git.open_repository(session.project.checkout, session.digests)
-            return repository.between(versions, scratch)
+            return git.open_repository(session.project.checkout, session.digests).between(versions, scratch)
     except git.Unusable as reason:
         session.events.warn(f"git cannot show the sources: {reason}")
         return None

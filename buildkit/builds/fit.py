@@ -4,13 +4,13 @@ from buildkit.base.errors import UsageError
 from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.model.surroundings import Surroundings
-from buildkit.project import archs as compatibility
+from buildkit.project import archs
 
 
 def require_surroundings(
     project: Project, record: Record, made_for: Surroundings, name: str, hint: str
 ) -> None:
-    """`name` is what the message calls the build."""
+    """Refuses a build, called `name` in the message, that is for another package, Python, torch or baseline."""
     ours = Surroundings.of(project)
     pairs = [("package", record.package, project.package), ("Python ABI", made_for.abi, ours.abi)]
     if made_for.torch:
@@ -26,9 +26,7 @@ def require_surroundings(
 
 def require_archs(project: Project, record: Record, name: str, hint: str) -> None:
     for target in record.targets.values():
-        archs = target.evidence.archs
-        if archs and (lacking := compatibility.lacking(project.archs, archs)):
-            message = (
-                f"{name} is for another arch: {', '.join(archs)}, and this machine has {', '.join(lacking)}"
-            )
-            raise UsageError("mismatch", message, hint)
+        held = target.evidence.archs
+        if held and (lacking := archs.lacking(project.archs, held)):
+            both = f"{', '.join(held)}, and this machine has {', '.join(lacking)}"
+            raise UsageError("mismatch", f"{name} is for another arch: {both}", hint)

@@ -1,7 +1,6 @@
 """Frees space: old builds, the files that only they held, the work dirs of checkouts that are gone, and caches."""
 
 import contextlib
-import os
 from pathlib import Path
 
 from msgspec import Struct
@@ -24,17 +23,12 @@ class GcReport(Struct, frozen=True):
 
 
 def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) -> GcReport:
-    """`session` must have the whole store to itself. The backups that `restore` needs are not in it."""
+    """Removes what is not kept. `session` must have the whole store, which holds no backup that `restore` needs."""
     store, pin = session.store, session.site.pin
     kept = {record.id for record in store.records[:keep]} | set(store.names().values())
     kept |= {build for note in pins.notes(store) for build in note.builds}
     if pin and pin.store == store.id:
         kept |= {pin.build, *pin.history[-1:]}
-    needed = set()
-    for record in store.records:
-        if record.id in kept:
-            needed |= {file.sha256 for file in record.installs().values() if file}
-            needed |= {part for target in record.targets.values() for part in (target.inputs, target.outside)}
 
     # What a damaged record, name or pin stood for is unknown, so it may be any of them.
     if doubtful := [*store.damaged, *store.unreplaced("names"), *store.unreplaced(pins.FOLDER)]:
@@ -43,26 +37,24 @@ def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) 
             "If it is a name or a pin, give that again, or delete the .damaged file"
         )
         kept = set(store.ids())
-    unreadable = {
-        build for build in store.ids() if (store.build_folder(build) / f"{RECORD}.damaged").exists()
-    }
-    removed = [record.id for record in store.records if record.id not in kept]
+    unreadable = {each for each in store.ids() if (store.build_folder(each) / f"{RECORD}.damaged").exists()}
+    stored = {record.id for record in store.records}
     folders = [store.build_folder(build) for build in store.ids() if build not in kept | unreadable]
-    doomed = [
-        path
-        for folder in folders
-        for path in sorted(folder.rglob("*"), key=lambda path: path.name != RECORD)
-        if path.is_file()
-    ]
-    doomed += [] if doubtful else store.objects.unneeded(needed)
+    doomed = []
+    for folder in folders:
+        doomed += sorted(filter(Path.is_file, folder.rglob("*")), key=lambda path: path.name != RECORD)
     if not doubtful:
-        doomed += session.confirmations.unneeded(record for record in store.records if record.id in kept)
+        records = [record for record in store.records if record.id in kept]
+        needed = {file.sha256 for record in records for file in record.installs().values() if file}
+        for record in records:
+            needed |= {part for target in record.targets.values() for part in (target.inputs, target.outside)}
+        doomed += store.objects.unneeded(needed) + session.confirmations.unneeded(records)
     abandoned = work_dirs.abandoned(session.project)
-    leftovers = _leftovers(session)
-    freed = sum(path.stat().st_size for path in doomed) + sum(map(work_dirs.size, [*abandoned, *leftovers]))
+    trees = [*abandoned, *_leftovers(session)]
+    freed = sum(path.stat().st_size for path in doomed) + sum(map(work_dirs.size, trees))
     freed += cache.trim(session.project.work.cache, cache_bytes, dry_run=dry_run)
     if not dry_run:
-        for folder in (*abandoned, *leftovers):
+        for folder in trees:
             files.remove_tree(folder)
         for path in doomed:
             path.unlink(missing_ok=True)
@@ -70,10 +62,10 @@ def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) 
             # The highest id keeps its empty folder, so that no id is ever given twice.
             if folder.name != str(store.ids()[0]):
                 files.remove_tree(folder)
-        _remove_empty_folders(store.objects.folder)
-    return GcReport(
-        dry_run, sorted(removed), sorted(kept & {record.id for record in store.records}), abandoned, freed
-    )
+        for folder in store.objects.folder.glob("*"):
+            with contextlib.suppress(OSError):  # Only an empty one goes.
+                folder.rmdir()
+    return GcReport(dry_run, sorted(stored - kept), sorted(stored & kept), abandoned, freed)
 
 
 def _leftovers(session: Session) -> list[Path]:
@@ -83,9 +75,3 @@ def _leftovers(session: Session) -> list[Path]:
     # Release 0.3.0 kept a recording in the work dir until it was whole.
     found += [*home.glob("*.audit"), *home.glob("recording-*"), *home.rglob(half_written)]
     return [*found, *recordings.leftovers(session.store)]
-
-
-def _remove_empty_folders(parent: Path) -> None:
-    for folder in parent.glob("*"):
-        with contextlib.suppress(OSError):
-            os.rmdir(folder)

@@ -1,4 +1,4 @@
-"""The reports of `history` and `show`."""
+"""The reports of `history` and `show`, and the words in which commands say what is amiss with a build."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +13,10 @@ from buildkit.model.record import Evidence, Record, Target, TimelineStep
 from buildkit.model.replay import Replay
 from buildkit.session import Session
 from buildkit.store.builds import EVENTS, LOG, PATCH
+
+PLAIN_REBUILD = (
+    "Run `buildkit rebuild`, which now compiles that source plainly. Please report the difference."
+)
 
 
 class _FromRecord(Struct, frozen=True):
@@ -89,35 +93,21 @@ def history(session: Session) -> HistoryReport:
 
 def show(session: Session, record: Record) -> ShowReport:
     store, standing = session.store, session.confirmations.standing(record.targets.values())
-
-    def attached(name: str) -> Path | None:
-        return path if (path := store.build_folder(record.id) / name).exists() else None
-
+    attached = {name: store.build_folder(record.id) / name for name in (PATCH, LOG, EVENTS)}
+    attached = {name: path for name, path in attached.items() if path.exists()}
+    edited = {path: each.file.sha256 if each.file else None for path, each in record.package_changes.items()}
     return ShowReport(
         **_common(session, record, store.names()),
         build=record.id,
         targets={name: _details(session, target) for name, target in record.targets.items()},
         unconfirmed=standing.unconfirmed,
         differing=standing.differing,
-        package_files={
-            path: change.file.sha256 if change.file else None
-            for path, change in record.package_changes.items()
-        },
+        package_files=edited,
         runs=store.runs(record.id),
         timeline=record.timeline,
-        patch=attached(PATCH),
-        log=attached(LOG),
-        events=attached(EVENTS),
-    )
-
-
-def found_wrong(session: Session, record: Record) -> str:
-    """A sentence, if a replay has found this build's code wrong."""
-    verdict = session.store.verdict(record)
-    if not (verdict and verdict.is_wrong):
-        return ""
-    return (
-        f"a replay against build {verdict.a} found the code of build {record.id} not right: {verdict.summary}"
+        patch=attached.get(PATCH),
+        log=attached.get(LOG),
+        events=attached.get(EVENTS),
     )
 
 
@@ -132,6 +122,7 @@ def _common(session: Session, record: Record, names: dict[str, int]) -> dict[str
 
 def _details(session: Session, target: Target) -> TargetDetails:
     standing, stored = session.confirmations.standing([target]), session.store.objects.path
+    files = {path: StoredFile(it.sha256, it.size, stored(it.sha256)) for path, it in target.files.items()}
     return TargetDetails(
         **msgspec.structs.asdict(target.evidence),
         compiled=target.evidence.sources("compiled"),
@@ -140,19 +131,22 @@ def _details(session: Session, target: Target) -> TargetDetails:
         differing=standing.differing,
         sha256=target.files[target.main].sha256,
         libraries=target.libraries,
-        files={
-            path: StoredFile(file.sha256, file.size, stored(file.sha256))
-            for path, file in target.files.items()
-        },
+        files=files,
     )
 
 
-# MERGED How commands say that a build's accelerated objects are unconfirmed, or known to differ.
+def found_wrong(session: Session, record: Record) -> str:
+    """A sentence, if a replay has found this build's code wrong."""
+    verdict = session.store.verdict(record)
+    if not (verdict and verdict.is_wrong):
+        return ""
+    against = f"a replay against build {verdict.a}"
+    return f"{against} found the code of build {record.id} not right: {verdict.summary}"
 
 
-PLAIN_REBUILD = (
-    "Run `buildkit rebuild`, which now compiles that source plainly. Please report the difference."
-)
+def lost_failure(record: Record, path: str) -> Failure:
+    message = f"the stored {path} of build {record.id} is damaged or gone"
+    return Failure("damaged", message, "Check out its sources, and run `buildkit rebuild`.")
 
 
 def unconfirmed_remark(build: int, sources: Sequence[str]) -> str:

@@ -28,7 +28,7 @@ class TargetReport(Struct, frozen=True):
 
 
 def target_report(project: Project, target: Target, *, is_fresh: bool, is_installed: bool) -> TargetReport:
-    """A target is fresh if this run built it."""
+    """The report on a target, which is fresh if this run built it."""
     evidence = target.evidence
     return TargetReport(
         hipified=evidence.hipified if is_fresh else [],
@@ -45,24 +45,17 @@ def target_report(project: Project, target: Target, *, is_fresh: bool, is_instal
 
 
 def say_installed(session: Session, record: Record, changed: list[str]) -> None:
-    project, rest = session.project, set(changed)
+    project, events, rest = session.project, session.events, set(changed)
     for name, target in record.targets.items():
         wanted, registered = project.config.ops.get(name), target.evidence.ops
-        ops = (
-            f"{', '.join(wanted) if wanted else units.plural(len(registered), 'op')} registered"
-            if registered
-            else ""
-        )
+        named = ", ".join(wanted) if wanted else units.plural(len(registered), "op")
+        ops = f"  {named} registered" if registered else ""
         for path in (path for path in target.libraries if path in rest):
             rest.discard(path)
             sha256 = target.files[path].sha256
-            session.events.say(
-                "install",
-                f"{project.installed_at(path)}  sha256 {sha256[:12]}  {ops}".rstrip(),
-                sha256=sha256,
-            )
+            events.say("install", f"{project.installed_at(path)}  sha256 {sha256[:12]}{ops}", sha256=sha256)
     if (replay := session.store.replay(record.id)) and not replay.is_right:
-        session.events.warn(f"build {record.id} was not right against build {replay.a}: {replay.summary}")
+        events.warn(f"build {record.id} was not right against build {replay.a}: {replay.summary}")
     installs = record.installs()
     for label, paths in (
         ("install", [path for path in rest if installs.get(path)]),
@@ -70,9 +63,7 @@ def say_installed(session: Session, record: Record, changed: list[str]) -> None:
         ("revert", [path for path in rest if path not in installs]),
     ):
         if paths:
-            session.events.say(
-                label, some(project.in_wheel(path) for path in sorted(paths)), files=sorted(paths)
-            )
+            events.say(label, some(map(project.in_wheel, sorted(paths))), files=sorted(paths))
 
 
 def on_disk(session: Session, record: Record) -> old_processes.OnDisk:

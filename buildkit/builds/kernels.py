@@ -1,4 +1,4 @@
-"""The kernels of stored builds, read from their binaries."""
+"""The kernels of stored builds, read from their binaries, and their instructions from the vendor's disassembler."""
 
 import difflib
 import glob
@@ -17,12 +17,17 @@ from buildkit.base import files, process
 from buildkit.base.errors import Failure, UsageError
 from buildkit.binary import device, kernels
 from buildkit.binary.names import demangle
+from buildkit.builds import history
 from buildkit.install.site import Site
 from buildkit.model.kernel import ChangedKernel, Figures, Kernel
 from buildkit.model.project import Project
 from buildkit.model.record import Record, Target
 from buildkit.session import Session
 from buildkit.store.builds import Store
+
+_MOST_KERNELS = 20
+# Addresses and encodings shift with every edit, and would bury a diff.
+_POSITIONS = re.compile(r"\s*//.*|/\*[0-9a-f]{4,}\*/|(?<=\.L_x)_\d+")
 
 
 class KernelRow(NamedTuple):
@@ -45,7 +50,7 @@ class ListedKernel(Figures, frozen=True):
 
 
 class KernelsReport(Struct, frozen=True, omit_defaults=True):
-    """It has `kernels`, or else the other two."""
+    """The report of `kernels`. It has `kernels`, or else `since` and `changes`."""
 
     build: int
     total: int
@@ -54,8 +59,15 @@ class KernelsReport(Struct, frozen=True, omit_defaults=True):
     changes: list[ChangedKernel] | None = None
 
 
+class Listing(Struct, frozen=True):
+    name: str
+    arch: str
+    # The instructions; or against an earlier build, their unified diff.
+    text: str
+
+
 def listing(session: Session, record: Record, before: Record | None) -> KernelListing:
-    """All of its kernels, or those that differ from an earlier build's."""
+    """All of a build's kernels, or those that differ from an earlier build's."""
     changes, total = {}, 0
     for target in dict.fromkeys([*record.targets, *(before.targets if before else ())]):
         found = of_target(session, record, target)
@@ -72,28 +84,21 @@ def rows_of(by_target: Mapping[str, list[kernels.KernelChange]]) -> list[KernelR
 
 
 def as_changed(rows: list[KernelRow]) -> list[ChangedKernel]:
-    return [
-        ChangedKernel(
-            target, each.kernel.arch, name, each.kernel.name, _figures(each.before), _figures(each.after)
-        )
-        for target, name, each in rows
-    ]
+    changed = []
+    for target, name, change in rows:
+        before, after = _figures(change.before), _figures(change.after)
+        changed.append(ChangedKernel(target, change.kernel.arch, name, change.kernel.name, before, after))
+    return changed
 
 
 def report(record: Record, before: Record | None, total: int, rows: list[KernelRow]) -> KernelsReport:
     if before:
         return KernelsReport(record.id, total, since=before.id, changes=as_changed(rows))
-    listed = [
-        ListedKernel(
-            **msgspec.structs.asdict(figures),
-            target=target,
-            arch=each.kernel.arch,
-            name=name,
-            symbol=each.kernel.name,
-        )
-        for target, name, each in rows
-        if (figures := _figures(each.after))
-    ]
+    listed = []
+    for target, name, change in rows:
+        if figures := _figures(change.after):
+            arch, symbol, fields = change.kernel.arch, change.kernel.name, msgspec.structs.asdict(figures)
+            listed.append(ListedKernel(**fields, target=target, arch=arch, name=name, symbol=symbol))
     return KernelsReport(record.id, total, listed)
 
 
@@ -113,8 +118,7 @@ def of_target(session: Session, record: Record, name: str) -> list[Kernel]:
     for library in record.targets[name].libraries if name in record.targets else ():
         path = binary_of(session.site, session.store, record.targets[name], library)
         if path is None:
-            message = f"the stored {library} of build {record.id} is damaged or gone"
-            raise Failure("damaged", message, "Check out its sources, and run `buildkit rebuild`.")
+            raise history.lost_failure(record, library)
         code = device.read(path)
         if code.unreadable:
             message = f"the kernels in {library} cannot be read: {code.unreadable}"
@@ -130,20 +134,16 @@ def changed(session: Session, record: Record, names: Iterable[str], before: Reco
     an older one. In a first build, all are new.
     """
     pin, store = session.site.pin, session.store
-    history = [store.record(build) for build in reversed(pin.history)] if pin else []
-    earlier = (
-        [before]
-        if before
-        else [*filter(None, history), *(each for each in store.records if each.id < record.id)]
-    )
+    pinned = [store.record(build) for build in reversed(pin.history)] if pin else []
+    older = (each for each in store.records if each.id < record.id)
+    earlier = [before] if before else [*filter(None, pinned), *older]
     found: list[str] = []
     for name in names:
         files = record.targets[name].files
         others = (each for each in earlier if name in each.targets)
         other = next((each for each in others if before or each.targets[name].files != files), None)
-        changes = kernels.diff(
-            of_target(session, other, name) if other else (), of_target(session, record, name)
-        )
+        old = of_target(session, other, name) if other else []
+        changes = kernels.diff(old, of_target(session, record, name))
         found += (change.after.name for change in changes if change.after)
     return found
 
@@ -156,43 +156,21 @@ def binary_of(site: Site, store: Store, target: Target, library: str) -> Path | 
     return store.objects.path(file.sha256) if store.objects.holds(file) else None
 
 
-# MERGED The instructions of a stored build's kernels, from the vendor's disassembler.
-
-
-MOST_KERNELS = 20
-# Addresses and encodings shift with every edit, and would bury a diff.
-_POSITIONS = re.compile(r"\s*//.*|/\*[0-9a-f]{4,}\*/|(?<=\.L_x)_\d+")
-
-
-class Listing(Struct, frozen=True):
-    name: str
-    arch: str
-    # The instructions; or against an earlier build, their unified diff.
-    text: str
-
-
 def instructions_of(
     session: Session, record: Record, before: Record | None, rows: Sequence[KernelRow]
 ) -> list[Listing]:
-    if len(rows) > MOST_KERNELS:
-        session.events.warn(
-            f"instructions are shown for {MOST_KERNELS} of {len(rows)} kernels: choose with --match"
-        )
-    rows = rows[:MOST_KERNELS]
-    new = _disassembled(session, record, [row.change.after for row in rows])
-    if not before:
-        return [
-            Listing(row.name, row.change.kernel.arch, "\n".join(lines))
-            for row, lines in zip(rows, new, strict=True)
-        ]
-    old = _disassembled(session, before, [row.change.before for row in rows])
-    labels = (f"build {before.id}", f"build {record.id}")
-    return [
-        Listing(
-            row.name, row.change.kernel.arch, "\n".join(difflib.unified_diff(was, now, *labels, lineterm=""))
-        )
-        for row, was, now in zip(rows, old, new, strict=True)
-    ]
+    if len(rows) > _MOST_KERNELS:
+        warning = f"instructions are shown for {_MOST_KERNELS} of {len(rows)} kernels: choose with --match"
+        session.events.warn(warning)
+    rows = rows[:_MOST_KERNELS]
+    listings = _disassembled(session, record, [row.change.after for row in rows])
+    if before:
+        old = _disassembled(session, before, [row.change.before for row in rows])
+        labels = (f"build {before.id}", f"build {record.id}")
+        pairs = zip(old, listings, strict=True)
+        listings = [list(difflib.unified_diff(was, now, *labels, lineterm="")) for was, now in pairs]
+    texts = map("\n".join, listings)
+    return [Listing(row.name, row.change.kernel.arch, text) for row, text in zip(rows, texts, strict=True)]
 
 
 def _disassembled(session: Session, record: Record, wanted: Sequence[Kernel | None]) -> list[list[str]]:
@@ -204,34 +182,30 @@ def _disassembled(session: Session, record: Record, wanted: Sequence[Kernel | No
         mark = f"{kernel.name}\0" if kernel.arch.startswith("sm_") else f"{kernel.name}.kd\0"
         image = next(data for arch, data in images if arch == kernel.arch and mark.encode() in data)
         with tempfile.TemporaryDirectory() as folder:
-            files.write(path := f"{folder}/code", image)
-            text = _listing(session.project, kernel, path)
+            path = f"{folder}/code"
+            files.write(path, image)
+            text = _disassemble(session.project, kernel, path)
         return [" ".join(line.split()) for line in _POSITIONS.sub("", text).splitlines() if line.strip()]
 
     return [lines(kernel) if kernel else [] for kernel in wanted]
 
 
-def _listing(project: Project, kernel: Kernel, path: str) -> str:
+def _disassemble(project: Project, kernel: Kernel, path: str) -> str:
     if kernel.arch.startswith("sm_"):
         text = process.run([_tool(project, "nvdisasm"), "-c", path]).check("disassemble").stdout
         return text.partition(f".text.{kernel.name}:\n")[2].partition("//-----")[0]
-    options = [
-        "--no-show-raw-insn",
-        "--no-leading-addr",
-        "--symbolize-operands",
-        f"--disassemble-symbols={kernel.name}",
-    ]
+    options = ["--no-show-raw-insn", "--no-leading-addr", "--symbolize-operands"]
+    options.append(f"--disassemble-symbols={kernel.name}")
     text = process.run([_tool(project, "llvm-objdump"), *options, path]).check("disassemble").stdout
     return text.partition(f"<{kernel.name}>:\n")[2]
 
 
 def _tool(project: Project, name: str) -> str:
-    """The compiler's own knows its archs."""
+    """Finds a tool, beside the compiler if it can: that one knows the compiler's archs."""
     compiler, sdk = project.toolchain.compiler, project.toolchain.sdk
     folders = [os.path.dirname(form(compiler)) for form in (str, os.path.realpath)] if compiler else []
     folders += [f"{sdk}/bin", *glob.glob(f"{glob.escape(sdk)}/*/bin")] if sdk else []
     if found := shutil.which(name, path=os.pathsep.join([*folders, project.service_env.get("PATH", "")])):
         return found
-    raise UsageError(
-        "missing-tool", f"{name} is not in the SDK or on PATH", "Install the SDK's part that has it."
-    )
+    hint = "Install the SDK's part that has it."
+    raise UsageError("missing-tool", f"{name} is not in the SDK or on PATH", hint)

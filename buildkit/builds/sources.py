@@ -10,17 +10,15 @@ from buildkit.store.builds import Store
 
 
 def used(project: Project, read: Iterable[Input], installed: Iterable[str]) -> set[str]:
-    """Those that it `read`, and the sources of those that it `installed`, which are paths in the package."""
+    """The files among the inputs `read`, and the sources of the package's `installed` paths."""
     listed = list(read)
     copies = {each.path: each.source for each in listed if isinstance(each, Shipped)}
-    return {
-        *inputs.checkout_files(listed),
-        *(copies.get(path) or project.in_checkout(path) for path in installed),
-    }
+    sources = {copies.get(path) or project.in_checkout(path) for path in installed}
+    return sources.union(inputs.checkout_files(listed))
 
 
 def read_by(store: Store, targets: Mapping[str, Target]) -> list[Input]:
-    """Of a build that came from a file, only the sources that it compiled are known."""
+    """The targets' inputs. Of a build that came from a file, only the sources that it compiled are known."""
     found: list[Input] = []
     for target in targets.values():
         stored = store.objects.inputs(target.inputs)

@@ -13,8 +13,6 @@ from buildkit.cluster.installs import NodeReport
 from buildkit.install import package_changes, probe, schemas
 from buildkit.model.inputs import in_words
 from buildkit.model.record import Record
-from buildkit.model.snapshot import Snapshot
-from buildkit.project.fingerprints import Fingerprints
 from buildkit.session import Session
 
 _ROLLBACK = "rollback.json"
@@ -36,25 +34,24 @@ class RestoreReport(Struct, frozen=True):
 
 
 class Rollback(Struct, frozen=True):
-    """One that has not reached every node yet. Run again, it must not go further back."""
+    """A rollback that has not reached every node yet. Run again, it must not go further back."""
 
     build: int
 
 
 def holds(session: Session, record: Record) -> bool:
-    """Here, and on every node of the cluster."""
+    """Whether a build is installed here and on every node of the cluster."""
     return session.installer().holds(record) and installs.hold(session, record)
 
 
 def use(session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False) -> UseReport:
-    """`session` must be exclusive."""
+    """Installs a stored build, unless it is installed already. `session` must be exclusive."""
     project, events, idle = session.project, session.events, holds(session, record)
     if project.editable or not idle or going_back:
         require_usable(session, record)
     if not idle or going_back:
-        installed.say_installed(
-            session, record, install(session, record, overwrite=overwrite, going_back=going_back)
-        )
+        changed = install(session, record, overwrite=overwrite, going_back=going_back)
+        installed.say_installed(session, record, changed)
     else:
         probe.require_found(project, record)
     installed.warn_of_old_processes(session, record)
@@ -66,21 +63,13 @@ def use(session: Session, record: Record, *, overwrite: bool = False, going_back
         name: installed.target_report(project, target, is_fresh=False, is_installed=True)
         for name, target in record.targets.items()
     }
-    return UseReport(
-        record.id,
-        idle,
-        targets,
-        standing.unconfirmed,
-        standing.differing,
-        events.texts("warning"),
-        installs.report(session),
-    )
+    return UseReport(record.id, idle, targets, *standing, events.texts("warning"), installs.report(session))
 
 
 def install(
     session: Session, record: Record, *, overwrite: bool = False, going_back: bool = False
 ) -> list[str]:
-    """Returns the files that changed."""
+    """Installs a build here and on the cluster. Returns the files that changed."""
     project = session.project
     before = schemas.installed(project, None if session.site.drift() else session.pinned(), record)
     with installs.installing(session, record, overwrite=overwrite):
@@ -111,15 +100,13 @@ def rollback(session: Session, *, overwrite: bool = False) -> UseReport:
             return report
     if not (pin and pin.store == session.store.id and pin.history):
         hint = "`buildkit restore` puts back the files from before buildkit, and `buildkit use` installs any build."
-        raise UsageError(
-            "no-earlier-build", "no build was pinned in this environment before the present one", hint
-        )
+        message = "no build was pinned in this environment before the present one"
+        raise UsageError("no-earlier-build", message, hint)
     record = session.store.find(str(pin.history[-1]))
     if pin.digests[-2:-1] not in ([], [record.digest]):
         message = f"the build {record.id} that was pinned before came from a copy of this checkout"
-        raise UsageError(
-            "no-earlier-build", message, "Run `buildkit rollback` there, or `buildkit use` here."
-        )
+        hint = "Run `buildkit rollback` there, or `buildkit use` here."
+        raise UsageError("no-earlier-build", message, hint)
     return use(session, record, overwrite=overwrite, going_back=True)
 
 
@@ -138,30 +125,26 @@ def restore(session: Session) -> RestoreReport:
 def require_usable(session: Session, record: Record) -> None:
     project = session.project
     if record.package != project.package:
-        raise UsageError(
-            "unknown-build", f"build {record.id} is of the package {record.package}", "Choose another."
-        )
-    if (project.editable or (record.editable and not record.baseline)) and (
-        package_changes.digest(session.scan().snapshot, project) != record.package_digest
-    ):
+        message = f"build {record.id} is of the package {record.package}"
+        raise UsageError("unknown-build", message, "Choose another.")
+    uses_checkout = project.editable or (record.editable and not record.baseline)
+    if uses_checkout and package_changes.digest(session.scan().snapshot, project) != record.package_digest:
         raise Failure(
             "editable",
             f"build {record.id} was made with other Python files than the checkout has now, "
             "and in an editable install those are your sources",
             f"Check out that build's sources first: `buildkit show {record.id}` names its commit and patch.",
         )
-    fingerprints = Fingerprints(project, Snapshot({}, None), session.digests)
+    fingerprints = session.bare_fingerprints()
     for name, target in record.targets.items():
         outside = session.store.objects.inputs(target.outside)
         changes = fingerprints.changes(outside.digests if outside else {})
-        whole = all(map(session.store.objects.holds, target.files.values()))
+        whole = session.store.objects.holds_all(target)
         if whole and (outside is None or changes or record.python != project.python.executable):
             # It was proven to load with another torch, SDK or Python, so it has to prove that again.
             try_loading(session, record, [name])
-            if changes:
-                session.events.warn(
-                    f"{name} was built against other versions of {some(in_words(change.input) for change in changes)}"
-                )
+            if changed := [in_words(change.input) for change in changes]:
+                session.events.warn(f"{name} was built against other versions of {some(changed)}")
 
 
 def try_loading(session: Session, record: Record, targets: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Checks what a backend built before it is stored: the archs in each binary, and that the service can import it."""
+"""Checks what a backend built before it is stored: its archs, its `--set` values, and that it can be imported."""
 
 import contextlib
 import time
@@ -10,12 +10,12 @@ from buildkit.backends.api import Backend, BuildContext, Built
 from buildkit.base import elf, units
 from buildkit.base.errors import Failure, UsageError
 from buildkit.install import probe
-from buildkit.model.inputs import Digested, FileContent
+from buildkit.model.inputs import FileContent
 from buildkit.model.kernel import Kernel
-from buildkit.model.project import Project
 from buildkit.model.record import Evidence
-from buildkit.model.snapshot import Snapshot
 from buildkit.project import archs
+from buildkit.rebuild.plan import Plan
+from buildkit.session import Session
 from buildkit.shim.cache import Cache
 from buildkit.source import constants
 
@@ -35,12 +35,10 @@ class Checker(NamedTuple):
     importer: probe.ImportCheck | None
 
     def check(self, outputs: Mapping[str, Built], neighbours: Mapping[str, Path]) -> dict[str, Checked]:
-        """`neighbours` are the other files that will be installed, which a library may need to load."""
-        project, start = self.context.project, time.time()
-        everything = {
-            **neighbours,
-            **{path: file for each in outputs.values() for path, file in each.files.items()},
-        }
+        """Checks each target. `neighbours` are the other files to be installed, which a library may load."""
+        project, start, everything = self.context.project, time.time(), dict(neighbours)
+        for each in outputs.values():
+            everything |= each.files
         view = probe.make_view(project, everything, project.work.staging / ".view") if self.importer else None
         checked = {name: self._check_one(name, built, view) for name, built in outputs.items()}
         self.context.timeline.add("prove", "", start)
@@ -57,15 +55,11 @@ class Checker(NamedTuple):
         libraries = [path for path, file in built.files.items() if elf.is_library(file)]
         libraries.sort(key=lambda path: Path(path).name.partition(".")[0] != name)
         archs, unproven, kernels = self._device_code(name, built, libraries)
+        shown = " ".join(archs) + (" (unproven)" if unproven else "")
+        relinked = "" if built.linked else "  (not relinked)"
         for path in libraries:
-            shown = (
-                " ".join(archs)
-                + (" (unproven)" if unproven else "")
-                + ("" if built.linked else "  (not relinked)")
-            )
-            events.say(
-                "link", f"{Path(path).name}  {units.size(built.files[path].stat().st_size)}  {shown}".rstrip()
-            )
+            size = units.size(built.files[path].stat().st_size)
+            events.say("link", f"{Path(path).name}  {size}  {shown}{relinked}".rstrip())
         if unproven:
             events.warn(f"the arch of {name} is unproven: {unproven}")
         schemas: dict[str, str] = {}
@@ -100,22 +94,17 @@ class Checker(NamedTuple):
             unproven = "the binary has no section of device code that buildkit knows"
         if archs and not unproven:
             self.require_archs(archs, f"the binary of {name} holds")
-        return (
-            commanded if unproven else archs,
-            unproven,
-            [kernel for code in found for kernel in code.kernels],
-        )
+        kernels = [kernel for code in found for kernel in code.kernels]
+        return commanded if unproven else archs, unproven, kernels
 
 
 @contextlib.contextmanager
 def prepared(
     context: BuildContext, backend: Backend, names: list[str], *, load: bool = True
 ) -> Iterator[Checker]:
-    """For a configured backend that is about to build these targets."""
-    project = context.project
-    with_torch = bool(
-        project.python.torch and (backend.uses_torch() or any(map(project.config.ops.get, names)))
-    )
+    """Gives a checker for targets that a configured backend is about to build."""
+    project, ops = context.project, context.project.config.ops
+    with_torch = bool(project.python.torch and (backend.uses_torch() or any(map(ops.get, names))))
     with probe.import_check(project, context.events, with_torch=with_torch) as importer:
         checker = Checker(context, backend, importer if load else None)
         for name in names:
@@ -126,23 +115,21 @@ def prepared(
         yield checker
 
 
-# MERGED Makes sure that each value of `--set` was compiled. If not, the build would be labelled with what it is not.
-
-
-def require_values_read(snapshot: Snapshot, read: Iterable[Digested]) -> None:
-    """`read` are the inputs of each target."""
-    lists = list(read)
-    for path in snapshot.replaced:
-        if not any(FileContent(path) in inputs for inputs in lists):
+def require_values_read(session: Session, plan: Plan, built: Iterable[Built] = ()) -> None:
+    """Refuses a `--set` in a file that no target reads: the build would be labelled with what it is not."""
+    if not plan.snapshot.replaced:
+        return
+    stored = (session.store.objects.inputs(target.inputs) for target in plan.stored_targets().values())
+    lists = [*filter(None, stored), *(each.inputs for each in built)]
+    for path in plan.snapshot.replaced:
+        if not any(FileContent(path) in inputs.digests for inputs in lists):
             hint = "Name the target that it belongs to, or the definition in another file: --set FILE:NAME=VALUE."
             raise UsageError("unused-constant", f"--set changed {path}, which no target reads", hint)
 
 
-def require_values_compiled(
-    project: Project, snapshot: Snapshot, backend: Backend, built: Mapping[str, Built]
-) -> None:
-    """The preprocessor says whether it has come to a definition that stands under a condition."""
-    for value in constants.conditional(project, snapshot):
+def require_values_compiled(context: BuildContext, backend: Backend, built: Mapping[str, Built]) -> None:
+    """Refuses a `--set` of a definition that the preprocessor passes over."""
+    for value in constants.conditional(context.project, context.fingerprints.snapshot):
         readers = [
             (name, unit.source)
             for name, each in built.items()
@@ -150,8 +137,7 @@ def require_values_compiled(
             if each.inputs.readers.get(FileContent(value.path), 0) >> number & 1
         ]
         if readers and not any(value.is_in(backend.preprocessed(*reader)) for reader in readers):
-            message = (
-                f"--set {value.name} was not compiled: the preprocessor passes over {value.path}:{value.line}"
-            )
+            where = f"{value.path}:{value.line}"
+            message = f"--set {value.name} was not compiled: the preprocessor passes over {where}"
             hint = f"If the build gives {value.name} a value with -D, change that one."
             raise UsageError("unused-constant", message, hint)

@@ -16,6 +16,8 @@ from buildkit.session import Session
 from buildkit.source import scan
 from buildkit.source.scan import Scan
 
+Result = TypeVar("Result")
+
 
 class RebuildOptions(NamedTuple):
     targets: Sequence[str] = ()
@@ -37,17 +39,26 @@ class RebuildOptions(NamedTuple):
 
 class Hooks:
     def planned(self, session: Session, plan: Plan, *, idle: bool) -> None:
-        """Called before anything is said or changed."""
+        """Gets the plan, before anything is said or changed."""
 
     def read_unrecorded(self, read: set[str]) -> None:
-        """A draft, or a build that failed, has read these files of the checkout. No stored build lists them."""
+        """Gets the checkout's files that a draft or a failed build has read. No stored build lists them."""
 
     def building(self) -> contextlib.AbstractContextManager[None]:
-        """Entered while the backend runs, which can be given up at any moment."""
+        """A context around the backend's work, which can be given up at any moment."""
         return contextlib.nullcontext()
 
 
+class StartOver(Exception):
+    """A step has learnt that the plan rested on the wrong sources."""
+
+    def __init__(self, scan: Scan) -> None:
+        self.scan = scan
+
+
 class Rebuilding(NamedTuple):
+    """One run of the pipeline."""
+
     session: Session
     options: RebuildOptions
     hooks: Hooks
@@ -55,76 +66,54 @@ class Rebuilding(NamedTuple):
     stamp: Stamp | None
 
     def build_context(self, plan: Plan) -> BuildContext:
-        session = self.session
-        return BuildContext(
-            session.project,
-            # Not the plan's, which hold answers from before the build.
-            Fingerprints(session.project, plan.snapshot, session.digests),
-            session.digests,
-            session.events,
-            self.timeline,
-            costs.learn(session.store.records, plan.to_build()),
-            self.options.force,
-            session.confirmations.plain_sources(),
-            self.options.draft,
-        )
+        session, options = self.session, self.options
+        # Not the plan's, which hold answers from before the build.
+        fingerprints = Fingerprints(session.project, plan.snapshot, session.digests)
+        common = (session.project, fingerprints, session.digests, session.events, self.timeline)
+        known = costs.learn(session.store.records, plan.to_build())
+        plain = session.confirmations.plain_sources()
+        return BuildContext(*common, known, force=options.force, plain_sources=plain, draft=options.draft)
 
+    def until_done(self, steps: Callable[[Scan], Result]) -> Result:
+        """Takes a snapshot, and runs the steps on it until none of them starts over."""
+        scan = self.session.scan()
+        while True:
+            try:
+                return steps(scan)
+            except StartOver as better:
+                scan = better.scan
 
-# MERGED A step may learn that the plan rested on the wrong sources, or lacked its target. The rebuild then starts over.
-
-
-Result = TypeVar("Result")
-
-
-class StartOver(Exception):
-    def __init__(self, scan: Scan) -> None:
-        self.scan = scan
-
-
-def until_done(run: Rebuilding, steps: Callable[[Scan], Result]) -> Result:
-    """Takes a snapshot, and runs the steps on it until none of them starts over."""
-    scan = run.session.scan()
-    while True:
+    @contextlib.contextmanager
+    def adding_left_out_files(self, fingerprints: Fingerprints) -> Iterator[None]:
+        """If the block fails for want of a file that the scan left out, starts over with that file."""
+        session, events = self.session, self.session.events
+        logged = len(events.transcript)
         try:
-            return steps(scan)
-        except StartOver as better:
-            scan = better.scan
+            yield
+        except BuildkitError:
+            named = scan.left_out_named_in(events.transcript[logged:], session.project, fingerprints.snapshot)
+            if not (new := sorted((fingerprints.missed | named) - set(session.store.looked_for()))):
+                self.hooks.read_unrecorded(fingerprints.consulted)
+                raise
+            events.say("copying", f"{some(new)}: ignored or bulky, but the build looks for it")
+            session.store.note_looked_for(new)
+            raise StartOver(session.scan()) from None
 
+    def follows_the_project(self, plan: Plan) -> bool:
+        """Whether the user has left the choice of targets to the project, from its first build on."""
+        if self.session.project.config.targets:
+            return False
+        return plan.latest.is_whole if plan.latest else not self.options.targets
 
-@contextlib.contextmanager
-def if_files_are_left_out(run: Rebuilding, fingerprints: Fingerprints) -> Iterator[None]:
-    """A build that looks for a file which the scan left out is given that file."""
-    session, logged = run.session, len(run.session.events.transcript)
-    try:
-        yield
-    except BuildkitError:
-        named = scan.left_out_named_in(
-            session.events.transcript[logged:], session.project, fingerprints.snapshot
-        )
-        if not (new := sorted((fingerprints.missed | named) - set(session.store.looked_for()))):
-            run.hooks.read_unrecorded(fingerprints.consulted)
-            raise
-        session.events.say("copying", f"{some(new)}: ignored or bulky, but the build looks for it")
-        session.store.note_looked_for(new)
-        raise StartOver(session.scan()) from None
-
-
-def follows_the_project(run: Rebuilding, plan: Plan) -> bool:
-    """Whether the user has left the choice of targets to the project, from its first build on."""
-    if run.session.project.config.targets:
-        return False
-    return plan.latest.is_whole if plan.latest else not run.options.targets
-
-
-def other_targets(run: Rebuilding, plan: Plan, backend: Backend) -> list[str]:
-    """Those to build instead, now that the project's are known: what pip would build, or else the only one."""
-    everything = backend.default_targets()
-    if everything and not run.options.targets and follows_the_project(run, plan):
-        return everything if set(everything) != set(plan.names()) else []
-    if plan.asked:
-        return []
-    known = backend.targets()
-    if len(set(known.values())) != 1:
-        hint = f"Name one, or set targets in buildkit.toml. The project has: {', '.join(sorted(known))}."
-        raise UsageError("unknown-target", "no target was named", hint)
-    return [next(iter(known))]
+    def other_targets(self, plan: Plan, backend: Backend) -> list[str]:
+        """The targets to build instead, after a configure: what pip would build, or else the only one."""
+        everything = backend.default_targets()
+        if everything and not self.options.targets and self.follows_the_project(plan):
+            return everything if set(everything) != set(plan.names()) else []
+        if plan.asked:
+            return []
+        known = backend.targets()
+        if len(set(known.values())) != 1:
+            hint = f"Name one, or set targets in buildkit.toml. The project has: {', '.join(sorted(known))}."
+            raise UsageError("unknown-target", "no target was named", hint)
+        return [next(iter(known))]

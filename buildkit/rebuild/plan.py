@@ -1,6 +1,6 @@
 """What a rebuild would do now. `rebuild`, `--dry-run`, `status` and the gates share it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from buildkit.backends.api import Built
@@ -18,10 +18,6 @@ from buildkit.session import Session
 from buildkit.source import baseline as baselines
 from buildkit.source.scan import Scan
 from buildkit.store import pins
-from buildkit.store.builds import Store
-from buildkit.store.confirmations import Confirmations
-
-# MERGED For each target: is there a stored build of exactly these inputs, and if not, what differs?
 
 
 class TargetPlan(NamedTuple):
@@ -36,9 +32,10 @@ class TargetPlan(NamedTuple):
 
 
 class Planner:
-    def __init__(self, store: Store, fingerprints: Fingerprints, confirmations: Confirmations) -> None:
-        self._store = store
-        self._confirmations = confirmations
+    """Tells whether a stored build of a target has exactly the present inputs, and if not, what differs."""
+
+    def __init__(self, session: Session, fingerprints: Fingerprints) -> None:
+        self._store, self._confirmations = session.store, session.confirmations
         self._fingerprints = fingerprints
 
     def plan(self, name: str, pinned: Record | None, *, forced: str = "") -> TargetPlan:
@@ -50,64 +47,50 @@ class Planner:
         if forced := forced or previous.evidence.incomplete:
             return TargetPlan(name, None, changes or [], previous, forced)
         distrusted = self._confirmations.distrusted(previous)
-        if changes == [] and self._is_whole(previous) and not distrusted:
+        if changes == [] and self._store.objects.holds_all(previous) and not distrusted:
             return TargetPlan(name, (latest.id, previous), [], previous)
         reason = "" if changes else "its stored build is damaged"
         if distrusted:
-            reason = (
-                f"the accelerator once gave other code for {some(distrusted)}, which is now compiled plainly"
-            )
+            sources = some(distrusted)
+            reason = f"the accelerator once gave other code for {sources}, which is now compiled plainly"
         return TargetPlan(name, self._find(name), changes or [], previous, reason)
 
-    def changes(self, target: Target) -> list[Change] | None:
-        """None if the list of its inputs is lost."""
-        inputs, outside = (self._store.objects.inputs(part) for part in (target.inputs, target.outside))
-        if inputs is None or outside is None:
-            return None
-        return self._fingerprints.changes(inputs.digests, settings=True) + self._fingerprints.changes(
-            outside.digests
-        )
-
     def is_current(self, target: Target) -> bool:
-        return (
-            self.changes(target) == []
-            and self._is_whole(target)
-            and not self._confirmations.distrusted(target)
-        )
+        is_whole = self.changes(target) == [] and self._store.objects.holds_all(target)
+        return is_whole and not self._confirmations.distrusted(target)
 
     def reads(self, plans: list[TargetPlan], source: str) -> set[str] | None:
         """The checkout's files that a source's last compile read; None if it never was compiled."""
         for target in (plan.previous for plan in plans if plan.previous):
             for number, unit in enumerate(target.evidence.compiles):
                 if unit.source == source and (stored := self._store.objects.inputs(target.inputs)):
-                    return set(
-                        checkout_files(each for each, mask in stored.readers.items() if mask >> number & 1)
-                    )
+                    read = (each for each, mask in stored.readers.items() if mask >> number & 1)
+                    return set(checkout_files(read))
         return None
+
+    def changes(self, target: Target) -> list[Change] | None:
+        """How a target's inputs have changed; None if the list of them is lost."""
+        inputs, outside = (self._store.objects.inputs(part) for part in (target.inputs, target.outside))
+        if inputs is None or outside is None:
+            return None
+        changes = self._fingerprints.changes
+        return changes(inputs.digests, settings=True) + changes(outside.digests)
 
     def _find(self, name: str) -> tuple[int, Target] | None:
         records, objects = self._records_of(name), self._store.objects
+        targets = [record.targets[name] for record in records]
         # The few inputs in the checkout rule out nearly all, so those outside it are read last.
-        lists = stats.each(
-            objects.inputs,
-            [record.targets[name].inputs for record in records],
-            remote=mounts.is_remote(objects.folder),
-        )
-        for record, inputs in zip(records, lists, strict=True):
-            if (
-                inputs
-                and not record.targets[name].evidence.incomplete
-                and not self._fingerprints.changes(inputs.digests, settings=True)
-                and self.is_current(record.targets[name])
-            ):
-                return record.id, record.targets[name]
+        remote = mounts.is_remote(objects.folder)
+        lists = stats.each(objects.inputs, [target.inputs for target in targets], remote=remote)
+        for record, target, inputs in zip(records, targets, lists, strict=True):
+            if not inputs or target.evidence.incomplete:
+                continue
+            if not self._fingerprints.changes(inputs.digests, settings=True) and self.is_current(target):
+                return record.id, target
         return None
 
     def _records_of(self, name: str) -> list[Record]:
         return [record for record in self._store.records if name in record.targets]
-
-    def _is_whole(self, target: Target) -> bool:
-        return all(map(self._store.objects.holds, target.files.values()))
 
 
 class Plan(NamedTuple):
@@ -138,13 +121,8 @@ class Plan(NamedTuple):
     def stored_targets(self) -> dict[str, Target]:
         return self.carried | {target.name: target.reuse[1] for target in self.asked if target.reuse}
 
-    def is_recorded_in(self, record: Record, targets: dict[str, Target]) -> bool:
-        """Whether a record is the build of these targets and the checkout's package."""
-        return (
-            _identities(record.targets) == _identities(targets)
-            and (record.package_digest, record.baseline) == (self.package.digest, self.package.baseline)
-            and self.package.matches(record.package_changes)
-        )
+    def has_package_of(self, record: Record) -> bool:
+        return self.package.digest == record.package_digest and self.package.matches(record.package_changes)
 
     def changed(self, project: Project) -> list[str]:
         """In words, how the checkout differs from the pinned build."""
@@ -162,13 +140,13 @@ class Plan(NamedTuple):
 def plan_rebuild(
     session: Session, names: Sequence[str], scan: Scan, *, forced: str = "", only: bool = False
 ) -> Plan:
-    """With no names, and none in the config, the targets are those of the last build.
+    """Plans these targets, or else the config's, or else those of the last build.
 
     With `only`, the project has no other targets, so none is carried along.
     """
     project, store = session.project, session.store
     fingerprints = Fingerprints(project, scan.snapshot, session.digests)
-    planner = Planner(store, fingerprints, session.confirmations)
+    planner = Planner(session, fingerprints)
     baseline, head = baselines.find(project, scan, session.digests)
     pinned = session.pinned()
     last = pinned or _last_pinned(session)
@@ -177,17 +155,14 @@ def plan_rebuild(
     if not names and latest:
         names = list(latest.targets)
     asked = [planner.plan(name, pinned, forced=forced) for name in dict.fromkeys(names)]
-    carried = (
-        {name: target for name, target in last.targets.items() if name not in names}
-        if last and not only
-        else {}
-    )
+    others = last.targets if last and not only else {}
+    carried = {name: target for name, target in others.items() if name not in names}
     stale = [name for name, target in carried.items() if not planner.is_current(target)]
     if not pinned:
         # Into another environment, only what would be built the same there is brought along.
         carried, stale = {name: target for name, target in carried.items() if name not in stale}, []
     if project.installs_by_wheel:
-        package = _package_of_stored_wheel(session, scan.snapshot, asked, carried)
+        package = _stored_wheel(session, scan, asked, carried.values())
     else:
         package = package_changes.plan(session.site, store, scan.snapshot, baseline)
     package.warnings.extend(_unseen(session, scan, baseline))
@@ -195,7 +170,7 @@ def plan_rebuild(
 
 
 def after_build(session: Session, plan: Plan, built: Collection[Built]) -> Plan:
-    """Only the project's build tells which files its wheel has."""
+    """The plan with the wheel's files, which only the project's build can tell."""
     if not (built and session.project.installs_by_wheel):
         return plan
     outputs = {path for each in built for path in each.files}
@@ -204,28 +179,28 @@ def after_build(session: Session, plan: Plan, built: Collection[Built]) -> Plan:
     return plan._replace(package=package_changes.of_wheel(session.site, plan.snapshot, read, outputs))
 
 
-def _package_of_stored_wheel(
-    session: Session, snapshot: Snapshot, asked: list[TargetPlan], carried: dict[str, Target]
+def _stored_wheel(
+    session: Session, scan: Scan, asked: list[TargetPlan], carried: Iterable[Target]
 ) -> PackagePlan:
     current = [target.reuse[1] for target in asked if target.reuse]
     known = [*current, *(target.previous for target in asked if target.previous)]
     stored = session.store.objects.inputs(known[0].inputs) if known else None
-    outputs = {path for target in (*known, *carried.values()) for path in target.files}
-    return package_changes.of_wheel(session.site, snapshot, stored.digests if stored else (), outputs)
+    outputs = {path for target in (*known, *carried) for path in target.files}
+    return package_changes.of_wheel(session.site, scan.snapshot, stored.digests if stored else (), outputs)
 
 
 def stored_build(session: Session, plan: Plan, targets: dict[str, Target]) -> Record | None:
-    """Reinstalling a build keeps its id."""
+    """The stored build of these targets and the checkout's package, if there is one. The pinned one comes first."""
     distrusted = session.confirmations.distrusted
 
     def is_it(record: Record) -> bool:
-        # A plain compile may give the same library again, and its record must then say how it was made.
         return (
-            plan.is_recorded_in(record, targets)
+            _identities(record.targets) == _identities(targets)
+            and record.baseline == plan.package.baseline
+            and plan.has_package_of(record)
             and record.made_for == Surroundings.of(session.project)
-            and all(
-                distrusted(record.targets[name]) == distrusted(target) for name, target in targets.items()
-            )
+            # A plain compile may give the same library again, and its record must then say how it was made.
+            and all(distrusted(record.targets[name]) == distrusted(each) for name, each in targets.items())
         )
 
     if plan.pinned and is_it(plan.pinned):
@@ -254,7 +229,7 @@ def _unseen(session: Session, scan: Scan, baseline: Baseline | None) -> Iterator
 
 
 def _last_pinned(session: Session) -> Record | None:
-    """What a container that is gone had installed."""
+    """The build that was last pinned for this Python, as by a container that is gone."""
     notes = (note for note in pins.notes(session.store) if note.python == session.project.python.executable)
     return next(filter(None, (session.store.record(note.builds[-1]) for note in notes)), None)
 

@@ -3,12 +3,11 @@
 import time
 from collections.abc import Mapping
 
-import msgspec
 from msgspec import Struct
 
 from buildkit.base import units
 from buildkit.base.errors import some
-from buildkit.base.events import Events
+from buildkit.binary import kernels
 from buildkit.builds import history, installed
 from buildkit.cluster import installs
 from buildkit.cluster.installs import NodeReport
@@ -34,7 +33,7 @@ class RebuildReport(Struct, frozen=True):
     choices: dict[str, str]
     work_dir: str
     up_to_date: bool
-    installed_files: list[str]
+    installed_files: list[str] = []
     superseded: bool = False
     warnings: list[str] = []
     repaired: list[str] = []
@@ -46,40 +45,22 @@ class RebuildReport(Struct, frozen=True):
 
 
 def of_run(
-    run: Rebuilding,
-    plan: Plan,
-    record: Record,
-    built: Mapping[str, Target],
-    changed: list[str],
-    *,
-    is_idle: bool,
-    replay: Replay | None = None,
-    tally: Tally | None = None,
+    run: Rebuilding, plan: Plan, record: Record, built: Mapping[str, Target], *, is_idle: bool
 ) -> RebuildReport:
-    project, targets = run.session.project, {**record.targets, **built}
+    project, targets, installing = run.session.project, {**record.targets, **built}, run.options.install
+    reports = {
+        name: installed.target_report(project, targets[name], is_fresh=name in built, is_installed=installing)
+        for name in plan.names()
+    }
     return RebuildReport(
         build=record.id,
-        targets={
-            name: installed.target_report(
-                project, targets[name], is_fresh=name in built, is_installed=run.options.install
-            )
-            for name in plan.names()
-        },
+        targets=reports,
         stale=plan.stale,
         package_files=sorted(record.package_changes),
         choices={choice.key: choice.value for choice in project.choices},
         work_dir=str(project.work.path),
         up_to_date=is_idle,
-        installed_files=changed,
-        replay=replay,
-        nodes=installs.report(run.session) if run.options.install else [],
-        cluster=tally,
-    )
-
-
-def completed(report: RebuildReport, events: Events, *, is_superseded: bool) -> RebuildReport:
-    return msgspec.structs.replace(
-        report, superseded=is_superseded, warnings=events.texts("warning"), repaired=events.texts("repaired")
+        nodes=installs.report(run.session) if installing else [],
     )
 
 
@@ -88,12 +69,8 @@ def say_choices(session: Session) -> None:
     version = {"sdk_root": project.toolchain.sdk_version, "package": project.python.package_version}
     described = []
     for choice in project.choices:
-        details = [
-            version.get(choice.key),
-            "editable" if choice.key == "package" and project.editable else None,
-            choice.origin,
-        ]
-        remark = ", ".join(filter(None, details))
+        editable = "editable" if choice.key == "package" and project.editable else None
+        remark = ", ".join(filter(None, [version.get(choice.key), editable, choice.origin]))
         described.append(f"{choice.key} {choice.value}" + (f" ({remark})" if remark else ""))
     session.events.once("using", "  ".join(described[:-2]))
     session.events.once("using", "  ".join(described[-2:]))
@@ -105,7 +82,7 @@ def say_choices(session: Session) -> None:
 
 
 def say_plan(session: Session, plan: Plan) -> None:
-    """Each line once, as a rebuild may start over."""
+    """Says what will be built and why. Each line is said once, as a rebuild may start over."""
     events = session.events
     say_choices(session)
     if plan.pinned and (changed := plan.changed(session.project)):
@@ -118,22 +95,29 @@ def say_plan(session: Session, plan: Plan) -> None:
     for note in plan.package.notes:
         events.once("note", note)
     if (plan.to_build() or not plan.asked) and not session.project.toolchain.ccache:
-        events.warn(
-            "ccache is not installed: --clean, a new container and older sources will all compile again"
-        )
+        warning = "ccache is not installed: --clean, a new container and older sources will all compile again"
+        events.warn(warning)
 
 
-def say_kernels(session: Session, plan: Plan, checked: Mapping[str, Checked]) -> None:
-    """Which kernels differ from each target's previous build."""
-    from buildkit.binary import kernels
-
-    for target in (each for each in plan.asked if each.name in checked):
-        before, now = stored_kernels(session, target.previous), checked[target.name]
-        for label, text in kernels.describe(before, now.kernels, edited_kernel_sources(target, now)):
+def say_kernels(
+    session: Session, plan: Plan, targets: Mapping[str, Checked | Target], baseline: Record | None = None
+) -> dict[str, list[kernels.KernelChange]]:
+    """Says and returns how each target's kernels differ from the baseline's, or else from its last build's."""
+    found = {}
+    for target in (each for each in plan.asked if each.name in targets):
+        name, now = target.name, targets[target.name]
+        before = _stored_kernels(session, baseline.targets.get(name) if baseline else target.previous)
+        if isinstance(now, Checked):
+            after, edited = now.kernels, _edited_kernel_sources(target, now)
+        else:
+            after, edited = _stored_kernels(session, now), []
+        for label, text in kernels.describe(before, after, edited):
             session.events.say(label, text)
+        found[name] = kernels.diff(before, after)
+    return found
 
 
-def stored_kernels(session: Session, target: Target | None) -> list[Kernel]:
+def _stored_kernels(session: Session, target: Target | None) -> list[Kernel]:
     from buildkit.binary import device
 
     objects, cache = session.store.objects, Cache(str(session.project.work.cache))
@@ -142,42 +126,30 @@ def stored_kernels(session: Session, target: Target | None) -> list[Kernel]:
     return [kernel for path in paths for kernel in device.read(path, cache).kernels]
 
 
-def edited_kernel_sources(target: TargetPlan, now: Checked) -> list[str]:
+def _edited_kernel_sources(target: TargetPlan, now: Checked) -> list[str]:
     """The changed files of the checkout that a compile of device code has read."""
     on_device = sum(1 << number for number, unit in enumerate(now.evidence.compiles) if unit.archs)
-    readers = now.built.inputs.readers
-    return inputs.checkout_files(
-        each.input for each in target.changes if readers.get(each.input, 0) & on_device
-    )
+    changed, readers = (change.input for change in target.changes), now.built.inputs.readers
+    return inputs.checkout_files(each for each in changed if readers.get(each, 0) & on_device)
 
 
 def say_done(run: Rebuilding, report: RebuildReport) -> None:
     took = units.duration(time.time() - run.timeline.started)
-    outcome = (
-        "is up to date" if report.up_to_date else f"{'pinned' if run.options.install else 'stored'} in {took}"
-    )
-    run.session.events.say("", f"build {report.build} {outcome}")
+    outcome = f"{'pinned' if run.options.install else 'stored'} in {took}"
+    run.session.events.say("", f"build {report.build} {'is up to date' if report.up_to_date else outcome}")
 
 
 def lasting_warnings(session: Session, plan: Plan, record: Record) -> list[str]:
-    """Those that hold for as long as nothing changes."""
-    stale = []
+    """The warnings that hold for as long as nothing changes."""
+    warnings = [*remarks.unfilled(session.project), *plan.package.warnings]
+    if finding := history.found_wrong(session, record):
+        warnings.append(finding)
     for name in plan.stale:
-        distrusted = session.confirmations.distrusted(record.targets[name])
-        why = (
-            f"the accelerator once gave other code for {some(distrusted)}"
-            if distrusted
-            else "its inputs have changed"
-        )
-        stale.append(f"{name} is stale: {why}, and it was not asked for")
-    return [
-        *remarks.unfilled(session.project),
-        *plan.package.warnings,
-        *filter(None, [history.found_wrong(session, record)]),
-        *stale,
-        *installed.checkout_copies(session, record),
-        *installed.unmet_needs(session.project),
-    ]
+        why = "its inputs have changed"
+        if distrusted := session.confirmations.distrusted(record.targets[name]):
+            why = f"the accelerator once gave other code for {some(distrusted)}"
+        warnings.append(f"{name} is stale: {why}, and it was not asked for")
+    return warnings + installed.checkout_copies(session, record) + installed.unmet_needs(session.project)
 
 
 def inputs_of(session: Session, target: Target) -> Digested:

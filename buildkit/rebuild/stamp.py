@@ -41,7 +41,7 @@ def nothing_to_try(build: int) -> str:
 
 class Stamp:
     def __init__(self, config: object, targets: tuple[str, ...], flags: Mapping[str, object]) -> None:
-        """These are all that the command line says."""
+        """Names the stamp after the folder and all that the command line says."""
         command = (str(config), targets, sorted(item for item in flags.items() if item[1]))
         self._name = xxhash.xxh3_64_hexdigest(os.fsencode(repr((os.getcwd(), command))))
         # The boot stands for the machine: its cards and its processor.
@@ -61,14 +61,14 @@ class Stamp:
             cachefile.save(self._path(), (self._setting, batches, (tuple(answer.on_disk), *answer[1:])))
 
     def _path(self) -> str:
-        """Not in the config's work dir: finding that takes the imports that the stamp is there to save."""
+        # Not in the config's work dir: finding that takes the imports that the stamp is there to save.
         root = workroot.claim(os.path.expanduser(os.environ.get("BUILDKIT_WORK_DIR") or workroot.default()))
         return os.path.join(root, "idle", self._name)
 
 
 @functools.cache
 def _recall(path: str, setting: str) -> IdleAnswer | None:
-    """A command may ask twice, and on a slow disk each time would count."""
+    """Reads and checks a stamp, once: a command may ask twice, and on a slow disk each time would count."""
     left_in, batches, stored = cachefile.load(path) or (None, [], None)
     if not stored or left_in != setting:
         debug.say("scanning: the last idle run, if there was one, had other variables")
@@ -81,7 +81,7 @@ def _recall(path: str, setting: str) -> IdleAnswer | None:
 
 
 def _differing(batches: list[stats.Batch]) -> dict[str, Signature | None]:
-    """A second process takes half of them, as threads would wait for each other."""
+    """The paths that have changed. A second process takes half, as threads would wait for each other."""
     if len(batches) < _BATCHES_WORTH_A_FORK:
         return stats.differing(batches)
     ours, theirs = batches[::2], batches[1::2]

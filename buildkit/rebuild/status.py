@@ -1,14 +1,13 @@
-"""Compares what is edited, what is built and what is installed. It changes nothing."""
+"""`status` and `rebuild --dry-run`: what is edited, built and installed, and what a rebuild would do about it."""
 
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from buildkit.backends.api import BuildContext, LeftOut
 from buildkit.backends.choose import backend_for
@@ -22,8 +21,7 @@ from buildkit.cluster.installs import NodeReport
 from buildkit.cluster.link import Unreachable
 from buildkit.cluster.messages import Look
 from buildkit.model import costs
-from buildkit.model.costs import Costs
-from buildkit.model.inputs import Change, describe
+from buildkit.model.inputs import describe
 from buildkit.model.project import Project, WorkDir
 from buildkit.model.record import Record
 from buildkit.model.replay import Replay
@@ -65,162 +63,6 @@ class StatusReport(Struct, frozen=True):
     replay: Replay | None = None
 
 
-def status(session: Session) -> StatusReport:
-    pinned = session.pinned()
-    here = (
-        _with_checkout(session, pinned)
-        if session.project.has_checkout
-        else _without_checkout(session, pinned)
-    )
-    try:
-        with session.leaving_the_cluster():
-            answers = installs.ask(session, Look(), pinned)
-    except Unreachable as error:
-        answers, problems = {}, [f"{error.message}. {error.hint}"]
-    else:
-        problems = [
-            f"node {name}: {answer.problem.message}"
-            if answer.problem
-            else f"node {name} holds {answer.holds}"
-            for name, answer in answers.items()
-            if pinned and not answer.has_record
-        ]
-    problems = here.problems + problems
-    return msgspec.structs.replace(
-        here,
-        up_to_date=not problems,
-        problems=problems,
-        warnings=list(dict.fromkeys([*here.warnings, *session.events.texts("warning")])),
-        nodes=installs.reports(answers),
-    )
-
-
-def _with_checkout(session: Session, pinned: Record | None) -> StatusReport:
-    project = session.project
-    plan = plan_rebuild(
-        session, [*project.config.targets, *(pinned.targets if pinned else ())], session.scan()
-    )
-    session.digests.save()
-    problems = installed.problems(session, pinned)
-    changed = plan.changed(project) if pinned else []
-    if changed:
-        problems.append(f"edited since the pinned build: {some(changed)}")
-    problems += [
-        f"{target.name}: {target.reason}" for target in plan.asked if target.reason and not target.reuse
-    ]
-    standing = session.confirmations.standing(pinned.targets.values() if pinned else ())
-    if pinned and standing.differing:
-        problems.insert(0, history.differing_remark(pinned, standing.differing))
-    if pinned:
-        installed.warn_of_old_processes(session, pinned)
-    of_checkout = whole_stored_build(session, plan)
-    for record in filter(None, (pinned, of_checkout)):
-        if finding := history.found_wrong(session, record):
-            session.events.warn(finding)
-    return StatusReport(
-        replay=session.store.verdict(of_checkout) if of_checkout else None,
-        up_to_date=not problems,
-        build=pinned.id if pinned else None,
-        targets={
-            target.name: _of_target(
-                session, target.name, target.changes, target.reuse[0] if target.reuse else None, pinned
-            )
-            for target in plan.asked
-        },
-        unconfirmed=standing.unconfirmed,
-        differing=standing.differing,
-        changed=changed,
-        package_files=sorted(plan.package.changes),
-        baseline=plan.baseline.name if plan.baseline and plan.package.baseline else None,
-        interrupted=session.site.interrupted(),
-        problems=problems,
-        warnings=[*plan.package.warnings, *session.events.texts("warning")],
-        choices={choice.key: choice.value for choice in project.choices},
-        work_dir=str(project.work.path),
-    )
-
-
-def _without_checkout(session: Session, pinned: Record | None) -> StatusReport:
-    """Nothing can have been edited."""
-    problems, targets = installed.problems(session, pinned), pinned.targets if pinned else {}
-    standing = session.confirmations.standing(targets.values())
-    if pinned:
-        installed.warn_of_old_processes(session, pinned)
-    return StatusReport(
-        up_to_date=not problems,
-        build=pinned.id if pinned else None,
-        targets={
-            name: _of_target(session, name, [], pinned.id if pinned else None, pinned) for name in targets
-        },
-        unconfirmed=standing.unconfirmed,
-        differing=standing.differing,
-        changed=[],
-        package_files=sorted(pinned.package_changes) if pinned else [],
-        baseline=None,
-        interrupted=session.site.interrupted(),
-        problems=problems,
-        warnings=session.events.texts("warning"),
-        choices={choice.key: choice.value for choice in session.project.choices},
-        work_dir=str(session.project.work.path),
-    )
-
-
-def _of_target(
-    session: Session, name: str, changes: Sequence[Change], built: int | None, pinned: Record | None
-) -> TargetStatus:
-    target = pinned.targets.get(name) if pinned else None
-    intact = target is not None and session.site.holds(target)
-    standing = session.confirmations.standing([target] if target else [])
-    return TargetStatus(
-        edited=describe(changes),
-        built=built,
-        installed=str(session.project.installed_at(target.main)) if target and intact else None,
-        current=intact and not changes and not standing.differing,
-        sha256=target.files[target.main].sha256 if target else None,
-        archs=target.evidence.archs if target else [],
-        unconfirmed=standing.unconfirmed,
-        differing=standing.differing,
-    )
-
-
-# MERGED Learns what a project that was never built would build, in a folder of its own. It compiles nothing.
-
-
-class Survey(NamedTuple):
-    targets: list[str]
-    # Those that a rebuild would build, each with its sources.
-    to_build: dict[str, list[str]]
-    warnings: list[str]
-
-
-def may_download(project: Project) -> bool:
-    """Whether a configure may take many minutes."""
-    lists = project.checkout / project.subfolder / project.config.source_dir / "CMakeLists.txt"
-    uses_cmake = project.backend in ("cmake", "scikit-build-core")
-    return uses_cmake and lists.exists() and "FetchContent" in files.read_text(lists)
-
-
-def survey(session: Session, named: list[str]) -> Survey:
-    real, quiet = session.project, Events()
-    with tempfile.TemporaryDirectory() as folder:
-        trial = msgspec.structs.replace(real, work=WorkDir(Path(folder), real.work.cache))
-        snapshot = Overlay(trial.work).sync(trial.checkout, session.scan().snapshot, quiet)
-        fingerprints = Fingerprints(trial, snapshot, session.digests)
-        backend = backend_for(BuildContext(trial, fingerprints, session.digests, quiet, is_survey=True))
-        backend.configure()
-        known = backend.targets()
-        only = list(known)[:1] if len(set(known.values())) == 1 else []
-        names = named or trial.config.targets or backend.default_targets() or only
-        if trial.makes_wheel:  # Its wheel may have more than a survey finds.
-            names = [name for name in names if name in known]
-        return Survey(
-            sorted(known), {name: list(backend.compiles(name)) for name in names}, quiet.texts("warning")
-        )
-
-
-# MERGED What `rebuild` would do, and how long it would take. It changes nothing.
-
-
 class TargetForecast(Struct, frozen=True):
     action: Literal["none", "reinstall", "build"]
     reasons: list[str] = []
@@ -241,29 +83,145 @@ class DryRunReport(Struct, frozen=True):
     dry_run: bool = True
 
 
+class Survey(NamedTuple):
+    targets: list[str]
+    # Those that a rebuild would build, each with its sources.
+    to_build: dict[str, list[str]]
+    warnings: list[str]
+
+
+def status(session: Session) -> StatusReport:
+    project, pinned = session.project, session.pinned()
+    targets, plan = pinned.targets if pinned else {}, None
+    if project.has_checkout:
+        plan = plan_rebuild(session, [*project.config.targets, *targets], session.scan())
+        session.digests.save()
+    problems, standing = installed.problems(session, pinned), session.confirmations.standing(targets.values())
+    asked = []
+    if pinned:
+        installed.warn_of_old_processes(session, pinned)
+        # With no checkout, nothing can have been edited.
+        asked = [TargetPlan(name, (pinned.id, target), [], target) for name, target in targets.items()]
+    report = StatusReport(
+        up_to_date=False,
+        build=pinned.id if pinned else None,
+        targets={each.name: _of_target(session, each, pinned) for each in (plan.asked if plan else asked)},
+        unconfirmed=standing.unconfirmed,
+        differing=standing.differing,
+        changed=[],
+        package_files=sorted(pinned.package_changes) if pinned else [],
+        baseline=None,
+        interrupted=session.site.interrupted(),
+        problems=problems,
+        warnings=[],
+        choices={choice.key: choice.value for choice in project.choices},
+        work_dir=str(project.work.path),
+    )
+    if plan:
+        report = _with_checkout(session, plan, report)
+    nodes, elsewhere = _ask_nodes(session, pinned)
+    problems = report.problems + elsewhere
+    warnings = list(dict.fromkeys([*report.warnings, *session.events.texts("warning")]))
+    return replace(report, up_to_date=not problems, problems=problems, warnings=warnings, nodes=nodes)
+
+
+def _with_checkout(session: Session, plan: Plan, report: StatusReport) -> StatusReport:
+    """Adds to a report on the environment how the checkout differs from it."""
+    pinned, problems = plan.pinned, list(report.problems)
+    if changed := plan.changed(session.project) if pinned else []:
+        problems.append(f"edited since the pinned build: {some(changed)}")
+    problems += [f"{each.name}: {each.reason}" for each in plan.asked if each.reason and not each.reuse]
+    if pinned and report.differing:
+        problems.insert(0, history.differing_remark(pinned, report.differing))
+    of_checkout = whole_stored_build(session, plan)
+    for record in filter(None, (pinned, of_checkout)):
+        if finding := history.found_wrong(session, record):
+            session.events.warn(finding)
+    return replace(
+        report,
+        changed=changed,
+        package_files=sorted(plan.package.changes),
+        baseline=plan.baseline.name if plan.baseline and plan.package.baseline else None,
+        problems=problems,
+        warnings=plan.package.warnings,
+        replay=session.store.verdict(of_checkout) if of_checkout else None,
+    )
+
+
+def _ask_nodes(session: Session, pinned: Record | None) -> tuple[list[NodeReport], list[str]]:
+    """What the cluster's nodes hold, and the problems with that."""
+    try:
+        with session.leaving_the_cluster():
+            answers = installs.ask(session, Look(), pinned)
+    except Unreachable as error:
+        return [], [f"{error.message}. {error.hint}"]
+    return installs.reports(answers), [
+        f"node {name}: {answer.problem.message}" if answer.problem else f"node {name} holds {answer.holds}"
+        for name, answer in answers.items()
+        if pinned and not answer.has_record
+    ]
+
+
+def _of_target(session: Session, planned: TargetPlan, pinned: Record | None) -> TargetStatus:
+    target = pinned.targets.get(planned.name) if pinned else None
+    intact = target is not None and session.site.holds(target)
+    standing = session.confirmations.standing([target] if target else [])
+    return TargetStatus(
+        edited=describe(planned.changes),
+        built=planned.reuse[0] if planned.reuse else None,
+        installed=str(session.project.installed_at(target.main)) if target and intact else None,
+        current=intact and not planned.changes and not standing.differing,
+        sha256=target.files[target.main].sha256 if target else None,
+        archs=target.evidence.archs if target else [],
+        unconfirmed=standing.unconfirmed,
+        differing=standing.differing,
+    )
+
+
+def may_download(project: Project) -> bool:
+    """Whether a configure may take many minutes."""
+    lists = project.checkout / project.subfolder / project.config.source_dir / "CMakeLists.txt"
+    uses_cmake = project.backend in ("cmake", "scikit-build-core")
+    return uses_cmake and lists.exists() and "FetchContent" in files.read_text(lists)
+
+
+def survey(session: Session, named: list[str]) -> Survey:
+    """Learns what a project that was never built would build, in a folder of its own. It compiles nothing."""
+    real, quiet = session.project, Events()
+    with tempfile.TemporaryDirectory() as folder:
+        trial = replace(real, work=WorkDir(Path(folder), real.work.cache))
+        snapshot = Overlay(trial.work).sync(trial.checkout, session.scan().snapshot, quiet)
+        fingerprints = Fingerprints(trial, snapshot, session.digests)
+        backend = backend_for(BuildContext(trial, fingerprints, session.digests, quiet, is_survey=True))
+        backend.configure()
+        known = backend.targets()
+        only = list(known)[:1] if len(set(known.values())) == 1 else []
+        names = named or trial.config.targets or backend.default_targets() or only
+        if trial.makes_wheel:  # Its wheel may have more than a survey finds.
+            names = [name for name in names if name in known]
+        to_build = {name: list(backend.compiles(name)) for name in names}
+        return Survey(sorted(known), to_build, quiet.texts("warning"))
+
+
 def dry_run(session: Session, options: RebuildOptions) -> DryRunReport:
     plan = plan_rebuild(session, options.targets, session.scan(), forced=options.forced)
     session.digests.save()
     record = whole_stored_build(session, plan)
     targets = {target.name: _forecast(session, options, plan, target) for target in plan.asked}
     if not (session.store.ids() or may_download(session.project)):
+        first = TargetForecast("build", ["never built"], [], True, "the build tree is new", None)
         with contextlib.suppress(LeftOut):
             for name, sources in survey(session, plan.names()).to_build.items():
-                targets[name] = TargetForecast(
-                    "build", ["never built"], sources, True, "the build tree is new", None
-                )
+                targets[name] = replace(first, compile=sources)
     times = [target.estimate_s for target in targets.values()]
     with session.leaving_the_cluster():
         is_installed = record is not None and switch.holds(session, record)
+    wanted = {path: digest or ABSENT for path, (digest, _) in plan.package.changes.items()}
     return DryRunReport(
         up_to_date=is_installed,
         build=record.id if record else None,
         targets=targets,
-        package_files=[
-            path
-            for path, (digest, _) in plan.package.changes.items()
-            if session.site.digest(path) != (digest or ABSENT)
-        ],
+        package_files=[path for path, digest in wanted.items() if session.site.digest(path) != digest],
         changed=plan.changed(session.project),
         stale=plan.stale,
         estimate_s=None if None in times or not targets else round(sum(filter(None, times)), 1),
@@ -281,16 +239,10 @@ def _forecast(session: Session, options: RebuildOptions, plan: Plan, target: Tar
     cause = options.forced if options.clean else cause
     if sources is None or options.forced:
         sources = [unit.source for unit in target.previous.evidence.compiles] if target.previous else []
-    seconds = _estimate(
-        sources, bool(cause), costs.learn(session.store.records, [target.name]), project.config.jobs
-    )
-    reasons = [*filter(None, [target.reason]), *describe(target.changes)]
-    return TargetForecast(
-        "build", reasons, sources, bool(cause), cause, round(seconds, 1) if target.previous else None
-    )
-
-
-def _estimate(sources: Iterable[str], configures: bool, known: Costs, jobs: int | None) -> float:
+    known = costs.learn(session.store.records, [target.name])
     times = [known.seconds.get(source, 0) for source in sources]
-    compiling = max([sum(times) / (jobs or len(os.sched_getaffinity(0))), *times])
-    return compiling + known.overhead + ((configures and known.configure) or 0)
+    compiling = max([sum(times) / (project.config.jobs or len(os.sched_getaffinity(0))), *times])
+    seconds = compiling + known.overhead + ((bool(cause) and known.configure) or 0)
+    estimate = round(seconds, 1) if target.previous else None
+    reasons = [*filter(None, [target.reason]), *describe(target.changes)]
+    return TargetForecast("build", reasons, sources, bool(cause), cause, estimate)

@@ -2,10 +2,12 @@
 
 import contextlib
 import io
+import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 from buildkit.base import files, secrets
 from buildkit.base.errors import BuildkitError
@@ -15,7 +17,6 @@ from buildkit.model.inputs import Input
 from buildkit.model.record import PackageChange, Record, Target
 from buildkit.model.surroundings import Surroundings
 from buildkit.project import environment
-from buildkit.rebuild import options
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.options import Rebuilding
 from buildkit.rebuild.plan import Plan, stored_build
@@ -24,18 +25,17 @@ from buildkit.source import patch
 from buildkit.source.overlay import Overlay
 from buildkit.store.builds import EVENTS, LOG, PATCH
 
-FAILED_LOG = "failed.log"
+_FAILED_LOG = "failed.log"
 
 
 def package_files(session: Session, plan: Plan) -> dict[str, PackageChange]:
-    """Those that differ from the baseline, taken from the overlay."""
+    """Stores the package's files that differ from the baseline, as the overlay has them."""
     overlay, project, changes = Overlay(session.project.work), session.project, {}
     for path, (digest, before) in plan.package.changes.items():
         source = plan.package.source_of(path, project)
         mode = files.readers_of([project.checkout / source])
-        changes[path] = PackageChange(
-            session.store.objects.add(overlay.path(source), mode) if digest else None, before
-        )
+        file = session.store.objects.add(overlay.path(source), mode) if digest else None
+        changes[path] = PackageChange(file, before)
     return changes
 
 
@@ -52,26 +52,36 @@ def target(session: Session, checked: Checked) -> Target:
 
 
 def files_of(session: Session, targets: Mapping[str, Target]) -> dict[str, Path]:
-    """Where the store has them, by their paths in the package."""
+    """Where the store has the targets' files, by their paths in the package."""
     stored = session.store.objects.path
     return {path: stored(file.sha256) for each in targets.values() for path, file in each.files.items()}
 
 
+def draft_files(session: Session, plan: Plan, built: dict[str, Checked], folder: Path) -> dict[str, Path]:
+    """Where a draft's files are. Those that cannot be used in place are copied to `folder`."""
+    stored = plan.stored_targets()
+    outputs = files_of(session, stored)
+    compiled = {path: file for each in built.values() for path, file in each.built.files.items()}
+    # The store keeps no mode, and the next compile takes the place of these files.
+    programs = {path for each in stored.values() for path, file in each.files.items() if file.executable}
+    programs -= {path for each in stored.values() for path in each.libraries}
+    for number, (path, file) in enumerate(({path: outputs[path] for path in programs} | compiled).items()):
+        outputs[path] = Path(shutil.copy(file, folder / f"{number}-{Path(path).name}"))
+        if path in programs:
+            outputs[path].chmod(0o755)
+    return outputs
+
+
 def source_patch(session: Session, plan: Plan, read: Iterable[Input]) -> patch.Patch | None:
-    """`read` are the inputs of the build's targets. None without git."""
+    """The patch from the baseline to the sources of a build with the inputs `read`. None without git."""
     if not (plan.scan.repository and plan.baseline):
         return None
     used = sources.used(session.project, read, plan.package.changes)
     return patch.make(session.project, plan.scan.repository, plan.baseline, plan.snapshot, used)
 
 
-def record(
-    run: Rebuilding,
-    plan: Plan,
-    built: dict[str, Target],
-    changes: dict[str, PackageChange],
-) -> Record:
-    """A build that has come out as a stored one keeps that one's id."""
+def record(run: Rebuilding, plan: Plan, built: dict[str, Target], edits: dict[str, PackageChange]) -> Record:
+    """Stores the build. One that has come out as a stored one keeps that one's id."""
     session, project, targets = run.session, run.session.project, plan.stored_targets() | built
     if same := stored_build(session, plan, targets):
         return same
@@ -88,7 +98,7 @@ def record(
             head=plan.head,
             baseline=plan.package.baseline,
             targets=targets,
-            package_changes=changes,
+            package_changes=edits,
             package_digest=plan.package.digest,
             editable=project.editable,
             changed=plan.changed(project),
@@ -97,17 +107,9 @@ def record(
             timeline=run.timeline.steps,
             seconds=round(time.time() - run.timeline.started, 2),
             made_for=Surroundings.of(project),
-            variables={
-                name: secrets.shown(name, text)
-                for name, text in environment.only(
-                    project.build_env, project.preset.environment.inputs
-                ).items()
-            },
-            is_whole=options.follows_the_project(run, plan),
-            values={
-                name: secrets.shown(name, text)
-                for name, text in (project.defined | project.constants).items()
-            },
+            variables=_masked(environment.only(project.build_env, project.preset.environment.inputs)),
+            is_whole=run.follows_the_project(plan),
+            values=_masked(project.defined | project.constants),
         )
 
     added = session.store.add(numbered)
@@ -117,16 +119,21 @@ def record(
     return added
 
 
+def _masked(values: Mapping[str, str]) -> dict[str, str]:
+    return {name: secrets.shown(name, text) for name, text in values.items()}
+
+
 @contextlib.contextmanager
 def logs(session: Session) -> Iterator[None]:
-    """What was said in the block goes with the build that it stored. If it fails before that, it goes to failed.log."""
+    """Keeps what the block says with the build that it stores, or in failed.log if it fails before that."""
     store, events = session.store, session.events
     try:
         yield
     except BuildkitError as error:
         if events.transcript and not store.added:
             with events.optional("the log was not kept"):
-                files.write(path := store.folder / FAILED_LOG, _transcript(events))
+                path = store.folder / _FAILED_LOG
+                files.write(path, _transcript(events))
                 error.details["log"] = str(path)
         raise
     finally:
@@ -144,10 +151,8 @@ def _event_log(events: Events, build: int) -> str:
     import structlog
 
     stream = io.StringIO()
-    renderer = structlog.processors.JSONRenderer()
-    log = structlog.wrap_logger(
-        structlog.WriteLogger(stream), [structlog.processors.add_log_level, renderer], build=build
-    )
+    processors: list[Any] = [structlog.processors.add_log_level, structlog.processors.JSONRenderer()]
+    log = structlog.wrap_logger(structlog.WriteLogger(stream), processors, build=build)
     for event in events.history:
         timestamp = datetime.fromtimestamp(event.time, timezone.utc).isoformat()
         write = log.warning if event.label == "warning" else log.info

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Generic, NoReturn, TypeVar
 
 import msgspec
@@ -20,9 +20,8 @@ from buildkit.base import digests, files, process
 from buildkit.base.errors import BuildkitError, from_os_error, some
 from buildkit.base.events import Activity, Event, Events
 from buildkit.model.project import Project
-from buildkit.model.snapshot import SOURCE_SUFFIXES, Snapshot
+from buildkit.model.snapshot import SOURCE_SUFFIXES
 from buildkit.project.config import as_words
-from buildkit.project.fingerprints import Fingerprints
 from buildkit.project.resolve import Request
 from buildkit.rebuild.options import Hooks, RebuildOptions
 from buildkit.rebuild.pipeline import rebuild
@@ -37,6 +36,18 @@ Report = TypeVar("Report")
 
 _CMAKE_SUFFIXES = (".cmake", "CMakeLists.txt")
 _UNIT_SUFFIXES = (".cu", ".hip", ".c", ".cc", ".cpp", ".cxx", ".mlu")
+_POLL_S = 0.02
+# For a confirmation that gives way to end its compilers and remove their files.
+_GRACE_S = 5.0
+# Not -m, which would put the checkout on the import path. The command unblocks SIGTERM once it can end quietly.
+_START = """
+import os, signal, sys
+os.nice(19)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+sys.path[:] = {!r}
+from buildkit.cli import main
+main()
+"""
 
 
 class _NothingNew(BaseException):
@@ -93,15 +104,13 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
 
     def has_edit(self) -> bool:
         """Whether a file that the round read has been given another content since."""
-        names = (path.removeprefix(f"{self.project.checkout}/") for path in self.saves.pending())
-        return any(self._is_read(name) and self._has_changed(name) for name in names)
+        pending = self._names(self.saves.pending())
+        return any(self._is_read(name) and self._has_changed(name) for name in pending)
 
     def planned(self, session: Session, plan: Plan, *, idle: bool) -> None:
         self.project, self.plan = session.project, plan
-        root = f"{self.project.checkout}/"
-        watched = {
-            root + path: signature for path, signature in plan.scan.signatures.items() if self._is_read(path)
-        }
+        root, signatures = f"{self.project.checkout}/", plan.scan.signatures
+        watched = {root + path: signatures[path] for path in signatures if self._is_read(path)}
         others = [*plan.scan.folders, str(self.project.config_file or f"{root}buildkit.toml")]
         self.saves.expect(watched | {path: session.digests.seen.signatures.get(path) for path in others})
         # A failure is tried again for a save, but not for a swap file or a log that came or went.
@@ -114,9 +123,8 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
 
     def read_unrecorded(self, read: set[str]) -> None:
         assert self.plan
-        new = (
-            read | set(Overlay(self.project.work).accessed(self.plan.snapshot.files))
-        ) - self._read_unrecorded
+        accessed = Overlay(self.project.work).accessed(self.plan.snapshot.files)
+        new = {*read, *accessed} - self._read_unrecorded
         self._read_unrecorded |= new
         signatures = self.plan.scan.signatures
         self.saves.expect_too({f"{self.project.checkout}/{path}": signatures.get(path) for path in new})
@@ -148,12 +156,10 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
     def _matters(self, path: str, kind: str) -> bool:
         project = self.project
         name = files.relative_to(path, project.checkout)
-        if name is None:
+        if name is None or self._was_read(name):
             return True
         parts = name.split("/")
         folders = ["/".join(parts[:depth]) for depth in range(1, len(parts) + (kind == "folder"))]
-        if self._was_read(name):
-            return True
         if any(map(scan.is_skipped_folder, folders)) or f"{path}/".startswith(f"{project.state_dir}/"):
             return False
         is_junk = scan.is_junk(name) or name.endswith(".so")
@@ -171,10 +177,13 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
         return name in self._read_unrecorded or bool(self.plan and name in self.plan.fingerprints.consulted)
 
     def _saved_sources(self) -> list[str]:
-        names = (path.removeprefix(f"{self.project.checkout}/") for path in self.saved)
-        return sorted(filter(self._is_read, names))
+        return sorted(filter(self._is_read, self._names(self.saved)))
+
+    def _names(self, paths: Iterable[str]) -> list[str]:
+        return [path.removeprefix(f"{self.project.checkout}/") for path in paths]
 
     def essence(self) -> dict[str, str]:
+        """The digests of the files that may matter to a build."""
         sources = self.plan.snapshot.files if self.plan else {}
         return {path: entry.digest for path, entry in sources.items() if self._is_read(path)}
 
@@ -187,12 +196,12 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
 
     def _on_progress(self, tasks: list[Activity]) -> None:
         self.shown.progress(tasks)
-        if self._cancellable and tasks and any(self._outdates(path, tasks) for path in self.saves.pending()):
+        pending = self._names(self.saves.pending()) if self._cancellable and tasks else []
+        if any(self._outdates(name, tasks) for name in pending):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
-    def _outdates(self, path: str, running: list[Activity]) -> bool:
+    def _outdates(self, name: str, running: list[Activity]) -> bool:
         assert self.plan
-        name = path.removeprefix(f"{self.project.checkout}/")
         if not self._has_changed(name):
             return False
         if name.endswith(_CMAKE_SUFFIXES):
@@ -218,48 +227,69 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
             raise _Obsolete
 
 
-# MERGED Work for the time between saves. It has a low priority, and gives way to a save or to another command.
+class RebuildWatcher(Watcher[RebuildReport]):
+    """`watch`: a rebuild for every save, then the shell `command` if it went well, and a confirmation while idle."""
 
+    def __init__(
+        self,
+        request: Request,
+        options: RebuildOptions,
+        command: str | None,
+        events: Events,
+        on_result: Callable[[RebuildReport | BuildkitError], None],
+    ) -> None:
+        super().__init__(Session.open(request, events).project, events, on_result)
+        self._request, self._options, self._command = request, options, command
 
-_POLL_S = 0.02
-# For it to end its compilers and remove their files.
-_GRACE_S = 5.0
-# Not -m, which would put the checkout on the import path. The command unblocks SIGTERM once it can end quietly.
-_START = """
-import os, signal, sys
-os.nice(19)
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-sys.path[:] = {!r}
-from buildkit.cli import main
-main()
-"""
+    def work(self, events: Events) -> RebuildReport:
+        return rebuild(self._request, self._options, events, hooks=self)
 
+    def is_done_already(self, *, idle: bool) -> bool:
+        return idle
 
-def confirm_while_idle(
-    request: Request, names: Sequence[str], events: Events, saved: Callable[[], object]
-) -> bool:
-    """Confirms the pinned build, until something is `saved`. Returns whether an object was found to differ."""
-    with contextlib.suppress(BuildkitError, OSError):
-        session = Session.open(request, Events())
-        pinned = session.pinned()
-        targets = (
-            [each for name, each in pinned.targets.items() if name in (names or pinned.targets)]
-            if pinned
-            else []
-        )
-        if not (unchecked := session.confirmations.unchecked(targets)):
+    def use_idle_time(self) -> bool:
+        """Confirms the pinned build until something is saved. The next round replaces one that differs."""
+        if self.failed is not None or self.plan is None:
             return False
-        command = _command(request, names)
-        while not saved():
-            if is_awaited(session.project):
-                time.sleep(_POLL_S)
-            elif _run(command, functools.partial(_must_give_way, session.project, saved)):
-                break
-            else:
-                events.say("confirm", "gave way; what is confirmed so far is kept")
-        return any(map(Session.open(request, Events()).confirmations.difference, unchecked))
-    # The next rebuild meets the same error, and reports it.
-    return False
+        request, names, saved = self._request, self.plan.names(), self.saves.pending
+        with contextlib.suppress(BuildkitError, OSError):
+            session = Session.open(request, Events())
+            pinned = session.pinned()
+            stored = pinned.targets if pinned else {}
+            targets = [each for name, each in stored.items() if name in (names or stored)]
+            if not (unchecked := session.confirmations.unchecked(targets)):
+                return False
+            config = [f"--config={request.config_file}"] if request.config_file else []
+            command = [sys.executable, "-c", _START.format(sys.path), *config, "audit", "--background"]
+            command += [*as_words(request.flags), "--", *names]
+            while not saved():
+                if is_awaited(session.project):
+                    time.sleep(_POLL_S)
+                elif _run(command, functools.partial(_must_give_way, session.project, saved)):
+                    break
+                else:
+                    self.shown.fresh().say("confirm", "gave way; what is confirmed so far is kept")
+            return any(map(Session.open(request, Events()).confirmations.difference, unchecked))
+        # The next rebuild meets the same error, and reports it.
+        return False
+
+    def report(self, result: RebuildReport | BuildkitError) -> None:
+        if self._command and isinstance(result, RebuildReport):
+            # A file that the command itself writes in the checkout must not set it off again.
+            is_news = result.installed_files or any(target.linked for target in result.targets.values())
+            if is_news or not self.saved:
+                result = msgspec.structs.replace(result, exit_code=self._execute(self._command, result.build))
+        super().report(result)
+
+    def _execute(self, command: str, build: int) -> int:
+        env = {**os.environ, "BUILDKIT_BUILD": str(build)}
+        # Its output goes to standard error, where it cannot break --json.
+        shell = process.started(["sh", "-c", command], env=env, stdout=sys.stderr, stderr=None)
+        with process.supervised(), shell as child:
+            if code := child.wait():
+                self.shown.fresh().warn(f"`{command}` {process.describe_exit(code)}")
+        # As a shell reports a signal.
+        return code if code >= 0 else 128 - code
 
 
 def precompile_while_idle(
@@ -272,14 +302,10 @@ def precompile_while_idle(
         has_given_way = True
         while has_given_way and not saved():
             with exclusive(request, Events(), patient=True) as session:
-                project, before = session.project, len(done)
-                # Nothing of the checkout is asked about.
-                fingerprints = Fingerprints(project, Snapshot({}, None), session.digests)
-                backend = backend_for(
-                    BuildContext(project, fingerprints, session.digests, Events(), draft=True)
-                )
+                project, before, bare = session.project, len(done), session.bare_fingerprints()
+                context = BuildContext(project, bare, session.digests, Events(), draft=True)
                 must_stop = functools.partial(_must_give_way, project, saved)
-                done.update(backend.precompile(names, {*but, *done}, must_stop))
+                done.update(backend_for(context).precompile(names, {*but, *done}, must_stop))
                 has_given_way = must_stop()
             if len(done) > before and not has_given_way:
                 events.say("watch", "the headers for drafts are ready")
@@ -289,84 +315,16 @@ def precompile_while_idle(
 
 
 def _must_give_way(project: Project, saved: Callable[[], object]) -> bool:
+    """Whether work in idle time must stop, for a save or for another command."""
     return bool(saved()) or is_awaited(project)
 
 
-def _command(request: Request, names: Sequence[str]) -> list[str]:
-    config = [f"--config={request.config_file}"] if request.config_file else []
-    return [
-        sys.executable,
-        "-c",
-        _START.format(sys.path),
-        *config,
-        "audit",
-        "--background",
-        *as_words(request.flags),
-        "--",
-        *names,
-    ]
-
-
 def _run(command: list[str], must_give_way: Callable[[], object]) -> bool:
-    """Whether it ran to its end. It says for itself what it finds."""
-    with (
-        process.supervised(),
-        process.started(command, stdout=subprocess.DEVNULL, stderr=None, grace=_GRACE_S) as child,
-    ):
+    """Runs a command that says for itself what it finds. Returns whether it ran to its end."""
+    starting = process.started(command, stdout=subprocess.DEVNULL, stderr=None, grace=_GRACE_S)
+    with process.supervised(), starting as child:
         while child.poll() is None:
             if must_give_way():
                 return False
             time.sleep(_POLL_S)
     return True
-
-
-# MERGED `watch`: a rebuild for every save, and a plain compile to confirm it while it waits.
-
-
-class RebuildWatcher(Watcher[RebuildReport]):
-    def __init__(
-        self,
-        request: Request,
-        options: RebuildOptions,
-        command: str | None,
-        events: Events,
-        on_result: Callable[[RebuildReport | BuildkitError], None],
-    ) -> None:
-        """`command` is run by a shell after each good install."""
-        super().__init__(Session.open(request, events).project, events, on_result)
-        self._request, self._options, self._command = request, options, command
-
-    def work(self, events: Events) -> RebuildReport:
-        return rebuild(self._request, self._options, events, hooks=self)
-
-    def is_done_already(self, *, idle: bool) -> bool:
-        return idle
-
-    def use_idle_time(self) -> bool:
-        """Confirms the build. The next round replaces one that differs."""
-        if self.failed is not None or self.plan is None:
-            return False
-        return confirm_while_idle(self._request, self.plan.names(), self.shown.fresh(), self.saves.pending)
-
-    def report(self, result: RebuildReport | BuildkitError) -> None:
-        is_first = not self.saved
-        if self._command and isinstance(result, RebuildReport) and (is_first or _is_news(result)):
-            result = msgspec.structs.replace(result, exit_code=self._execute(self._command, result.build))
-        super().report(result)
-
-    def _execute(self, command: str, build: int) -> int:
-        env = {**os.environ, "BUILDKIT_BUILD": str(build)}
-        # Its output goes to standard error, where it cannot break --json.
-        with (
-            process.supervised(),
-            process.started(["sh", "-c", command], env=env, stdout=sys.stderr, stderr=None) as child,
-        ):
-            if code := child.wait():
-                self.shown.fresh().warn(f"`{command}` {process.describe_exit(code)}")
-        # As a shell reports a signal.
-        return code if code >= 0 else 128 - code
-
-
-def _is_news(report: RebuildReport) -> bool:
-    """A file that the command itself writes in the checkout must not set it off again."""
-    return bool(report.installed_files or any(target.linked for target in report.targets.values()))

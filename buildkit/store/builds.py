@@ -22,7 +22,7 @@ from buildkit.model.replay import Replay
 from buildkit.store.objects import Objects
 
 RECORD, LOG, EVENTS, PATCH, RUN = "record.json", "build.log", "events.jsonl", "source.patch", "run.json"
-REPLAY = "replay.json"
+_REPLAY = "replay.json"
 _LOOKED_FOR = "looked-for.json"
 _NAME = re.compile(r"(?!\d+$)\w[\w.+-]{0,63}")
 
@@ -56,12 +56,12 @@ class Store:
 
     @functools.cached_property
     def id(self) -> str | None:
-        """None until the store is first written to."""
+        """The store's identity; None until it is first written to."""
         identity = self.load(self.folder / "store.json", Identity)
         return identity.id if identity else None
 
     def lock(self, *, shared: bool) -> contextlib.AbstractContextManager[int]:
-        """Every writer shares it, and `gc` has it alone."""
+        """The store's lock, which every writer shares and `gc` has alone."""
         _ = self.id  # A newer format is refused before anything is written.
         files.write_if_changed(self.folder / ".gitignore", "*\n")
 
@@ -91,7 +91,7 @@ class Store:
         return self.folder / "builds" / str(build)
 
     def ids(self) -> list[int]:
-        """Newest first, with those whose record is unfinished, damaged or collected."""
+        """The builds' ids, newest first, with those whose record is unfinished, damaged or collected."""
         return sorted((int(name) for name in self.listing("builds") if name.isdecimal()), reverse=True)
 
     def record(self, build: int) -> Record | None:
@@ -99,12 +99,8 @@ class Store:
 
     @functools.cached_property
     def records(self) -> list[Record]:
-        """Newest first."""
-        return [
-            record
-            for record in stats.each(self.record, self.ids(), remote=mounts.is_remote(self.folder))
-            if record
-        ]
+        """The records that can be read, newest first."""
+        return list(filter(None, stats.each(self.record, self.ids(), remote=mounts.is_remote(self.folder))))
 
     def add(self, make: Callable[[int], Record]) -> Record:
         """Stores a build under the next id. `make` gives the record for that id."""
@@ -124,10 +120,8 @@ class Store:
         return record
 
     def runs(self, build: int) -> list[Run]:
-        """Oldest first."""
-        paths = sorted(
-            self.build_folder(build).glob(f"runs/[0-9]*/{RUN}"), key=lambda path: path.stat().st_mtime
-        )
+        """A build's gated runs, oldest first."""
+        paths = sorted(self.build_folder(build).glob(f"runs/[0-9]*/{RUN}"), key=os.path.getmtime)
         return [run for path in paths if (run := documents.load(path, Run))]
 
     def add_replay(self, replay: Replay) -> None:
@@ -139,18 +133,19 @@ class Store:
             is_same_trial = (before.a, before.recording) == (replay.a, replay.recording)
             if not (replay.is_right and is_same_trial and faulty <= {call.op for call in replay.calls}):
                 return
-        documents.save(self.build_folder(replay.b) / REPLAY, replay)
+        documents.save(self.build_folder(replay.b) / _REPLAY, replay)
 
     def verdict(self, record: Record) -> Replay | None:
-        """Its latest replay, unless one has found a build with the same libraries wrong."""
+        """A build's latest replay, unless one has found a build with the same libraries wrong."""
         twins = map(self.replay, self._by_code.get(record.code, []))
         return next((each for each in twins if each and each.is_wrong), None) or self.replay(record.id)
 
     def replay(self, build: int) -> Replay | None:
-        """The latest in which it was held against another build."""
-        self._known.seen.note(self.build_folder(build) / REPLAY)
+        """The latest replay in which a build was held against another."""
+        path = self.build_folder(build) / _REPLAY
+        self._known.seen.note(path)
         with contextlib.suppress(Damaged):
-            return documents.load(self.build_folder(build) / REPLAY, Replay)
+            return documents.load(path, Replay)
         return None
 
     @functools.cached_property
@@ -174,10 +169,7 @@ class Store:
         raise UsageError("unknown-build", f"there is no build {build}", "See `buildkit history`.")
 
     def names(self) -> dict[str, int]:
-        found = {
-            name: self.load(self.folder / "names" / f"{name}.json", Name) for name in self.documents("names")
-        }
-        return {name: target.build for name, target in sorted(found.items()) if target}
+        return {name: each.build for name, each in sorted(self.load_all("names", Name).items())}
 
     @contextlib.contextmanager
     def naming(self, name: str, build: int) -> Iterator[None]:
@@ -195,9 +187,8 @@ class Store:
 
     def unreplaced(self, folder: str) -> list[Path]:
         """The damaged documents that were set aside there, and whose place no new one has taken."""
-        return [
-            path for path in (self.folder / folder).glob("*.damaged") if not path.with_suffix("").exists()
-        ]
+        set_aside = (self.folder / folder).glob("*.damaged")
+        return [path for path in set_aside if not path.with_suffix("").exists()]
 
     def looked_for(self) -> list[str]:
         found = self.load(self.folder / _LOOKED_FOR, LookedFor)
@@ -214,6 +205,12 @@ class Store:
 
     def documents(self, folder: str) -> list[str]:
         return [name.removesuffix(".json") for name in self.listing(folder) if name.endswith(".json")]
+
+    def load_all(self, folder: str, shape: type[Shape]) -> dict[str, Shape]:
+        """The documents in a folder that can be read, by name."""
+        place = self.folder / folder
+        found = {name: self.load(place / f"{name}.json", shape) for name in self.documents(folder)}
+        return {name: each for name, each in found.items() if each}
 
     def load(self, path: Path, shape: type[Shape]) -> Shape | None:
         self._known.seen.note(path)

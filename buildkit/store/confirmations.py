@@ -36,7 +36,7 @@ class Standing(NamedTuple):
 
 
 class Confirmations:
-    """A file for each object, so that containers that share the store need no lock between them."""
+    """The stored results: a file for each object, so that containers that share the store need no lock."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -77,11 +77,8 @@ class Confirmations:
     def distrusted(self, target: Target) -> list[str]:
         """The sources that keep a stored target from being reused. With no difference, this reads no file."""
         plain = self.plain_sources()
-        return [
-            unit.source
-            for identity, unit in target.accelerated().items()
-            if unit.source in plain and not self.is_confirmed(identity)
-        ]
+        suspects = {identity: unit for identity, unit in target.accelerated().items() if unit.source in plain}
+        return [unit.source for identity, unit in suspects.items() if not self.is_confirmed(identity)]
 
     def add(self, identity: str, found: Confirmation | Difference) -> None:
         path = self._path(_DIFFERENCES if isinstance(found, Difference) else _CONFIRMATIONS, identity)
@@ -90,26 +87,20 @@ class Confirmations:
         self.__dict__.pop("_differences", None)
 
     def unneeded(self, kept: Iterable[Record]) -> list[Path]:
-        """A difference outlives its build, for as long as any build has the source."""
+        """The files that these builds do not need. A difference stays for as long as any build has the source."""
         targets = [target for record in kept for target in record.targets.values()]
         identities = {identity for target in targets for identity in target.accelerated()}
         sources = {unit.source for target in targets for unit in target.evidence.compiles}
         confirmed = set(self._store.documents(_CONFIRMATIONS)) - identities
         differing = (identity for identity, found in self._differences.items() if found.source not in sources)
-        return [
-            *(self._path(_CONFIRMATIONS, identity) for identity in confirmed),
-            *(self._path(_DIFFERENCES, identity) for identity in differing),
-        ]
+        paths = [self._path(_CONFIRMATIONS, identity) for identity in confirmed]
+        return paths + [self._path(_DIFFERENCES, identity) for identity in differing]
 
     @functools.cached_property
     def _differences(self) -> dict[str, Difference]:
         # So that a new one ends the idle stamp of every checkout that shares the store.
         self._store.watch(_DIFFERENCES)
-        return {
-            identity: found
-            for identity in self._store.documents(_DIFFERENCES)
-            if (found := self._store.load(self._path(_DIFFERENCES, identity), Difference))
-        }
+        return self._store.load_all(_DIFFERENCES, Difference)
 
     def _path(self, folder: str, identity: str) -> Path:
         return self._store.folder / folder / f"{identity}.json"

@@ -16,7 +16,7 @@ FOLDER = "pins"
 
 
 class PinNote(Struct, frozen=True):
-    """The last of `builds` is the pinned one."""
+    """The builds that one environment needs. The last is the pinned one."""
 
     builds: list[int]
     python: str
@@ -24,13 +24,12 @@ class PinNote(Struct, frozen=True):
 
 
 def notes(store: Store) -> list[PinNote]:
-    """Newest first."""
-    found = (store.load(store.folder / FOLDER / f"{name}.json", PinNote) for name in store.documents(FOLDER))
-    return sorted(filter(None, found), key=lambda note: -note.time)
+    """The notes of all environments, newest first."""
+    return sorted(store.load_all(FOLDER, PinNote).values(), key=lambda note: -note.time)
 
 
 class Notes:
-    """Those of one environment. `place` is buildkit's folder in it."""
+    """Writes the note of one environment. `place` is buildkit's folder in it."""
 
     def __init__(self, store: Store, place: Path, python: str) -> None:
         self._store, self._place, self._python = store, place, python
@@ -40,10 +39,9 @@ class Notes:
 
     @contextlib.contextmanager
     def changing(self, before: Pin | None, pin: Pin) -> Iterator[None]:
-        """Both pins' builds are noted first: after the install it is too late to fail."""
-        self._write(
-            pin, [*(_held_by(before) if before and before.store == pin.store else ()), *_held_by(pin)]
-        )
+        """Notes both pins' builds around an install, as after it is too late to fail."""
+        earlier = _held_by(before) if before and before.store == pin.store else []
+        self._write(pin, earlier + _held_by(pin))
         yield
         with contextlib.suppress(OSError):
             self.write(pin)
@@ -52,13 +50,14 @@ class Notes:
         self._path(pin).unlink(missing_ok=True)
 
     def _write(self, pin: Pin, builds: list[int]) -> None:
-        noted = self._store.load(path := self._path(pin), PinNote)
+        path = self._path(pin)
+        noted = self._store.load(path, PinNote)
         if noted is None or noted.builds != builds:
             self._store.set_damaged_aside()
             documents.save(path, PinNote(builds, self._python, time.time()))
 
     def _path(self, pin: Pin) -> Path:
-        """A copy of an environment has its pin too, and must not speak for the original."""
+        # A copy of an environment has its pin too, and must not speak for the original.
         status = os.stat(self._place)
         copy = digests.of_bytes(f"{status.st_dev} {status.st_ino}")[:8]
         return self._store.folder / FOLDER / f"{pin.environment}-{copy}.json"

@@ -1,5 +1,6 @@
 """The recordings in `.buildkit/`. Each is a folder that only its owner can read, as it holds the program's data."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -24,17 +25,20 @@ def names(store: Store) -> list[str]:
 
 
 def load(store: Store, name: str) -> Recording:
-    try:
-        if name in names(store) and (found := documents.load(folder_of(store, name) / _INDEX, Recording)):
+    _require(store, name)
+    with contextlib.suppress(documents.Damaged):
+        if found := documents.load(folder_of(store, name) / _INDEX, Recording):
             # Release 0.3.0 kept a secret that the command itself had set.
             secrets.learn_from_command(found.command)
             return msgspec.structs.replace(found, command=secrets.redact(found.command))
-    except documents.Damaged:
-        pass
-    if name in names(store):
-        raise damaged(name)
-    hint = suggest(name, names(store)) if names(store) else "Make one with `buildkit record -- COMMAND`."
-    raise UsageError("unknown-recording", f"there is no recording named '{name}'", hint)
+    raise damaged(name)
+
+
+def _require(store: Store, name: str) -> None:
+    known = names(store)
+    if name not in known:
+        hint = suggest(name, known) if known else "Make one with `buildkit record -- COMMAND`."
+        raise UsageError("unknown-recording", f"there is no recording named '{name}'", hint)
 
 
 def damaged(name: str) -> Failure:
@@ -43,13 +47,14 @@ def damaged(name: str) -> Failure:
 
 
 def latest(store: Store) -> str | None:
-    """Among those that this user can read."""
-    indexes = [path for name in names(store) if os.access(path := folder_of(store, name) / _INDEX, os.R_OK)]
-    return max(indexes, key=os.path.getmtime).parent.name if indexes else None
+    """The name of the newest recording that this user can read."""
+    indexes = (folder_of(store, name) / _INDEX for name in names(store))
+    readable = [path for path in indexes if os.access(path, os.R_OK)]
+    return max(readable, key=os.path.getmtime).parent.name if readable else None
 
 
 def save(store: Store, name: str, recording: Recording, data: Path) -> Path:
-    """Moves the folder `data` in. One of that name is replaced only once this one is whole."""
+    """Stores a recording, moving the folder `data` in. One of that name is replaced only once this is whole."""
     folder = folder_of(store, name)
     coming, going = (folder.with_name(f".{name}.{state}") for state in ("coming", "going"))
     for leftover in (coming, going):
@@ -71,12 +76,12 @@ def save(store: Store, name: str, recording: Recording, data: Path) -> Path:
 def leftovers(store: Store) -> list[Path]:
     """What a killed `save` has left. A recording that it had moved aside, and not replaced, is put back."""
     for going in (store.folder / _FOLDER).glob(".*.going"):
-        if not (folder := going.with_name(going.stem[1:])).exists():
+        folder = going.with_name(going.stem[1:])
+        if not folder.exists():
             going.rename(folder)
     return sorted((store.folder / _FOLDER).glob(".*"))
 
 
 def remove(store: Store, name: str) -> None:
-    if name not in names(store):
-        load(store, name)
+    _require(store, name)
     files.remove_tree(folder_of(store, name))

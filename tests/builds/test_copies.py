@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 NORM = "csrc/cpu/norm.cpp"
 
 
@@ -31,6 +33,7 @@ def test_two_copies_of_a_checkout_each_get_their_own_build_2(cpu):
     assert cpu.json("gc")["work_dirs"] == [str(work)] and not work.exists()
 
 
+@pytest.mark.slow
 def test_gc_in_a_copy_of_an_environment_keeps_what_the_original_has_pinned(cpu):
     cpu.rebuild()
     other = cpu.copy("service", "second")

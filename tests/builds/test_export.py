@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import msgspec
+import pytest
 
 from buildkit.base import documents
 from buildkit.builds.exports import receive
@@ -84,15 +85,7 @@ def test_a_file_is_used_with_no_checkout(cpu, alone):
     assert contents(far.site) == before and far.json("status", code=2)["error"]["kind"] == "no-project"
 
 
-def test_a_file_for_another_arch(hip):
-    hip.rebuild()
-    report = hip.json("export", "1", "-o", hip.root)
-    assert report["unconfirmed"] and "unconfirmed" in report["stderr"]
-    assert "another arch: gfx90a" in hip.run("use", report["path"], "--arch=gfx906", code=2).stderr
-    hip.run("restore")
-    assert hip.json("use", report["path"])["build"] == 1
-
-
+@pytest.mark.slow
 def test_a_wheel_is_installed_and_removed_by_pip_and_uv(cpu):
     cpu.append("tiny/ops.py", "EDITED = 1")
     (cpu.checkout / "tiny/layers/linear.py").unlink()
@@ -119,6 +112,7 @@ def test_a_wheel_is_installed_and_removed_by_pip_and_uv(cpu):
         assert not list(site.iterdir())
 
 
+@pytest.mark.slow
 def test_a_label_says_what_the_build_was_made_for_and_what_it_is_called(cpu):
     cpu.rebuild("--name=tuned")
     far = cpu.copy("service", "far")

@@ -15,15 +15,11 @@ def test_a_value_that_was_not_compiled_is_an_error(cpu):
     assert len(cpu.json("history")["builds"]) == 1
 
 
-def test_diff_shows_both_values_of_a_variable(cpu):
-    cpu.rebuild(CXXFLAGS="-O1")
-    cpu.rebuild(CXXFLAGS="-O2")
-    assert cpu.json("diff", 1, 2)["settings"] == [{"name": "$CXXFLAGS", "a": "-O1", "b": "-O2"}]
-
-
-def test_settings_that_are_no_secrets_stay_as_they_are(cpu):
+def test_diff_shows_both_values_of_a_variable_and_what_is_no_secret_stays_as_it_is(cpu):
     cpu.env["RAY_AUTH_MODE"] = "disabled"
     cpu.append(NORM, 'constexpr bool PER_TOKEN = false;\nconst char* mode = "disabled";')
-    cpu.rebuild("--set", "PER_TOKEN=true")
+    cpu.rebuild("--set", "PER_TOKEN=true", CXXFLAGS="-O1")
     assert cpu.json("history")["builds"][0]["values"] == {"PER_TOKEN": "true"}
     assert '+const char* mode = "disabled";' in (cpu.checkout / ".buildkit/builds/1/source.patch").read_text()
+    cpu.rebuild("--set", "PER_TOKEN=true", CXXFLAGS="-O2")
+    assert cpu.json("diff", 1, 2)["settings"] == [{"name": "$CXXFLAGS", "a": "-O1", "b": "-O2"}]

@@ -17,7 +17,8 @@ from tests.workspace import BUILDKIT, contents, wait_for
 
 NORM = "csrc/cpu/norm.cpp"
 # FAULT_STRIDE=1 puts a fault at every step.
-STRIDE = int(os.environ.get("FAULT_STRIDE", "25"))
+STRIDE = int(os.environ.get("FAULT_STRIDE", "13"))
+KINDS = ["kill", "full", "interrupt"]
 
 
 def visible(package):
@@ -42,10 +43,10 @@ def two_builds(cpu):
     return cpu
 
 
-def each_fault(workspace, kind, command):
+def each_fault(workspace, kind, command, first=1, stride=5):
     """Runs the command from the same start with the fault at a later step each time, and yields how it ended."""
     saved = shutil.copytree(workspace.site, workspace.root / "saved")
-    for step in itertools.count(1, min(STRIDE, 3)):
+    for step in itertools.count(first, stride) if STRIDE > 1 else itertools.count(1):
         done = workspace.run(*command, fault=Fault(kind, str(workspace.site), step), code=None)
         if "fault injected" not in done.stderr:
             assert done.returncode == 0 and step > 15
@@ -64,10 +65,11 @@ def states(workspace):
     return old, new
 
 
+@pytest.mark.slow
 def test_a_kill_during_the_install(two_builds):
     old, new = states(two_builds)
     mixed = 0
-    for done in each_fault(two_builds, "kill", ["rebuild"]):
+    for done in each_fault(two_builds, "kill", ["rebuild"], stride=3):
         assert done.returncode == -signal.SIGKILL
         now = visible(two_builds.installed)
         assert all(data in (old.get(path), new.get(path)) for path, data in now.items())
@@ -81,6 +83,7 @@ def test_a_kill_during_the_install(two_builds):
     assert mixed > 1
 
 
+@pytest.mark.slow
 def test_a_kill_during_restore(two_builds):
     two_builds.run("use", "2")
     for _ in each_fault(two_builds, "kill", ["restore"]):
@@ -88,22 +91,24 @@ def test_a_kill_during_restore(two_builds):
         assert contents(two_builds.site, times=True) == two_builds.original
 
 
-@pytest.mark.parametrize(("kind", "code"), [("full", 2), ("interrupt", 130)])
-def test_an_error_during_the_install_leaves_one_whole_build(two_builds, kind, code):
+@pytest.mark.parametrize(
+    ("kind", "code", "first"), [("full", 2, 1), pytest.param("interrupt", 130, 3, marks=pytest.mark.slow)]
+)
+def test_an_error_during_the_install_leaves_one_whole_build(two_builds, kind, code, first):
     old, new = states(two_builds)
-    for done in each_fault(two_builds, kind, ["use", "2"]):
+    for done in each_fault(two_builds, kind, ["use", "2"], first):
         pinned = json.loads((two_builds.site / ".buildkit-tiny/pin.json").read_text())["build"]
         assert visible(two_builds.installed) == {1: old, 2: new}[pinned]
         assert done.returncode == {1: code, 2: 0}[pinned]
 
 
-@pytest.mark.parametrize(("kind", "first"), [("kill", 1), ("full", 2), ("interrupt", 3)])
-@pytest.mark.parametrize("place", ["checkout/.buildkit", "work"])
-def test_a_fault_in_the_store_or_the_work_dir(cpu, place, kind, first):
-    """Each round is a new build, on what the faults before it have left."""
+@pytest.mark.parametrize("kinds", ["+".join(KINDS)] if STRIDE > 1 else KINDS)
+@pytest.mark.parametrize("place", ["checkout/.buildkit", pytest.param("work", marks=pytest.mark.slow)])
+def test_a_fault_in_the_store_or_the_work_dir(cpu, place, kinds):
+    """Each round is a new build, on what the faults before it have left. The kinds take turns."""
     cpu.rebuild()
     mark = 3
-    for step in itertools.count(first if STRIDE > 1 else 1, STRIDE):
+    for step, kind in zip(itertools.count(1, STRIDE), itertools.cycle(kinds.split("+"))):
         cpu.edit(NORM, f"MARK({mark})", f"MARK({100 + step})")
         cpu.write("tiny/ops.py", f"VALUE = {step}\n")
         if step % 2:
@@ -127,6 +132,7 @@ def in_own_mounts(script):
     return ["unshare", "--map-root-user", "--mount", "sh", "-ec", script, "sh", *BUILDKIT]
 
 
+@pytest.mark.slow
 def test_a_really_full_disk_and_a_read_only_one(two_builds):
     site, kept, after = two_builds.site, two_builds.root / "kept", two_builds.root / "after"
     shutil.copytree(site, kept)
@@ -176,6 +182,7 @@ def flip_a_digit(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [truncate, flip_a_digit])
 def test_each_damaged_file_is_repaired_and_said_to_be(two_builds, damage):
     cpu = two_builds
@@ -214,16 +221,7 @@ def test_each_damaged_file_is_repaired_and_said_to_be(two_builds, damage):
     assert contents(cpu.site, times=True) == cpu.original
 
 
-def test_a_damaged_binary_or_backup_is_never_installed(two_builds):
-    before = contents(two_builds.installed)
-    flip_a_digit(Path(two_builds.json("show", "2")["targets"]["_C"]["files"]["_C.abi3.so"]["stored"]))
-    truncate(two_builds.site / ".buildkit-tiny/originals/_C.abi3.so")
-    for command in (["use", "2"], ["restore"]):
-        assert two_builds.json(*command, code=1)["error"]["kind"] == "damaged"
-        assert contents(two_builds.installed) == before
-
-
-def test_a_newer_format_is_refused_and_left_alone(two_builds):
+def test_a_newer_format_is_left_alone_and_a_damaged_binary_or_backup_is_never_installed(two_builds):
     store, ours = two_builds.checkout / ".buildkit", two_builds.site / ".buildkit-tiny"
     for path in (
         store / "store.json",
@@ -239,6 +237,13 @@ def test_a_newer_format_is_refused_and_left_alone(two_builds):
             assert error["kind"] == "newer-format" and str(path) in error["message"]
         assert (contents(store), contents(two_builds.site)) == before
         path.write_text(text)
+
+    before = contents(two_builds.installed)
+    flip_a_digit(Path(two_builds.json("show", "2")["targets"]["_C"]["files"]["_C.abi3.so"]["stored"]))
+    truncate(two_builds.site / ".buildkit-tiny/originals/_C.abi3.so")
+    for command in (["use", "2"], ["restore"]):
+        assert two_builds.json(*command, code=1)["error"]["kind"] == "damaged"
+        assert contents(two_builds.installed) == before
 
 
 def test_secrets_reach_no_record_and_no_log(cpu):

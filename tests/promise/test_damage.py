@@ -4,6 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.workspace import as_ordinary_user, contents, script
 
 NORM = "csrc/cpu/norm.cpp"
@@ -16,6 +18,7 @@ def overwrite(path, content=b""):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+@pytest.mark.slow
 def test_each_kind_of_file_in_the_work_dir(cpu):
     (cpu.root / "dependency").mkdir()
     (cpu.root / "dependency/fetched.h").write_text("static volatile int fetched = 0x5EEDA13E;\n")

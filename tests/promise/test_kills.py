@@ -8,13 +8,12 @@ from tests.leftovers import each_kill
 from tests.workspace import contents
 
 NORM = "csrc/cpu/norm.cpp"
-COMMANDS = {
-    "export": ["export", 1, "-o", "out"],
-    "export --wheel": ["export", 1, "--wheel", "-o", "out"],
-    "sweep": ["sweep", "--set=TILE=MARK(11)", "--runs=2", "--", "true"],
-    "compare": ["compare", 1, 2, "--runs=2", "--", "true"],
-    "try": ["try", "--set=TILE=MARK(12)", "--", "true"],
-}
+EXPORTS = [["export", 1, "-o", "out"], ["export", 1, "--wheel", "-o", "out"]]
+TRIALS = [
+    ["try", "--set=TILE=MARK(12)", "--", "true"],
+    ["sweep", "--set=TILE=MARK(11)", "--runs=2", "--", "true"],
+    ["compare", 1, 2, "--runs=2", "--", "true"],
+]
 
 
 @pytest.fixture
@@ -27,15 +26,19 @@ def two_builds(cpu):
     return cpu
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_a_command_that_installs_nothing(two_builds, command):
+@pytest.mark.parametrize(
+    "commands", [EXPORTS, pytest.param(TRIALS, marks=pytest.mark.slow)], ids=["exports", "trials"]
+)
+def test_a_command_that_installs_nothing(two_builds, commands):
     # The service's environment is not the one that the config names.
     other = two_builds.copy("service", "other")
     before = contents(two_builds.site), contents(other.site)
-    for _ in each_kill(other, COMMANDS[command]):
-        assert (contents(two_builds.site), contents(other.site)) == before
+    for command in commands:
+        for _ in each_kill(other, command):
+            assert (contents(two_builds.site), contents(other.site)) == before, command
 
 
+@pytest.mark.slow
 def test_use_of_a_file(two_builds):
     path = two_builds.json("export", 1, "-o", "out")["path"]
 

@@ -4,6 +4,8 @@ import os
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from buildkit.cli import commands
 
 NORM = "csrc/cpu/norm.cpp"
@@ -24,6 +26,7 @@ def unpacked(path):
         return b"".join(map(archive.read, archive.namelist()))
 
 
+@pytest.mark.slow
 def test_planted_tokens_get_nowhere(cpu, alone):
     planted = [cpu.checkout / name for name in (".env", "notes.txt", "tiny/.env", "csrc/.env")]
     for path in planted:

@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from buildkit.binary import device
 from tests.workspace import wait_for
 
@@ -15,7 +17,8 @@ def archs(workspace):
     return device.read(workspace.library()).archs
 
 
-def test_the_arch_follows_the_config_and_the_environment_through_every_reconfigure(hip):
+@pytest.mark.slow
+def test_the_arch_follows_the_config_and_the_environment_and_one_that_the_project_drops_fails(hip):
     hip.rebuild()
     hip.configure(arch="gfx906;GFX908")
     assert hip.rebuild(PYTORCH_ROCM_ARCH="gfx90a")["archs"] == ["gfx906", "gfx908"]
@@ -26,8 +29,7 @@ def test_the_arch_follows_the_config_and_the_environment_through_every_reconfigu
     hip.rebuild(PYTORCH_ROCM_ARCH="gfx90a")
     assert archs(hip) == ("gfx90a",)
 
-
-def test_an_arch_that_the_project_drops_fails_and_names_the_line(hip):
+    installed = hip.library().read_bytes()
     hip.configure(arch="gfx90a;gfx1030")
     lines = (hip.checkout / "CMakeLists.txt").read_text().splitlines()
     number = next(number for number, line in enumerate(lines, 1) if "set(HIP_SUPPORTED_ARCHS" in line)
@@ -42,7 +44,7 @@ def test_an_arch_that_the_project_drops_fails_and_names_the_line(hip):
         "target_compile_options(_rocm_C PRIVATE $<$<COMPILE_LANGUAGE:HIP>:--no-offload-arch=gfx1030>)",
     )
     assert "the binary of _rocm_C holds only gfx90a" in hip.rebuild(code=1)["error"]["message"]
-    assert not hip.library().exists()
+    assert hip.library().read_bytes() == installed
 
 
 def test_a_variable_that_is_taken_out_leaves_the_cache(cpu):
@@ -73,6 +75,7 @@ def test_only_variables_that_can_change_the_code_rebuild(cpu):
     assert 17 in cpu.marks()
 
 
+@pytest.mark.slow
 def test_what_cmake_and_its_generator_read_without_saying_so(cpu):
     cpu.write(
         "tools/generate.py",
@@ -108,6 +111,7 @@ def test_what_cmake_and_its_generator_read_without_saying_so(cpu):
         assert mark in cpu.marks()
 
 
+@pytest.mark.slow
 def test_what_a_custom_command_reads_without_saying_so(cpu):
     cpu.write("tools/table.txt", "#define EXTRA MARK(104)\n")
     cpu.write("tools/generate.sh", 'cp -p "$(dirname "$0")/table.txt" made.h\n')
@@ -131,6 +135,7 @@ def test_what_a_custom_command_reads_without_saying_so(cpu):
     assert "made.h: No such file" in cpu.rebuild(code=1)["error"]["message"]
 
 
+@pytest.mark.slow
 def test_what_the_linker_reads(cpu):
     def archive(folder, mark):
         folder.mkdir(exist_ok=True)
@@ -177,6 +182,7 @@ def test_a_second_run_waits_and_the_newer_code_wins(cpu):
     assert 103 in cpu.marks()
 
 
+@pytest.mark.slow
 def test_another_ninja_on_the_path_never_touches_the_tree(cpu):
     (cpu.root / "bin").mkdir()
     (cpu.root / "bin/ninja").write_text("#!/bin/sh\nrm -f .ninja_log; exit 1\n")
@@ -194,6 +200,7 @@ def test_another_ninja_on_the_path_never_touches_the_tree(cpu):
     assert 104 in cpu.marks()
 
 
+@pytest.mark.slow
 def test_audit_passes_a_good_build_and_catches_what_no_input_shows(hip):
     hip.rebuild()
     good = hip.json("audit")["targets"]["_rocm_C"]

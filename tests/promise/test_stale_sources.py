@@ -13,12 +13,9 @@ GEMM, ATTENTION = "csrc/rocm/gemm.cu", "csrc/rocm/attention.cu"
 BASE = {1, 2, 10, 20, 30, 40}
 
 
-# The other tests use the mode that reuses the most. `off` is slow, as hipify then imports torch in every rebuild.
-in_every_mode = pytest.mark.parametrize("ready", ["off", "exact", "kernels"], indirect=True)
-
-
 @pytest.fixture
 def ready(request, workspace, hip_sdk):
+    """By default in the mode that reuses the most. `off` is slow, as hipify then imports torch in every rebuild."""
     return workspace(sdk=hip_sdk, accelerate=getattr(request, "param", "kernels"))
 
 
@@ -38,7 +35,11 @@ def replace_unnoticed(path, old, new):
     assert path.stat().st_size == before.st_size
 
 
-@in_every_mode
+@pytest.mark.parametrize(
+    "ready",
+    [*(pytest.param(mode, marks=pytest.mark.slow) for mode in ("off", "exact")), "kernels"],
+    indirect=True,
+)
 def test_header_edits(built):
     """A plain header, one that hipify translates, and one that only the device pass includes."""
     expected = set(BASE)
@@ -49,7 +50,7 @@ def test_header_edits(built):
         assert built.marks() == expected
 
 
-def test_edits_that_times_do_not_show(built):
+def test_edits_that_times_do_not_show_and_a_header_that_is_gone(built):
     built.edit("csrc/tuning.h", "MARK(10)", "MARK(110)")
     os.utime(built.checkout / "csrc/tuning.h", (1e9, 1e9))
     built.rebuild()
@@ -63,24 +64,16 @@ def test_edits_that_times_do_not_show(built):
     (built.checkout / GEMM).touch()
     assert built.rebuild()["up_to_date"]
 
-
-def test_a_deleted_or_renamed_header_is_gone_from_the_build_tree_too(built):
+    # A deleted or renamed header is gone from the build tree too.
     (built.checkout / "csrc/cuda_compat.h").rename(built.checkout / "csrc/compat.h")
     assert "cuda_compat.h' file not found" in built.rebuild(code=1)["error"]["message"]
     built.edit(GEMM, "cuda_compat.h", "hip_compat.h")
     assert "hip_compat.h' file not found" in built.rebuild(code=1)["error"]["message"]
-    assert built.marks() == BASE
+    assert built.marks() == BASE ^ {10, 111}
 
 
-def test_a_source_with_nothing_left_to_translate(built):
-    built.write(
-        ATTENTION, '#include <sdk.h>\nextern "C" void plain(volatile int* out) { *out = MARK(102); }\n'
-    )
-    assert built.rebuild()["compiled"] == [ATTENTION]
-    assert built.marks() == BASE ^ {2, 102}
-
-
-def test_a_new_header_that_shadows_another_and_one_that_does_not(built):
+@pytest.mark.slow
+def test_a_new_header_that_shadows_another_and_a_source_with_nothing_left_to_translate(built):
     built.write("csrc/rocm/tuning.h", "#define TILE MARK(110)\n")
     built.write("csrc/rocm/vector", "#error never included\n")
     assert built.rebuild()["compiled"] == [GEMM]
@@ -91,7 +84,14 @@ def test_a_new_header_that_shadows_another_and_one_that_does_not(built):
     built.rebuild("--clean")
     assert built.marks() == BASE ^ {10, 110, 40, 140}
 
+    built.write(
+        ATTENTION, '#include <sdk.h>\nextern "C" void plain(volatile int* out) { *out = MARK(102); }\n'
+    )
+    assert built.rebuild()["compiled"] == [ATTENTION]
+    assert built.marks() == BASE ^ {10, 110, 40, 140, 2, 102}
 
+
+@pytest.mark.slow
 def test_a_source_that_gitignore_hides(ready):
     ready.write("csrc/extra_hip.h", "#define HIDDEN MARK(150)\n")
     ready.write("csrc/extra.hip", '#include <hip/hip_runtime.h>\n#include <sdk.h>\n#include "extra_hip.h"\n')
@@ -103,7 +103,8 @@ def test_a_source_that_gitignore_hides(ready):
     assert 150 in ready.marks() and ready.service("from tiny.utils_hip import *; print(HIDDEN)") == "True"
 
 
-def test_a_save_during_the_build_is_reported_and_poisons_nothing(built):
+@pytest.mark.slow
+def test_neither_a_save_during_the_build_nor_an_edit_in_the_work_dir_poisons_anything(built):
     built.write("hold.sh", built.hold)
     built.append(
         "CMakeLists.txt",
@@ -120,10 +121,19 @@ def test_a_save_during_the_build_is_reported_and_poisons_nothing(built):
     built.rebuild()
     assert built.marks() == BASE ^ {10, 111}
     built.edit("csrc/tuning.h", "MARK(111)", "MARK(110)")
-    assert GEMM in built.rebuild("--clean")["cached"]
+    cleaned = built.rebuild("--clean")
+    assert GEMM in cleaned["cached"]
     assert built.marks() == BASE ^ {10, 110}
 
+    for copy in ("src/csrc/tuning.h", "build/csrc/rocm/attention.hip"):
+        with open(f"{cleaned['work_dir']}/{copy}", "a") as file:
+            file.write("#error edited in the work dir\n")
+    built.edit(GEMM, "MARK(1)", "MARK(101)")
+    built.rebuild()
+    assert built.marks() == BASE ^ {10, 110, 1, 101}
 
+
+@pytest.mark.slow
 def test_a_replaced_sdk_header_compiler_or_device_library(ready, hip_sdk):
     sdk = shutil.copytree(hip_sdk, ready.root / "sdk", symlinks=True)
     compiler, bitcode = sdk / "lib/llvm/bin/clang++", sdk / "amdgcn/bitcode"
@@ -167,30 +177,13 @@ def test_a_header_outside_the_checkout_that_changes_during_its_compile(cpu):
     assert 41 in cpu.marks() and 40 not in cpu.marks()
 
 
-def test_a_cmakelists_from_the_future(cpu):
+def test_a_cmakelists_from_the_future_and_a_file_reached_through_a_link(cpu):
     os.utime(cpu.checkout / "CMakeLists.txt", (time.time() + 86400,) * 2)
-    cpu.rebuild()
-    cpu.edit("csrc/tuning.h", "MARK(10)", "MARK(110)")
-    assert "configure" not in cpu.rebuild()["stderr"]
-    assert 110 in cpu.marks()
-
-
-def test_a_file_reached_through_a_link(cpu):
     (cpu.checkout / "csrc/tuning.h").rename(cpu.root / "tuning.h")
     (cpu.checkout / "csrc/tuning.h").symlink_to(cpu.root / "tuning.h")
     (cpu.checkout / "csrc/loop").symlink_to("..")
     cpu.rebuild()
     assert cpu.rebuild()["up_to_date"]
     replace_unnoticed(cpu.root / "tuning.h", "MARK(10)", "MARK(11)")
-    cpu.rebuild()
+    assert "configure" not in cpu.rebuild()["stderr"]
     assert 11 in cpu.marks()
-
-
-def test_an_edit_in_the_work_dir_never_reaches_the_binary(hip):
-    work = hip.rebuild()["work_dir"]
-    for copy in ("src/csrc/tuning.h", "build/csrc/rocm/attention.hip"):
-        with open(f"{work}/{copy}", "a") as file:
-            file.write("#error edited in the work dir\n")
-    hip.edit(GEMM, "MARK(1)", "MARK(101)")
-    hip.rebuild()
-    assert hip.marks() == BASE ^ {1, 101}

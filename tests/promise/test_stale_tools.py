@@ -2,11 +2,14 @@
 
 import shutil
 
+import pytest
+
 from tests.workspace import ROOT, script
 
 GEMM = "csrc/rocm/gemm.cu"
 
 
+@pytest.mark.slow
 def test_a_device_only_header_under_clang_22(hip):
     hip.configure(
         cmake={"CMAKE_HIP_COMPILER": "clang++-22", "CMAKE_HIP_FLAGS": "-nogpuinc -mcode-object-version=5"}
@@ -18,6 +21,7 @@ def test_a_device_only_header_under_clang_22(hip):
     assert 120 in hip.marks() and 20 not in hip.marks()
 
 
+@pytest.mark.slow
 def test_a_compiler_that_cannot_show_its_inputs_is_never_skipped(hip, hip_sdk):
     body = f'case "$*" in *"-###"*) exit 1;; esac\nexec {hip_sdk}/lib/llvm/bin/clang++ "$@"'
     script(hip.root / "clang++", body)
@@ -43,7 +47,7 @@ def test_an_upgrade_that_changes_how_inputs_are_recorded_builds_again(cpu):
 
     upgrade("cli/output.py")
     assert cpu.rebuild()["up_to_date"]
-    upgrade("compile/recording.py")
+    upgrade("shim/recording.py")
     second = cpu.rebuild()
     assert "buildkit's version" in second["stderr"]
     assert (second["compiled"], second["cached"]) == (first["compiled"], [])

@@ -34,20 +34,18 @@ SKEWED = """
 """
 
 
-@pytest.fixture(scope="module")
-def forked_sdk(hip_sdk, tmp_path_factory):
-    sdk = shutil.copytree(hip_sdk, tmp_path_factory.mktemp("fork") / "rocm", symlinks=True)
-    compiler = sdk / "lib/llvm/bin/clang++"
-    real = compiler.readlink()
-    compiler.unlink()
-    compiler.write_text(WRAPPER.format(real))
-    compiler.chmod(0o755)
-    return sdk
-
-
 @pytest.fixture
-def forked(workspace, forked_sdk):
-    return workspace(sdk=forked_sdk)
+def forked(workspace, hip_sdk, shared):
+    """All tests share the SDK, so that the accelerator is proven for its compiler once."""
+    with shared("forked-sdk") as folder:
+        sdk = folder / "rocm"
+        if not sdk.exists():
+            compiler = shutil.copytree(hip_sdk, sdk, symlinks=True) / "lib/llvm/bin/clang++"
+            real = compiler.readlink()
+            compiler.unlink()
+            compiler.write_text(WRAPPER.format(real))
+            compiler.chmod(0o755)
+    return workspace(sdk=sdk)
 
 
 def quick(workspace, **options):
@@ -59,6 +57,7 @@ def gate_2(report):
     return report["gates"][1]["status"], "\n".join(report["gates"][1]["evidence"])
 
 
+@pytest.mark.slow
 def test_only_what_is_unconfirmed_is_compiled_wherever_its_object_is(forked):
     forked.rebuild()
     assert forked.json("status")["unconfirmed"] == [ATTENTION, GEMM]
@@ -109,10 +108,8 @@ def test_a_difference_is_not_measured_and_the_next_rebuild_mends_it(forked, port
 
     stopped = json.loads(forked.run("run", "--json", "--", "true", code=1).stdout)
     status, evidence = gate_2(stopped)
-    assert (status, stopped["folder"]) == (
-        "fail",
-        None,
-    ) and f"differ from a plain compile, in {GEMM}" in evidence
+    assert (status, stopped["folder"]) == ("fail", None)
+    assert f"differ from a plain compile, in {GEMM}" in evidence
     found = quick(forked, code=1)
     assert (found["error"]["kind"], found["compiled"], found["unconfirmed"]) == ("audit", [], [])
     assert found["differences"] == [f"{GEMM}: kernel gemm_kernel (gfx90a): its code differs"]
@@ -127,6 +124,7 @@ def test_a_difference_is_not_measured_and_the_next_rebuild_mends_it(forked, port
     assert forked.rebuild()["build"] == 2
 
 
+@pytest.mark.slow
 def test_watch_confirms_while_idle_gives_way_and_replaces_what_differs(forked):
     hold, held = forked.root / "hold", forked.root / "held"
 

@@ -39,12 +39,8 @@ def test_an_edit_rebuilds_that_file_alone_and_a_third_run_does_nothing(hip):
     assert "1 of 3 changed: gemm_kernel" in second["stderr"]
 
     third = hip.rebuild()
-    assert (third["up_to_date"], third["build"], third["compiled"], third["linked"]) == (
-        True,
-        second["build"],
-        [],
-        False,
-    )
+    assert (third["up_to_date"], third["build"]) == (True, second["build"])
+    assert (third["compiled"], third["linked"]) == ([], False)
     assert third.keys() == second.keys()
 
     shown = hip.json("show", second["build"])
@@ -58,6 +54,40 @@ def test_an_edit_rebuilds_that_file_alone_and_a_third_run_does_nothing(hip):
     cleaned = hip.rebuild("--clean")
     assert (cleaned["compiled"], len(cleaned["cached"]), cleaned["build"]) == ([], 3, second["build"])
     assert len(hip.rebuild("--force")["compiled"]) == 3
+
+
+def test_dry_run_and_a_compile_error_change_nothing_in_a_path_with_spaces(workspace, hip_sdk):
+    hip = workspace("my project", sdk=hip_sdk)
+    assert hip.json("rebuild", "--dry-run")["estimate_s"] is None
+    assert not (hip.checkout / ".buildkit").exists()
+    hip.rebuild()
+    assert hip.json("rebuild", "--dry-run")["up_to_date"]
+    hip.edit("csrc/tuning.h", "MARK(10)", "MARK(110)")
+    hip.write("tiny/ops.py", "VALUE = 2\n")
+    before = contents(hip.installed), contents(hip.checkout)
+    plan = hip.json("rebuild", "--dry-run")
+    target = plan["targets"]["_rocm_C"]
+    assert (target["reasons"], target["compile"], target["configure"]) == (["csrc/tuning.h"], [GEMM], False)
+    assert plan["package_files"] == ["ops.py"] and plan["estimate_s"] > 0
+    assert "this would take about" in hip.run("rebuild", "--dry-run").stdout
+    assert (contents(hip.installed), contents(hip.checkout)) == before
+
+    hip.git("checkout", ".")
+    hip.edit("csrc/cuda_compat.h", "MARK(30)", "MARK(130)")
+    assert hip.rebuild()["compiled"] == [GEMM]
+    assert 130 in hip.marks()
+
+    # An error names the line of the .cu file.
+    installed = contents(hip.installed)
+    hip.edit(GEMM, "out[2] = TILE;", "out[2] = TILE + typo;")
+    line = (hip.checkout / GEMM).read_text().splitlines().index("  out[2] = TILE + typo;") + 1
+    failed = hip.rebuild(code=1)
+    expected = f"{GEMM}:{line}:19: error: use of undeclared identifier 'typo'"
+    assert failed["error"]["kind"] == "compile" and expected in failed["error"]["message"]
+    assert f"\n{expected}\n   {line} |   out[2] = TILE + typo;" in failed["stderr"]
+    assert "gemm.hip:" not in failed["stderr"]
+    assert "gemm.hip:" in Path(failed["log"]).read_text()
+    assert contents(hip.installed) == installed
 
 
 def test_several_targets_and_the_ones_left_behind(hip):
@@ -79,7 +109,8 @@ def test_several_targets_and_the_ones_left_behind(hip):
     assert hip.json("status")["ok"]
 
 
-def test_the_compile_that_took_longest_starts_first(cpu):
+@pytest.mark.slow
+def test_the_last_times_order_the_compiles_and_feed_the_progress_bar(cpu):
     log = cpu.root / "order"
     cpu.wrap_compiler(
         f"""case "$*" in *norm.cpp) echo norm; sleep 1;; *module.cpp) echo module;; esac >>{log}"""
@@ -88,21 +119,13 @@ def test_the_compile_that_took_longest_starts_first(cpu):
     cpu.rebuild("-j1", "--force")
     assert log.read_text().split() == ["module", "norm", "norm", "module"]
 
-
-def test_a_compile_error_names_the_line_of_the_cu_file_and_installs_nothing(hip):
-    hip.rebuild()
-    installed = contents(hip.installed)
-    hip.edit(GEMM, "out[2] = TILE;", "out[2] = TILE + typo;")
-    line = (hip.checkout / GEMM).read_text().splitlines().index("  out[2] = TILE + typo;") + 1
-    failed = hip.rebuild(code=1)
-    expected = f"{GEMM}:{line}:19: error: use of undeclared identifier 'typo'"
-    assert failed["error"]["kind"] == "compile" and expected in failed["error"]["message"]
-    assert f"\n{expected}\n   {line} |   out[2] = TILE + typo;" in failed["stderr"]
-    assert "gemm.hip:" not in failed["stderr"]
-    assert "gemm.hip:" in Path(failed["log"]).read_text()
-    assert contents(hip.installed) == installed
+    cpu.edit("csrc/cpu/norm.cpp", "MARK(3)", "MARK(103)")
+    on_terminal = f"import pty; pty.spawn({[*BUILDKIT, 'rebuild']!r})"
+    screen = cpu.run(command=[sys.executable, "-c", on_terminal], TERM="xterm", LANG="C.UTF-8").stdout
+    assert re.search(r"csrc/cpu/norm\.cpp .*━.* of about \d", screen)
 
 
+@pytest.mark.slow
 def test_an_error_is_shown_once_although_it_comes_early_and_from_two_sources(hip):
     for source in (GEMM, "csrc/rocm/attention.cu"):
         hip.append(source, '#include "../broken.h"')
@@ -122,7 +145,7 @@ def test_an_error_is_shown_once_although_it_comes_early_and_from_two_sources(hip
     assert [sum(words in line for line in said) for words in ("identifier 'typo'", "int broken")] == [1, 1]
 
 
-@pytest.mark.parametrize("accelerate", ["off", "exact"])
+@pytest.mark.parametrize("accelerate", [pytest.param("off", marks=pytest.mark.slow), "exact"])
 def test_an_error_is_shown_while_the_compiler_still_runs(workspace, hip_sdk, accelerate):
     hip = workspace(sdk=hip_sdk, accelerate=accelerate)
     os.mkfifo(never := hip.root / "never.h")  # The compiler waits on it for ever.
@@ -141,22 +164,7 @@ def test_an_error_is_shown_while_the_compiler_still_runs(workspace, hip_sdk, acc
             child.terminate()
 
 
-def test_dry_run_says_what_and_why_and_changes_nothing(hip):
-    assert hip.json("rebuild", "--dry-run")["estimate_s"] is None
-    assert not (hip.checkout / ".buildkit").exists()
-    hip.rebuild()
-    assert hip.json("rebuild", "--dry-run")["up_to_date"]
-    hip.edit("csrc/tuning.h", "MARK(10)", "MARK(110)")
-    hip.write("tiny/ops.py", "VALUE = 2\n")
-    before = contents(hip.installed), contents(hip.checkout)
-    plan = hip.json("rebuild", "--dry-run")
-    target = plan["targets"]["_rocm_C"]
-    assert (target["reasons"], target["compile"], target["configure"]) == (["csrc/tuning.h"], [GEMM], False)
-    assert plan["package_files"] == ["ops.py"] and plan["estimate_s"] > 0
-    assert "this would take about" in hip.run("rebuild", "--dry-run").stdout
-    assert (contents(hip.installed), contents(hip.checkout)) == before
-
-
+@pytest.mark.slow
 def test_the_demo_registers_its_ops_from_the_pinned_file_with_nothing_configured(workspace, hip_sdk):
     demo = workspace(project=ROOT / "scripts/demo-project", package="minivllm")
     (demo.checkout / "buildkit.toml").unlink()
@@ -181,6 +189,7 @@ def test_the_demo_registers_its_ops_from_the_pinned_file_with_nothing_configured
     assert (missing["kind"], missing["hint"]) == ("ops", "Did you mean 'scale'?")
 
 
+@pytest.mark.slow
 def test_the_projects_own_presets_launcher_and_include_keep_working(cpu):
     launcher, calls = cpu.root / "my launcher", cpu.root / "calls"
     launcher.write_text(f'#!/bin/sh\necho "$@" >> {calls}\nexec "$@"\n')
@@ -219,17 +228,13 @@ def test_the_projects_own_presets_launcher_and_include_keep_working(cpu):
     assert 110 in cpu.marks()
 
 
-def test_ccache_set_as_a_rule_launcher_cannot_hide_a_compile(cpu):
+@pytest.mark.slow
+def test_clean_keeps_fetched_dependencies_and_ccache_as_a_rule_launcher_hides_no_compile(cpu):
     cpu.edit(
         "CMakeLists.txt",
         "extension(_C",
         "set_property(GLOBAL PROPERTY RULE_LAUNCH_COMPILE ccache)\nextension(_C",
     )
-    cpu.rebuild()
-    assert len(cpu.rebuild("--clean")["cached"]) == 2
-
-
-def test_fetched_dependencies_survive_clean(cpu):
     (cpu.root / "dependency").mkdir()
     (cpu.root / "dependency/extra.h").write_text("#define EXTRA MARK(105)\n")
     archive = shutil.make_archive(cpu.root / "dependency", "gztar", cpu.root / "dependency")
@@ -240,11 +245,12 @@ def test_fetched_dependencies_survive_clean(cpu):
     )
     cpu.rebuild()
     os.unlink(archive)
-    cpu.rebuild("--clean")
+    assert len(cpu.rebuild("--clean")["cached"]) == 2
     assert 105 in cpu.marks()
     assert cpu.json("audit")["ok"]
 
 
+@pytest.mark.slow
 def test_without_ccache_it_builds_and_says_what_is_lost(cpu):
     tools = cpu.root / "bin"
     tools.mkdir()
@@ -267,6 +273,7 @@ def test_a_project_with_no_components_and_destinations_inside_its_package(cpu):
     assert cpu.rebuild()["installed"] == str(cpu.library())
 
 
+@pytest.mark.slow
 def test_a_library_finds_its_neighbour_through_origin(cpu):
     cpu.write("csrc/helper.cpp", 'extern "C" int helper() { return 7; }\n')
     cpu.append("csrc/cpu/norm.cpp", 'extern "C" int helper();\nextern "C" int use() { return helper(); }')
@@ -279,20 +286,3 @@ def test_a_library_finds_its_neighbour_through_origin(cpu):
     cpu.rebuild("helper")
     cpu.rebuild("_C")
     assert cpu.service("import ctypes, tiny._C as m; print(ctypes.CDLL(m.__file__).use())") == "7"
-
-
-def test_paths_with_spaces(workspace, hip_sdk):
-    spaced = workspace("my project", sdk=hip_sdk)
-    spaced.rebuild()
-    spaced.edit("csrc/cuda_compat.h", "MARK(30)", "MARK(130)")
-    assert spaced.rebuild()["compiled"] == [GEMM]
-    assert 130 in spaced.marks()
-
-
-def test_a_terminal_gets_a_progress_bar_that_knows_the_last_time(cpu):
-    cpu.wrap_compiler("sleep 1")
-    cpu.rebuild()
-    cpu.edit("csrc/cpu/norm.cpp", "MARK(3)", "MARK(103)")
-    on_terminal = f"import pty; pty.spawn({[*BUILDKIT, 'rebuild']!r})"
-    screen = cpu.run(command=[sys.executable, "-c", on_terminal], TERM="xterm", LANG="C.UTF-8").stdout
-    assert re.search(r"csrc/cpu/norm\.cpp .*━.* of about \d", screen)

@@ -88,6 +88,7 @@ def test_every_kind_of_save_builds_once_and_nothing_else_does(cpu):
         wait_for(lambda: runs.read_text().split() == ["1", "2", "3", "4", "5", "6"])
 
 
+@pytest.mark.slow
 def test_a_save_cancels_the_compile_that_reads_it_and_only_that(cpu):
     cpu.wrap_compiler(f'case "$*" in *norm*) echo $$ > {cpu.root}/pid; {cpu.hold};; esac')
     with watching(cpu, "-j2") as watch:
@@ -120,6 +121,7 @@ def test_a_save_cancels_the_compile_that_reads_it_and_only_that(cpu):
         assert sum(line.startswith("cancel") for line in watch.said) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [[], ["--poll"]])
 def test_the_fix_of_a_file_that_only_a_failed_configure_has_read(cpu, how):
     cpu.write("data/tile.txt", "none")
@@ -130,9 +132,9 @@ def test_the_fix_of_a_file_that_only_a_failed_configure_has_read(cpu, how):
         assert watch.next()["ok"]
 
 
-def test_the_checkout_itself_is_replaced(cpu):
-    with watching(cpu) as watch:
-        watch.next()
+def test_the_json_has_the_exit_code_of_the_command_and_the_checkout_can_be_replaced(cpu):
+    with watching(cpu, "--exec", "exit 3") as watch:
+        assert watch.next()["exit_code"] == 3
         replacement = shutil.copytree(cpu.checkout, cpu.root / "replacement")
         (replacement / TUNING).write_text("#define TILE MARK(110)\n")
         cpu.checkout.rename(cpu.root / "old")
@@ -140,6 +142,7 @@ def test_the_checkout_itself_is_replaced(cpu):
         assert watch.next()["ok"] and 110 in cpu.marks()
 
 
+@pytest.mark.slow
 def test_a_write_from_another_host_behind_an_attribute_cache(cpu):
     slow = [ROOT / "tests/real/rig/slowfs", cpu.checkout, cpu.root / "mount", "200", *BUILDKIT]
     with watching(cpu, before=["-C", cpu.root / "mount"], command=slow, SLOWFS_CACHE="3600") as watch:
@@ -152,6 +155,7 @@ def test_a_write_from_another_host_behind_an_attribute_cache(cpu):
         assert watch.next()["installed_files"] == ["new.py"]
 
 
+@pytest.mark.slow
 def test_it_polls_when_inotify_has_too_few_watches(cpu):
     # The limit is set in a user namespace of the test's own.
     limited = [
@@ -167,8 +171,3 @@ def test_it_polls_when_inotify_has_too_few_watches(cpu):
         assert watch.has_said("inotify cannot watch it")
         cpu.write(TUNING, "#define TILE MARK(110)\n")
         assert watch.next()["ok"] and 110 in cpu.marks()
-
-
-def test_the_json_has_the_exit_code_of_the_command(cpu):
-    with watching(cpu, "--exec", "exit 3") as watch:
-        assert watch.next()["exit_code"] == 3

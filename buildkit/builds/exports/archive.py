@@ -15,7 +15,7 @@ from buildkit.model.replay import Recording, Replay
 from buildkit.model.surroundings import Surroundings
 
 SUFFIX = ".buildkit"
-MOST_BYTES, MOST_TEXT_BYTES = 8 * 10**9, 64 * 10**6
+_MOST_BYTES, _MOST_TEXT_BYTES = 8 * 10**9, 64 * 10**6
 _MANIFEST, _PATCH = "manifest.json", "source.patch"
 
 
@@ -31,7 +31,7 @@ class Manifest(Struct, frozen=True):
 
 
 def write(path: Path, manifest: Manifest, stored: Mapping[str, Path], patch: bytes | None, mode: int) -> None:
-    """`stored` are the files of the build and of its recordings, by their SHA-256."""
+    """Writes an export. `stored` are the files of the build and of its recordings, by their SHA-256."""
     with (
         files.replacing(path, durable=True, mode=mode) as stream,
         zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -44,7 +44,7 @@ def write(path: Path, manifest: Manifest, stored: Mapping[str, Path], patch: byt
 
 
 class Archive:
-    """No name in the zip is ever used as a path, and no entry is read past the size that it should have."""
+    """An opened export. No name in it is used as a path, and no entry is read past the size that it should have."""
 
     def __init__(self, path: Path, entries: zipfile.ZipFile) -> None:
         self.path, self._entries = path, entries
@@ -53,8 +53,9 @@ class Archive:
         found = documents.decode(self._text(_MANIFEST), Manifest, self.path)
         sizes = [file.size for file in found.record.installs().values() if file]
         sizes += (recording.size for recording in found.recordings.values())
-        if sum(map(abs, sizes)) > MOST_BYTES:
-            message = f"{self.path} holds {units.size(sum(sizes))}, and the limit is {units.size(MOST_BYTES)}"
+        if sum(map(abs, sizes)) > _MOST_BYTES:
+            limit = units.size(_MOST_BYTES)
+            message = f"{self.path} holds {units.size(sum(sizes))}, and the limit is {limit}"
             raise UsageError("limit", message, "Export a build with fewer archs, or without debug info.")
         return found
 
@@ -62,8 +63,9 @@ class Archive:
         return self._text(_PATCH) if _PATCH in self._entries.namelist() else None
 
     def extract(self, sha256: str, size: int, target: Path) -> str:
-        """Returns the file's quick digest."""
-        if self._entries.getinfo(name := f"objects/{sha256}").file_size != size:
+        """Copies one file to `target` and checks it. Returns its quick digest."""
+        name = f"objects/{sha256}"
+        if self._entries.getinfo(name).file_size != size:
             raise documents.Damaged(self.path)
         with self._entries.open(name) as source, open(target, "wb") as stream:
             digest = digests.copy(source, stream)
@@ -72,23 +74,21 @@ class Archive:
         return digest
 
     def _text(self, name: str) -> bytes:
-        if self._entries.getinfo(name).file_size > MOST_TEXT_BYTES:
-            message = f"{name} in {self.path} is over the limit of {units.size(MOST_TEXT_BYTES)}"
+        if self._entries.getinfo(name).file_size > _MOST_TEXT_BYTES:
+            message = f"{name} in {self.path} is over the limit of {units.size(_MOST_TEXT_BYTES)}"
             raise UsageError("limit", message, "Export the build again.")
         with self._entries.open(name) as stream:
-            return stream.read(MOST_TEXT_BYTES)
+            return stream.read(_MOST_TEXT_BYTES)
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Archive]:
-    """The block should do nothing but read it: the ways in which a zip can fail are all put down to the file."""
+    """Opens an export. The block should only read it: any error that a zip can give is put down to the file."""
     try:
         with zipfile.ZipFile(path) as entries:
             yield Archive(path, entries)
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, documents.Damaged):
-        hint = (
-            "Install it with pip." if path.suffix == ".whl" else "Copy it again, or export the build again."
-        )
-        raise Failure(
-            "damaged", f"{path} is damaged, or is no file that `buildkit export` wrote", hint
-        ) from None
+        is_wheel = path.suffix == ".whl"
+        hint = "Install it with pip." if is_wheel else "Copy it again, or export the build again."
+        message = f"{path} is damaged, or is no file that `buildkit export` wrote"
+        raise Failure("damaged", message, hint) from None

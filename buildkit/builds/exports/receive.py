@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from buildkit.base import files
 from buildkit.base.documents import Damaged
@@ -26,18 +26,16 @@ def manifest_of(path: Path) -> Manifest:
 
 
 def require_fit(session: Session, path: Path, manifest: Manifest) -> None:
-    """It changes nothing."""
+    """Refuses an export that is for other surroundings, or that would install outside the package."""
     project, record = session.project, manifest.record
     hint = "Use it in the image that it was built in, or name that Python with --python."
     fit.require_surroundings(project, record, manifest.made_for, path.name, hint)
-    fit.require_archs(
-        project, record, path.name, "Build it for that arch; or give --arch, if that is not the cards'."
-    )
+    hint = "Build it for that arch; or give --arch, if that is not the cards'."
+    fit.require_archs(project, record, path.name, hint)
     for name, target in record.targets.items():
-        if (archs := target.evidence.archs) and not project.archs:
-            session.events.warn(
-                f"{name} is for {', '.join(archs)}, and no card was found to hold that against"
-            )
+        archs = ", ".join(target.evidence.archs)
+        if archs and not project.archs:
+            session.events.warn(f"{name} is for {archs}, and no card was found to hold that against")
     strays = [name for name in record.installs() if not _is_inside(project, name)]
     if strays := strays + [name for name in record.libraries() if name not in record.outputs()]:
         message = f"{path.name} would install {some(strays)} outside the package {project.package}"
@@ -55,7 +53,7 @@ def _is_inside(project: Project, path: str) -> bool:
 
 
 def take_in(session: Session, path: Path, manifest: Manifest) -> Record:
-    """`session` must be exclusive. A build that the store has already keeps its id."""
+    """Stores an export's build; one that the store has already keeps its id. `session` must be exclusive."""
     store, record = session.store, manifest.record
     with tempfile.TemporaryDirectory() as folder:
         wanted = list(dict.fromkeys(filter(None, record.installs().values())))
@@ -65,11 +63,8 @@ def take_in(session: Session, path: Path, manifest: Manifest) -> Record:
                 if opened.extract(file.sha256, file.size, Path(folder, str(number))) != file.digest:
                     raise Damaged(path)
             # One of that name that is here already stays.
-            new = {
-                name: each
-                for name, each in manifest.recordings.items()
-                if name not in recordings.names(store)
-            }
+            here = recordings.names(store)
+            new = {name: each for name, each in manifest.recordings.items() if name not in here}
             for number, recording in enumerate(new.values()):
                 Path(folder, f"data-{number}").mkdir()
                 for sha256, size in recording.files.items():
@@ -82,13 +77,9 @@ def take_in(session: Session, path: Path, manifest: Manifest) -> Record:
         return same
     # With no lists of inputs, it is always tried in the service's Python, and never taken for the checkout's.
     lost = "0" * 64
-    targets = {
-        name: msgspec.structs.replace(each, inputs=lost, outside=lost)
-        for name, each in record.targets.items()
-    }
-    fields = {"targets": targets, "editable": False, "changed": [f"from {path.name}"]}
-    fields["made_for"] = manifest.made_for
-    added = store.add(lambda build: msgspec.structs.replace(record, id=build, **fields))
+    targets = {name: replace(each, inputs=lost, outside=lost) for name, each in record.targets.items()}
+    record = replace(record, targets=targets, made_for=manifest.made_for, editable=False)
+    added = store.add(lambda build: replace(record, id=build, changed=[f"from {path.name}"]))
     if patch is not None:
         files.write(store.build_folder(added.id) / PATCH, patch)
     for target in added.targets.values():
@@ -96,7 +87,7 @@ def take_in(session: Session, path: Path, manifest: Manifest) -> Record:
             if identity in manifest.confirmed and identity.isalnum():
                 session.confirmations.add(identity, Confirmation(unit.source, []))
     if manifest.replay:
-        store.add_replay(msgspec.structs.replace(manifest.replay, b=added.id))
+        store.add_replay(replace(manifest.replay, b=added.id))
     for name in set(manifest.names) - store.names().keys():
         with store.naming(name, added.id):
             pass

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from msgspec import Struct
 
@@ -12,9 +12,7 @@ from buildkit.builds import fit, history, sources
 from buildkit.builds.exports import archive, wheel
 from buildkit.model.inputs import Setting
 from buildkit.model.record import Record
-from buildkit.model.snapshot import Snapshot
 from buildkit.model.surroundings import Surroundings
-from buildkit.project.fingerprints import Fingerprints
 from buildkit.session import Session
 from buildkit.source import baseline as baselines
 from buildkit.source import patch
@@ -38,35 +36,30 @@ class ExportOptions(NamedTuple):
 
 
 def export(session: Session, record: Record, options: ExportOptions) -> ExportReport:
-    store, events, standing = (
-        session.store,
-        session.events,
-        session.confirmations.standing(record.targets.values()),
-    )
+    store, events = session.store, session.events
+    standing = session.confirmations.standing(record.targets.values())
     if failure := history.differing_failure(record, standing.differing):
         raise failure
-    if (finding := history.found_wrong(session, record)) and not options.is_forced:
+    finding = history.found_wrong(session, record)
+    if finding and not options.is_forced:
         raise Failure("wrong", finding, "Pass --force to export it all the same. Its verdict goes with it.")
     made_for = record.made_for or _made_for_this_environment(session, record)
     stored = {}
     for name, file in record.installs().items():
         if file and not store.objects.holds(file):
-            message = f"the stored {name} of build {record.id} is damaged or gone"
-            raise Failure("damaged", message, "Check out its sources, and run `buildkit rebuild`.")
+            raise history.lost_failure(record, name)
         if file:
             stored[file.sha256] = store.objects.path(file.sha256)
     if standing.unconfirmed:
-        events.warn(
-            f"{history.unconfirmed_remark(record.id, standing.unconfirmed)}. Run `buildkit audit --quick` first"
-        )
+        remark = history.unconfirmed_remark(record.id, standing.unconfirmed)
+        events.warn(f"{remark}. Run `buildkit audit --quick` first")
     for name in record.libraries():
         folders = elf.load(stored[record.outputs()[name].sha256]).search_folders()
         if local := [each for each in folders if each.startswith("/")]:
             events.warn(f"the RUNPATH of {name} points to this machine: {some(local)}")
     if record.editable and not record.baseline:
-        events.warn(
-            "in an editable install with no baseline, edits of Python files are not known, and not exported"
-        )
+        unknown = "edits of Python files are not known, and not exported"
+        events.warn(f"in an editable install with no baseline, {unknown}")
 
     names = [name for name, build in store.names().items() if build == record.id]
     label = [*names[:1], str(record.id), record.digest[:8]]
@@ -80,55 +73,46 @@ def export(session: Session, record: Record, options: ExportOptions) -> ExportRe
         confirmed = list(filter(session.confirmations.is_confirmed, identities))
         handed = {name: recordings.load(store, name) for name in options.recordings}
         for name, recording in handed.items():
-            stored |= {
-                file: recordings.folder_of(store, name) / recordings.DATA / file for file in recording.files
-            }
+            data = recordings.folder_of(store, name) / recordings.DATA
+            stored |= {file: data / file for file in recording.files}
         mode &= 0o600 if handed else files.readers_of([store.build_folder(record.id) / PATCH])
         manifest = archive.Manifest(record, made_for, confirmed, names, store.verdict(record), handed)
         path = options.folder / f"{'-'.join([record.package, *label])}{archive.SUFFIX}"
         with temporary.beside(path) as first:
             archive.write(first, manifest, stored, _patch(session, record), mode)
-    return ExportReport(
-        record.id, path.absolute(), path.stat().st_size, standing.unconfirmed, events.texts("warning")
-    )
+    size = path.stat().st_size
+    return ExportReport(record.id, path.absolute(), size, standing.unconfirmed, events.texts("warning"))
 
 
 def _patch(session: Session, record: Record) -> bytes | None:
-    path = session.store.build_folder(record.id) / PATCH
+    """The build's patch, narrowed to its sources if release 0.3.0 or an earlier one may have made it."""
+    store, path = session.store, session.store.build_folder(record.id) / PATCH
     with session.events.optional("the source patch is left out"):
-        if (
-            path.exists()
-            and record.made_for
-            and session.store.objects.inputs(next(iter(record.targets.values())).inputs)
-        ):
+        if not path.exists():
+            return None
+        # A build from a file is given a `made_for` whichever release made it, but it has no list of inputs.
+        if record.made_for and store.objects.inputs(next(iter(record.targets.values())).inputs):
             return path.read_bytes()
-        if path.exists():
-            read = sources.read_by(session.store, record.targets)
-            return patch.narrowed(
-                path.read_bytes(), sources.used(session.project, read, record.package_changes)
-            )
+        used = sources.used(session.project, sources.read_by(store, record.targets), record.package_changes)
+        return patch.narrowed(path.read_bytes(), used)
     return None
 
 
 def _made_for_this_environment(session: Session, record: Record) -> Surroundings:
-    """For a build of 0.3.0 or earlier, which does not say what it was made for. Refuses one not made for here."""
-    baseline = (
-        baselines.find(session.project, session.scan(), session.digests)[0]
-        if record.baseline and session.project.has_checkout
-        else None
-    )
-    if baseline and not session.project.editable and baseline.commit != record.baseline:
-        message = (
-            f"build {record.id} was made for another version of {record.package} than this environment has"
-        )
-        raise UsageError("mismatch", message, "Export it where that version is installed, or build it again.")
-    now = Fingerprints(session.project, Snapshot({}, None), session.digests)
+    """What a build of 0.3.0 or earlier, which does not say, was made for: this environment, or it is refused."""
+    project, now = session.project, session.bare_fingerprints()
+
+    def refuse(what: str, where: str) -> NoReturn:
+        message = f"build {record.id} was made for another {what} than this environment has"
+        raise UsageError("mismatch", message, f"Export it where {where}, or build it again.")
+
+    if record.baseline and project.has_checkout and not project.editable:
+        baseline, _ = baselines.find(project, session.scan(), session.digests)
+        if baseline and baseline.commit != record.baseline:
+            refuse(f"version of {record.package}", "that version is installed")
     for target in record.targets.values():
         inputs = session.store.objects.inputs(target.inputs)
         for setting in map(Setting, ("python", "torch")):
             if inputs and inputs.digests.get(setting) != now.of(setting):
-                message = f"build {record.id} was made for another {setting.name} than this environment has"
-                raise UsageError(
-                    "mismatch", message, f"Export it where {record.python} is as it was, or build it again."
-                )
-    return Surroundings.of(session.project)
+                refuse(setting.name, f"{record.python} is as it was")
+    return Surroundings.of(project)

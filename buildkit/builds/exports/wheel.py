@@ -19,27 +19,18 @@ from buildkit.model.record import Record
 from buildkit.session import Session
 
 # What an installer adds, and what is written anew.
-_NOT_THE_WHEELS = (
-    "INSTALLER",
-    "REQUESTED",
-    "direct_url.json",
-    "uv_cache.json",
-    "RECORD",
-    "RECORD.jws",
-    "RECORD.p7s",
-    "WHEEL",
-)
+_ADDED = ("INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json")
+_WRITTEN_ANEW = ("RECORD", "RECORD.jws", "RECORD.p7s", "WHEEL")
 _NO_TIME = (1980, 1, 1, 0, 0, 0)
 
 
 def write(session: Session, record: Record, folder: Path, label: Sequence[str], mode: int) -> Path:
-    """`label` names the build in the local version."""
+    """Writes the wheel into `folder`. `label` names the build in the local version."""
     project = session.project
     if project.editable or not (project.python.wheel_record and project.python.package_version):
         message = f"{project.package} was not installed from a wheel here, so there is no distribution to start from"
-        raise UsageError(
-            "editable", message, "Export it without --wheel, or in an environment that has the wheel."
-        )
+        hint = "Export it without --wheel, or in an environment that has the wheel."
+        raise UsageError("editable", message, hint)
     info = Path(project.python.wheel_record).parent
     local = re.sub(r"[^a-z0-9]+", ".", ".".join(["buildkit", *label]).lower()).strip(".")
     version = project.python.package_version + ("." if "+" in project.python.package_version else "+") + local
@@ -65,22 +56,18 @@ def write(session: Session, record: Record, folder: Path, label: Sequence[str], 
             digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
             rows.append([name, f"sha256={digest}", str(len(content))])
 
-        for name, (source, executable) in sorted(
-            contents.items(), key=lambda item: (".dist-info/" in item[0], item[0])
-        ):
+        for name in sorted(contents, key=lambda name: (".dist-info/" in name, name)):
+            source, executable = contents[name]
             content = files.read(source)
             if name == f"{stem}.dist-info/METADATA":
                 content = re.sub(rb"(?m)^Version: [^\r\n]*", f"Version: {version}".encode(), content, count=1)
             elif name.startswith(f"{stem}.data/scripts/"):
                 content = re.sub(rb"\A#!\S*python[\d.]*", b"#!python", content)
             add(name, content, executable=executable)
-        add(
-            f"{stem}.dist-info/WHEEL",
-            f"Wheel-Version: 1.0\nGenerator: buildkit\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
-        )
-        csv.writer(listing := io.StringIO(), lineterminator="\n").writerows(
-            [*rows, [f"{stem}.dist-info/RECORD", "", ""]]
-        )
+        described = f"Wheel-Version: 1.0\nGenerator: buildkit\nRoot-Is-Purelib: false\nTag: {tag}\n"
+        add(f"{stem}.dist-info/WHEEL", described.encode())
+        listing = io.StringIO()
+        csv.writer(listing, lineterminator="\n").writerows([*rows, [f"{stem}.dist-info/RECORD", "", ""]])
         add(f"{stem}.dist-info/RECORD", listing.getvalue().encode())
     return path
 
@@ -91,12 +78,10 @@ def _originals(session: Session, info: Path, stem: str) -> Iterator[tuple[str, t
     prefix, generated = Path(project.python.executable).parents[1], _generated_scripts(info)
     rows = filter(None, csv.reader(files.read_text(info / "RECORD").splitlines()))
     for listed in dict.fromkeys([*(row[0] for row in rows), f"{info.name}/METADATA"]):
-        source, name, path = (
-            Path(os.path.normpath(info.parent / listed)),
-            listed,
-            project.path_from_wheel(listed),
-        )
-        if source.parent.name == "__pycache__" or (source.parent == info and source.name in _NOT_THE_WHEELS):
+        source = Path(os.path.normpath(info.parent / listed))
+        name, path = listed, project.path_from_wheel(listed)
+        is_left_out = source.parent == info and source.name in _ADDED + _WRITTEN_ANEW
+        if is_left_out or source.parent.name == "__pycache__":
             continue
         if source.is_relative_to(info):
             name = f"{stem}.dist-info/{source.relative_to(info)}"
@@ -115,25 +100,20 @@ def _originals(session: Session, info: Path, stem: str) -> Iterator[tuple[str, t
         else:
             name = f"{stem}.data/scripts/{source.name}"
         if "/../" in name:
-            raise Failure(
-                "export",
-                f"{source} lies outside {prefix}, where no wheel can put it",
-                "Export it without --wheel.",
-            )
+            message = f"{source} lies outside {prefix}, where no wheel can put it"
+            raise Failure("export", message, "Export it without --wheel.")
         if source.is_file():
             yield name, (source, os.access(source, os.X_OK))
         else:
             missing.append(listed)
-    for names, state in (
-        (patched, "was changed after it was installed, and goes in as it is"),
-        (missing, "is gone"),
-    ):
+    changed = "was changed after it was installed, and goes in as it is"
+    for names, state in ((patched, changed), (missing, "is gone")):
         if names:
             session.events.warn(f"of the installed distribution, {some(names)} {state}")
 
 
 def _generated_scripts(info: Path) -> set[str]:
-    """An installer makes these from the entry points."""
+    """The scripts that an installer makes from the entry points."""
     points = configparser.ConfigParser(delimiters=["="], interpolation=None, strict=False)
     points.optionxform = str  # type: ignore[assignment,method-assign]
     points.read(info / "entry_points.txt", "utf-8")
@@ -141,7 +121,7 @@ def _generated_scripts(info: Path) -> set[str]:
 
 
 def _tag(session: Session, record: Record, info: Path) -> str:
-    """Never manylinux: the libraries were built against this machine's."""
+    """The wheel's tag. It is never manylinux: the libraries were built against this machine's."""
     python, platform = session.project.python, re.sub(r"[-.]", "_", sysconfig.get_platform())
     described = files.read_text(info / "WHEEL") if (info / "WHEEL").exists() else ""
     stable = re.search(r"^Tag: (cp\d+-abi3)-", described, re.MULTILINE)

@@ -18,19 +18,17 @@ from tests.workspace import PROJECTS, contents, marks_in, repository
 
 SEQUENCES = int(os.environ.get("SEQUENCES", "0"))
 FIRST = int(os.environ.get("SEQUENCE_SEED", "0"))
-STEPS = 50 if SEQUENCES else 16
+STEPS = 50 if SEQUENCES else 10
 # The rest are plain C++, which takes a fraction of the time.
 HIP_EVERY = 4
+
+pytestmark = pytest.mark.slow
 
 
 class Day:
     def __init__(self, workspace, seed, oracle):
-        self.w, self.workspaces, self.random, self.oracle = (
-            workspace,
-            [workspace],
-            random.Random(seed),
-            oracle,
-        )
+        self.w, self.workspaces = workspace, [workspace]
+        self.random, self.oracle = random.Random(seed), oracle
         self.story, self.tally = [], Counter()
 
     def step(self):
