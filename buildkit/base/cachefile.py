@@ -20,7 +20,7 @@ _WITHOUT_REFERENCES = 2
 
 
 def read(path: Path | str, maker: int = 0) -> bytes | None:
-    """None if it is missing, damaged or another maker's."""
+    """A file's content, or None if it is missing, damaged or another maker's."""
     try:
         with open(path, "rb") as stream:
             seal, content = stream.read(_SEAL_LENGTH), stream.read()
@@ -42,5 +42,5 @@ def load(path: Path | str) -> Any:
 
 
 def save(path: Path | str, value: Any) -> None:
-    """`value` is made of plain built-in types."""
+    """Stores a value that is made of plain built-in types."""
     write(path, marshal.dumps(value, _WITHOUT_REFERENCES), _MAKER)

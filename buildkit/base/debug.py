@@ -19,7 +19,7 @@ def say(text: str) -> None:
 
 
 def listen(listener: Callable[[str], None]) -> None:
-    """Errors are seen by tracing, so that no `except` can forget to report its own."""
+    """Sends `listener` all notes and errors. Errors are traced, so that no `except` can forget its own."""
     import threading
 
     last: list[object] = [None]

@@ -11,15 +11,17 @@ from buildkit.base import cachefile, digests, mounts, stats
 from buildkit.base.digests import ABSENT
 from buildkit.base.stats import Signature
 
-# MERGED The stat of everything that a run's decisions rested on. If none has changed, the next run would decide the same.
-
-
 # Timestamps are only as fine as the kernel's tick, or two seconds on some disks.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+_MOST_ENTRIES = 400_000
+# The key under which the index holds the boot that it is valid for.
+_BOOT = 0
 _UNSEEN = object()
 
 
 class Seen:
+    """The stat of all that a run's decisions rested on. If none changes, the next run decides the same."""
+
     def __init__(self) -> None:
         self.signatures: dict[str, Signature | None] = {}
         # The paths that could change and keep their signature, or that changed during the run.
@@ -41,29 +43,23 @@ class Seen:
         """Whether any later change must give the file another signature."""
         ctime = stats.ctime_ns(signature)
         now = time.time_ns()
-        for folder, skew in self._skews.items():
-            if path.startswith(folder):
-                now += skew
-                break
+        if self._skews:
+            now += next((skew for folder, skew in self._skews.items() if path.startswith(folder)), 0)
         return ctime < now - (_TICK_NS if ctime % 10**9 else _COARSE_TICK_NS)
 
     def use_clock(self, folder: Path, now_ns: int) -> None:
-        """Files below `folder` are stamped by a server whose clock reads `now_ns`."""
+        """Notes that files below `folder` are stamped by a server whose clock reads `now_ns`."""
         self._skews[str(folder)] = now_ns - time.time_ns()
         noted = self.signatures.items()
         self.unsettled.update(path for path, found in noted if found and not self.is_settled(path, found))
 
 
-_MOST_ENTRIES = 400_000
-_BOOT = 0
-
-
 class Digests:
-    """Trusts stat only as git does: a file hashed within a tick of its last change is hashed again."""
+    """The index of digests. As in git, a file hashed within a tick of its last change is hashed again."""
 
     def __init__(self, index: Path, known: dict[int, bytes], *, was_damaged: bool) -> None:
-        """`known` holds, by a hash of the path, a signature and then the digest."""
         self._index: Path | None = index
+        # By a hash of the path: a signature, and then the digest.
         self._known = known
         self._dirty = self.was_damaged = was_damaged
         self.seen = Seen()

@@ -21,7 +21,7 @@ def of_names(names: Iterable[str]) -> str:
 
 
 def of_values(*values: object) -> str:
-    """Of plain built-in types."""
+    """One digest for values of plain built-in types."""
     return of_bytes(json.dumps(values))
 
 

@@ -16,9 +16,8 @@ Shape = TypeVar("Shape")
 
 class Damaged(Failure):
     def __init__(self, path: Path) -> None:
-        super().__init__(
-            "damaged", f"{path} is damaged", "Run `buildkit rebuild`, which repairs what it can."
-        )
+        hint = "Run `buildkit rebuild`, which repairs what it can."
+        super().__init__("damaged", f"{path} is damaged", hint)
         self.path = path
 
 
@@ -37,7 +36,7 @@ def save(path: Path, value: msgspec.Struct) -> None:
 
 
 def load(path: Path, shape: type[Shape]) -> Shape | None:
-    """None if there is no such file."""
+    """Reads a document; None if there is no such file."""
     try:
         return decode(path.read_bytes(), shape, path)
     except (FileNotFoundError, NotADirectoryError):
@@ -45,7 +44,7 @@ def load(path: Path, shape: type[Shape]) -> Shape | None:
 
 
 def decode(content: bytes, shape: type[Shape], path: Path) -> Shape:
-    """`path` is for the errors."""
+    """Checks and parses a document's bytes. Its errors name `path`."""
     try:
         fields = json.loads(content)
         if not isinstance(fields, dict):

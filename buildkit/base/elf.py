@@ -115,9 +115,8 @@ class Elf:
 
     def relocations(self, section: Section) -> Iterator[Relocation]:
         symbols = self._symbols_in(self.at(section.link))
-        for address, kind, index, *addend in rows(
-            "<QIIq" if section.type == RELA else "<QII", self.content(section)
-        ):
+        layout = "<QIIq" if section.type == RELA else "<QII"
+        for address, kind, index, *addend in rows(layout, self.content(section)):
             if index >= len(symbols):
                 raise Malformed(f"garbled: there is no symbol {index}")
             yield Relocation(address, kind, symbols[index], addend[0] if addend else 0)
@@ -147,15 +146,14 @@ class Elf:
         return [folder for listed in self._dynamic(_RPATH, _RUNPATH) for folder in listed.split(":")]
 
     def _dynamic(self, *tags: int) -> list[str]:
-        return [
-            _string(self._strings(section.link), value)
-            for section in self.of_type(DYNAMIC)
-            for tag, value in rows("<qQ", self.content(section))
-            if tag in tags
-        ]
+        found = []
+        for table in self.of_type(DYNAMIC):
+            offsets = (value for tag, value in rows("<qQ", self.content(table)) if tag in tags)
+            found += [_string(self._strings(table.link), offset) for offset in offsets]
+        return found
 
     def init_functions(self) -> set[str]:
-        """Its `PyInit_` symbols, found without decoding the many others."""
+        """The library's `PyInit_` symbols, found without decoding the many others."""
         tables = (self._strings(table.link) for table in self.of_type(DYNSYM))
         return {name.decode() for table in tables for name in re.findall(rb"\0(PyInit_\w+)", table)}
 
@@ -177,7 +175,7 @@ def aligned(size: int, boundary: int) -> int:
 
 
 def load(path: Path) -> Elf:
-    """Mapped, not read: a library may be a gigabyte of which little is needed."""
+    """Maps an ELF file into memory: a library may be a gigabyte of which little is needed."""
     with open(path, "rb") as stream:
         mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if stream.peek(1) else b""
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class BuildkitError(Exception):
-    """`kind` is a stable word for programs; `details` join the top level of the JSON report."""
+    """An error for the user. `kind` is a stable word for programs; `details` join the JSON report."""
 
     exit_code = 1
     # Stands for the message on the screen, where the rest of that has been shown already.

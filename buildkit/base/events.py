@@ -33,9 +33,7 @@ class Events:
         on_progress: Callable[[list[Activity]], None] = lambda tasks: None,
         on_commit: Callable[[], None] = lambda: None,
     ) -> None:
-        self._on_commit = on_commit
-        self._on_event = on_event
-        self._on_progress = on_progress
+        self._on_event, self._on_progress, self._on_commit = on_event, on_progress, on_commit
         self.history: list[Event] = []
         self.transcript: list[str] = []
 
@@ -62,16 +60,15 @@ class Events:
 
     @contextlib.contextmanager
     def optional(self, consequence: str) -> Iterator[None]:
-        """For work that is not worth a finished build or install: its failure is a warning."""
+        """Turns a failure in the block into a warning, for work that is not worth a finished build."""
         try:
             yield
         except (BuildkitError, OSError) as error:
-            self.warn(
-                f"{consequence}: {(from_os_error(error) if isinstance(error, OSError) else error).message}"
-            )
+            cause = from_os_error(error) if isinstance(error, OSError) else error
+            self.warn(f"{consequence}: {cause.message}")
 
     def committing(self) -> None:
-        """An install is about to become final."""
+        """Announces that an install is about to become final."""
         self._on_commit()
 
     def texts(self, label: str) -> list[str]:
@@ -82,5 +79,5 @@ class Events:
         self.transcript.append(redact(text))
 
     def progress(self, tasks: list[Activity]) -> None:
-        """What is running now; an empty list ends the display."""
+        """Shows what is running now; an empty list ends the display."""
         self._on_progress(tasks)

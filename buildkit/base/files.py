@@ -60,7 +60,7 @@ def write(
 
 
 def write_if_changed(path: Path, content: bytes | str) -> bool:
-    """Leaves an equal file alone, so that its mtime triggers nothing."""
+    """Writes a file unless it is equal already, so that its mtime triggers nothing."""
     with contextlib.suppress(FileNotFoundError):
         if path.read_bytes() == os.fsencode(content):
             return False
@@ -69,7 +69,7 @@ def write_if_changed(path: Path, content: bytes | str) -> bool:
 
 
 def clone(source: Path, target: Path) -> None:
-    """A durable copy with the source's mode, times and owner. A link is copied as a link."""
+    """Makes a durable copy with the source's mode, times and owner. A link is copied as a link."""
     import shutil
 
     shutil.copy2(source, target, follow_symlinks=False)
@@ -87,7 +87,7 @@ def read(path: Path | str) -> bytes:
 
 
 def read_text(path: Path | str) -> str:
-    """A tool's output or a source file, which need not be valid UTF-8."""
+    """Reads a tool's output or a source file, which need not be valid UTF-8."""
     return Path(path).read_text("utf-8", errors="replace")
 
 
@@ -109,7 +109,7 @@ def remove(path: Path | str) -> None:
 
 
 def remove_tree(path: Path | str) -> None:
-    """Whatever is there, if anything: a file, a link or a whole folder."""
+    """Removes whatever is there, if anything: a file, a link or a whole folder."""
     try:
         os.unlink(path)
     except (FileNotFoundError, NotADirectoryError):

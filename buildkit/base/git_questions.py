@@ -42,13 +42,12 @@ def ask(folder: Path, arguments: Sequence[str], git: str = "git") -> process.Fin
     if not is_question(arguments):
         return process.Finished(git, 1, "", "")
     words, given = (arguments[:-1], arguments[-1]) if STDIN in arguments else (arguments, "")
+    command = [git, "-C", str(folder), *words]
     try:
         # Through a file, as an archive must not be taken for lines of text.
         with (
             tempfile.TemporaryFile() as output,
-            process.started(
-                [git, "-C", folder, *words], env=environment(), stdin=subprocess.PIPE, stdout=output
-            ) as child,
+            process.started(command, env=environment(), stdin=subprocess.PIPE, stdout=output) as child,
         ):
             said = child.communicate(given)[1]
             output.seek(0)
@@ -62,7 +61,7 @@ def digest(answer: process.Finished) -> str:
 
 
 def environment() -> dict[str, str]:
-    """Without what a hook or a wrapper may have set to point git at another repository."""
+    """The environment for git, without what a hook may have set to point it at another repository."""
     elsewhere = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     env = {name: value for name, value in os.environ.items() if name not in elsewhere}
     return env | {"GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C"}

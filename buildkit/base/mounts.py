@@ -22,23 +22,17 @@ def _mounts() -> list[tuple[str, str]]:
     return sorted(mounts, key=lambda mount: -len(mount[0]))
 
 
-def _kind(resolved: str) -> str:
-    return next((kind for point, kind in _mounts() if f"{resolved}/".startswith(point)), "unknown")
-
-
 def _is_remote_kind(kind: str) -> bool:
     return kind.startswith(_REMOTE) and kind not in _LOCAL_FUSE
 
 
 def filesystem(path: os.PathLike[str] | str) -> str:
-    return _kind(os.path.realpath(path))
+    real = f"{os.path.realpath(path)}/"
+    return next((kind for point, kind in _mounts() if real.startswith(point)), "unknown")
 
 
 def is_virtual(path: str) -> bool:
-    """Whether it is a device or a view of the kernel's state, and so no build's input or output.
-
-    A folder's path ends in a slash.
-    """
+    """Whether a path is a device or the kernel's state, and so no input or output. A folder's ends in "/"."""
     return path.startswith(_OF_THE_KERNEL) or os.path.dirname(path) == "/dev"
 
 
@@ -49,5 +43,5 @@ def is_remote(path: os.PathLike[str] | str) -> bool:
 
 @functools.cache
 def remote_points() -> tuple[str, ...]:
-    """Prefixes for `str.startswith`: the quick test for thousands of paths."""
+    """The remote mount points, as prefixes for `str.startswith`: the quick test for thousands of paths."""
     return tuple(point for point, kind in _mounts() if _is_remote_kind(kind))

@@ -7,7 +7,7 @@ LOWEST = 19
 
 
 def extend_to_session() -> None:
-    """Outside a container, the kernel shares the cores out among sessions, whatever their processes' priority."""
+    """Lowers the session's priority too: outside a container, the kernel shares cores out among sessions."""
     if os.nice(0) == LOWEST and os.getsid(0) == os.getpid():
         with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as session:
             session.write(str(LOWEST))

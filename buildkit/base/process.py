@@ -8,12 +8,14 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 from typing import IO, NamedTuple
 
 from buildkit.base import reaper
 from buildkit.base.errors import Failure, UsageError
 
 Command = Sequence[str | Path]
+Env = Mapping[str, str] | None
 Stream = int | IO[str] | IO[bytes] | None
 
 _reapers: list["subprocess.Popen[bytes]"] = []
@@ -26,7 +28,7 @@ class Finished(NamedTuple):
     stderr: str
 
     def check(self, kind: str, hint: str = "") -> "Finished":
-        """Replays the command and its output if it failed."""
+        """Raises a failure with the command and its output, if it failed."""
         if self.code:
             output = (self.stdout + self.stderr).strip()
             raise Failure(kind, f"`{self.command}` {describe_exit(self.code)}:\n{output}", hint)
@@ -50,14 +52,9 @@ def supervised(*locks: int) -> Iterator[None]:
 
     The reaper inherits `locks`, so the next run waits until the last compiler is gone.
     """
+    command = [sys.executable, "-I", "-S", reaper.__file__]
     watcher = subprocess.Popen(
-        [sys.executable, "-I", "-S", reaper.__file__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        bufsize=0,
-        pass_fds=locks,
-        start_new_session=True,
+        command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, bufsize=0, pass_fds=locks, start_new_session=True
     )
     _reapers.append(watcher)
     try:
@@ -72,10 +69,10 @@ def started(
     command: Command,
     *,
     cwd: Path | None = None,
-    env: Mapping[str, str] | None = None,
-    stdin: Stream = subprocess.DEVNULL,
-    stdout: Stream = subprocess.PIPE,
-    stderr: Stream = subprocess.PIPE,
+    env: Env = None,
+    stdin: Stream = DEVNULL,
+    stdout: Stream = PIPE,
+    stderr: Stream = PIPE,
     grace: float = 0.5,
     lasting: bool = False,
 ) -> Iterator["subprocess.Popen[str]"]:
@@ -96,11 +93,8 @@ def started(
             start_new_session=True,
         )
     except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
-        raise UsageError(
-            "missing-tool",
-            f"cannot run {command[0]}: {error.strerror} ({error.filename})",
-            "Install it, or correct its path.",
-        ) from error
+        message = f"cannot run {command[0]}: {error.strerror} ({error.filename})"
+        raise UsageError("missing-tool", message, "Install it, or correct its path.") from error
     watcher = _reapers[0 if lasting else -1].stdin if _reapers else None
     with child:
         try:
@@ -118,11 +112,11 @@ def run(
     command: Command,
     *,
     cwd: Path | None = None,
-    env: Mapping[str, str] | None = None,
+    env: Env = None,
     input: str = "",
     timeout: float | None = None,
 ) -> Finished:
-    with started(command, cwd=cwd, env=env, stdin=subprocess.PIPE) as child:
+    with started(command, cwd=cwd, env=env, stdin=PIPE) as child:
         try:
             stdout, stderr = child.communicate(input, timeout)
         except subprocess.TimeoutExpired:
@@ -132,15 +126,11 @@ def run(
 
 
 def stream(
-    command: Command,
-    on_line: Callable[[str], None],
-    *,
-    cwd: Path | None = None,
-    env: Mapping[str, str] | None = None,
+    command: Command, on_line: Callable[[str], None], *, cwd: Path | None = None, env: Env = None
 ) -> Finished:
     """Like `run`, with both streams merged into `stdout` and shown to `on_line` as they come."""
     lines = []
-    with started(command, cwd=cwd, env=env, stderr=subprocess.STDOUT) as child:
+    with started(command, cwd=cwd, env=env, stderr=STDOUT) as child:
         assert child.stdout
         for line in child.stdout:
             lines.append(line)

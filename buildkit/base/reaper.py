@@ -12,11 +12,6 @@ import sys
 import time
 
 
-def members(session: int) -> list[int]:
-    """The live processes of a session."""
-    return [pid for pid, _, owner in _live() if owner == session]
-
-
 def children(parents: set[int]) -> list[int]:
     return [pid for pid, parent, _ in _live() if parent in parents] if parents else []
 
@@ -33,10 +28,10 @@ def _live() -> list[tuple[int, int, int]]:
 
 
 def end_session(session: int, grace: float = 0.5) -> None:
-    """Asks first, so that compilers remove their temporary files; kills after `grace` seconds."""
+    """Asks its processes to end, so that compilers clean up, and kills them after `grace` seconds."""
     deadline = time.monotonic() + grace
     asked: set[int] = set()
-    while pids := members(session):
+    while pids := [pid for pid, _, owner in _live() if owner == session]:
         late = time.monotonic() > deadline
         for pid in pids:
             if late or pid not in asked:

@@ -20,8 +20,8 @@ _SHORTEST_SECRET = 8
 _known: set[str] = set()
 
 
-def is_secret(name: str, value: str) -> bool:
-    """A name alone does not tell: PER_TOKEN=true and RAY_AUTH_MODE=disabled are settings."""
+def _is_secret(name: str, value: str) -> bool:
+    """Whether a variable holds a credential. Its name alone does not tell: PER_TOKEN=true is a setting."""
     could_be_a_key = _KEY_NAME.search(name) and len(value) >= _SHORTEST_SECRET
     is_setting = _NUMBER.fullmatch(value) or (_WORD.fullmatch(value) and not could_be_a_key)
     return bool(_PASSWORD_NAME.search(name) or (_SECRET_NAME.search(name) and not is_setting))
@@ -29,15 +29,12 @@ def is_secret(name: str, value: str) -> bool:
 
 def learn(variables: Mapping[str, str]) -> None:
     """From now on, mask those of these values that are secret."""
-    _known.update(
-        value
-        for name, value in variables.items()
-        if len(value) >= _SHORTEST_SECRET and is_secret(name, value)
-    )
+    secret = (value for name, value in variables.items() if _is_secret(name, value))
+    _known.update(value for value in secret if len(value) >= _SHORTEST_SECRET)
 
 
 def learn_from_command(command: str) -> None:
-    """The values of flags such as `--api-key`, of assignments such as `HF_TOKEN=…`, and of an HTTP header."""
+    """Masks the values of flags such as `--api-key`, of `HF_TOKEN=…` and the like, and of a header."""
     for name, value, bearer, token in _IN_A_COMMAND.findall(command):
         learn({"TOKEN": token} if bearer else {name.replace("-", "_"): value})
 
@@ -45,11 +42,11 @@ def learn_from_command(command: str) -> None:
 def shown(name: str, value: str) -> str:
     """A setting's value, as it may be stored and printed."""
     learn_from_command(value)
-    return MASK if is_secret(name, value) else redact(value)
+    return MASK if _is_secret(name, value) else redact(value)
 
 
 def is_in(text: str) -> bool:
-    """Whether it holds a known secret. One that is a plain word may stand in any source."""
+    """Whether a text holds a known secret. One that is a plain word may stand in any source."""
     return any(secret in text for secret in _known if not _WORD.fullmatch(secret))
 
 

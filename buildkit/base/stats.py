@@ -56,7 +56,7 @@ def _pack(mode: int, size: int, mtime_ns: int, ctime_ns: int, inode: int) -> Sig
 
 @functools.cache
 def boot() -> str:
-    """Changes when the machine restarts. After a power cut, a file may keep its stat and lose its content."""
+    """An id that changes on a restart. After a power cut, a file may keep its stat and lose its content."""
     with open("/proc/sys/kernel/random/boot_id") as stream:
         return stream.read()
 
@@ -75,7 +75,7 @@ def each(function: Callable[[Item], Result], items: Iterable[Item], *, remote: b
 
 
 def signature(path: str, folder: int | None = None, *, remote: bool = False) -> Signature | None:
-    """Of what `path` leads to; None if nothing. `folder` is a descriptor that `path` is relative to."""
+    """The signature of what `path` leads to, if anything. `folder` is a descriptor that it is relative to."""
     if remote and (fresh := _ask_server(path, folder)):
         return fresh
     try:
@@ -86,7 +86,7 @@ def signature(path: str, folder: int | None = None, *, remote: bool = False) -> 
 
 
 def signatures(folder: str, names: Collection[str]) -> list[Signature | None]:
-    """Of several entries of one folder, whose path is then looked up only once."""
+    """The signatures of several entries of one folder, whose path is then looked up only once."""
     remote = f"{folder}/".startswith(mounts.remote_points())
     try:
         descriptor = os.open(folder or "/", os.O_PATH | os.O_DIRECTORY)
@@ -125,11 +125,8 @@ def differing(batches: list[Batch]) -> dict[str, Signature | None]:
         folder, names, expected = batch
         if (found := signatures(folder, names)) == expected:
             return {}
-        return {
-            os.path.join(folder, name): now
-            for name, now, then in zip(names, found, expected, strict=True)
-            if now != then
-        }
+        compared = zip(names, found, expected, strict=True)
+        return {os.path.join(folder, name): now for name, now, then in compared if now != then}
 
     remote = mounts.remote_points()
     near = [batch for batch in batches if not f"{batch[0]}/".startswith(remote)]

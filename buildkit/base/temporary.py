@@ -21,13 +21,13 @@ _is_wanted = False
 
 
 def enable() -> None:
-    """For a process that is one command."""
+    """Lets `keep_in` take effect, in a process that is one command."""
     global _is_wanted
     _is_wanted = True
 
 
 def keep_in(root: Path) -> None:
-    """From now on, `tempfile` writes below this work root."""
+    """Makes `tempfile` write below this work root from now on, and removes leftovers there."""
     global _is_wanted
     if not _is_wanted:
         return

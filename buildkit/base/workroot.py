@@ -12,21 +12,19 @@ _UNMAPPED_USER = 65534
 
 
 def default() -> str:
-    """The same answer on every run, so it looks at the kind and size of a disk, not at its free space."""
+    """The usual work root. It goes by a disk's kind and size, not its free space, so every run agrees."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return choose(["/var/tmp", "/tmp", os.environ.get("TMPDIR", "/tmp"), home, "/dev/shm"])
 
 
 def choose(candidates: list[str]) -> str:
-    """A disk that runs no programs is the last resort: it still serves for installing a stored build."""
+    """The first usable place. A noexec disk comes last: it still serves for installing a stored build."""
     usable = (parent for parent in candidates if _is_usable(parent) and runs_programs(parent))
     if parent := next(usable, None) or next(filter(_is_usable, candidates), None):
         return os.path.join(parent, f"buildkit-{os.getuid()}")
-    raise UsageError(
-        "work-dir",
-        f"none of {', '.join(dict.fromkeys(candidates))} is a writable local disk with room for a build",
-        "Set work_dir in buildkit.toml, or BUILDKIT_WORK_DIR, to a folder on one.",
-    )
+    message = f"none of {', '.join(dict.fromkeys(candidates))} is a writable local disk with room for a build"
+    hint = "Set work_dir in buildkit.toml, or BUILDKIT_WORK_DIR, to a folder on one."
+    raise UsageError("work-dir", message, hint)
 
 
 def runs_programs(folder: os.PathLike[str] | str) -> bool:
@@ -43,11 +41,9 @@ def claim(root: str) -> str:
         guarded = folder != real and status.st_mode & stat.S_ISVTX
         trusted = status.st_uid in (0, os.getuid()) or (folder != real and _is_the_hosts(status.st_uid))
         if not trusted or (_others_can_write(status) and not guarded):
-            raise UsageError(
-                "work-dir",
-                f"other users can write to {folder}, and so could change what is built in {root}",
-                "Set work_dir to a folder of your own, or take their access away: chown and chmod go-w.",
-            )
+            message = f"other users can write to {folder}, and so could change what is built in {root}"
+            hint = "Set work_dir to a folder of your own, or take their access away: chown and chmod go-w."
+            raise UsageError("work-dir", message, hint)
         folder = os.path.dirname(folder)
     return real
 
@@ -60,7 +56,7 @@ def _is_usable(parent: str) -> bool:
 
 
 def _is_the_hosts(owner: int) -> bool:
-    """In a rootless container, all the host's other users, root among them, show as this one."""
+    """Whether it is the user as whom a rootless container shows the host's others, root among them."""
     if owner != _UNMAPPED_USER:
         return False
     with open("/proc/self/uid_map") as mapped:

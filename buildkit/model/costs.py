@@ -16,22 +16,19 @@ class Costs(NamedTuple):
 
 
 def learn(records: Iterable[Record], targets: list[str]) -> Costs:
-    """`records` come newest first."""
+    """The costs of these targets, from records that come newest first."""
     seconds: dict[str, float] = {}
     peaks: dict[str, int] = {}
     configure, overhead = None, 0.0
     for record in records:
         for name, target in record.targets.items():
-            peaks.setdefault(name, max((unit.peak_bytes for unit in target.evidence.compiles), default=0))
-            seconds = {
-                unit.source: unit.seconds for unit in target.evidence.compiles if unit.seconds
-            } | seconds
-        configure = configure or next(
-            (step.seconds for step in record.timeline if step.label == "configure"), None
-        )
-        overhead = overhead or sum(
-            step.seconds for step in record.timeline if step.label not in ("configure", "compile")
-        )
+            compiles = target.evidence.compiles
+            peaks.setdefault(name, max((unit.peak_bytes for unit in compiles), default=0))
+            seconds = {unit.source: unit.seconds for unit in compiles if unit.seconds} | seconds
+        configures = (step.seconds for step in record.timeline if step.label == "configure")
+        others = (step.seconds for step in record.timeline if step.label not in ("configure", "compile"))
+        configure = configure or next(configures, None)
+        overhead = overhead or sum(others)
     # A target that was never built may need far more than those that were.
     known = [peaks.get(name, 0) for name in targets]
     return Costs(seconds, max(known) if known and all(known) else 0, configure, overhead)

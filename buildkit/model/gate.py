@@ -48,14 +48,13 @@ class Run(Struct, frozen=True):
 
 
 def conclude(number: int, findings: Iterable[Finding]) -> Gate:
-    """A gate is as good as its worst finding; with none, it had nothing to judge."""
+    """Makes a gate that is as good as its worst finding; with none, it is unproven."""
     order: list[Status] = ["fail", "unproven", "pass"]
     found = sorted(findings, key=lambda finding: order.index(finding.status))
     status = found[0].status if found else "unproven"
     fixes = dict.fromkeys(finding.fix for finding in found if finding.status == status and finding.fix)
-    return Gate(
-        number, NAMES[number - 1], status, [redact(finding.text) for finding in found], " ".join(fixes)
-    )
+    evidence = [redact(finding.text) for finding in found]
+    return Gate(number, NAMES[number - 1], status, evidence, " ".join(fixes))
 
 
 NOBODY = Finding(

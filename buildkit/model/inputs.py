@@ -44,7 +44,7 @@ class GitAnswer(_Input, frozen=True):
 
 
 class Variable(_Input, frozen=True):
-    """One of the environment. The name may hold a `*`."""
+    """An environment variable. The name may hold a `*`."""
 
     name: str
 
@@ -56,7 +56,7 @@ class Setting(_Input, frozen=True):
 
 
 class CpuFeatures(_Input, frozen=True):
-    """For code that is tuned to this machine."""
+    """This machine's processor, for code that is tuned to it."""
 
 
 class Shipped(_Input, frozen=True):
@@ -73,6 +73,7 @@ Place = FileContent | FolderNames | Search
 Input = Place | SourceNames | GitAnswer | Variable | Setting | CpuFeatures | Shipped
 # Each input with its digest.
 Digested = dict[Input, str]
+How = Literal["changed", "added", "removed"]
 
 ACCELERATE = Setting("accelerate")
 BUILDKIT = Setting("buildkit's version")
@@ -89,7 +90,7 @@ class Inputs(NamedTuple):
 
 class Change(NamedTuple):
     input: Input
-    how: Literal["changed", "added", "removed"]
+    how: How
 
 
 def at(path: str) -> FileContent | FolderNames:
@@ -125,12 +126,10 @@ def in_words(given: Input) -> str:
 
 
 def describe(changes: Iterable[Change]) -> list[str]:
-    """The checkout's first. That a file's folder and the set of names changed with it goes without saying."""
+    """The changes in words, the checkout's first. A file stands for its folder and the set of names too."""
     unique = dict(changes)
-    direct: list[Input] = [
-        each for each in unique if not isinstance(each, FolderNames | Search | SourceNames)
-    ]
-    shown = direct or [each for each in unique if isinstance(each, Search)] or list(unique)
+    direct = [each for each in unique if not isinstance(each, FolderNames | Search | SourceNames)]
+    shown: Iterable[Input] = direct or [each for each in unique if isinstance(each, Search)] or list(unique)
     return [
         in_words(each) + ("" if unique[each] == "changed" else f" ({unique[each]})")
         for each in sorted(shown, key=lambda each: (not is_in_checkout(each), in_words(each)))

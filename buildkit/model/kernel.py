@@ -1,10 +1,10 @@
 """A device kernel, as read from a binary."""
 
-import msgspec
+from msgspec import Struct
 
 
-class Kernel(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A figure is None where the binary does not state it.
+class Kernel(Struct, frozen=True, omit_defaults=True):
+    """A kernel and its resources. A figure is None where the binary does not state it.
 
     `code` hashes the kernel's instructions, descriptor, callees and constants, wherever they lie.
     """
@@ -20,7 +20,7 @@ class Kernel(msgspec.Struct, frozen=True, omit_defaults=True):
     lds: int | None = None
 
 
-class Figures(msgspec.Struct, frozen=True):
+class Figures(Struct, frozen=True):
     code: str
     registers: int | None
     scalar_registers: int | None
@@ -30,7 +30,7 @@ class Figures(msgspec.Struct, frozen=True):
     lds: int | None
 
 
-class ChangedKernel(msgspec.Struct, frozen=True):
+class ChangedKernel(Struct, frozen=True):
     target: str
     arch: str
     name: str

@@ -116,7 +116,7 @@ class Choice(Struct, frozen=True):
 
 
 class Project(Struct, frozen=True):
-    """A file that is installed goes by its *path*, which is relative to the folder `installed`.
+    """A resolved project. A file that it installs goes by its *path*, relative to the folder `installed`.
 
     That is the package's, so `../other/a.py` is a file of another package of the project.
     """
@@ -192,7 +192,7 @@ class Project(Struct, frozen=True):
         return os.path.join(folder, name.partition(".")[0]).replace("/", ".")
 
     def path_from_checkout(self, name: str) -> str | None:
-        """None for a file that is not among the `sources`."""
+        """The path at which a file of the checkout is installed; None if it is not among the `sources`."""
         for source, path in self.sources.items():
             if name == source or name.startswith(f"{source}/"):
                 return (path + name[len(source) :]).removeprefix("./")

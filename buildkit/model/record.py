@@ -70,7 +70,7 @@ class Target(Struct, frozen=True):
         return next(iter(self.libraries or self.files))
 
     def accelerated(self) -> dict[str, Compile]:
-        """By identity. Release 0.2.0 recorded none, so there the target's content and inputs stand for it."""
+        """Its accelerated compiles, by identity. Release 0.2.0 recorded none, so there one is derived."""
         whole = " ".join([self.inputs, self.outside, *(file.sha256 for file in self.files.values())])
         return {
             unit.identity or hashlib.sha256(f"{whole} {number}".encode()).hexdigest(): unit
@@ -125,7 +125,7 @@ class Record(Struct, frozen=True):
     made_for: Surroundings | None = None
 
     def outputs(self) -> dict[str, File]:
-        """Targets may share a file that their script generates. That of a stale one gives way."""
+        """The files of all targets. Of a generated file that several share, a stale target's gives way."""
         names = sorted(self.targets, key=lambda name: name not in self.stale)
         return {path: file for name in names for path, file in self.targets[name].files.items()}
 
@@ -135,13 +135,12 @@ class Record(Struct, frozen=True):
     @property
     def code(self) -> frozenset[str]:
         """The SHA-256 of each library."""
-        return frozenset(
-            target.files[path].sha256 for target in self.targets.values() for path in target.libraries
-        )
+        targets = self.targets.values()
+        return frozenset(target.files[path].sha256 for target in targets for path in target.libraries)
 
     @property
     def digest(self) -> str:
-        """Of what it installs. A copy of a store gives the same ids to other builds."""
+        """One digest for all that it installs. Ids will not do: a copy of a store gives them anew."""
         listed = sorted((path, file.sha256 if file else "") for path, file in self.installs().items())
         return hashlib.sha256(ascii(listed).encode()).hexdigest()
 

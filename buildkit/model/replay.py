@@ -1,12 +1,12 @@
 """Recorded calls, and what replaying them on two builds showed. Both are stored: see docs/storage.md."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from msgspec import Meta, Struct
 
 # From the best to the worst.
 Result = Literal["same", "close", "unproven", "wrong", "stray", "crash"]
-RESULTS: tuple[Result, ...] = ("same", "close", "unproven", "wrong", "stray", "crash")
+RESULTS: tuple[Result, ...] = get_args(Result)
 Count = Annotated[int, Meta(ge=0)]
 
 
@@ -72,10 +72,9 @@ class Recording(Struct, frozen=True):
 
     @property
     def files(self) -> dict[str, int]:
-        """Each with its size."""
-        return {
-            span.file: span.period or span.size for call in self.calls for span in call.spans if span.file
-        }
+        """The size of each stored file."""
+        spans = (span for call in self.calls for span in call.spans)
+        return {span.file: span.period or span.size for span in spans if span.file}
 
     @property
     def size(self) -> int:
@@ -98,7 +97,7 @@ class Launched(Struct, frozen=True):
 
 
 class Timing(Struct, frozen=True, kw_only=True):
-    """`change` and its `margin` are in percent of A's time."""
+    """How B's time differs from A's. `change` and its `margin` are in percent of A's."""
 
     change: float | None = None
     margin: float | None = None
@@ -137,7 +136,7 @@ class SkippedCall(Struct, frozen=True):
 
 
 class Replay(Timing, frozen=True, kw_only=True):
-    """Its timing is that of all calls, each weighted by its count without the dummies."""
+    """A replay of a recording. Its timing is that of all calls, weighted by count without the dummies."""
 
     a: int
     # None for a draft.
@@ -163,17 +162,15 @@ class Replay(Timing, frozen=True, kw_only=True):
 
     @property
     def summary(self) -> str:
-        """For one line of the history."""
+        """The verdict, as one line of the history."""
         if self.result == "unproven":
             return f"UNPROVEN against {self.a}"
         calls = [call for call in self.calls if self.is_right or call.result == self.result]
         ops = list(dict.fromkeys(call.op.partition("::")[2] for call in calls))
         names = ", ".join(ops) if len(ops) <= 2 else f"{len(ops)} ops"
         if not self.is_right:
-            return f"{names}  {self.result.upper()}" + (
-                f" at {tuple(calls[0].shape)}" if calls[0].shape else ""
-            )
+            shape = f" at {tuple(calls[0].shape)}" if calls[0].shape else ""
+            return f"{names}  {self.result.upper()}{shape}"
         noise = ", within the noise" if self.within_noise and self.in_words else ""
-        return "  ".join(
-            filter(None, [names, self.result, f"{self.in_words} against {self.a}{noise}".strip()])
-        )
+        timing = f"{self.in_words} against {self.a}{noise}".strip()
+        return "  ".join(filter(None, [names, self.result, timing]))

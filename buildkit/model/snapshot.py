@@ -32,7 +32,7 @@ class Snapshot(Struct, frozen=True):
     replaced: dict[str, bytes] = {}
 
     def is_unwalked(self, path: str) -> bool:
-        """Whether it is such a folder, or lies in one."""
+        """Whether a path is a folder that was left out, or lies in one."""
         ends = (index + 1 for index, character in enumerate(path) if character == "/")
         return any(path[:end] in self.left_out for end in ends)
 

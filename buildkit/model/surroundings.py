@@ -6,7 +6,7 @@ from buildkit.model.project import Project
 
 
 class Surroundings(Struct, frozen=True):
-    """`abi` is the full suffix of an extension module's name."""
+    """A service's Python, torch and package. `abi` is the full suffix of an extension module's name."""
 
     abi: str
     torch: str | None

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from buildkit.base import process
+from buildkit.base import process, stats
 from buildkit.base.errors import BuildkitError, UsageError
 from buildkit.model.preset import Arch, Preset
 from buildkit.model.project import Interpreter
@@ -16,14 +16,16 @@ from buildkit.project.advice import NO_DEVICE_CODE
 from buildkit.project.config import words
 from buildkit.project.facts import Facts, Learned
 
-# MERGED The cards that the service would see, and their archs.
-
-
-_BOOT_ID = "/proc/sys/kernel/random/boot_id"
+Env = Mapping[str, str]
+NATIVE = "native"
+# NVIDIA's machine code (sm) or PTX (compute): major, minor, and a for that chip alone or f for its family.
+_NUMBERED = re.compile(r"(sm|compute)_(\d+)(\d)([af]?)")
+# Machine code does not pass between these chips and any other.
+_TEGRA = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 
 
 class Cards(NamedTuple):
-    """Archs as `origin`, the program that was asked, spells them."""
+    """The archs of the cards, as `origin`, the program that was asked, spells them."""
 
     visible: list[str]
     # With those that a selector hides.
@@ -32,15 +34,9 @@ class Cards(NamedTuple):
 
 
 def find_cards(
-    preset: Preset,
-    sdk: str | None,
-    python: Interpreter,
-    env: dict[str, str],
-    facts: Facts,
-    *,
-    ask_torch: bool = True,
+    preset: Preset, sdk: str | None, python: Interpreter, env: Env, facts: Facts, *, ask_torch: bool = True
 ) -> Cards:
-    """`env` is the service's. The vendor's lister comes first, as torch takes seconds to answer."""
+    """The cards that a service with `env` would see. The vendor's lister comes first, as torch takes seconds."""
     arch = preset.arch
     assert arch
     search_path = os.pathsep.join([f"{sdk}/bin", env.get("PATH", "")])
@@ -50,11 +46,9 @@ def find_cards(
         cards = _listed(arch, lister, env) if lister else []
         listed, visible = [name for name, _ in cards], _selected(cards, arch, env) if cards else None
         origin, sources = (arch.lister[0], [lister]) if lister else ("", [])
-        if (
-            visible is None
-            and (told := _told_by_torch(preset, python, env) if ask_torch else None) is not None
-        ):
-            visible, origin = told, "torch"
+        if visible is None and ask_torch:
+            visible = _told_by_torch(preset, python, env)
+            origin = origin if visible is None else "torch"
         if not (visible or listed):
             # Not remembered: the driver may be loaded a moment later.
             raise LookupError
@@ -62,11 +56,9 @@ def find_cards(
         return (listed if visible is None else visible, listed or visible, origin), sources
 
     # Cards change with a reboot, with the container, and with the variables that hide or rename them.
-    variables = environment.only(
-        env, ["*VISIBLE_DEVICES", *arch.selectors, *arch.same_order, *arch.lister_reads]
-    )
-    with open(_BOOT_ID) as boot:
-        question = (lister, python.torch, arch, variables, device_nodes(preset), ask_torch, boot.read())
+    patterns = ["*VISIBLE_DEVICES", *arch.selectors, *arch.same_order, *arch.lister_reads]
+    variables = environment.only(env, patterns)
+    question = (lister, python.torch, arch, variables, device_nodes(preset), ask_torch, stats.boot())
     try:
         return Cards(*facts.get("cards", question, learn))
     except LookupError:
@@ -77,7 +69,7 @@ def device_nodes(preset: Preset) -> list[str]:
     return sorted(node for pattern in preset.device.nodes for node in glob.glob(pattern))
 
 
-def _listed(arch: Arch, lister: str, env: dict[str, str]) -> list[tuple[str, str]]:
+def _listed(arch: Arch, lister: str, env: Env) -> list[tuple[str, str]]:
     """Each card's arch and id."""
     try:
         output = process.run([lister, *arch.lister[1:]], env=env, timeout=60).stdout
@@ -86,7 +78,7 @@ def _listed(arch: Arch, lister: str, env: dict[str, str]) -> list[tuple[str, str
     return [(row, "") if isinstance(row, str) else row[:2] for row in re.findall(arch.listed, output)]
 
 
-def _selected(cards: list[tuple[str, str]], arch: Arch, env: dict[str, str]) -> list[str] | None:
+def _selected(cards: list[tuple[str, str]], arch: Arch, env: Env) -> list[str] | None:
     """The archs of the cards that the selector leaves; None if only the runtime can tell."""
     names = [name for name, _ in cards]
     selection = next((env[variable] for variable in arch.selectors if variable in env), None)
@@ -107,7 +99,7 @@ def _selected(cards: list[tuple[str, str]], arch: Arch, env: dict[str, str]) -> 
     return chosen
 
 
-def _told_by_torch(preset: Preset, python: Interpreter, env: dict[str, str]) -> list[str] | None:
+def _told_by_torch(preset: Preset, python: Interpreter, env: Env) -> list[str] | None:
     if not (python.torch and preset.torch and re.search(preset.torch, python.torch.flavour)):
         return None
     question = {"type": preset.device.type, "imports": preset.device.imports}
@@ -118,17 +110,8 @@ def _told_by_torch(preset: Preset, python: Interpreter, env: dict[str, str]) -> 
     return [device["arch"] for device in answer["devices"]]
 
 
-# MERGED Whether code for one arch runs on a card of another.
-
-
-# NVIDIA's machine code (sm) or PTX (compute): major, minor, and a for that chip alone or f for its family.
-_NUMBERED = re.compile(r"(sm|compute)_(\d+)(\d)([af]?)")
-# Machine code does not pass between these chips and any other.
-_TEGRA = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
-
-
 def runs_on(code: str, card: str) -> bool:
-    """Features such as `:xnack-` do not count."""
+    """Whether code for one arch runs on a card of another. Features such as `:xnack-` do not count."""
     built, wanted = _NUMBERED.fullmatch(code), _NUMBERED.fullmatch(card)
     if not (built and wanted):
         return code.partition(":")[0] == card.partition(":")[0]
@@ -144,9 +127,6 @@ def runs_on(code: str, card: str) -> bool:
 def lacking(wanted: list[str], present: Collection[str]) -> list[str]:
     """Those of the wanted cards on which none of the present code runs."""
     return [card for card in wanted if not any(runs_on(code, card) for code in present)]
-
-
-NATIVE = "native"
 
 
 def named(given: list[str], arch: Arch) -> tuple[list[str], str]:
@@ -182,7 +162,8 @@ def choose(
     return (arch.default, "the preset's default") if preset_named else ([], "")
 
 
-def require(found: list[str], given: list[str], preset: Preset, env: Mapping[str, str]) -> None:
+def require(found: list[str], given: list[str], preset: Preset, env: Env) -> None:
+    """Refuses to go on without an arch, unless the preset needs none."""
     arch = preset.arch
     if not arch or found:
         return
@@ -199,7 +180,7 @@ def require(found: list[str], given: list[str], preset: Preset, env: Mapping[str
 
 
 def of_cards(told: list[str], arch: Arch) -> list[str]:
-    """Empty if a card gave another vendor's kind of name, as one that poses as CUDA does."""
+    """The cards' archs as usually spelled; none if one has another vendor's kind of name, as CUDA's mimics do."""
     names = {_spelled(name, arch) for name in told}
     return [] if "" in names else sorted(names)
 
@@ -213,11 +194,9 @@ def forms(names: list[str], arch: Arch | None) -> dict[str, str]:
     archs = without_suffixes(names, arch)
     values = {"arch": ";".join(archs), "arch_commas": ",".join(archs)}
     for form, (pattern, replacement) in arch.forms.items() if arch else ():
-        assert arch
-        suffix = arch.suffixes.get(form, "")
-        values[f"arch_{form}"] = ";".join(
-            re.sub(pattern, replacement, name) + (suffix if name + suffix in names else "") for name in archs
-        )
+        suffix = arch.suffixes.get(form, "") if arch else ""
+        spelled = (re.sub(pattern, replacement, name) + suffix * (name + suffix in names) for name in archs)
+        values[f"arch_{form}"] = ";".join(spelled)
     return values
 
 

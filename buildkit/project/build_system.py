@@ -12,7 +12,6 @@ from buildkit.model.config import Config
 from buildkit.model.preset import Preset
 from buildkit.project import checkout, schema
 
-_COMMENT = re.compile(r"(?<!\S)#.*")
 _BUILD_BACKEND = re.compile(r"""^\s*build-backend\s*=\s*["']([^"']+)""", re.MULTILINE)
 _BUILDS_SOMETHING = re.compile(r"Extension\(|cythonize\(|ext[-_]modules|build_ext")
 _NAMES = {"scikit_build_core.build": "scikit-build-core", "setuptools.build_meta": "setuptools"}
@@ -37,40 +36,28 @@ class BuildSystem(NamedTuple):
 
 
 def detect(folder: Path, settings: Config, preset: Preset, known: Digests) -> BuildSystem:
-    """The text of the build files only chooses what to run. What is installed follows from running it."""
+    """Chooses what to run, by the text of the build files. What is installed follows from running it."""
 
     def text(name: str) -> str:
-        present = known.seen.note(folder / name)
-        return _COMMENT.sub("", files.read_text(folder / name)) if present else ""
+        return checkout.without_comments(folder / name) if known.seen.note(folder / name) else ""
 
     if settings.setup_script and not known.seen.note(folder / settings.setup_script):
-        raise UsageError(
-            "config", f"setup_script: there is no {folder / settings.setup_script}", "Correct it."
-        )
+        message = f"setup_script: there is no {folder / settings.setup_script}"
+        raise UsageError("config", message, "Correct it.")
     lists, metadata = text(f"{settings.source_dir or '.'}/CMakeLists.txt"), text("pyproject.toml")
     if settings.source_dir and not lists:
         raise UsageError("config", f"source_dir: {settings.source_dir} has no CMakeLists.txt", "Correct it.")
     is_for_cmake = settings.cmake or settings.cmake_preset or settings.install_prefix or settings.source_dir
-    vendors = settings.setup_script or _only_one(filter(text, [] if is_for_cmake else preset.setup_scripts))
+    custom = settings.setup_script or _only_one(filter(text, [] if is_for_cmake else preset.setup_scripts))
     declared = _BUILD_BACKEND.findall(metadata)
-    tool = (
-        _NAMES.get(declared[0].partition(":")[0], declared[0]) if declared and not vendors else "setuptools"
-    )
-    code = text(vendors or "setup.py")
-    script = (vendors or "setup.py") if code and tool != "scikit-build-core" else ""
+    tool = _NAMES.get(declared[0].partition(":")[0], declared[0]) if declared and not custom else "setuptools"
+    code = text(custom or "setup.py")
+    script = (custom or "setup.py") if code and tool != "scikit-build-core" else ""
     drives_cmake = "cmake" in code.lower() or "skbuild" in code
-
-    if settings.backend:
-        backend: str = settings.backend
-    elif tool != "setuptools" and tool not in _ONLY_PACK:
-        backend = tool
-    elif lists and (
-        drives_cmake or is_for_cmake or not (vendors or _BUILDS_SOMETHING.search(code + metadata))
-    ):
-        backend = "cmake"
-    else:
-        backend = tool
-    if backend == "cmake" and not (drives_cmake and _KNOWN_TO_PRESETS not in code):
+    builds_itself = custom or _BUILDS_SOMETHING.search(code + metadata)
+    prefers_cmake = lists and (drives_cmake or is_for_cmake or not builds_itself)
+    backend = settings.backend or ("cmake" if prefers_cmake and tool in ("setuptools", *_ONLY_PACK) else tool)
+    if backend == "cmake" and (not drives_cmake or _KNOWN_TO_PRESETS in code):
         return BuildSystem(backend, makes_wheel=False)
     return BuildSystem(backend, makes_wheel=True, script=script)
 
@@ -93,13 +80,11 @@ def no_extension(folder: Path, reason: str) -> UsageError:
     """The error for a project in which there is nothing to build."""
     for path in folder.glob("[!.]*/**/*.py"):
         name = path.relative_to(folder)
-        if not {"site-packages", "tests", "test"} & set(name.parts) and (
-            "jit" in name.parts or _COMPILES_AT_RUN_TIME.search(files.read_text(path))
-        ):
+        is_own = {"site-packages", "tests", "test"}.isdisjoint(name.parts)
+        if is_own and ("jit" in name.parts or _COMPILES_AT_RUN_TIME.search(files.read_text(path))):
             message = f"{folder} has no extension to build: it compiles its kernels at run time (see {name})"
-            return UsageError(
-                "jit", message, "Edit the sources that it has installed, and restart the service."
-            )
+            hint = "Edit the sources that it has installed, and restart the service."
+            return UsageError("jit", message, hint)
     hint = "If a variable switches the extension on, set it."
     message = f"{folder} has no extension that buildkit can build: {reason}"
     return UsageError("no-extension", message, checkout.hint_at_projects_below(folder) or hint)

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from buildkit.base import secrets
 from buildkit.base.errors import UsageError
@@ -25,22 +24,15 @@ _NAMES_OR_PATHS = ("preset", "python", "cache.remote")
 _WORD_LISTS = ("arch", "targets", "pass_env")
 
 
-class Located(NamedTuple):
-    file: Path | None
-    config: Config
-    # The file, whether it is there or not.
-    consulted: Path
-
-
 def variable_for(key: str) -> str:
     return f"BUILDKIT_{key.upper().replace('.', '_')}"
 
 
-def load(config_file: Path | None, flags: Mapping[str, object], folder: Path) -> Located:
-    """`folder` is the project's."""
+def load(given: Path | None, flags: Mapping[str, object], folder: Path) -> tuple[Config, Path, bool]:
+    """The config of the project in `folder`; its file; and whether that is there."""
     here = Path.cwd()
-    file = here / config_file.expanduser() if config_file else folder / FILE_NAME
-    found = bool(config_file) or file.exists()
+    file = here / given.expanduser() if given else folder / FILE_NAME
+    found = bool(given) or file.exists()
     table = _tidy(schema.read_toml(file), file.parent, file) if found else {}
     schema.convert(table, Config, file)
 
@@ -57,7 +49,7 @@ def load(config_file: Path | None, flags: Mapping[str, object], folder: Path) ->
     if config.jobs is not None and config.jobs < 1:
         raise UsageError("config", f"jobs is {config.jobs}", "Give 1 or more, or leave it out.")
     secrets.learn({name: as_text(value) for name, value in {**config.env, **config.cmake}.items()})
-    return Located(file if found else None, config, file)
+    return config, file, found
 
 
 def assignments(flag: str, flags: Mapping[str, object]) -> dict[str, str]:
@@ -66,22 +58,17 @@ def assignments(flag: str, flags: Mapping[str, object]) -> dict[str, str]:
         name, equals, value = (part.strip() for part in word.partition("="))
         if not (name and equals) or "\n" in value or (flag == "set" and not value):
             option = "--set" if flag == "set" else "-D"
-            raise UsageError(
-                "usage", f"{option} {word} is no NAME=VALUE on one line", f"Write {option} TILE=64."
-            )
+            message = f"{option} {word} is no NAME=VALUE on one line"
+            raise UsageError("usage", message, f"Write {option} TILE=64.")
         found[name if flag == "set" else name.partition(":")[0]] = value
     secrets.learn(found)
     return found
 
 
 def as_words(flags: Mapping[str, object]) -> list[str]:
-    """As on a command line."""
-    return [
-        f"--{name}={each}"
-        for name, value in flags.items()
-        for each in (value if isinstance(value, tuple) else [value])
-        if each is not None
-    ]
+    """The flags as they would stand on a command line."""
+    lists = {name: value if isinstance(value, tuple) else (value,) for name, value in flags.items()}
+    return [f"--{name}={each}" for name, values in lists.items() for each in values if each is not None]
 
 
 def as_text(value: Value | list[str] | Filled, *, true: str = "ON", false: str = "OFF") -> str:
@@ -110,25 +97,24 @@ def _tidy(table: Table, base: Path, where: object) -> Table:
     for key in ("accelerate", "backend"):
         if isinstance(table.get(key), str):
             table[key] = table[key].strip().lower()
-    if isinstance(table.get("ops"), dict):
-        table["ops"] = {
-            name: words(ops) if isinstance(ops, str) else ops for name, ops in table["ops"].items()
-        }
+    ops, cluster = table.get("ops"), table.get("cluster")
+    if isinstance(ops, dict):
+        table["ops"] = {name: words(each) if isinstance(each, str) else each for name, each in ops.items()}
     for key in (*_PATHS, *_NAMES_OR_PATHS):
         section, _, name = key.rpartition(".")
         holder = table.get(section) if section else table
-        if isinstance(holder, dict) and isinstance(value := holder.get(name), str):
-            holder[name] = value = value.strip()
+        if isinstance(holder, dict) and isinstance(holder.get(name), str):
+            holder[name] = value = holder[name].strip()
             if key in _PATHS or _looks_like_path(value):
                 holder[name] = os.path.normpath(base / os.path.expanduser(value))
-    if isinstance(cluster := table.get("cluster"), dict) and isinstance(cluster.get("ray"), str):
+    if isinstance(cluster, dict) and isinstance(cluster.get("ray"), str):
         cluster["ray"] = _ray_address(cluster["ray"].strip(), where)
     _refuse_misplaced_keys(table, where)
     return table
 
 
 def _ray_address(given: str, where: object) -> str | None:
-    """Ray would take other words for the order to start a cluster."""
+    """Checks a cluster's address, as Ray would take other words for the order to start a cluster."""
     if given.lower() in ("", "off", "auto"):
         return "auto" if given.lower() == "auto" else None
     found = re.fullmatch(r"(ray://)?(?:\[[\da-fA-F:]+\]|[\w.-]+):(\d{1,5})", given)
@@ -143,7 +129,7 @@ def _looks_like_path(value: str) -> bool:
 
 
 def _refuse_misplaced_keys(table: Table, where: object) -> None:
-    """A key added at the end of the file lands in the last table, where it would silently do nothing."""
+    """Refuses a key that was added at the end of the file, and so would do nothing in the last table."""
     for section in ("cmake", "env", "ops"):
         entries = table.get(section)
         for key in entries if isinstance(entries, dict) else ():

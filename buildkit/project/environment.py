@@ -4,6 +4,8 @@ import fnmatch
 import os
 from collections.abc import Iterable, Mapping
 
+from buildkit.model.config import Config
+from buildkit.model.preset import Preset
 from buildkit.model.project import Project
 
 
@@ -18,6 +20,11 @@ def only(env: Mapping[str, str], patterns: list[str]) -> dict[str, str]:
     return {name: env[name] for name in matching(env, patterns)}
 
 
+def let_through(preset: Preset, config: Config) -> dict[str, str]:
+    lists = preset.environment
+    return only(os.environ, [*lists.inputs, *lists.if_named, *lists.passed, *config.pass_env])
+
+
 def affecting_code(project: Project) -> dict[str, str]:
     """The variables of the build in which any change calls for another."""
     config, env, lists = project.config, project.build_env, project.preset.environment
@@ -30,5 +37,5 @@ def affecting_code(project: Project) -> dict[str, str]:
 
 
 def _without_repeats(search_path: str) -> str:
-    """Sourcing an SDK's script twice lengthens a search path and changes nothing."""
+    """Names each folder once: sourcing an SDK's script twice lengthens a path and changes nothing."""
     return os.pathsep.join(dict.fromkeys(search_path.split(os.pathsep)))

@@ -11,20 +11,7 @@ from buildkit.base import debug, digests, files, git_questions, stats
 from buildkit.base.digest_index import Digests
 from buildkit.base.digests import ABSENT
 from buildkit.model import inputs
-from buildkit.model.inputs import (
-    Change,
-    CpuFeatures,
-    Digested,
-    FileContent,
-    FolderNames,
-    GitAnswer,
-    Input,
-    Search,
-    Setting,
-    Shipped,
-    SourceNames,
-    Variable,
-)
+from buildkit.model.inputs import Change, Digested, FileContent, FolderNames, Input, Search, Setting
 from buildkit.model.project import Project
 from buildkit.model.snapshot import SOURCE_SUFFIXES, Snapshot
 from buildkit.project import environment, lookups
@@ -36,9 +23,7 @@ _FOUND_ON_PATH = ("cc", "c++", "gcc", "g++", "as", "ld", "nvcc")
 
 class Fingerprints:
     def __init__(self, project: Project, snapshot: Snapshot, known: Digests) -> None:
-        self._project = project
-        self.snapshot = snapshot
-        self._known = known
+        self._project, self.snapshot, self._known = project, snapshot, known
         # The files of the checkout that were asked about.
         self.consulted: set[str] = set()
         # Those that were asked about and are in the checkout, but not in the overlay.
@@ -60,12 +45,12 @@ class Fingerprints:
             case FolderNames(path):
                 names = self._folders.get(path)
                 return ABSENT if names is None else digests.of_names(name.rstrip("/") for name in names)
-            case Variable(pattern):
+            case inputs.Variable(pattern):
                 # A setup.py sees them all.
                 env = self._project.service_env
                 values = [f"{name}={env[name]}" for name in environment.matching(env, [pattern])]
                 return digests.of_names(values) if values else ABSENT
-            case Shipped(_, source):
+            case inputs.Shipped(_, source):
                 self.consulted.add(source)
                 return ABSENT if source and source not in self.snapshot.files else "shipped"
             case Setting():
@@ -79,7 +64,7 @@ class Fingerprints:
         return {each: self.of(each) for each in wanted}
 
     def take_after_step(self, wanted: Iterable[Input], started: float) -> Digested:
-        """The overlay holds still, but a file outside it may have changed after the step read it."""
+        """Like `take`, but a file outside the overlay that changed since the step began is unsettled."""
         taken = self.take(wanted)
         for each in taken:
             if isinstance(each, FileContent) and os.path.isabs(each.path):
@@ -94,18 +79,18 @@ class Fingerprints:
         for each, before in (dict.fromkeys(self.settings if settings else (), ABSENT) | recorded).items():
             if (now := self.of(each)) != before:
                 debug.say(f"{inputs.in_words(each)} was {before[:12]}, and is {now[:12]}")
-                changes.append(
-                    Change(each, "added" if before == ABSENT else "removed" if now == ABSENT else "changed")
-                )
+                how: inputs.How = "added" if before == ABSENT else "removed" if now == ABSENT else "changed"
+                changes.append(Change(each, how))
         return changes
 
     @functools.cached_property
     def settings(self) -> Digested:
-        """Digests, so that no secret is stored."""
+        """What every build depends on, as digests, so that no secret is stored."""
         project, config, env = self._project, self._project.config, self._project.build_env
         found = {name: shutil.which(name, path=env.get("PATH")) for name in _FOUND_ON_PATH}
         for folder in env.get("PATH", "").split(os.pathsep):
             self._known.seen.note(folder)
+        backend = (project.backend, project.subfolder, project.script, config.setup_args, config.source_dir)
         values = {
             "preset": project.preset_name,
             "arch": " ".join(project.archs),
@@ -117,9 +102,7 @@ class Fingerprints:
             "cmake": self._known.file(project.toolchain.cmake),
             "cmake_preset": config.cmake_preset or "",
             "install_prefix": config.install_prefix,
-            "backend": repr(
-                (project.backend, project.subfolder, project.script, config.setup_args, config.source_dir)
-            ),
+            "backend": repr(backend),
             **{f"{name} on PATH": os.path.realpath(path) for name, path in found.items() if path},
             **{f"cache variable {name}": value for name, value in project.cache_variables.items()},
             **{f"${name}": value for name, value in environment.affecting_code(project).items()},
@@ -127,7 +110,7 @@ class Fingerprints:
         return {Setting(name): digests.of_bytes(value) for name, value in values.items()}
 
     def input_at(self, path: str) -> FileContent | FolderNames | None:
-        """For an absolute path that a tool read. None for what the build itself made."""
+        """The input at an absolute path that a tool read. None for what the build itself made."""
         work = self._project.work
         if not path.startswith(f"{work.path}/"):
             return inputs.at(path)
@@ -142,32 +125,26 @@ class Fingerprints:
         if not os.path.isabs(folder):
             known = dict.fromkeys([folder, *self._folders, *self.snapshot.files])
             return [path for path in known if path.startswith(folder)]
-        return [
-            os.path.join(top, name)
-            for top, _, names in os.walk(folder)
-            for name in ["", *names]
-            if "__pycache__" not in top
-        ]
+        walked = ((top, names) for top, _, names in os.walk(folder) if "__pycache__" not in top)
+        return [os.path.join(top, name) for top, names in walked for name in ["", *names]]
 
-    def _work_out(self, given: Search | SourceNames | GitAnswer | CpuFeatures) -> str:
+    def _work_out(self, given: Search | inputs.SourceNames | inputs.GitAnswer | inputs.CpuFeatures) -> str:
         match given:
             case Search(folder, pattern):
                 found = self._search(folder, pattern)
                 return digests.of_names(found) if found else ABSENT
-            case SourceNames():
-                return digests.of_names(
-                    path for path in self.snapshot.files if path.endswith(SOURCE_SUFFIXES)
-                )
-            case GitAnswer(folder, arguments):
+            case inputs.SourceNames():
+                sources = (path for path in self.snapshot.files if path.endswith(SOURCE_SUFFIXES))
+                return digests.of_names(sources)
+            case inputs.GitAnswer(folder, arguments):
                 if git_questions.reads_working_files(arguments):
                     self.consulted.update(self.snapshot.files)
                 return git_questions.digest(git_questions.ask(self._project.checkout / folder, arguments))
-            case CpuFeatures():
+            case inputs.CpuFeatures():
                 # The clock speeds in the same file never hold still.
                 lines = files.read_text(inputs.CPU_FILE).splitlines()
-                return digests.of_names(
-                    {line for line in lines if line.startswith(("flags", "Features", "model name"))}
-                )
+                steady = {line for line in lines if line.startswith(("flags", "Features", "model name"))}
+                return digests.of_names(steady)
 
     def _search(self, folder: str, pattern: str) -> set[str]:
         if os.path.isabs(folder):
@@ -178,11 +155,8 @@ class Fingerprints:
         if self._project.editable:  # Its modules lie among the sources, and are what gets built.
             modules = tuple(suffix for suffix in self._project.python.suffixes if suffix != ".so")
             found = {path for path in found if path in snapshot.files or not path.endswith(modules)}
-        missed = {
-            path
-            for path in found
-            if not (path in snapshot.files or path in self._folders or path in snapshot.looked_for)
-        }
+        uncopied = (path for path in found if path not in snapshot.files and path not in self._folders)
+        missed = {path for path in uncopied if path not in snapshot.looked_for}
         self.missed |= missed
         # What ran without them must run again once they are copied.
         return found | {f"//{path}" for path in missed}

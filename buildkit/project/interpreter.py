@@ -13,6 +13,7 @@ import msgspec
 from buildkit import probes
 from buildkit.base import process
 from buildkit.base.errors import BuildkitError, Failure, UsageError
+from buildkit.model.config import Config
 from buildkit.model.project import Choice, Interpreter
 from buildkit.project import packages
 from buildkit.project.facts import Facts, Learned
@@ -22,7 +23,7 @@ ANSWER = "buildkit-answer "
 
 
 def probe_command(python: str, probe: str) -> list[str]:
-    """Runs a probe with neither its own folder nor the current one on `sys.path`."""
+    """The command that runs a probe, with neither its own folder nor the current one on `sys.path`."""
     script = str(Path(probes.__file__).parent / f"{probe}.py")
     start = "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
     return [python, "-c", f"{start}runpy.run_path(sys.argv[1], run_name='__main__')", script]
@@ -32,9 +33,8 @@ def read_answer(done: process.Finished, python: str) -> Any:
     for line in done.stdout.splitlines():
         if line.startswith(ANSWER):
             return json.loads(line.removeprefix(ANSWER))
-    message = (
-        f"{python} {process.describe_exit(done.code)} instead of answering:\n{done.stderr.strip()[-4000:]}"
-    )
+    said = done.stderr.strip()[-4000:]
+    message = f"{python} {process.describe_exit(done.code)} instead of answering:\n{said}"
     raise Failure("probe", message, "Check that this interpreter and its torch work.")
 
 
@@ -45,10 +45,10 @@ def ask(python: str, probe: str, question: object, env: Mapping[str, str], timeo
 
 
 def find(
-    given: str | None, package: str | None, folder: Path, directory: Path | None, facts: Facts
+    config: Config, folder: Path, directory: Path | None, facts: Facts
 ) -> tuple[Interpreter, Choice, Choice]:
     """The given interpreter, or else the first likely one that has the project; and the package."""
-    candidates = {_executable(given): ""} if given else _candidates(folder, facts)
+    package, candidates = config.package, _candidates(config.python, folder, facts)
     seen = {package} if package else packages.in_checkout(folder)
     evident = None
     if len(seen) == 1:
@@ -66,24 +66,22 @@ def find(
             return python, Choice("python", executable, candidates[executable]), guess
     if not evident:
         raise packages.not_found(folder, seen)
-    raise UsageError(
-        "missing-package",
-        f"the package '{evident.value}' is not installed for {' or '.join(candidates)}",
-        "Install it there (a wheel or an editable install), or set python to the service's interpreter.",
-    )
+    message = f"the package '{evident.value}' is not installed for {' or '.join(candidates)}"
+    hint = "Install it there (a wheel or an editable install), or set python to the service's interpreter."
+    raise UsageError("missing-package", message, hint)
 
 
-def each(given: str | None, package: str, folder: Path, facts: Facts) -> Iterator[Interpreter]:
-    """The given interpreter, or else the likely ones, whether or not they have the package."""
-    for executable in [_executable(given)] if given else _candidates(folder, facts):
-        yield _describe(executable, package, None, facts)
-
-
-def _executable(given: str) -> str:
-    if not (executable := shutil.which(given)):
-        hint = "Set python in buildkit.toml to the interpreter that runs the service."
-        raise UsageError("missing-python", f"the interpreter {given} does not exist or cannot be run", hint)
-    return executable
+def pinned_package(given: str | None, folder: Path, facts: Facts) -> str | None:
+    """The package that buildkit has installed a build in. Without a checkout, that is the project."""
+    for executable in _candidates(given, folder, facts):
+        python = _describe(executable, "buildkit_asks_for_no_package", None, facts)
+        found = sorted({path.name.split("-")[1] for path in Path(python.site_packages).glob(".buildkit-*")})
+        if len(found) > 1:
+            message = f"buildkit has installed builds of {', '.join(found)} for {python.executable}"
+            raise UsageError("config", message, "Choose one with the variable BUILDKIT_PACKAGE.")
+        if found:
+            return found[0]
+    return None
 
 
 def _installed_names(executable: str, folder: Path, in_checkout: set[str], facts: Facts) -> list[str]:
@@ -92,7 +90,13 @@ def _installed_names(executable: str, folder: Path, in_checkout: set[str], facts
     return list(_learn(executable, "distribution", question, facts)["names"])
 
 
-def _candidates(checkout: Path, facts: Facts) -> dict[str, str]:
+def _candidates(given: str | None, checkout: Path, facts: Facts) -> dict[str, str]:
+    """The given interpreter, or else the likely ones, each with where it was found."""
+    if given:
+        if executable := shutil.which(given):
+            return {executable: ""}
+        hint = "Set python in buildkit.toml to the interpreter that runs the service."
+        raise UsageError("missing-python", f"the interpreter {given} does not exist or cannot be run", hint)
     places = [
         *((f"{os.environ.get(name)}/bin/python", f"${name}") for name in ("VIRTUAL_ENV", "CONDA_PREFIX")),
         *((f"{checkout}/{name}/bin/python", "in the checkout") for name in (".venv", "venv")),

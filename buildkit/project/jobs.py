@@ -22,7 +22,7 @@ class Capacity(NamedTuple):
 
 
 def capacity(root: Path = Path("/")) -> Capacity:
-    """`free` and `nproc` show the host's figures, so the cgroup's limits are read too."""
+    """The cores and memory to be had. `free` and `nproc` show the host's, so the cgroup's are read too."""
     memory = _table(root / "proc/meminfo")["MemAvailable:"] * 1024
     cores = len(os.sched_getaffinity(0))
     for group in _groups(root):

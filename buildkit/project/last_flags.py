@@ -12,15 +12,13 @@ _KEPT = ("preset", "arch", "python", "accelerate")
 
 
 def save(home: Path, flags: Mapping[str, object]) -> None:
-    """`home` holds the checkout's work dirs. It is not shared, as `.buildkit/` may be by other machines."""
-    # Another command may be run in another folder.
-    given = {name: str(flags[name]) for name in _KEPT if flags.get(name)}
-    given |= {
-        name: str(Path(value).expanduser().absolute())
-        for name, value in given.items()
-        if "/" in value or value.endswith(".toml")
-    }
-    kept = {**given, **{name: flags[name] for name in ASSIGNING if flags.get(name)}}
+    """Keeps the flags beside the checkout's work dirs, which unlike `.buildkit/` no other machine shares."""
+    kept = {name: flags[name] for name in (*_KEPT, *ASSIGNING) if flags.get(name)}
+    for name in kept.keys() & _KEPT:
+        value = str(kept[name])
+        is_path = "/" in value or value.endswith(".toml")
+        # Another command may be run in another folder.
+        kept[name] = str(Path(value).expanduser().absolute()) if is_path else value
     if kept != (cachefile.load(home / _FILE) or {}):
         cachefile.save(home / _FILE, kept)
 

@@ -32,7 +32,7 @@ def folders_of(paths: Iterable[str]) -> dict[str, set[str]]:
 
 
 class Disk:
-    """Paths are absolute, and those of folders end in a slash."""
+    """Matches patterns on the disk. Paths are absolute, and those of folders end in a slash."""
 
     def __init__(self, known: Digests) -> None:
         self._known = known
@@ -66,7 +66,7 @@ class Disk:
 
     def named(self, folder: str, name: str) -> list[str]:
         signature = self._known.seen.note(folder + name)
-        return [name + "/" * stat.S_ISDIR(stats.unpack(signature).mode)] if signature else []
+        return [name + "/" * stat.S_ISDIR(stats.mode(signature))] if signature else []
 
     def subfolders(self, folder: str) -> list[str]:
         names = (name for name in self.listing(folder) if name.endswith("/"))
@@ -75,11 +75,8 @@ class Disk:
     def listing(self, folder: str) -> set[str]:
         if folder not in self._listings:
             names = self._listings[folder] = set()
-            if (
-                self._known.seen.note(folder[:-1] or "/")
-                and os.path.isdir(folder)
-                and os.access(folder, os.R_OK)
-            ):
+            exists = self._known.seen.note(folder[:-1] or "/")
+            if exists and os.path.isdir(folder) and os.access(folder, os.R_OK):
                 with os.scandir(folder) as entries:
                     names.update(entry.name + "/" * entry.is_dir() for entry in entries)
                 names.discard("__pycache__/")
@@ -87,14 +84,14 @@ class Disk:
 
 
 class Checkout(Disk):
-    """As the scan saw it, with what it left out of the overlay. Paths are relative."""
+    """Matches patterns in the checkout as scanned, with what stays out of the overlay. Paths are relative."""
 
     def __init__(self, root: Path, snapshot: Snapshot, known: Digests) -> None:
         super().__init__(known)
         self._root, self._snapshot = f"{root}/", snapshot
 
     def matches(self, folder: str, pattern: str) -> list[str]:
-        """Dozens of names are looked for in all folders, so those searches go by an index."""
+        # Dozens of names are looked for in all folders, so those searches go by an index.
         name = pattern.removeprefix("**/")
         if name == pattern or "/" in name or glob.has_magic(name) or folder not in self._folders:
             return super().matches(folder, pattern)
@@ -105,7 +102,7 @@ class Checkout(Disk):
         return [form for form in (name, f"{name}/") if form in self.listing(folder)]
 
     def subfolders(self, folder: str) -> list[str]:
-        """Build trees and environments are looked into only by their names."""
+        # Build trees and environments are looked into only by their names.
         return [name for name in self._folders.get(folder, ()) if folder + name in self._folders]
 
     def listing(self, folder: str) -> set[str]:

@@ -2,30 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from buildkit.base import files
 from buildkit.base.errors import UsageError
 from buildkit.model.project import Choice, Interpreter
+from buildkit.project.schema import read_toml
 
 _SOURCE_PARENTS = ("", "src/", "python/")
 _NOT_THE_PACKAGE = ("tests", "test", "docs", "examples", "benchmarks", "scripts", "tools")
+_NOT_A_PARENT = (*_NOT_THE_PACKAGE, "build")
 _NAMED = re.compile(r"""(?:\b|_)name\s*[=:]\s*["']?([\w.-]+)""", re.IGNORECASE)
 
 
 def in_checkout(folder: Path) -> set[str]:
     """The package that the project is named after, or else all of them."""
-    found = {
-        path.parent.name
-        for parent in _SOURCE_PARENTS
-        for path in folder.glob(f"{parent}[!.]*/__init__.py")
-        if path.parent.name not in _NOT_THE_PACKAGE
-    }
-    if len(found) > 1 and (metadata := folder / "pyproject.toml").exists():
-        from buildkit.project.schema import read_toml
-
-        name = read_toml(metadata).get("project", {}).get("name", "")
+    inits = (path for parent in _SOURCE_PARENTS for path in folder.glob(f"{parent}[!.]*/__init__.py"))
+    found = {path.parent.name for path in inits}.difference(_NOT_THE_PACKAGE)
+    if len(found) > 1 and (folder / "pyproject.toml").exists():
+        name = read_toml(folder / "pyproject.toml").get("project", {}).get("name", "")
         found = found & {re.sub(r"[-.]", "_", name).lower()} or found
     return found
 
@@ -68,11 +63,9 @@ def sources_of(
     inner = package.replace(".", "/")
     places = [folder / parent / inner for parent in _SOURCE_PARENTS]
     # Any other parent that setuptools' package_dir may name.
-    others = (path.parent for path in sorted(folder.glob(f"[!.]*/{inner}/__init__.py")))
-    found_at = _first_folder(places) or _first_folder(
-        path for path in others if path.relative_to(folder).parts[0] not in (*_NOT_THE_PACKAGE, "build")
-    )
-    return os.path.relpath(found_at, checkout) if found_at else None
+    inits = sorted(folder.glob(f"[!.]*/{inner}/__init__.py"))
+    places += (path.parent for path in inits if path.relative_to(folder).parts[0] not in _NOT_A_PARENT)
+    return next((os.path.relpath(place, checkout) for place in places if place.is_dir()), None)
 
 
 def other_sources(
@@ -95,7 +88,3 @@ def other_sources(
 
 def is_site_packages(folder: Path) -> bool:
     return folder.name in ("site-packages", "dist-packages")
-
-
-def _first_folder(places: Iterable[Path]) -> Path | None:
-    return next(filter(Path.is_dir, places), None)

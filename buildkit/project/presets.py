@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 import buildkit
 from buildkit.base.digest_index import Digests
@@ -14,6 +14,7 @@ from buildkit.project import schema
 from buildkit.project.schema import Table
 
 FOLDER = Path(buildkit.__file__).parent / "presets"
+_COMMON = FOLDER / "_common.toml"
 _DEEPEST_EXTENDS = 8
 
 
@@ -28,27 +29,24 @@ def load(name: str, digests: Digests | None = None) -> Preset:
     for _ in range(_DEEPEST_EXTENDS):
         if digests:
             digests.seen.note(path)
-        chain.append(table := schema.read_toml(path))
+        table = schema.read_toml(path)
+        chain.append(table)
         if path.stem == "_common":
             break
-        path = (
-            _path(str(table.pop("extends")), path.parent) if "extends" in table else FOLDER / "_common.toml"
-        )
+        path = _path(str(table.pop("extends")), path.parent) if "extends" in table else _COMMON
     else:
         raise UsageError("config", f"the preset {name} extends itself", "Correct its `extends` key.")
     merged: Table = {}
     for table in reversed(chain):
         # A fork that lives in other folders is not what its parent's locator finds.
-        if isinstance(sdk := table.get("sdk"), dict) and "folders" in sdk:
-            sdk.setdefault("locator", [])
+        if isinstance(table.get("sdk"), dict) and "folders" in table["sdk"]:
+            table["sdk"].setdefault("locator", [])
         _merge(merged, table)
     preset = schema.convert(merged, Preset, _path(name, Path()))
     _check_patterns(preset, name)
     # The user's own value for a default has to reach the build.
     inputs = [*preset.environment.inputs, *preset.env_defaults]
-    return msgspec.structs.replace(
-        preset, environment=msgspec.structs.replace(preset.environment, inputs=inputs)
-    )
+    return replace(preset, environment=replace(preset.environment, inputs=inputs))
 
 
 def fill(template: str, values: Mapping[str, str], env: Mapping[str, str], user: str = "the preset") -> str:

@@ -24,21 +24,21 @@ def native_archs(project: Project, known: Digests) -> list[str]:
     facts = Facts(project.work.path.parent / FOLDER_NAME, known)
     # On a machine with no card, torch would take seconds of every rebuild to say so.
     ask_torch = bool(archs.device_nodes(preset))
-    found = archs.find_cards(
-        preset, project.toolchain.sdk, project.python, project.service_env, facts, ask_torch=ask_torch
-    )
+    sdk, env = project.toolchain.sdk, project.service_env
+    found = archs.find_cards(preset, sdk, project.python, env, facts, ask_torch=ask_torch)
     return archs.of_cards(found.visible, preset.arch)
 
 
 def is_for_these_cards(names: list[str], native: list[str]) -> bool:
-    """If not, the archs were named to build for another machine."""
+    """Whether any of the archs runs here. If not, they were named to build for another machine."""
     return any(archs.runs_on(name, card) for name in names for card in native)
 
 
 def spare_archs(project: Project, known: Digests, latest: Record | None) -> Check | None:
     """What `arch = "native"` would save, if the environment names more archs than the cards have."""
     arch = project.preset.arch
-    if not arch or len(project.archs) < 2 or not (variable := archs.named(project.config.arch, arch)[1]):
+    variable = archs.named(project.config.arch, arch)[1] if arch and len(project.archs) > 1 else ""
+    if not variable:
         return None
     native = native_archs(project, known)
     if len(native) >= len(project.archs) or not is_for_these_cards(project.archs, native):
@@ -50,13 +50,10 @@ def spare_archs(project: Project, known: Digests, latest: Record | None) -> Chec
         compiles = (unit for target in latest.targets.values() for unit in target.evidence.compiles)
         if seconds := sum(unit.seconds for unit in compiles if unit.archs):
             saving += f" of {units.duration(seconds)}"
-    return Check(
-        "arch",
-        "warning",
-        f"${variable} names {len(project.archs)} archs, and the cards here need only {', '.join(native)}",
-        f'Set arch = "{archs.NATIVE}" in buildkit.toml: {then} compiler passes for each GPU source '
-        f"instead of {now}, which saves {saving}.",
-    )
+    need = f"the cards here need only {', '.join(native)}"
+    message = f"${variable} names {len(project.archs)} archs, and {need}"
+    effect = f"{then} compiler passes for each GPU source instead of {now}, which saves {saving}"
+    return Check("arch", "warning", message, f'Set arch = "{archs.NATIVE}" in buildkit.toml: {effect}.')
 
 
 def wheel_flags(project: Project) -> str | None:

@@ -11,7 +11,7 @@ _GREETINGS = {"redis": (6379, b"PING\r\n"), "http": (80, b"HEAD / HTTP/1.0\r\n\r
 
 
 def environment(remote: str | None, events: Events) -> dict[str, str]:
-    """Asks once whether it is up, so that a dead one costs seconds and not a timeout per file."""
+    """ccache's variables for it, if it is up. Asking once spares a timeout for each file."""
     if not remote:
         return {}
     if down := problem(remote):
@@ -29,7 +29,7 @@ def problem(remote: str) -> str | None:
 
 
 def _why_down(remote: str) -> str | None:
-    """None if it answers, or is of a kind that only ccache can ask."""
+    """Why it does not answer. None if it does, or is of a kind that only ccache can ask."""
     if remote.startswith("/"):
         return None if os.path.isdir(remote) else "no such folder"
     try:

@@ -1,6 +1,7 @@
 """Turns the config, a preset and this machine into a `Project`."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import re
@@ -10,7 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from buildkit.base import digests, workroot
 from buildkit.base.digest_index import Digests
@@ -18,19 +20,9 @@ from buildkit.base.errors import UsageError
 from buildkit.model.config import Config, Filled
 from buildkit.model.preset import Preset
 from buildkit.model.project import Choice, Interpreter, Project, Toolchain, WorkDir
-from buildkit.project import (
-    archs,
-    build_system,
-    config,
-    environment,
-    interpreter,
-    last_flags,
-    packages,
-    presets,
-    sdk,
-)
-from buildkit.project import checkout as checkouts
-from buildkit.project.checkout import pinned_package, store_of
+from buildkit.project import archs, build_system, config, interpreter, last_flags, packages, presets, sdk
+from buildkit.project.checkout import BUILD_FILES, find_project, has_device_sources, no_project, to_copy
+from buildkit.project.environment import let_through
 from buildkit.project.facts import FOLDER_NAME, Facts
 
 
@@ -56,18 +48,18 @@ _NO_TOOLS = Toolchain(sdk=None, sdk_version=None, compiler=None, cmake="", ninja
 
 
 def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, Digests]:
-    """Without `need_toolchain`, a missing SDK or arch is no error: stored builds can still be handled."""
+    """Resolves a request. Without `need_toolchain`, a missing SDK or arch is no error: stored builds need none."""
     # A node works on what it is sent, whatever lies around it.
-    found, consulted = (None, []) if request.of_node else checkouts.find_project(Path.cwd())
+    found, consulted = (None, []) if request.of_node else find_project(Path.cwd())
     if not found and request.needs_checkout:
-        raise checkouts.no_project(Path.cwd())
+        raise no_project(Path.cwd())
     folder, need_toolchain = found or _NOWHERE, need_toolchain and found is not None
-    config_file, settings, looked_for = config.load(request.config_file, request.flags, folder)
+    settings, config_file, has_config = config.load(request.config_file, request.flags, folder)
     root = Path(workroot.claim(settings.work_dir or workroot.default()))
     label = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)
     home = root / f"{label}-{digests.of_bytes(str(folder))[:8]}"
     known = Digests.load(home / "index")
-    for path in (*consulted, looked_for):
+    for path in (*consulted, config_file):
         known.seen.note(path)
     recalled = {
         name: value
@@ -76,56 +68,48 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         and (request.with_last_values or name not in config.ASSIGNING)
         and not (request.flags.get(name) or os.environ.get(config.variable_for(name)))
     }
+    flags = {**request.flags, **recalled}
     if recalled:
-        settings = config.load(request.config_file, {**request.flags, **recalled}, folder).config
-    defined, constants = (
-        config.assignments(flag, {**request.flags, **recalled}) for flag in config.ASSIGNING
-    )
+        settings = config.load(request.config_file, flags, folder)[0]
+    defined, constants = config.assignments("define", flags), config.assignments("set", flags)
     facts = Facts(home / FOLDER_NAME, known)
     if not found:
-        name = request.package or settings.package or pinned_package(settings.python, folder, facts)
+        name = request.package or settings.package
+        name = name or interpreter.pinned_package(settings.python, folder, facts)
         if not name:
-            raise checkouts.no_project(Path.cwd())
+            raise no_project(Path.cwd())
         # A build from elsewhere must fit the cards, and not every arch that the image's variables name.
-        settings = msgspec.structs.replace(settings, package=name, arch=settings.arch or [archs.NATIVE])
+        settings = replace(settings, package=name, arch=settings.arch or [archs.NATIVE])
 
     service_dir = Path(settings.service.directory) if settings.service.directory else None
     try:
-        python, python_choice, package = interpreter.find(
-            settings.python, settings.package, folder, service_dir, facts
-        )
+        python, python_choice, package = interpreter.find(settings, folder, service_dir, facts)
     except UsageError:
         # That there is nothing to build is the truer cause.
         build_system.detect(folder, settings, Preset(""), known)
         raise
-    if settings.preset:
-        chosen = Choice("preset", settings.preset)
-    else:
-        chosen = sdk.detect_preset(settings.sdk_root, python, facts)
+    named = Choice("preset", settings.preset) if settings.preset else None
+    chosen = named or sdk.detect_preset(settings.sdk_root, python, facts)
     preset = request.of_node or presets.load(chosen.value, known)
-    if need_toolchain and not settings.preset and _needs_no_sdk(folder, preset, settings, python, facts):
+    if need_toolchain and not named and _needs_no_sdk(folder, preset, settings, python, facts):
         chosen = Choice("preset", "cpu", "no card was found, and the project has no device code")
         preset = presets.load(chosen.value, known)
     system = build_system.detect(folder, settings, preset, known)
-    settings = msgspec.structs.replace(settings, cmake={**settings.cmake, **defined})
+    settings = replace(settings, cmake={**settings.cmake, **defined})
     if python.rebuilds_on_import and need_toolchain:
-        raise UsageError(
-            "editable",
-            f"the editable install of {package.value} builds it again on each import, so Python would run that build",
-            "Install it from a wheel; or under scikit-build-core, with -Ceditable.rebuild=false.",
-        )
-    checkout = checkouts.to_copy(folder, settings.checkout, system.build_files(folder))
+        message = f"the editable install of {package.value} builds it again on each import"
+        hint = "Install it from a wheel; or under scikit-build-core, with -Ceditable.rebuild=false."
+        raise UsageError("editable", f"{message}, so Python would run that build", hint)
+    checkout = to_copy(folder, settings.checkout, system.build_files(folder))
     package_dir = packages.sources_of(checkout, folder, package.value, python, settings.package_dir)
     assert python.package_folder
     sources, installed = Path(python.package_folder), Path(python.library_folder or python.package_folder)
     editable = package_dir is not None and (checkout / package_dir).resolve() == sources
     if not editable and _is_in_other_checkout(sources, folder, package.value, python):
         if not request.of_node:
-            raise UsageError(
-                "other-checkout",
-                f"{python.executable} imports {package.value} from another checkout, {sources}",
-                "Run buildkit there, or install this checkout's package in that environment.",
-            )
+            message = f"{python.executable} imports {package.value} from another checkout, {sources}"
+            hint = "Run buildkit there, or install this checkout's package in that environment."
+            raise UsageError("other-checkout", message, hint)
         editable = True
     up = "" if python.is_module else "../" * (package.value.count(".") + 1)
     others = packages.other_sources(checkout, folder, package.value, package_dir, python)
@@ -136,21 +120,14 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     except UsageError:
         if need_toolchain:
             raise
-        vendor = _Vendor(
-            None,
-            None,
-            _archs_alone(preset, settings, python, facts) if request.package else [],
-            {},
-            {},
-            [],
-            {},
-        )
+        vendor = _Vendor(archs=_archs_alone(preset, settings, python, facts) if request.package else [])
     settings = _filled(settings, vendor)
 
     own_env = vendor.env | _config_env(settings)
-    build_env = _let_through(preset, settings) | own_env
+    build_env = let_through(preset, settings) | own_env
     given = _user_variables(settings, build_env)
-    usual_store = folder / ".buildkit" if found else store_of(python, package.value)
+    # The second is no package's folder of pins, as no package's name has a dash.
+    store = folder / ".buildkit" if found else Path(python.site_packages, f".buildkit-{package.value}-builds")
     preset_name = Path(chosen.value).stem.lower()
     project = Project(
         checkout=checkout,
@@ -159,7 +136,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         makes_wheel=system.makes_wheel,
         script=system.script,
         config=settings,
-        config_file=config_file,
+        config_file=config_file if has_config else None,
         preset_name=preset_name,
         preset=preset,
         archs=vendor.archs,
@@ -170,7 +147,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         sources=own | {source: up + name for source, name in others.items()},
         installed=installed,
         editable=editable,
-        state_dir=Path(settings.state_dir) if settings.state_dir else usual_store,
+        state_dir=Path(settings.state_dir) if settings.state_dir else store,
         work=WorkDir(home / preset_name, root / "cache"),
         cache_variables=vendor.cache_variables | given,
         given_variables=given,
@@ -187,14 +164,16 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     return project, known
 
 
-class _Vendor(NamedTuple):
-    sdk: str | None
-    compiler: str | None
-    archs: list[str]
-    env: dict[str, str]
-    cache_variables: dict[str, str]
-    choices: list[Choice]
-    placeholders: dict[str, str]
+class _Vendor(Struct, frozen=True):
+    """What a preset comes to on this machine."""
+
+    sdk: str | None = None
+    compiler: str | None = None
+    archs: list[str] = []
+    env: dict[str, str] = {}
+    cache_variables: dict[str, str] = {}
+    choices: list[Choice] = []
+    placeholders: dict[str, str] = {}
 
 
 def _needs_no_sdk(folder: Path, preset: Preset, settings: Config, python: Interpreter, facts: Facts) -> bool:
@@ -204,7 +183,7 @@ def _needs_no_sdk(folder: Path, preset: Preset, settings: Config, python: Interp
     with contextlib.suppress(UsageError):
         if _vendor(preset, settings, python, facts, need_arch=False).archs:
             return False
-    return not checkouts.has_device_sources(folder)
+    return not has_device_sources(folder)
 
 
 def _backend_choice(system: build_system.BuildSystem, settings: Config) -> list[Choice]:
@@ -213,17 +192,15 @@ def _backend_choice(system: build_system.BuildSystem, settings: Config) -> list[
 
 
 def _filled(settings: Config, vendor: _Vendor) -> Config:
-    """Without a toolchain nothing is built, and there is nothing to fill in."""
+    """The config with its placeholders filled in. Without a toolchain nothing is built, so they stay."""
 
-    def fill(table: Mapping[str, object]) -> dict[str, object]:
-        return {
-            name: presets.fill(value.fill, vendor.placeholders, os.environ, user="the config")
-            if isinstance(value, Filled) and vendor.placeholders
-            else value
-            for name, value in table.items()
-        }
+    def fill(value: object) -> object:
+        if isinstance(value, Filled) and vendor.placeholders:
+            return presets.fill(value.fill, vendor.placeholders, os.environ, user="the config")
+        return value
 
-    return msgspec.structs.replace(settings, cmake=fill(settings.cmake), env=fill(settings.env))
+    cmake = {name: fill(value) for name, value in settings.cmake.items()}
+    return replace(settings, cmake=cmake, env={name: fill(value) for name, value in settings.env.items()})
 
 
 def _vendor(
@@ -231,22 +208,21 @@ def _vendor(
 ) -> _Vendor:
     found = sdk.find(preset, settings.sdk_root, python, facts)
     root, compiler, env = found.value if found else None, None, {}
-    visible = _let_through(preset, settings)
+    visible = let_through(preset, settings)
     if root and preset.sdk:
-        if preset.sdk.script and facts.digests.seen.note(script := Path(root, preset.sdk.script)):
-            env = sdk.sourced(script, visible, facts)
+        if preset.sdk.script and facts.digests.seen.note(Path(root, preset.sdk.script)):
+            env = sdk.sourced(Path(root, preset.sdk.script), visible, facts)
         named = [settings.cmake.get(name) for name, value in preset.cmake.items() if value == "{compiler}"]
         if any(named) and not isinstance(named[0], Filled):
-            compiler = _given_compiler(str(named[0]), visible | env)
+            compiler = shutil.which(str(named[0]), path=(visible | env).get("PATH"))
+            if not compiler:
+                message = f"the compiler {named[0]} does not exist"
+                raise UsageError("missing-compiler", message, "Correct it under [cmake].")
         compiler = compiler or sdk.compiler(root, preset, facts.digests)
 
     service_env = dict(os.environ) | env | _config_env(settings)
-    names, origin = archs.choose(
-        settings.arch,
-        preset,
-        preset_named=bool(settings.preset),
-        detect=lambda: archs.find_cards(preset, root, python, service_env, facts),
-    )
+    detect = functools.partial(archs.find_cards, preset, root, python, service_env, facts)
+    names, origin = archs.choose(settings.arch, preset, preset_named=bool(settings.preset), detect=detect)
     if need_arch:
         archs.require(names, settings.arch, preset, service_env)
     values = {"sdk": root or "", "compiler": compiler or "", "python": python.executable}
@@ -264,11 +240,8 @@ def _vendor(
 
 
 def _archs_alone(preset: Preset, settings: Config, python: Interpreter, facts: Facts) -> list[str]:
-    """A machine with no SDK has cards all the same, which a build from elsewhere must fit."""
-
-    def detect() -> archs.Cards:
-        return archs.find_cards(preset, None, python, dict(os.environ), facts)
-
+    """The archs of a machine with no SDK, which a build from elsewhere must fit all the same."""
+    detect = functools.partial(archs.find_cards, preset, None, python, dict(os.environ), facts)
     try:
         names, _ = archs.choose(settings.arch or [archs.NATIVE], preset, preset_named=True, detect=detect)
     except UsageError:
@@ -278,17 +251,6 @@ def _archs_alone(preset: Preset, settings: Config, python: Interpreter, facts: F
 
 def _config_env(settings: Config) -> dict[str, str]:
     return {name: config.as_text(value, true="1", false="0") for name, value in settings.env.items()}
-
-
-def _given_compiler(name: str, env: dict[str, str]) -> str:
-    if found := shutil.which(name, path=env.get("PATH")):
-        return found
-    raise UsageError("missing-compiler", f"the compiler {name} does not exist", "Correct it under [cmake].")
-
-
-def _let_through(preset: Preset, settings: Config) -> dict[str, str]:
-    lists = preset.environment
-    return environment.only(os.environ, [*lists.inputs, *lists.if_named, *lists.passed, *settings.pass_env])
 
 
 def _user_variables(settings: Config, env: dict[str, str]) -> dict[str, str]:
@@ -335,4 +297,4 @@ def _is_in_other_checkout(installed: Path, folder: Path, package: str, python: I
     roots = [parent, parent.parent] if parent.name in ("src", "python") else [parent]
     # A careless wheel may leave a setup.py in site-packages.
     roots = [root for root in roots if root != folder.resolve() and not packages.is_site_packages(root)]
-    return any((root / name).exists() for root in roots for name in checkouts.BUILD_FILES)
+    return any((root / name).exists() for root in roots for name in BUILD_FILES)

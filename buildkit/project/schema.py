@@ -1,4 +1,4 @@
-"""Reads TOML into a struct, with errors that name the key."""
+"""Reads the user's TOML and JSON into structs, with errors that name the key."""
 
 import json
 import re
@@ -16,12 +16,13 @@ else:
     import tomli as tomllib
 
 Shape = TypeVar("Shape", bound=msgspec.Struct)
+T = TypeVar("T")
 Table = dict[str, Any]
 _LARGEST_FILE = 1 << 20
 
 
 def read_toml(path: Path, kind: str = "config") -> Table:
-    """`kind` is that of its errors."""
+    """Parses a TOML file. `kind` is the kind of the errors."""
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise UsageError(kind, f"{path} is over 1 MB, so it is no settings file", "Check the path.")
@@ -40,6 +41,7 @@ def read_toml(path: Path, kind: str = "config") -> Table:
 
 
 def convert(table: Table, shape: type[Shape], where: object) -> Shape:
+    """Converts a config or a preset. It refuses unknown keys, and takes "8" for 8, as a variable gives it."""
     _refuse_unknown_keys(table, shape, where)
     try:
         return msgspec.convert(table, shape, strict=False)
@@ -52,27 +54,20 @@ def convert(table: Table, shape: type[Shape], where: object) -> Shape:
 
 def _expected(shape: type[msgspec.Struct], key: str) -> str:
     for field in msgspec.structs.fields(shape):
-        if field.name == key and "enum" in (schema := msgspec.json.schema(field.type)):
-            return f"Choose from: {', '.join(schema['enum'])}."
+        if field.name == key and (choices := msgspec.json.schema(field.type).get("enum")):
+            return f"Choose from: {', '.join(choices)}."
     return "Correct that value; the manual lists what each key takes."
 
 
 def _refuse_unknown_keys(table: Table, shape: type[msgspec.Struct], where: object, section: str = "") -> None:
     for key, value in table.items():
         if key not in shape.__struct_fields__:
-            raise UsageError(
-                "config", f"{where}: unknown key '{section}{key}'", suggest(key, shape.__struct_fields__)
-            )
+            hint = suggest(key, shape.__struct_fields__)
+            raise UsageError("config", f"{where}: unknown key '{section}{key}'", hint)
         declared = shape.__annotations__[key]
         for kind in (declared, *get_args(declared)):
             if isinstance(value, dict) and hasattr(kind, "__struct_fields__"):
                 _refuse_unknown_keys(value, kind, where, f"{section}{key}.")
-
-
-# MERGED Reading the files that users hand to the checklist, with errors that name the key.
-
-
-T = TypeVar("T")
 
 
 def read_json(path: Path, kind: str) -> Any:
@@ -85,6 +80,7 @@ def read_json(path: Path, kind: str) -> Any:
 def convert_document(
     value: Any, type_: type[T], where: str, kind: str, hint: str = "See docs/operators.md."
 ) -> T:
+    """Converts any other document, with exact types. Its struct says whether unknown keys are errors."""
     try:
         return msgspec.convert(value, type_)
     except msgspec.ValidationError as error:

@@ -20,25 +20,23 @@ _SHELL_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
 _IN_A_USUAL_FOLDER = "found"
 # On its first run, rocm-sdk unpacks several gigabytes.
 _LOCATOR_TIMEOUT_S = 900
+_PRINT_ENVIRONMENT = "import sys; sys.stdout.buffer.write(open('/proc/self/environ', 'rb').read())"
 
 
 def detect_preset(sdk_root: str | None, python: Interpreter, facts: Facts) -> Choice:
-    """Vendors pose as one another, so an SDK that is really there counts for more than torch's word."""
+    """The preset that fits. Vendors pose as one another, so an SDK that is there outweighs torch's word."""
     torch, digests = python.torch, facts.digests
     known = {name: presets.load(name, digests) for name in presets.names()}
-    ranked = sorted(known.items(), key=lambda item: -item[1].priority)
-    vendors = [(name, preset, preset.sdk) for name, preset in ranked if preset.sdk]
+    ranked = sorted(known, key=lambda name: -known[name].priority)
+    sdks = {name: sdk for name in ranked if (sdk := known[name].sdk)}
     if sdk_root:
-        for name, _, sdk in vendors:
+        for name, sdk in sdks.items():
             if _is_sdk(sdk_root, sdk, digests):
                 return Choice("preset", name, "from sdk_root")
-        raise UsageError(
-            "sdk", f"{sdk_root} is no SDK that buildkit knows", "Correct sdk_root, or name a preset."
-        )
-    found = {name: root for name, _, sdk in vendors if (root := _look_everywhere(sdk, python, facts)[0])}
-    fitting = [
-        name for name, preset, _ in vendors if torch and re.search(preset.torch or "$^", torch.flavour)
-    ]
+        hint = "Correct sdk_root, or name a preset."
+        raise UsageError("sdk", f"{sdk_root} is no SDK that buildkit knows", hint)
+    found = {name: root for name, sdk in sdks.items() if (root := _look_everywhere(sdk, python, facts)[0])}
+    fitting = [name for name in sdks if torch and re.search(known[name].torch or "$^", torch.flavour)]
     for name in fitting:
         if name in found:
             return Choice("preset", name, "torch and the SDK fit")
@@ -47,7 +45,7 @@ def detect_preset(sdk_root: str | None, python: Interpreter, facts: Facts) -> Ch
     for name, root in found.items():
         if root.origin != _IN_A_USUAL_FOLDER or not torch:
             return Choice("preset", name, "its SDK is there")
-    return Choice("preset", ranked[-1][0], "torch is a CPU build" if torch else "no SDK found")
+    return Choice("preset", ranked[-1], "torch is a CPU build" if torch else "no SDK found")
 
 
 def search(sdk: Sdk, digests: Digests) -> Choice | None:
@@ -64,7 +62,7 @@ def search(sdk: Sdk, digests: Digests) -> Choice | None:
 
 
 def _look_everywhere(sdk: Sdk, python: Interpreter, facts: Facts) -> tuple[Choice | None, str]:
-    """A variable, the locator, the usual folders: torch's own order. Also gives the locator's complaint."""
+    """The SDK's folder, by torch's order: variable, locator, usual folders. Also the locator's complaint."""
     found = search(sdk, facts.digests)
     if not sdk.locator or (found and found.origin != _IN_A_USUAL_FOLDER):
         return found, ""
@@ -95,17 +93,15 @@ def _ask_locator(sdk: Sdk, python: Interpreter, facts: Facts) -> str | None:
             return root, [program, root]
         raise UsageError("sdk", f"`{process.quote(command)}` {problem}", "Run it by hand to see why.")
 
-    answer: str = facts.get("sdk", command, learn)
-    return answer
+    return str(facts.get("sdk", command, learn))
 
 
 def find(preset: Preset, sdk_root: str | None, python: Interpreter, facts: Facts) -> Choice | None:
     if not preset.sdk:
         return None
     if sdk_root and not facts.digests.seen.note(sdk_root):
-        raise UsageError(
-            "sdk", f"sdk_root is {sdk_root}, which does not exist", "Correct it, or leave it out."
-        )
+        message = f"sdk_root is {sdk_root}, which does not exist"
+        raise UsageError("sdk", message, "Correct it, or leave it out.")
     if sdk_root:
         return Choice("sdk_root", sdk_root)
     found, complaint = _look_everywhere(preset.sdk, python, facts)
@@ -121,33 +117,27 @@ def parts(root: str, sdk: Sdk, digests: Digests) -> dict[str, str]:
     values = {}
     for name, part in sdk.parts.items():
         folders = (os.path.join(root, folder) for folder in part.folders)
-        values[f"sdk_{name}"] = next(
-            (path for path in folders if digests.seen.note(f"{path}/{part.holds}")), ""
-        )
+        holding = (path for path in folders if digests.seen.note(f"{path}/{part.holds}"))
+        values[f"sdk_{name}"] = next(holding, "")
     return values
 
 
 def version(root: str, sdk: Sdk) -> str | None:
-    for name in sdk.version_files:
-        if (path := Path(root, name)).is_file() and (
-            number := re.search(r"\d[\w.+-]*", files.read_text(path))
-        ):
+    for path in filter(Path.is_file, (Path(root, name) for name in sdk.version_files)):
+        if number := re.search(r"\d[\w.+-]*", files.read_text(path)):
             return number[0]
     return None
 
 
 def compiler(root: str, preset: Preset, digests: Digests) -> str | None:
     assert preset.sdk
-    for name in preset.sdk.compilers:
-        if digests.seen.note(path := os.path.join(root, name)):
-            return path
-    if not preset.sdk.compilers:
-        return None
-    raise UsageError(
-        "missing-compiler",
-        f"{preset.description} in {root} has no compiler: looked for {', '.join(preset.sdk.compilers)}",
-        "Install the SDK's compiler, correct sdk_root, or set the compiler under [cmake].",
-    )
+    names = preset.sdk.compilers
+    found = next(filter(digests.seen.note, (os.path.join(root, name) for name in names)), None)
+    if found or not names:
+        return found
+    message = f"{preset.description} in {root} has no compiler: looked for {', '.join(names)}"
+    hint = "Install the SDK's compiler, correct sdk_root, or set the compiler under [cmake]."
+    raise UsageError("missing-compiler", message, hint)
 
 
 def sourced(script: Path, env: dict[str, str], facts: Facts) -> dict[str, str]:
@@ -167,11 +157,7 @@ def sourced(script: Path, env: dict[str, str], facts: Facts) -> dict[str, str]:
         scripts = {str(script), *re.findall(r"(?m)^\++(/[^+]+)\+ ", done.stderr)}
         return {name: value for name, value in changed.items() if name not in _SHELL_OWN}, scripts
 
-    answer: dict[str, str] = facts.get("script", (str(script), sorted(env.items())), learn)
-    return answer
-
-
-_PRINT_ENVIRONMENT = "import sys; sys.stdout.buffer.write(open('/proc/self/environ', 'rb').read())"
+    return dict(facts.get("script", (str(script), sorted(env.items())), learn))
 
 
 def _is_sdk(folder: str, sdk: Sdk, digests: Digests) -> bool:

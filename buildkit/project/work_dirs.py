@@ -16,15 +16,10 @@ def claim(project: Project) -> None:
 
 
 def abandoned(project: Project) -> list[Path]:
-    """One that is locked is another container's, in which the checkout is still there."""
-    owners = project.work.cache.parent.glob(f"*/{_OWNER}")
-    return sorted(
-        owner.parent
-        for owner in owners
-        if owner.is_file()
-        and not os.path.lexists(owner.read_bytes())
-        and not is_locked(owner.with_name("lock"))
-    )
+    """The work dirs whose checkouts are gone. A locked one is another container's, which still has its own."""
+    owners = filter(Path.is_file, project.work.cache.parent.glob(f"*/{_OWNER}"))
+    orphans = (owner.parent for owner in owners if not os.path.lexists(owner.read_bytes()))
+    return sorted(folder for folder in orphans if not is_locked(folder / "lock"))
 
 
 def size(folder: Path) -> int:

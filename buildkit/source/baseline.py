@@ -14,6 +14,7 @@ from buildkit.source.git import Repository
 from buildkit.source.scan import Scan
 
 _REGULAR_FILE, _LINK = "100", "120000"
+_Digests = dict[str, str]
 
 
 def find(project: Project, scan: Scan, known: Digests) -> tuple[Baseline | None, str | None]:
@@ -29,15 +30,14 @@ def find(project: Project, scan: Scan, known: Digests) -> tuple[Baseline | None,
         raise UsageError("baseline", f"baseline: git knows no revision '{given}' in {project.checkout}", hint)
     if not commit:
         return None, None
-    attributes = (
-        entry.digest for path, entry in scan.snapshot.files.items() if path.endswith(".gitattributes")
-    )
+    scanned = scan.snapshot.files
+    attributes = (scanned[path].digest for path in scanned if path.endswith(".gitattributes"))
     rules = digests.of_names([*attributes, *map(known.file, repository.rules)])
     return Baseline(name or "HEAD", commit, bool(name), *_digests(project, repository, commit, rules)), head
 
 
 def _revisions_of_version(project: Project) -> list[str]:
-    """setuptools-scm puts the commit in a version, as in 0.18.2.dev3+g1a2b3c4; a release has a tag."""
+    """The revisions that the installed version may name: a commit, as in 0.18.2.dev3+g1a2b3c4, or a tag."""
     python = project.python
     if project.editable and not python.package_version:
         return []
@@ -48,13 +48,11 @@ def _revisions_of_version(project: Project) -> list[str]:
     return [name for name in names if name]
 
 
-def _digests(
-    project: Project, repository: Repository, commit: str, rules: str
-) -> tuple[dict[str, str], dict[str, str]]:
-    """As `Baseline` has them. `rules` stands for how git converts files."""
+def _digests(project: Project, repository: Repository, commit: str, rules: str) -> tuple[_Digests, _Digests]:
+    """A commit's digests as checked out and as stored. `rules` stands for how git converts files."""
     paths, blobs = (project.work.path.parent / name for name in ("baseline", "blobs"))
-    by_path: dict[str, str]
-    as_stored: dict[str, str]
+    by_path: _Digests
+    as_stored: _Digests
     saved_for, by_path, as_stored = cachefile.load(paths) or ("", {}, {})
     if saved_for != commit + rules:
         by_path.clear()
@@ -79,9 +77,7 @@ def _converted(repository: Repository, commit: str, paths: list[str]) -> dict[st
         raise Failure("git", f"git could not check out the baseline {commit[:12]}: {error}", hint) from None
 
 
-def _read_tree(
-    repository: Repository, commit: str, known: dict[str, str]
-) -> tuple[dict[str, str], dict[str, str]]:
+def _read_tree(repository: Repository, commit: str, known: _Digests) -> tuple[_Digests, _Digests]:
     """The digests of a commit's files, by path and by blob. Blobs that are `known` are not read again."""
     try:
         rows = list(repository.tree(commit))
@@ -99,9 +95,9 @@ def _read_tree(
 
 
 def _behind_links(targets: dict[str, str], by_path: dict[str, str]) -> dict[str, str]:
-    """The overlay and a wheel hold a copy of what a link leads to. The second round is for a link to a link."""
-    found: dict[str, str] = {}
-    for link, target in [*targets.items()] * 2:
+    """The digests of what links lead to, by the links' paths: the overlay and a wheel hold copies of it."""
+    found: _Digests = {}
+    for link, target in [*targets.items()] * 2:  # The second round is for a link to a link.
         real = os.path.normpath(os.path.join(os.path.dirname(link), target))
         behind = (each for each in (*by_path.items(), *found.items()) if f"{each[0]}/".startswith(f"{real}/"))
         found |= {link + path[len(real) :]: digest for path, digest in behind}

@@ -18,6 +18,7 @@ _COMMENT_OR_LITERAL = re.compile(
     rb"""//(?:\\\r?\n|[^\r\n])*|/\*.*?\*/|(R"(\w*)\(.*?\)\2"|"(?:\\.|[^"\\\n])*"|(?<![\da-fA-F])'(?:\\.|[^'\\\n])+')""",
     re.DOTALL,
 )
+_MACRO = rb"^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*define[ \t]+%s(?:[ \t]|\\\r?\n)+(?!\\\r?\n)(\S(?:(?:\\\r?\n|[^\r\n])*\S)?)"
 _NEXT_DECLARATOR = re.compile(rb",\s*\w+\s*(=[^=]|\{)")
 
 
@@ -31,7 +32,7 @@ class Definition(NamedTuple):
 
 
 class Value(NamedTuple):
-    """One that `--set` has given."""
+    """A value that `--set` has given."""
 
     name: str
     path: str
@@ -40,7 +41,7 @@ class Value(NamedTuple):
     pattern: bytes
 
     def is_in(self, preprocessed: bytes | None) -> bool:
-        """Also if the preprocessor could not be asked."""
+        """Whether the value is in the preprocessor's output; also if that could not be asked."""
         return preprocessed is None or bool(re.search(self.pattern, preprocessed))
 
 
@@ -54,12 +55,8 @@ def conditional(project: Project, snapshot: Snapshot) -> Iterator[Value]:
             # In a constexpr, a name in the value may be a macro, which is replaced.
             is_literal = found.is_macro or not re.search(r"\b[A-Z_]", value)
             start = rf"#define {name}\s+" if found.is_macro else rf"\b{name}\s*[={{]\s*"
-            yield Value(
-                name,
-                found.path,
-                found.line,
-                os.fsencode(start + (rf"{spelled}(?![\w.])" if is_literal else "")),
-            )
+            pattern = start + (rf"{spelled}(?![\w.])" if is_literal else "")
+            yield Value(name, found.path, found.line, os.fsencode(pattern))
 
 
 def applied(project: Project, snapshot: Snapshot) -> Snapshot:
@@ -70,10 +67,10 @@ def applied(project: Project, snapshot: Snapshot) -> Snapshot:
     for word, value in project.constants.items():
         found = _only(word, texts)
         texts[found.path] = replaced[found.path] = _with_value(texts[found.path], found, value)
-    changed = {
-        path: snapshot.files[path]._replace(digest=digests.of_bytes(text)) for path, text in replaced.items()
-    }
-    return msgspec.structs.replace(snapshot, files=snapshot.files | changed, replaced=replaced)
+    entries = dict(snapshot.files)
+    for path, text in replaced.items():
+        entries[path] = entries[path]._replace(digest=digests.of_bytes(text))
+    return msgspec.structs.replace(snapshot, files=entries, replaced=replaced)
 
 
 def edits(project: Project, snapshot: Snapshot, values: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -89,50 +86,35 @@ def edits(project: Project, snapshot: Snapshot, values: Mapping[str, str]) -> li
 
 
 def _sources(project: Project, snapshot: Snapshot) -> dict[str, bytes]:
-    """Ignored files are left out: hipify leaves copies of the sources there."""
-    paths = [
-        path for path, entry in snapshot.files.items() if path.endswith(_CODE_SUFFIXES) and not entry.ignored
-    ]
-    remote = mounts.is_remote(project.checkout)
-    return dict(
-        zip(
-            paths,
-            stats.each(lambda path: files.read(project.checkout / path), paths, remote=remote),
-            strict=True,
-        )
-    )
+    """The text of each source that git does not ignore: hipify leaves its copies among those that it does."""
+    checkout, entries = project.checkout, snapshot.files
+    paths = [path for path in entries if path.endswith(_CODE_SUFFIXES) and not entries[path].ignored]
+    texts = stats.each(lambda path: files.read(checkout / path), paths, remote=mounts.is_remote(checkout))
+    return dict(zip(paths, texts, strict=True))
 
 
 def _only(word: str, texts: Mapping[str, bytes]) -> Definition:
+    """The one definition that NAME, FILE:NAME or FILE:LINE:NAME means."""
     if not (choice := _CHOICE.fullmatch(word)):
-        raise UsageError(
-            "usage", f"--set: '{word}' is no name of a constant", "Write NAME, FILE:NAME or FILE:LINE:NAME."
-        )
+        hint = "Write NAME, FILE:NAME or FILE:LINE:NAME."
+        raise UsageError("usage", f"--set: '{word}' is no name of a constant", hint)
     name, file = choice["name"], os.path.normpath(choice["file"] or ".")
-    everywhere = [
-        each for path, text in texts.items() if name.encode() in text for each in _find(path, text, name)
-    ]
-    found = [
-        each
-        for each in everywhere
-        if (file == "." or f"/{each.path}".endswith(f"/{file}"))
-        and each.line == int(choice["line"] or each.line)
-    ]
+    naming = (path for path, text in texts.items() if name.encode() in text)
+    everywhere = [each for path in naming for each in _find(path, texts[path], name)]
+    if not everywhere:
+        message = f"no #define or constexpr in the checkout gives {name} a value"
+        raise UsageError("unknown-constant", message, "Check its spelling. For a CMake variable, use -D.")
+    in_file = (each for each in everywhere if file == "." or f"/{each.path}".endswith(f"/{file}"))
+    found = [each for each in in_file if each.line == int(choice["line"] or each.line)]
     if len(found) == 1:
         return found[0]
     places = some((f"{each.path}:{each.line}" for each in found or everywhere), 20)
-    if not everywhere:
-        hint = "Check its spelling. For a CMake variable, use -D."
-        raise UsageError(
-            "unknown-constant", f"no #define or constexpr in the checkout gives {name} a value", hint
-        )
     first, *others = found or everywhere
     line = f"{first.line}:" if any(each.path == first.path for each in others) else ""
     where = f"{len(found)} times" if found else f"not in {word.rpartition(':')[0]}, but"
     hint = f"Choose one, as in --set {first.path}:{line}{name}=VALUE."
-    raise UsageError(
-        "ambiguous-constant" if found else "unknown-constant", f"{name} is defined {where} at {places}", hint
-    )
+    kind = "ambiguous-constant" if found else "unknown-constant"
+    raise UsageError(kind, f"{name} is defined {where} at {places}", hint)
 
 
 def _find(path: str, text: bytes, name: str) -> Iterator[Definition]:
@@ -140,16 +122,11 @@ def _find(path: str, text: bytes, name: str) -> Iterator[Definition]:
         return (b'"' if found[1] else b" ") * len(found[0])
 
     code, word = _COMMENT_OR_LITERAL.sub(blanked, text), name.encode()
-    macro = (
-        rb"^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*define[ \t]+%s(?:[ \t]|\\\r?\n)+(?!\\\r?\n)(\S(?:(?:\\\r?\n|[^\r\n])*\S)?)"
-        % word
-    )
-    for found in re.finditer(macro, code, re.MULTILINE):
+    for found in re.finditer(_MACRO % word, code, re.MULTILINE):
         yield Definition(path, text.count(b"\n", 0, found.start()) + 1, *found.span(1), is_macro=True)
     for found in re.finditer(rb"\b%s\s*(=(?!=)\s*|\{\s*)" % word, code):
-        before = code[
-            max(code.rfind(mark, 0, found.start()) for mark in (b";", b"{", b"}")) + 1 : found.start()
-        ]
+        statement = max(code.rfind(mark, 0, found.start()) for mark in (b";", b"{", b"}")) + 1
+        before = code[statement : found.start()]
         # Not a default argument of a constexpr function, nor anything in an `if constexpr`.
         if re.search(rb"\bconstexpr\b(?!\s*\()", before) and before.count(b"(") == before.count(b")"):
             line = text.count(b"\n", 0, found.start()) + 1
@@ -166,7 +143,7 @@ def _end_of_value(code: bytes, start: int) -> int:
 
 
 def _with_value(text: bytes, found: Definition, value: str) -> bytes:
-    """Every line keeps its number."""
+    """The text with another value in that definition. Every line keeps its number."""
     old = text[found.start : found.end]
     newline = b" \\\n" if found.is_macro or b"\\\n" in old else b"\n"
     return text[: found.start] + os.fsencode(value) + newline * old.count(b"\n") + text[found.end :]

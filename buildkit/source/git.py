@@ -3,18 +3,25 @@
 They read only the index, the refs and the objects, since `git status` takes many seconds on a network disk.
 """
 
+import functools
 import io
 import json
 import os
 import re
-import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import NamedTuple
 
 from buildkit.base import git_questions, process
 from buildkit.base.digest_index import Digests
 from buildkit.base.errors import BuildkitError
+
+# For an index of our own, which must hold every file, and in one piece.
+_WHOLE_INDEX = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
+# A scan depends on these files of git's through the tracked names, the ignore rules and the baseline.
+_REFS = ("HEAD", "packed-refs", "refs/tags", "refs/heads", "logs/HEAD", "FETCH_HEAD")
+_STATE = (*_REFS, "index", "info/exclude", "info/attributes", "config")
 
 
 class Unusable(Exception):
@@ -39,7 +46,7 @@ class Repository(NamedTuple):
         return _split(_run(self.checkout, "diff-index", *arguments))
 
     def converted(self, paths: list[str]) -> list[str]:
-        """Those whose bytes git may change as it checks them out, such as their line endings."""
+        """The files whose bytes git may change as it checks them out, such as their line endings."""
         setting = _run(self.checkout, "config", "--get", "core.autocrlf", also=1).strip().lower()
         if setting not in ("", "false", "input"):
             return paths
@@ -51,21 +58,16 @@ class Repository(NamedTuple):
     def check_out(self, commit: str, paths: list[str], scratch: str) -> Path:
         """Writes some of a commit's files in a scratch folder, and returns the checkout's place there."""
         env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_LFS_SKIP_SMUDGE": "1"}
-        whole = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
-        _run(self.checkout, *whole, "read-tree", commit, input="", also=0, **env)
+        _run(self.checkout, *_WHOLE_INDEX, "read-tree", commit, env=env)
         arguments = ("checkout-index", "-z", "--stdin", f"--prefix={scratch}/files/")
-        _run(self.checkout, *whole, *arguments, input="\0".join(paths), also=0, **env)
+        _run(self.checkout, *_WHOLE_INDEX, *arguments, input="\0".join(paths), env=env)
         return Path(scratch, "files", self.prefix)
 
     def between(self, versions: list[tuple[str, Path]], scratch: str) -> str:
         """The diff from one commit with a patch applied to another. Nothing is written in the repository."""
         env = self._writing_to(scratch)
         top, trees = self.checkout.joinpath(*[".."] * self.prefix.count("/")), []
-
-        def git(*arguments: str) -> str:
-            whole = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
-            return _run(top, *whole, *arguments, input="", also=0, **env)
-
+        git = functools.partial(_run, top, *_WHOLE_INDEX, env=env)
         for commit, patch in versions:
             git("read-tree", f"{commit}:{self.prefix}")
             if patch.stat().st_size:
@@ -74,29 +76,17 @@ class Repository(NamedTuple):
         return git("diff-tree", "--patch", "-r", *trees)
 
     def patch(self, commit: str, copies: Path, changed: list[str]) -> bytes:
-        """From a commit to the `changed` files as they are in `copies`, where a missing one is deleted."""
+        """The diff from a commit to the `changed` files in `copies`, where a missing one is deleted."""
         tree, output = f"{commit}:{self.prefix}", copies.with_name("patch")
         env = self._writing_to(str(copies.parent))
-        options = [
-            f"--git-dir={_run(self.checkout, 'rev-parse', '--absolute-git-dir')[:-1]}",
-            "--work-tree=.",
-        ]
-        for setting in ("sparseCheckout", "fsmonitor", "splitIndex", "safecrlf"):
-            options += ["-c", f"core.{setting}=false"]
-        for arguments in (
-            ["read-tree", tree],
-            ["update-index", "--add", "--remove", "--replace", "-z", "--stdin"],
-            [
-                "diff-index",
-                "--cached",
-                "--patch",
-                "--binary",
-                "--ignore-submodules",
-                f"--output={output}",
-                tree,
-            ],
-        ):
-            _run(copies, *options, *arguments, input="\0".join(changed), also=0, **env)
+        git_dir = _run(self.checkout, "rev-parse", "--absolute-git-dir")[:-1]
+        options = [f"--git-dir={git_dir}", "--work-tree=.", *_WHOLE_INDEX]
+        options += ["-c", "core.fsmonitor=false", "-c", "core.safecrlf=false"]
+        git = functools.partial(_run, copies, *options, env=env)
+        git("read-tree", tree)
+        git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", input="\0".join(changed))
+        form = ("--patch", "--binary", "--ignore-submodules", f"--output={output}")
+        git("diff-index", "--cached", *form, tree)
         return output.read_bytes()
 
     def _writing_to(self, scratch: str) -> dict[str, str]:
@@ -107,9 +97,7 @@ class Repository(NamedTuple):
 
     def contents(self, blobs: Iterable[str]) -> Iterator[bytes]:
         command, env = ["git", "cat-file", "--batch"], git_questions.environment()
-        with process.started(
-            command, cwd=self.checkout, env=env, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
-        ) as child:
+        with process.started(command, cwd=self.checkout, env=env, stdin=PIPE, stderr=DEVNULL) as child:
             assert child.stdin and isinstance(child.stdout, io.TextIOWrapper)
             for blob in blobs:
                 print(blob, file=child.stdin, flush=True)
@@ -124,20 +112,16 @@ class Repository(NamedTuple):
             return set()
         # git refuses to look behind a link, so those paths go by the link's own name.
         links = {folder for folder in folders(paths) if (self.checkout / folder).is_symlink()}
-        asked = {
-            path: min((link for link in links if path.startswith(f"{link}/")), default=path) for path in paths
-        }
+        asked = {path: min((to for to in links if path.startswith(f"{to}/")), default=path) for path in paths}
         listing = "\0".join(f"./{path}" for path in set(asked.values()))
-        hidden = _split(
-            _run(self.checkout, "check-ignore", "-z", "--stdin", "--no-index", input=listing, also=1)
-        )
+        arguments = ("check-ignore", "-z", "--stdin", "--no-index")
+        hidden = _split(_run(self.checkout, *arguments, input=listing, also=1))
         return {path for path, name in asked.items() if f"./{name}" in hidden}
 
     def tree(self, commit: str) -> Iterator[tuple[str, str, str]]:
         """The mode, blob and path of each of a commit's files in the checkout."""
-        for row in re.finditer(
-            r"(\d+) \w+ (\w+)\t([^\0]+)", _run(self.checkout, "ls-tree", "-r", "-z", commit)
-        ):
+        listing = _run(self.checkout, "ls-tree", "-r", "-z", commit)
+        for row in re.finditer(r"(\d+) \w+ (\w+)\t([^\0]+)", listing):
             yield row[1], row[2], row[3]
 
     def commits(self, revisions: list[str]) -> list[str | None]:
@@ -148,20 +132,7 @@ class Repository(NamedTuple):
 
 
 def open_repository(checkout: Path, digests: Digests) -> Repository:
-    # A scan depends on these through the tracked names, the ignore rules and the baseline.
-    state = (
-        "HEAD",
-        "index",
-        "packed-refs",
-        "refs/tags",
-        "refs/heads",
-        "logs/HEAD",
-        "FETCH_HEAD",
-        "info/exclude",
-        "info/attributes",
-        "config",
-    )
-    arguments = [word for name in state for word in ("--git-path", name)]
+    arguments = [word for name in _STATE for word in ("--git-path", name)]
     prefix, *paths = _run(checkout, "rev-parse", "--show-prefix", *arguments).split("\n")[:-1]
     paths = [os.path.normpath(checkout / path) for path in paths]
     for path in paths:
@@ -169,11 +140,11 @@ def open_repository(checkout: Path, digests: Digests) -> Repository:
     return Repository(checkout, prefix, [*paths[-2:], os.path.expanduser("~/.gitconfig")])
 
 
-def _run(checkout: Path, *arguments: str, input: str = "", also: int = 0, **env: str) -> str:
+def _run(checkout: Path, *arguments: str, input: str = "", also: int = 0, env: process.Env = None) -> str:
+    """What git prints. `also` is an exit code that is no failure either."""
+    env = {**git_questions.environment(), **(env or {})}
     try:
-        done = process.run(
-            ["git", *arguments], cwd=checkout, env=git_questions.environment() | env, input=input
-        )
+        done = process.run(["git", *arguments], cwd=checkout, env=env, input=input)
     except BuildkitError:
         raise Unusable("git is not installed") from None
     if done.code not in (0, also):

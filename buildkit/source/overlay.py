@@ -16,6 +16,7 @@ from buildkit.base.errors import Failure, some
 from buildkit.base.events import Events
 from buildkit.model.project import WorkDir
 from buildkit.model.snapshot import Entry, Snapshot
+from buildkit.source import git
 
 # buildkit writes its own in the overlay, with the project's presets in it.
 PRESETS = "CMakePresets.json"
@@ -44,7 +45,7 @@ class Overlay:
         return self._load() is not None
 
     def clear(self) -> None:
-        """The build tree goes too: it counts on the sources that CMake generated here."""
+        """Removes the overlay, and the build tree, which counts on the sources that CMake generated here."""
         self._ledger_path.unlink(missing_ok=True)
         for folder in (self._work.build, self._work.aside, self._work.overlay):
             files.remove_tree(folder)
@@ -53,9 +54,8 @@ class Overlay:
         """Copies what differs, and returns what the overlay then holds: a file may be saved meanwhile."""
         if (ledger := self._load()) is None:
             if self._work.overlay.exists() or self._work.build.exists():
-                events.say(
-                    "repaired", "the overlay or its index was damaged or another version's: starting afresh"
-                )
+                cause = "the overlay or its index was damaged or another version's"
+                events.say("repaired", f"{cause}: starting afresh")
             self.clear()
             ledger = _Ledger({}, {}, [])
         return self._sync(source, snapshot, ledger)
@@ -66,9 +66,8 @@ class Overlay:
         assert ledger
         ledger.lines.update(dict.fromkeys(ledger.rewritten, ""))
         now = self._sync(source, snapshot, ledger).files
-        if now is not snapshot.files and (
-            saved := sorted({name for name, _ in now.items() ^ snapshot.files.items()})
-        ):
+        if now != snapshot.files:
+            saved = sorted({name for name, _ in now.items() ^ snapshot.files.items()})
             raise Failure("edited", f"{some(saved)} was saved while it was being copied", "Run it again.")
 
     def adopt_rewritten(self) -> list[str]:
@@ -87,17 +86,14 @@ class Overlay:
 
     def additions(self, snapshot: Snapshot) -> Iterator[str]:
         """The files and folders that a build has put there, parents first."""
-        folders = {os.path.dirname(path) for path in (*snapshot.files, *snapshot.looked_for)}
-        for folder in list(folders):
-            while (folder := os.path.dirname(folder)) not in folders and folder:
-                folders.add(folder)
+        folders = git.folders([*snapshot.files, *snapshot.looked_for])
         for path in files.below(self._work.overlay):
             name = path[len(self._root) :]
             if not (name in snapshot.files or name in folders or name in (PRESETS, PROJECT_PRESETS)):
                 yield path
 
     def accessed(self, names: Iterable[str]) -> list[str]:
-        """Those that were read since their access times were zeroed."""
+        """Those of the files that were read since their access times were zeroed."""
 
         def was_read(name: str) -> bool:
             try:
@@ -110,11 +106,8 @@ class Overlay:
     def _sync(self, source: Path, snapshot: Snapshot, ledger: _Ledger) -> Snapshot:
         lines, folders = ledger.lines, sorted(path for path in snapshot.looked_for if path.endswith("/"))
         gone = [name for name in lines if name not in snapshot.files]
-        doubted = [
-            name
-            for name, entry in snapshot.files.items()
-            if name not in lines or lines[name] != self._line(name, _version(entry))
-        ]
+        wanted = ((name, _version(entry)) for name, entry in snapshot.files.items())
+        doubted = [name for name, now in wanted if name not in lines or lines[name] != self._line(name, now)]
         for name in set(ledger.folders) - set(folders):
             files.remove_empty_parents(self._work.overlay / name / "_", below=self._work.overlay)
         outdated = [name for name in doubted if not self._is_intact(name, snapshot.files[name], ledger)]
@@ -128,14 +121,9 @@ class Overlay:
             files.remove_empty_parents(self.path(name), below=self._work.overlay)
             del lines[name]
             ledger.rewritten.pop(name, None)
-
-        def copy(name: str) -> Entry | None:
-            return self._copy(
-                source / name, self.path(name), snapshot.files[name], snapshot.replaced.get(name)
-            )
-
         frozen = dict(snapshot.files) if outdated else snapshot.files
-        copied = stats.each(copy, outdated, remote=any(map(mounts.is_remote, (source, self._work.path))))
+        remote = any(map(mounts.is_remote, (source, self._work.path)))
+        copied = stats.each(lambda name: self._copy(source, name, snapshot), outdated, remote=remote)
         for name, entry in zip(outdated, copied, strict=True):
             ledger.rewritten.pop(name, None)
             if entry:
@@ -149,7 +137,7 @@ class Overlay:
         return msgspec.structs.replace(snapshot, files=frozen)
 
     def _is_intact(self, name: str, entry: Entry, ledger: _Ledger) -> bool:
-        """By content, as watching reads changes a file's stat too. If so, its new stat is noted."""
+        """Whether a copy has the right content, as watching reads changes its stat. Notes its new stat."""
         if not ledger.lines.get(name, "").startswith(f"{_version(entry)} "):
             return False
         if self._digest(name) != ledger.rewritten.get(name, entry.digest):
@@ -160,9 +148,10 @@ class Overlay:
         return True
 
     def _digest(self, name: str) -> str:
-        """Leaves the file marked as unread."""
+        """The digest of a copy, which is left marked as unread."""
+        path = self.path(name)
         try:
-            digest = digests.of_file(path := self.path(name))
+            digest = digests.of_file(path)
         except (*stats.MISSING, IsADirectoryError, PermissionError):
             return ABSENT
         os.utime(path, ns=(0, path.stat().st_mtime_ns))
@@ -174,11 +163,12 @@ class Overlay:
             return f"{version} - -"
         return f"{version} {stats.unpack(signature).mtime_ns:x} {zlib.crc32(signature + self._boot):x}"
 
-    def _copy(self, source: Path, copy: Path, entry: Entry, instead: bytes | None) -> Entry | None:
-        """The copy gets a fresh local mtime, whatever the source's says, and is marked as unread."""
+    def _copy(self, source: Path, name: str, snapshot: Snapshot) -> Entry | None:
+        """Copies a file. The copy gets a fresh mtime, whatever the source's says, and is marked as unread."""
+        copy, entry, instead = self.path(name), snapshot.files[name], snapshot.replaced.get(name)
         files.remove_tree(copy)
         try:
-            stream = open(source, "rb", buffering=0) if instead is None else io.BytesIO(instead)  # noqa: SIM115
+            stream = open(source / name, "rb", buffering=0) if instead is None else io.BytesIO(instead)  # noqa: SIM115
         except (*stats.MISSING, IsADirectoryError):
             return None
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from buildkit.base import files, secrets
 from buildkit.base.errors import Failure
 from buildkit.model.project import Project
 from buildkit.model.snapshot import Baseline, Snapshot
-from buildkit.source import git
+from buildkit.source.git import Repository, Unusable
 from buildkit.source.overlay import PRESETS
 
 _SECTION = re.compile(rb"^(?=diff --git )", re.MULTILINE)
@@ -27,28 +27,18 @@ class Patch(NamedTuple):
 
 
 def make(
-    project: Project,
-    repository: git.Repository,
-    baseline: Baseline,
-    snapshot: Snapshot,
-    used: Collection[str],
+    project: Project, repository: Repository, baseline: Baseline, snapshot: Snapshot, used: Collection[str]
 ) -> Patch:
-    """From the overlay, which must hold the snapshot. `used` are paths in the checkout."""
+    """Makes the patch for the checkout's `used` files from the overlay, which must hold the snapshot."""
     top = project.checkout.resolve()
     # A tracked link stays one, and the edit is that of the file behind it.
-    real = {
-        path: files.relative_to(os.path.realpath(top / path), top)
-        for path in used
-        if path in baseline.digests
-    }
+    tracked = baseline.digests.keys() & used
+    real = {path: files.relative_to(os.path.realpath(top / path), top) for path in tracked}
     # The config may hold a cache's password, and the overlay's presets are buildkit's.
     wanted = {real.get(path) or path for path in used} - snapshot.looked_for
     wanted -= {PRESETS, files.relative_to(str(project.config_file), project.checkout)}
-    edited = [
-        path
-        for path in wanted & snapshot.files.keys()
-        if baseline.digests.get(path) != snapshot.files[path].digest
-    ]
+    present = wanted & snapshot.files.keys()
+    edited = [path for path in present if baseline.digests.get(path) != snapshot.files[path].digest]
     gone = baseline.digests.keys() - snapshot.files.keys() - snapshot.not_checked_out
     deleted = [path for path in gone if not os.path.lexists(project.checkout / path)]
     if not (edited or deleted):
@@ -61,13 +51,13 @@ def make(
             shutil.copy(project.work.overlay / path, copies / path)
         try:
             content = repository.patch(baseline.commit, copies, edited + deleted)
-        except git.Unusable as reason:
+        except Unusable as reason:
             raise Failure("git", str(reason), "Check the repository.") from None
     return Patch(_without_secrets(content), files.readers_of(project.checkout / path for path in edited))
 
 
 def narrowed(content: bytes, used: Collection[str]) -> bytes:
-    """Up to release 0.3.0, a patch also had every other file that git did not ignore."""
+    """Cuts a patch down to the `used` files. Up to release 0.3.0, it had all that git did not ignore."""
     kept = []
     for section in _SECTION.split(content):
         if heading := _HEADING.match(section):
@@ -78,7 +68,7 @@ def narrowed(content: bytes, used: Collection[str]) -> bytes:
 
 
 def _without_secrets(content: bytes) -> bytes:
-    """With a part of it masked, the patch would give other code."""
+    """Refuses a patch that holds a secret: with a part of it masked, it would give other code."""
     if secrets.is_in(os.fsdecode(content)):
         raise Failure("secret", "it would hold the value of a secret variable")
     return content

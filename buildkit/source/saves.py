@@ -30,7 +30,7 @@ class Saves(fs.FileSystemEventHandler):
     def __init__(
         self, checkout: Path, matters: Callable[[str, str], bool], events: Events, *, poll: bool
     ) -> None:
-        """`matters` is asked about each absolute path, and whether it is a "folder", a new "name" or "content"."""
+        """Asks `matters` about each absolute path, and whether it is a "folder", a new "name" or "content"."""
         self._checkout, self._matters, self._events = checkout, matters, events
         self._observer: BaseObserver | None = None
         self._heard = threading.Condition()
@@ -41,12 +41,8 @@ class Saves(fs.FileSystemEventHandler):
         self._stopped = threading.Event()
         self.polling = poll or mounts.is_remote(checkout)
         if self.polling:
-            why = (
-                "as asked"
-                if poll
-                else f"as {mounts.filesystem(checkout)} does not report other machines' writes"
-            )
-            events.say("watch", f"polling {checkout}, {why}")
+            why = "asked" if poll else f"{mounts.filesystem(checkout)} does not report other machines' writes"
+            events.say("watch", f"polling {checkout}, as {why}")
 
     def __enter__(self) -> "Saves":
         self._listen()
@@ -58,7 +54,7 @@ class Saves(fs.FileSystemEventHandler):
         self._stop_listening()
 
     def expect(self, signatures: Mapping[str, Signature | None]) -> None:
-        """What the latest scan saw, for the polls to compare with."""
+        """Notes what the latest scan saw, for the polls to compare with."""
         self._expected = dict(signatures)
 
     def expect_too(self, signatures: Mapping[str, Signature | None]) -> None:
@@ -93,7 +89,7 @@ class Saves(fs.FileSystemEventHandler):
                 self._heard.notify_all()
 
     def _listen(self) -> None:
-        """Watches follow inodes, so after a folder was added or replaced they are all set again."""
+        """Sets the watches. They follow inodes, so all are set again once a folder is added or replaced."""
         if self.polling or not self._folders_changed:
             return
         self._folders_changed = False
@@ -107,9 +103,8 @@ class Saves(fs.FileSystemEventHandler):
         except OSError as error:
             self._stop_listening()
             self.polling = True
-            self._events.say(
-                "watch", f"polling {self._checkout}, as inotify cannot watch it: {error.strerror}"
-            )
+            why = f"inotify cannot watch it: {error.strerror}"
+            self._events.say("watch", f"polling {self._checkout}, as {why}")
 
     def _stop_listening(self) -> None:
         if self._observer:

@@ -1,4 +1,4 @@
-"""Walks the checkout and hashes what changed, many requests at a time if the disk is far away."""
+"""Walks the checkout, picks the files that belong in the overlay, and hashes those that changed."""
 
 import contextlib
 import os
@@ -17,10 +17,7 @@ from buildkit.model.project import Project
 from buildkit.model.snapshot import SOURCE_SUFFIXES, Entry, Snapshot
 from buildkit.source import git
 
-# MERGED Which files of a checkout belong in the overlay.
-
-
-MOST_FILES = 200_000
+_MOST_FILES = 200_000
 LARGEST_FILE = 1 << 30
 # Weights and ignored files above this size are left out until a build looks for them.
 LARGEST_DATA = 16 << 20
@@ -40,81 +37,15 @@ _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".
 # vLLM's .gitignore hides *.hip and *_hip*, which catches real sources of every kind.
 _SOURCE_LIKE = (
     *SOURCE_SUFFIXES,
-    ".py",
-    ".pyi",
-    ".pyx",
-    ".pxd",
-    ".pxi",
-    ".in",
-    ".jinja",
-    ".json",
-    ".yaml",
-    ".yml",
-    ".lds",
-    ".map",
+    *(".py", ".pyi", ".pyx", ".pxd", ".pxi", ".in", ".jinja", ".json", ".yaml", ".yml", ".lds", ".map"),
 )
-
-
-def is_junk_folder(path: str) -> bool:
-    return bool(_JUNK_FOLDERS.search(path))
-
-
-def is_skipped_folder(path: str) -> bool:
-    return is_junk_folder(path) or bool(_SKIPPED_FOLDERS.search(path))
-
-
-def is_generated_folder(names: Collection[str]) -> bool:
-    """A build tree or a Python environment. One stray file does not make a folder either."""
-    is_build_tree = "CMakeCache.txt" in names and "CMakeFiles" in names
-    is_environment = "conda-meta" in names or ("pyvenv.cfg" in names and "bin" in names)
-    return (is_build_tree or is_environment) and "CMakeLists.txt" not in names
-
-
-def is_junk(path: str) -> bool:
-    return bool(_JUNK.search(path))
-
-
-def looks_like_source(path: str) -> bool:
-    return path.endswith(_SOURCE_LIKE)
-
-
-def is_bulk_data(path: str, size: int, *, ignored: bool) -> bool:
-    return size > LARGEST_DATA and (
-        path.endswith(_WEIGHTS) or (ignored and not path.endswith(SOURCE_SUFFIXES))
-    )
-
-
-def excluder(patterns: list[str]) -> Callable[[str], bool]:
-    """A test for the config's `exclude`. Folders are asked about with a trailing slash."""
-    if not patterns:
-        return lambda path: False
-    import pathspec
-
-    return pathspec.GitIgnoreSpec.from_lines(re.sub(r"^\./", "/", line) for line in patterns).match_file
-
-
-# MERGED Finds the files that a build looked for, and that the scan had left out of the overlay.
-
-
 _PATH = re.compile(r"[^\s\"'`‘’<>():,;]+")
 _COMPLAINT = re.compile(
     r"(?i)no such file|not found|cannot find|could not find|missing|does not exist|cannot open|can't open"
 )
 # CMake names the file a few lines below its complaint.
 _LINES_AROUND = 3
-
-
-def left_out_named_in(output: list[str], project: Project, snapshot: Snapshot) -> set[str]:
-    """Those that a failed build complains of. A name alone will do: the tool may not say where it looked."""
-    places = (number for number, line in enumerate(output) if _COMPLAINT.search(line))
-    text = "\n".join(
-        line for at in places for line in output[max(at - _LINES_AROUND, 0) : at + _LINES_AROUND]
-    )
-    words = {word.rstrip(".") for word in _PATH.findall(text.replace(f"{project.work.overlay}/", ""))}
-    names = {os.path.basename(word) for word in words} - {""}
-    found = {path for path in snapshot.left_out if os.path.basename(path) in names}
-    found |= {word for word in words if snapshot.is_unwalked(word) and (project.checkout / word).is_file()}
-    return {path for path in found if ".." not in path.split("/")} - snapshot.files.keys()
+_UNREADABLE_HINT = "Make it readable, or name it under exclude in buildkit.toml."
 
 
 class Scan(NamedTuple):
@@ -138,8 +69,8 @@ class _Listing(NamedTuple):
 def scan(
     project: Project, digests: Digests, outputs: Collection[str] = (), looked_for: Collection[str] = ()
 ) -> Scan:
-    """`outputs` are files that buildkit installed in the checkout. `looked_for` count whatever they are."""
-    remote = mounts.is_remote(project.checkout)
+    """Takes a snapshot, without the `outputs` that buildkit installed there, and with all `looked_for`."""
+    root, remote = f"{project.checkout}/", mounts.is_remote(project.checkout)
     if remote:
         _read_server_clock(project, digests)
     repository, no_git = None, None
@@ -165,60 +96,85 @@ def scan(
             return True
         if path in outputs or is_junk(path):
             return False
-        if path.endswith(".so") or (path in ignored and not looks_like_source(path)):
+        if path.endswith(".so") or (path in ignored and not path.endswith(_SOURCE_LIKE)):
             left_out.add(path)
             return False
         return True
 
     def stat_folder(listing: _Listing) -> list[tuple[str, Signature]]:
         names = [name for name in listing.files if is_wanted(listing.folder + name)]
-        found = stats.signatures(f"{project.checkout}/{listing.folder}"[:-1], names) if names else []
-        return [
-            (listing.folder + name, signature)
-            for name, signature in zip(names, found, strict=True)
-            if signature
-        ]
+        found = stats.signatures((root + listing.folder)[:-1], names) if names else []
+        return [(listing.folder + name, each) for name, each in zip(names, found, strict=True) if each]
 
     signatures = {}
     for found in stats.each(stat_folder, listings, remote=remote):
         for path, signature in found:
-            if is_bulk_data(path, (status := stats.unpack(signature)).size, ignored=path in ignored):
+            status = stats.unpack(signature)
+            if status.size > LARGEST_DATA and _is_data(path, ignored=path in ignored):
                 left_out.add(path)
             elif stat.S_ISREG(status.mode):
                 signatures[path] = signature
-    is_excluded, added = excluder(project.config.exclude), set()
+    is_excluded, added = _excluder(project.config.exclude), set()
     for path in looked_for:
         if path not in signatures and path not in outputs and not is_excluded(path):
-            if present := digests.seen.note(f"{project.checkout}/{path}"):
+            if present := digests.seen.note(root + path):
                 added.add(path)
-            if present and stat.S_ISREG(stats.unpack(present).mode):
+            if present and stat.S_ISREG(stats.mode(present)):
                 signatures[path] = present
-    hashed = _hash(project, signatures, digests, remote)
     files = {
-        path: Entry(digest, bool(stats.unpack(signatures[path]).mode & stat.S_IXUSR), path in ignored)
-        for path, digest in hashed.items()
+        path: Entry(digest, bool(stats.mode(signatures[path]) & stat.S_IXUSR), path in ignored)
+        for path, digest in _hash(root, signatures, digests, remote).items()
         if digest != ABSENT
     }
-    folders = [
-        f"{project.checkout}/{listing.folder}"[:-1]
-        for listing in listings
-        if not is_skipped_folder(listing.folder[:-1])
-    ]
-    snapshot = Snapshot(
-        files, no_git, frozenset(left_out), frozenset(added), frozenset(sparse - files.keys())
-    )
-    return Scan(
-        snapshot, repository, signatures, folders, [path for path in unreadable if path not in ignored]
-    )
+    folders = [(root + each.folder)[:-1] for each in listings if not is_skipped_folder(each.folder[:-1])]
+    not_checked_out = frozenset(sparse - files.keys())
+    snapshot = Snapshot(files, no_git, frozenset(left_out), frozenset(added), not_checked_out)
+    unreadable = [path for path in unreadable if path not in ignored]
+    return Scan(snapshot, repository, signatures, folders, unreadable)
 
 
-def _hash(
-    project: Project, signatures: dict[str, Signature], digests: Digests, remote: bool
-) -> dict[str, str]:
-    root = f"{project.checkout}/"
-    hashed = {
-        path: digests.remembered(root + path, signature) or "" for path, signature in signatures.items()
-    }
+def is_skipped_folder(path: str) -> bool:
+    return bool(_JUNK_FOLDERS.search(path) or _SKIPPED_FOLDERS.search(path))
+
+
+def is_junk(path: str) -> bool:
+    return bool(_JUNK.search(path))
+
+
+def left_out_named_in(output: list[str], project: Project, snapshot: Snapshot) -> set[str]:
+    """The left-out files that a failed build complains of. A name will do: a tool may not say where it looked."""
+    places = (number for number, line in enumerate(output) if _COMPLAINT.search(line))
+    near = (line for at in places for line in output[max(at - _LINES_AROUND, 0) : at + _LINES_AROUND])
+    text = "\n".join(near).replace(f"{project.work.overlay}/", "")
+    words = {word.rstrip(".") for word in _PATH.findall(text)}
+    names = {os.path.basename(word) for word in words} - {""}
+    found = {path for path in snapshot.left_out if os.path.basename(path) in names}
+    found |= {word for word in words if snapshot.is_unwalked(word) and (project.checkout / word).is_file()}
+    return {path for path in found if ".." not in path.split("/")} - snapshot.files.keys()
+
+
+def _is_generated_folder(names: Collection[str]) -> bool:
+    """Whether these are the names in a build tree or a Python environment. One stray file makes neither."""
+    is_build_tree = "CMakeCache.txt" in names and "CMakeFiles" in names
+    is_environment = "conda-meta" in names or ("pyvenv.cfg" in names and "bin" in names)
+    return (is_build_tree or is_environment) and "CMakeLists.txt" not in names
+
+
+def _is_data(path: str, *, ignored: bool) -> bool:
+    return path.endswith(_WEIGHTS) or (ignored and not path.endswith(SOURCE_SUFFIXES))
+
+
+def _excluder(patterns: list[str]) -> Callable[[str], bool]:
+    """A test for the config's `exclude`. Folders are asked about with a trailing slash."""
+    if not patterns:
+        return lambda path: False
+    import pathspec
+
+    return pathspec.GitIgnoreSpec.from_lines(re.sub(r"^\./", "/", line) for line in patterns).match_file
+
+
+def _hash(root: str, signatures: dict[str, Signature], digests: Digests, remote: bool) -> dict[str, str]:
+    hashed = {path: digests.remembered(root + path, found) or "" for path, found in signatures.items()}
     unknown = [path for path, digest in hashed.items() if not digest]
     for path in unknown:
         if (size := stats.unpack(signatures[path]).size) > LARGEST_FILE:
@@ -233,13 +189,12 @@ def _hash(
     try:
         return hashed | dict(zip(unknown, stats.each(read, unknown, remote=remote), strict=True))
     except PermissionError as error:
-        hint = "Make it readable, or name it under exclude in buildkit.toml."
-        raise UsageError("permission", f"{error.filename} cannot be read", hint) from None
+        raise UsageError("permission", f"{error.filename} cannot be read", _UNREADABLE_HINT) from None
 
 
 def _walk(project: Project, digests: Digests, remote: bool, tracked: set[str]) -> list[_Listing]:
-    """A folder that is skipped is listed as empty. None that has `tracked` files is skipped."""
-    is_excluded = excluder(project.config.exclude)
+    """Lists every folder. One that is skipped is listed as empty; none that has `tracked` files is."""
+    is_excluded = _excluder(project.config.exclude)
     ours = {f"{path}/" for path in (project.state_dir, project.work.cache.parent)}
 
     def list_folder(folder: str) -> _Listing:
@@ -257,9 +212,8 @@ def _walk(project: Project, digests: Digests, remote: bool, tracked: set[str]) -
         except PermissionError:
             if may_skip and tracked:
                 return listing._replace(unreadable=True)
-            hint = "Make it readable, or name it under exclude in buildkit.toml."
-            raise UsageError("permission", f"{path[:-1]} cannot be listed", hint) from None
-        if may_skip and is_generated_folder({entry.name for entry in entries}):
+            raise UsageError("permission", f"{path[:-1]} cannot be listed", _UNREADABLE_HINT) from None
+        if may_skip and _is_generated_folder({entry.name for entry in entries}):
             return listing
         for entry in entries:
             child, place = folder + entry.name, path + entry.name
@@ -271,9 +225,9 @@ def _walk(project: Project, digests: Digests, remote: bool, tracked: set[str]) -
             if not entry.is_dir():
                 if not is_excluded(child):
                     listing.files.append(entry.name)
-            elif not (is_excluded(f"{child}/") or f"{place}/" in ours) and (
-                child in tracked or not is_junk_folder(child)
-            ):
+            elif is_excluded(f"{child}/") or f"{place}/" in ours:
+                continue
+            elif child in tracked or not _JUNK_FOLDERS.search(child):
                 listing.folders.append(f"{child}/")
         return listing
 
@@ -297,20 +251,21 @@ def _leads_back(link: str, project: Project) -> bool:
 
 
 def _refuse_too_many(listings: list[_Listing]) -> None:
-    if sum(len(listing.files) + 1 for listing in listings) > MOST_FILES:
+    if sum(len(listing.files) + 1 for listing in listings) > _MOST_FILES:
         counts: Counter[str] = Counter()
         for listing in listings:
             counts[listing.folder.partition("/")[0]] += len(listing.files) + 1
-        raise UsageError(
-            "limit",
-            f"the checkout has over {MOST_FILES:,} files, most of them in {counts.most_common(1)[0][0]}/",
-            "Name what the build does not need under exclude in buildkit.toml.",
-        )
+        fullest = counts.most_common(1)[0][0]
+        message = f"the checkout has over {_MOST_FILES:,} files, most of them in {fullest}/"
+        hint = "Name what the build does not need under exclude in buildkit.toml."
+        raise UsageError("limit", message, hint)
 
 
 def _read_server_clock(project: Project, digests: Digests) -> None:
-    """A network disk stamps files by its own clock, which may be behind ours."""
+    """Learns the clock by which a network disk stamps files, as it may be behind ours."""
+    clock = project.state_dir / "clock"
     with contextlib.suppress(OSError):
-        (clock := project.state_dir / "clock").touch()
-        if (status := clock.stat()).st_dev == project.checkout.stat().st_dev:
+        clock.touch()
+        status = clock.stat()
+        if status.st_dev == project.checkout.stat().st_dev:
             digests.seen.use_clock(project.checkout, status.st_ctime_ns)

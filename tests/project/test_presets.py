@@ -70,22 +70,13 @@ def test_dtk_is_told_from_rocm_and_builds_with_its_script_compiler_and_launch_bo
     assert "$HIPFLAGS" in hip.rebuild("--dry-run")["reasons"]
 
 
+@pytest.mark.slow
 def test_dtk_named_in_the_config_means_gfx936_which_upstream_clang_refuses(hip, dtk):
     hip.configure(preset="dtk", sdk_root=str(dtk), arch=None, cmake={"TRIAL_BUILD": "ON"})
     assert "told its arch" in hip.rebuild("--arch", "native", code=2)["error"]["message"]
     report = hip.rebuild(code=1)
     assert "arch gfx936 (the preset's default)" in report["stderr"]
     assert "only DTK's clang knows" in report["error"]["hint"]
-
-
-def test_a_fat_binary_that_cannot_be_read_installs_with_its_arch_unproven(hip):
-    garble = "sed -i s/__CLANG_OFFLOAD_BUNDLE__/__OTHER_OFFLOAD_BUNDLE__/g $<TARGET_FILE:_rocm_C>"
-    hip.append("CMakeLists.txt", f"add_custom_command(TARGET _rocm_C POST_BUILD COMMAND {garble})")
-    report = hip.rebuild()
-    assert (
-        report["archs"] == ["gfx90a"] and report["arch_unproven"] and "is unproven" in report["warnings"][0]
-    )
-    assert 1 in hip.marks()
 
 
 def test_the_highest_versioned_folder_is_found_when_there_is_no_link(tmp_path):
@@ -96,7 +87,9 @@ def test_the_highest_versioned_folder_is_found_when_there_is_no_link(tmp_path):
     assert sdks.search(places, Digests.load(tmp_path / "index")).value == f"{tmp_path}/dtk-26.04"
 
 
-def test_rocm_from_pip_is_found_by_its_command_beside_the_services_python(hip, hip_sdk):
+def test_rocm_from_pip_is_found_by_its_command_and_an_unreadable_fat_binary_leaves_the_arch_unproven(
+    hip, hip_sdk
+):
     root = shutil.copytree(hip_sdk, hip.site / "_rocm_sdk_devel", symlinks=True)
     (root / "amdgcn").rename(root / "lib/llvm/amdgcn")
     locator = hip.python.with_name("rocm-sdk")
@@ -106,11 +99,15 @@ def test_rocm_from_pip_is_found_by_its_command_beside_the_services_python(hip, h
 
     script(locator, f'test "$*" = "path --root" && echo unpacking && echo {root}')
     hip.append("CMakeLists.txt", f'file(WRITE {hip.root}/seen "$ENV{{CMAKE_POLICY_VERSION_MINIMUM}}")')
+    garble = "sed -i s/__CLANG_OFFLOAD_BUNDLE__/__OTHER_OFFLOAD_BUNDLE__/g $<TARGET_FILE:_rocm_C>"
+    hip.append("CMakeLists.txt", f"add_custom_command(TARGET _rocm_C POST_BUILD COMMAND {garble})")
     hip.configure(preset=None)
     report = hip.rebuild(CMAKE_POLICY_VERSION_MINIMUM="3.10")
     assert (report["choices"]["preset"], report["choices"]["sdk_root"]) == ("rocm", str(root))
     assert 1 in hip.marks() and (hip.root / "seen").read_text() == "3.10"
     assert presets.load("dtk").sdk.locator == []
+    assert report["archs"] == ["gfx90a"] and report["arch_unproven"]
+    assert "is unproven" in report["warnings"][0]
 
 
 def test_cuda_spells_the_arch_as_cmake_and_torch_want_it(cpu):
@@ -126,6 +123,7 @@ def test_cuda_spells_the_arch_as_cmake_and_torch_want_it(cpu):
     assert cpu.json("status", "--arch", "9.0a", code=1)["choices"]["arch"] == "sm_90a"
 
 
+@pytest.mark.slow
 def test_maca_runs_its_own_cmake_and_proves_the_arch_from_mc_fatbin(cpu):
     root = cpu.root / "maca"
     script(root / "mxgpu_llvm/bin/mxcc", "exit 1")
@@ -147,10 +145,8 @@ def test_maca_runs_its_own_cmake_and_proves_the_arch_from_mc_fatbin(cpu):
     assert cpu.rebuild(code=2)["error"]["kind"] == "arch"
 
     report = cpu.rebuild("--arch", "xcore1000")
-    assert (report["choices"]["preset"], report["archs"]) == (
-        "maca",
-        ["xcore1000"],
-    ) and "3.8.0.3-c600u" in report["stderr"]
+    assert (report["choices"]["preset"], report["archs"]) == ("maca", ["xcore1000"])
+    assert "3.8.0.3-c600u" in report["stderr"]
     assert (cpu.root / "calls").read_text().splitlines() == [
         f"{verb} xcore1000 {root} {root}/lib:{root}/ompi/lib:{root}/mxgpu_llvm/lib"
         for verb in ("-S", "--install")

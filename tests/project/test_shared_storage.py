@@ -17,6 +17,7 @@ def slow(backing, mount, delay_us):
     return [ROOT / "tests/real/rig/slowfs", backing, mount, str(delay_us)]
 
 
+@pytest.mark.slow
 def test_bench_configure_reports_each_place_and_leaves_nothing(cpu):
     mount, extra = cpu.root / "mount", cpu.root / "extra"
     extra.mkdir()
@@ -86,6 +87,7 @@ def test_a_work_dir_that_others_can_write_to_is_refused(cpu):
         folder.chmod(0o700)
 
 
+@pytest.mark.slow
 def test_in_a_rootless_container_the_hosts_folders_may_lie_above_the_work_dir(cpu):
     rootless = ["unshare", "--map-root-user", *BUILDKIT]
     if os.getuid() == 0:  # For anyone else, the owner of / is such a stranger already.
@@ -103,46 +105,41 @@ def test_in_a_rootless_container_the_hosts_folders_may_lie_above_the_work_dir(cp
 def redis(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [
-        "redis-server",
-        "--bind",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--save",
-        "",
-        "--requirepass",
-        "sesame",
-    ]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command += ["--requirepass", "sesame"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as server:
-        wait_for(
-            lambda: (
-                subprocess.run(["redis-cli", "-p", str(port), "ping"], capture_output=True).returncode == 0
-            )
-        )
+        ping = ["redis-cli", "-p", str(port), "ping"]
+        wait_for(lambda: subprocess.run(ping, capture_output=True).returncode == 0)
         yield f"redis://sesame@127.0.0.1:{port}"
         server.terminate()
 
 
-@pytest.mark.parametrize("kind", ["redis", "folder"])
-def test_a_colleagues_checkout_builds_from_the_teams_cache(hip, kind, request):
-    (hip.root / "team").mkdir()
-    hip.configure(
-        cache={"remote": request.getfixturevalue("redis") if kind == "redis" else str(hip.root / "team")}
-    )
-    first = hip.rebuild()
+@pytest.mark.parametrize(
+    ("kind", "project", "marks"),
+    [
+        pytest.param("redis", "hip", {1, 2, 10, 20, 30, 40}, marks=pytest.mark.slow),
+        ("folder", "cpu", {3, 4, 10, 40}),
+    ],
+)
+def test_a_colleagues_checkout_builds_from_the_teams_cache(kind, project, marks, request):
+    ours = request.getfixturevalue(project)
+    (ours.root / "team").mkdir()
+    remote = request.getfixturevalue("redis") if kind == "redis" else str(ours.root / "team")
+    ours.configure(cache={"remote": remote})
+    first = ours.rebuild()
+    home = ours.root / "elsewhere"
     theirs = shutil.copytree(
-        hip.checkout, hip.root / "elsewhere/their checkout", ignore=shutil.ignore_patterns(".buildkit")
+        ours.checkout, home / "their checkout", ignore=shutil.ignore_patterns(".buildkit")
     )
     (theirs / "csrc/scratch.h").write_text("// Not included anywhere.\n")
-    home = hip.root / "elsewhere"
-    report = hip.rebuild(
+    report = ours.rebuild(
         cwd=theirs, HOME=str(home), USER="them", CCACHE_DIR=f"{home}/ccache", BUILDKIT_WORK_DIR=f"{home}/w"
     )
     assert (report["compiled"], report["cached"]) == ([], first["compiled"])
-    assert hip.marks() == {1, 2, 10, 20, 30, 40}
+    assert ours.marks() == marks
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_down_or_hangs_costs_a_warning(cpu):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         cpu.configure(cache={"remote": f"http://127.0.0.1:{silent.getsockname()[1]}"})

@@ -14,7 +14,7 @@ def source(mark):
     return f"#include <sdk.h>\nint value_{mark} = MARK({mark});\n"
 
 
-def test_tracked_files_count_in_a_folder_that_looks_generated(cpu):
+def test_tracked_files_count_in_a_folder_that_looks_generated_and_names_need_not_be_utf_8(cpu):
     for path, mark in (("a.cpp", 60), (".cache/b.cpp", 61), ("env/bin/c.cpp", 62)):
         cpu.write(f"csrc/tuned/{path}", source(mark))
     cpu.cmake(GLOB)
@@ -24,6 +24,17 @@ def test_tracked_files_count_in_a_folder_that_looks_generated(cpu):
     cpu.write("csrc/tuned/untracked.cpp", source(63))
     cpu.rebuild()
     assert {60, 61, 62, 63} <= cpu.marks()
+
+    name = os.fsdecode("测试".encode("gbk"))
+    cpu.write(f"csrc/{name}.cu", "")
+    cpu.write(f"tiny/{name}.json", "{}")
+    cpu.write(f"csrc/{name}.h", "#define EXTRA MARK(64)\n")
+    norm = cpu.checkout / NORM
+    norm.write_bytes(os.fsencode(f'#include "{name}.h"\n') + norm.read_bytes())
+    cpu.rebuild()
+    assert 64 in cpu.marks() and f"{name}.json" in contents(cpu.installed)
+    for command in ("status", "history", "verify", "restore"):
+        cpu.run(command)
 
 
 def test_an_ignored_file_is_copied_once_the_build_looks_for_it(cpu):
@@ -50,6 +61,7 @@ def test_an_ignored_file_is_copied_once_the_build_looks_for_it(cpu):
         assert mark in cpu.marks()
 
 
+@pytest.mark.slow
 def test_an_ignored_file_that_a_script_tests_for(cpu):
     cpu.append(".gitignore", "*.flag")
     cpu.cmake("""
@@ -83,41 +95,31 @@ def test_a_sparse_checkout_deletes_nothing(cpu):
     assert "linear.py" not in (cpu.checkout / ".buildkit/builds/1/source.patch").read_text()
 
 
-@pytest.mark.parametrize(
-    ("rule", "wheel_has_them"), [("attributes", True), ("attributes", False), ("autocrlf", True)]
-)
-def test_line_endings_that_git_converts_are_no_patch(cpu, rule, wheel_has_them):
+@pytest.mark.parametrize("rule", ["attributes", "autocrlf"])
+def test_line_endings_that_git_converts_are_no_patch(cpu, rule):
+    """The wheel has two files as git checks them out, and two as it stores them. One of each is edited."""
+    converted, stored = ["tiny/crlf_edited.py", "tiny/crlf_kept.py"], ["tiny/ops.py", "tiny/layers/linear.py"]
+    for path in converted:
+        cpu.write(path, "VALUE = 1\n")
+    cpu.commit()
+    cpu.git("tag", "-f", "v1.0")
     if rule == "attributes":
         cpu.write(".gitattributes", "*.py text eol=crlf\n")
         cpu.commit()
     else:
         cpu.git("config", "core.autocrlf", "true")
-    for path in ("tiny/ops.py", "tiny/layers/linear.py"):
+    for path in converted + stored:
         (cpu.checkout / path).unlink()
         cpu.git("checkout", path)
         text = (cpu.checkout / path).read_bytes()
         assert b"\r\n" in text
-        if wheel_has_them:
+        if path in converted:
             (cpu.root / "wheel" / path).write_bytes(text)
     cpu.install_wheel()
-    cpu.write("tiny/ops.py", "VALUE = 2\r\n")
+    for path in (converted[0], stored[0]):
+        cpu.write(path, "VALUE = 2\r\n")
     report = cpu.rebuild()
-    assert (report["package_files"], report["warnings"]) == (["ops.py"], [])
-
-
-def test_names_that_are_not_utf_8(cpu):
-    name = os.fsdecode("测试".encode("gbk"))
-    cpu.rebuild()
-    cpu.write(f"csrc/{name}.cu", "")
-    cpu.write(f"tiny/{name}.json", "{}")
-    cpu.write(f"csrc/{name}.h", "#define EXTRA MARK(60)\n")
-    (cpu.checkout / NORM).write_bytes(
-        os.fsencode(f'#include "{name}.h"\n') + (cpu.checkout / NORM).read_bytes()
-    )
-    cpu.rebuild()
-    assert 60 in cpu.marks() and f"{name}.json" in contents(cpu.installed)
-    for command in ("status", "history", "verify", "restore"):
-        cpu.run(command)
+    assert (sorted(report["package_files"]), report["warnings"]) == (["crlf_edited.py", "ops.py"], [])
 
 
 def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(cpu):
@@ -135,20 +137,17 @@ def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(cpu):
         (cpu.checkout / folder).chmod(0o755)
 
 
-def test_a_tracked_link_and_the_file_behind_it_are_both_installed(cpu):
+def test_a_tracked_link_and_its_file_are_both_installed_from_a_checkout_with_a_variable_in_its_name(cpu):
     (cpu.checkout / "tiny/alias.py").symlink_to("ops.py")
     cpu.commit()
     cpu.git("tag", "-f", "v1.0")
     (cpu.root / "wheel/tiny/alias.py").write_text((cpu.checkout / "tiny/ops.py").read_text())
     cpu.install_wheel()
-    assert not cpu.rebuild()["package_files"]
-    cpu.append("tiny/ops.py", "EDITED = 1")
-    assert sorted(cpu.rebuild()["package_files"]) == ["alias.py", "ops.py"]
-    assert cpu.service("import tiny.alias, tiny.ops; print(tiny.alias.EDITED + tiny.ops.EDITED)") == "2"
-
-
-def test_a_checkout_with_a_variable_in_its_name(cpu):
     other = cpu.copy("checkout", "my $HOME copy")
+    first = other.rebuild()
+    assert not first["package_files"] and not first["warnings"]
     other.append("tiny/ops.py", "EDITED = 1")
-    assert not other.rebuild()["warnings"]
-    assert "+EDITED" in (other.checkout / ".buildkit/builds/1/source.patch").read_text()
+    report = other.rebuild()
+    assert sorted(report["package_files"]) == ["alias.py", "ops.py"] and not report["warnings"]
+    assert other.service("import tiny.alias, tiny.ops; print(tiny.alias.EDITED + tiny.ops.EDITED)") == "2"
+    assert "+EDITED" in (other.checkout / ".buildkit/builds/2/source.patch").read_text()
