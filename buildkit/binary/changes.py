@@ -5,8 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.base import digests, elf
-from buildkit.base.errors import UsageError
+from buildkit.base import digests
 from buildkit.binary import host, names
 from buildkit.binary.host import HostCode
 from buildkit.binary.pieces import Piece
@@ -33,40 +32,30 @@ class HostChanges(NamedTuple):
 
 
 def read(path: Path) -> HostCode:
-    library = elf.load(path)
-    if library.machine != host.X86_64:
-        raise UsageError("machine", "only x86-64 code can be compared apart from its addresses")
-    return host.read(path, library, library.symbols(exported=not library.of_type(elf.SYMTAB)))
+    return host.read(path)
 
 
 def between(a: HostCode, b: HostCode, is_moved: MovedLine) -> HostChanges:
     old, new = ({start: _with_data(code, start) for start in code.functions} for code in (a, b))
-    sums = [{start: digests.of_bytes(repr(each)) for start, each in side.items()} for side in (old, new)]
-    known = [set(side.values()) for side in sums]
-    before, after = (
-        [Function(start, code.pieces[start].name) for start, digest in own.items() if digest not in others]
-        for code, own, others in ((a, sums[0], known[1]), (b, sums[1], known[0]))
-    )
+    was, now = ({start: digests.of_bytes(repr(each)) for start, each in side.items()} for side in (old, new))
+    common = set(was.values()) & set(now.values())
+    before = [Function(start, a.pieces[start].name) for start in was if was[start] not in common]
+    after = [Function(start, b.pieces[start].name) for start in now if now[start] not in common]
     by_name: dict[str, list[list[Piece]]] = {}
-    for function in before:
-        by_name.setdefault(function.name, []).append(old[function.address])
-    edited = [
-        function
-        for function in after
-        if function.name in by_name
-        and not any(
-            _only_lines_moved(each, new[function.address], is_moved) for each in by_name[function.name]
-        )
-    ]
-    return HostChanges(before, after, edited)
+    for address, name in before:
+        by_name.setdefault(name, []).append(old[address])
+
+    def is_edit(function: Function) -> bool:
+        namesakes, pieces = by_name.get(function.name, []), new[function.address]
+        return bool(namesakes) and not any(_only_lines_moved(each, pieces, is_moved) for each in namesakes)
+
+    return HostChanges(before, after, list(filter(is_edit, after)))
 
 
 def families(functions: list[Function]) -> list[str]:
     """For each, the function of the source that it comes from: the same for all its instances and lambdas."""
-    found = []
-    for function, name in zip(
-        functions, names.demangle(each.name.partition(".")[0] for each in functions), strict=True
-    ):
+    found, plain = [], names.demangle(each.name.partition(".")[0] for each in functions)
+    for function, name in zip(functions, plain, strict=True):
         outer = _AROUND_A_LAMBDA.search(name.replace("(anonymous namespace)::", ""))
         found.append(outer[1] if outer else names.family(name) or f"the function at {function.address:#x}")
     return found
@@ -91,15 +80,11 @@ def _with_data(code: HostCode, start: int) -> list[Piece]:
 
 
 def _only_lines_moved(old: list[Piece], new: list[Piece], is_moved: MovedLine) -> bool:
-    """Each check below an added line gets another `__LINE__`, as a number or in a message."""
-    return len(old) == len(new) and all(
-        first.links == second.links
-        and (
-            _numbers_moved(first.content, second.content, is_moved)
-            or _text_moved(first.content, second.content, is_moved)
-        )
-        for first, second in zip(old, new, strict=True)
-    )
+    """Whether pieces differ only in `__LINE__`, which each check has as a number or in a message."""
+    if [piece.links for piece in old] != [piece.links for piece in new]:
+        return False
+    pairs = ((a.content, b.content) for a, b in zip(old, new, strict=True))
+    return all(_numbers_moved(a, b, is_moved) or _text_moved(a, b, is_moved) for a, b in pairs)
 
 
 def _numbers_moved(old: bytes, new: bytes, is_moved: MovedLine) -> bool:

@@ -78,17 +78,14 @@ def _definitions(elf: Elf, code: "_Code", kernels: set[str]) -> Iterator[Definit
         if flags & ALLOC and name.removesuffix(".kd") not in kernels and not _NOT_THE_PROGRAMS.match(name):
             # The host can reach only what is exported.
             digest = f"{code.digest(address)} {(name, address) in exported}"
-            yield Definition(
-                "function" if kind == FUNCTION else "variable" if flags & WRITE else "constant",
-                stable_name(name),
-                digest,
-            )
+            if kind == FUNCTION:
+                yield Definition("function", stable_name(name), digest)
+            else:
+                yield Definition("variable" if flags & WRITE else "constant", stable_name(name), digest)
 
 
 def _digest_of(elf: Elf, *names: str) -> str:
-    return xxhash.xxh3_64_hexdigest(
-        b"".join(elf.content(each) for each in elf.sections if each.name in names)
-    )
+    return xxhash.xxh3_64_hexdigest(b"".join(elf.content(s) for s in elf.sections if s.name in names))
 
 
 def _kernel(arch: str, code: str, facts: _Metadata) -> Kernel:
@@ -109,7 +106,7 @@ def _kernel(arch: str, code: str, facts: _Metadata) -> Kernel:
 
 
 def _metadata(elf: Elf) -> Iterator[tuple[str, tuple[_Metadata, bytes]]]:
-    """An object that was linked from several pieces has a note for each."""
+    """Each kernel's metadata, also as bytes. An object that was linked from several has a note for each."""
     decode = msgspec.msgpack.decode
     try:
         for owner, kind, note in elf.notes():
@@ -148,7 +145,7 @@ class _Code:
         return closure_digest(address, self._piece) + self._shared.hex()
 
     def _piece(self, start: int) -> Piece:
-        """Not functools.cache, whose cycle would keep the whole library mapped."""
+        # Not functools.cache, whose cycle would keep the whole library mapped.
         if start not in self._pieces:
             self._pieces[start] = self._read_piece(start)
         return self._pieces[start]

@@ -4,7 +4,7 @@ import filecmp
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -16,10 +16,7 @@ from buildkit.binary import device, host, kernels
 from buildkit.binary.device import Extra
 from buildkit.binary.host import HostCode
 from buildkit.binary.names import demangle, signature
-from buildkit.binary.pieces import stable_name
-
-# MERGED Links one object file into a library of its own, so that it can be read as any library is.
-
+from buildkit.binary.pieces import Piece, stable_name
 
 # Code that a later link would compile or unpack. A link of host code alone drops it.
 _DEFERRED = (".llvm.offloading", "__CLANG_OFFLOAD_BUNDLE__", ".gnu.lto_", ".llvm.lto")
@@ -27,44 +24,11 @@ _VISIBILITY = 3
 # So that an address inside another file's array still lies in that array's stand-in.
 _STAND_IN_BYTES = 1 << 16
 
-
-def link_alone(path: Path, code: Elf, library: Path) -> Path:
-    """Writes `library`, and a file beside it, with binutils' as and ld."""
-    # A library may leave a symbol undefined only if it is not hidden, and `__dso_handle` always is.
-    hidden = sorted(each for each in code.symbols() if not each.section and each.other & _VISIBILITY)
-    stand_ins, env = library.with_suffix(".o"), {**os.environ, "LC_ALL": "C"}
-    process.run(["as", "-o", stand_ins], input="".join(map(_stand_in, hidden)), env=env).check("link")
-    command = [
-        "ld",
-        "-shared",
-        "--strip-debug",
-        "-z",
-        "noexecstack",
-        "-o",
-        library,
-        path.absolute(),
-        stand_ins,
-    ]
-    process.run([str(word) for word in command], env=env).check("link")
-    return library
-
-
-def deferred_code(code: Elf) -> list[memoryview]:
-    return [code.content(section) for section in code.sections if section.name.startswith(_DEFERRED)]
-
-
-def _stand_in(symbol: Symbol) -> str:
-    name = f'"{symbol.name}"'
-    section = '.section .tbss,"awT",@nobits' if symbol.type == THREAD_LOCAL else ".bss"
-    declaration = f".globl {name}\n.type {name},@object\n.size {name},{_STAND_IN_BYTES}"
-    return f"{section}\n{declaration}\n{name}: .zero {_STAND_IN_BYTES}\n"
-
-
 Labels = tuple[str, str]
 
 
 class Comparison(msgspec.Struct):
-    """`functions` and `kernels` count what was compared, in the first file."""
+    """How two files differ. `functions` and `kernels` count what was compared, in the first."""
 
     differences: list[str] = []
     unproven: list[str] = []
@@ -73,7 +37,7 @@ class Comparison(msgspec.Struct):
 
     @property
     def same(self) -> bool:
-        """Nothing differs, and nothing had to be left out."""
+        """Whether nothing differs, and nothing had to be left out."""
         return not self.differences and not self.unproven
 
     def add(self, other: "Comparison") -> None:
@@ -84,18 +48,18 @@ class Comparison(msgspec.Struct):
 
 
 def compare(a: Path, b: Path, labels: Labels = ("the first", "the second")) -> Comparison:
-    """`labels` are what the differences call the two files."""
+    """Compares two libraries or two object files, which the differences call by their `labels`."""
     result = Comparison()
     first, second = elf.load(a), elf.load(b)
     kernel_names = _compare_device(first, second, labels, result)
     if not (first.is_unlinked and second.is_unlinked):
         _compare_libraries(a, b, labels, kernel_names, result)
         return result
-    if deferred_code(first) != deferred_code(second):
+    if _contents(first, _is_deferred) != _contents(second, _is_deferred):
         result.unproven.append("code that is left for the linker differs in its bytes, and cannot be read")
     with tempfile.TemporaryDirectory(prefix="buildkit-") as folder:
         try:
-            linked = link_alone(a, first, Path(folder, "a.so")), link_alone(b, second, Path(folder, "b.so"))
+            linked = _link_alone(a, first, Path(folder, "a.so")), _link_alone(b, second, Path(folder, "b.so"))
         except BuildkitError as error:
             if not filecmp.cmp(a, b, shallow=False):
                 result.unproven.append(f"host code: {error.message}")
@@ -104,15 +68,37 @@ def compare(a: Path, b: Path, labels: Labels = ("the first", "the second")) -> C
     return result
 
 
+def _contents(code: Elf, is_wanted: Callable[[str], bool]) -> list[memoryview]:
+    return [code.content(section) for section in code.sections if is_wanted(section.name)]
+
+
+def _is_deferred(section: str) -> bool:
+    return section.startswith(_DEFERRED)
+
+
+def _link_alone(path: Path, code: Elf, library: Path) -> Path:
+    """Links an object file into a library of its own with binutils, so that it can be read as one."""
+    # A library may leave a symbol undefined only if it is not hidden, and `__dso_handle` always is.
+    hidden = sorted(each for each in code.symbols() if not each.section and each.other & _VISIBILITY)
+    stand_ins, env = library.with_suffix(".o"), {**os.environ, "LC_ALL": "C"}
+    process.run(["as", "-o", stand_ins], input="".join(map(_stand_in, hidden)), env=env).check("link")
+    linker = ["ld", "-shared", "--strip-debug", "-z", "noexecstack"]
+    process.run([*linker, "-o", library, path.absolute(), stand_ins], env=env).check("link")
+    return library
+
+
+def _stand_in(symbol: Symbol) -> str:
+    name = f'"{symbol.name}"'
+    section = '.section .tbss,"awT",@nobits' if symbol.type == THREAD_LOCAL else ".bss"
+    declaration = f".globl {name}\n.type {name},@object\n.size {name},{_STAND_IN_BYTES}"
+    return f"{section}\n{declaration}\n{name}: .zero {_STAND_IN_BYTES}\n"
+
+
 def _compare_device(first: Elf, second: Elf, labels: Labels, result: Comparison) -> set[str]:
-    """Returns the names of the kernels."""
-
-    def raw(library: Elf) -> list[memoryview]:
-        return [library.content(each) for each in library.sections if device.is_device_section(each.name)]
-
+    """Compares the device code, and returns the names of the kernels."""
     old, new = device.read_elf(first), device.read_elf(second)
     if reason := old.unreadable or new.unreadable:
-        if raw(first) != raw(second):
+        if _contents(first, device.is_device_section) != _contents(second, device.is_device_section):
             result.unproven.append(f"device code differs in its bytes, and cannot be read ({reason})")
         return set()
     result.kernels = len(old.kernels)
@@ -128,7 +114,7 @@ def _compare_device(first: Elf, second: Elf, labels: Labels, result: Comparison)
 
 
 def _compare_extras(old: Counter[Extra], new: Counter[Extra], labels: Labels, result: Comparison) -> None:
-    """Each side has only what the other has no equal of."""
+    """Words the device code, other than kernels, that each side has and the other has no equal of."""
     counts: dict[tuple[str, str, str], tuple[list[int], list[int]]] = {}
     for side, extras in enumerate((old, new)):
         for arch, kind, name, copies in extras.elements():
@@ -153,18 +139,17 @@ def _compare_libraries(a: Path, b: Path, labels: Labels, kernel_names: set[str],
     first, second = elf.load(a), elf.load(b)
     result.differences += _only_in_one("needed library", first.needed(), second.needed(), labels)
     result.differences += _only_in_one("exported symbol", _exports(first), _exports(second), labels)
+    stripped = not (first.of_type(elf.SYMTAB) and second.of_type(elf.SYMTAB))
     try:
-        sides = _read_host(a, first, b, second)
+        sides = [host.read(path, as_stripped=stripped) for path in (a, b)]
     except UsageError as error:
         if elf.code_digest(a) != elf.code_digest(b):
             result.unproven.append(f"host code: {error.message}")
         return
     result.functions = len(sides[0].functions)
     result.differences += _unregistered(sides, kernel_names, labels)
-    odd = _unmatched(sides)
-    found = sorted(
-        {_describe(side, start) for side, starts in zip(sides, odd, strict=True) for start in starts}
-    )
+    odd = zip(sides, _unmatched(sides), strict=True)
+    found = sorted({_describe(side, start) for side, starts in odd for start in starts})
     names = demangle(name for _, name in found)
     result.differences += (text.replace("{}", name, 1) for (text, _), name in zip(found, names, strict=True))
 
@@ -179,15 +164,6 @@ def _only_in_one(what: str, first: Iterable[str], second: Iterable[str], labels:
     old, new = set(first), set(second)
     for label, names in zip(labels, (old - new, new - old), strict=True):
         yield from (f"{what} {name} is only in {label}" for name in demangle(sorted(names)))
-
-
-def _read_host(a: Path, first: Elf, b: Path, second: Elf) -> list[HostCode]:
-    if {first.machine, second.machine} != {host.X86_64}:
-        raise UsageError("machine", "only x86-64 code can be compared apart from its addresses")
-    stripped = not (first.of_type(elf.SYMTAB) and second.of_type(elf.SYMTAB))
-    return [
-        host.read(path, each, each.symbols(exported=stripped)) for path, each in ((a, first), (b, second))
-    ]
 
 
 def _unregistered(sides: list[HostCode], kernel_names: set[str], labels: Labels) -> Iterator[str]:
@@ -209,17 +185,15 @@ def _unmatched(sides: list[HostCode]) -> list[list[int]]:
     def colour(key: object) -> int:
         return palette.setdefault(key, len(palette))
 
-    def named_links(side: HostCode, start: int) -> tuple[object, ...]:
-        links = side.pieces[start].links
-        return tuple((at, to if isinstance(to, str) else side.pieces[to].name, by) for at, to, by in links)
+    def at_first(side: HostCode, piece: Piece) -> int:
+        links = ((at, to if isinstance(to, str) else side.pieces[to].name, by) for at, to, by in piece.links)
+        return colour((piece.name, piece.content, tuple(links)))
 
-    colours = [
-        {
-            start: colour((name, content, named_links(side, start)))
-            for start, (name, content, _) in side.pieces.items()
-        }
-        for side in sides
-    ]
+    def refined(side: HostCode, old: dict[int, int], start: int) -> int:
+        targets = (to for _, to, _ in side.pieces[start].links if isinstance(to, int))
+        return colour((old[start], *(old[to] for to in targets)))
+
+    colours = [{start: at_first(side, piece) for start, piece in side.pieces.items()} for side in sides]
     distinct = 0
     while True:
         counts = [Counter(each.values()) for each in colours]
@@ -228,13 +202,8 @@ def _unmatched(sides: list[HostCode]) -> list[list[int]]:
             return [[start for start, shade in each.items() if shade in surplus] for each, surplus in pairs]
         distinct = len(palette)
         palette.clear()
-        colours = [
-            {
-                start: colour((old[start], *(old[to] for _, to, _ in piece.links if isinstance(to, int))))
-                for start, piece in side.pieces.items()
-            }
-            for side, old in zip(sides, colours, strict=True)
-        ]
+        coloured = zip(sides, colours, strict=True)
+        colours = [{start: refined(side, old, start) for start in old} for side, old in coloured]
 
 
 def _describe(side: HostCode, start: int) -> tuple[str, str]:
@@ -244,9 +213,7 @@ def _describe(side: HostCode, start: int) -> tuple[str, str]:
         return f"host {'function' if start in side.functions else 'data'} {{}} differs", name
     if start in side.functions:
         return "host function at {} differs", hex(start)
-    users = (
-        piece.name for piece in side.pieces.values() if any(each.target == start for each in piece.links)
-    )
+    users = (piece.name for piece in side.pieces.values() if any(to == start for _, to, _ in piece.links))
     user = next(filter(None, users), "")
     shown = "a table" if links else f"constant {content[:60]!r}".replace("{}", "{ }")
     return f"host data differs: {shown}{', used by ' if user else ''}{{}}", user

@@ -15,6 +15,8 @@ _FRAME_SIZE, _REGISTER_COUNT = 0x11, 0x2F
 _NUMBERED = {0x0A, 0x0F, 0x37}
 # Code reaches these banks by plain offsets, so any kernel of the file may use any of their content.
 _SHARED_BANKS = (".nv.constant3", ".nv.constant4")
+_OWN_SECTIONS = (".text", ".nv.constant0", ".nv.constant2", ".nv.shared")
+_VARIABLES = (".nv.constant3", ".nv.global.init")
 
 
 def read(arch: str, elf: Elf) -> tuple[list[Kernel], list[Definition]]:
@@ -31,14 +33,9 @@ def read(arch: str, elf: Elf) -> tuple[list[Kernel], list[Definition]]:
     def piece(index: int) -> Piece:
         section, links = elf.at(index), []
         for entry in elf.relocations(relocations[index]) if index in relocations else ():
-            target = entry.symbol.section if 0 < entry.symbol.section < len(elf.sections) else None
-            links.append(
-                Link(
-                    entry.address,
-                    target or stable_name(entry.symbol.name),
-                    entry.symbol.address + entry.addend,
-                )
-            )
+            symbol = entry.symbol
+            target = symbol.section if 0 < symbol.section < len(elf.sections) else stable_name(symbol.name)
+            links.append(Link(entry.address, target, symbol.address + entry.addend))
         content = xxhash.xxh3_128_digest(elf.content(section))
         return Piece(str(section.size), content, sorted(links, key=lambda link: link.position))
 
@@ -51,23 +48,14 @@ def read(arch: str, elf: Elf) -> tuple[list[Kernel], list[Definition]]:
         if symbol.type != FUNCTION or not symbol.other & _IS_ENTRY or not symbol.section:
             continue
         name = symbol.name
-        own = digests(
-            *(f"{kind}.{name}" for kind in (".text", ".nv.constant0", ".nv.constant2", ".nv.shared"))
-        )
-        attributes = [
-            (attribute, bytes(value))
-            for attribute, value in _attributes(elf, index_of.get(f".nv.info.{name}", 0))
-            if attribute not in _NUMBERED
-        ]
+        own = digests(*(f"{kind}.{name}" for kind in _OWN_SECTIONS))
+        info = _attributes(elf, index_of.get(f".nv.info.{name}", 0))
+        attributes = [(attribute, bytes(value)) for attribute, value in info if attribute not in _NUMBERED]
         registers, scratch = figures.get((_REGISTER_COUNT, number)), figures.get((_FRAME_SIZE, number))
         code = xxhash.xxh3_64_hexdigest(repr((own, shared, attributes, registers, scratch)).encode())
         lds = elf.at(index_of.get(f".nv.shared.{name}", 0)).size
         kernels.append(Kernel(arch, name, code, registers=registers, scratch=scratch, lds=lds))
-    others = [
-        Definition("image", name, digest)
-        for name in (".nv.constant3", ".nv.global.init")
-        for digest in digests(name)
-    ]
+    others = [Definition("image", name, digest) for name in _VARIABLES for digest in digests(name)]
     if not kernels:
         # It may hold kernels that are marked in a way that we do not know.
         text = b"".join(elf.content(section) for section in elf.sections if section.flags & EXECUTE)

@@ -38,7 +38,7 @@ _Contents = tuple[list[Kernel], list[Extra]]
 
 
 class DeviceCode(NamedTuple):
-    """With `unreadable` set, the rest is empty: a part of the archs would pass for all of them."""
+    """A library's device code. If `unreadable`, the rest is empty: some archs would pass for all."""
 
     archs: tuple[str, ...] = ()
     unreadable: str | None = None
@@ -51,15 +51,16 @@ def is_device_section(name: str) -> bool:
 
 
 def read(path: Path, cache: Cache | None = None) -> DeviceCode:
-    """With a `cache`, only the images that an edit has changed are read."""
-    if cache:
-        # Each rebuild holds its library against that of the one before.
-        key = digests.of_values("device code", _reader(), digests.of_file(path))
-        if entry := cache.get("facts", key):
-            return msgspec.msgpack.decode(entry, type=DeviceCode)
-        cache.put("facts", key, msgspec.msgpack.encode(code := _read_file(path, cache)))
-        return code
-    return _read_file(path, None)
+    """A library's device code. With a `cache`, only the images that an edit has changed are read."""
+    if not cache:
+        return _read_file(path, None)
+    # Each rebuild holds its library against that of the one before.
+    key = digests.of_values("device code", _reader(), digests.of_file(path))
+    if entry := cache.get("facts", key):
+        return msgspec.msgpack.decode(entry, type=DeviceCode)
+    code = _read_file(path, cache)
+    cache.put("facts", key, msgspec.msgpack.encode(code))
+    return code
 
 
 def _read_file(path: Path, cache: Cache | None) -> DeviceCode:
@@ -111,8 +112,11 @@ def _reader() -> list[str]:
 
 
 def _contents(image: fatbin.Image) -> _Contents:
-    kernels, others = _read_image(image)
-    return kernels, _extras(image.arch, others)
+    kernels, definitions = _read_image(image)
+    copies: dict[tuple[str, str], list[str]] = {}
+    for kind, name, code in definitions:
+        copies.setdefault((kind, name), []).append(code)
+    return kernels, [Extra(image.arch, *key, tuple(sorted(codes))) for key, codes in copies.items()]
 
 
 def _read_image(image: fatbin.Image) -> tuple[list[Kernel], list[Definition]]:
@@ -123,10 +127,3 @@ def _read_image(image: fatbin.Image) -> tuple[list[Kernel], list[Definition]]:
         return [], [Definition("unread", "bitcode", xxhash.xxh3_64_hexdigest(image.data))]
     code = Elf(image.data)
     return (cubin.read if code.machine == _CUDA_MACHINE else codeobject.read)(image.arch, code)
-
-
-def _extras(arch: str, definitions: list[Definition]) -> list[Extra]:
-    copies: dict[tuple[str, str], list[str]] = {}
-    for kind, name, code in definitions:
-        copies.setdefault((kind, name), []).append(code)
-    return [Extra(arch, kind, name, tuple(sorted(codes))) for (kind, name), codes in copies.items()]

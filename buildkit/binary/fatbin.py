@@ -10,8 +10,7 @@ from buildkit.base.elf import Malformed, fields, part
 from buildkit.base.units import size as readable_size
 
 # Per bundle or image, which is one translation unit. vLLM's largest is some 20 MB per arch.
-UNPACKED_LIMIT = 1_000_000_000
-
+_UNPACKED_LIMIT = 1_000_000_000
 _COMPRESSED = b"CCOB"
 _COMPRESSED_FIELDS = {1: ("<8xI8x", 20), 2: ("<8xII8x", 24), 3: ("<8xQQ8x", 32)}
 _ARCH = re.compile(rb"--+([a-z]+_?[0-9][0-9a-z]*(?:-[0-9]+)?(?:-generic)?)(?:-bc|:.*)?$")
@@ -96,8 +95,8 @@ def _cuda_entries(data: memoryview) -> Iterator[Image]:
 
 def _unpack(method: str, stream: memoryview, size: int) -> tuple[memoryview, int]:
     """Exactly `size` bytes, and how much of `stream` they took."""
-    if size > UNPACKED_LIMIT:
-        limit = readable_size(UNPACKED_LIMIT)
+    if size > _UNPACKED_LIMIT:
+        limit = readable_size(_UNPACKED_LIMIT)
         raise Malformed(f"a bundle unpacks to {readable_size(size)}, over the limit of {limit}")
     plain, used = {"zlib": _zlib, "zstd": _zstd, "lz4": _lz4}[method](stream, size)
     if len(plain) != size:
@@ -130,7 +129,7 @@ def _zstd(stream: memoryview, size: int) -> tuple[bytes, int]:
 
 
 def _zstd_frame_length(stream: memoryview, offset: int) -> int:
-    """Steps over the blocks: zstandard's bounded reader does not tell where a frame ended."""
+    """Where a frame ends, which zstandard's bounded reader does not tell."""
     last = False
     while not last:
         block = int.from_bytes(part(stream, offset, 3), "little")

@@ -1,6 +1,7 @@
 """The host code and data of an x86-64 library, as pieces that hold no addresses."""
 
 import bisect
+import operator
 import os
 import re
 import subprocess
@@ -10,14 +11,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.base import process
-from buildkit.base.elf import EXECUTE, NOTE, Elf, Section, Symbol, fields, rows
+from buildkit.base.elf import EXECUTE, NOTE, SYMTAB, Elf, Section, Symbol, fields, load, rows
 from buildkit.base.errors import UsageError
 from buildkit.binary import device, unwind
 from buildkit.binary.pieces import Layout, Link, Piece, without_unit_id
+from buildkit.binary.unwind import Frame
 
-# MERGED Finds the addresses in x86-64 code, with binutils' objdump.
-
-
+_X86_64 = 62
+_EXCEPTIONS = ".gcc_except_table"
+# What the linker derives from the rest, or the compiler from a path.
+_DERIVED = (".dyn", ".rel", ".hash", ".gnu.", ".eh_frame", ".plt", ".got.plt", ".sframe", "__nv_module_id")
+# The calls by which host code tells the GPU's runtime of a file's kernels and variables.
+_REGISTERS = re.compile(r"__(hip|cuda|mc)Register(Function|Var|ManagedVar|Surface|Texture)\b")
 _LINE = re.compile(r" *([0-9a-f]+):\t([0-9a-f ]+?) *\t(.*)")
 _PADDING = re.compile(r"(data16 |cs )*(nop[lw]?|int3|xchg +%ax,%ax)( |$)")
 _BRANCH = re.compile(r"(?:[\w.]+ +)*?(?:callq?|j\w+|loop\w*) +([0-9a-f]+) <(.*)>$")
@@ -27,26 +32,68 @@ _TABLE_LOAD = re.compile(r"movslq +(?:0x0)?\((%\w+),%\w+,4\),(%\w+)")
 _INDIRECT_JUMP = re.compile(r"(notrack )?jmpq? +\*%")
 # How many instructions may stand between loading a table's entry and adding the table's address to it.
 _TABLE_WINDOW = 6
+# By a table's address, the position and the target of each of its offsets.
+_Tables = dict[int, list[tuple[int, int]]]
 
 
-class Instruction(NamedTuple):
-    """`code` has zeros for the address; `target` is that address, or `name@plt`."""
+class HostCode(NamedTuple):
+    pieces: dict[int, Piece]
+    functions: set[int]
+    # The device names of the kernels and variables that it tells the runtime of.
+    registered: list[str]
 
+
+class _Instruction(NamedTuple):
     address: int
+    # With zeros for the address that it holds. `target` is that address, or `name@plt`.
     code: bytes
     target: int | str | None
 
 
-class Disassembly(NamedTuple):
-    """`tables` hold offsets from their own start, as a switch compiles to; `jumps` go through a register."""
-
-    instructions: list[Instruction]
+class _Listing(NamedTuple):
+    instructions: list[_Instruction]
+    # Tables of offsets from their own start, as a switch compiles to, and the jumps through a register.
     tables: set[int]
     jumps: list[int]
 
 
-def _listing(path: Path) -> Iterator[str]:
-    """Line by line: the whole is many times the size of the code."""
+def read(path: Path, *, as_stripped: bool = False) -> HostCode:
+    """Cuts a library into pieces. `as_stripped` ignores the symbols that `strip` would remove."""
+    elf = load(path)
+    if elf.machine != _X86_64:
+        raise UsageError("machine", "only x86-64 code can be compared apart from its addresses")
+    symbols = elf.symbols(exported=as_stripped or not elf.of_type(SYMTAB))
+    listing, frames = _disassemble(path), list(unwind.frames(elf))
+    layout, tables = _cut(elf, symbols, listing, frames)
+    handlers = {frame.start: frame.handlers for frame in frames if frame.handlers}
+    pieces = dict(_functions(layout, listing))
+    functions = set(pieces)
+    for start in functions & handlers.keys():
+        table = handlers[start]
+        pieces[start].links.append(layout.link(-1, table))
+        pieces[table] = layout.data(table, _caught_types(layout, table))._replace(name="")
+    for start in layout.starts:
+        section = layout.section_at(start)
+        # The linker keeps the exception tables of inline functions whose copies it dropped.
+        if section and _is_compared(section) and not section.flags & EXECUTE and section.name != _EXCEPTIONS:
+            piece = layout.data(start, tables.get(start, ()))
+            # nvcc writes a hash of the source's path into the kernel names that it registers.
+            text = without_unit_id(piece.content.decode("latin-1"))
+            pieces[start] = piece._replace(content=text.encode("latin-1"))
+    pieces = _closed(pieces, layout)
+    registered, address_of = [], operator.attrgetter("address")
+    for start in functions:
+        if names := _registered_names(pieces[start], pieces):
+            registered += names
+            span = start, start + layout.size(start)
+            first, end = (bisect.bisect_left(listing.instructions, at, key=address_of) for at in span)
+            instructions = (each.code for each in listing.instructions[first:end])
+            pieces[start] = _unordered(pieces[start], instructions, pieces)
+    return HostCode(pieces, functions, registered)
+
+
+def _objdump(path: Path) -> Iterator[str]:
+    """objdump's output, line by line: the whole is many times the size of the code."""
     command = ["objdump", "--disassemble", "--disassemble-zeroes", "--insn-width=15", str(path.absolute())]
     with process.started(command, env={**os.environ, "LC_ALL": "C"}, stderr=subprocess.DEVNULL) as child:
         yield from child.stdout or ()
@@ -54,12 +101,12 @@ def _listing(path: Path) -> Iterator[str]:
             raise UsageError("disassemble", f"`{process.quote(command)}` {process.describe_exit(code)}")
 
 
-def disassemble(path: Path) -> Disassembly:
-    """Without the padding between functions."""
-    found = Disassembly([], set(), [])
+def _disassemble(path: Path) -> _Listing:
+    """Finds the addresses in the code, and leaves out the padding between functions."""
+    found = _Listing([], set(), [])
     held: dict[str, int] = {}
     recent: deque[str] = deque(maxlen=_TABLE_WINDOW)
-    for line in filter(None, map(_LINE.match, _listing(path))):
+    for line in filter(None, map(_LINE.match, _objdump(path))):
         address, code, text = int(line[1], 16), bytes.fromhex(line[2]), line[3]
         if _PADDING.match(text):
             continue
@@ -76,31 +123,22 @@ def disassemble(path: Path) -> Disassembly:
         elif _INDIRECT_JUMP.match(text):
             found.jumps.append(address)
         elif text.startswith(("add", "lea")):
-            for load in filter(None, map(_TABLE_LOAD.match, recent)):
-                if load[1] in held and load[1] in text and load[2] in text:
-                    found.tables.add(held[load[1]])
+            for entry in filter(None, map(_TABLE_LOAD.match, recent)):
+                if entry[1] in held and entry[1] in text and entry[2] in text:
+                    found.tables.add(held[entry[1]])
         recent.append(text)
-        found.instructions.append(Instruction(address, code, target))
+        found.instructions.append(_Instruction(address, code, target))
     return found
 
 
-# MERGED Reads the function in which host code tells the GPU's runtime of a file's kernels and variables.
-
-
-_REGISTERS = re.compile(r"__(hip|cuda|mc)Register(Function|Var|ManagedVar|Surface|Texture)\b")
-
-
-def registered_names(function: Piece, pieces: Mapping[int, Piece]) -> list[str]:
+def _registered_names(function: Piece, pieces: Mapping[int, Piece]) -> list[str]:
     """The device names that a function registers. The compiler wrote it, so it has no other strings."""
-    if not any(_REGISTERS.match(_import(link, pieces)) for link in function.links):
-        return []
-    return _strings(function.links, pieces)
+    registers = any(_REGISTERS.match(_import(link, pieces)) for link in function.links)
+    return _strings(function.links, pieces) if registers else []
 
 
-def unordered_registration(
-    function: Piece, instructions: Iterable[bytes], pieces: Mapping[int, Piece]
-) -> Piece:
-    """The same piece in whatever order it registers, which is that in which templates were instantiated."""
+def _unordered(function: Piece, instructions: Iterable[bytes], pieces: Mapping[int, Piece]) -> Piece:
+    """A registering function without its order, which is that in which templates were instantiated."""
     others: list[Link] = []
     calls: list[list[Link]] = []
     arguments: list[Link] = []
@@ -131,56 +169,8 @@ def _import(link: Link, pieces: Mapping[int, Piece]) -> str:
 def _strings(links: Iterable[Link], pieces: Mapping[int, Piece]) -> list[str]:
     targets = dict.fromkeys(link.target for link in links)
     found = (pieces[target] for target in targets if isinstance(target, int))
-    return [
-        piece.content.partition(b"\0")[0].decode(errors="replace")
-        for piece in found
-        if piece.content and not piece.name and not piece.links
-    ]
-
-
-X86_64 = 62
-_EXCEPTIONS = ".gcc_except_table"
-# What the linker derives from the rest, or the compiler from a path.
-_DERIVED = (".dyn", ".rel", ".hash", ".gnu.", ".eh_frame", ".plt", ".got.plt", ".sframe", "__nv_module_id")
-
-
-class HostCode(NamedTuple):
-    pieces: dict[int, Piece]
-    functions: set[int]
-    # The device names of the kernels and variables that it tells the runtime of.
-    registered: list[str]
-
-
-def read(path: Path, elf: Elf, symbols: list[Symbol]) -> HostCode:
-    listing, frames = disassemble(path), list(unwind.frames(elf))
-    layout, tables = _cut(elf, symbols, listing, frames)
-    handlers = {frame.start: frame.handlers for frame in frames if frame.handlers}
-    pieces = dict(_functions(layout, listing))
-    functions = set(pieces)
-    for start in functions & handlers.keys():
-        table = handlers[start]
-        pieces[start].links.append(layout.link(-1, table))
-        pieces[table] = layout.data(table, _caught_types(layout, table))._replace(name="")
-    for start in layout.starts:
-        section = layout.section_at(start)
-        # The linker keeps the exception tables of inline functions whose copies it dropped.
-        if section and _is_compared(section) and not section.flags & EXECUTE and section.name != _EXCEPTIONS:
-            piece = layout.data(start, tables.get(start, ()))
-            # nvcc writes a hash of the source's path into the kernel names that it registers.
-            text = without_unit_id(piece.content.decode("latin-1"))
-            pieces[start] = piece._replace(content=text.encode("latin-1"))
-    pieces = _closed(pieces, layout)
-    registered = []
-    for start in functions:
-        if names := registered_names(pieces[start], pieces):
-            registered += names
-            first, end = (
-                bisect.bisect_left(listing.instructions, address, key=lambda each: each.address)
-                for address in (start, start + layout.size(start))
-            )
-            instructions = (each.code for each in listing.instructions[first:end])
-            pieces[start] = unordered_registration(pieces[start], instructions, pieces)
-    return HostCode(pieces, functions, registered)
+    texts = (piece.content for piece in found if piece.content and not piece.name and not piece.links)
+    return [text.partition(b"\0")[0].decode(errors="replace") for text in texts]
 
 
 def _is_compared(section: Section) -> bool:
@@ -193,19 +183,15 @@ def _is_code(layout: Layout, address: int) -> bool:
     return bool(section and section.flags & EXECUTE)
 
 
-def _cut(
-    elf: Elf, symbols: list[Symbol], listing: Disassembly, frames: list[unwind.Frame]
-) -> tuple[Layout, dict[int, list[tuple[int, int]]]]:
+def _cut(elf: Elf, symbols: list[Symbol], listing: _Listing, frames: list[Frame]) -> tuple[Layout, _Tables]:
     """The pieces, and the entries of those that are tables of offsets."""
     bounds = {address for frame in frames for address in frame}
     outline = Layout(elf, symbols, bounds)
-    bounds |= {
-        each.handlers + unwind.handlers(outline.rest(each.handlers)).size for each in frames if each.handlers
-    }
+    handlers = (frame.handlers for frame in frames if frame.handlers)
+    bounds |= {table + unwind.handlers(outline.rest(table)).size for table in handlers}
     # Code that nothing describes starts after the padding of the function before it.
-    bounds |= {
-        *{outline.start_of(each.address): each.address for each in reversed(listing.instructions)}.values()
-    }
+    firsts = {outline.start_of(each.address): each.address for each in reversed(listing.instructions)}
+    bounds.update(firsts.values())
     # Only data is cut where it is referred to: a jump into a function does not start another.
     targets = {each.target for each in listing.instructions if isinstance(each.target, int)}
     bounds |= {target for target in targets if not _is_code(outline, target)}
@@ -216,7 +202,7 @@ def _cut(
     return Layout(elf, symbols, bounds), tables
 
 
-def _functions(layout: Layout, listing: Disassembly) -> Iterator[tuple[int, Piece]]:
+def _functions(layout: Layout, listing: _Listing) -> Iterator[tuple[int, Piece]]:
     found: dict[int, tuple[bytearray, list[Link]]] = {}
     for address, code, target in listing.instructions:
         start = layout.start_of(address)
@@ -236,7 +222,7 @@ def _functions(layout: Layout, listing: Disassembly) -> Iterator[tuple[int, Piec
 
 
 def _closed(pieces: dict[int, Piece], layout: Layout) -> dict[int, Piece]:
-    """A link to what is not compared becomes a name; padding that nothing uses is dropped."""
+    """The pieces without unused padding, and with a name for each link to what is not compared."""
     used = set()
     for piece in pieces.values():
         for index, (position, target, _) in enumerate(piece.links):
@@ -248,7 +234,7 @@ def _closed(pieces: dict[int, Piece], layout: Layout) -> dict[int, Piece]:
     return {start: piece for start, piece in pieces.items() if any(piece) or start in used}
 
 
-def _jump_tables(layout: Layout, listing: Disassembly) -> Iterator[int]:
+def _jump_tables(layout: Layout, listing: _Listing) -> Iterator[int]:
     """Data whose first word leads back into the function that uses it, which jumps through a register."""
     jumping = {layout.start_of(address) for address in listing.jumps}
     for address, _, target in listing.instructions:
@@ -267,7 +253,7 @@ def _table_entries(layout: Layout, start: int) -> Iterator[tuple[int, int]]:
 
 
 def _caught_types(layout: Layout, start: int) -> Iterator[tuple[int, int]]:
-    """An exception table is relative to its function, but for its pointers to the types that it catches."""
+    """An exception table's pointers to the types that it catches. The rest is relative to its function."""
     table = layout.rest(start)
     for position in unwind.handlers(table).types:
         target = start + position + fields("<i", table, position)[0]

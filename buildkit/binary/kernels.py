@@ -23,7 +23,7 @@ _FAMILIES_SHOWN = 3
 
 
 class KernelChange(NamedTuple):
-    """`before` is None for a new kernel, and `after` for one that is gone."""
+    """A kernel in two builds. `before` is None for a new one, and `after` for one that is gone."""
 
     before: Kernel | None
     after: Kernel | None
@@ -36,7 +36,7 @@ class KernelChange(NamedTuple):
 
 
 def diff(before: Iterable[Kernel], after: Iterable[Kernel]) -> list[KernelChange]:
-    """A name may occur more than once, as each source file holds its own copy of a template."""
+    """The kernels that differ. A name may repeat, as each source file holds its own copy of a template."""
     sides: dict[tuple[str, str], tuple[list[Kernel], list[Kernel]]] = {}
     was, now = Counter(before), Counter(after)
     for side, kernels in enumerate((was - now, now - was)):
@@ -60,9 +60,7 @@ def figures(change: KernelChange) -> str:
     if not change.before or not change.after:
         return "new" if change.after else "removed"
     labels = _CUDA_FIGURES if change.after.arch.startswith("sm_") else _FIGURES
-    pairs = (
-        (label, getattr(change.before, key), getattr(change.after, key)) for key, label in labels.items()
-    )
+    pairs = ((label, *(getattr(kernel, key) for kernel in change)) for key, label in labels.items())
     return ", ".join(f"{label} {old} → {new}" for label, old, new in pairs if old != new)
 
 
@@ -103,9 +101,8 @@ def describe(
             worst = max(spilling, key=_new_spills)
             detail = figures(worst) if worst.before else f"new, with {_new_spills(worst)} spilled"
             where = f" in {signature(instances[worst])}" if len(group) > 1 else ""
-            lines.append(
-                ("warning", f"new spills in {plural(len(spilling), 'kernel')} of {name}: {detail}{where}")
-            )
+            count = plural(len(spilling), "kernel")
+            lines.append(("warning", f"new spills in {count} of {name}: {detail}{where}"))
     return lines
 
 
@@ -120,7 +117,7 @@ def _new_spills(change: KernelChange) -> int:
 
 
 def _weight(change: KernelChange) -> tuple[int, int, int]:
-    """A family is summed up by its kernel that moved most."""
+    """How far a kernel has moved. The one that moved most sums up its family."""
     if not change.before or not change.after:
         return (0, 0, 0)
     registers = abs((change.after.registers or 0) - (change.before.registers or 0))

@@ -15,7 +15,7 @@ _CLONE = re.compile(r"( ?\[clone [^\]]*\]|\.kd)+$")
 
 
 def demangle(names: Iterable[str]) -> list[str]:
-    """In order. A name stays as it is if it is not mangled, or if binutils' c++filt is missing."""
+    """Demangles names. One stays as it is if it is not mangled, or if binutils' c++filt is missing."""
     mangled = list(names)
     if not any(name.startswith("_Z") for name in mangled):
         return mangled
@@ -33,7 +33,7 @@ def demangle(names: Iterable[str]) -> list[str]:
 
 
 def signature(demangled: str) -> str:
-    """Without the return type and the parameters: `ns::gemm<half, 4>`.
+    """A name without its return type and its parameters: `ns::gemm<half, 4>`.
 
     It is read from the end. A return type may hold an expression, whose `<` and `>` do not pair up.
     """

@@ -7,19 +7,8 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
-from buildkit.base.elf import (
-    ALLOC,
-    FUNCTION,
-    OBJECT,
-    RELA,
-    RELR,
-    Elf,
-    Relocation,
-    Section,
-    Symbol,
-    fields,
-    rows,
-)
+from buildkit.base import elf
+from buildkit.base.elf import FUNCTION, OBJECT, Elf, Relocation, Section, Symbol, fields, rows
 
 _STRING = re.compile(rb"[\t\n\r\x1b -~]+(?=\0)")
 # What compilers derive from the source's path or from a counter.
@@ -41,7 +30,7 @@ class Link(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """`content` has zeros where `links` stand."""
+    """A function or a datum. `content` has zeros where `links` stand."""
 
     name: str
     content: bytes
@@ -66,12 +55,12 @@ def stable_name(name: str) -> str:
 
 
 class Layout:
-    """A piece is a sized symbol, or else the bytes from one address that is referred to up to the next."""
+    """An image's pieces: each a sized symbol, or the bytes from one address in use up to the next."""
 
-    def __init__(self, elf: Elf, symbols: Iterable[Symbol], referenced: Iterable[int]) -> None:
-        self._elf = elf
+    def __init__(self, image: Elf, symbols: Iterable[Symbol], referenced: Iterable[int]) -> None:
+        self._elf = image
         # Thread-local zeros share their addresses with the next section.
-        loaded = (s for s in elf.sections if s.flags & ALLOC and s.size and s.name != ".tbss")
+        loaded = (s for s in image.sections if s.flags & elf.ALLOC and s.size and s.name != ".tbss")
         self.sections = sorted(loaded, key=lambda section: section.address)
         self._section_starts = [section.address for section in self.sections]
         sized = (s for s in symbols if s.size and s.section and s.type in (OBJECT, FUNCTION))
@@ -119,7 +108,7 @@ class Layout:
         return Link(position, start, address - start)
 
     def data(self, start: int, offsets: Iterable[tuple[int, int]] = ()) -> Piece:
-        """`offsets` are the positions and targets of 32-bit relative addresses in the piece."""
+        """A piece of data. `offsets` are the positions and targets of 32-bit relative addresses in it."""
         rest, size = self.rest(start), self.size(start)
         content, links = bytearray(rest[:size]), []
         for position, address in offsets:
@@ -132,7 +121,8 @@ class Layout:
         if start in self.symbols:
             return Piece(self.name(start), bytes(content) or b"%d zeros" % size, links)
         # The linker lets a string end in another one, which starts the next piece.
-        if not links and (string := _STRING.match(rest)) and string.end() > size:
+        string = None if links else _STRING.match(rest)
+        if string and string.end() > size:
             return Piece("", bytes(rest[: string.end()]), [])
         return Piece("", bytes(content).rstrip(b"\0"), links)
 
@@ -143,9 +133,9 @@ class Layout:
 
     def _pointers(self) -> Iterable[Relocation]:
         for section in self.sections:
-            if section.type == RELA:
+            if section.type == elf.RELA:
                 yield from self._elf.relocations(section)
-            elif section.type == RELR:
+            elif section.type == elf.RELR:
                 for slot in _packed_slots(self._elf.content(section)):
                     yield Relocation(slot, 0, Symbol("", 0, 0, 0, 0, 0), *fields("<Q", self.rest(slot)))
 
@@ -158,7 +148,7 @@ def _is_internal(pointer: Relocation) -> bool:
 
 
 def _packed_slots(table: memoryview) -> Iterable[int]:
-    """RELR: an even word is an address, and an odd one a bitmap of the 63 slots that follow."""
+    """The addresses in a RELR table: an even word is one, and an odd word a bitmap of the next 63 slots."""
     following = 0
     for (word,) in rows("<Q", table):
         if word & 1:
@@ -180,7 +170,6 @@ def closure_digest(root: int, piece_at: Callable[[int], Piece]) -> str:
             if isinstance(target, int) and target not in order:
                 order[target] = len(queue)
                 queue.append(target)
-            digest.update(
-                f"{position} {order[target] if isinstance(target, int) else target} {offset};".encode()
-            )
+            known_as = order[target] if isinstance(target, int) else target
+            digest.update(f"{position} {known_as} {offset};".encode())
     return digest.hexdigest()

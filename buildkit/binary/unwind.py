@@ -11,10 +11,9 @@ _OMITTED, _ULEB128 = 0xFF, 0x01
 
 
 class Frame(NamedTuple):
-    """`handlers` is the address of the function's exception table, or 0."""
-
     start: int
     end: int
+    # The address of the function's exception table, or 0.
     handlers: int
 
 
@@ -32,14 +31,13 @@ def frames(elf: Elf) -> Iterator[Frame]:
 
 
 class Handlers(NamedTuple):
-    """`types` are the offsets of the table's pointers to the types that it catches."""
-
     size: int
+    # The offsets of the table's pointers to the types that it catches.
     types: range
 
 
 def handlers(table: memoryview) -> Handlers:
-    """An exception table is a header, call sites, the actions that they name, and then any types."""
+    """Reads an exception table: a header, call sites, the actions that they name, and then any types."""
     cursor = _Cursor(table, 2)
     end = None if fields("<BB", table)[1] == _OMITTED else cursor.number() + cursor.offset
     (site_format,) = cursor.take("<B")
@@ -69,6 +67,6 @@ class _Cursor:
         return fields(layout, self.data, self.offset - struct.calcsize(layout))
 
     def number(self) -> int:
-        """In LEB128: seven bits a byte, the lowest first."""
+        """Reads a LEB128 number: seven bits a byte, the lowest first."""
         (byte,) = self.take("<B")
         return byte if byte < 0x80 else byte & 0x7F | self.number() << 7

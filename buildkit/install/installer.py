@@ -18,14 +18,14 @@ from buildkit.store import pins
 from buildkit.store.builds import Store
 
 _LONGEST_HISTORY = 100
+_PATCHED = "Carry that patch into the checkout, or correct baseline; or pass --overwrite, which keeps a copy."
+# By their paths in the package, with None for a file that must not be there.
+_Files = dict[str, File | None]
 
 
 class Installer:
     def __init__(self, site: Site, store: Store, events: Events, *, overwrite: bool = False) -> None:
-        self._site = site
-        self._store = store
-        self._events = events
-        self._overwrite = overwrite
+        self._site, self._store, self._events, self._overwrite = site, store, events, overwrite
         self._project = site.project
         self.notes = pins.Notes(store, site.folder, site.project.python.executable)
 
@@ -42,18 +42,12 @@ class Installer:
     def check(self, changes: Mapping[str, PackageChange], *, by_content: bool) -> None:
         """Finds what would stop the install of the package's files, before a long compile does."""
         self._site.require_writable()
-        new = {
-            path: change.file
-            for path, change in changes.items()
-            if self._site.digest(path) != digest_of(change.file)
-        }
+        wanted = {path: change.file for path, change in changes.items()}
         if not self._project.editable:
-            self._refuse_patches([path for path in new if self._is_patched(path, changes[path], by_content)])
-        with tempfile.TemporaryDirectory() as scratch:
-            checked = (
-                {path: change.file for path, change in changes.items()} if self._project.editable else new
-            )
-            bytecode.compile_all(self._project, self._stored(checked), Path(scratch))
+            wanted = self._missing(wanted)
+            patched = [path for path in wanted if self._is_patched(path, changes[path], by_content)]
+            self._refuse_patches(patched)
+        self._check_syntax(wanted)
 
     def install(self, record: Record, *, going_back: bool = False) -> list[str]:
         """Installs and pins a build, and returns the files that changed. `going_back` shortens the history."""
@@ -74,26 +68,29 @@ class Installer:
         """Finds what would stop `install`, and changes nothing."""
         self._site.require_writable()
         _, new, _ = self._changes_for(record)
-        with tempfile.TemporaryDirectory() as scratch:
-            bytecode.compile_all(self._project, self._stored(new), Path(scratch))
+        self._check_syntax(new)
 
-    def _changes_for(
-        self, record: Record
-    ) -> tuple[dict[str, File | None], dict[str, File | None], list[str]]:
+    def _check_syntax(self, wanted: _Files) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            bytecode.compile_all(self._project, self._stored(wanted), Path(scratch))
+
+    def _missing(self, wanted: _Files) -> _Files:
+        return {path: file for path, file in wanted.items() if self._site.digest(path) != digest_of(file)}
+
+    def _changes_for(self, record: Record) -> tuple[_Files, _Files, list[str]]:
         """All that is wanted, what of it is not there yet, and the files that go back to their originals."""
         site, changes = self._site, record.package_changes
         wanted = site.files_of(record)
         wanted |= dict.fromkeys(self._shadows(record, wanted))
-        new = {path: file for path, file in wanted.items() if site.digest(path) != digest_of(file)}
+        new = self._missing(wanted)
         undone = [path for path in site.originals.digests if path not in wanted]
         sources = [path for path in new if path in changes and path not in record.outputs()]
         patched = [path for path in sources if self._is_patched(path, changes[path], not record.baseline)]
-        self._refuse_patches(
-            patched + [path for path in undone if self._was_edited(path) and not path.endswith(".so")]
-        )
+        patched += [path for path in undone if self._was_edited(path) and not path.endswith(".so")]
+        self._refuse_patches(patched)
         return wanted, new, undone
 
-    def _next_pin(self, record: Record, wanted: dict[str, File | None], *, going_back: bool) -> Pin:
+    def _next_pin(self, record: Record, wanted: _Files, *, going_back: bool) -> Pin:
         assert self._store.id
         before, history, digests = self._site.pin, [], []
         if before and before.store == self._store.id:
@@ -117,18 +114,14 @@ class Installer:
         if not site.folder.exists():
             return []
         with site.locked():
-            pin = site.pin
-            changed = self._change(
-                {}, list(site.originals.digests), "", lambda: site.pin_path.unlink(missing_ok=True)
-            )
+            pin, undone = site.pin, list(site.originals.digests)
+            changed = self._change({}, undone, "", lambda: site.pin_path.unlink(missing_ok=True))
             if pin:
                 self.notes.forget(pin)
             files.remove_tree(site.folder)
             return changed
 
-    def _change(
-        self, new: dict[str, File | None], undone: list[str], id: str, commit: Callable[[], None]
-    ) -> list[str]:
+    def _change(self, new: _Files, undone: list[str], id: str, commit: Callable[[], None]) -> list[str]:
         site, originals, python = self._site, self._site.originals, self._project.python
         reverted = [path for path in undone if site.digest(path) != originals.digests[path]]
         changes: dict[str, Content | None] = {}
@@ -137,9 +130,7 @@ class Installer:
             compiled = bytecode.compile_all(self._project, stored, Path(scratch))
             for path, file in new.items():
                 forms = bytecode.cached_forms(path, python)
-                changes |= dict.fromkeys(
-                    form for form in forms if os.path.lexists(self._project.installed_at(form))
-                )
+                changes |= {form: None for form in forms if os.path.lexists(self._project.installed_at(form))}
                 changes[path] = Content(stored[path], file) if file else None
                 if path in compiled:
                     compiled[path].chmod(0o644)
@@ -148,7 +139,8 @@ class Installer:
                 copy = originals.checked_copy_of(path)
                 changes[path] = Content(copy) if copy else None
                 for form in bytecode.cached_forms(path, python):
-                    changes[form] = Content(kept) if (kept := originals.copy_of(form)).exists() else None
+                    kept = originals.copy_of(form)
+                    changes[form] = Content(kept) if kept.exists() else None
             for path in [*new, *reverted]:
                 if self._was_edited(path):
                     self._keep_edit(path)
@@ -163,13 +155,12 @@ class Installer:
                 site.reload()
                 if not (site.pin and site.pin.transaction == id):
                     raise
-                self._events.warn(
-                    f"installed, but clearing up failed ({error.strerror}): the next rebuild does that"
-                )
+                cause = error.strerror
+                self._events.warn(f"installed, but clearing up failed ({cause}): the next rebuild does that")
         site.reload()
         return sorted([*new, *reverted])
 
-    def _stored(self, wanted: Mapping[str, File | None]) -> dict[str, Path]:
+    def _stored(self, wanted: _Files) -> dict[str, Path]:
         for path, file in wanted.items():
             if file and not self._store.objects.holds(file):
                 hint = "Check out that build's sources and run `buildkit rebuild`, which stores it again."
@@ -197,23 +188,19 @@ class Installer:
 
     def _refuse_patches(self, paths: list[str]) -> None:
         if paths and not self._overwrite:
-            raise Failure(
-                "patched",
-                f"in {self._project.installed}, {some(paths)} matches neither the baseline nor any build: "
-                "a vendor or a person has patched it",
-                "Carry that patch into the checkout, or correct baseline; or pass --overwrite, which keeps a copy.",
-            )
+            fact = f"in {self._project.installed}, {some(paths)} matches neither the baseline nor any build"
+            raise Failure("patched", f"{fact}: a vendor or a person has patched it", _PATCHED)
 
     def _keep_edit(self, path: str) -> None:
         copy = self._store.folder / "displaced" / time.strftime("%Y%m%d-%H%M%S") / path
-        files.write(copy, (self._project.installed_at(path)).read_bytes(), durable=True)
-        self._events.warn(
-            f"{path} was changed in the environment after buildkit installed it: kept as {copy}"
-        )
+        files.write(copy, self._project.installed_at(path).read_bytes(), durable=True)
+        message = f"{path} was changed in the environment after buildkit installed it: kept as {copy}"
+        self._events.warn(message)
 
     def _shadows(self, record: Record, wanted: Collection[str]) -> list[str]:
         """Files that would win the import over one of ours. Those that were moved aside once stay aside."""
         site, found = self._site, []
+        hint = "Remove it; or pass --overwrite, which moves it to the backups until `restore`."
         for library in record.libraries():
             for rival in site.rivals(library):
                 if rival in wanted or site.original_digest(rival) == ABSENT:
@@ -221,9 +208,6 @@ class Installer:
                 if rival not in site.originals.digests:
                     message = f"Python would import {self._project.installed_at(rival)} instead of {library}"
                     if not self._overwrite or (self._project.editable and rival.endswith(".py")):
-                        hint = (
-                            "Remove it; or pass --overwrite, which moves it to the backups until `restore`."
-                        )
                         raise Failure("shadowed", message, hint)
                     self._events.warn(f"{message}: moved it to the backups")
                 found.append(rival)

@@ -24,7 +24,7 @@ _TICK = 0.01
 
 
 class Verdict(NamedTuple):
-    """`text` continues a sentence that starts with the process."""
+    """What a process runs. `text` continues a sentence that starts with the process."""
 
     process: Process
     status: Status
@@ -74,14 +74,9 @@ class Extension:
     @functools.cached_property
     def last_change(self) -> tuple[float, str]:
         """When a file that Python may import later last changed, and which."""
-        walked = (
-            f"{top}/{name}"
-            for top, _, names in os.walk(self.package)
-            for name in names
-            if name.endswith(".py")
-        )
+        walked = (f"{top}/{name}" for top, _, names in os.walk(self.package) for name in names)
         changes = [(0.0, "")]
-        for path in (*walked, *self._other_files):
+        for path in (*(path for path in walked if path.endswith(".py")), *self._other_files):
             try:
                 changes.append((os.lstat(path).st_ctime, path))
             except OSError:
@@ -91,7 +86,7 @@ class Extension:
 
 
 def judge(process: Process, extension: Extension, *, any_copy: bool = False) -> Verdict | None:
-    """None if it maps no library of ours. With `any_copy`, one from another folder counts against it."""
+    """What a process runs; None if no library of ours. With `any_copy`, one from another folder fails it."""
     verdicts = []
     for library, mapping, ours in extension.copies(process):
         if ours:
@@ -122,11 +117,8 @@ def _judge_library(process: Process, mapping: Mapping, library: str, extension: 
     if not how:
         same, how = _is_same_file(process, mapping, library), "by its inode, as not all of it may be read"
     if same is None:
-        return Verdict(
-            process,
-            "unproven",
-            f"maps {name}, which was written since it started, and not all of it may be read",
-        )
+        text = f"maps {name}, which was written since it started, and not all of it may be read"
+        return Verdict(process, "unproven", text)
     if same:
         return Verdict(process, "pass", f"{name} ({how})")
     for build, stored in extension.known(library):
@@ -172,9 +164,7 @@ def _by_mapped_file(process: Process, mapping: Mapping, image: elf.Elf) -> tuple
     with contextlib.suppress(OSError, BuildkitError):
         path = Path(f"/proc/{process.pid}/map_files/{mapping.start:x}-{mapping.end:x}")
         mapped, status = elf.load(path).data, path.stat()
-        spans = (
-            slice(offset, offset + _CHUNK) for offset in range(0, max(len(mapped), len(image.data)), _CHUNK)
-        )
+        spans = (slice(at, at + _CHUNK) for at in range(0, max(len(mapped), len(image.data)), _CHUNK))
         same = all(bytes(mapped[span]) == bytes(image.data[span]) for span in spans)
         # On overlayfs this shows a file that was written over the mapped one.
         if not same or status.st_mtime <= process.started + _TICK:
@@ -183,7 +173,7 @@ def _by_mapped_file(process: Process, mapping: Mapping, image: elf.Elf) -> tuple
 
 
 def _is_same_file(process: Process, mapping: Mapping, path: str) -> bool | None:
-    """None if the file was written after the process started, perhaps over the one that it maps."""
+    """Whether a mapping is of this file; None if that was written since, perhaps over the mapped one."""
     if mapping.deleted or mapping.path != path or not os.path.exists(path):
         return False
     return os.stat(path).st_ctime <= process.started + _TICK or None

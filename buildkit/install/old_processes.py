@@ -22,20 +22,18 @@ def warnings(
     *,
     known: Callable[[str], Iterable[tuple[int, os.PathLike[str]]]] = lambda library: (),
 ) -> list[str]:
-    """`pinned` holds the installed libraries' paths, and `package` is their package's folder.
+    """A warning for each process that runs other code than the `pinned` libraries in the folder `package`.
 
-    `known` gives, for one of those paths, the stored builds' ids and files, to name the build that is run.
+    `known` gives, for a library's path, the stored builds' ids and files, to name the build that is run.
     """
     libraries = list(pinned)
-    package = package or (
-        os.path.commonpath([os.path.dirname(path) for path in libraries]) if libraries else ""
-    )
+    if not libraries:
+        return []
+    package = package or os.path.commonpath([os.path.dirname(path) for path in libraries])
     # Wherever in site-packages the old file was moved to, its name still starts as the module's does.
     site = os.fsencode(os.path.dirname(package))
     stems = [b"/%s." % os.fsencode(os.path.basename(path).partition(".")[0]) for path in libraries]
-    pids = (
-        [pid for pid in os.listdir("/proc") if pid.isdigit() and _maps_any(pid, site, stems)] if stems else []
-    )
+    pids = [pid for pid in os.listdir("/proc") if pid.isdigit() and _maps_any(pid, site, stems)]
     if not pids:
         return []
 

@@ -22,20 +22,23 @@ from buildkit.base.errors import Failure
 from buildkit.install import bytecode
 from buildkit.model.project import Project
 
-# MERGED What the installed wheel's RECORD says that its files hold.
+# Among the copies, for the files of the project's other packages.
+_UP = "(up)/"
 
 
 class Wheel:
+    """What the installed wheel's RECORD says of its files. `stamp` tells one install from the next."""
+
     def __init__(self, project: Project, stamp: str) -> None:
-        """`stamp` tells one install of a wheel from the next."""
         self._record, self._installed, self.stamp = project.python.wheel_record, project.installed, stamp
 
     @classmethod
     def read(cls, project: Project, known: Digests) -> "Wheel":
-        if not ((record := project.python.wheel_record) and (signature := known.seen.note(record))):
-            return cls(project, ABSENT)
-        # Container layers keep times to the second.
-        return cls(project, f"{known.file(record)} {stats.unpack(signature).mtime_ns // 10**9}")
+        record = project.python.wheel_record
+        if record and (signature := known.seen.note(record)):
+            # Container layers keep times to the second.
+            return cls(project, f"{known.file(record)} {stats.unpack(signature).mtime_ns // 10**9}")
+        return cls(project, ABSENT)
 
     def lists(self, path: str) -> bool:
         return path in self._hashes
@@ -57,15 +60,10 @@ class Wheel:
         if not self._record or self.stamp == ABSENT:
             return {}
         package = os.path.relpath(self._installed, Path(self._record).parent.parent.resolve())
-        return {
-            os.path.relpath(f"/{row[0]}", f"/{package}"): row[1]
-            for row in csv.reader(files.read_text(self._record).splitlines())
-            if len(row) > 1 and not (row[0].startswith("..") or package.startswith(".."))
-        }
-
-
-# Among the copies, for the files of the project's other packages.
-_UP = "(up)/"
+        rows = csv.reader(files.read_text(self._record).splitlines())
+        inside = (row for row in rows if len(row) > 1 and not row[0].startswith(".."))
+        hashes = {os.path.relpath(f"/{row[0]}", f"/{package}"): row[1] for row in inside}
+        return {} if package.startswith("..") else hashes
 
 
 class Ledger(Struct, frozen=True):
@@ -76,13 +74,11 @@ class Ledger(Struct, frozen=True):
 
 
 class Originals:
+    """The backups, and their ledger. `placed` holds the digests that the pin expects."""
+
     def __init__(self, project: Project, folder: Path, wheel: Wheel, placed: dict[str, str]) -> None:
-        """`placed` holds the digests that the pin expects."""
-        self._project = project
-        self._placed = placed
-        self._copies = folder / "originals"
-        self._ledger_path = folder / "originals.json"
-        self._wheel = wheel
+        self._project, self._wheel, self._placed = project, wheel, placed
+        self._copies, self._ledger_path = folder / "originals", folder / "originals.json"
 
     def load(self, known: Digests) -> "Originals":
         known.seen.note(self._ledger_path)
@@ -94,13 +90,9 @@ class Originals:
         self._saved = ledger
         if ledger is None:
             ledger = self._rediscover() if self.was_damaged else Ledger(self._wheel.stamp, {})
-        # The backups that still stand for what the environment would hold without buildkit.
-        self.digests = {
-            path: digest
-            for path, digest in ledger.files.items()
-            if not self._was_reinstalled(path, ledger, known)
-        }
-        self.reinstalled = sorted(ledger.files.keys() - self.digests.keys())
+        # `digests` are the backups that still stand for what the environment would hold without buildkit.
+        self._reinstalled = {path for path in ledger.files if self._was_reinstalled(path, ledger, known)}
+        self.digests = {path: each for path, each in ledger.files.items() if path not in self._reinstalled}
         return self
 
     def copy_of(self, path: str) -> Path:
@@ -124,20 +116,21 @@ class Originals:
             if path not in self.digests:
                 for name in [path, *bytecode.cached_forms(path, self._project.python)]:
                     self._discard(name)
-                    if os.path.lexists(source := self._project.installed_at(name)):
-                        self.copy_of(name).parent.mkdir(parents=True, exist_ok=True)
-                        files.clone(source, self.copy_of(name))
-                        files.sync_folder(self.copy_of(name).parent)
+                    source, copy = self._project.installed_at(name), self.copy_of(name)
+                    if os.path.lexists(source):
+                        copy.parent.mkdir(parents=True, exist_ok=True)
+                        files.clone(source, copy)
+                        files.sync_folder(copy.parent)
                 exists = self.copy_of(path).exists()
                 self.digests[path] = digests.of_file(self.copy_of(path)) if exists else ABSENT
         self._save()
 
-    def release(self, paths: Iterable[str]) -> None:
+    def release(self, paths: list[str]) -> None:
         """Drops the backups of files that are as they were again, and those that a wheel has outdated."""
-        for path in (released := list(paths)):
+        for path in paths:
             del self.digests[path]
         self._save()
-        for path in [*released, *self.reinstalled]:
+        for path in [*paths, *sorted(self._reinstalled)]:
             if path not in self.digests:
                 for name in [path, *bytecode.cached_forms(path, self._project.python)]:
                     self._discard(name)
@@ -164,10 +157,7 @@ class Originals:
         return self._wheel.wrote(path)
 
     def _rediscover(self) -> Ledger:
-        found = {
-            os.path.relpath(path, self._copies).replace(_UP, "../"): digests.of_file(path)
-            for path in self._copies.rglob("*")
-            if path.is_file() and path.parent.name != "__pycache__"
-        }
+        copies = (p for p in self._copies.rglob("*") if p.is_file() and p.parent.name != "__pycache__")
+        found = {os.path.relpath(p, self._copies).replace(_UP, "../"): digests.of_file(p) for p in copies}
         added = {path: ABSENT for path in self._placed if not self._wheel.lists(path)}
         return Ledger(self._wheel.stamp, added | found)

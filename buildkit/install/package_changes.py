@@ -30,10 +30,8 @@ class PackagePlan(NamedTuple):
         return self.sources.get(path) or project.in_checkout(path)
 
     def matches(self, recorded: dict[str, PackageChange]) -> bool:
-        return self.changes == {
-            path: (change.file.digest if change.file else None, change.baseline_digest)
-            for path, change in recorded.items()
-        }
+        now = {path: each.file.digest if each.file else None for path, each in recorded.items()}
+        return self.changes == {path: (now[path], each.baseline_digest) for path, each in recorded.items()}
 
 
 def digest(snapshot: Snapshot, project: Project) -> str:
@@ -45,11 +43,9 @@ def _digest_of(sources: dict[str, Entry]) -> str:
 
 
 def _sources(snapshot: Snapshot, project: Project) -> dict[str, Entry]:
-    return {
-        path: entry
-        for name, entry in snapshot.files.items()
-        if (path := project.path_from_checkout(name)) and name not in snapshot.looked_for
-    }
+    names = (name for name in snapshot.files if name not in snapshot.looked_for)
+    paths = ((project.path_from_checkout(name), name) for name in names)
+    return {path: snapshot.files[name] for path, name in paths if path}
 
 
 def of_wheel(site: Site, snapshot: Snapshot, read: Iterable[Input], outputs: Collection[str]) -> PackagePlan:
@@ -76,7 +72,8 @@ def of_wheel(site: Site, snapshot: Snapshot, read: Iterable[Input], outputs: Col
 
 def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None) -> PackagePlan:
     project = site.project
-    whole = _digest_of(sources := _sources(snapshot, project))
+    sources = _sources(snapshot, project)
+    whole = _digest_of(sources)
     if not project.sources:
         return PackagePlan({}, whole, None, [], [])
     # A hidden file such as `.env` may hold a secret. It counts only if git or the wheel has it.
@@ -93,37 +90,34 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
             for path, entry in sources.items()
             if entry.digest != before[path] and not (entry.ignored and _is_left_over(site, path))
         }
-        why = (
-            snapshot.no_git
-            or f"no tag or commit matches the installed version, {project.python.package_version}"
-        )
+        version = project.python.package_version
+        why = snapshot.no_git or f"no tag or commit matches the installed version, {version}"
         note = f"no baseline ({why}): the package's files are compared by content, and none is deleted"
         return PackagePlan(changes, whole, None, [note], [])
 
-    tracked = {
-        inside: value
-        for path, value in baseline.digests.items()
-        if (inside := project.path_from_checkout(path))
-    }
+    inside = ((project.path_from_checkout(path), value) for path, value in baseline.digests.items())
+    tracked = {path: value for path, value in inside if path}
 
     def forms(path: str) -> tuple[str | None, ...]:
-        """To git they are the same, and the wheel may have been made from either."""
+        """A file's digests as checked out and as stored. The wheel may have been made from either."""
         if not baseline.as_stored:
             return (tracked.get(path),)
         return tracked.get(path), baseline.as_stored.get(project.in_checkout(path), tracked.get(path))
 
     def original(path: str) -> str | None:
-        return present if (present := site.original_digest(path)) in forms(path) else tracked.get(path)
+        present = site.original_digest(path)
+        return present if present in forms(path) else tracked.get(path)
 
     changes, unlike = {}, []
     for path, entry in sources.items():
         if entry.digest not in forms(path):
             if not (entry.ignored and path not in tracked and _is_left_over(site, path)):
                 changes[path] = (entry.digest, original(path))
-        elif not project.editable and (present := site.original_digest(path)) not in forms(path):
-            if present != ABSENT and _was_copied_by_hand(site, store, path):
+        elif not project.editable and site.original_digest(path) not in forms(path):
+            is_there = site.original_digest(path) != ABSENT
+            if is_there and _was_copied_by_hand(site, store, path):
                 changes[path] = (entry.digest, entry.digest)
-            elif present != ABSENT or path.endswith(".py"):
+            elif is_there or path.endswith(".py"):
                 unlike.append(path)
     for path in tracked.keys() - sources.keys():
         # A file that `exclude` names is missing from the snapshot too, but was not deleted.
@@ -135,11 +129,11 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
 
 
 def _is_left_over(site: Site, path: str) -> bool:
-    """An ignored file that the wheel has its own of, such as _version.py, was left by another build."""
+    """Whether an ignored file was left by another build: the wheel has its own, as of _version.py."""
     return site.original_digest(path) != ABSENT
 
 
 def _was_copied_by_hand(site: Site, store: Store, path: str) -> bool:
-    """An edit that is in one of our builds, and that was put in the environment without buildkit."""
+    """Whether a file is an edit from one of our builds that was put in place without buildkit."""
     kept = site.originals.copy_of(path) if path in site.originals.digests else site.project.installed_at(path)
     return kept.exists() and store.objects.has_copy_of(kept) and not site.wheel.wrote(path, kept)

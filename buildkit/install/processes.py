@@ -24,7 +24,7 @@ class Mapping(NamedTuple):
 
 
 class Process:
-    """A process may end at any time; it then maps nothing and holds nothing."""
+    """A process as /proc shows it. It may end at any time, and then maps nothing and holds nothing."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -45,7 +45,7 @@ class Process:
 
     @functools.cached_property
     def mappings(self) -> list[Mapping] | None:
-        """None if we may not look."""
+        """The files that it maps; None if we may not look."""
         try:
             lines = self._read("maps").splitlines()
         except PermissionError:
@@ -62,7 +62,7 @@ class Process:
 
     @functools.cached_property
     def open_files(self) -> set[str] | None:
-        """None if we may not look. Without the right to read the links, the folder may still be listed."""
+        """The files that it has open; None if we may not read the links, even if their folder is listed."""
         try:
             with contextlib.suppress(FileNotFoundError):
                 os.readlink(f"/proc/{self.pid}/exe")
@@ -93,10 +93,11 @@ class Process:
 
 
 def each(pids: Iterable[int]) -> Iterator[Process]:
-    """Those that still live."""
+    """The processes of these ids that still live."""
     for pid in pids:
         with contextlib.suppress(OSError, IndexError):
-            if not (process := Process(pid)).is_zombie:
+            process = Process(pid)
+            if not process.is_zombie:
                 yield process
 
 

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 
 from buildkit.base.errors import BuildkitError, some
 from buildkit.base.events import Events
@@ -12,26 +13,22 @@ from buildkit.model.record import Record
 
 
 def installed(project: Project, pinned: Record | None, record: Record) -> dict[str, str]:
-    """Those of the libraries that `record` is about to replace. One that no record describes is loaded."""
+    """The schemas of the libraries that `record` will replace. One that no record describes is loaded."""
     found: dict[str, str] = {}
     for name, target in record.targets.items():
         before = pinned.targets.get(name) if pinned else None
         if before and (before.evidence.schemas or not before.evidence.ops):
             found |= before.evidence.schemas
-        elif target.evidence.schemas and (project.installed_at(target.main)).exists():
-            with probe.import_check(project, Events(), with_torch=True) as importer:
-                try:
-                    found |= importer.load(project.installed, target.main, (), alone=True)
-                except BuildkitError:
-                    continue
+        elif target.evidence.schemas and project.installed_at(target.main).exists():
+            with probe.import_check(project, Events(), with_torch=True) as importer, suppress(BuildkitError):
+                found |= importer.load(project.installed, target.main, (), alone=True)
     return found
 
 
 def warning(before: Mapping[str, str], record: Record, env: Mapping[str, str]) -> str | None:
-    after = {
-        op: schema for target in record.targets.values() for op, schema in target.evidence.schemas.items()
-    }
-    if not (changed := sorted(op for op, schema in after.items() if before.get(op, schema) != schema)):
+    after = {op: schema for each in record.targets.values() for op, schema in each.evidence.schemas.items()}
+    changed = sorted(op for op, schema in after.items() if before.get(op, schema) != schema)
+    if not changed:
         return None
     user = env.get("USER") or env.get("LOGNAME") or "USER"
     torch = env.get("TORCHINDUCTOR_CACHE_DIR") or os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")

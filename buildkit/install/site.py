@@ -26,16 +26,13 @@ def digest_of(file: File | None) -> str:
 
 class Site:
     def __init__(self, project: Project, known: Digests, events: Events) -> None:
-        self.project = project
+        self.project, self._known, self._events = project, known, events
         self.folder = Path(project.python.site_packages, f".buildkit-{project.package}")
         self.pin_path = self.folder / "pin.json"
         self.journal_path = self.folder / "journal.json"
         # Top-level modules of several projects share their folder.
-        self.scratch = project.installed / (
-            transaction.SCRATCH + ("" if project.prefix else f"-{project.package}")
-        )
-        self._known = known
-        self._events = events
+        suffix = "" if project.prefix else f"-{project.package}"
+        self.scratch = project.installed / (transaction.SCRATCH + suffix)
         # Until `reload`, it is as if nothing were pinned.
         self.pin: Pin | None = None
         self.pin_damaged = False
@@ -55,11 +52,11 @@ class Site:
         return Originals(self.project, self.folder, self.wheel, placed).load(self._known)
 
     def digest(self, path: str) -> str:
-        """Of a file in the installed package."""
+        """The digest of a file in the installed package."""
         return self._known.file(os.path.normpath(f"{self.project.installed}/{path}"))
 
     def original_digest(self, path: str) -> str:
-        """Of what would be there without buildkit."""
+        """The digest of what would be there without buildkit."""
         return self.originals.digests.get(path) or self.digest(path)
 
     def holds(self, target: Target) -> bool:
@@ -67,18 +64,15 @@ class Site:
 
     def drift(self) -> list[str]:
         """The files that are no longer as the pin says."""
-        return (
-            [path for path, file in self.pin.files.items() if self.digest(path) != digest_of(file)]
-            if self.pin
-            else []
-        )
+        pinned = self.pin.files if self.pin else {}
+        return [path for path, file in pinned.items() if self.digest(path) != digest_of(file)]
 
     def files_of(self, record: Record) -> dict[str, File | None]:
         """What installing it changes here. In an editable install, the Python files are the checkout's own."""
         return dict(record.outputs()) if self.project.editable else record.installs()
 
     def has_pinned(self, store: str | None, record: Record) -> bool:
-        """By content too: a copy of a checkout has the same store id, and gives the same ids to its builds."""
+        """Whether a build is pinned. By content too: a copy of a checkout has the same store and build ids."""
         if not self.pin or (self.pin.store, self.pin.build) != (store, record.id):
             return False
         moved_aside = {rival: None for library in record.libraries() for rival in self.rivals(library)}
@@ -100,39 +94,33 @@ class Site:
         return [path for path in self.rivals(library) if self.digest(path) != ABSENT]
 
     def require_writable(self) -> None:
+        hint = "Run as the environment's owner, on a writable mount; or build only, with --no-install."
         for folder in (self.project.installed, self.folder if self.folder.exists() else self.folder.parent):
             if not os.access(folder, os.W_OK):
-                hint = (
-                    "Run as the environment's owner, on a writable mount; or build only, with --no-install."
-                )
                 raise UsageError("permission", f"{folder} is read-only for this user", hint)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The right to change the environment, with whatever an earlier run left half done put right."""
         self.require_writable()
-        waiting = functools.partial(
-            self._events.say, "waiting", f"for another install in {self.project.installed}"
-        )
-        with locked(self.folder / "lock", waiting, optional=True):
+        say, other = self._events.say, f"for another install in {self.project.installed}"
+        with locked(self.folder / "lock", lambda: say("waiting", other), optional=True):
             self.reload()
             if self.journal_path.exists() or self.scratch.exists():
                 outcome = "finished" if self.settle() else "undid"
-                self._events.say("repaired", f"{outcome} an install that was interrupted")
+                say("repaired", f"{outcome} an install that was interrupted")
             if self.pin_damaged:
                 documents.set_aside(self.pin_path)
-                self._events.say("repaired", f"{self.pin_path} was damaged: kept it as pin.json.damaged")
+                say("repaired", f"{self.pin_path} was damaged: kept it as pin.json.damaged")
                 self.reload()
             if self.originals.was_damaged:
                 self.originals.keep([])
-                self._events.say(
-                    "repaired", "the list of backups was damaged: made it again from the backups"
-                )
+                say("repaired", "the list of backups was damaged: made it again from the backups")
                 self.reload()
             yield
 
     def repair(self) -> None:
-        """Takes the lock only if there is something to put right."""
+        """Puts right what an earlier run left half done. It takes the lock only if there is any."""
         leftovers = self.interrupted() or self.scratch.exists()
         if leftovers or self.pin_damaged or self.originals.was_damaged:
             with self.locked():

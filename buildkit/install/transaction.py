@@ -28,6 +28,9 @@ class Content(NamedTuple):
     expected: File | None = None
 
 
+_Changes = Mapping[str, Content | None]
+
+
 class Journal(Struct, frozen=True):
     id: str
     package: str
@@ -35,14 +38,8 @@ class Journal(Struct, frozen=True):
     files: list[tuple[str, str, bool]]
 
 
-def apply(
-    scratch: Path,
-    changes: Mapping[str, Content | None],
-    journal_path: Path,
-    id: str,
-    commit: Callable[[], None],
-) -> None:
-    """Paths start from the folder that `scratch` is in. None deletes a file. If this raises, `settle` must follow."""
+def apply(scratch: Path, changes: _Changes, journal_path: Path, id: str, commit: Callable[[], None]) -> None:
+    """Changes the files beside `scratch`, where None deletes one. If this raises, `settle` must follow."""
     package = scratch.parent
     scratch.mkdir()
     # Deletions first: a folder may take a file's name.
@@ -104,7 +101,7 @@ def _keep(current: Path, old: Path) -> None:
 
 
 def _put(source: Path | None, package: Path, path: str) -> None:
-    """By rename: a process that has the old file mapped keeps it, where a copy would crash it."""
+    """Puts a file in place, or deletes it. By rename: a copy would crash a process that maps the old one."""
     if source:
         (package / path).parent.mkdir(parents=True, exist_ok=True)
         os.replace(source, package / path)

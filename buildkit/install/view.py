@@ -38,14 +38,13 @@ class View(NamedTuple):
 
 
 def make(site: Site, given: Mapping[str, Path | None], libraries: Collection[str], folder: Path) -> View:
-    """`given` are files by their paths in the package, with None for one to leave out. Those in `folder` are moved."""
+    """Makes a view with the `given` files of the package; None leaves one out. Those in `folder` are moved."""
     project, root = site.project, folder.resolve() / "view"
     tops = _tops(project, given)
     contents = {path: file for top in tops for path, file in _present(project, top)}
     # Without what the pinned build has changed, as an install would first undo that.
-    changes = {
-        path: site.originals.checked_copy_of(path) for path in site.originals.digests.keys() - given.keys()
-    }
+    originals = site.originals
+    changes = {path: originals.checked_copy_of(path) for path in originals.digests.keys() - given.keys()}
     changes |= {rival: None for library in libraries for rival in site.rivals(library)}
     changes |= given
     for path, file in changes.items():
@@ -113,10 +112,8 @@ def _link_neighbours(project: Project, root: Path, tops: list[str], changed: Col
     for parent in {parent for top in tops for parent in Path(project.in_wheel(top)).parents}:
         real = project.installed_at(project.path_from_wheel(str(parent)))
         (root / parent).mkdir(parents=True, exist_ok=True)
-        for name in set(os.listdir(real) if real.is_dir() else ()) - {
-            *os.listdir(root / parent),
-            "__pycache__",
-        }:
+        linked = {*os.listdir(root / parent), "__pycache__"}
+        for name in set(os.listdir(real) if real.is_dir() else ()) - linked:
             if project.path_from_wheel(str(parent / name)) not in changed:
                 (root / parent / name).symlink_to(real / name)
 
@@ -133,8 +130,5 @@ def _described(project: Project, root: Path, tops: list[str], libraries: Collect
     description = {"root": str(root), "modules": modules, "other_copies": copies, "log": str(log)}
     description["metadata"] = metadata
     search = [str(Path(probes.__file__).with_name("view")), project.service_env.get("PYTHONPATH")]
-    variables = {
-        "BUILDKIT_VIEW": json.dumps(description),
-        "PYTHONPATH": os.pathsep.join(filter(None, search)),
-    }
-    return View(variables, log)
+    python_path = os.pathsep.join(filter(None, search))
+    return View({"BUILDKIT_VIEW": json.dumps(description), "PYTHONPATH": python_path}, log)

@@ -39,9 +39,8 @@ class Hipify:
             # Any other call is the project's own, and counts as reading the sources.
             if arguments or not sys._getframe(1).f_code.co_filename.endswith("torch/utils/cpp_extension.py"):
                 return translate(*arguments, **options)
-            self.calls.append(
-                {"folder": os.getcwd(), "options": json.loads(json.dumps(options, default=str))}
-            )
+            plain = json.loads(json.dumps(options, default=str))
+            self.calls.append({"folder": os.getcwd(), "options": plain})
             with self._reads.hidden():
                 result = translate(**options)
             self.results |= {source: each.hipified_path or source for source, each in result.items()}
@@ -61,7 +60,7 @@ def build_wheel(question: dict[str, Any]) -> None:
 
 
 def _choose_script(backend: Any, script: str, arguments: list[str]) -> None:
-    """setuptools' backend has no setting for another script than setup.py."""
+    """Has setuptools' backend run another script than setup.py, for which it has no setting."""
     run_setup = backend.run_setup
 
     def run_chosen(*_: object) -> None:
@@ -72,7 +71,7 @@ def _choose_script(backend: Any, script: str, arguments: list[str]) -> None:
 
 
 def say_where(error: BaseException, overlay: str, script: str) -> None:
-    """Only the project's own lines: the rest is the backend's insides."""
+    """Prints an error with only the project's own lines: the rest is the backend's insides."""
     for frame in traceback.extract_tb(error.__traceback__):
         if frame.filename == "<string>":
             print(f"{os.path.abspath(script)}:{frame.lineno}:")

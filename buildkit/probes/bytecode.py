@@ -5,8 +5,7 @@ import py_compile
 import sys
 import warnings
 
-
-def main() -> None:
+if __name__ == "__main__":
     errors = []
     warnings.simplefilter("ignore")
     for job in json.load(sys.stdin):
@@ -20,7 +19,3 @@ def main() -> None:
             message = f"{error.exc_type_name}: {getattr(cause, 'msg', cause)}"
             errors.append({"path": job["path"], "line": line, "message": message})
     print("\nbuildkit-answer", json.dumps(errors))
-
-
-if __name__ == "__main__":
-    main()

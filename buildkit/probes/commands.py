@@ -42,7 +42,7 @@ cp "$r" "$k.receipt" 2>/dev/null; echo $code >"$k.code"; exit $code"""
 
 
 class Stop(BaseException):
-    """Not an `Exception`, so that the script cannot catch it and go another way."""
+    """Ends the script. It is no `Exception`, so that the script cannot catch it and go another way."""
 
 
 class Call(NamedTuple):
@@ -71,8 +71,7 @@ class Commands:
                 words = _words(args, shell=options.get("shell", False))
                 env = dict(os.environ if options.get("env") is None else options["env"])
                 call = Call(words, os.path.abspath(options.get("cwd") or "."), env)
-                instead = self._instead(call)
-                if instead:
+                if instead := self._instead(call):
                     args = instead.words
                     options = {**options, "env": instead.env, "shell": False, "executable": None}
             self._popen(process, args, *arguments, **options)
@@ -104,16 +103,14 @@ class Commands:
         is_search = os.path.basename(first) == "which" and len(rest) == 1
         tool = rest[0] if is_search else first
         name, asked = os.path.basename(tool), " ".join(["", *rest])
-        if not (
-            is_search
-            or any(kind.fullmatch(name) and words.fullmatch(asked) for kind, words in _QUESTIONS.items())
-        ):
+        questions = (words for kind, words in _QUESTIONS.items() if kind.fullmatch(name))
+        if not (is_search or any(words.fullmatch(asked) for words in questions)):
             return False
         self.tools.update(filter(None, [shutil.which(tool, path=call.env.get("PATH"))]))
         return True
 
     def _ask_buildkit(self, call: Call) -> int | None:
-        """The exit code, if buildkit has carried the call out."""
+        """Offers a call to buildkit, and returns its exit code if buildkit has carried it out."""
         request = {"words": call.words, "folder": call.folder, "env": self._changes(call.env)}
         with self._lock, self._reads.hidden():
             print(f"\n{REQUEST}{json.dumps(request)}", file=self._requests, flush=True)
@@ -125,7 +122,7 @@ class Commands:
         return code
 
     def _run_ninjas_steps(self, call: Call) -> int | None:
-        """The exit code; None if the Ninja file holds more than compiles and links."""
+        """Runs a Ninja file's steps, and returns the exit code; None if they are not all compiles and links."""
         steps = self._ninjas_commands(call)
         compiles = list(filter(_is_compile, steps))
         if not (compiles and all(_output(step.words) for step in steps)):
@@ -184,13 +181,7 @@ class Commands:
             words = [*words, f"-Wl,--dependency-file={os.path.relpath(kept, call.folder)}.link.d"]
 
         changes = self._changes(call.env)
-        step |= {
-            "words": words,
-            "folder": call.folder,
-            "env": changes,
-            "output": output,
-            "began": time.time(),
-        }
+        step.update(words=words, folder=call.folder, env=changes, output=output, began=time.time())
         self.steps.append(step)
         with self._reads.hidden(), open(f"{kept}.json", "w") as stream:
             json.dump(step, stream)
@@ -208,7 +199,7 @@ class Commands:
         return program in self._compilers or bool(_COMPILER.fullmatch(name) or _ARCHIVER.fullmatch(name))
 
     def _as_unknown(self, call: Call) -> Call:
-        """Its compiles reach the shim through the PATH."""
+        """Notes a program of which nothing is known. Its compiles reach the shim through the PATH."""
         words = call.words
         self.programs.append(words[2] if words[:2] == ["/bin/sh", "-c"] else shlex.join(words))
         if words[0].endswith("cmake") and not {"--build", "--install", "-E", "-P"}.intersection(words):
@@ -245,7 +236,7 @@ def _exiting(call: Call, code: int) -> Call:
 
 
 def _is_from_platform_module() -> bool:
-    """It runs `uname` and the like, to describe the machine."""
+    """Whether the caller is `platform`, which runs `uname` and the like to describe the machine."""
     frame: Any = sys._getframe(3)
     while frame.f_code.co_filename == subprocess.__file__:
         frame = frame.f_back
@@ -253,7 +244,7 @@ def _is_from_platform_module() -> bool:
 
 
 def _words(args: Any, *, shell: bool) -> list[str]:
-    """A command that needs a shell for no more than its quotes is taken apart."""
+    """A command's words. One that needs a shell for no more than its quotes is taken apart."""
     words = [os.fsdecode(word) for word in ([args] if isinstance(args, (str, bytes, os.PathLike)) else args)]
     if not shell:
         return words
@@ -269,11 +260,8 @@ def _paths(call: Call) -> list[str]:
 
 def _is_compile(call: Call) -> bool:
     sources = list(filter(_SOURCE.fullmatch, _paths(call)))
-    return (
-        bool({"-c", "-dc"}.intersection(call.words))
-        and len(sources) == 1
-        and _output(call.words).endswith(".o")
-    )
+    only_compiles = "-c" in call.words or "-dc" in call.words
+    return only_compiles and len(sources) == 1 and _output(call.words).endswith(".o")
 
 
 def _output(words: list[str]) -> str:

@@ -6,8 +6,7 @@ import sys
 
 import torch
 
-
-def main() -> None:
+if __name__ == "__main__":
     question = json.load(sys.stdin)
     for module in question["imports"]:
         importlib.import_module(module)
@@ -21,7 +20,3 @@ def main() -> None:
         devices.append({"name": card.name, "arch": arch})
     answer = {"devices": devices, "cxx11_abi": bool(torch.compiled_with_cxx11_abi())}
     print("\nbuildkit-answer", json.dumps(answer))
-
-
-if __name__ == "__main__":
-    main()

@@ -32,13 +32,11 @@ def top_level(distribution: importlib.metadata.Distribution) -> list[str]:
 
 
 def candidates(distribution: importlib.metadata.Distribution, in_checkout: list[str]) -> list[str]:
-    """Packages come before modules, and its namesake before one that only holds a library."""
+    """Its names, the likeliest first: packages before modules, its namesake before a library's holder."""
     own = normal(distribution.metadata["Name"] or "")
     holders = {path.split("/")[0].split(".")[0] for path in files_of(distribution) if path.endswith(".so")}
-    return sorted(
-        top_level(distribution),
-        key=lambda name: (name not in in_checkout, normal(name) != own, name not in holders),
-    )
+    names = top_level(distribution)
+    return sorted(names, key=lambda name: (name not in in_checkout, normal(name) != own, name not in holders))
 
 
 def main() -> None:

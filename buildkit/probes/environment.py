@@ -21,13 +21,14 @@ finder = origins["Finder"]()
 top_level = runpy.run_path(os.path.join(os.path.dirname(__file__), "distribution.py"))["top_level"]
 
 
+def matching(folder: str, pattern: str) -> list[str]:
+    return glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True)
+
+
 def folder_of(package: str) -> str | None:
     file, folders = finder.find(package)
-    folder = (
-        os.path.dirname(file)
-        if file and (folders or "." not in package)
-        else next(filter(os.path.isdir, folders), None)
-    )
+    is_by_file = folders or "." not in package
+    folder = os.path.dirname(file) if file and is_by_file else next(filter(os.path.isdir, folders), None)
     return os.path.realpath(folder) if folder else None
 
 
@@ -39,15 +40,14 @@ def split_package(package: str, folder: str) -> tuple[str, str]:
     site_packages = os.path.realpath(os.path.join(sysconfig.get_path("platlib"), *package.split(".")))
     homes: dict[bool, list[str]] = {True: [], False: []}
     for place in dict.fromkeys([folder, *map(os.path.realpath, finder.find(package)[1]), site_packages]):
-        for path in sorted(glob.glob(os.path.join(glob.escape(place), "**", "*.*"), recursive=True)):
+        for path in sorted(matching(place, "**/*.*")):
             inside = os.path.relpath(path, place)
             origin = origins["module_of"](package, inside) and finder.origin(package, inside)
             if origin:
                 home = origin.rsplit("/", inside.count("/") + 1)[0]
                 homes[origin.endswith(".py")].append(os.path.realpath(home))
-    sources = next(
-        (home for home in homes[True] if home != site_packages and folder == site_packages), folder
-    )
+    elsewhere = (home for home in homes[True] if home != site_packages)
+    sources = next(elsewhere, folder) if folder == site_packages else folder
     return sources, homes[False][0] if homes[False] and sources not in homes[False] else sources
 
 
@@ -68,16 +68,16 @@ def distribution_of(package: str, home: str) -> str | None:
     """The .dist-info folder that installed the package, which is imported from `home`."""
     top = package.split(".")[0]
     for parent in [home, *sys.path]:
-        for info in glob.glob(os.path.join(glob.escape(parent), "*.dist-info")):
+        for info in matching(parent, "*.dist-info"):
             if os.path.basename(info).split("-")[0].lower() == top.lower():
                 return info
-    for record in glob.glob(os.path.join(glob.escape(home), "*.dist-info", "RECORD")):
+    for record in matching(home, "*.dist-info/RECORD"):
         with open(record, encoding="utf-8") as stream:
             if any(line.startswith((f"{top}/", f"{top}.")) for line in stream):
                 return os.path.dirname(record)
     # An editable install, or one by `setup.py install`.
     for parent in sys.path:
-        for listing in glob.glob(os.path.join(glob.escape(parent), "*.*-info", "top_level.txt")):
+        for listing in matching(parent, "*.*-info/top_level.txt"):
             with open(listing, encoding="utf-8") as stream:
                 if top in stream.read().split():
                     return os.path.dirname(listing)
@@ -131,15 +131,10 @@ def main() -> None:
     question = json.load(sys.stdin)
     if question["directory"]:
         sys.path.insert(0, question["directory"])
-    consulted = [
-        sys.executable,
-        os.path.join(sys.prefix, "pyvenv.cfg"),
-        site.getusersitepackages(),
-        *sys.path,
-    ]
+    settings = os.path.join(sys.prefix, "pyvenv.cfg")
+    consulted = [sys.executable, settings, site.getusersitepackages(), *sys.path]
     for folder in sys.path:
-        consulted += glob.glob(os.path.join(glob.escape(folder), "*.pth"))
-        consulted += glob.glob(os.path.join(glob.escape(folder), "*editable*.py"))
+        consulted += [*matching(folder, "*.pth"), *matching(folder, "*editable*.py")]
         consulted.append(os.path.join(folder, question["package"].split(".")[0], "__init__.py"))
     answer = {
         "executable": sys.executable,

@@ -14,12 +14,14 @@ import sys
 import traceback
 from typing import Any
 
+origins, loader = (runpy.run_path(f"{os.path.dirname(__file__)}/{name}.py") for name in ("origins", "load"))
+
 
 def answer(value: object) -> None:
     print("\nbuildkit-answer", json.dumps(value), flush=True)
 
 
-def inspect(path: str, module: str, key: str, loader: dict[str, Any]) -> dict[str, Any]:
+def inspect(path: str, module: str, key: str) -> dict[str, Any]:
     before = loader["registered_ops"]()
     try:
         loader["load"](path, module)
@@ -37,9 +39,6 @@ def main() -> None:
     question = json.load(sys.stdin)
     if question["directory"]:
         sys.path.insert(0, question["directory"])
-    origins, loader = (
-        runpy.run_path(f"{os.path.dirname(__file__)}/{name}.py") for name in ("origins", "load")
-    )
     finder = origins["Finder"]()
     found = {library: finder.origin(question["package"], library) for library in question["modules"]}
     answer(found)
@@ -52,7 +51,7 @@ def main() -> None:
                 answer({"exit": code})
             continue
         try:
-            answer(inspect(found[library] or library, module, question["key"], loader))
+            answer(inspect(found[library] or library, module, question["key"]))
         except BaseException:
             traceback.print_exc()
             os._exit(1)

@@ -16,7 +16,7 @@ WITHOUT_TORCH = "BUILDKIT_HIPIFY_WITHOUT_TORCH"
 
 
 class NeedsTorch(BaseException):
-    """Not an `Exception`, so that no `except` in the script can take it for a missing feature."""
+    """The script wants more of torch. It is no `Exception`, which it could take for a missing feature."""
 
 
 class BarePackage(types.ModuleType):

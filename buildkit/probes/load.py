@@ -49,7 +49,7 @@ def mapped_files() -> list[str]:
 
 
 def failure_of(libraries: list[list[str]]) -> str:
-    """Loads them, each a path and a module, in a process of their own: a clash of ops aborts it."""
+    """Why libraries, each a path and a module, do not load. A fork loads them, as a clash of ops aborts."""
     with tempfile.TemporaryFile() as said:
         if not (child := os.fork()):
             os.dup2(said.fileno(), 1)
@@ -70,7 +70,7 @@ def failure_of(libraries: list[list[str]]) -> str:
 
 
 def failure_together(first: list[str], second: list[str]) -> str:
-    """A service may import them in either order."""
+    """Why two libraries do not load together, in either order that a service may import them."""
     return failure_of([first, second]) or failure_of([second, first])
 
 
@@ -81,12 +81,12 @@ def clashes(question: dict[str, Any]) -> list[dict[str, Any]]:
         return []
     found = []
     for other in others:
-        if (error := failure_together(other, ours)) and not failure_of([other]):
+        error = failure_together(other, ours)
+        if error and not failure_of([other]):
             before = [question["installed"], question["module"]]
-            as_before = (
-                os.path.exists(before[0]) and failure_together(other, before) and not failure_of([before])
-            )
-            found.append({"module": other[1], "error": error, "as_before": bool(as_before)})
+            clashed = os.path.exists(before[0]) and failure_together(other, before)
+            as_before = bool(clashed) and not failure_of([before])
+            found.append({"module": other[1], "error": error, "as_before": as_before})
     return found
 
 

@@ -30,15 +30,11 @@ def silence_rebuilding_hooks(package: str) -> bool:
     return found
 
 
-def _in_wheel(package: str, path: str) -> list[str]:
-    """`path` may lead out of the package, and for top-level modules that is empty."""
-    return os.path.normpath(os.path.join(package.replace(".", "/"), path)).split("/")
-
-
 def module_of(package: str, path: str) -> str | None:
-    """None for a file that is no module."""
+    """The module in a file, if any. `path` may lead out of the package, which is "" for top-level modules."""
     stem, dot, suffix = os.path.basename(path).partition(".")
-    parts = [*_in_wheel(package, path)[:-1], stem]
+    in_wheel = os.path.normpath(os.path.join(package.replace(".", "/"), path))
+    parts = [*in_wheel.split("/")[:-1], stem]
     if dot + suffix not in _SUFFIXES or not all(part.isidentifier() for part in parts):
         return None
     return ".".join(parts).removesuffix(".__init__")
@@ -49,7 +45,7 @@ class Finder:
         self._found: dict[str, tuple[str | None, list[str]]] = {}
 
     def find(self, module: str) -> tuple[str | None, list[str]]:
-        """Its file, and the folders of its submodules."""
+        """A module's file, and the folders of its submodules."""
         if module not in self._found:
             parent = module.rpartition(".")[0]
             folders = self.find(parent)[1] if parent else None
@@ -57,10 +53,8 @@ class Finder:
             stand_in = type(sys)(parent)
             stand_in.__path__ = folders or []
             sys.modules.setdefault(parent, stand_in)
-            specs = (
-                finder.find_spec(module, folders) for finder in sys.meta_path if hasattr(finder, "find_spec")
-            )
-            spec = next(filter(None, specs), None)
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (finder.find_spec(module, folders) for finder in finders)), None)
             origin = spec.origin if spec and spec.origin and os.path.isfile(spec.origin) else None
             self._found[module] = origin, list((spec and spec.submodule_search_locations) or ())
             if sys.modules[parent] is stand_in:
@@ -68,7 +62,7 @@ class Finder:
         return self._found[module]
 
     def origin(self, package: str, path: str) -> str | None:
-        """Of a file that is no module, the first in the package's folders."""
+        """The file that is imported for a path; if that is no module, the first in the package's folders."""
         if module := module_of(package, path):
             return self.find(module)[0]
         folders = self.find(package)[1] if package else sys.path
@@ -80,9 +74,8 @@ def main() -> None:
     if question["directory"]:
         sys.path.insert(0, question["directory"])
     modules = [path for path in question["paths"] if module_of(question["package"], path)]
-    print(
-        "\nbuildkit-answer", json.dumps({path: finder.origin(question["package"], path) for path in modules})
-    )
+    answer = {path: finder.origin(question["package"], path) for path in modules}
+    print("\nbuildkit-answer", json.dumps(answer))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ _GO_BETWEEN = re.compile(
 
 
 class Reads:
-    """A file goes by its *origin*: the one that it is a copy of, or else itself."""
+    """What a script has read. A file goes by its *origin*: the one that it is a copy of, or else itself."""
 
     def __init__(self, overlay: str, checkout: str) -> None:
         self._overlay, self._checkout = overlay, checkout
@@ -67,7 +67,7 @@ class Reads:
 
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
-        """For a step whose inputs are learned in another way."""
+        """Notes nothing in this block, which is a step whose inputs are learned in another way."""
         self._hidden += 1
         try:
             yield
@@ -108,9 +108,7 @@ class Reads:
 
     def _opened(self, path: str, *, is_write: bool) -> None:
         opener = sys._getframe(2)
-        is_copy = opener.f_code.co_name in _COPY_FUNCTIONS and bool(
-            _GO_BETWEEN.match(opener.f_code.co_filename)
-        )
+        is_copy = opener.f_code.co_name in _COPY_FUNCTIONS and _GO_BETWEEN.match(opener.f_code.co_filename)
         if is_copy and is_write:
             origin = self.origins[path] = self._origin(_absolute(opener.f_locals["src"]))
             self.copied.add(origin)

@@ -9,7 +9,7 @@ import sys
 
 
 def is_missing(requirement: str) -> bool:
-    """One with a condition may not be meant for this machine."""
+    """Whether a requirement is lacking. One with a condition never is: it may be for another machine."""
     try:
         importlib.metadata.version(re.split(r"[^\w.-]", requirement.strip())[0])
     except importlib.metadata.PackageNotFoundError:

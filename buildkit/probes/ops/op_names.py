@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 def matches(op: str, patterns: Iterable[str]) -> bool:
-    """With or without its namespace and its overload, and also as Python spells it."""
+    """Whether a pattern names the op: with or without namespace and overload, or as Python spells it."""
     local = op.partition("::")[2]
     forms = (op, op.partition(".")[0], local, local.partition(".")[0], op.replace("::", "."))
     wanted = [pattern.removeprefix("torch.ops.") for pattern in patterns]

@@ -18,7 +18,7 @@ _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 
 class Unsupported(Exception):
-    pass
+    """A call cannot be stored, or not be made with this torch."""
 
 
 class Span(NamedTuple):
@@ -37,11 +37,19 @@ def tensors_in(value: Any) -> Iterator[Any]:
 
 def extent(shape: list[int], strides: list[int], itemsize: int) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    return (
-        0
-        if 0 in shape
-        else (1 + sum((size - 1) * strides[axis] for axis, size in enumerate(shape))) * itemsize
-    )
+    last = sum((size - 1) * strides[axis] for axis, size in enumerate(shape))
+    return 0 if 0 in shape else (last + 1) * itemsize
+
+
+def tensor_at(storage: Any, offset: int, shape: list[int], strides: list[int], dtype: Any) -> Any:
+    """The tensor that starts `offset` bytes into a storage."""
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    return tensor.set_(storage, offset // dtype.itemsize, shape, strides)
+
+
+def written_by(op: Any) -> set[str]:
+    """The arguments that the op's schema says are written."""
+    return {each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write}
 
 
 def describe(schema: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[Span]]:
@@ -98,7 +106,8 @@ def decoded(value: Any, tensor: Callable[[dict[str, Any]], Any]) -> Any:
 
 
 def named(name: str) -> Any:
-    if not isinstance(found := vars(torch).get(name), _NAMED):
+    found = vars(torch).get(name)
+    if not isinstance(found, _NAMED):
         raise Unsupported(f"this torch has no {name}")
     return found
 
@@ -109,8 +118,7 @@ def span_entry(span: Span) -> dict[str, Any]:
 
 
 def bytes_in(span: Span) -> Any:
-    view = torch.empty(0, dtype=torch.uint8, device=span.storage.device)
-    return view.set_(span.storage, span.start, (span.end - span.start,), (1,))
+    return tensor_at(span.storage, span.start, [span.end - span.start], [1], torch.uint8)
 
 
 def entries_in(value: Any) -> Iterator[dict[str, Any]]:
@@ -129,7 +137,7 @@ def bits(tensor: Any) -> Any:
 
 
 def variety(tensor: Any) -> int:
-    """CONSTANT, EQUAL_ROWS or VARIED. A service's dummy runs have only the first two."""
+    """How much a tensor's values vary. A service's dummy runs have only CONSTANT and EQUAL_ROWS."""
     values = bits(tensor).squeeze()
     if values.numel() > _MOST_LOOKED_AT:
         values = values[tuple(slice(None, None, size // 16 | 1) for size in values.shape)]
@@ -148,7 +156,6 @@ def variety(tensor: Any) -> int:
 
 
 def bytes_of(tensor: Any) -> memoryview:
-    """Of a flat tensor of bytes on the host, without needing numpy."""
-    return memoryview(
-        (ctypes.c_char * len(tensor)).from_address(tensor.data_ptr()) if len(tensor) else bytearray()
-    )
+    """The memory of a flat tensor of bytes on the host, without needing numpy."""
+    size = len(tensor)
+    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else bytearray())

@@ -1,4 +1,7 @@
-"""Builds one operator's inputs, runs it on a device, and compares it with its reference on the CPU."""
+"""Runs one operator on a device, and compares it with its reference on the CPU.
+
+Replays compare tensors by this code too. It imports no other probe, as `ops repro` copies it into a script.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +19,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 4e-2}
+_TOLERANCES = {"float64": 1e-7, "float32": 1e-3, "float16": 1e-2, "bfloat16": 4e-2}
+_TOLERANCES |= {"float8_e4m3": 0.13, "float8_e5m2": 0.26}
+_LEAST_ROW = 32
+# A value this far below zero is a mask, and one this many times its row's median an outlier.
+_MASK, _OUTLIER = -9000, 4
 # Elements between the rows of a strided input. It keeps the alignment that vectorised kernels need.
-ROW_GAP = 64
+_ROW_GAP = 64
 
 
 def load(module: str) -> None:
@@ -43,7 +50,7 @@ def open_device(name: str, rank: int = 0) -> Any:
 
 
 def join_group(backend: str, store: str, rank: int, ranks: int) -> None:
-    """The ranks meet through a file, and talk over loopback only."""
+    """Joins the process group, whose ranks meet through a file and talk over loopback only."""
     for library in ("GLOO", "NCCL", "MCCL", backend.upper()):
         os.environ[f"{library}_SOCKET_IFNAME"] = "lo"
     os.environ.update(NCCL_IB_DISABLE="1", VLLM_HOST_IP="127.0.0.1")
@@ -56,30 +63,24 @@ def _noise(dtype: Any) -> Any:
     return torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).to(dtype)
 
 
-def tensors(value: Any) -> list[Any]:
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
-def strided(tensor: Any, device: Any) -> Any:
+def _strided(tensor: Any, device: Any) -> Any:
     """The same values as a slice of a fused projection would hold them: with a gap after each token."""
     # Attention takes [batch, head, token, size], of which the tokens are outermost in memory.
     token_axis = 2 if tensor.dim() == 4 else 0
     by_token = tensor.movedim(token_axis, 0)
     row = by_token[0].numel()
-    wide = torch.zeros(len(by_token), row + ROW_GAP, dtype=tensor.dtype)
+    wide = torch.zeros(len(by_token), row + _ROW_GAP, dtype=tensor.dtype)
     view = wide[:, :row].view(by_token.shape).copy_(by_token).movedim(0, token_axis)
     return wide.to(device).as_strided(view.shape, view.stride())
 
 
 class Case:
-    """`spec` holds a catalogue entry's Python snippets, with the sizes and the dtype to use."""
+    """A catalogue entry made ready to run. `spec` holds its Python snippets, the sizes and the dtype."""
 
     def __init__(self, spec: dict[str, Any], device: Any, rank: int = 0, ranks: int = 1) -> None:
         self.spec, self.device, self.dtype = spec, device, getattr(torch, spec["dtype"])
         self._seeds = itertools.count(100)
-        self._expected: Any = None
+        self._expected: list[Any] | None = None
         torch.manual_seed(0)
         torch.set_grad_enabled(False)
         self.names = {"torch": torch, "F": torch.nn.functional, "dist": dist, "math": math, **spec["sizes"]}
@@ -105,7 +106,7 @@ class Case:
         scope = dict(self.names)
         for name, tensor in self.inputs.items():
             if layout == "strided" and name in self.spec["strided"]:
-                scope[name] = strided(tensor, self.device)
+                scope[name] = _strided(tensor, self.device)
             else:
                 scope[name] = tensor.to("cpu" if name in self.spec["host"] else self.device, copy=True)
         exec(self.spec["prepare"], scope)
@@ -113,10 +114,8 @@ class Case:
         return scope
 
     def describe(self, scope: dict[str, Any]) -> list[str]:
-        return [
-            f"{name}: {list(scope[name].shape)} {scope[name].dtype}, strides {list(scope[name].stride())}"
-            for name in self.inputs
-        ]
+        inputs = ((name, scope[name]) for name in self.inputs)
+        return [f"{name}: {list(t.shape)} {t.dtype}, strides {list(t.stride())}" for name, t in inputs]
 
     def synchronize(self) -> None:
         getattr(getattr(torch, self.device.type, None), "synchronize", lambda: None)()
@@ -137,43 +136,76 @@ class Case:
     def expected(self) -> list[Any]:
         if self._expected is None:
             self._expected = self._on_host(self.spec["reference"], self.names)
-        return list(self._expected)
+        return self._expected
 
     def mismatch(self, scope: dict[str, Any], value: Any) -> str:
         """How the result differs from the reference, or "" if it agrees."""
         results, expected = self._on_host(self.spec["result"], {**scope, "value": value}), self.expected()
         if len(results) != len(expected):
             return f"{len(results)} results where the reference has {len(expected)}"
-        tolerance = self.spec["tolerance"]
-        for got, want in zip(results, expected, strict=True):
-            if problem := differ(
-                got, want, TOLERANCES[self.spec["dtype"]] if tolerance is None else tolerance
-            ):
-                return problem
-        return ""
+        problems = (self._difference(got, want) for got, want in zip(results, expected))  # noqa: B905
+        return next(filter(None, problems), "")
+
+    def _difference(self, got: Any, want: Any) -> str:
+        if shapes := other_form(got, want, by_type=False):
+            return f"shape {shapes}"
+        tolerance = tolerance_for(self.dtype, self.spec["tolerance"])
+        if tolerance and want.is_floating_point() and want.numel():
+            errors, _ = relative_errors(got, want, self.dtype)
+            # An output starts as NaN, so one in the reference proves nothing.
+            bad = (errors.abs_() > tolerance).flatten() | want.isnan().flatten()
+        else:
+            bad = (got != want).flatten()
+        if not bad.any():
+            return ""
+        first = int(bad.byte().argmax())
+        ours, theirs = (float(each.flatten()[first]) for each in (got, want))
+        return f"{int(bad.sum())} of {len(bad)} values differ; value {first} is {ours:.5g}, not {theirs:.5g}"
 
 
-def scale(want: Any) -> Any:
-    """For relative errors: each value plus its row's typical size, as sums near zero keep their terms' error."""
-    typical = torch.linalg.vector_norm(want, dim=-1, keepdim=True) / math.sqrt(want.shape[-1])
-    return want.abs().add_(typical)
+def other_form(got: Any, want: Any, *, by_type: bool = True) -> str:
+    """How two tensors differ in shape or type, or "" if they do not."""
+    ours, theirs = (f"{tuple(t.shape)} {t.dtype}" if by_type else tuple(t.shape) for t in (got, want))
+    return f"{ours}, not {theirs}" if ours != theirs else ""
 
 
-def differ(got: Any, want: Any, tolerance: float) -> str:
-    if got.shape != want.shape:
-        return f"shape {list(got.shape)} where the reference has {list(want.shape)}"
-    got, want = torch.atleast_1d(got, want)
-    if tolerance and want.is_floating_point():
-        close = (got - want).abs_() <= scale(want).mul_(tolerance)
-    else:
-        close = got == want
-    if close.all():
-        return ""
-    first = int(close.flatten().byte().argmin())
-    return (
-        f"{close.numel() - int(close.sum())} of {close.numel()} values differ; "
-        f"value {first} is {float(got.flatten()[first]):.5g}, not {float(want.flatten()[first]):.5g}"
-    )
+def tolerance_for(dtype: Any, given: float | None) -> float:
+    """The largest relative error that passes for rounding in this type, unless one is given."""
+    usual = (value for name, value in _TOLERANCES.items() if str(dtype).startswith(f"torch.{name}"))
+    return next(usual, 0) if given is None else given
+
+
+def relative_errors(got: Any, want: Any, dtype: Any) -> tuple[Any, Any]:
+    """The errors of a result that was rounded to `dtype`, and the wanted values, in rows and on one scale.
+
+    That is each value plus the typical size of its row, as sums near zero keep their terms' error.
+    A NaN or an infinity has no error against its like, and an infinite one against anything else.
+    """
+    wider = torch.float32 if want.is_floating_point() and want.element_size() <= 4 else torch.float64
+    limits = torch.finfo(dtype if dtype.is_floating_point else wider)
+    ours, theirs = (_as_rows(each.to(wider)) for each in (got, want))
+    scale = theirs.abs().nan_to_num_(0, 0).add_(_typical(theirs, limits.max))
+    # Below the least normal number, a step is as large as it is there.
+    scale.clamp_(limits.tiny, torch.finfo(wider).max)
+    errors = (ours - theirs).div_(scale).nan_to_num_(math.inf, math.inf, math.inf)
+    return errors.masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0), theirs / scale
+
+
+def _as_rows(tensor: Any) -> Any:
+    """A tensor as a matrix. A row that is too short to have a typical size is joined with its neighbours."""
+    width = 1
+    for size in reversed(tensor.shape):
+        width *= size if width < _LEAST_ROW else 1
+    return tensor.reshape(-1, width)
+
+
+def _typical(rows: Any, largest: float) -> Any:
+    """Each row's RMS, without its masks and its zeros, and with its outliers cut down."""
+    sizes = rows.abs()
+    sizes.masked_fill_((rows == 0) | (rows <= _MASK) | (sizes > largest / 2), math.nan)
+    median = sizes.nanmedian(-1, keepdim=True).values
+    squares = sizes.div_(median).clamp_(max=_OUTLIER).square_()
+    return (squares.nanmean(-1, keepdim=True).sqrt_() * median).nan_to_num_(0)
 
 
 def best_time(case: Case, scope: dict[str, Any]) -> float:

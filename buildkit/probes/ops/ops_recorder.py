@@ -16,15 +16,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import ops_calls
+import recorded_data
+import recorded_graphs
 import torch
 
-if TYPE_CHECKING:
-    from buildkit.probes.ops import op_names, ops_calls, recorded_data, recorded_graphs
+if TYPE_CHECKING:  # buildkit imports it too, and mypy allows a file only one name.
+    from buildkit.probes.ops import op_names
 else:
     import op_names
-    import ops_calls
-    import recorded_data
-    import recorded_graphs
 
 # Of each op, this many signatures are kept apart. Further ones share a place with those of about their size,
 # and in the end all share one. Those in graphs are the ones that a service runs most.
@@ -33,6 +33,7 @@ IN_CAPTURE = "it was seen only in a graph that was never replayed"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # A registration lasts as long as its library object.
 _libraries: list[Any] = []
+_recorders: list[Recorder] = []
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,7 +52,7 @@ class Place:
     score: list[int] | None = None
 
     def is_due(self) -> bool:
-        """Looking at the data waits for the device, so that is done ever more seldom."""
+        """Whether to look at the data again. That waits for the device, so it is done ever more seldom."""
         return self.count > self.count_at_last_look * 9 // 8
 
 
@@ -72,9 +73,7 @@ class Recorder:
 
     def note(self, op: Any, args: Any, kwargs: Any) -> None:
         tensors = list(ops_calls.tensors_in([args, list(kwargs.values())]))
-        if any(
-            each.layout == torch.strided and each.untyped_storage().device.type == "meta" for each in tensors
-        ):
+        if any(t.layout == torch.strided and t.untyped_storage().device.type == "meta" for t in tensors):
             return
         storages: dict[int, tuple[int, int]] = {}
         signature = (_signature(args, storages), _signature(tuple(kwargs.items()), storages))
@@ -98,11 +97,8 @@ class Recorder:
                 self._look_at(place, call)
 
     def _place_for(self, op: Any, signature: Any, *, in_capture: bool) -> Place:
-        kinds = [
-            ("graph", MOST_IN_GRAPHS) if in_capture else ("exact", MOST_EXACT),
-            ("rounded", MOST_ROUNDED),
-        ]
-        for kind, most in [*kinds, ("rest", 1)]:
+        finest = ("graph", MOST_IN_GRAPHS) if in_capture else ("exact", MOST_EXACT)
+        for kind, most in (finest, ("rounded", MOST_ROUNDED), ("rest", 1)):
             key = (op, _rounded(signature), kind) if kind == "rounded" else (op, kind != "rest" and signature)
             if key in self._places:
                 break
@@ -115,7 +111,7 @@ class Recorder:
         return self._places[key]
 
     def _count(self, place: Place, more: int) -> bool:
-        """Returns whether it is time to look at the data."""
+        """Counts more calls, and returns whether it is time to look at the data."""
         if self._counts is None:
             self._counts = os.open(f"{self._folder}/counts/{os.urandom(6).hex()}", os.O_WRONLY | os.O_CREAT)
         place.count += more
@@ -165,15 +161,8 @@ def _signature(value: Any, storages: dict[int, tuple[int, int]]) -> Any:
         return str(value.layout)
     storage, start = value.untyped_storage(), value.storage_offset() * value.element_size()
     number, first = storages.setdefault(storage._cdata, (len(storages), start))
-    return (
-        tuple(value.shape),
-        value.stride(),
-        value.dtype,
-        value.device.type,
-        number,
-        start - first,
-        start % 16,
-    )
+    position = number, start - first, start % 16
+    return (tuple(value.shape), value.stride(), value.dtype, value.device.type, *position)
 
 
 def _is_capturing(tensor: Any) -> bool:
@@ -198,7 +187,8 @@ def _spy_on(name: str, recorder: Recorder) -> None:
         note(args, kwargs)
         return op._op_dk(_COMPOSITE, *args, **kwargs)
 
-    _libraries.append(library := torch.library.Library(namespace, "IMPL"))
+    library = torch.library.Library(namespace, "IMPL")
+    _libraries.append(library)
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     if not has_kernel(name, "BackendSelect"):
         library.impl(rest, before_the_kernel, "BackendSelect", with_keyset=True)
@@ -206,9 +196,6 @@ def _spy_on(name: str, recorder: Recorder) -> None:
     for device in ("CPU", "CUDA", "PrivateUse1") if has_kernel(name, _COMPOSITE) else ():
         if not any(has_kernel(name, key) for key in (device, "Autograd", f"Autograd{device}")):
             library.impl(rest, before_autograd, f"Autograd{device}")
-
-
-_recorders: list[Recorder] = []
 
 
 @contextlib.contextmanager

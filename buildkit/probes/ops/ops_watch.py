@@ -30,18 +30,21 @@ def _falls_back(operator: str, key: str) -> bool:
     if tag == "default backend kernel":
         name, _, overload = operator.partition(".")
         outs = (f"{name.removesuffix('_')}.{out}" for out in (f"{overload}_out", "out"))
-        tag = next((tag for out in outs if (tag := registration(out, key)) != "undefined"), "")
+        tags = (registration(out, key) for out in outs)
+        tag = next((each for each in tags if each != "undefined"), "")
     return tag == "backend fallback"
 
 
-class _Recorder(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__()
-        self.reached: list[str] = []
-
+class Mode(TorchDispatchMode):  # type: ignore[misc]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or torch imports its compiler, which takes seconds.
+
+
+class _Recorder(Mode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.reached: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not func.is_view and not _NO_WORK.match(func.name()):
@@ -53,10 +56,8 @@ def dispatched(run: Callable[[], Any], key: str) -> dict[str, Any]:
     """The operators that the call comes down to, once composite ones are taken apart."""
     with _Recorder() as recorder:
         run()
-    return {
-        "reached": recorder.reached,
-        "fallbacks": sorted({name for name in recorder.reached if _falls_back(name, key)}),
-    }
+    fallbacks = {name for name in recorder.reached if _falls_back(name, key)}
+    return {"reached": recorder.reached, "fallbacks": sorted(fallbacks)}
 
 
 def profiled(run: Callable[[], Any], synchronize: Callable[[], None], device: Any) -> dict[str, Any]:
@@ -67,23 +68,16 @@ def profiled(run: Callable[[], Any], synchronize: Callable[[], None], device: An
         run()
         synchronize()
     events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    changes = [
-        event.nbytes()
-        for event in events
-        if event.name() == "[memory]" and (event.device_type().name == "CPU") == (device.type == "cpu")
-    ]
-    on_device = [
-        event
-        for event in events
-        if event.device_type().name != "CPU" and event.name() != "[memory]" and not event.is_user_annotation()
-    ]
+    memory = (event for event in events if event.name() == "[memory]")
+    changes = [e.nbytes() for e in memory if (e.device_type().name == "CPU") == (device.type == "cpu")]
+    work = (event for event in events if event.name() != "[memory]" and not event.is_user_annotation())
+    on_device = [event for event in work if event.device_type().name != "CPU"]
+    # Without an event, only torch's own allocators are known to have allocated nothing.
+    is_known = changes or device.type in ("cpu", "cuda")
     round_trip = all(any(way in event.name() for event in on_device) for way in ("DtoH", "HtoD"))
     return {
         "kernels": [event.name() for event in on_device if not event.name().startswith("Memset")],
         "kernel_seconds": sum(event.duration_ns() for event in on_device) / 1e9 or None,
         "through_host": round_trip or any(event.name() in _FALLBACK_STEPS for event in events),
-        # Without an event, only torch's own allocators are known to have allocated nothing.
-        "held": max(itertools.accumulate(changes, initial=0))
-        if changes or device.type in ("cpu", "cuda")
-        else None,
+        "held": max(itertools.accumulate(changes, initial=0)) if is_known else None,
     }

@@ -13,19 +13,16 @@ import platform
 import resource
 import sys
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 # Kernels and vendor libraries print; only this copy of standard output carries the answers.
 _answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 
+import ops_calls  # noqa: E402
+import ops_case  # noqa: E402
+import ops_watch  # noqa: E402
 import torch  # noqa: E402
-
-if TYPE_CHECKING:
-    from buildkit.probes.ops import ops_case, ops_watch
-else:
-    import ops_case
-    import ops_watch
 
 
 def tell(**facts: Any) -> None:
@@ -48,24 +45,22 @@ def describe(device: Any) -> dict[str, Any]:
     module: Any = getattr(torch, device.type, None)
     cards = []
     for index in range(getattr(module, "device_count", lambda: 1)()):
-        found = module.get_device_properties(index) if hasattr(module, "get_device_properties") else None
-        cards.append(
-            {"name": getattr(found, "name", device.type), "memory": getattr(found, "total_memory", 0)}
-        )
+        card = module.get_device_properties(index) if hasattr(module, "get_device_properties") else None
+        cards.append({"name": getattr(card, "name", device.type), "memory": getattr(card, "total_memory", 0)})
+    dist = torch.distributed
+    backends = dist.Backend.default_device_backend_map if dist.is_available() else {}
     return {
         "device": device.type if not device.index else str(device),
         "key": torch._C._dispatch_key_for_device(device.type),
         "cards": cards,
         "torch": torch.__version__,
         "python": platform.python_version(),
-        "backend": torch.distributed.Backend.default_device_backend_map.get(device.type, "")
-        if torch.distributed.is_available()
-        else "",
+        "backend": backends.get(device.type, ""),
     }
 
 
 def load_namespace(modules: list[str]) -> dict[str, Any]:
-    """A module that is not installed is one thing; one that is and does not load is another."""
+    """Loads the modules that are installed. Only one that is there and does not load is an error."""
     loaded, errors = [], []
     for module in modules:
         try:
@@ -81,7 +76,7 @@ def load_namespace(modules: list[str]) -> dict[str, Any]:
 
 def fresh_bytes(value: Any, inputs: list[Any]) -> int:
     given = {tensor.untyped_storage()._cdata for tensor in inputs}
-    return sum(t.nbytes for t in ops_case.tensors(value) if t.untyped_storage()._cdata not in given)
+    return sum(t.nbytes for t in ops_calls.tensors_in(value) if t.untyped_storage()._cdata not in given)
 
 
 def attempt(case: ops_case.Case, layout: str) -> tuple[dict[str, Any], Any] | None:
@@ -151,7 +146,7 @@ def examine(spec: dict[str, Any], device: Any, key: str, rank: int, ranks: int) 
 
 
 def healthy(device: Any) -> bool:
-    """After an illegal access, a device refuses everything for the rest of the process."""
+    """Whether the device still works: after an illegal access, it refuses all for the rest of the process."""
     try:
         return bool(torch.ones(2).to(device).cpu().sum() == 2)
     except Exception:

@@ -8,14 +8,10 @@ import hashlib
 import json
 import os
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import ops_calls
 import torch
-
-if TYPE_CHECKING:
-    from buildkit.probes.ops import ops_calls
-else:
-    import ops_calls
 
 # As parts of the limit: the largest tensor that is kept whole, and the sample that stands for a larger one.
 _WHOLE, _SAMPLE = 16, 64
@@ -24,6 +20,7 @@ _SHARE = 4
 _SMALL_BYTES = 1 << 16
 _LEAST_ROW_BYTES = 256
 _INDICES = (torch.int32, torch.int64)
+_Entry = dict[str, Any]
 
 
 class Call(NamedTuple):
@@ -36,21 +33,19 @@ class Call(NamedTuple):
     lacks: str = ""
 
     def tensors(self) -> list[tuple[str, int, Any]]:
-        """Each with its argument, and the number of its span."""
+        """The tensors that are not empty, each with its argument and the number of its span."""
         found = []
         for name, value in self.arguments.items():
             for entry in ops_calls.entries_in(value):
                 span, dtype = self.spans[entry["span"]], ops_calls.named(entry["dtype"])
-                offset = (span.start + entry["offset"]) // dtype.itemsize
-                tensor = torch.empty(0, dtype=dtype, device=span.storage.device)
-                found.append(
-                    (name, entry["span"], tensor.set_(span.storage, offset, entry["shape"], entry["strides"]))
-                )
+                offset = span.start + entry["offset"]
+                tensor = ops_calls.tensor_at(span.storage, offset, entry["shape"], entry["strides"], dtype)
+                found += [(name, entry["span"], tensor)] if tensor.numel() else []
         return found
 
 
 def described(op: Any, args: Any, kwargs: Any) -> Call:
-    written = {each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write}
+    written = ops_calls.written_by(op)
     try:
         return Call(op.name(), *ops_calls.describe(op._schema, args, kwargs), written)
     except ops_calls.Unsupported as error:
@@ -58,7 +53,7 @@ def described(op: Any, args: Any, kwargs: Any) -> Call:
 
 
 class Keeper:
-    """Several processes may share the folder. None waits for a device while another waits for it."""
+    """Writes calls to a folder that processes share. None waits for a device while another waits for it."""
 
     def __init__(self, folder: str, limit: float) -> None:
         self._folder, self._limit = folder, int(limit)
@@ -68,7 +63,7 @@ class Keeper:
             self._write(name, call, list(map(ops_calls.span_entry, call.spans)), call.lacks or reason, [])
 
     def keep_if_better(self, name: str, call: Call) -> list[int]:
-        """Returns how much its data could show: by the variety of its inputs, of all, and by its largest index."""
+        """Keeps a call that beats the kept one. Returns its score: variety of inputs, of all, largest index."""
         try:
             return self._keep_if_better(name, call)
         except (OSError, RuntimeError) as error:
@@ -76,11 +71,9 @@ class Keeper:
             return []
 
     def _keep_if_better(self, name: str, call: Call) -> list[int]:
-        tensors = [(argument, span, each) for argument, span, each in call.tensors() if each.numel()]
+        tensors = call.tensors()
         varieties = [(argument, span, ops_calls.variety(each)) for argument, span, each in tensors]
-        indices = (
-            each for argument, _, each in tensors if each.dtype in _INDICES and argument not in call.written
-        )
+        indices = (t for argument, _, t in tensors if t.dtype in _INDICES and argument not in call.written)
         score = [
             sum(variety - ops_calls.VARIED for name, _, variety in varieties if name not in call.written),
             sum(variety for _, _, variety in varieties),
@@ -92,32 +85,26 @@ class Keeper:
             varied = {span for _, span, variety in varieties if variety == ops_calls.VARIED}
             spans = self._saved(call, varied, [(span, each) for _, span, each in tensors])
             if spans is None:
-                self.keep_lacking(
-                    name, call, f"it would pass the limit of {self._limit / 1e9:g} GB (see --limit and --op)"
-                )
+                reason = f"it would pass the limit of {self._limit / 1e9:g} GB (see --limit and --op)"
+                self.keep_lacking(name, call, reason)
             else:
                 self._write(name, call, spans, "", score)
         return score
 
-    def _saved(
-        self, call: Call, varied: set[int], tensors: list[tuple[int, Any]]
-    ) -> list[dict[str, Any]] | None:
-        """The entries of its spans. If they do not fit as they are, smaller samples are tried."""
+    def _saved(self, call: Call, varied: set[int], tensors: list[tuple[int, Any]]) -> list[_Entry] | None:
+        """Writes the spans' data and returns their entries. If it does not fit, smaller samples are tried."""
         largest = dict(sorted(tensors, key=lambda pair: pair[1].numel()))
         whole, sample = self._limit // _WHOLE, self._limit // _SAMPLE
         while sample >= _LEAST_ROW_BYTES:
             contents = []
             for number, span in enumerate(call.spans):
                 content, tensor = ops_calls.bytes_in(span), largest.get(number)
-                is_varied = number in varied
-                most = whole if is_varied else min(whole, _SMALL_BYTES)
-                # Indices that repeat would make writes collide.
-                if (
-                    tensor is not None
-                    and len(content) > most
-                    and not (is_varied and tensor.dtype in _INDICES and len(content) <= self._limit // _WHOLE)
-                ):
-                    content = _sampled(content, tensor, min(most, sample))
+                most = whole if number in varied else min(whole, _SMALL_BYTES)
+                if tensor is not None and len(content) > most:
+                    # Indices that repeat would make writes collide.
+                    is_index = number in varied and tensor.dtype in _INDICES
+                    if not is_index or len(content) > self._limit // _WHOLE:
+                        content = _sampled(content, tensor, min(most, sample))
                 contents.append(content.cpu())
             names = [hashlib.sha256(ops_calls.bytes_of(each)).hexdigest() for each in contents]
             paths = {f"{self._folder}/data/{name}": contents[number] for number, name in enumerate(names)}
@@ -125,10 +112,8 @@ class Keeper:
             if self._reserve(sum(map(len, new.values()))):
                 for path, content in new.items():
                     _replace(path, ops_calls.bytes_of(content))
-                return [
-                    ops_calls.span_entry(span) | {"file": names[number], "period": len(contents[number])}
-                    for number, span in enumerate(call.spans)
-                ]
+                kept = [{"file": names[number], "period": len(each)} for number, each in enumerate(contents)]
+                return [ops_calls.span_entry(span) | kept[number] for number, span in enumerate(call.spans)]
             whole = sample = min(sample, max(map(len, contents))) // 4
         return None
 
@@ -147,9 +132,7 @@ class Keeper:
             return dict(json.load(stream))
         return {}
 
-    def _write(
-        self, name: str, call: Call, spans: list[dict[str, Any]], lacks: str, score: list[int]
-    ) -> None:
+    def _write(self, name: str, call: Call, spans: list[_Entry], lacks: str, score: list[int]) -> None:
         fields = {"op": call.op, "arguments": call.arguments, "spans": spans, "lacks": lacks, "score": score}
         fields["time"] = self._kept(name).get("time", time.time())
         _replace(f"{self._folder}/calls/{name}.json", json.dumps(fields).encode())

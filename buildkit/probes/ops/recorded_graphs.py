@@ -9,14 +9,11 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import ops_calls
+import recorded_data
 import torch
-
-if TYPE_CHECKING:
-    from buildkit.probes.ops import ops_calls, recorded_data
-else:
-    import ops_calls
 
 # A larger tensor is a weight or a cache. It outlives the replay, and is read where it is.
 _MOST_COPIED_BYTES = 64 << 20
@@ -41,7 +38,7 @@ class Graphs:
                 self._follow(kind)
 
     def is_first(self, place: Any) -> bool:
-        """Counts a call in the graph that is being captured."""
+        """Counts a call in the graph that is being captured, and returns whether it is its place's first."""
         if not self._capturing:
             return True
         self._capturing.counts[place] += 1

@@ -8,20 +8,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import ops_calls
+import replay_judge as judging
+import replay_memory as memory
 import torch
-
-if TYPE_CHECKING:
-    from buildkit.probes.ops import ops_calls
-    from buildkit.probes.ops import replay_judge as judging
-    from buildkit.probes.ops import replay_memory as memory
-    from buildkit.probes.ops.replay_judge import Finding, Leeway
-else:
-    import ops_calls
-    import replay_judge as judging
-    import replay_memory as memory
-    from replay_judge import Finding, Leeway
+from replay_judge import Finding, Leeway
 
 RUNS = 3
 # A kernel that is not deterministic may differ from A by this many times what A differs from itself.
@@ -41,7 +34,7 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass
 class Expected:
-    """Tensors and plain values, so that it can be handed to another process. Views go by their names."""
+    """What A does in a call, as tensors and plain values that another process can load. Views go by name."""
 
     guarded: bool
     written: list[str]
@@ -91,7 +84,7 @@ def _flat(name: str, value: Any) -> list[tuple[str, Any]]:
 def expect(
     op: Any, declared: set[str], placed: memory.Placed, check: dict[str, Any], *, may_poison: bool
 ) -> Expected:
-    """`declared` are the arguments that the schema says are written. `check` is the user's table for the op."""
+    """Studies A on one call. The schema says that `declared` are written; `check` is the op's config."""
     guarded = hasattr(op, "redispatch")
     try:
         first = run(op, placed, guarded=guarded)
@@ -102,9 +95,7 @@ def expect(
     scratch = [view for view in placed.views if view.argument in check["scratch"]]
     written = [view for view in placed.views if view.argument in declared and view not in scratch]
     placed.put_back([*written, *scratch])
-    undeclared = [
-        view for view in placed.views if not judging.are_equal(view.of(placed.buffers), view.of(placed.start))
-    ]
+    undeclared = [v for v in placed.views if not judging.are_equal(v.of(placed.buffers), v.of(placed.start))]
     placed.put_back(undeclared)
     expected = Expected(
         guarded=guarded,
@@ -120,38 +111,31 @@ def expect(
     _study_the_data(placed, expected, check["tolerance"])
     _study_the_noise(op, placed, expected)
     if may_poison and not expected.unproven:
-        altered = _outputs(run(op, placed, guarded=guarded, before=placed.alter), placed, expected)
-        expected.responsive = [
-            name for name, found in _compare(altered, placed, expected).items() if found.error > _PLAINLY
-        ]
-        del altered
+        findings = _with_altered_inputs(op, placed, expected)
+        expected.responsive = [name for name, found in findings.items() if found.error > _PLAINLY]
         for view in _views(placed, expected.written):
             _try_poison(op, placed, view, expected)
     return expected
 
 
 def _study_the_data(placed: memory.Placed, expected: Expected, tolerance: float | None) -> None:
-    inputs = [
-        view.of(placed.start)
-        for view in placed.views
-        if view.name not in (*expected.written, *expected.scratch)
-    ]
-    takes_floats = any(view.dtype.is_floating_point for view in placed.views)
     starts = {view.name: view.of(placed.start) for view in placed.views}
+    inputs = [each for name, each in starts.items() if name not in (*expected.written, *expected.scratch)]
+    takes_floats = any(view.dtype.is_floating_point for view in placed.views)
     is_telling = all(ops_calls.variety(each) == ops_calls.VARIED for each in inputs if each.numel() > 1)
     is_telling &= any(each.numel() > 1 for each in inputs)
     outputs = _wanted(placed, expected)
     for name, output in outputs.items():
-        count, is_varied = (
-            _what_is_written(output, starts.get(name)) if torch.is_tensor(output) else (1, bool(output))
-        )
+        count, is_varied = _what_is_written(output, starts.get(name))
         expected.leeway[name] = tuple(Leeway(tolerance, quantised=count * takes_floats))
         is_telling |= is_varied
     expected.is_telling = is_telling and bool(outputs)
 
 
 def _what_is_written(output: Any, start: Any) -> tuple[int, bool]:
-    """How many values, and whether they vary. Of a cache, only the few that the op has changed count."""
+    """How many values an op writes, and whether they vary. Of a cache, only the few that change count."""
+    if not torch.is_tensor(output):
+        return 1, bool(output)
     parts = [] if start is None else judging.differing_parts(output, start)
     count, values = 0, set[int]()
     for part in parts:
@@ -171,28 +155,23 @@ def _study_the_noise(op: Any, placed: memory.Placed, expected: Expected) -> None
     for _ in range(RUNS - 1):
         again = _outputs(run(op, placed, guarded=expected.guarded), placed, expected)
         for name, want in _wanted(placed, expected).items():
-            leeway = Leeway(*expected.leeway[name])
-            found = judging.compare(name, again.get(name), want, leeway._replace(unordered=""))
+            got, leeway = again.get(name), Leeway(*expected.leeway[name])
+            found = judging.compare(name, got, want, leeway._replace(unordered=""))
             if found.result == "same":
                 continue
             expected.is_deterministic = False
-            choices = [
-                leeway._replace(unordered=how)
-                for how in ("rows", "all")
-                if how != "rows" or leeway.unordered != "all"
-            ]
+            orders = ["all"] if leeway.unordered == "all" else ["rows", "all"]
+            choices = [leeway._replace(unordered=how) for how in orders]
             if LEEWAY * found.error <= _MOST_NOISE:
                 choices.insert(0, leeway._replace(noise=max(leeway.noise, LEEWAY * found.error)))
-            fitting = (
-                each for each in choices if judging.compare(name, again.get(name), want, each).is_right
-            )
-            if (fits := next(fitting, None)) is None:
+            fits = next((each for each in choices if judging.compare(name, got, want, each).is_right), None)
+            if fits is None:
                 expected.unproven = f"A differs too much from itself to be a standard: {found.detail}"
             expected.leeway[name] = tuple(fits or leeway)
 
 
 def _try_poison(op: Any, placed: memory.Placed, view: memory.View, expected: Expected) -> None:
-    """A schema does not say whether an output is read as well. If it is, some poison changes what A gives."""
+    """Has an output poisoned from now on, unless A reads it too, which no schema says and poison shows."""
     if view.buffer not in expected.buffers:
         expected.buffers[view.buffer] = placed.start[view.buffer].clone()
     wanted, now, counts = view.of(expected.buffers), view.of(placed.buffers), set()
@@ -204,15 +183,13 @@ def _try_poison(op: Any, placed: memory.Placed, view: memory.View, expected: Exp
         # Where A writes nothing, the poison stays.
         count = 0
         for part in judging.differing_parts(now, wanted):
-            left = (view.bytes_in(placed.buffers)[part] == poison).all(-1)
-            own = view.bytes_in(placed.start)[part]
+            present, own = view.bytes_in(placed.buffers)[part], view.bytes_in(placed.start)[part]
+            left = (present == poison).all(-1)
             was_poison = torch.stack([(own == each).all(-1) for each in _TRIAL_POISONS]).any(0)
             count += int((left & ~was_poison).sum())
-            view.bytes_in(placed.buffers)[part].copy_(
-                torch.where(left[..., None], own, view.bytes_in(placed.buffers)[part])
-            )
+            present.copy_(torch.where(left[..., None], own, present))
         counts.add(count)
-        found = _compare(_outputs(done, placed, expected), placed, expected)
+        found = _compare(done, placed, expected)
         if len(counts) > 1 or not all(each.is_right for each in found.values()):
             return
         del done
@@ -240,7 +217,7 @@ def judge(op: Any, placed: memory.Placed, expected: Expected, runs: int = RUNS) 
     for _ in range(runs):
         done = _run_poisoned(op, placed, expected)
         if not expected.unproven:
-            found = _compare(_outputs(done, placed, expected), placed, expected).values()
+            found = _compare(done, placed, expected).values()
             worst = max(worst, *found, _other_strides(done, expected), key=Finding.badness)
         if stray := _stray(placed, expected):
             return stray
@@ -253,14 +230,16 @@ def judge(op: Any, placed: memory.Placed, expected: Expected, runs: int = RUNS) 
 
 
 def _kept_result(op: Any, placed: memory.Placed, expected: Expected) -> Finding | None:
-    """Changes the inputs in place. Such data may be none that a caller gives, so only an old answer convicts."""
-    if not expected.responsive:
-        return None
-    outputs = _outputs(run(op, placed, guarded=expected.guarded, before=placed.alter), placed, expected)
-    for name, found in _compare(outputs, placed, expected).items():
+    """Catches a B that caches its result. Altered inputs may be invalid, so only an old answer convicts."""
+    findings = _with_altered_inputs(op, placed, expected) if expected.responsive else {}
+    for name, found in findings.items():
         if name in expected.responsive and found.is_right:
             return Finding("wrong", math.inf, f"{name} stays as it was when the inputs change in place")
     return None
+
+
+def _with_altered_inputs(op: Any, placed: memory.Placed, expected: Expected) -> dict[str, Finding]:
+    return _compare(run(op, placed, guarded=expected.guarded, before=placed.alter), placed, expected)
 
 
 def _other_strides(done: Run, expected: Expected) -> Finding:
@@ -287,14 +266,12 @@ def _wanted(placed: memory.Placed, expected: Expected) -> dict[str, Any]:
     return {view.name: view.of(buffers) for view in _views(placed, expected.written)} | expected.returned
 
 
-def _compare(outputs: dict[str, Any], placed: memory.Placed, expected: Expected) -> dict[str, Finding]:
-    wanted = _wanted(placed, expected)
+def _compare(done: Run, placed: memory.Placed, expected: Expected) -> dict[str, Finding]:
+    outputs, wanted = _outputs(done, placed, expected), _wanted(placed, expected)
     if outputs.keys() != wanted.keys():
         return {"": Finding("wrong", math.inf, f"it gives {len(outputs)} outputs, not {len(wanted)}")}
-    return {
-        name: judging.compare(name, outputs[name], wanted[name], Leeway(*expected.leeway[name]))
-        for name in wanted
-    }
+    leeways = {name: Leeway(*expected.leeway[name]) for name in wanted}
+    return {name: judging.compare(name, outputs[name], wanted[name], leeways[name]) for name in wanted}
 
 
 def _stray(placed: memory.Placed, expected: Expected) -> Finding | None:

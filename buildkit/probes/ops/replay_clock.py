@@ -8,16 +8,11 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import replay_judge
+import replay_memory as memory
 import torch
-
-if TYPE_CHECKING:
-    from buildkit.probes.ops import replay_judge
-    from buildkit.probes.ops import replay_memory as memory
-else:
-    import replay_judge
-    import replay_memory as memory
 
 BATCH_S = 0.0005
 BLOCK_S = 0.01  # For each build.
@@ -32,7 +27,7 @@ Call = Callable[[], object]
 
 @functools.cache
 def _sweeper(device: Any) -> Any:
-    """Larger than the device's last cache."""
+    """A tensor that is larger than the device's last cache."""
     properties = getattr(getattr(torch, device.type), "get_device_properties", lambda _: None)(device)
     # AMD's last cache, of up to 256 MB, lies behind the one that torch reports.
     least = _CPU_CACHE_BYTES if device.type == "cpu" else 512 << 20 if torch.version.hip else 128 << 20
@@ -51,7 +46,7 @@ class Clock:
         self.calls, self.rounds, self.has_graphs = 1, 1, False
 
     def warm_up(self, call: Call) -> float:
-        """Returns the seconds of a call."""
+        """Runs a call a few times, and returns its seconds."""
         return statistics.median(self._read(self._start(call, call)) for _ in range(3))
 
     def plan(self, call: Call, seconds: float, given: list[Any] | None, *, may_capture: bool) -> list[Any]:
@@ -71,7 +66,7 @@ class Clock:
         return [self.calls, self.rounds, self.has_graphs]
 
     def block(self, calls: dict[str, Call]) -> dict[str, list[float]]:
-        """Graphs are captured anew for each block: each one is a little faster or slower than the next."""
+        """Times a block of rounds. Its graphs are its own: each is a little faster or slower than the next."""
         order = random.sample(list(calls), len(calls))
         batches = {side: self._batch(calls[side], self.calls) for side in order}
         started: dict[str, list[Any]] = {side: [] for side in calls}
@@ -86,7 +81,7 @@ class Clock:
         return seconds
 
     def _start(self, batch: Call, call: Call) -> Any:
-        """Each batch starts from the recorded bytes: an op that works in place would drift."""
+        """Starts a timed batch from the recorded bytes, as an op that works in place would drift."""
         self._placed.reset()
         if self._is_cold:
             _sweeper(self._placed.device).add_(1)
@@ -128,7 +123,7 @@ class Clock:
         return functools.partial(graph.replay)
 
     def _can_capture(self, call: Call) -> bool:
-        """A kernel that is launched on another stream than torch's runs at once, and is not in the graph."""
+        """Whether a graph holds the call. A kernel on another stream than torch's runs at once instead."""
         self._placed.reset()
         self.has_graphs = True
         with warnings.catch_warnings(record=True) as said:

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import ops_calls
+import ops_case
 import torch
-
-if TYPE_CHECKING:
-    from buildkit.probes.ops import ops_calls, ops_case
-else:
-    import ops_calls
-    import ops_case
 
 ORDER = ["same", "close", "unproven", "wrong", "stray"]
 # Tensors are compared a part at a time, as a KV cache leaves no room for a second one.
 PART, _DEVICE_PART = 1 << 21, 1 << 24
-_TOLERANCES = {**ops_case.TOLERANCES, "float64": 1e-7, "float8_e4m3": 0.13, "float8_e5m2": 0.26}
 # Rounding errors cancel. The mean error of a row may be this part of the tolerance, besides its chance.
 _BIAS, _STANDARD_ERRORS = 1 / 6, 5
-_LEAST_ROW = 32
-# A value this far below zero is a mask, and one this many times its row's median an outlier.
-_MASK, _OUTLIER = -9000, 4
 # Of quantised integers, this part may be rounded the other way. Flags, which have few levels, may not.
 _MOST_STEPS, _LEAST_LEVELS = 0.05, 16
 _QUANTISED = (torch.int8, torch.uint8)
@@ -66,7 +58,7 @@ def parts(tensor: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """Bit for bit."""
+    """Whether two tensors are the same, bit for bit."""
     return first.shape == second.shape and not differing_parts(first, second)
 
 
@@ -91,12 +83,9 @@ def compare(name: str, got: Any, want: Any, leeway: Leeway) -> Finding:
         is_same = type(got) is type(want) and got == want
         return Finding() if is_same else Finding("wrong", math.inf, f"{name} is {got!r}, not {want!r}")
     shape = list(want.shape)
-    if (got.shape, got.dtype) != (want.shape, want.dtype):
-        found, wanted = (f"{tuple(each.shape)} {each.dtype}" for each in (got, want))
-        return Finding("wrong", math.inf, f"{name} is {found}, not {wanted}", shape)
-    got, want = (
-        torch.view_as_real(each) if each.is_complex() else torch.atleast_1d(each) for each in (got, want)
-    )
+    if forms := ops_case.other_form(got, want):
+        return Finding("wrong", math.inf, f"{name} is {forms}", shape)
+    got, want = (torch.view_as_real(t) if t.is_complex() else torch.atleast_1d(t) for t in (got, want))
     if leeway.unordered:
         got, want = (_sorted(each, leeway.unordered) for each in (got, want))
         name = f"sorted, {name}"
@@ -113,9 +102,8 @@ def _sorted(tensor: Any, how: str) -> Any:
 
 
 def _of_integers(name: str, got: Any, want: Any, differing: list[Any], leeway: Leeway) -> Finding:
-    may_round = (
-        leeway.quantised and want.dtype in _QUANTISED and int(want.max()) - int(want.min()) >= _LEAST_LEVELS
-    )
+    is_quantised = leeway.quantised and want.dtype in _QUANTISED
+    may_round = is_quantised and int(want.max()) - int(want.min()) >= _LEAST_LEVELS
     first, first_far, count = None, None, 0
     for part in differing:
         unequal = got[part] != want[part]
@@ -130,53 +118,19 @@ def _of_integers(name: str, got: Any, want: Any, differing: list[Any], leeway: L
 
 
 def _of_floats(name: str, got: Any, want: Any, differing: list[Any], leeway: Leeway) -> Finding:
-    """An error is relative to its value plus the typical size of that value's row."""
-    dtype = str(want.dtype).removeprefix("torch.")
-    tolerance = leeway.tolerance
-    if tolerance is None:
-        tolerance = next((value for known, value in _TOLERANCES.items() if dtype.startswith(known)), 0)
-    tolerance = max(tolerance, leeway.noise)
-    wider = torch.float32 if want.is_floating_point() and want.element_size() <= 4 else torch.float64
-    limits = torch.finfo(want.dtype if want.is_floating_point() else wider)
+    tolerance = max(ops_case.tolerance_for(want.dtype, leeway.tolerance), leeway.noise)
     first, count, largest, biased = None, 0, 0.0, ""
     for part in differing:
-        ours, theirs = (_as_rows(each[part].to(wider)) for each in (got, want))
-        # Below the least normal number, a step is as large as it is there.
-        scale = (
-            theirs.abs()
-            .nan_to_num_(0, 0)
-            .add_(_typical(theirs, limits.max))
-            .clamp_(limits.tiny, torch.finfo(wider).max)
-        )
-        errors = (ours - theirs).div_(scale).nan_to_num_(math.inf, math.inf, math.inf)
-        errors.masked_fill_((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
+        errors, values = ops_case.relative_errors(got[part], want[part], want.dtype)
         bad = errors.abs() > tolerance
         count, largest = count + int(bad.sum()), max(largest, float(errors.abs().max()))
         if count and not first:
             first = first_index(bad.view(want[part].shape), part)
         elif not count:
-            biased = biased or _bias(errors, theirs / scale, tolerance)
+            biased = biased or _bias(errors, values, tolerance)
     if first:
         return _wrong(name, got, want, first, count, largest)
     return Finding("wrong", largest, f"{name} {biased}") if biased else Finding("close", largest)
-
-
-def _as_rows(tensor: Any) -> Any:
-    """A row that is too short to have a typical size is taken together with its neighbours."""
-    width = 1
-    for size in reversed(tensor.shape):
-        width *= size if width < _LEAST_ROW else 1
-    return tensor.reshape(-1, width)
-
-
-def _typical(rows: Any, largest: float) -> Any:
-    """Each row's RMS, without its masks and its zeros, and with its outliers cut down."""
-    sizes = rows.abs()
-    sizes.masked_fill_((rows == 0) | (rows <= _MASK) | (sizes > largest / 2), math.nan)
-    median = sizes.nanmedian(-1, keepdim=True).values
-    return (
-        sizes.div_(median).clamp_(max=_OUTLIER).square_().nanmean(-1, keepdim=True).sqrt_() * median
-    ).nan_to_num_(0)
 
 
 def _bias(errors: Any, values: Any, tolerance: float) -> str:
@@ -198,8 +152,5 @@ def _bias(errors: Any, values: Any, tolerance: float) -> str:
 
 def _wrong(name: str, got: Any, want: Any, index: list[int], count: int, error: float) -> Finding:
     ours, theirs = (float(each[tuple(index)]) for each in (got, want))
-    return Finding(
-        "wrong",
-        error,
-        f"{name}{index} is {ours:.6g}, not {theirs:.6g}; {count} of {want.numel()} values differ",
-    )
+    detail = f"{name}{index} is {ours:.6g}, not {theirs:.6g}; {count} of {want.numel()} values differ"
+    return Finding("wrong", error, detail)

@@ -6,16 +6,12 @@ import functools
 import hashlib
 import os
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import ops_calls
+import ops_watch
+import replay_judge
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
-if TYPE_CHECKING:
-    from buildkit.probes.ops import ops_calls, replay_judge
-else:
-    import ops_calls
-    import replay_judge
 
 GUARD = 1 << 16
 # As NaN in every floating-point type.
@@ -25,7 +21,7 @@ _verified: set[str] = set()
 
 
 class Damaged(Exception):
-    pass
+    """A file of the recording does not hold what its name says."""
 
 
 class View(NamedTuple):
@@ -44,13 +40,8 @@ class View(NamedTuple):
         return self.offset + ops_calls.extent(self.shape, self.strides, self.dtype.itemsize)
 
     def of(self, buffers: Any) -> Any:
-        tensor = torch.empty(0, dtype=self.dtype, device=buffers[self.buffer].device)
-        return tensor.set_(
-            buffers[self.buffer].untyped_storage(),
-            self.offset // self.dtype.itemsize,
-            self.shape,
-            self.strides,
-        )
+        storage = buffers[self.buffer].untyped_storage()
+        return ops_calls.tensor_at(storage, self.offset, self.shape, self.strides, self.dtype)
 
     def bytes_in(self, buffers: Any) -> Any:
         size = self.dtype.itemsize
@@ -60,13 +51,13 @@ class View(NamedTuple):
 
 @functools.lru_cache(256)
 def _guard(size: int, seed: int) -> Any:
-    """Random, and a small finite number in every type: copying it, or computing with it, changes it."""
+    """A guard band: random, and small and finite in every type, so that a copy or a sum changes it."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(0x30, 0x42, (size,), dtype=torch.uint8, generator=generator)
 
 
 class Placed:
-    """`start` holds each buffer's bytes as they are before a call."""
+    """A recorded call's arguments on the device. `start` holds each buffer's bytes from before a call."""
 
     def __init__(self, call: dict[str, Any], folder: str, device: Any) -> None:
         self.device, self._spans = device, call["spans"]
@@ -93,19 +84,14 @@ class Placed:
     def alter(self) -> None:
         """Halves all numbers that are no indices, in place."""
         for view in self.views:
-            tensor = view.of(self.buffers)
+            tensor, start = view.of(self.buffers), view.of(self.start)
+            wider = torch.float64 if view.dtype == torch.float64 else torch.float32
             if 0 not in view.strides and (view.dtype.is_floating_point or view.dtype == torch.int8):
                 for part in replay_judge.parts(tensor):
-                    half = (
-                        view.of(self.start)[part].to(
-                            torch.float64 if view.dtype == torch.float64 else torch.float32
-                        )
-                        / 2
-                    )
-                    tensor[part].copy_(half)
+                    tensor[part].copy_(start[part].to(wider) / 2)
 
     def apart(self, value: Any) -> Any:
-        """What an op has returned, such that the next run cannot change it."""
+        """A copy of what an op has returned, which the next run cannot change."""
         if not torch.is_tensor(value) or value.layout != torch.strided:
             return value
         # It may be one of its arguments, or a buffer that the op keeps.
@@ -119,9 +105,8 @@ class Placed:
         content = ops_calls.bytes_of(kept)
         with open(path, "rb") as stream:
             count = stream.readinto(content)
-        if count != len(kept) or not (
-            path in _verified or hashlib.sha256(content).hexdigest() == span["file"]
-        ):
+        is_intact = path in _verified or hashlib.sha256(content).hexdigest() == span["file"]
+        if count != len(kept) or not is_intact:
             raise Damaged(path)
         _verified.add(path)
         device = "cpu" if span["device"] == "cpu" else self.device
@@ -136,45 +121,34 @@ class Placed:
         return buffer
 
     def _tensor(self, argument: str, is_listed: bool, entry: dict[str, Any]) -> Any:
-        name = (
-            f"{argument}[{sum(view.argument == argument for view in self.views)}]" if is_listed else argument
-        )
+        index = sum(view.argument == argument for view in self.views)
+        name = f"{argument}[{index}]" if is_listed else argument
         offset = GUARD + self._spans[entry["span"]]["alignment"] + entry["offset"]
         dtype = ops_calls.named(entry["dtype"])
-        self.views.append(
-            View(name, argument, entry["span"], offset, entry["shape"], entry["strides"], dtype)
-        )
-        return self.views[-1].of(self.buffers)
+        view = View(name, argument, entry["span"], offset, entry["shape"], entry["strides"], dtype)
+        self.views.append(view)
+        return view.of(self.buffers)
 
 
-class GuardedAllocations(TorchDispatchMode):  # type: ignore[misc]
-    """An allocator would hand one build the memory that still holds the other's answer."""
+class GuardedAllocations(ops_watch.Mode):
+    """Poisons and guards what an op allocates, which could otherwise hold the other build's answer."""
 
     def __init__(self) -> None:
         super().__init__()
         self._made: list[tuple[Any, Any, list[int]]] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or torch imports its compiler, which takes seconds.
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         made = func(*args, **(kwargs or {}))
-        if (
-            not _ALLOCATES.match(func.name())
-            or func._schema.is_mutable
-            or not made.numel()
-            or made.is_pinned()
-        ):
+        allocates = _ALLOCATES.match(func.name()) and not func._schema.is_mutable
+        if not allocates or not made.numel() or made.is_pinned():
             return made
         size = made.untyped_storage().nbytes()
         buffer = torch.full((size + 2 * GUARD,), POISON, dtype=torch.uint8, device=made.device)
         guard = _guard(GUARD, 1000 + len(self._made)).to(made.device)
         buffer[:GUARD], buffer[-GUARD:] = guard, guard
         self._made.append((buffer, guard, list(made.shape)))
-        moved = made.new_empty(0).set_(
-            buffer.untyped_storage()[GUARD : GUARD + size], 0, made.shape, made.stride()
-        )
+        inside = buffer.untyped_storage()[GUARD : GUARD + size]
+        moved = made.new_empty(0).set_(inside, 0, made.shape, made.stride())
         return moved if "empty" in func.name() else moved.copy_(made)
 
     def overrun(self) -> str:

@@ -10,45 +10,38 @@ import importlib
 import json
 import math
 import os
+import re
 import resource
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ops_worker import default_device, healthy, summary, tell
+
+# isort: split
+# Only now torch, since the import above has moved standard output out of its way.
+import ops_calls
+import ops_case
+import ops_watch
+import recorded_data
+import replay_check
+import replay_clock
+import replay_memory
+import torch
+
 if TYPE_CHECKING:
     from buildkit.probes import load as probe
-    from buildkit.probes.ops import (
-        ops_case,
-        ops_watch,
-        ops_worker,
-        recorded_data,
-        replay_check,
-        replay_clock,
-        replay_memory,
-    )
 else:
-    import ops_worker  # isort: skip
-    import ops_case
-    import ops_watch
-    import recorded_data
-    import replay_check
-    import replay_clock
-    import replay_memory
-
     sys.path.append(os.path.dirname(os.path.dirname(__file__)))
     probe = importlib.import_module("load")
     sys.path.pop()
 
-import torch
-
-tell = ops_worker.tell
-
 
 class _Captured(Exception):
-    pass
+    """Ends a recipe at its call of the op."""
 
 
 class Replayer:
-    """Each public method is a request."""
+    """The builds and the call at hand. Each public method is a request."""
 
     def __init__(self) -> None:
         self.device = "cpu"
@@ -64,7 +57,7 @@ class Replayer:
         tell(step="import")
         for module in modules:
             importlib.import_module(module)
-        self.device = device or ops_worker.default_device()
+        self.device = device or default_device()
         torch.ones(2).to(ops_case.open_device(self.device)).cpu()
 
     def ask_load(self) -> None:
@@ -87,7 +80,7 @@ class Replayer:
             self._tracer.buildkit_put(os.fsencode(library), ctypes.c_long(address), byte)
 
     def load(self, side: str, libraries: list[list[str]], folder: str, shim: str, symbols: list[str]) -> None:
-        """With a `shim`, the ops get a namespace of their own, so that other builds can be loaded too."""
+        """Loads a build. With a `shim` its ops get their own namespace, so that others can be loaded too."""
         tell(step="import")
         suffix, before = f"_buildkit{len(self._folders)}" if shim else "", probe.registered_ops()
         if shim:
@@ -106,9 +99,7 @@ class Replayer:
         self._suffixes[side] = suffix
         new = probe.registered_ops() - before
         tell(ops=[name.replace(f"{suffix}::", "::") for name in new if f"{suffix}::" in name])
-        tell(
-            mapped=probe.mapped_files(), is_mixed=any(_points_into(folder, other) for other in self._folders)
-        )
+        tell(mapped=probe.mapped_files(), is_mixed=any(_points_into(folder, each) for each in self._folders))
         self._folders.append(folder)
 
     def place(self, call: dict[str, Any], folder: str) -> None:
@@ -116,7 +107,7 @@ class Replayer:
         kind = next((span["device"] for span in call["spans"] if span["device"] != "cpu"), "cpu")
         device = ops_case.open_device(self.device if self.device.partition(":")[0] == kind else kind)
         self._name = call["op"]
-        self._forget()
+        self._placed = self._expected = self._clock = None  # Frees the last call's memory.
         getattr(getattr(torch, device.type), "empty_cache", int)()
         self._placed = replay_memory.Placed(call, folder, device)
 
@@ -127,14 +118,11 @@ class Replayer:
     def expect(self, side: str, check: dict[str, Any], may_poison: bool, save_to: str) -> None:
         tell(step="call")
         op = self._op(side)
-        declared = {
-            each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
-        }
+        declared = ops_calls.written_by(op)
         standard = _reference(check["reference"], check["folder"]) if check["reference"] else op
         self._expected = None
-        self._expected = found = replay_check.expect(
-            standard, declared, self._placed, check, may_poison=may_poison
-        )
+        found = replay_check.expect(standard, declared, self._placed, check, may_poison=may_poison)
+        self._expected = found
         tell(deterministic=found.is_deterministic, is_telling=found.is_telling, undeclared=found.undeclared)
         tell(strays=found.strays)
         if save_to:
@@ -148,7 +136,7 @@ class Replayer:
         tell(finding=found._replace(error=found.error if math.isfinite(found.error) else -1)._asdict())
 
     def warm_up(self, side: str, cold: bool, may_capture: bool, plan: list[Any] | None) -> None:
-        """B keeps to the `plan` that was made for A."""
+        """Warms a build up and plans its timing. B keeps to the `plan` that was made for A."""
         tell(step="call")
         self._clock = replay_clock.Clock(self._placed, cold=cold)
         seconds = self._clock.warm_up(self._call(side))
@@ -183,10 +171,6 @@ class Replayer:
         with contextlib.suppress(_Captured):
             scope["run"]()
 
-    def _forget(self) -> None:
-        """Frees the last call's memory."""
-        self._placed = self._expected = self._clock = None
-
     def _op(self, side: str, name: str = "") -> Any:
         torch.set_flush_denormal(self._flushes[side])
         name = name or self._name
@@ -211,17 +195,15 @@ def _points_into(folder: str, other: str) -> bool:
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         rows = [line.split(None, 5) for line in maps]
 
-    def ranges(place: str) -> list[tuple[int, int, bool]]:
-        inside = (
-            row for row in rows if len(row) == 6 and row[5].startswith(f"{place}/") and row[1][0] == "r"
-        )
-        return [(*(int(end, 16) for end in row[0].split("-")), "x" in row[1]) for row in inside]  # type: ignore[misc]
+    def ranges(place: str, access: str) -> list[list[int]]:
+        inside = (row for row in rows if len(row) == 6 and row[5].startswith(f"{place}/"))
+        return [[int(end, 16) for end in row[0].split("-")] for row in inside if re.match(access, row[1])]
 
-    theirs = ranges(other)
+    theirs = ranges(other, "r")
     # The loader writes only to a library's last segments, which follow its code and its constants.
-    for start, end, _ in [each for each in ranges(folder) if not each[2]][-2:]:
+    for start, end in ranges(folder, "r.-")[-2:]:
         words = torch.frombuffer(bytearray(ctypes.string_at(start, end - start)), dtype=torch.int64)
-        if any(((words >= low) & (words < high)).any() for low, high, _ in theirs):
+        if any(((words >= low) & (words < high)).any() for low, high in theirs):
             return True
     return False
 
@@ -238,7 +220,7 @@ def main() -> None:
         except (replay_memory.Damaged, FileNotFoundError) as error:
             tell(damaged=str(error))
         except Exception as error:
-            tell(error=ops_worker.summary(error), healthy=ops_worker.healthy(replayer.device))
+            tell(error=summary(error), healthy=healthy(replayer.device))
         tell(done=True)
 
 

@@ -16,7 +16,7 @@ _HERE = os.path.dirname(__file__)
 
 
 def _is_ours(path: str, wanted: dict[str, Any]) -> bool:
-    """By the folder too: torch has a `_C` of its own."""
+    """Whether a library is the project's. By its folder too: torch has a `_C` of its own."""
     if wanted["libraries"]:
         return os.path.abspath(path).endswith(tuple(wanted["libraries"])) and "/torch/_C." not in path
     return os.path.realpath(path).startswith(wanted["package"])
@@ -24,7 +24,8 @@ def _is_ours(path: str, wanted: dict[str, Any]) -> bool:
 
 @functools.cache
 def _recorder() -> Any:
-    sys.path.append(probes := os.path.join(os.path.dirname(_HERE), "ops"))
+    probes = os.path.join(os.path.dirname(_HERE), "ops")
+    sys.path.append(probes)
     try:
         return importlib.import_module("ops_recorder")
     finally:
@@ -35,9 +36,8 @@ def _watch(owner: type, name: str, path_of: Callable[..., object], wanted: dict[
     original = getattr(owner, name)
 
     def load(*args: Any, **kwargs: Any) -> Any:
-        if not (
-            _is_ours(path := str(path_of(*args, **kwargs)), wanted) and importlib.util.find_spec("torch")
-        ):
+        path = str(path_of(*args, **kwargs))
+        if not (_is_ours(path, wanted) and importlib.util.find_spec("torch")):
             return original(*args, **kwargs)
         with _recorder().spying_on_new_ops(path, wanted):
             return original(*args, **kwargs)
@@ -55,9 +55,8 @@ def _run_the_one_that_this_hides() -> None:
 
 if __name__ == "sitecustomize":
     if given := os.environ.get("BUILDKIT_RECORDING"):
+        wanted = json.loads(given)
         for step in ("create_module", "exec_module"):
-            _watch(
-                importlib.machinery.ExtensionFileLoader, step, lambda self, _: self.path, json.loads(given)
-            )
-        _watch(ctypes.CDLL, "__init__", lambda self, name=None, *_, **__: name, json.loads(given))
+            _watch(importlib.machinery.ExtensionFileLoader, step, lambda self, _: self.path, wanted)
+        _watch(ctypes.CDLL, "__init__", lambda self, name=None, *_, **__: name, wanted)
     _run_the_one_that_this_hides()

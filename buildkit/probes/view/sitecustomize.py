@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib.machinery
 import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from typing import Any
 
 _HERE = os.path.dirname(__file__)
@@ -23,22 +23,20 @@ class ViewFinder:
         self._view = view
         self._below = tuple(f"{module}." for module in view["modules"])
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: object = None
-    ) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
         if name.startswith(self._below):
-            return importlib.machinery.PathFinder.find_spec(name, path)
+            return PathFinder.find_spec(name, path)
         if name not in self._view["modules"]:
             return None
         self.note("view", name)
         parent = os.path.join(self._view["root"], *name.split(".")[:-1])
-        spec = importlib.machinery.PathFinder.find_spec(name, [parent])
+        spec = PathFinder.find_spec(name, [parent])
         if spec and spec.origin is None:  # A namespace package would look along sys.path again.
             spec.submodule_search_locations = list(spec.submodule_search_locations or ())
         return spec
 
     def find_distributions(self, context: Any = None) -> list[Any]:
-        """The view has the project's metadata if its entry points have changed."""
+        """The project's metadata, which the view has if its entry points have changed."""
         from importlib import metadata
 
         found = map(metadata.Distribution.at, self._view["metadata"])
@@ -49,18 +47,17 @@ class ViewFinder:
         with contextlib.suppress(OSError), open(self._view["log"], "a") as log:
             log.write(json.dumps([whose, what]) + "\n")
 
-    def note_library(self, path: str) -> None:
-        real = os.path.realpath(path)
-        if real.startswith(self._view["root"] + "/"):
-            self.note("view", path)
-        elif real.endswith(tuple(self._view["other_copies"])):
-            self.note("other", real)
-
     def watch(self, owner: type, name: str, path_of: Callable[..., object]) -> None:
+        """Has a method that loads a library note whose copy that is."""
         original = getattr(owner, name)
 
         def load(*args: Any, **kwargs: Any) -> Any:
-            self.note_library(str(path_of(*args, **kwargs)))
+            path = str(path_of(*args, **kwargs))
+            real = os.path.realpath(path)
+            if real.startswith(self._view["root"] + "/"):
+                self.note("view", path)
+            elif real.endswith(tuple(self._view["other_copies"])):
+                self.note("other", real)
             return original(*args, **kwargs)
 
         setattr(owner, name, load)
@@ -72,13 +69,13 @@ def _enter(view: dict[str, Any]) -> None:
         if file := getattr(sys.modules[name], "__file__", None):
             finder.note("other", file)
     sys.meta_path.insert(0, finder)
-    finder.watch(importlib.machinery.ExtensionFileLoader, "create_module", lambda self, _: self.path)
+    finder.watch(ExtensionFileLoader, "create_module", lambda self, _: self.path)
     finder.watch(ctypes.CDLL, "__init__", lambda self, name=None, *_, **__: name)
 
 
 def _run_the_one_that_this_hides() -> None:
     later = sys.path[sys.path.index(_HERE) + 1 :]
-    spec = importlib.machinery.PathFinder.find_spec(__name__, later)
+    spec = PathFinder.find_spec(__name__, later)
     if spec and spec.loader:
         sys.modules[__name__] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[__name__])
