@@ -1,6 +1,6 @@
 """Compiles small libraries with the real compilers."""
 
-import functools
+import hashlib
 import itertools
 import subprocess
 
@@ -8,9 +8,8 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def compile_library(tmp_path_factory, hip_sdk):
-    """Each library is made in a folder of its own; `compiler` is hip, clang or gcc."""
-    root, numbers = tmp_path_factory.mktemp("libraries"), itertools.count()
+def compile_library(shared, hip_sdk):
+    """Each library is made once for all workers, in a folder of its own; `compiler` is hip, clang or gcc."""
     clang = hip_sdk / "lib/llvm/bin/clang++"
     commands = {
         "hip": [clang, f"--rocm-path={hip_sdk}", "-x", "hip", "-nogpuinc", "-nogpulib", "-no-hip-rt"],
@@ -27,20 +26,18 @@ def compile_library(tmp_path_factory, hip_sdk):
         extern "C" int hipLaunchKernel(const void*, dim3, dim3, void**, unsigned long, void*);
     """
 
-    @functools.cache
     def compile_library(compiler, sources, *flags):
-        folder = root / str(next(numbers))
-        folder.mkdir()
-        paths = []
-        for number, source in enumerate([sources] if isinstance(sources, str) else sources):
-            paths.append(folder / f"unit{number}.cpp")
-            paths[-1].write_text((prelude if compiler == "hip" else "") + source)
         if compiler == "hip" and not any(flag.startswith("--offload-arch") for flag in flags):
             flags += ("--offload-arch=gfx90a",)
-        library = folder / "library.so"
-        subprocess.run(
-            [*commands[compiler], "-O2", "-fPIC", "-shared", *flags, *paths, "-o", library], check=True
-        )
+        key = hashlib.sha256(repr((compiler, sources, flags)).encode()).hexdigest()[:16]
+        with shared(f"library-{key}") as folder:
+            library, paths = folder / "library.so", []
+            if not library.exists():
+                for number, source in enumerate([sources] if isinstance(sources, str) else sources):
+                    paths.append(folder / f"unit{number}.cpp")
+                    paths[-1].write_text((prelude if compiler == "hip" else "") + source)
+                command = [*commands[compiler], "-O2", "-fPIC", "-shared", *flags]
+                subprocess.run([*command, *paths, "-o", library], check=True)
         return library
 
     return compile_library

@@ -58,7 +58,7 @@ def test_layout_does_not_matter(compile_library, compiler, flags):
     assert result.functions > 12
 
 
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("compiler", ["gcc", pytest.param("clang", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [

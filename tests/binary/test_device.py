@@ -135,12 +135,14 @@ def test_unreadable_says_why(with_section, name, content, reason):
     assert not code.archs
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx1030", "gfx1100", "gfx1200"])
+@pytest.mark.parametrize(
+    "arch",
+    ["gfx90a", *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("gfx1030", "gfx1100", "gfx1200"))],
+)
 def test_placement_does_not_change_a_hash(compile_library, arch):
     flag = f"--offload-arch={arch}"
-    assert changed(compile_library("hip", SOURCE, flag), compile_library("hip", AHEAD + SOURCE, flag)) == [
-        "ahead"
-    ]
+    before, after = (compile_library("hip", source, flag) for source in (SOURCE, AHEAD + SOURCE))
+    assert changed(before, after) == ["ahead"]
 
 
 @pytest.mark.parametrize(
@@ -239,6 +241,7 @@ def samples(library, code_object, with_section):
     return [(with_section(name, content).read_bytes(), content) for name, content in sections]
 
 
+@pytest.mark.slow
 @settings(max_examples=600, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_garbled_input_is_read_or_refused_in_bounded_memory(samples, tmp_path, data):

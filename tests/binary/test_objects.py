@@ -40,7 +40,7 @@ COMPILERS = {
 }
 
 
-@pytest.fixture(params=COMPILERS)
+@pytest.fixture(params=["19", pytest.param("22", marks=pytest.mark.slow)])
 def compile_object(request, tmp_path):
     numbers = itertools.count()
 
@@ -89,6 +89,7 @@ def test_only_a_change_in_the_program_is_a_difference(compile_object):
     assert differences("elsewhere[9] + nowhere", "nowhere[9] + elsewhere") == ["host function host() differs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile_object", ["19"], indirect=True)
 @pytest.mark.parametrize(
     "flags", [("-fgpu-rdc",), ("-fgpu-rdc", "--offload-new-driver"), ("-Xoffload-linker", "--strip-all")]

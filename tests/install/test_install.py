@@ -3,10 +3,11 @@
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 import zipfile
 from pathlib import Path
+
+import pytest
 
 from buildkit.base import elf
 from tests.workspace import contents
@@ -61,24 +62,23 @@ def test_nothing_is_installed_from_a_build_that_failed_in_any_step(cpu):
         (NORM, "int broken(", "compile", f"{NORM}:15:"),
         (NORM, "void missing(int);\nvoid call() { missing(1); }", "import", "which is missing(int)"),
         (NORM, "int crash = (__builtin_abort(), 0);", "import", "killed by signal 6"),
+        (NORM, "static int dies = (__builtin_trap(), 0);", "import", "SIGILL"),
         ("CMakeLists.txt", "broken()", "configure", 'Unknown CMake command "broken"'),
     ):
         cpu.append(path, text)
         error = cpu.rebuild(code=1)["error"]
         assert error["kind"] == kind and words in error["message"]
+        assert words != "SIGILL" or "-march=native" in error["hint"]
         assert contents(cpu.site) == before
         cpu.git("checkout", path)
 
 
-def test_a_mistyped_target_and_one_that_installs_nothing(cpu):
-    assert cpu.rebuild("_CC", code=2)["error"]["hint"] == "Did you mean '_C'?"
-    cpu.append("CMakeLists.txt", 'install(CODE "" COMPONENT empty)')
-    assert cpu.rebuild("empty", code=1)["error"]["message"] == "empty installs no file"
-
-
-def test_a_target_with_no_library(cpu):
+def test_a_mistyped_target_one_that_installs_nothing_and_one_with_no_library(cpu):
     cpu.write("data/table.json", "1")
     cpu.append("CMakeLists.txt", "install(DIRECTORY data/ DESTINATION tiny/data COMPONENT data)")
+    cpu.append("CMakeLists.txt", 'install(CODE "" COMPONENT empty)')
+    assert cpu.rebuild("_CC", code=2)["error"]["hint"] == "Did you mean '_C'?"
+    assert cpu.rebuild("empty", code=1)["error"]["message"] == "empty installs no file"
     cpu.rebuild("data")
     cpu.write("data/table.json", "2")
     cpu.write("data/more.json", "3")
@@ -86,6 +86,7 @@ def test_a_target_with_no_library(cpu):
     assert sources(cpu.installed / "data") == {"table.json": b"2", "more.json": b"3"}
 
 
+@pytest.mark.slow
 def test_the_staged_file_is_pinned_although_install_rewrote_its_runpath(cpu):
     cpu.append("CMakeLists.txt", "set_target_properties(_C PROPERTIES BUILD_RPATH /while/building)")
     built = Path(cpu.rebuild()["work_dir"], "build/_C.abi3.so")
@@ -116,8 +117,9 @@ def test_a_process_that_has_the_library_mapped_lives_on(cpu):
         assert service.communicate("\n")[0] == "3\n"
 
 
-def test_two_versions_of_a_python_file_with_one_size_and_time(cpu):
+def test_two_versions_of_a_python_file_with_one_size_and_time_and_one_that_was_copied_by_hand(cpu):
     cpu.write("tiny/ops.py", "VALUE = 2\n")
+    shutil.copy(cpu.checkout / "tiny/ops.py", cpu.installed)
     cpu.rebuild()
     for level in ("-B", "-O"):
         subprocess.run([cpu.python, level, "-c", "import tiny.ops"], cwd="/", env={}, check=True)
@@ -126,14 +128,17 @@ def test_two_versions_of_a_python_file_with_one_size_and_time(cpu):
     cpu.rebuild()
     os.utime(cpu.installed / "ops.py", ns=(first.st_atime_ns, first.st_mtime_ns))
     for level in ("-B", "-O"):
-        assert (
-            subprocess.check_output(
-                [cpu.python, level, "-c", "import tiny.ops as m; print(m.VALUE)"], cwd="/"
-            )
-            == b"3\n"
-        )
+        command = [cpu.python, level, "-c", "import tiny.ops as m; print(m.VALUE)"]
+        assert subprocess.check_output(command, cwd="/") == b"3\n"
+
+    # The copy does not pass for the original when the edit is undone.
+    cpu.git("checkout", "tiny")
+    cpu.rebuild()
+    assert (cpu.installed / "ops.py").read_text() == "VALUE = 1\n"
+    assert cpu.rebuild()["up_to_date"]
 
 
+@pytest.mark.slow
 def test_after_pip_reinstalls_the_wheel_rebuild_puts_the_build_back_and_restore_that_wheel(cpu):
     def pip_install(library):
         wheel = cpu.root / "tiny-1.0-py3-none-any.whl"
@@ -147,17 +152,9 @@ def test_after_pip_reinstalls_the_wheel_rebuild_puts_the_build_back_and_restore_
                 "tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
             )
             archive.writestr("tiny-1.0.dist-info/RECORD", "")
-        pip = [
-            sys.executable,
-            "-m",
-            "pip",
-            "--python",
-            cpu.python,
-            "install",
-            "--no-index",
-            "--force-reinstall",
-        ]
-        subprocess.run([*pip, wheel], check=True, capture_output=True)
+        # With dependencies, pip reads the metadata of all of the tests' packages.
+        options = ["--no-index", "--no-deps", "--disable-pip-version-check", "--force-reinstall"]
+        subprocess.run([cpu.python, "-m", "pip", "install", *options, wheel], check=True, capture_output=True)
         return contents(cpu.installed)
 
     pip_install(b"first wheel")
@@ -168,9 +165,8 @@ def test_after_pip_reinstalls_the_wheel_rebuild_puts_the_build_back_and_restore_
     as_left = pip_install(b"second wheel")
     assert "no longer installed as pinned" in cpu.json("status", code=1)["error"]["message"]
     report = cpu.rebuild()
-    assert (report["build"], report["linked"], report["up_to_date"]) == (1, False, False) and report[
-        "repaired"
-    ]
+    assert (report["build"], report["linked"], report["up_to_date"]) == (1, False, False)
+    assert report["repaired"]
     assert 3 in cpu.marks() and sources(cpu.installed) == sources(cpu.checkout / "tiny")
     cpu.run("restore")
     assert contents(cpu.installed) == as_left
@@ -228,16 +224,6 @@ def test_a_vendors_patch_is_replaced_only_on_request(cpu):
     ]
 
 
-def test_an_edit_that_was_also_copied_by_hand_goes_when_it_is_undone(cpu):
-    cpu.write("tiny/ops.py", "VALUE = 2\n")
-    shutil.copy(cpu.checkout / "tiny/ops.py", cpu.installed)
-    cpu.rebuild()
-    cpu.git("checkout", "tiny")
-    cpu.rebuild()
-    assert (cpu.installed / "ops.py").read_text() == "VALUE = 1\n"
-    assert cpu.rebuild()["up_to_date"]
-
-
 def test_the_baseline_comes_from_the_version_or_the_config(cpu):
     cpu.write("tiny/ops.py", "VALUE = 2\n")
     cpu.commit()
@@ -256,9 +242,8 @@ def test_a_checkout_with_no_usable_git_goes_by_content_and_deletes_nothing(cpu):
     cpu.write("tiny/ops.py", "VALUE = 2\n")
     (cpu.checkout / "tiny/layers/linear.py").unlink()
     assert "compared by content" in cpu.rebuild()["stderr"]
-    assert (cpu.installed / "ops.py").read_text() == "VALUE = 2\n" and (
-        cpu.installed / "layers/linear.py"
-    ).exists()
+    assert (cpu.installed / "ops.py").read_text() == "VALUE = 2\n"
+    assert (cpu.installed / "layers/linear.py").exists()
     shutil.rmtree(cpu.checkout / ".git")
     assert cpu.rebuild()["up_to_date"]
     cpu.write("tiny/ops.py", "VALUE = 1\n")
@@ -287,6 +272,7 @@ def test_an_editable_install_gets_only_the_extension(cpu):
     assert cpu.rebuild(cwd=other, code=2)["error"]["kind"] == "other-checkout"
 
 
+@pytest.mark.slow
 def test_names_use_rollback_and_gc(cpu):
     for number in range(1, 6):
         cpu.write("csrc/tuning.h", f"#define TILE MARK({100 + number})\n")

@@ -36,35 +36,33 @@ def hook(workspace, folders, **files):
     (workspace.site / "_tiny_editable.pth").write_text("import _tiny_editable\n")
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_hook_that_takes_python_from_the_checkout_and_the_library_from_site_packages(cpu, order):
+def test_import_hooks(cpu):
     cpu.rebuild()
     shutil.copy(cpu.library(), cpu.root / "wheel/tiny")
-    cpu.new_environment()
-    sources = cpu.checkout / "tiny"
-    files = {"tiny": sources / "__init__.py", "tiny__ops": sources / "ops.py", "tiny___C": cpu.library()}
-    hook(cpu, [sources, cpu.installed][::order], **files)
-    cpu.edit(NORM, "MARK(3)", "MARK(103)")
-    cpu.write("tiny/ops.py", "VALUE = 2\n")
-    cpu.rebuild()
-    assert (
-        cpu.service("import tiny._C, tiny.ops; print(tiny._C.__file__, tiny.ops.VALUE)")
-        == f"{cpu.library()} 2"
-    )
-    assert 103 in cpu.marks() and not list(sources.glob("*.so"))
-    cpu.run("verify", "--require", "4")
-    assert cpu.json("use", "1", code=1)["error"]["kind"] == "editable"
 
-
-def test_a_hook_that_sends_one_module_elsewhere_is_refused(cpu):
-    cpu.rebuild()
+    # One that sends a module elsewhere is refused.
     (cpu.root / "ops.py").write_text("VALUE = 0\n")
     hook(cpu, [], tiny__ops=cpu.root / "ops.py")
     cpu.write("tiny/ops.py", "VALUE = 2\n")
     assert f"Python imports {cpu.root}/ops.py instead of" in cpu.rebuild(code=1)["error"]["message"]
     assert cpu.json("verify", "--pinned")["build"] == 1 and "2" not in (cpu.installed / "ops.py").read_text()
 
+    # One may take Python from the checkout and the library from site-packages, and list either first.
+    sources = cpu.checkout / "tiny"
+    files = {"tiny": sources / "__init__.py", "tiny__ops": sources / "ops.py", "tiny___C": cpu.library()}
+    cpu.edit(NORM, "MARK(3)", "MARK(103)")
+    for folders in ([sources, cpu.installed], [cpu.installed, sources]):
+        cpu.new_environment()
+        hook(cpu, folders, **files)
+        cpu.rebuild()
+        imported = cpu.service("import tiny._C, tiny.ops; print(tiny._C.__file__, tiny.ops.VALUE)")
+        assert imported == f"{cpu.library()} 2"
+        assert 103 in cpu.marks() and not list(sources.glob("*.so"))
+        cpu.run("verify", "--require", "4")
+        assert cpu.json("use", "1", code=1)["error"]["kind"] == "editable"
 
+
+@pytest.mark.slow
 def test_an_op_that_another_extension_defines_and_a_schema_that_changes(cpu):
     import torch
 
@@ -124,6 +122,7 @@ def test_an_old_helper_library_on_the_search_path(cpu):
     assert f"still runs build 1, from {old}/libhelper.so" in error["message"]
 
 
+@pytest.mark.slow
 def test_later_commands_take_the_flags_of_the_last_rebuild(hip):
     other = hip.copy("service", "second")
     hip.rebuild("--accelerate", "off", "--arch", "gfx906", "--python", other.python)
@@ -137,9 +136,3 @@ def test_later_commands_take_the_flags_of_the_last_rebuild(hip):
     hip.run("verify", "--pinned", "--require", "4")
     hip.run("restore")
     assert not other.library().exists()
-
-
-def test_a_library_that_dies_on_import_gets_the_signals_name_and_a_cause(cpu):
-    cpu.append("csrc/cpu/norm.cpp", "static int dies = (__builtin_trap(), 0);")
-    error = cpu.rebuild(code=1)["error"]
-    assert "SIGILL" in error["message"] and "-march=native" in error["hint"]

@@ -46,7 +46,7 @@ class Bench:
     def verdict(self, op, a, b, **check):
         """The worst finding over the op's calls, and `unproven` if none could show a kernel wrong."""
         torch, checking, memory = map(importlib.import_module, ("torch", "replay_check", "replay_memory"))
-        declared = {each.name for each in op._schema.arguments if each.alias_info}
+        declared = importlib.import_module("ops_calls").written_by(op)
         findings = []
         for call in (call for call in self.calls() if call.op == op.name()):
             placed = memory.Placed(msgspec.to_builtins(call), self.folder / "data", torch.device("cpu"))

@@ -62,12 +62,13 @@ def test_no_op_crowds_out_another(bench, torch):
     assert not any(call.lacks for call in calls)
 
 
-def test_a_cache_beyond_the_limit_is_judged_and_a_weight_is_kept_once(bench, torch):
+def test_a_cache_beyond_the_limit_is_judged_and_a_weight_is_kept_once(bench, torch, monkeypatch):
+    monkeypatch.setattr("replay_judge.PART", 1 << 18)  # So that a small cache has several parts too.
     service = bench(limit=2e6)
     op = Op("toy::store(Tensor(a!) cache, Tensor key, Tensor slots, Tensor weight) -> ()")
-    cache, weight = torch.randn(512, 16, 512), torch.randn(25_000)
+    cache, weight = torch.randn(512, 16, 64), torch.randn(25_000)
     for tokens in range(20, 22):
-        service.call(op, cache, torch.randn(tokens, 512), torch.randperm(8192)[:tokens], weight)
+        service.call(op, cache, torch.randn(tokens, 64), torch.randperm(8192)[:tokens], weight)
     spans = [call.spans for call in service.calls()]
     assert len({each[3].file for each in spans}) == 1 and spans[0][3].period == 100_000
     assert sum(path.stat().st_size for path in (service.folder / "data").iterdir()) < 2e6
