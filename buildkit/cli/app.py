@@ -13,16 +13,62 @@ from buildkit import __version__
 from buildkit.base import debug, secrets, temporary
 from buildkit.base.errors import BuildkitError, Failure, UsageError, from_os_error
 from buildkit.cli import commands, output
-from buildkit.cli.invocation import Invocation
 
 INTERRUPTED = 130
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_DEBUG = "Say why each thing is not reused, and show the errors that are handled in silence."
+# Every command, under the step of the user's loop that it serves. Each line fits a screen of 80 columns.
+STEPS = {
+    "Set up": {
+        "init": "Write a buildkit.toml from what is detected.",
+        "doctor": "Find what will go wrong, and say how to fix it.",
+        "bench": "Measure what this machine's disks cost.",
+        "ops": "Find out which operators compile, run, and run fast.",
+    },
+    "Edit and try": {
+        "record": "Keep a program's calls of the extension, to replay them.",
+        "try": "Try an edit in seconds, on a draft that is never installed.",
+        "sweep": "Build every combination of some values, and rank them.",
+    },
+    "Build and install": {
+        "rebuild": "Build the checkout, prove it, install it and pin it.",
+        "watch": "Rebuild on every save.",
+        "status": "Compare what is edited, built and installed.",
+        "audit": "Check the pinned build against a clean, plain one.",
+    },
+    "Check the service": {
+        "verify": "Prove that a request ran the code that was edited.",
+        "run": "Start the service, run a workload, and judge all seven gates.",
+        "compare": "Say whether one build is right and faster, against another.",
+    },
+    "Look at builds": {
+        "history": "List the stored builds.",
+        "show": "Show a build and its evidence.",
+        "diff": "Show how two builds differ.",
+        "kernels": "List a build's kernels, with their registers and spills.",
+    },
+    "Go back and hand on": {
+        "name": "Name a build, which also keeps it from gc.",
+        "use": "Install a stored or an exported build.",
+        "rollback": "Install the build that was pinned before.",
+        "restore": "Put the environment back as it was before buildkit.",
+        "export": "Write a build as one file, for another machine.",
+        "gc": "Remove old builds, and trim the caches.",
+    },
+}
 
 
 class LazyGroup(click.Group):
-    """Imports only the command that is run."""
+    """A group that imports only the command that is run, and none for its help."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(path.stem for path in Path(commands.__file__).parent.glob("[a-z]*.py"))
+        return sorted(name for step in STEPS.values() for name in step)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.list_commands(ctx)))
+        for title, step in STEPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in step.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
@@ -32,20 +78,9 @@ class LazyGroup(click.Group):
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option(
-    "-C",
-    "directory",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Run as if started in this folder.",
-)
+@click.option("-C", "directory", type=_FOLDER, help="Run as if started in this folder.")
 @click.option("--config", type=click.Path(path_type=Path), help="Read this file instead of buildkit.toml.")
-@click.option(
-    "--debug",
-    "is_debug",
-    is_flag=True,
-    envvar="BUILDKIT_DEBUG",
-    help="Say why each thing is not reused, and show the errors that are handled in silence.",
-)
+@click.option("--debug", "is_debug", is_flag=True, envvar="BUILDKIT_DEBUG", help=_DEBUG)
 @click.version_option(__version__, prog_name="buildkit")
 @click.pass_context
 def app(context: click.Context, directory: Path | None, config: Path | None, is_debug: bool) -> None:
@@ -56,10 +91,10 @@ def app(context: click.Context, directory: Path | None, config: Path | None, is_
       buildkit rebuild _rocm_C
     """
     if is_debug:
-        debug.listen(lambda text: output.echo(output.labelled("debug", secrets.redact(text)), err=True))
+        debug.listen(lambda text: output.say("debug", secrets.redact(text), err=True))
     if directory:
         os.chdir(directory)
-    context.obj = Invocation(config)
+    context.obj = config
 
 
 def run() -> NoReturn:

@@ -1,5 +1,6 @@
 """What the shell offers for a build or a target."""
 
+import os
 from typing import TYPE_CHECKING
 
 import click
@@ -21,8 +22,6 @@ def targets(context: click.Context, _parameter: click.Parameter, typed: str) -> 
 
 
 def _store(context: click.Context) -> "Store | None":
-    import os
-
     from buildkit.base.errors import BuildkitError
     from buildkit.base.events import Events
     from buildkit.project.resolve import Request

@@ -1,7 +1,6 @@
 """The options and the report that `verify`, `run` and `compare` share."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,65 +8,38 @@ import click
 
 from buildkit.base.errors import UsageError, suggest
 from buildkit.cli import completion, output
+from buildkit.cli.invocation import Decorator, flag, repeatable, together
 
 if TYPE_CHECKING:
     from buildkit.model.gate import Gate
     from buildkit.verify.gates import GateOptions
 
-_COLOURS = {"pass": "green", "fail": "red", "unproven": "yellow"}
-Command = Callable[..., None]
+COLOURS = {"pass": "green", "fail": "red", "unproven": "yellow"}
 
-target_option = click.option(
-    "--target",
-    "targets",
-    metavar="TARGET",
-    shell_complete=completion.targets,
-    multiple=True,
-    help="Judge only this target of the build.",
+_TARGET = "Judge only this target of the build."
+target_option = repeatable(
+    "--target", "targets", metavar="TARGET", shell_complete=completion.targets, help=_TARGET
 )
-op_option = click.option(
-    "--op", "ops", metavar="NAME", multiple=True, help="Gate 4: an op that must have a kernel."
-)
-pinned_option = click.option(
-    "--pinned", is_flag=True, help="Judge the pinned build as it was stored, whatever the checkout holds."
+subject_options = together(
+    flag("--pinned", help="Judge the pinned build as it was stored, whatever the checkout holds."),
+    repeatable("--op", "ops", metavar="NAME", help="Gate 4: an op that must have a kernel."),
 )
 
 
-def gate_options(*, written: bool) -> Callable[[Command], Command]:
-    """`written` says that the evidence exists already."""
-    options = [
-        click.option(
-            "--trace",
-            "traces",
-            type=click.Path(exists=written, path_type=Path),
-            multiple=True,
-            help="Gate 6: a torch profiler trace, or a folder of them.",
+def evidence_options(*, must_exist: bool) -> Decorator:
+    trace = click.Path(exists=must_exist, path_type=Path)
+    results = click.Path(exists=must_exist, dir_okay=False, path_type=Path)
+    kernel = "Gate 6: a kernel that the trace must show. By default, one that the build changed."
+    require = "Fail if gates 1 to N are unproven."
+    return together(
+        repeatable(
+            "--trace", "traces", type=trace, help="Gate 6: a torch profiler trace, or a folder of them."
         ),
-        click.option(
-            "--kernel",
-            "kernels",
-            metavar="NAME",
-            multiple=True,
-            help="Gate 6: a kernel that the trace must show. By default, one that the build changed.",
-        ),
-        click.option(
-            "--expect", metavar="KEY=VALUE", multiple=True, help="Gate 6: such as shape='(1, 4096)'."
-        ),
-        click.option(
-            "--results",
-            type=click.Path(exists=written, dir_okay=False, path_type=Path),
-            multiple=True,
-            help="Gate 7: what `vllm bench serve --save-result` wrote.",
-        ),
-        click.option(
-            "--require",
-            type=click.IntRange(0, 7),
-            default=0,
-            metavar="N",
-            help="Fail if gates 1 to N are unproven.",
-        ),
-    ]
-    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+        repeatable("--kernel", "kernels", metavar="NAME", help=kernel),
+        repeatable("--expect", metavar="KEY=VALUE", help="Gate 6: such as shape='(1, 4096)'."),
+        repeatable("--results", type=results, help="Gate 7: what `vllm bench serve --save-result` wrote."),
+        click.option("--require", type=click.IntRange(0, 7), default=0, metavar="N", help=require),
+    )
 
 
 def options_from(given: dict[str, Any]) -> "GateOptions":
@@ -78,9 +50,8 @@ def options_from(given: dict[str, Any]) -> "GateOptions":
     for pair in given["expect"]:
         key, _, value = pair.partition("=")
         if not key.isidentifier() or not value:
-            raise UsageError(
-                "usage", f"--expect {pair} is no KEY=VALUE", "Write it as --expect shape='(1, 4096)'."
-            )
+            hint = "Write it as --expect shape='(1, 4096)'."
+            raise UsageError("usage", f"--expect {pair} is no KEY=VALUE", hint)
         if given["traces"] and not given.get("logs", True) and key not in KEYS:
             raise UsageError("usage", f"a trace has no field '{key}'", suggest(key, KEYS))
         expect[key] = value
@@ -91,7 +62,7 @@ def options_from(given: dict[str, Any]) -> "GateOptions":
 
 def show(gates: Sequence["Gate"], *, err: bool = False) -> None:
     for gate in gates:
-        status = click.style(f"{gate.status:<8}", fg=_COLOURS[gate.status], bold=True)
+        status = click.style(f"{gate.status:<8}", fg=COLOURS[gate.status], bold=True)
         head = f"{gate.number} {gate.name:<8}  {status}  "
         lines = "\n".join(gate.evidence)
         output.echo(head + lines.replace("\n", "\n" + " " * len(click.unstyle(head))), err=err)

@@ -1,33 +1,90 @@
-"""What every command is given: the global options, and the way to the project."""
+"""How a command is declared, what it is given, and the options that several take."""
 
-from collections.abc import Callable, Collection
+import functools
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from buildkit.base.errors import BuildkitError
+from buildkit.cli import completion, output
+
 if TYPE_CHECKING:
     from buildkit.project.resolve import Request
+    from buildkit.session import Session
 
-Function = TypeVar("Function", bound=Callable[..., object])
+Function = Callable[..., None]
+Decorator = Callable[[Function], Function]
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
+# The options that stand in for the config keys of the same names. A command finds them in `flags`.
+_FLAGS = ("preset", "arch", "python", "accelerate", "jobs", "define", "set")
 
 
 class Invocation(NamedTuple):
-    config: Path | None
+    """What every command is given. In `flags`, None is an option that the user left out."""
 
-    def request(self, **flags: object) -> "Request":
-        """`flags` are named after config keys; None is one that was not given."""
+    config: Path | None
+    flags: dict[str, Any]
+    as_json: bool
+
+    def request(self) -> "Request":
         from buildkit.project.resolve import Request
 
-        return Request(self.config, flags)
+        return Request(self.config, self.flags)
 
-    def as_last_rebuild(self, **flags: object) -> "Request":
-        """For a command about what is installed, which needs the same environment and settings."""
-        return self.request(**flags)._replace(as_last_rebuild=True)
+    def as_last_rebuild(self) -> "Request":
+        """The request of a command about what is installed, which needs the same environment and settings."""
+        return self.request()._replace(as_last_rebuild=True)
 
-    def anywhere(self, package: str | None = None, **flags: object) -> "Request":
-        """For one of those that also works with no checkout."""
-        return self.as_last_rebuild(**flags)._replace(needs_checkout=False, package=package)
+    def anywhere(self, package: str | None = None) -> "Request":
+        """The request of such a command that also works with no checkout."""
+        return self.as_last_rebuild()._replace(needs_checkout=False, package=package)
+
+    def session(self, *, anywhere: bool = False) -> "Session":
+        """Opens the session of a command that compiles nothing."""
+        from buildkit.session import Session
+
+        request = self.anywhere() if anywhere else self.as_last_rebuild()
+        return Session.open(request, output.events(), need_toolchain=False)
+
+    def finish(self, report: object, text: str = "", failure: BuildkitError | None = None) -> None:
+        """Raises the failure with the report's keys. With none, prints the report as JSON, or else the text."""
+        if failure:
+            failure.details |= output.fields(report)
+            raise failure
+        if self.as_json:
+            output.print_report(report)
+        elif text:
+            output.echo(text)
+
+
+def subcommand(
+    *examples: str, json_help: str = "Print one JSON object on standard output.", **settings: Any
+) -> Callable[[Function], click.Command]:
+    """Makes a click command that takes --json, and whose function is given an `Invocation` first."""
+
+    def decorate(function: Function) -> click.Command:
+        @functools.wraps(function)
+        def invoke(config: Path | None, /, as_json: bool, **given: Any) -> None:
+            flags = {name: given.pop(name) for name in list(given) if name in _FLAGS}
+            function(Invocation(config, flags, as_json), **given)
+
+        help_ = described(inspect.getdoc(function) or "", examples)
+        command: click.Command = click.command(**help_, **settings)(click.pass_obj(invoke))
+        command.params.append(click.Option(["--json", "as_json"], is_flag=True, help=json_help))
+        return command
+
+    return decorate
+
+
+def described(text: str, examples: Sequence[str]) -> dict[str, Any]:
+    """A command's help for click, which cuts a summary to fit the screen unless it is given one."""
+    lines = [text, "", "\b", "Examples:" if examples[1:] else "Example:", *(f"  {each}" for each in examples)]
+    return {"help": "\n".join(lines), "short_help": text.partition("\n")[0]}
 
 
 def refuse_options(names: Collection[str], why: str) -> None:
@@ -39,37 +96,46 @@ def refuse_options(names: Collection[str], why: str) -> None:
             raise click.UsageError(f"{parameter.opts[-1]} {why}")
 
 
-json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON object on standard output."
+def together(*options: Decorator) -> Decorator:
+    """One decorator for several options, which the help lists in this order."""
+    return lambda function: functools.reduce(lambda inner, option: option(inner), reversed(options), function)
+
+
+def build_option(*names: str, help: str) -> Decorator:
+    return click.option(*names, metavar="BUILD", shell_complete=completion.builds, help=help)
+
+
+def html_option(default: str, help: str) -> Decorator:
+    path = click.Path(dir_okay=False, path_type=Path)
+    return click.option("--html", is_flag=False, flag_value=default, metavar="[FILE]", type=path, help=help)
+
+
+flag = functools.partial(click.option, is_flag=True)
+repeatable = functools.partial(click.option, multiple=True)
+build_argument = functools.partial(click.argument, shell_complete=completion.builds)
+targets_argument = click.argument(
+    "targets", nargs=-1, metavar="[TARGET]...", shell_complete=completion.targets
 )
-overwrite_option = click.option(
-    "--overwrite", is_flag=True, help="Replace installed files that someone has patched, keeping a copy."
+overwrite_option = flag(
+    "--overwrite", help="Replace installed files that someone has patched, keeping a copy."
 )
-
-
-def project_options(function: Function) -> Function:
-    """Flags that stand in for config keys. Pass them on to `Invocation.request`."""
-    for option in (
-        click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Run N compilers at once."),
-        click.option("--accelerate", type=click.Choice(["off", "exact", "kernels"]), help="How to compile."),
-        click.option("--python", metavar="PATH", help="The service's interpreter."),
-        click.option("--arch", metavar="ARCHS", help="The archs to build for, such as gfx936, or native."),
-        click.option("--preset", metavar="NAME", help="A preset's name or file."),
-    ):
-        function = option(function)
-    return function
-
-
-def assigning_options(function: Function) -> Function:
-    """Pass them on to `Invocation.request` too."""
-    changes = (
-        "Give that #define or constexpr this value, in the overlay only. FILE:NAME chooses among several."
-    )
-    for option in (
-        click.option("--set", "set", multiple=True, metavar="NAME=VALUE", help=changes),
-        click.option(
-            "-D", "--define", multiple=True, metavar="VAR=VALUE", help="Set a CMake cache variable."
-        ),
-    ):
-        function = option(function)
-    return function
+timeout_option = click.option(
+    "--timeout", type=click.IntRange(1, 86400), default=60, help="Seconds that make a hang: 60."
+)
+python_option = click.option("--python", metavar="PATH", help="The service's interpreter.")
+machine_options = together(
+    click.option("--preset", metavar="NAME", help="A preset's name or file."),
+    click.option("--arch", metavar="ARCHS", help="The archs to build for, such as gfx936, or native."),
+    python_option,
+)
+project_options = together(
+    machine_options,
+    click.option("--accelerate", type=click.Choice(["off", "exact", "kernels"]), help="How to compile."),
+    click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Run N compilers at once."),
+)
+_SET = "Give that #define or constexpr this value, in the overlay only. FILE:NAME chooses among several."
+compile_options = together(
+    repeatable("-D", "--define", metavar="VAR=VALUE", help="Set a CMake cache variable."),
+    repeatable("--set", "set", metavar="NAME=VALUE", help=_SET),
+    project_options,
+)

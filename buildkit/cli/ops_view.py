@@ -1,6 +1,6 @@
-"""What the reports on running operators say: coverage, the KV cache, and acceptance."""
+"""The reports of `ops`, each as a list of blocks, which the terminal and the HTML page both show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -19,11 +19,13 @@ from buildkit.ops.kv import Measured, Traced
 from buildkit.ops.observations import Machine
 from buildkit.ops.repro import Repro
 
-# MERGED A checklist report as a list of blocks, which the terminal and the HTML page both show.
+_STATUS_COLOURS = {"compiled": "green", "not built": "grey", "no code": "grey"}
+_CHANGE_COLOURS = {"broke": "red", "fixed": "green", "faster": "green", "slower": "yellow"}
+_GATE_COLOURS = {"pass": "green", "fail": "red", "not run": "grey"}
 
 
 class Tinted(NamedTuple):
-    """`colour` is green, yellow, red or grey."""
+    """A text in green, yellow, red or grey."""
 
     text: str
     colour: str
@@ -69,7 +71,7 @@ def print_blocks(blocks: Sequence[Block]) -> None:
         if isinstance(block, Heading):
             output.echo("")
         elif isinstance(block, Line):
-            output.echo(output.labelled(block.label, block.text, _ansi(block.colour)))
+            output.say(block.label, block.text, _ansi(block.colour))
         elif isinstance(block, Table):
             output.print_table(block.header, [[_styled(cell) for cell in row] for row in block.rows])
         elif isinstance(block, Listing):
@@ -109,28 +111,19 @@ def _cell(cell: Cell) -> str:
         return page.tag("div", *(page.badge(*item) for item in cell), class_="badges") if cell else ""
     if isinstance(cell, Tinted):
         return page.badge(*cell)
-    return page.tag("span", cell, class_="nowrap") if len(cell) < 16 else cell
-
-
-# MERGED What the report of `ops compile` says.
-
-
-_COLOURS = {"compiled": "green", "not built": "grey", "no code": "grey"}
-_ALWAYS_SHOWN = ("compiled", "own error", "shared header")
+    return page.nowrap(cell) if len(cell) < 16 else cell
 
 
 def compiled(report: CompileReport) -> list[Block]:
     # A project that registers nothing with torch is shown by its files.
     items = report.ops or report.files
-    statuses = [
-        s
-        for s in ("compiled", *get_args(Scope), "no code")
-        if s in _ALWAYS_SHOWN or any(i.status == s for i in items)
-    ]
+    shown = {"compiled", "own error", "shared header", *(item.status for item in items)}
+    statuses = [status for status in ("compiled", *get_args(Scope), "no code") if status in shown]
     matrix: list[list[Cell]] = []
     for category in CATEGORIES:
         own = [item for item in items if item.category == category]
-        cells = [[Tinted(i.name, _COLOURS.get(s, "red")) for i in own if i.status == s] for s in statuses]
+        names = [(item.status, Tinted(item.name, _STATUS_COLOURS.get(item.status, "red"))) for item in own]
+        cells = [[tinted for status, tinted in names if status == column] for column in statuses]
         kinds = dict.fromkeys(report.causes[rank - 1].kind for item in own for rank in item.causes)
         matrix.append([category, *cells, ", ".join(kinds)])
     blocks: list[Block] = []
@@ -164,10 +157,6 @@ def _cause(rank: int, cause: Cause) -> list[Block]:
     ]
 
 
-_CHANGE_COLOURS = {"broke": "red", "fixed": "green", "faster": "green", "slower": "yellow"}
-_GATE_COLOURS = {"pass": "green", "fail": "red", "not run": "grey"}
-
-
 def _time(seconds: float | None) -> str:
     if seconds is None:
         return "-"
@@ -197,15 +186,8 @@ def _operator(row: Row) -> list[Cell]:
     elif row.strided and row.colour != "red" and row.status != "layout":
         strided = "unsupported"
     scratch += " ∝ n²" if row.quadratic else ""
-    return [
-        row.name,
-        Tinted(row.colour, row.colour),
-        _time(row.seconds),
-        launches,
-        scratch,
-        strided,
-        row.reason,
-    ]
+    colour = Tinted(row.colour, row.colour)
+    return [row.name, colour, _time(row.seconds), launches, scratch, strided, row.reason]
 
 
 def coverage(report: Coverage) -> list[Block]:
@@ -236,11 +218,8 @@ def changes(found: Sequence[ColourChange], old_file: str) -> list[Block]:
 
 def repro(found: Repro) -> list[Block]:
     colour = found.coverage.ops[0].colour if found.coverage else "red"
-    details = [
-        *(coverage(found.coverage) if found.coverage else []),
-        Heading("To reproduce"),
-        Listing(found.text),
-    ]
+    details = coverage(found.coverage) if found.coverage else []
+    details += [Heading("To reproduce"), Listing(found.text)]
     wrote = [Line("wrote", str(file)) for file in found.files]
     return [Line(colour, f"{found.name}: {found.reason}", colour), *wrote, PageOnly(details)]
 
@@ -262,43 +241,34 @@ def kv_measured(report: Measured) -> list[Block]:
     last = report.lengths[-1]
     shape = ("batch", "hidden", "intermediate", "heads", "kv_heads", "head_size", "block_size")
     points = [msgspec.structs.replace(step.read, name=f"read at {step.context}") for step in report.lengths]
+    fallbacks = [part for part in (last.read, last.write, last.rest) if part.status == "fallback"]
     return [
         *_setting(report.machine, report.dtype, report.peaks),
         Line("layer", ", ".join(f"{name} {report.sizes[name]}" for name in shape)),
         Heading("One layer's decode step"),
         Table(header, rows),
         Line("write", f"by {last.write.name}"),
-        *(
-            Line("warning", f"{p.name}: {p.reason}", "yellow")
-            for p in (last.read, last.write, last.rest)
-            if p.status == "fallback"
-        ),
+        *(Line("warning", f"{part.name}: {part.reason}", "yellow") for part in fallbacks),
         Roofline([*points, last.rest], report.peaks),
     ]
 
 
 def kv_traced(report: Traced) -> list[Block]:
-    def rows(kind: str, times: Mapping[str, float]) -> list[list[Cell]]:
-        return [
-            [kind, _time(time), f"{time / report.seconds:.1%}", name[:120]] for name, time in times.items()
-        ]
-
+    rows = [
+        [access, _time(time), f"{time / report.seconds:.1%}", name[:120]]
+        for access, times in (("read", report.reads), ("write", report.writes))
+        for name, time in times.items()
+    ]
     steps = plural(report.decode_steps, "decode step") if report.decode_steps else "the whole trace"
     whole = "the device's busy time" if report.timed == "kernels" else "the time"
-    blocks: list[Block] = [
-        Line("KV share", f"{report.kv_share:.1%} of {whole} in {steps} ({_time(report.seconds)})")
-    ]
+    blocks = [Line("KV share", f"{report.kv_share:.1%} of {whole} in {steps} ({_time(report.seconds)})")]
     if not report.decode_steps:
-        blocks.append(
-            Line("warning", "the trace does not mark its steps, so prefill is counted too", "yellow")
-        )
+        text = "the trace does not mark its steps, so prefill is counted too"
+        blocks.append(Line("warning", text, "yellow"))
     if not report.writes:
         blocks.append(Line("warning", "no write was recognised: see `[patterns] kv_write`", "yellow"))
-    table = Table(
-        ["access", "time", "share", report.timed[:-1]],
-        rows("read", report.reads) + rows("write", report.writes),
-    )
-    return [*blocks, Heading("KV cache accesses"), table]
+    header = ["access", "time", "share", report.timed[:-1]]
+    return [*blocks, Heading("KV cache accesses"), Table(header, rows)]
 
 
 def acceptance(report: Acceptance) -> list[Block]:

@@ -4,7 +4,9 @@ import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import click
 
@@ -32,10 +34,14 @@ def echo(text: str, *, err: bool = False) -> None:
     click.echo(printable, err=err, color=False if os.environ.get("NO_COLOR") else None)
 
 
-def labelled(label: str, text: str, colour: str | None = None) -> str:
-    if not label:
-        return text
-    return f"{click.style(label.ljust(_LABEL_WIDTH), fg=colour or _COLOURS.get(label), bold=True)} {text}"
+def say(label: str, text: str, colour: str | None = None, *, err: bool = False) -> None:
+    """Prints a line with its label, if it has one, in a column before it."""
+    styled = click.style(label.ljust(_LABEL_WIDTH), fg=colour or _COLOURS.get(label), bold=True)
+    echo(f"{styled} {text}" if label else text, err=err)
+
+
+def date(moment: float, *, seconds: bool = False) -> str:
+    return time.strftime("%Y-%m-%d %H:%M" + ":%S" * seconds, time.localtime(moment))
 
 
 def events(*, progress: bool = True) -> Events:
@@ -44,7 +50,7 @@ def events(*, progress: bool = True) -> Events:
 
 
 def events_of_install() -> Events:
-    """For a command that ends with its install. A Ctrl-C that comes too late to stop it must not fail it."""
+    """Events for a command that ends with an install, which a Ctrl-C too late to stop it must not fail."""
 
     def ignore_interrupts() -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -55,40 +61,44 @@ def events_of_install() -> Events:
 
 def _show_event(event: Event) -> None:
     with _progress.paused():
-        echo(labelled(event.label, event.text), err=True)
+        say(event.label, event.text, err=True)
 
 
 def print_report(report: object, **more: object) -> None:
-    """Of a command that succeeded. `report` is a struct."""
-    print_json({"ok": True, **fields(report), **more})
+    """Prints the JSON of a command that succeeded. `report` is a struct or a dict."""
+    _print_json({"ok": True, **fields(report), **more})
 
 
-def fields(report: object) -> dict[str, object]:
-    import msgspec
+def print_result(result: object, *, as_json: bool, **more: object) -> None:
+    """Prints the report or the error of one round of a command that goes on."""
+    if isinstance(result, BuildkitError):
+        show_error(result, as_json=as_json)
+    elif as_json:
+        print_report(result, **more)
 
-    return dict(msgspec.to_builtins(report, enc_hook=str))
+
+def fields(report: object) -> dict[str, Any]:
+    """A report's keys and values, with paths and structs as plain JSON."""
+    return dict(_plain(report))
 
 
-def print_json(report: Mapping[str, object]) -> None:
-    """One object on one line. Paths and msgspec structs become plain JSON."""
+def _print_json(report: Mapping[str, object]) -> None:
     sys.stdout.write(json.dumps(report, default=_plain) + "\n")
     sys.stdout.flush()
 
 
-def _plain(value: object) -> object:
+def _plain(value: object) -> Any:
     import msgspec
 
     return msgspec.to_builtins(value, enc_hook=str)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, err: bool = False) -> None:
-    """Cells may be styled. Lines are never wrapped or cut, so that they can be searched and piped."""
+    """Prints cells, which may be styled, in columns. No line is wrapped or cut, so that each can be searched."""
     table = [[click.style(title, bold=True) for title in header], *rows]
     widths = [max(len(click.unstyle(row[column])) for row in table) for column in range(len(header))]
     for row in table:
-        cells = (
-            cell + " " * (width - len(click.unstyle(cell))) for cell, width in zip(row, widths, strict=True)
-        )
+        cells = (cell + " " * (widths[at] - len(click.unstyle(cell))) for at, cell in enumerate(row))
         echo("  ".join(cells).rstrip(), err=err)
 
 
@@ -100,12 +110,11 @@ def print_diff(text: str) -> None:
 def show_error(error: BuildkitError, *, as_json: bool) -> None:
     _progress.show([])
     message, hint = redact(error.message), redact(error.hint)
-    echo(labelled("error", redact(error.brief) or message), err=True)
+    say("error", redact(error.brief) or message, err=True)
     if hint:
-        echo(labelled("hint", hint), err=True)
+        say("hint", hint, err=True)
     if log := error.details.get("log"):
-        echo(labelled("log", str(log)), err=True)
+        say("log", str(log), err=True)
     if as_json:
-        print_json(
-            {**error.details, "ok": False, "error": {"kind": error.kind, "message": message, "hint": hint}}
-        )
+        described = {"kind": error.kind, "message": message, "hint": hint}
+        _print_json({**error.details, "ok": False, "error": described})

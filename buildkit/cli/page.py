@@ -57,15 +57,21 @@ def join(children: Iterable[str]) -> Markup:
 
 
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
-    """`class_` becomes `class`, and `text_anchor` becomes `text-anchor`."""
-    written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{join([str(value)])}"' for key, value in attributes.items()
-    )
-    return Markup(f"<{name}{written}>{join(children)}</{name}>")
+    """An element. Of its attributes, `class_` becomes `class`, and `text_anchor` becomes `text-anchor`."""
+    pairs = (f' {key.rstrip("_").replace("_", "-")}="{join([str(v)])}"' for key, v in attributes.items())
+    return Markup(f"<{name}{''.join(pairs)}>{join(children)}</{name}>")
+
+
+def note(text: str) -> Markup:
+    return tag("p", text, class_="dim")
+
+
+def nowrap(text: str) -> Markup:
+    return tag("span", text, class_="nowrap")
 
 
 def badge(text: str, colour: str) -> Markup:
-    """`colour` is green, yellow, red, grey or blue."""
+    """A word on a colour: green, yellow, red, grey or blue."""
     return tag("span", text, class_=f"badge {colour}")
 
 
@@ -75,18 +81,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
     return tag("div", tag("table", head, body), class_="scroll")
 
 
-def document(title: str, *body: str) -> str:
-    """The page runs no script and loads nothing, so it can be mailed, and opened anywhere."""
+def write(path: Path, title: str, *body: str) -> None:
+    """Writes a page that runs no script and loads nothing, so that it can be mailed, and opened anywhere."""
     policy = "default-src 'none'; style-src 'unsafe-inline'"
-    return (
+    document = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         f"{tag('title', title)}<style>{_STYLE}</style></head>\n"
         f"{tag('body', tag('h1', title), *body)}</html>\n"
     )
-
-
-def write(path: Path, title: str, *body: str) -> None:
     # File names need not be valid UTF-8.
-    files.write(path, document(title, *body).encode("utf-8", "replace"))
+    files.write(path, document.encode("utf-8", "replace"))

@@ -60,8 +60,9 @@ class Progress:
             from rich.console import Console
             from rich.live import Live
 
+            console = Console(stderr=True)
             self._live = Live(
-                console=Console(stderr=True), get_renderable=self._bars, transient=True, redirect_stdout=False
+                console=console, get_renderable=self._bars, transient=True, redirect_stdout=False
             )
             self._live.start()
 
@@ -80,7 +81,6 @@ class Progress:
             elapsed = time.time() - task.started
             total = max(task.expected, elapsed * 1.05) if task.expected else None
             expected = f" of about {duration(task.expected)}" if task.expected else ""
-            table.add_row(
-                Text(task.name), ProgressBar(total, elapsed, width=24), duration(elapsed) + expected
-            )
+            bar = ProgressBar(total, elapsed, width=24)
+            table.add_row(Text(task.name), bar, duration(elapsed) + expected)
         return table

@@ -10,8 +10,15 @@ import click
 
 from buildkit.base.errors import some
 from buildkit.base.units import plural
-from buildkit.cli import completion, output
-from buildkit.cli.invocation import refuse_options
+from buildkit.cli import output
+from buildkit.cli.invocation import (
+    Function,
+    build_option,
+    refuse_options,
+    repeatable,
+    timeout_option,
+    together,
+)
 
 if TYPE_CHECKING:
     from buildkit.base.events import Events
@@ -20,32 +27,23 @@ if TYPE_CHECKING:
     from buildkit.project.resolve import Request
     from buildkit.session import Session
 
-Command = Callable[..., None]
 NAMES = ("calls", "cache", "device", "timeout", "ops", "max_slowdown")
-_OPTIONS = [
+_CACHE = "Time each call with the device's cache warm, as is the default, or emptied."
+_SLOWDOWN = "Refuse a build that is slower by more than this, beyond the margin."
+_with_options = together(
     click.option("--calls", metavar="NAME", help="The recording to replay, or an operator of the catalogue."),
-    click.option(
-        "--cache",
-        type=click.Choice(["warm", "cold"]),
-        default="warm",
-        help="Time each call with the device's cache warm, as is the default, or emptied.",
-    ),
+    click.option("--cache", type=click.Choice(["warm", "cold"]), default="warm", help=_CACHE),
     click.option("--device", default="", help="Where to replay, as torch names it: cuda:1. Detected."),
-    click.option(
-        "--timeout", type=click.IntRange(1, 86400), default=60, help="Seconds that make a hang: 60."
-    ),
-    click.option("--op", "ops", multiple=True, metavar="PATTERN", help="Replay and judge only these ops."),
-    click.option(
-        "--max-slowdown",
-        type=click.FloatRange(0),
-        metavar="PERCENT",
-        help="Refuse a build that is slower by more than this, beyond the margin.",
-    ),
-]
+    timeout_option,
+    repeatable("--op", "ops", metavar="PATTERN", help="Replay and judge only these ops."),
+    click.option("--max-slowdown", type=click.FloatRange(0), metavar="PERCENT", help=_SLOWDOWN),
+)
 _MOST_ROWS = 30
 
 
 class Against(NamedTuple):
+    """What `--against` and the replay's options ask for."""
+
     build: str | None
     how: dict[str, Any]
 
@@ -61,12 +59,8 @@ class Against(NamedTuple):
         return replay.judging_against(request, events, self.build, ReplayOptions(**self.how), shown)
 
 
-def _with_options(function: Command) -> Command:
-    return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), function)
-
-
-def replay_options(function: Command) -> Command:
-    """Passes them on as `replaying`."""
+def replay_options(function: Function) -> Function:
+    """Adds the options of a replay, and passes them on as `replaying`."""
 
     @functools.wraps(function)
     def gathered(*args: Any, **given: Any) -> None:
@@ -78,8 +72,8 @@ def replay_options(function: Command) -> Command:
     return _with_options(gathered)
 
 
-def against_options(function: Command) -> Command:
-    """Passes them on as `against`, and imports nothing: a rebuild may have nothing to do."""
+def against_options(function: Function) -> Function:
+    """Adds `--against` and those options, as `against`. It imports nothing: a rebuild may have nothing to do."""
 
     @functools.wraps(function)
     def gathered(*args: Any, **given: Any) -> None:
@@ -89,45 +83,46 @@ def against_options(function: Command) -> Command:
         function(*args, against=against, **given)
 
     text = "Replay the latest recording on the new build and this one, and install only if it is right."
-    option = click.option("--against", metavar="BUILD", shell_complete=completion.builds, help=text)
-    return option(_with_options(gathered))
+    return build_option("--against", help=text)(_with_options(gathered))
 
 
 def show(replay: "Replay", *, err: bool = False) -> None:
-    """What is not right comes first, and then what takes the most time."""
+    """Prints a replay: first the calls that are not right, and then those that take the most time."""
     from buildkit.model.replay import name_of
 
     calls = sorted(replay.calls, key=lambda call: (_is_right(call), -call.count * (call.a_seconds or 0)))
+    shown = calls[:_MOST_ROWS]
     rows = [
-        [call.op.partition("::")[2], str(call.count), _result(call), _time(call), speed(call), call.arguments]
-        for call in calls[:_MOST_ROWS]
+        [
+            call.op.partition("::")[2],
+            str(call.count),
+            _result(call),
+            _time(call),
+            _speed(call),
+            call.arguments,
+        ]
+        for call in shown
     ]
     if rows:
         heading = ["op", "calls", "result", f"build {replay.a}", name_of(replay.b), "arguments"]
         output.print_table(heading, rows, err=err)
     lines = [("", f"and {len(calls) - _MOST_ROWS} more, which --json lists")] * (len(calls) > _MOST_ROWS)
-    lines += [
-        (call.result, f"{call.op}: {call.detail}") for call in calls[:_MOST_ROWS] if not _is_right(call)
-    ]
+    lines += [(call.result, f"{call.op}: {call.detail}") for call in shown if not _is_right(call)]
     for reason, count in Counter(call.reason for call in replay.skipped).most_common(3):
         ops = dict.fromkeys(call.op.partition("::")[2] for call in replay.skipped if call.reason == reason)
         lines.append(("left out", f"{plural(count, 'call')} of {some(ops, 3)}: {reason}"))
     launched = {kernel.name: kernel for call in calls for kernel in call.kernels}.values()
     for kernel in sorted(launched, key=lambda kernel: not kernel.changed)[:5]:
-        figures = {
-            "registers": kernel.registers,
-            "spills": kernel.spills,
-            "scratch": kernel.scratch,
-            "LDS": kernel.lds,
-        }
+        figures = {"registers": kernel.registers, "spills": kernel.spills}
+        figures |= {"scratch": kernel.scratch, "LDS": kernel.lds}
         described = ", ".join(f"{name} {value}" for name, value in figures.items() if value is not None)
         state = f"changed{kernel.moved and ': '}{kernel.moved}" if kernel.changed else "unchanged"
         lines.append(("ran", f"{kernel.name}  {described}  ({state})"))
     for label, text in [*lines, ("verdict", f"{name_of(replay.b)}  {replay.summary}")]:
-        output.echo(output.labelled(label, text), err=err)
+        output.say(label, text, err=err)
 
 
-def speed(timing: "Timing") -> str:
+def _speed(timing: "Timing") -> str:
     if timing.within_noise or not timing.change:
         return timing.in_words
     return click.style(timing.in_words, fg="green" if timing.change < 0 else "red")

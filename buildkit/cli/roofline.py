@@ -1,9 +1,10 @@
 """The roofline plot: each operator's rate against its arithmetic intensity, under the measured peaks."""
 
+import functools
 import math
 from collections.abc import Sequence
 
-from buildkit.cli.page import Markup, join, tag
+from buildkit.cli.page import Markup, join, note, tag
 from buildkit.ops.colours import Peaks, Row
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 80, 940, 20, 420
@@ -41,27 +42,22 @@ def plot(rows: Sequence[Row], peaks: Peaks) -> Markup:
     roof += [(10**most, ceiling)] if peaks.arithmetic else []
     corners = " ".join(f"{x(intensity)},{y(rate)}" for intensity, rate in roof)
     parts.append(tag("polyline", points=corners, fill="none", stroke="var(--blue)", stroke_width=2))
-    parts.append(
-        tag("text", "operations per byte", x=(_LEFT + _RIGHT) / 2, y=_BOTTOM + 40, text_anchor="middle")
-    )
-    parts.append(
-        tag("text", "GFLOP/s", transform=f"translate(14 {_BOTTOM / 2}) rotate(-90)", text_anchor="middle")
-    )
+    axis_title = functools.partial(tag, "text", text_anchor="middle")
+    parts.append(axis_title("operations per byte", x=(_LEFT + _RIGHT) / 2, y=_BOTTOM + 40))
+    parts.append(axis_title("GFLOP/s", transform=f"translate(14 {_BOTTOM / 2}) rotate(-90)"))
 
     taken = [(x(intensity), y(rate), 0.0) for _, intensity, rate in points]
     for row, intensity, rate in sorted(points, key=lambda point: point[0].colour == "green"):
         at_x, at_y = x(intensity), y(rate)
-        hover = tag("title", f"{row.name}: {row.reason}")
-        parts.append(
-            tag("circle", hover, cx=at_x, cy=at_y, r=5, fill=_FILLS[row.colour], stroke="var(--page)")
-        )
+        hover, fill = tag("title", f"{row.name}: {row.reason}"), _FILLS[row.colour]
+        parts.append(tag("circle", hover, cx=at_x, cy=at_y, r=5, fill=fill, stroke="var(--page)"))
         parts.append(_label(row.name.rpartition("::")[2], at_x, at_y, taken))
-    note = (
+    caption = (
         "The line is the peak measured in this run. An operator that mostly moves data is drawn at one "
         "operation per element moved. Point at a dot for its name and reason."
     )
     svg = tag("svg", *parts, viewBox=f"0 0 960 {_BOTTOM + 50}", role="img", aria_label="Roofline plot")
-    return join([tag("h2", "Roofline"), svg, tag("p", note, class_="dim")])
+    return join([tag("h2", "Roofline"), svg, note(caption)])
 
 
 def _position(row: Row) -> tuple[float, float]:
@@ -75,7 +71,7 @@ def _decades(values: Sequence[float]) -> tuple[int, int]:
 
 
 def _label(text: str, x: float, y: float, taken: list[tuple[float, float, float]]) -> str:
-    """Beside its dot, if it covers no other dot or label. `taken` holds their left, middle and width."""
+    """A label beside its dot, if it covers no other dot or label. `taken` holds their left, middle and width."""
     width = len(text) * _CHARACTER_WIDTH
     for left in (x + 9, x - 9 - width):
         free = all(

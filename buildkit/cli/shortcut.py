@@ -6,15 +6,12 @@ import sys
 
 
 def answers() -> bool:
-    """For `[-C DIR] rebuild|try [TARGET]... [--json]`, when there is nothing to warn of."""
+    """Answers `[-C DIR] rebuild|try [TARGET]... [--json]` if there is nothing to do or to warn of."""
     words = sys.argv[1:]
     folder, words = (words[1], words[2:]) if words[:1] == ["-C"] and words[1:] else (".", words)
     targets = tuple(word for word in words[1:] if word != "--json")
-    if (
-        words[:1] not in (["rebuild"], ["try"])
-        or any(word.startswith("-") for word in targets)
-        or os.getenv("BUILDKIT_DEBUG")
-    ):
+    has_options = any(word.startswith("-") for word in targets)
+    if words[:1] not in (["rebuild"], ["try"]) or has_options or os.getenv("BUILDKIT_DEBUG"):
         return False
     from buildkit.rebuild.stamp import Stamp, nothing_to_try
 

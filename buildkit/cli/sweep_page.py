@@ -13,42 +13,26 @@ def conclusion(report: SweepReport) -> list[str]:
     best, *others = report.points
     if not report.edits:
         return [f"no combination is clearly better than the unchanged checkout, build {report.baseline}"]
-    tied = [
-        str(point.build)
-        for point in others
-        if point.is_good
-        and abs((point.change or 0) - (best.change or 0)) <= (point.margin or 0) + (best.margin or 0)
-    ]
+    tied = [str(point.build) for point in others if point.is_good and _is_tied(point, best)]
     tie = f", though within the margins of build {' and '.join(tied)}" if tied else ""
-    return [
-        f"build {best.build} is the best{tie}. To keep it:",
-        *(f"  {place}: {text}" for place, text in report.edits),
-    ]
+    edits = [f"  {place}: {text}" for place, text in report.edits]
+    return [f"build {best.build} is the best{tie}. To keep it:", *edits]
+
+
+def _is_tied(one: Point, other: Point) -> bool:
+    return abs((one.change or 0) - (other.change or 0)) <= (one.margin or 0) + (other.margin or 0)
 
 
 def write(path: Path, report: SweepReport) -> None:
-    rows = [
-        [
-            _label(point),
-            str(point.build or ""),
-            page.badge(point.result, _tone(report, point)),
-            point.in_words,
-            point.detail,
-        ]
-        for point in report.points
-    ]
+    rows = []
+    for point in report.points:
+        result = page.badge(point.result, _tone(report, point))
+        rows.append([_label(point), str(point.build or ""), result, point.in_words, point.detail])
     way = "higher" if report.more_is_better else "lower"
-    page.write(
-        path,
-        "Sweep",
-        tag(
-            "p",
-            f"The change in {report.metric} against build {report.baseline}, the unchanged checkout; {way} is better.",
-        ),
-        _plot(report),
-        tag("pre", "\n".join(conclusion(report))),
-        page.table(["values", "build", "result", "change", ""], rows),
-    )
+    against = f"against build {report.baseline}, the unchanged checkout"
+    caption = tag("p", f"The change in {report.metric} {against}; {way} is better.")
+    table = page.table(["values", "build", "result", "change", ""], rows)
+    page.write(path, "Sweep", caption, _plot(report), tag("pre", "\n".join(conclusion(report))), table)
 
 
 def _label(point: Point) -> str:
@@ -58,13 +42,9 @@ def _label(point: Point) -> str:
 def _tone(report: SweepReport, point: Point) -> str:
     if not point.is_good:
         return "red"
-    return (
-        "grey"
-        if point.within_noise
-        else "green"
-        if ((point.change or 0) > 0) == report.more_is_better
-        else "yellow"
-    )
+    if point.within_noise:
+        return "grey"
+    return "green" if ((point.change or 0) > 0) == report.more_is_better else "yellow"
 
 
 def _plot(report: SweepReport) -> Markup:
@@ -79,23 +59,12 @@ def _plot(report: SweepReport) -> Markup:
     shapes = [tag("line", x1=x(0), x2=x(0), y1=0, y2=height, stroke="var(--dim)")]
     for number, (point, change, margin) in enumerate(points):
         y, fill = _ROW * number + _ROW // 2, f"var(--{_tone(report, point)})"
+        width = round(abs(x(change) - x(0)), 1)
         shapes += [
             tag("text", _label(point), x=_LABELS - 10, y=y + 4, text_anchor="end"),
-            tag(
-                "rect",
-                x=min(x(0), x(change)),
-                y=y - 7,
-                width=round(abs(x(change) - x(0)), 1),
-                height=14,
-                fill=fill,
-            ),
+            tag("rect", x=min(x(0), x(change)), y=y - 7, width=width, height=14, fill=fill),
             tag("line", x1=x(change - margin), x2=x(change + margin), y1=y, y2=y, stroke="var(--ink)"),
             tag("text", point.in_words, x=_WIDTH - _FIGURES + 10, y=y + 4),
         ]
-    return tag(
-        "svg",
-        *shapes,
-        viewBox=f"0 0 {_WIDTH} {max(height, 1)}",
-        role="img",
-        aria_label="The change of each point",
-    )
+    box = f"0 0 {_WIDTH} {max(height, 1)}"
+    return tag("svg", *shapes, viewBox=box, role="img", aria_label="The change of each point")

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from msgspec import Struct
-
 from buildkit.backends.api import DownloadFailed, LeftOut
 from buildkit.base.errors import BuildkitError, some
 from buildkit.base.events import Events
@@ -18,37 +16,11 @@ from buildkit.project.resolve import Request
 from buildkit.rebuild import status
 from buildkit.session import Session
 
-# MERGED Sees whether buildkit can take a project that was never built.
-
-
-def _buildable(session: Session) -> Iterator[Check]:
-    for warning in remarks.unfilled(session.project):
-        yield Check("project", "warning", warning)
-    if session.store.ids() or status.may_download(session.project):
-        return
-    try:
-        found = status.survey(session, [])
-    except (DownloadFailed, LeftOut) as error:
-        yield Check("project", "warning", f"not tried to the end: {error.message}", error.hint)
-        return
-    targets = (
-        f"with the targets {some(found.targets, 8)}"
-        if found.targets
-        else "whose first build will tell the targets"
-    )
-    yield Check("project", "ok", f"{session.project.backend}, {targets}")
-    yield from (Check("project", "warning", warning) for warning in found.warnings)
-
-
 _LONGEST_LINE = 1 << 16
 
 
-class DoctorReport(Struct, frozen=True):
-    checks: list[Check]
-
-
 def examine(request: Request, events: Events) -> Iterator[Check]:
-    """A missing SDK or arch does not stop the checks that can do without it."""
+    """Makes every check. A missing SDK or arch does not stop those that can do without it."""
     session, complete = None, True
     for need_toolchain in (True, False):
         try:
@@ -81,6 +53,23 @@ def examine(request: Request, events: Events) -> Iterator[Check]:
     if complete:
         yield from _or_error("project", _buildable(session))
     yield from (Check("note", "ok", note) for note in project.preset.notes)
+
+
+def _buildable(session: Session) -> Iterator[Check]:
+    """Sees whether buildkit can take a project that was never built."""
+    for warning in remarks.unfilled(session.project):
+        yield Check("project", "warning", warning)
+    if session.store.ids() or status.may_download(session.project):
+        return
+    try:
+        found = status.survey(session, [])
+    except (DownloadFailed, LeftOut) as error:
+        yield Check("project", "warning", f"not tried to the end: {error.message}", error.hint)
+        return
+    known = f"with the targets {some(found.targets, 8)}"
+    targets = known if found.targets else "whose first build will tell the targets"
+    yield Check("project", "ok", f"{session.project.backend}, {targets}")
+    yield from (Check("project", "warning", warning) for warning in found.warnings)
 
 
 def _cluster(session: Session) -> Iterator[Check]:

@@ -76,13 +76,11 @@ def bench_configure(session: Session, extra: list[Path], runs: int) -> BenchRepo
         if _writes_among_sources(backend, work):
             shared = with_copy("checkout", project.checkout, state)
         else:
-            shared = _Place(
-                "checkout", project.checkout, project.checkout, stack.enter_context(_scratch_in(state))
-            )
+            build = stack.enter_context(_scratch_in(state))
+            shared = _Place("checkout", project.checkout, project.checkout, build)
         places = [shared, work, *(with_copy(str(path), path, path) for path in extra)]
-        mixed = _Place(
-            "sources there, build tree here", project.checkout, shared.sources, work.build.with_name("mixed")
-        )
+        mixed_build = work.build.with_name("mixed")
+        mixed = _Place("sources there, build tree here", project.checkout, shared.sources, mixed_build)
         times: list[list[float]] = [[] for _ in (*places, mixed)]
         for run in range(runs + 1):
             for place, seconds in zip([*places, mixed], times, strict=True):
@@ -91,18 +89,10 @@ def bench_configure(session: Session, extra: list[Path], runs: int) -> BenchRepo
                 seconds.append(backend.time_configure(place.sources, place.build))
                 session.events.say("configure", f"{name}  {units.duration(seconds[-1])}")
         session.events.progress([])
-        locations = [
-            msgspec.structs.replace(
-                _timing(place, seconds[1:]),
-                filesystem=mounts.filesystem(place.build),
-                latency_ms=_latency(place.build),
-            )
-            for place, seconds in zip(places, times, strict=False)
-        ]
+        *timings, mixed_timing = map(_timing, [*places, mixed], (seconds[1:] for seconds in times))
+        locations = list(map(_with_disk, timings, (place.build for place in places)))
     ratio = round(locations[0].median_s / locations[1].median_s, 2)
-    report = BenchReport(
-        runs, locations, _timing(mixed, times[-1][1:]), ratio, round(overlay_seconds, 2), len(snapshot.files)
-    )
+    report = BenchReport(runs, locations, mixed_timing, ratio, round(overlay_seconds, 2), len(snapshot.files))
     return msgspec.structs.replace(report, advice=advise(report))
 
 
@@ -160,6 +150,10 @@ def _writes_among_sources(backend: Backend, place: _Place) -> bool:
 def _timing(place: _Place, seconds: list[float]) -> Timing:
     median, least, most = (round(each(seconds), 3) for each in (statistics.median, min, max))
     return Timing(place.label, str(place.path), median, least, most)
+
+
+def _with_disk(timing: Timing, folder: Path) -> Timing:
+    return msgspec.structs.replace(timing, filesystem=mounts.filesystem(folder), latency_ms=_latency(folder))
 
 
 def _latency(folder: Path) -> dict[str, float]:

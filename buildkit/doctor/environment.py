@@ -10,8 +10,7 @@ from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.base.events import Events
 from buildkit.builds import installed
-from buildkit.install import package_changes as package_plan
-from buildkit.install import probe
+from buildkit.install import package_changes, probe
 from buildkit.install.loaded import Extension
 from buildkit.model.doctor_check import Check
 from buildkit.project import jobs, remarks, remote_cache
@@ -38,28 +37,22 @@ def machine(session: Session) -> Iterator[Check]:
     else:
         yield Check("memory", "ok", described)
     if remote := project.config.cache.remote:
-        problem = remote_cache.problem(remote)
-        yield (
-            Check("cache", "warning", problem, "Check [cache] remote.")
-            if problem
-            else Check("cache", "ok", remote)
-        )
+        if problem := remote_cache.problem(remote):
+            yield Check("cache", "warning", problem, "Check [cache] remote.")
+        else:
+            yield Check("cache", "ok", remote)
 
 
 def sources(session: Session) -> Iterator[Check]:
     scan = session.scan()
     found, _ = baseline.find(session.project, scan, session.digests)
-    plan = package_plan.plan(session.site, session.store, scan.snapshot, found)
+    plan = package_changes.plan(session.site, session.store, scan.snapshot, found)
     if plan.notes:
-        yield Check(
-            "git", "warning", plan.notes[0], "Make git usable here, and fetch the tags or set baseline."
-        )
+        fix = "Make git usable here, and fetch the tags or set baseline."
+        yield Check("git", "warning", plan.notes[0], fix)
     else:
-        against = (
-            f"{len(plan.changes)} of the package's differ from {found.name}"
-            if found
-            else "no baseline is needed"
-        )
+        count = len(plan.changes)
+        against = f"{count} of the package's differ from {found.name}" if found else "no baseline is needed"
         yield Check("git", "ok", f"{units.plural(len(scan.snapshot.files), 'file')}; {against}")
     for warning in plan.warnings:
         yield Check("git", "warning", warning, "Set baseline to the revision that it was made from.")
@@ -69,9 +62,8 @@ def package(session: Session) -> Iterator[Check]:
     project, site = session.project, session.site
     kind = "editable" if project.editable else project.python.package_version or "no version"
     yield Check("package", "ok", f"{project.package} ({kind}) in {project.installed}")
-    copies = {
-        os.path.realpath(Path(folder, *project.package.split("."))) for folder in project.python.search_path
-    }
+    parts = project.package.split(".")
+    copies = {os.path.realpath(Path(folder, *parts)) for folder in project.python.search_path}
     for copy in sorted(copies - {str(project.installed)}):
         if os.path.exists(f"{copy}/__init__.py"):
             fix = "Uninstall it: a service with another PYTHONPATH or folder would import that one."
@@ -81,17 +73,11 @@ def package(session: Session) -> Iterator[Check]:
 
     pinned = session.pinned()
     names = [*project.config.targets, *(pinned.targets if pinned else ())]
-    libraries = sorted(
-        {path.name for name in names for path in project.installed.glob(f"{glob.escape(name)}.*so")}
-    )
-    for library in libraries:
+    libraries = {path.name for name in names for path in project.installed.glob(f"{glob.escape(name)}.*so")}
+    for library in sorted(libraries):
         if shadows := site.shadows(library):
-            yield Check(
-                "package",
-                "error",
-                f"{shadows[0]} is imported instead of {library}",
-                "Remove the older of the two.",
-            )
+            message = f"{shadows[0]} is imported instead of {library}"
+            yield Check("package", "error", message, "Remove the older of the two.")
             continue
         with (
             probe.import_check(project, session.events, with_torch=bool(project.python.torch)) as importer,
@@ -112,13 +98,11 @@ def leftovers(session: Session) -> Iterator[Check]:
     if site.pin or site.pin_damaged or site.interrupted():
         problems = installed.problems(session, session.pinned())
         found += [Check("leftovers", "warning", problem, "Run `buildkit rebuild`.") for problem in problems]
-    if abandoned := sorted(
-        path.name for path in project.package_place.parent.glob(f"~{project.package_place.name[1:]}*")
-    ):
-        found.append(
-            Check("leftovers", "warning", f"an interrupted pip left {some(abandoned)}", "Remove that.")
-        )
-    services = Services(Extension([], str(project.package_place), 0, lambda library: ()), [])
+    place = project.package_place
+    if abandoned := sorted(path.name for path in place.parent.glob(f"~{place.name[1:]}*")):
+        message = f"an interrupted pip left {some(abandoned)}"
+        found.append(Check("leftovers", "warning", message, "Remove that."))
+    services = Services(Extension([], str(place), 0, lambda library: ()), [])
     orphans = (finding for finding in services.running([], None) if finding.status == "fail")
     found += [Check("leftovers", "warning", orphan.text, orphan.fix) for orphan in orphans]
     yield from found or [Check("leftovers", "ok", "none")]

@@ -42,12 +42,12 @@ def init(request: Request) -> InitReport:
     if project.archs:
         settings["arch"] = project.archs
     arch = _arch(project, known)
-    written = settings | ({"arch": arch} if arch else {})
-    missing = {key: example for key, example in _missing(project).items() if key not in written}
+    chosen = settings | ({"arch": arch} if arch else {})
+    missing = {key: example for key, example in _missing(project).items() if key not in chosen}
     lines = ["# Every key is optional: buildkit detects what is left out."]
     for key, remark in _REMARKS.items():
-        if key in written:
-            lines.append(f"{key} = {json.dumps(written[key], ensure_ascii=False)}  # {remark}")
+        if key in chosen:
+            lines.append(f"{key} = {json.dumps(chosen[key], ensure_ascii=False)}  # {remark}")
         elif key in missing:
             lines.append(f"# {key} = {json.dumps(missing[key])}  # not detected: fill it in")
     lines += [
@@ -72,7 +72,7 @@ def init(request: Request) -> InitReport:
 
 
 def _arch(project: Project, known: Digests) -> str | list[str]:
-    """`NATIVE` where there are cards, unless the user named archs, or the environment names another machine's."""
+    """The arch to write: `NATIVE` where there are cards, unless the user or the environment names others."""
     if not project.preset.arch:
         return []
     names, variable = archs.named(project.config.arch, project.preset.arch)

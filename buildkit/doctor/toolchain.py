@@ -29,44 +29,34 @@ def sdk(project: Project) -> Iterator[Check]:
         fix = f"buildkit copes, but the vendor's own tools may not: ln -s {tools.sdk} {usual}"
         yield Check("sdk", "warning", f"there is no {usual} link to it", fix)
     if known.script and not Path(tools.sdk, known.script).exists():
-        yield Check(
-            "sdk", "warning", f"it has no {known.script}", "Check sdk_root, or set its variables under [env]."
-        )
+        fix = "Check sdk_root, or set its variables under [env]."
+        yield Check("sdk", "warning", f"it has no {known.script}", fix)
 
 
 def compilers(project: Project) -> Iterator[Check]:
     host = project.cache_variables.get("CMAKE_CXX_COMPILER") or project.build_env.get("CXX", "c++")
+    command = [*host.split(), f"-I{project.python.include}"]
     source = "#include <Python.h>\n#include <cmath>\n"
-    yield _compile(
-        project, [*host.split(), f"-I{project.python.include}"], "host.cpp", source, "C++ with Python.h"
-    )
-    arch, tools = project.preset.arch, project.toolchain
-    for name in project.archs if arch and tools.compiler else ():
-        assert arch and tools.compiler
-        flags = [
-            presets.fill(flag, {"sdk": tools.sdk or "", "arch": name}, project.build_env)
-            for flag in arch.compile_flags
-        ]
-        if "hipcc" in os.path.basename(tools.compiler):
-            yield Check(
-                "compiler",
-                "error",
-                f"{tools.compiler} is the hipcc wrapper",
-                advice.explain("hipcc wrapper") or "",
-            )
+    yield _compile(project, command, "host.cpp", source, "C++ with Python.h")
+    arch, compiler = project.preset.arch, project.toolchain.compiler
+    if not (arch and compiler):
+        return
+    for name in project.archs:
+        values = {"sdk": project.toolchain.sdk or "", "arch": name}
+        command = [compiler, *(presets.fill(flag, values, project.build_env) for flag in arch.compile_flags)]
+        if "hipcc" in os.path.basename(compiler):
+            fix = advice.explain("hipcc wrapper") or ""
+            yield Check("compiler", "error", f"{compiler} is the hipcc wrapper", fix)
         else:
-            yield _compile(
-                project, [tools.compiler, *flags], arch.kernel_file, arch.kernel, f"a kernel for {name}"
-            )
+            yield _compile(project, command, arch.kernel_file, arch.kernel, f"a kernel for {name}")
 
 
 def _compile(project: Project, command: list[str], file: str, source: str, what: str) -> Check:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, file).write_text(source + "\n")
+        command = [*command, "-c", file, "-o", "out.o"]
         try:
-            done = process.run(
-                [*command, "-c", file, "-o", "out.o"], cwd=Path(scratch), env=project.build_env, timeout=300
-            )
+            done = process.run(command, cwd=Path(scratch), env=project.build_env, timeout=300)
         except BuildkitError as error:
             return Check("compiler", "error", error.message, error.hint)
     if done.code == 0:
@@ -103,44 +93,37 @@ def torch_and_devices(project: Project) -> Iterator[Check]:
 
 
 def _devices(project: Project, seen: list[dict[str, str]]) -> Iterator[Check]:
-    patterns = project.preset.device.nodes
-    if closed := [
-        node for node in archs.device_nodes(project.preset) if not os.access(node, os.R_OK | os.W_OK)
-    ]:
-        yield Check(
-            "devices", "error", f"this user may not open {closed[0]}", "Join its group: see `ls -l` of it."
-        )
+    nodes = archs.device_nodes(project.preset)
+    if closed := [node for node in nodes if not os.access(node, os.R_OK | os.W_OK)]:
+        fix = "Join its group: see `ls -l` of it."
+        yield Check("devices", "error", f"this user may not open {closed[0]}", fix)
     elif not seen:
-        fix = f"Building needs none. To run, give the container {', '.join(patterns)}."
+        fix = f"Building needs none. To run, give the container {', '.join(project.preset.device.nodes)}."
         yield Check("devices", "warning", "torch sees no device", fix)
     else:
         kinds = sorted({f"{card['name']} ({card['arch']})" for card in seen})
         yield Check("devices", "ok", f"{units.plural(len(seen), 'card')}: {', '.join(kinds)}")
         asked = {arch.partition(":")[0] for arch in project.archs}
         if others := sorted({card["arch"] for card in seen if card["arch"].startswith("gfx")} - asked):
-            yield Check(
-                "devices",
-                "warning",
-                f"arch does not list {', '.join(others)}",
-                "Add it, or no kernel will run here.",
-            )
+            fix = "Add it, or no kernel will run here."
+            yield Check("devices", "warning", f"arch does not list {', '.join(others)}", fix)
 
 
 def tools(project: Project) -> Iterator[Check]:
     def version(program: str) -> str:
-        output = process.run([program, "--version"], env=project.build_env, timeout=60).check(
-            "missing-tool", "Reinstall it."
-        )
+        done = process.run([program, "--version"], env=project.build_env, timeout=60)
+        output = done.check("missing-tool", "Reinstall it.")
         return next(iter(re.findall(r"\d+(?:\.\d+)+", output.stdout)), "0")
 
     chain = project.toolchain
     yield Check("cmake", "ok", f"{version(chain.cmake)}  {chain.cmake}")
     yield Check("ninja", "ok", f"{version(chain.ninja)}  {chain.ninja}")
     if not chain.ccache:
-        yield Check(
-            "ccache", "warning", "not installed: no compile is cached", "Install it: apt-get install ccache."
-        )
-    elif tuple(map(int, (number := version(chain.ccache)).split("."))) < _OLDEST_CCACHE:
+        fix = "Install it: apt-get install ccache."
+        yield Check("ccache", "warning", "not installed: no compile is cached", fix)
+        return
+    number = version(chain.ccache)
+    if tuple(map(int, number.split("."))) < _OLDEST_CCACHE:
         yield Check("ccache", "warning", f"{number} is older than 4.5.1", "Install a newer one.")
     else:
         yield Check("ccache", "ok", f"{number}  {chain.ccache}")
@@ -164,8 +147,7 @@ def disks(project: Project) -> Iterator[Check]:
         elif free < _ROOM[name]:
             yield Check("disks", "warning", described, "Free some space, for one with `buildkit gc`.")
         elif name == "work dir" and mounts.is_remote(path):
-            yield Check(
-                "disks", "warning", described, "Set work_dir to a local disk: see `buildkit bench configure`."
-            )
+            fix = "Set work_dir to a local disk: see `buildkit bench configure`."
+            yield Check("disks", "warning", described, fix)
         else:
             yield Check("disks", "ok", described)

@@ -56,6 +56,7 @@ def test_doctor_compiles_a_kernel_and_gives_each_finding_its_fix(hip):
         assert any(words in message for message in found), words
 
 
+@pytest.mark.slow
 def test_doctor_goes_on_without_an_sdk(hip):
     hip.configure(sdk_root="/nowhere")
     screen = hip.run("doctor", code=1).stdout
@@ -91,8 +92,7 @@ def test_rebuild_and_doctor_explain_real_failures(cpu):
     assert "lack of memory" in cpu.rebuild(code=1)["error"]["hint"]
 
 
-def test_clangd_understands_the_cu_file_in_the_checkout(hip):
-    hip.rebuild()
+def check_that_clangd_understands_the_cu_file(hip):
     entries = json.loads((hip.checkout / ".buildkit/compile_commands.json").read_text())
     assert {str(hip.checkout / GEMM), str(hip.checkout / "csrc/cpu/norm.cpp")} <= {
         entry["file"] for entry in entries
@@ -110,6 +110,7 @@ def test_clangd_understands_the_cu_file_in_the_checkout(hip):
     assert "0 errors" in check()
     hip.edit("csrc/tuning.h", "MARK(10)", "typo")
     assert "undeclared identifier 'typo'" in check()
+    hip.git("checkout", ".")
 
 
 class Page(html.parser.HTMLParser):
@@ -125,8 +126,10 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
-def test_the_page_shows_the_build_and_users_text_stays_text(hip):
+@pytest.mark.slow
+def test_clangd_and_the_page_show_the_build_and_users_text_stays_text(hip):
     hip.rebuild()
+    check_that_clangd_understands_the_cu_file(hip)
     hip.edit(GEMM, "MARK(1);", "MARK(101);  // </pre><script>alert(1)</script>")
     hip.write("tiny/<img src=x>.py", "")
     sha256 = hip.rebuild()["sha256"]

@@ -1,35 +1,25 @@
 """`buildkit history`."""
 
-import time
-
 import click
 
 from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.builds import history
 from buildkit.cli import output
-from buildkit.cli.invocation import Invocation, json_option
-from buildkit.session import Session
+from buildkit.cli.invocation import Invocation, subcommand
 
 
-@click.command()
-@json_option
-@click.pass_obj
-def command(invocation: Invocation, as_json: bool) -> None:
-    """List the stored builds, newest first. * marks the pinned one.
-
-    \b
-    Example:
-      buildkit history
-    """
-    report = history.history(Session.open(invocation.anywhere(), output.events(), need_toolchain=False))
-    if as_json:
+@subcommand("buildkit history")
+def command(invocation: Invocation) -> None:
+    """List the stored builds, newest first. * marks the pinned one."""
+    report = history.history(invocation.session(anywhere=True))
+    if invocation.as_json:
         return output.print_report(report)
     rows = [
         (
             f"{'*' if build.pinned else ' '} {build.id}",
             ", ".join(build.names),
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(build.created)),
+            output.date(build.created),
             " ".join(build.targets),
             " ".join(build.archs),
             units.duration(build.seconds),

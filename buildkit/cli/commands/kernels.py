@@ -8,11 +8,9 @@ from buildkit.base.units import plural
 from buildkit.binary import kernels
 from buildkit.binary.names import signature
 from buildkit.builds import kernels as stored
-from buildkit.builds.kernels import instructions_of
-from buildkit.cli import completion, output
-from buildkit.cli.invocation import Invocation, json_option
+from buildkit.cli import output
+from buildkit.cli.invocation import Invocation, build_argument, build_option, flag, subcommand
 from buildkit.model.kernel import Kernel
-from buildkit.session import Session
 
 _COLUMNS = {
     "code": "code",
@@ -25,36 +23,22 @@ _COLUMNS = {
 }
 
 
-@click.command()
-@click.argument("build", required=False, shell_complete=completion.builds)
-@click.option(
-    "--diff",
-    "other",
-    metavar="BUILD",
-    shell_complete=completion.builds,
-    help="Show only what changed since this build.",
-)
+@subcommand("buildkit kernels --diff baseline --match LLGemm1")
+@build_argument("build", required=False)
+@build_option("--diff", "other", help="Show only what changed since this build.")
 @click.option("--match", default="", metavar="TEXT", help="Only kernels with this in their name.")
-@click.option("--asm", is_flag=True, help="Show their instructions, or with --diff how those changed.")
-@json_option
-@click.pass_obj
-def command(
-    invocation: Invocation, build: str | None, other: str | None, match: str, asm: bool, as_json: bool
-) -> None:
+@flag("--asm", help="Show their instructions, or with --diff how those changed.")
+def command(invocation: Invocation, build: str | None, other: str | None, match: str, asm: bool) -> None:
     """List a build's kernels, with their registers, spills, scratch and LDS.
 
     BUILD is an id or a name, by default the pinned build.
-
-    \b
-    Example:
-      buildkit kernels --diff baseline --match LLGemm1
     """
-    session = Session.open(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
+    session = invocation.session()
     record, before = stored.choose(session, build), session.store.find(other) if other else None
     found = stored.listing(session, record, before)
     shown = [row for row in found.rows if match in row.name]
-    listings = instructions_of(session, record, before, shown) if asm else []
-    if as_json:
+    listings = stored.instructions_of(session, record, before, shown) if asm else []
+    if invocation.as_json:
         more = {"asm": listings} if asm else {}
         output.print_report(stored.report(record, before, found.total, shown), **more)
         return
@@ -74,7 +58,7 @@ def command(
 
 
 def _cells(versions: Sequence[Kernel | None]) -> list[str]:
-    """A figure that moved shows both values."""
+    """A kernel's figures, with both values of one that moved."""
     columns = ([getattr(kernel, key) for kernel in versions if kernel] for key in _COLUMNS)
     return [
         " → ".join(dict.fromkeys("-" if value is None else str(value)[:8] for value in values))

@@ -7,13 +7,14 @@ import click
 from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.base.events import Events
-from buildkit.cli import completion, output, replay_view
+from buildkit.cli import output, replay_view
 from buildkit.cli.invocation import (
     Invocation,
-    assigning_options,
-    json_option,
+    compile_options,
+    flag,
     overwrite_option,
-    project_options,
+    subcommand,
+    targets_argument,
 )
 from buildkit.rebuild.stamp import Stamp
 
@@ -21,24 +22,18 @@ if TYPE_CHECKING:
     from buildkit.rebuild.status import DryRunReport
 
 
-@click.command()
-@click.argument("targets", nargs=-1, metavar="[TARGET]...", shell_complete=completion.targets)
-@click.option("--dry-run", is_flag=True, help="Say what would be rebuilt, why, and how long it would take.")
-@click.option("--force", is_flag=True, help="Compile every source again, past all caches.")
-@click.option(
-    "--clean", is_flag=True, help="Start from an empty build tree. Caches and fetched sources stay."
-)
-@click.option("--no-install", is_flag=True, help="Build and store, but leave the environment alone.")
+@subcommand("buildkit rebuild _rocm_C")
+@targets_argument
+@flag("--dry-run", help="Say what would be rebuilt, why, and how long it would take.")
+@flag("--force", help="Compile every source again, past all caches.")
+@flag("--clean", help="Start from an empty build tree. Caches and fetched sources stay.")
+@flag("--no-install", help="Build and store, but leave the environment alone.")
 @overwrite_option
 @click.option("--name", metavar="NAME", help="Name the build, which also keeps it from gc.")
 @replay_view.against_options
-@assigning_options
-@project_options
-@json_option
-@click.pass_obj
+@compile_options
 def command(
     invocation: Invocation,
-    /,
     targets: tuple[str, ...],
     dry_run: bool,
     force: bool,
@@ -47,42 +42,34 @@ def command(
     overwrite: bool,
     name: str | None,
     against: replay_view.Against,
-    as_json: bool,
-    **flags: object,
 ) -> None:
-    """Build the checkout, prove it, install it and pin it.
-
-    \b
-    Example:
-      buildkit rebuild _rocm_C
-    """
+    """Build the checkout, prove it, install it and pin it."""
     events = output.events_of_install()
     plain = not (dry_run or force or clean or no_install or against.build) and name is None
-    stamp = Stamp(invocation.config, targets, flags)
-    if plain and _answer_from(stamp, events, as_json):
+    stamp = Stamp(invocation.config, targets, invocation.flags)
+    if plain and _answer_from(stamp, events, invocation.as_json):
         return
     from buildkit.rebuild import pipeline
     from buildkit.rebuild.options import RebuildOptions
 
-    request, options = (
-        invocation.request(**flags),
-        RebuildOptions(targets, force, clean, not no_install, overwrite, name),
-    )
+    request = invocation.request()
+    options = RebuildOptions(targets, force, clean, not no_install, overwrite, name)
     if dry_run:
-        from buildkit.rebuild.status import dry_run as forecast
+        from buildkit.rebuild import status
         from buildkit.session import Session
 
-        (output.print_report if as_json else _show_forecast)(forecast(Session.open(request, events), options))
+        show = output.print_report if invocation.as_json else _show_forecast
+        show(status.dry_run(Session.open(request, events), options))
         return
     with against.judge(request, events) as judge:
         report = pipeline.rebuild(request, options._replace(judge=judge), events, stamp=stamp)
-    if as_json:
-        output.print_report(report)
+    invocation.finish(report)
 
 
 def _answer_from(stamp: Stamp, events: Events, as_json: bool) -> bool:
-    """Whether the last idle run's answer still holds, and was given."""
-    if not (answer := stamp.recall()):
+    """Gives the last idle run's answer again if it still holds, and says whether it did."""
+    answer = stamp.recall()
+    if not answer:
         return False
     for warning in answer.warnings:
         events.warn(warning)
@@ -93,18 +80,16 @@ def _answer_from(stamp: Stamp, events: Events, as_json: bool) -> bool:
 
 
 def _show_forecast(report: "DryRunReport") -> None:
-    def show(label: str, text: str) -> None:
-        output.echo(output.labelled(label, text))
-
     for name, target in report.targets.items():
         if target.action != "none":
-            show(target.action, f"{name}, because of: {some(target.reasons)}")
+            output.say(target.action, f"{name}, because of: {some(target.reasons)}")
         if target.configure:
-            show("configure", f"({target.configure_cause}), after which fewer or more sources may compile")
+            text = f"({target.configure_cause}), after which fewer or more sources may compile"
+            output.say("configure", text)
         if target.compile:
-            show("compile", some(target.compile, 20))
+            output.say("compile", some(target.compile, 20))
     if report.package_files:
-        show("install", some(report.package_files, 20))
+        output.say("install", some(report.package_files, 20))
     if report.up_to_date:
         output.echo(f"build {report.build} is up to date")
     elif report.estimate_s is None:

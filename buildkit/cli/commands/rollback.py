@@ -1,25 +1,15 @@
 """`buildkit rollback`."""
 
-import click
-
 from buildkit.builds import switch
 from buildkit.cli import output
-from buildkit.cli.invocation import Invocation, json_option, overwrite_option
+from buildkit.cli.invocation import Invocation, overwrite_option, subcommand
 from buildkit.session import exclusive
 
 
-@click.command()
+@subcommand("buildkit rollback")
 @overwrite_option
-@json_option
-@click.pass_obj
-def command(invocation: Invocation, overwrite: bool, as_json: bool) -> None:
-    """Install the build that was pinned before. Repeat to go further back.
-
-    \b
-    Example:
-      buildkit rollback
-    """
+def command(invocation: Invocation, overwrite: bool) -> None:
+    """Install the build that was pinned before. Repeat to go further back."""
     with exclusive(invocation.anywhere(), output.events_of_install(), need_toolchain=False) as session:
         report = switch.rollback(session, overwrite=overwrite)
-    if as_json:
-        output.print_report(report)
+    invocation.finish(report)

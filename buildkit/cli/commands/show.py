@@ -1,6 +1,5 @@
 """`buildkit show`."""
 
-import time
 from pathlib import Path
 
 import click
@@ -8,31 +7,19 @@ import click
 from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.builds import history
-from buildkit.cli import completion, output
-from buildkit.cli.invocation import Invocation, json_option
+from buildkit.cli import output
+from buildkit.cli.invocation import Invocation, build_argument, subcommand
 from buildkit.model.record import Compile
-from buildkit.session import Session
+
+_HTML = "Write it as one page, by default beside its record."
 
 
-@click.command()
-@click.argument("build", shell_complete=completion.builds)
-@click.option(
-    "--html",
-    is_flag=False,
-    flag_value="",
-    metavar="[FILE]",
-    help="Write it as one page, by default beside its record.",
-)
-@json_option
-@click.pass_obj
-def command(invocation: Invocation, build: str, html: str | None, as_json: bool) -> None:
-    """Show a build and its evidence. BUILD is an id or a name.
-
-    \b
-    Example:
-      buildkit show 12 --html build-12.html
-    """
-    session = Session.open(invocation.as_last_rebuild(), output.events(), need_toolchain=False)
+@subcommand("buildkit show 12 --html build-12.html")
+@build_argument("build")
+@click.option("--html", is_flag=False, flag_value="", metavar="[FILE]", help=_HTML)
+def command(invocation: Invocation, build: str, html: str | None) -> None:
+    """Show a build and its evidence. BUILD is an id or a name."""
+    session = invocation.session()
     record = session.store.find(build)
     report = history.show(session, record)
     if html is not None:
@@ -41,30 +28,23 @@ def command(invocation: Invocation, build: str, html: str | None, as_json: bool)
 
         path = Path(html or session.store.build_folder(record.id) / "build.html").absolute()
         build_page.write(path, report_on(session, record), report.names)
-        output.print_report(report, html=path) if as_json else output.echo(f"wrote {path}")
-    elif as_json:
+        invocation.finish(output.fields(report) | {"html": path}, f"wrote {path}")
+    elif invocation.as_json:
         output.print_report(report)
     else:
         for label, text in _lines(report):
             if text:
-                output.echo(output.labelled(label, str(text)))
+                output.say(label, str(text))
 
 
 def _lines(report: history.ShowReport) -> list[tuple[str, object]]:
     title = [str(report.id), *report.names, "(pinned)" if report.pinned else ""]
-    made = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(report.created))
-    commits = [
-        f"{name} {commit[:12]}"
-        for name, commit in (("head", report.head), ("baseline", report.baseline))
-        if commit
-    ]
+    made = output.date(report.created, seconds=True)
+    commits = {"head": report.head, "baseline": report.baseline}
     lines: list[tuple[str, object]] = [
         ("build", "  ".join(title).rstrip()),
-        (
-            "made",
-            f"{made} in {units.duration(report.seconds)}  preset {report.preset}  {report.python}",
-        ),
-        ("source", "  ".join(commits)),
+        ("made", f"{made} in {units.duration(report.seconds)}  preset {report.preset}  {report.python}"),
+        ("source", "  ".join(f"{name} {commit[:12]}" for name, commit in commits.items() if commit)),
         ("changed", some(report.changed, 20)),
         ("values", " ".join(f"{name}={value}" for name, value in report.values.items())),
         ("replay", report.replay and report.replay.summary),
@@ -79,13 +59,8 @@ def _lines(report: history.ShowReport) -> list[tuple[str, object]]:
             words = [unit.source, unit.method, took, _standing(target, unit)]
             lines.append((unit.outcome, "  ".join(filter(None, words))))
         for path in target.libraries:
-            file = target.files[path]
-            lines.append(
-                (
-                    "linked" if target.linked else "library",
-                    f"{path}  {units.size(file.size)}  sha256 {file.sha256}",
-                )
-            )
+            file, label = target.files[path], "linked" if target.linked else "library"
+            lines.append((label, f"{path}  {units.size(file.size)}  sha256 {file.sha256}"))
         lines.append(("ops", some(target.ops, 10)))
     for path, sha256 in report.package_files.items():
         lines.append(("package", f"{path}  {f'sha256 {sha256[:12]}' if sha256 else 'deleted'}"))
