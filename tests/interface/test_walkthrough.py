@@ -21,6 +21,7 @@ def pattern(line):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_the_walkthrough_does_what_it_says(tmp_path, alone):
     blocks = "".join(re.findall(r"```console\n(.*?)```", PAGE.read_text(), re.DOTALL))
     steps = [step.splitlines() for step in re.split(r"^\$ ", blocks, flags=re.MULTILINE)[1:]]
