@@ -56,7 +56,7 @@ PROJECTS = {
         "torchlpc/csrc/scan_cpu.cpp",
         f"{PYTEST} tests/test_extension.py",
         needs=("numba",),
-        files_from="../../src",
+        files_from="../../../src",
     ),
     "torch-discounted-cumsum": Project(
         "1.1.0",
@@ -64,7 +64,7 @@ PROJECTS = {
         "torch_discounted_cumsum/discounted_cumsum_cpu.cpp",
         f"{PYTEST} tests/test.py -k validity",
         needs=("tqdm",),
-        files_from="../../src",
+        files_from="../../../src",
     ),
     "torch-discounted-cumsum+rocm": Project(
         "1.1.0",
