@@ -87,7 +87,7 @@ class Workspace:
     command = None
 
     def __init__(
-        self, root, *, sdk=None, accelerate="exact", project=PROJECTS / "tiny", package="tiny", git=True
+        self, root, *, sdk=None, accelerate=None, project=PROJECTS / "tiny", package="tiny", git=True
     ):
         self.root, self.package = root, package
         self.checkout, self.outside, self.work = root / "checkout", root / "outside", root / "work"

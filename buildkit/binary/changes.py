@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.base import digests
-from buildkit.binary import host, names
+from buildkit.binary import names
 from buildkit.binary.host import HostCode
 from buildkit.binary.pieces import Piece
 
@@ -29,10 +28,6 @@ class HostChanges(NamedTuple):
     after: list[Function]
     # Those of `after` that are an edit of one of `before`, with more than line numbers changed.
     edited: list[Function]
-
-
-def read(path: Path) -> HostCode:
-    return host.read(path)
 
 
 def between(a: HostCode, b: HostCode, is_moved: MovedLine) -> HostChanges:

@@ -150,7 +150,7 @@ def require_usable(session: Session, record: Record) -> None:
 def try_loading(session: Session, record: Record, targets: Iterable[str]) -> None:
     project = session.project
     stored = {path: session.store.objects.path(file.sha256) for path, file in record.outputs().items()}
-    with probe.import_check(project, session.events, with_torch=bool(project.python.torch)) as importer:
+    with probe.ImportCheck(project, session.events, with_torch=bool(project.python.torch)) as importer:
         view = probe.make_view(project, stored, project.work.staging / ".view")
         for libraries in (record.targets[name].libraries for name in targets):
             for library in libraries:

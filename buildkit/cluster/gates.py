@@ -13,7 +13,7 @@ from buildkit.cluster import installs
 from buildkit.cluster.link import Unreachable
 from buildkit.cluster.messages import Answer, JudgeFiles, JudgeProcesses
 from buildkit.install.processes import Process
-from buildkit.model.gate import NOBODY, Finding
+from buildkit.model.gate import NOT_LOADED, Finding
 from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.session import Session
@@ -122,7 +122,7 @@ class Verdicts:
         own = (answer for answer in self._answers.values() if answer.place == self._place)
         said = {finding for answer in own for finding in answer.findings[5]}
         there = list(self.findings(5))
-        return [each for each in here if each not in said and not (there and each == NOBODY)] + there
+        return [each for each in here if each not in said and not (there and each == NOT_LOADED)] + there
 
     def doubt(self, span: Span) -> Finding | None:
         """Whether the nodes that were judged may not be all that this process works with."""

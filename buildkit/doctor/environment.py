@@ -80,7 +80,7 @@ def package(session: Session) -> Iterator[Check]:
             yield Check("package", "error", message, "Remove the older of the two.")
             continue
         with (
-            probe.import_check(project, session.events, with_torch=bool(project.python.torch)) as importer,
+            probe.ImportCheck(project, session.events, with_torch=bool(project.python.torch)) as importer,
             tempfile.TemporaryDirectory() as scratch,
         ):
             view = probe.make_view(project, {library: project.installed_at(library)}, Path(scratch, "view"))

@@ -75,9 +75,6 @@ class ImportCheck(contextlib.ExitStack):
         return dict(answer["schemas"])
 
 
-import_check = ImportCheck
-
-
 def _companions(view: Path, library: str, project: Project) -> list[str]:
     """The project's other extensions, but for variants of one module, of which a service loads only one."""
     own = _init_functions(view / library)

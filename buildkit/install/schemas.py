@@ -20,7 +20,7 @@ def installed(project: Project, pinned: Record | None, record: Record) -> dict[s
         if before and (before.evidence.schemas or not before.evidence.ops):
             found |= before.evidence.schemas
         elif target.evidence.schemas and project.installed_at(target.main).exists():
-            with probe.import_check(project, Events(), with_torch=True) as importer, suppress(BuildkitError):
+            with probe.ImportCheck(project, Events(), with_torch=True) as importer, suppress(BuildkitError):
                 found |= importer.load(project.installed, target.main, (), alone=True)
     return found
 

@@ -57,7 +57,7 @@ def conclude(number: int, findings: Iterable[Finding]) -> Gate:
     return Gate(number, NAMES[number - 1], status, evidence, " ".join(fixes))
 
 
-NOBODY = Finding(
+NOT_LOADED = Finding(
     "unproven",
     "no process has the extension loaded",
     "Start the service and name it with --pid or --port, or pass --idle.",

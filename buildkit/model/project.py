@@ -84,7 +84,7 @@ class WorkDir(Struct, frozen=True):
         return self.path / "fetched"
 
     @property
-    def aside(self) -> Path:
+    def stash(self) -> Path:
         """What earlier builds made, while a configure runs without it."""
         return self.path / "aside"
 

@@ -105,7 +105,7 @@ def prepared(
     """Gives a checker for targets that a configured backend is about to build."""
     project, ops = context.project, context.project.config.ops
     with_torch = bool(project.python.torch and (backend.uses_torch() or any(map(ops.get, names))))
-    with probe.import_check(project, context.events, with_torch=with_torch) as importer:
+    with probe.ImportCheck(project, context.events, with_torch=with_torch) as importer:
         checker = Checker(context, backend, importer if load else None)
         for name in names:
             if archs := {arch for each in backend.compiles(name).values() for arch in each}:

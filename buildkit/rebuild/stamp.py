@@ -18,8 +18,6 @@ from buildkit.base.stats import Signature
 from buildkit.install import old_processes
 from buildkit.install.old_processes import OnDisk
 
-# These differ between shells and between commands, and reach no build.
-_VOLATILE = ("_", "OLDPWD", "SHLVL", "COLUMNS", "LINES")
 _BATCHES_WORTH_A_FORK = 100
 
 
@@ -45,7 +43,7 @@ class Stamp:
         command = (str(config), targets, sorted(item for item in flags.items() if item[1]))
         self._name = xxhash.xxh3_64_hexdigest(os.fsencode(repr((os.getcwd(), command))))
         # The boot stands for the machine: its cards and its processor.
-        variables = sorted(item for item in os.environ.items() if item[0] not in _VOLATILE)
+        variables = sorted(os.environ.items())
         self._setting = xxhash.xxh3_128_hexdigest(os.fsencode(repr((stats.boot(), variables, __file__))))
 
     def recall(self) -> IdleAnswer | None:

@@ -64,7 +64,7 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
     ) -> None:
         self.project, self.shown, self.on_result = project, events, on_result
         self.plan: Plan | None = None
-        # The essence of the last round, if that failed.
+        # The inputs of the last round, if that failed.
         self.failed: dict[str, str] | None = None
         self.saved: set[str] = set()
         self._read_unrecorded: set[str] = set()
@@ -117,7 +117,7 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
         if self.failed is None:
             is_repeat = self.is_done_already(idle=idle)
         else:
-            is_repeat = self.failed == self.essence() and not self._saved_sources()
+            is_repeat = self.failed == self.input_digests() and not self._saved_sources()
         if self.saved and is_repeat:
             raise _NothingNew
 
@@ -148,7 +148,7 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
             self.shown.fresh().say("cancel", "a save has made the running compile obsolete: starting over")
             return None
         except (BuildkitError, OSError) as error:
-            self.failed = self.essence()
+            self.failed = self.input_digests()
             return from_os_error(error) if isinstance(error, OSError) else error
         self.failed = None
         return report
@@ -182,7 +182,7 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
     def _names(self, paths: Iterable[str]) -> list[str]:
         return [path.removeprefix(f"{self.project.checkout}/") for path in paths]
 
-    def essence(self) -> dict[str, str]:
+    def input_digests(self) -> dict[str, str]:
         """The digests of the files that may matter to a build."""
         sources = self.plan.snapshot.files if self.plan else {}
         return {path: entry.digest for path, entry in sources.items() if self._is_read(path)}

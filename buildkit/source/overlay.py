@@ -47,7 +47,7 @@ class Overlay:
     def clear(self) -> None:
         """Removes the overlay, and the build tree, which counts on the sources that CMake generated here."""
         self._ledger_path.unlink(missing_ok=True)
-        for folder in (self._work.build, self._work.aside, self._work.overlay):
+        for folder in (self._work.build, self._work.stash, self._work.overlay):
             files.remove_tree(folder)
 
     def sync(self, source: Path, snapshot: Snapshot, events: Events) -> Snapshot:

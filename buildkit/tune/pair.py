@@ -79,7 +79,9 @@ class Pair:
         self._ops.add(spec["operator"])
         try:
             self._load()
-            self._worker_a.ask("cook", spec=spec, side=self._side("a"), sizes=sizes, folder=str(folder))
+            self._worker_a.ask(
+                "record_recipe", spec=spec, side=self._side("a"), sizes=sizes, folder=str(folder)
+            )
         except Stopped as stop:
             return stop.detail
         return ""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.base.errors import BuildkitError, some
-from buildkit.binary import changes, device, kernels, names
+from buildkit.binary import changes, device, host, kernels, names
 from buildkit.binary.host import HostCode
 from buildkit.model import inputs
 from buildkit.model.inputs import FileContent
@@ -183,7 +183,7 @@ def _key(demangled: str) -> str:
 
 @functools.lru_cache(4)
 def _host_code(file: Path, _digest: str) -> HostCode:
-    return changes.read(file)
+    return host.read(file)
 
 
 class _Place(NamedTuple):

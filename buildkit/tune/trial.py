@@ -200,4 +200,4 @@ class TrialWatcher(Watcher[TrialReport]):
         return False
 
     def _inputs(self) -> object:
-        return self.essence(), self.project.config
+        return self.input_digests(), self.project.config

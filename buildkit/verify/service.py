@@ -12,7 +12,7 @@ from buildkit.cluster.gates import Span
 from buildkit.install import loaded, processes
 from buildkit.install.loaded import Extension
 from buildkit.install.processes import Process, ProcessTable
-from buildkit.model.gate import NOBODY, Finding
+from buildkit.model.gate import NOT_LOADED, Finding
 from buildkit.model.record import Record
 from buildkit.session import Session
 
@@ -87,7 +87,7 @@ class Services:
         doubts = (doubt(span) for process in dict.fromkeys(suspects) for span in self._spans(process))
         # One process for each fix will do.
         findings += {each.fix: each for each in reversed(list(filter(None, doubts)))}.values()
-        yield from findings or ([] if (pids or port) and not roots else [NOBODY])
+        yield from findings or ([] if (pids or port) and not roots else [NOT_LOADED])
 
     def below_raylet(self, sibling: Process, *, is_named: bool) -> list[Finding]:
         """Judges a node, where the named service is the engines and workers that Ray started beside `sibling`."""

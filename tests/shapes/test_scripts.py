@@ -29,5 +29,9 @@ def test_the_installed_files_are_the_wheels(tmp_path, accelerator_cache, seed):
             print(edit := generated.next_edit())
             generated.edits[edit](p, number)
             expected = p.pips_files()
-        print(p.run("rebuild").stderr)
+        before, done = p.installed_files(), p.run("rebuild", code=None)
+        print(done.stderr)
+        if done.returncode:  # pip would drop an optional extension that an edit has broken.
+            assert "#error no" in done.stderr and number and p.installed_files() == before
+            return
         assert p.installed_files() == expected

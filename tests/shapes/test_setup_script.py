@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.shapes.shapes import BOTH, BUILD_EXT, EXTENSION, KERNEL, OWN, module, setup
+from tests.shapes.project import Project
+from tests.shapes.scripts import Generated
+from tests.shapes.shapes import BOTH, BUILD_EXT, EXTENSION, KERNEL, OWN, Shape, module, setup
 from tests.workspace import contents
 
 
@@ -53,6 +55,16 @@ def test_it_runs_again_for_whatever_it_asked_about_and_for_nothing_else(project,
     p.env |= {"UNRELATED": "1", "SHLVL": "7"}
     p.write("tables/deep/a.txt", "only its name counts")
     assert "up to date" in p.run("rebuild").stderr
+
+
+def test_a_variable_that_shells_set_counts_if_the_script_asks_for_it(tmp_path, accelerator_cache):
+    generated = Generated(20)
+    assert "LINES" in generated.files["setup.py"]
+    p = Project(tmp_path, Shape(generated.files))
+    p.share_cache(accelerator_cache)
+    p.pips_files(install=True)
+    p.rebuild()
+    assert p.rebuild(LINES="5")["build"] == 2
 
 
 @pytest.mark.slow

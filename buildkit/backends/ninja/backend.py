@@ -87,8 +87,8 @@ class NinjaBackend(Backend):
         return archs
 
     def uses_torch(self) -> bool:
-        torch = self.tree.project.python.torch
-        return torch is not None and torch.folder in self.graph.text
+        # By its folder's name, since the build may reach it through a link.
+        return bool(self.tree.project.python.torch) and "/torch/" in self.graph.text
 
     def build(self, targets: list[str]) -> None:
         self._make_or_raise([goal for name in targets for goal in self._goals(name)])

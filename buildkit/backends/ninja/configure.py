@@ -39,7 +39,7 @@ def cause(tree: Tree, summary: str) -> str:
         return f"changed: {some(changed, 3)}"
     if state.summary != summary:
         return "buildkit's tools or folders have changed"
-    if tree.artifacts.is_lost or tree.work.aside.exists():
+    if tree.artifacts.is_lost or tree.work.stash.exists():
         return "the list of what it wrote is damaged"
     if damaged := list(tree.artifacts.damaged(tree.artifacts.configured().keys() - _hipified(tree))):
         return f"not as it wrote them: {some((Path(path).name for path in damaged), 3)}"
@@ -72,14 +72,14 @@ def run(tree: Tree, why: str, summary: str, expected: float | None, write: Calla
 
 def start_clean(tree: Tree) -> None:
     """Stashes all that builds have left. After a configure that failed, its stash stays, and what it made goes."""
-    work, is_first = tree.work, not tree.work.aside.exists()
+    work, is_first = tree.work, not tree.work.stash.exists()
     left = [f"{work.build}/{name}" for name in os.listdir(work.build) if name not in _STAYING]
     for path in [*left, str(work.deps), *tree.additions()]:
         if not is_first:
             files.remove_tree(path)
         elif os.path.lexists(path):
             _move(path, _in_stash(tree, path))
-    work.aside.mkdir(exist_ok=True)
+    work.stash.mkdir(exist_ok=True)
     tree.overlay.restore_rewritten(tree.project.checkout, tree.fingerprints.snapshot)
 
 
@@ -130,11 +130,11 @@ def _unstash(tree: Tree, graph: Graph, configured: Iterable[str]) -> None:
             os.makedirs(path, exist_ok=True)
         elif os.path.lexists(place) and not os.path.lexists(path):
             _move(place, path)
-    files.remove_tree(tree.work.aside)
+    files.remove_tree(tree.work.stash)
 
 
 def _in_stash(tree: Tree, path: str) -> str:
-    return f"{tree.work.aside}/{path.removeprefix(str(tree.work.path)).lstrip('/')}"
+    return f"{tree.work.stash}/{path.removeprefix(str(tree.work.path)).lstrip('/')}"
 
 
 def _move(source: str, target: str) -> None:

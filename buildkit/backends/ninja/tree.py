@@ -217,7 +217,7 @@ class Tree:
                 message = "the build tree's index was damaged or another version's: starting afresh"
                 self.events.say("repaired", message)
             files.remove_tree(work.build)
-            files.remove_tree(work.aside)
+            files.remove_tree(work.stash)
             work.build.mkdir(parents=True)
         if self.digests.file(self.ninja) != self.state.ninja or not os.access(self.ninja, os.X_OK):
             files.remove_tree(self.ninja)

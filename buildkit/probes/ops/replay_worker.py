@@ -153,7 +153,7 @@ class Replayer:
         found = ops_watch.profiled(self._call(side), getattr(torch, device.type).synchronize, device)
         tell(kernels=found["kernels"])
 
-    def cook(self, spec: dict[str, Any], side: str, sizes: dict[str, Any], folder: str) -> None:
+    def record_recipe(self, spec: dict[str, Any], side: str, sizes: dict[str, Any], folder: str) -> None:
         """Records the call that a recipe of the catalogue makes."""
         tell(step="recipe")
         device = ops_case.open_device(self.device)
