@@ -16,7 +16,7 @@ import torch
 
 BATCH_S = 0.0005
 BLOCK_S = 0.01  # For each build.
-MOST_CALLS, MOST_ROUNDS = 100, 15
+MOST_CALLS, MOST_ROUNDS = 250, 15
 # Keeps the card busy while the host queues a batch that is no graph.
 _HEAD_START_CYCLES = 1_000_000
 _MOST_IDLE_BYTES = 256 << 20
@@ -39,6 +39,10 @@ def _side_stream(module: Any) -> Any:
     return module.Stream()
 
 
+def _calls_in_a_batch(seconds: float) -> int:
+    return max(1, min(MOST_CALLS, round(BATCH_S / max(seconds, 1e-7))))
+
+
 class Clock:
     def __init__(self, placed: memory.Placed, *, cold: bool) -> None:
         self._placed, self._is_cold, self._module = placed, cold, getattr(torch, placed.device.type)
@@ -53,8 +57,12 @@ class Clock:
         """The calls in a batch, the rounds in a block, and whether batches are graphs."""
         may_capture = may_capture and hasattr(self._module, "CUDAGraph") and (not given or given[2])
         self.has_graphs = may_capture and self._can_capture(call)
+        if self.has_graphs and not given:
+            # A short call alone is mostly its launch. Too few in a batch would make a change look smaller.
+            count = _calls_in_a_batch(seconds)
+            seconds = self._read(self._start(self._batch(call, count), call)) / count
         if not self._is_cold:
-            self.calls = max(1, min(MOST_CALLS, round(BATCH_S / max(seconds, 1e-7))))
+            self.calls = _calls_in_a_batch(seconds)
         self.rounds = max(1, min(MOST_ROUNDS, round(BLOCK_S / max(seconds * self.calls, BATCH_S))))
         if given:
             if self.has_graphs != given[2]:

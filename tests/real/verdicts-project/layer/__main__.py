@@ -84,16 +84,16 @@ def seconds(op, count):
     call, graph, times = layer(count)[op], torch.cuda.CUDAGraph(), []
     call()
     with torch.cuda.graph(graph):
-        for _ in range(50):
+        for _ in range(400):
             call()
-    for _ in range(40):
+    for _ in range(15):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) / 50e3)
+        times.append(start.elapsed_time(end) / 400e3)
     return statistics.median(times)
 
 
