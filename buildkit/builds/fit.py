@@ -1,9 +1,8 @@
 """Refuses a build that was made for other surroundings than this environment's. It changes nothing."""
 
 from buildkit.base.errors import UsageError
-from buildkit.model.project import Project
+from buildkit.model.project import Project, Surroundings
 from buildkit.model.record import Record
-from buildkit.model.surroundings import Surroundings
 from buildkit.project import archs
 
 

@@ -14,8 +14,8 @@ from buildkit.base.errors import Failure
 from buildkit.base.units import plural
 from buildkit.cluster.link import ALONE, Unreachable
 from buildkit.cluster.messages import Answer, Commit, Look, Problem, Question, Restore, Setup, Stage, Step
+from buildkit.model.project import Surroundings
 from buildkit.model.record import Record
-from buildkit.model.surroundings import Surroundings
 from buildkit.project.config import as_text
 from buildkit.session import Session
 

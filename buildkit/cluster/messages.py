@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from buildkit.model.gate import Finding
 from buildkit.model.preset import Preset
+from buildkit.model.project import Surroundings
 from buildkit.model.record import Record
-from buildkit.model.surroundings import Surroundings
 
 
 class Setup(Struct, frozen=True):

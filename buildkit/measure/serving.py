@@ -32,7 +32,7 @@ class _Result(msgspec.Struct):
     errors: list[str] = []
 
 
-def read(path: Path) -> list[dict[str, Any]]:
+def read_results(path: Path) -> list[dict[str, Any]]:
     """Every result in the file, with all its keys: `--append-result` adds one after another."""
     with evidence.opened(path) as stream:
         content = stream.read(_LIMIT + 1)
@@ -56,7 +56,7 @@ def metrics(result: Mapping[str, Any]) -> dict[str, float]:
 
 def judge(path: Path, agreed: ResultsConfig, installed_at: float) -> list[Finding]:
     written = path.stat().st_mtime
-    results = [msgspec.convert(result, _Result) for result in read(path)]
+    results = [msgspec.convert(result, _Result) for result in read_results(path)]
     fresh = [result for result in results if _started(result, written) >= installed_at]
     if not fresh:
         return [evidence.too_old(path, _started(results[-1], written), installed_at)]
@@ -109,7 +109,10 @@ def _counts(result: _Result, agreed: ResultsConfig) -> Iterator[Finding]:
 
 
 def _output(result: _Result, reference: Path) -> Finding:
-    expected, texts = msgspec.convert(read(reference)[-1], _Result).generated_texts, result.generated_texts
+    expected, texts = (
+        msgspec.convert(read_results(reference)[-1], _Result).generated_texts,
+        result.generated_texts,
+    )
     if expected is None or texts is None:
         text = f"{'the result' if texts is None else reference} holds no generated text to compare"
         return Finding("fail", text, "Benchmark with --save-detailed.")

@@ -203,3 +203,21 @@ class Project(Struct, frozen=True):
             if path == start or path.startswith(f"{start}/"):
                 return source + path[len(start) :]
         return os.path.normpath(os.path.join(self.package_dir or self.subfolder, path))
+
+
+# MERGED What a build is made for, and what an environment must have to run it.
+
+
+class Surroundings(Struct, frozen=True):
+    """A service's Python, torch and package. `abi` is the full suffix of an extension module's name."""
+
+    abi: str
+    torch: str | None
+    version: str | None
+    commit: str | None
+
+    @classmethod
+    def of(cls, project: Project) -> "Surroundings":
+        python = project.python
+        torch = python.torch.flavour if python.torch else None
+        return cls(python.suffixes[0], torch, python.package_version, python.commit)

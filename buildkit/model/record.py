@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from buildkit.model.surroundings import Surroundings
+from buildkit.model.project import Surroundings
 
 
 class File(Struct, frozen=True):

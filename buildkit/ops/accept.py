@@ -10,7 +10,7 @@ from buildkit.base.errors import some
 from buildkit.base.events import Events
 from buildkit.base.units import plural
 from buildkit.measure.catalogue import Catalogue
-from buildkit.measure.serving import read
+from buildkit.measure.serving import read_results
 from buildkit.model.gate import Finding
 from buildkit.ops import checklist, compile_all, coverage, plan
 from buildkit.ops.causes import CompileReport
@@ -50,7 +50,11 @@ def accept(options: DeviceOptions, path: Path, only: Sequence[str], events: Even
     report = Acceptance()
 
     def runs(patterns: Files) -> list[ServingRun]:
-        return [run_from(str(file), result) for file in plan.locate(path, patterns) for result in read(file)]
+        return [
+            run_from(str(file), result)
+            for file in plan.locate(path, patterns)
+            for result in read_results(file)
+        ]
 
     def check(gate: str) -> list[Finding]:
         if gate == "G1" and agreed.devices:

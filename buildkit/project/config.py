@@ -34,7 +34,7 @@ def load(given: Path | None, flags: Mapping[str, object], folder: Path) -> tuple
     file = here / given.expanduser() if given else folder / FILE_NAME
     found = bool(given) or file.exists()
     table = _tidy(schema.read_toml(file), file.parent, file) if found else {}
-    schema.convert(table, Config, file)
+    schema.convert_settings(table, Config, file)
 
     overrides: list[tuple[str, str, object]]
     overrides = [(variable_for(key), key, os.environ.get(variable_for(key))) for key in FROM_ENVIRONMENT]
@@ -43,9 +43,9 @@ def load(given: Path | None, flags: Mapping[str, object], folder: Path) -> tuple
         if value not in (None, ""):
             section, _, name = key.rpartition(".")
             override = _tidy({section: {name: value}} if section else {name: value}, here, origin)
-            schema.convert(override, Config, origin)
+            schema.convert_settings(override, Config, origin)
             table.update(override)
-    config = schema.convert(table, Config, file)
+    config = schema.convert_settings(table, Config, file)
     if config.jobs is not None and config.jobs < 1:
         raise UsageError("config", f"jobs is {config.jobs}", "Give 1 or more, or leave it out.")
     secrets.learn({name: as_text(value) for name, value in {**config.env, **config.cmake}.items()})

@@ -42,7 +42,7 @@ def load(name: str, digests: Digests | None = None) -> Preset:
         if isinstance(table.get("sdk"), dict) and "folders" in table["sdk"]:
             table["sdk"].setdefault("locator", [])
         _merge(merged, table)
-    preset = schema.convert(merged, Preset, _path(name, Path()))
+    preset = schema.convert_settings(merged, Preset, _path(name, Path()))
     _check_patterns(preset, name)
     # The user's own value for a default has to reach the build.
     inputs = [*preset.environment.inputs, *preset.env_defaults]

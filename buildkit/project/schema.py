@@ -40,7 +40,7 @@ def read_toml(path: Path, kind: str = "config") -> Table:
         raise UsageError(kind, f"{path} is not valid TOML: {error}{line}", hint) from None
 
 
-def convert(table: Table, shape: type[Shape], where: object) -> Shape:
+def convert_settings(table: Table, shape: type[Shape], where: object) -> Shape:
     """Converts a config or a preset. It refuses unknown keys, and takes "8" for 8, as a variable gives it."""
     _refuse_unknown_keys(table, shape, where)
     try:

@@ -9,10 +9,9 @@ from buildkit.base.errors import some
 from buildkit.install import package_changes
 from buildkit.install.package_changes import PackagePlan
 from buildkit.model.inputs import Change, checkout_files, describe
-from buildkit.model.project import Project
+from buildkit.model.project import Project, Surroundings
 from buildkit.model.record import Record, Target
 from buildkit.model.snapshot import Baseline, Snapshot
-from buildkit.model.surroundings import Surroundings
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.session import Session
 from buildkit.source import baseline as baselines

@@ -14,8 +14,8 @@ from buildkit.base.errors import BuildkitError
 from buildkit.base.events import Events
 from buildkit.builds import sources
 from buildkit.model.inputs import Input
+from buildkit.model.project import Surroundings
 from buildkit.model.record import PackageChange, Record, Target
-from buildkit.model.surroundings import Surroundings
 from buildkit.project import environment
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.options import Rebuilding

@@ -98,7 +98,7 @@ def _chosen(session: Session, words: Sequence[str], gates: GateOptions) -> tuple
 
 
 def _require_ready(session: Session, options: GateOptions) -> None:
-    run.check_service(session.project.config.service)
+    run.require_service(session.project.config.service)
     original = session.pinned()
     if session.site.pin and not original:
         message = "the pinned build is not in this checkout's store, so it could not be put back"

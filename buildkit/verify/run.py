@@ -51,7 +51,7 @@ class RunOutcome(NamedTuple):
         return RunReport(self.run.build or None, self.run.gates, self.run.metrics, self.folder)
 
 
-def check_service(service: ServiceConfig) -> dict[str, str]:
+def require_service(service: ServiceConfig) -> dict[str, str]:
     """Requires a [service], and returns the variables that switch its marker on."""
     if not service.command or not service.port:
         hint = 'In buildkit.toml, set [service] command = "vllm serve ..." and port = 8000.'
@@ -65,7 +65,7 @@ def run(
 ) -> RunOutcome:
     """Judges all seven gates around a workload. The session must be exclusive, so that nothing is installed."""
     service, started = session.project.config.service, time.time()
-    env = {**session.project.service_env, "PYTHONUNBUFFERED": "1", **check_service(service)}
+    env = {**session.project.service_env, "PYTHONUNBUFFERED": "1", **require_service(service)}
     if not shutil.which(workload[0], path=env.get("PATH")):
         hint = "Give the workload's program after `--`."
         raise UsageError("missing-tool", f"cannot run {workload[0]}", hint)
@@ -194,7 +194,7 @@ def _judge(found: Verification, options: GateOptions, folder: Path, started: flo
             files.write(folder / name, path.read_bytes())
     if found.failed or not options.results:
         return {}
-    return serving.metrics(serving.read(options.results[-1])[-1])
+    return serving.metrics(serving.read_results(options.results[-1])[-1])
 
 
 def _is_written(path: Path, since: float) -> bool:

@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from buildkit.base import digests, documents, files, units
 from buildkit.base.errors import Failure, UsageError
+from buildkit.model.project import Surroundings
 from buildkit.model.record import Record
 from buildkit.model.replay import Recording, Replay
-from buildkit.model.surroundings import Surroundings
 
 SUFFIX = ".buildkit"
 _MOST_BYTES, _MOST_TEXT_BYTES = 8 * 10**9, 64 * 10**6

@@ -11,8 +11,8 @@ from buildkit.base.errors import Failure, UsageError, some
 from buildkit.builds import fit, history, sources
 from buildkit.builds.exports import archive, wheel
 from buildkit.model.inputs import Setting
+from buildkit.model.project import Surroundings
 from buildkit.model.record import Record
-from buildkit.model.surroundings import Surroundings
 from buildkit.session import Session
 from buildkit.source import baseline as baselines
 from buildkit.source import patch

@@ -155,9 +155,9 @@ def repro(
 ) -> None:
     """Write a standalone script for an operator, or its failing compile for the vendor."""
     from buildkit.cli import ops_view
-    from buildkit.ops import reproduce
+    from buildkit.ops.repro import write
 
-    found = reproduce.write(options, name, folder, output.events())
+    found = write(options, name, folder, output.events())
     _show(invocation, html, f"Reproducing {found.name}", ops_view.repro(found))
     invocation.finish({key: getattr(found, key) for key in ("name", "kind", "reason", "files")})
 

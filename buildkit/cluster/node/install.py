@@ -15,8 +15,8 @@ from buildkit.base.errors import Failure, some
 from buildkit.builds import fit, installed, switch
 from buildkit.cluster.messages import Answer, Setup
 from buildkit.install.site import digest_of
+from buildkit.model.project import Surroundings
 from buildkit.model.record import Record
-from buildkit.model.surroundings import Surroundings
 from buildkit.project.resolve import Request
 from buildkit.session import Session
 from buildkit.store.builds import RECORD, Identity, Store
