@@ -139,7 +139,7 @@ def with_files(job: Job, replacements: dict[str, list[str]]) -> Job:
 
 def device_code(step: Pass) -> list[str]:
     """Compiles a device pass as a whole. An edit of a header's kernel leaves the IR of most sources as it was."""
-    _by_way_of_ir(step, [], functools.partial(clang_passes.identity, step.task, step.options))
+    _by_way_of_ir(step, [], functools.partial(clang_passes.identity, step))
     return [step.output]
 
 
@@ -156,9 +156,7 @@ def _by_way_of_ir(step: Pass, options: list[str], identity: Callable[[str], str]
         step.emit(step.output, *UNOPTIMISED, *options)
         step.front_end_done.set()
         bitcode = functools.partial(files.read, step.output)
-        found = clang_passes.generate(
-            step.task, [*step.options, *step.action], identity(step.output), bitcode
-        )
+        found = clang_passes.generate(step, identity(step.output), bitcode)
         if found and step.accepts(found.stderr):
             files.write(step.output, found.code)
             return

@@ -75,9 +75,9 @@ class Generated(NamedTuple):
     stderr: bytes
 
 
-def identity(task: Task, options: Job, bitcode: str) -> str:
+def identity(step: Pass, bitcode: str) -> str:
     """A digest of a file of IR, without the source offsets that locate an `asm`: any edit above shifts them."""
-    path = task.new_temporary()
+    task, options, path = step.task, step.options, step.task.new_temporary()
     as_text = ["-emit-llvm", "-emit-llvm-uselists", "-disable-llvm-passes", "-o", path]
     argv = [*options[:2], "-triple", value(options, "-triple"), *as_text, "-x", "ir", bitcode]
     if task.processes.run(argv).code:
@@ -89,10 +89,10 @@ def identity(task: Task, options: Job, bitcode: str) -> str:
     return digests.of_values(digests.of_bytes(code), digests.of_bytes(kept))
 
 
-def generate(task: Task, options: Job, identity: str, ir: Callable[[], bytes]) -> Generated | None:
+def generate(step: Pass, identity: str, ir: Callable[[], bytes]) -> Generated | None:
     """Runs the back end with a pass's options and action. None after an error, which only the source can locate."""
-    dropped = (*LOCATED, APPLIED, WARNING_OPTION)
-    options = [word for word in without(options, FRONT_END) if not word.startswith(dropped)]
+    task, options = step.task, without([*step.options, *step.action], FRONT_END)
+    options = [word for word in options if not word.startswith((*LOCATED, APPLIED, WARNING_OPTION))]
 
     def run(stem: str) -> JobResult:
         commands = _commands(options, stem + ".ir", stem + ".o")

@@ -8,7 +8,7 @@ from buildkit.shim.task import Compiled, Task
 
 
 def main(arguments: list[str]) -> int:
-    return shim.main(arguments, shim.Accelerator(_compile, _precompile))
+    return shim.main(arguments, _compile, _precompile)
 
 
 def _compile(task: Task) -> Compiled:

@@ -55,7 +55,7 @@ def compare(a: Path, b: Path, labels: Labels = ("the first", "the second")) -> C
     if not (first.is_unlinked and second.is_unlinked):
         _compare_libraries(a, b, labels, kernel_names, result)
         return result
-    if _contents(first, _is_deferred) != _contents(second, _is_deferred):
+    if _sections_differ(first, second, lambda name: name.startswith(_DEFERRED)):
         result.unproven.append("code that is left for the linker differs in its bytes, and cannot be read")
     with tempfile.TemporaryDirectory(prefix="buildkit-") as folder:
         try:
@@ -68,12 +68,9 @@ def compare(a: Path, b: Path, labels: Labels = ("the first", "the second")) -> C
     return result
 
 
-def _contents(code: Elf, is_wanted: Callable[[str], bool]) -> list[memoryview]:
-    return [code.content(section) for section in code.sections if is_wanted(section.name)]
-
-
-def _is_deferred(section: str) -> bool:
-    return section.startswith(_DEFERRED)
+def _sections_differ(first: Elf, second: Elf, is_wanted: Callable[[str], bool]) -> bool:
+    old, new = ([code.content(s) for s in code.sections if is_wanted(s.name)] for code in (first, second))
+    return old != new
 
 
 def _link_alone(path: Path, code: Elf, library: Path) -> Path:
@@ -98,7 +95,7 @@ def _compare_device(first: Elf, second: Elf, labels: Labels, result: Comparison)
     """Compares the device code, and returns the names of the kernels."""
     old, new = device.read_elf(first), device.read_elf(second)
     if reason := old.unreadable or new.unreadable:
-        if _contents(first, device.is_device_section) != _contents(second, device.is_device_section):
+        if _sections_differ(first, second, device.is_device_section):
             result.unproven.append(f"device code differs in its bytes, and cannot be read ({reason})")
         return set()
     result.kernels = len(old.kernels)

@@ -12,7 +12,6 @@ import re
 import socket
 import subprocess
 from collections.abc import Callable
-from typing import NamedTuple
 
 from buildkit.base import digests, files
 from buildkit.shim import depfile, inputs, settings, version
@@ -45,20 +44,14 @@ OPPOSITES = {f"CCACHE_{name}" for name in ("CC", "NOCPP2", "NODEPEND", "NODIRECT
 COPY = ["-MD", "-MF", "entry.d", "-c", "entry.c", "-o", "entry.o"]
 
 
-class Result(NamedTuple):
-    recorded: Recorded
-    cached: bool = False
-    remote_error: bool = False
-
-
-def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Result:
+def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Recorded:
     """Takes the object from ccache, or else from `make`. `folder` holds the prefix script."""
     key, log = _key(task), task.temporary("ccache.stats")
     recache = task.settings.recache
     for attempt in range(ATTEMPTS):
         recorded, code, stderr = _call(task, folder, key, recache, make)
         if recorded:
-            return Result(recorded, remote_error=_remote_failed(log))
+            return recorded._replace(remote_error=_remote_failed(log))
         diagnostics, marked, marker = stderr.rpartition(MARKER)
         if code or not marked:
             break
@@ -66,8 +59,8 @@ def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Result:
         found = inputs.Reads(_reads(task), set(map(task.command.absolute, stored["absent"])))
         appeared = [path for path in stored["absent"] if os.path.exists(path)]
         if not appeared and stored["digest"] == _digest(task, found):
-            recorded = Recorded(stored["method"], diagnostics, found, stored["notes"])
-            return Result(recorded, True, _remote_failed(log))
+            recorded = Recorded(stored["method"], diagnostics, found, stored["notes"], cached=True)
+            return recorded._replace(remote_error=_remote_failed(log))
         if appeared and attempt < ATTEMPTS - 2:
             # Another key, so that trees with and without the new header do not evict each other.
             key = digests.of_values(key, appeared)
@@ -76,7 +69,7 @@ def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Result:
     recorded = make()
     reason = re.sub(r"://\S*@", "://", stderr.decode(errors="replace").strip().partition("\n")[0])
     recorded.notes.append(f"ccache was not used: {reason or f'it exited with {code}'}")
-    return Result(recorded, remote_error=_remote_failed(log))
+    return recorded._replace(remote_error=_remote_failed(log))
 
 
 def fetch_shared(task: Task, key: str) -> bytes | None:

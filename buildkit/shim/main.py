@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import resource
 import signal
@@ -9,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import NamedTuple
 
 from buildkit.base import digests, files, priority
 from buildkit.shim import ccache, depfile, inputs, plain, receipt, recording, self_test, settings, toolchain
@@ -19,16 +19,12 @@ from buildkit.shim.processes import Processes
 from buildkit.shim.recording import Recorded
 from buildkit.shim.task import Compiled, Failed, Task
 
-
-class Accelerator(NamedTuple):
-    """The faster ways to compile, which the shim is given since it may not import them."""
-
-    compile: Callable[[Task], Compiled]
-    # Makes the headers that a draft of the source would need.
-    precompile: Callable[[Task], None]
+# The faster ways to compile, which the shim is given since it may not import them.
+Accelerator = Callable[[Task], Compiled]
 
 
-def main(arguments: list[str], accelerator: Accelerator) -> int:
+def main(arguments: list[str], accelerator: Accelerator, precompile: Callable[[Task], None]) -> int:
+    """Runs one compile. `precompile` makes the headers that a draft of the source would need."""
     folder, *words = arguments
     priority.extend_to_session()  # As when `watch` confirms a build.
     # A setup.py gives each of its commands a folder and variables.
@@ -52,7 +48,7 @@ def main(arguments: list[str], accelerator: Accelerator) -> int:
         if os.environ.get(settings.ONLY_HEADERS):
             if command:
                 with _task(folder, chosen, command) as task:
-                    accelerator.precompile(task)
+                    precompile(task)
             return 0
         if command is None:
             os.execvp((via or argv)[0], via + argv)
@@ -92,21 +88,19 @@ def _build(folder: str, chosen: settings.Settings, command: Command, accelerator
         tools = task.toolchain
         try:
             gap = self_test.recording_gap(task)
-            if chosen.ccache and tools.jobs and not gap:
-                result = ccache.compile(task, folder, lambda: _make(task, gap, accelerator))
-            else:
-                result = ccache.Result(_make(task, gap, accelerator))
-            recorded = result.recorded
+            make = functools.partial(_make, task, gap, accelerator)
+            is_cacheable = chosen.ccache and tools.jobs and not gap
+            recorded = ccache.compile(task, folder, make) if is_cacheable else make()
             issued = receipt.Receipt(
                 source=command.absolute(command.source),
                 object_digest=digests.of_file(command.output),
-                outcome="cached" if result.cached else "compiled",
+                outcome="cached" if recorded.cached else "compiled",
                 method=recorded.method,
                 reads=recorded.inputs.reads | tools.reads,
                 absent=sorted(recorded.inputs.absent.union(tools.absent)),
                 seconds=round(time.monotonic() - began, 3),
                 peak_bytes=resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024,
-                remote_error=result.remote_error,
+                remote_error=recorded.remote_error,
                 notes=recorded.notes,
                 incomplete=recorded.incomplete,
             )
@@ -124,7 +118,7 @@ def _make(task: Task, gap: str, accelerator: Accelerator) -> Recorded:
     command = task.command
     # ccache's key relies on this: any other object that it stores is a plain compile's. It stores no draft.
     is_offered = task.may_be_accelerated or (task.is_draft and task.settings.accelerate != "off")
-    compiled = accelerator.compile(task) if is_offered and not gap else plain.compile(task)
+    compiled = accelerator(task) if is_offered and not gap else plain.compile(task)
     recorded = recording.record(task, compiled)
     if recorded.has_hidden_inputs and compiled.method != "plain":
         compiled = plain.compile(task)

@@ -4,7 +4,6 @@ import functools
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from buildkit.base import files
@@ -32,6 +31,8 @@ class Recorded(NamedTuple):
     incomplete: str = ""
     # Whether it read files past the preprocessor, which the accelerator's caches know nothing of.
     has_hidden_inputs: bool = False
+    cached: bool = False
+    remote_error: bool = False
 
 
 def record(task: Task, compiled: Compiled) -> Recorded:
@@ -43,14 +44,14 @@ def record(task: Task, compiled: Compiled) -> Recorded:
     found = inputs.scan(command, listed, task.toolchain.folders, compiled.scanned.reads)
     is_silent = compiled.listed is None and not unlisted and not command.source.endswith(".s")
     incomplete = f"{(command.via or [command.compiler])[0]} wrote no depfile" if is_silent else ""
-    hidden = _embedded_files(task, list(found.reads))
+    embedded, not_there, unknown = _embedded_files(task, list(found.reads))
     found.reads |= compiled.scanned.reads
     found.absent |= compiled.scanned.absent
-    more = {path: inputs.digest(path) for path in (*hidden.paths, *task.declared) if path not in found.reads}
+    more = {path: inputs.digest(path) for path in (*embedded, *task.declared) if path not in found.reads}
     found.reads |= more
-    found.absent |= hidden.absent
-    has_hidden = bool(hidden.paths or hidden.unknown or more)
-    incomplete = incomplete or hidden.unknown
+    found.absent |= not_there
+    has_hidden = bool(embedded or unknown or more)
+    incomplete = incomplete or unknown
     return Recorded(compiled.method, compiled.stderr, found, compiled.notes, incomplete, has_hidden)
 
 
@@ -60,37 +61,29 @@ def _preprocess(task: Task, job: Job) -> list[str]:
     return depfile.read(listing)
 
 
-@dataclass
-class _Embedded:
-    """The files that the assembler reads for `.incbin` and `.include`, which no compiler lists."""
+def _embedded_files(task: Task, read: list[str]) -> tuple[set[str], set[str], str]:
+    """The files that `.incbin` and `.include` read, those looked for in vain, and why there may be more.
 
-    paths: set[str] = field(default_factory=set)
-    absent: set[str] = field(default_factory=set)
-    # Why there may be more.
-    unknown: str = ""
-
-
-def _embedded_files(task: Task, read: list[str]) -> _Embedded:
-    """Finds what the files in `read` embed. Macros often spell the name, so the preprocessor's output counts."""
-    command, found = task.command, _Embedded()
+    No compiler lists them. Macros often spell the name, so the preprocessor's output counts.
+    """
+    command, found, absent, unknown = task.command, set[str](), set[str](), ""
     if not (inputs.may_embed(read) or inputs.EMBEDS.search(os.fsencode(" ".join(command.flags)))):
-        return found
+        return found, absent, unknown
     given = re.findall(r"[,\0]-I[,\0]?([^,\0]+)", "\0".join(["", *command.flags]))
     folders = [command.cwd, *map(command.absolute, given), *task.toolchain.folders]
     texts = [STRINGS.sub(_as_assembly, LINE_MARKER.sub(b"", text)) for text in _preprocessed(task)]
     for text in texts:
         for binary, source in DIRECTIVE.findall(text):
             if not (binary or source):
-                name = os.path.basename(command.source)
-                found.unknown = f"{name} embeds a file whose name is not spelled out"
+                unknown = f"{os.path.basename(command.source)} embeds a file whose name is not spelled out"
                 continue
             for path in {absolute(os.fsdecode(binary or source), folder) for folder in folders}:
                 if not os.path.lexists(path):
-                    found.absent.add(path)
-                elif os.path.isfile(path) and path not in found.paths:
-                    found.paths.add(path)
+                    absent.add(path)
+                elif os.path.isfile(path) and path not in found:
+                    found.add(path)
                     texts += [files.read(path)] if source else []
-    return found
+    return found, absent, unknown
 
 
 def _preprocessed(task: Task) -> Iterator[bytes]:

@@ -61,10 +61,10 @@ def install(folder: Path, settings: Settings) -> Path:
     packages = (Path(os.path.abspath(__file__)).parents[1], Path(os.path.abspath(xxhash.__file__)).parent)
     imports = [str(package.parent) for package in packages]
     start = shlex.join([sys.executable, "-I", "-S", "-c", START.format(imports), str(folder)])
-    files.write(str(folder / SETTINGS), json.dumps(asdict(settings)).encode())
-    files.write(str(folder / PREFIX), PREFIX_SCRIPT.encode(), executable=True)
-    files.write(str(folder / COPIER), COPIER_SCRIPT.encode(), executable=True)
-    files.write(str(folder / SHIM), os.fsencode(f'#!/bin/sh\nexec {start} "$@"\n'), executable=True)
+    files.write(folder / SETTINGS, json.dumps(asdict(settings)))
+    files.write(folder / PREFIX, PREFIX_SCRIPT, executable=True)
+    files.write(folder / COPIER, COPIER_SCRIPT, executable=True)
+    files.write(folder / SHIM, f'#!/bin/sh\nexec {start} "$@"\n', executable=True)
     return folder / SHIM
 
 

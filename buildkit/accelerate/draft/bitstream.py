@@ -5,7 +5,6 @@ The file is an LLVM bitstream: blocks of records, whose layouts are defined alon
 
 import mmap
 from collections.abc import Iterator
-from typing import NamedTuple
 
 MAGIC = b"CPCH"
 END_BLOCK, ENTER_BLOCK, DEFINE_LAYOUT, PLAIN_RECORD = range(4)
@@ -15,16 +14,8 @@ BLOCK_INFO, SET_BLOCK, SET_RECORD_NAME = 0, 1, 3
 # The largest code that takes two chunks of six bits, as all from 32 on do.
 UNKNOWN_CODE, CODE_BITS = 0b011111_111111, 12
 
-
-class _Field(NamedTuple):
-    kind: int
-    size: int = 0
-
-
-class _Record(NamedTuple):
-    code_at: int  # In bits.
-    code: int
-    values: list[int]
+_Field = tuple[int, int]  # Its kind and its size.
+_Record = tuple[int, int, list[int]]  # The bit at which its code starts, that code, and its values.
 
 
 class _Reader:
@@ -53,15 +44,15 @@ class _Reader:
                 layouts.append([self._field() for _ in range(self._variable(5))])
             elif kind == PLAIN_RECORD:
                 at, code = self.at, self._variable(6)
-                yield _Record(at, code, [self._variable(6) for _ in range(self._variable(6))])
+                yield at, code, [self._variable(6) for _ in range(self._variable(6))]
             else:
                 self._skip(layouts[kind - PLAIN_RECORD - 1])
 
     def _field(self) -> _Field:
         if self._fixed(1):
-            return _Field(LITERAL, self._variable(8))
+            return LITERAL, self._variable(8)
         kind = self._fixed(3)
-        return _Field(kind, self._variable(5) if kind in (FIXED, VARIABLE) else 6)
+        return kind, self._variable(5) if kind in (FIXED, VARIABLE) else 6
 
     def _skip(self, layout: list[_Field]) -> None:
         fields = iter(layout)

@@ -95,7 +95,8 @@ class DraftPass(Pass):
         while True:
             edit = _mark_shared_memory if is_marked else bytes
             rest = opening.write_remainder(task, start, edit)
-            options = [*self._for_header, "-include-pch", header.path + headers.SUFFIX, *rest.options]
+            remaps = [word for pair in rest.remapped.items() for word in ("-remap-file", ";".join(pair))]
+            options = [*self._for_header, "-include-pch", header.path + headers.SUFFIX, *remaps]
             done = self.run([*options, *OPTIONS], action, read, is_public=False)
             if not (is_marked and ATTRIBUTE in done.stderr):
                 return done._replace(stderr=done.stderr.replace(MARKED, b"__shared__")), rest

@@ -97,8 +97,9 @@ def _compile_on(task: Task, header: Header) -> Compiled:
         raise Failed(*done)
     if done.code or b"[-Winvalid-pch]" in done.stderr:
         raise Declined(f"{os.path.basename(command.source)} does not compile on one")
-    stderr = os.fsencode(header.stderr) + _without_silenced(done.stderr, header)
-    stderr = _relocated(stderr, header, _opening(task))
+    # A precompiled header forgets `#pragma GCC diagnostic`, so drop the warnings that one silences.
+    shown = b"".join(text for text, line in _messages(done.stderr) if not _is_silenced(line, header))
+    stderr = _relocated(os.fsencode(header.stderr) + shown, header, _opening(task))
     own = set(map(command.absolute, depfile.read(listing))).difference(header.digests)
     return Compiled("draft", stderr, [*header.listed, *own], [], scanned=header.scanned())
 
@@ -126,11 +127,6 @@ def _relocated(stderr: bytes, header: Header, start: Opening) -> bytes:
     colour = b"(?:%s)*" % COLOUR.pattern
     stderr = re.sub(CHAIN + colour + b"<command-line>" + colour, b"", stderr)
     return re.sub(re.escape(os.fsencode(header.path)) + rb":(\d+)", includers, stderr)
-
-
-def _without_silenced(stderr: bytes, header: Header) -> bytes:
-    """Drops the warnings that a `#pragma GCC diagnostic` would have, which a precompiled header forgets."""
-    return b"".join(text for text, line in _messages(stderr) if not _is_silenced(line, header))
 
 
 def _is_silenced(line: bytes, header: Header) -> bool:

@@ -75,10 +75,6 @@ class Remainder(NamedTuple):
     remapped: dict[str, str]  # A file of the project, and the one that clang is to read in its place.
     steps: list[str]  # The small headers that stand for the opening's directives.
 
-    @property
-    def options(self) -> list[str]:
-        return [word for pair in self.remapped.items() for word in ("-remap-file", ";".join(pair))]
-
 
 def find(task: Task) -> Opening:
     reader = _Reader(task)

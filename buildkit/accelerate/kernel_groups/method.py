@@ -103,9 +103,9 @@ def _module_of(step: Pass) -> Module:
 
 
 def _generate(step: Pass, module: Module, parts: list[list[bytes]]) -> list[Generated]:
-    task, options = step.task, [*step.options, *step.action]
+    task = step.task
     all_roots = [root for roots in parts for root in roots]
-    callers = Callers(module, all_roots, counted=not set(options) >= INLINE_ALL)
+    callers = Callers(module, all_roots, counted=not set(step.options) >= INLINE_ALL)
     allocator = AllocatorState(module)
     parts = [roots + callers.stand_ins(roots) + allocator.stand_ins(roots) for roots in parts]
     # The largest last, to be taken first.
@@ -118,7 +118,7 @@ def _generate(step: Pass, module: Module, parts: list[list[bytes]]) -> list[Gene
             while not doubtful:
                 index = waiting.pop()
                 identity, cut = module.identity(parts[index]), functools.partial(module.cut, parts[index])
-                generated = clang_passes.generate(task, options, identity, cut)
+                generated = clang_passes.generate(step, identity, cut)
                 if generated and "-emit-obj" not in step.action:
                     generated = _generate_by_lto(step, module, parts[index], generated)
                 if generated and step.accepts(generated.stderr):
