@@ -43,6 +43,14 @@ def load(path: Path, shape: type[Shape]) -> Shape | None:
         return None
 
 
+def load_if_intact(path: Path, shape: type[Shape]) -> Shape | None:
+    """Reads a document that can be done without; None if it is missing or damaged."""
+    try:
+        return load(path, shape)
+    except Damaged:
+        return None
+
+
 def decode(content: bytes, shape: type[Shape], path: Path) -> Shape:
     """Checks and parses a document's bytes. Its errors name `path`."""
     try:

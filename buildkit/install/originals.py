@@ -17,7 +17,6 @@ from msgspec import Struct
 from buildkit.base import digests, documents, files, stats
 from buildkit.base.digest_index import Digests
 from buildkit.base.digests import ABSENT
-from buildkit.base.documents import Damaged
 from buildkit.base.errors import Failure
 from buildkit.install import bytecode
 from buildkit.model.project import Project
@@ -82,12 +81,8 @@ class Originals:
 
     def load(self, known: Digests) -> "Originals":
         known.seen.note(self._ledger_path)
-        try:
-            ledger = documents.load(self._ledger_path, Ledger)
-        except Damaged:
-            ledger = None
+        self._saved = ledger = documents.load_if_intact(self._ledger_path, Ledger)
         self.was_damaged = ledger is None and (self._ledger_path.exists() or bool(self._placed))
-        self._saved = ledger
         if ledger is None:
             ledger = self._rediscover() if self.was_damaged else Ledger(self._wheel.stamp, {})
         # `digests` are the backups that still stand for what the environment would hold without buildkit.

@@ -14,10 +14,12 @@ from buildkit.model.record import PackageChange
 from buildkit.model.snapshot import Baseline, Entry, Snapshot
 from buildkit.store.builds import Store
 
+# Per file, its digest in the checkout and in the baseline; None stands for no file.
+_Changes = dict[str, tuple[str | None, str | None]]
+
 
 class PackagePlan(NamedTuple):
-    # Per file, its digest in the checkout and in the baseline; None stands for no file.
-    changes: dict[str, tuple[str | None, str | None]]
+    changes: _Changes
     digest: str
     baseline: str | None
     # What the user should know about how the changes were found.
@@ -62,11 +64,7 @@ def of_wheel(site: Site, snapshot: Snapshot, read: Iterable[Input], outputs: Col
         is_whole = all(source or path in outputs for path, source in shipped.items())
         gone = (path for path in site.wheel.importable() if path not in shipped)
         wanted |= {path: None for path in gone if is_whole or ".so" not in os.path.basename(path)}
-    changes = {}
-    for path in sorted(wanted):
-        before = site.original_digest(path)
-        if (wanted[path] or ABSENT) != before:
-            changes[path] = (wanted[path], None if before == ABSENT else before)
+    changes = _by_content(site, dict(sorted(wanted.items())))
     return PackagePlan(changes, digest(snapshot, site.project), None, [], [], sources)
 
 
@@ -74,7 +72,7 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
     project = site.project
     sources = _sources(snapshot, project)
     whole = _digest_of(sources)
-    if not project.sources:
+    if not project.sources or (project.editable and not baseline):
         return PackagePlan({}, whole, None, [], [])
     # A hidden file such as `.env` may hold a secret. It counts only if git or the wheel has it.
     committed = baseline.digests if baseline else {}
@@ -82,14 +80,8 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
         if project.in_checkout(path) not in committed and not site.wheel.lists(path):
             del sources[path]
     if not (baseline and (baseline.installed or project.editable)):
-        if project.editable:
-            return PackagePlan({}, whole, None, [], [])
-        before = {path: site.original_digest(path) for path in sources}
-        changes: dict[str, tuple[str | None, str | None]] = {
-            path: (entry.digest, None if before[path] == ABSENT else before[path])
-            for path, entry in sources.items()
-            if entry.digest != before[path] and not (entry.ignored and _is_left_over(site, path))
-        }
+        own = (path for path, entry in sources.items() if not (entry.ignored and _is_left_over(site, path)))
+        changes = _by_content(site, {path: sources[path].digest for path in own})
         version = project.python.package_version
         why = snapshot.no_git or f"no tag or commit matches the installed version, {version}"
         note = f"no baseline ({why}): the package's files are compared by content, and none is deleted"
@@ -126,6 +118,13 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
             changes[path] = (None, original(path))
     warning = f"the installed {project.package} is not {baseline.name}: it differs in {some(sorted(unlike))}"
     return PackagePlan(dict(sorted(changes.items())), whole, baseline.commit, [], [warning] if unlike else [])
+
+
+def _by_content(site: Site, wanted: dict[str, str | None]) -> _Changes:
+    """The wanted files that differ from what would be installed without buildkit."""
+    originals = ((path, site.original_digest(path)) for path in wanted)
+    before = {path: found for path, found in originals if found != ABSENT}
+    return {path: (now, before.get(path)) for path, now in wanted.items() if now != before.get(path)}
 
 
 def _is_left_over(site: Site, path: str) -> bool:

@@ -129,11 +129,8 @@ class Site:
     def settle(self) -> bool:
         """Ends the transaction in the journal, and says whether it had been committed."""
         self.reload()
-        try:
-            journal = documents.load(self.journal_path, Journal)
-        except Damaged:
-            # The next install goes by content, and the originals are backed up elsewhere.
-            journal = None
+        # If it is damaged, the next install goes by content, and the originals are backed up elsewhere.
+        journal = documents.load_if_intact(self.journal_path, Journal)
         # `restore` commits by removing the pin, so its transaction has no id.
         committed = journal is not None and journal.id == (self.pin.transaction if self.pin else "")
         package = Path(journal.package) if journal else self.project.installed

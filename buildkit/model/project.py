@@ -205,12 +205,10 @@ class Project(Struct, frozen=True):
         return os.path.normpath(os.path.join(self.package_dir or self.subfolder, path))
 
 
-# MERGED What a build is made for, and what an environment must have to run it.
-
-
 class Surroundings(Struct, frozen=True):
-    """A service's Python, torch and package. `abi` is the full suffix of an extension module's name."""
+    """The Python, torch and package that a build is made for, and that an environment needs to run it."""
 
+    # The full suffix of an extension module's name.
     abi: str
     torch: str | None
     version: str | None

@@ -75,7 +75,7 @@ _KNOWN = {
     r"'cmath' file not found": (
         "clang picked a GCC whose C++ headers are not installed. Install the libstdc++-N-dev of the newest GCC there."
     ),
-    _NO_COMPILER: ("Install that compiler, or correct its path in CC, CXX or [cmake]."),
+    _NO_COMPILER: "Install that compiler, or correct its path in CC, CXX or [cmake].",
     r"Can't find CUDA or HIP installation": (
         "The service's torch is a CPU build, or does not find its SDK. Check python and sdk_root."
     ),

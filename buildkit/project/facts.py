@@ -7,15 +7,14 @@ from typing import Any
 from buildkit.base import cachefile, digests
 from buildkit.base.digest_index import Digests
 
-# Beside the work dirs of a checkout's presets.
-FOLDER_NAME = "facts"
 # The answer, in plain built-in types, and the paths that it depends on.
 Learned = tuple[Any, Iterable[str]]
 
 
 class Facts:
-    def __init__(self, folder: Path, known: Digests) -> None:
-        self._folder = folder
+    def __init__(self, home: Path, known: Digests) -> None:
+        # Beside the work dirs of a checkout's presets.
+        self._folder = home / "facts"
         self.digests = known
 
     def get(self, topic: str, question: object, learn: Callable[[], Learned]) -> Any:

@@ -57,7 +57,9 @@ def find(
     def guesses() -> Iterator[tuple[str, Choice]]:
         yield from ((executable, evident) for executable in candidates if evident)
         for executable in () if package else candidates:
-            for name in _installed_names(executable, folder, seen, facts):
+            names = packages.distribution_names(folder)
+            question = {"folder": str(folder.resolve()), "names": names, "packages": sorted(seen)}
+            for name in _learn(executable, "distribution", question, facts)["names"]:
                 yield executable, Choice("package", name, "as pip installed it")
 
     for executable, guess in guesses():
@@ -82,12 +84,6 @@ def pinned_package(given: str | None, folder: Path, facts: Facts) -> str | None:
         if found:
             return found[0]
     return None
-
-
-def _installed_names(executable: str, folder: Path, in_checkout: set[str], facts: Facts) -> list[str]:
-    names = packages.distribution_names(folder)
-    question = {"folder": str(folder.resolve()), "names": names, "packages": sorted(in_checkout)}
-    return list(_learn(executable, "distribution", question, facts)["names"])
 
 
 def _candidates(given: str | None, checkout: Path, facts: Facts) -> dict[str, str]:

@@ -8,7 +8,7 @@ from buildkit.model.doctor_check import Check
 from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.project import archs
-from buildkit.project.facts import FOLDER_NAME, Facts
+from buildkit.project.facts import Facts
 
 _PLACEHOLDER = re.compile(r"(?<![$\w])\{(python|python_include|site_packages|sdk|compiler|arch)\}")
 # CMake's own flags for GCC and clang.
@@ -21,7 +21,7 @@ def native_archs(project: Project, known: Digests) -> list[str]:
     preset = project.preset
     if not preset.arch:
         return []
-    facts = Facts(project.work.path.parent / FOLDER_NAME, known)
+    facts = Facts(project.work.path.parent, known)
     # On a machine with no card, torch would take seconds of every rebuild to say so.
     ask_torch = bool(archs.device_nodes(preset))
     sdk, env = project.toolchain.sdk, project.service_env

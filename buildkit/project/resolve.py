@@ -23,7 +23,7 @@ from buildkit.model.project import Choice, Interpreter, Project, Toolchain, Work
 from buildkit.project import archs, build_system, config, interpreter, last_flags, packages, presets, sdk
 from buildkit.project.checkout import BUILD_FILES, find_project, has_device_sources, no_project, to_copy
 from buildkit.project.environment import let_through
-from buildkit.project.facts import FOLDER_NAME, Facts
+from buildkit.project.facts import Facts
 
 
 class Request(NamedTuple):
@@ -72,7 +72,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     if recalled:
         settings = config.load(request.config_file, flags, folder)[0]
     defined, constants = config.assignments("define", flags), config.assignments("set", flags)
-    facts = Facts(home / FOLDER_NAME, known)
+    facts = Facts(home, known)
     if not found:
         name = request.package or settings.package
         name = name or interpreter.pinned_package(settings.python, folder, facts)

@@ -80,7 +80,7 @@ def _converted(repository: Repository, commit: str, paths: list[str]) -> dict[st
 def _read_tree(repository: Repository, commit: str, known: _Digests) -> tuple[_Digests, _Digests]:
     """The digests of a commit's files, by path and by blob. Blobs that are `known` are not read again."""
     try:
-        rows = list(repository.tree(commit))
+        rows = repository.tree(commit)
         blobs = {path: blob for mode, blob, path in rows if mode.startswith(_REGULAR_FILE)}
         links = {path: blob for mode, blob, path in rows if mode == _LINK}
         by_blob = {blob: known.get(blob, "") for blob in blobs.values()}

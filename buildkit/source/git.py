@@ -118,11 +118,10 @@ class Repository(NamedTuple):
         hidden = _split(_run(self.checkout, *arguments, input=listing, also=1))
         return {path for path, name in asked.items() if f"./{name}" in hidden}
 
-    def tree(self, commit: str) -> Iterator[tuple[str, str, str]]:
+    def tree(self, commit: str) -> list[tuple[str, str, str]]:
         """The mode, blob and path of each of a commit's files in the checkout."""
         listing = _run(self.checkout, "ls-tree", "-r", "-z", commit)
-        for row in re.finditer(r"(\d+) \w+ (\w+)\t([^\0]+)", listing):
-            yield row[1], row[2], row[3]
+        return re.findall(r"(\d+) \w+ (\w+)\t([^\0]+)", listing)
 
     def commits(self, revisions: list[str]) -> list[str | None]:
         """The commit that each revision names, if any."""

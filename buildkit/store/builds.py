@@ -144,9 +144,7 @@ class Store:
         """The latest replay in which a build was held against another."""
         path = self.build_folder(build) / _REPLAY
         self._known.seen.note(path)
-        with contextlib.suppress(Damaged):
-            return documents.load(path, Replay)
-        return None
+        return documents.load_if_intact(path, Replay)
 
     @functools.cached_property
     def _by_code(self) -> dict[frozenset[str], list[int]]:

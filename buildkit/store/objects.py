@@ -20,7 +20,6 @@ from msgspec import Struct
 from buildkit.base import digests, documents, files
 from buildkit.base.digest_index import Digests
 from buildkit.base.digests import ABSENT
-from buildkit.base.documents import Damaged
 from buildkit.base.events import Events
 from buildkit.model import inputs
 from buildkit.model.inputs import Input, Inputs
@@ -82,10 +81,7 @@ class Objects:
         """A stored list of inputs; None if it is lost or damaged."""
         if sha256 not in self._inputs:
             self._known.seen.note(self.path(sha256))
-            try:
-                stored = documents.load(self.path(sha256), InputList)
-            except Damaged:
-                stored = None
+            stored = documents.load_if_intact(self.path(sha256), InputList)
             self._inputs[sha256] = parse_inputs(stored) if stored else None
         return self._inputs[sha256]
 

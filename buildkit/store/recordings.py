@@ -1,6 +1,5 @@
 """The recordings in `.buildkit/`. Each is a folder that only its owner can read, as it holds the program's data."""
 
-import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -26,11 +25,10 @@ def names(store: Store) -> list[str]:
 
 def load(store: Store, name: str) -> Recording:
     _require(store, name)
-    with contextlib.suppress(documents.Damaged):
-        if found := documents.load(folder_of(store, name) / _INDEX, Recording):
-            # Release 0.3.0 kept a secret that the command itself had set.
-            secrets.learn_from_command(found.command)
-            return msgspec.structs.replace(found, command=secrets.redact(found.command))
+    if found := documents.load_if_intact(folder_of(store, name) / _INDEX, Recording):
+        # Release 0.3.0 kept a secret that the command itself had set.
+        secrets.learn_from_command(found.command)
+        return msgspec.structs.replace(found, command=secrets.redact(found.command))
     raise damaged(name)
 
 
