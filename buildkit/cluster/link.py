@@ -112,9 +112,8 @@ class Link:
         python, fix = self._project.python.executable, "Start it, or correct ray under [cluster]."
         versions = re.findall(r"Ray: (\S+) Python: (\S+)", reason)
         if len(versions) == 2:
-            theirs, ours = (f"Ray {each[0]} on Python {each[1]}" for each in versions)
-            reason = f"it runs {theirs}, and {python} has {ours}"
-            (ray, _), (our_ray, _) = versions
+            (ray, theirs), (our_ray, ours) = versions
+            reason = f"it runs Ray {ray} on Python {theirs}, and {python} has Ray {our_ray} on Python {ours}"
             fix = f"Run `{python} -m pip install ray=={ray}`, or restart the cluster from that environment."
             fix = fix if ray != our_ray else "Restart the cluster from that environment."
         elif lacks_ray:

@@ -57,8 +57,7 @@ def examine(request: Request, events: Events) -> Iterator[Check]:
 
 def _buildable(session: Session) -> Iterator[Check]:
     """Sees whether buildkit can take a project that was never built."""
-    for warning in remarks.unfilled(session.project):
-        yield Check("project", "warning", warning)
+    yield from (Check("project", "warning", warning) for warning in remarks.unfilled(session.project))
     if session.store.ids() or status.may_download(session.project):
         return
     try:

@@ -43,7 +43,12 @@ def init(request: Request) -> InitReport:
         settings["arch"] = project.archs
     arch = _arch(project, known)
     chosen = settings | ({"arch": arch} if arch else {})
-    missing = {key: example for key, example in _missing(project).items() if key not in chosen}
+    # An example for each setting that a rebuild will ask for.
+    preset, missing = project.preset, dict[str, object]()
+    if preset.sdk and not project.toolchain.sdk and "sdk_root" not in chosen:
+        missing["sdk_root"] = next(iter(preset.sdk.folders), "/path/to/sdk")
+    if preset.arch and not preset.arch.optional and "arch" not in chosen:
+        missing["arch"] = [preset.arch.example]
     lines = ["# Every key is optional: buildkit detects what is left out."]
     for key, remark in _REMARKS.items():
         if key in chosen:
@@ -82,13 +87,3 @@ def _arch(project: Project, known: Digests) -> str | list[str]:
         return names
     fits = remarks.is_for_these_cards(project.archs, remarks.native_archs(project, known))
     return archs.NATIVE if fits else names or project.archs
-
-
-def _missing(project: Project) -> dict[str, object]:
-    """An example for each setting that a rebuild will ask for."""
-    preset, examples = project.preset, dict[str, object]()
-    if preset.sdk and not project.toolchain.sdk:
-        examples["sdk_root"] = next(iter(preset.sdk.folders), "/path/to/sdk")
-    if preset.arch and not preset.arch.optional and not project.archs:
-        examples["arch"] = [preset.arch.example]
-    return examples

@@ -66,7 +66,7 @@ def judge(path: Path, agreed: ResultsConfig, installed_at: float) -> list[Findin
         first, *others = _counts(result, agreed)
         findings += [first._replace(text=f"{where}: {first.text}"), *others]
         if agreed.reference:
-            findings.append(_output(result, Path(agreed.reference)))
+            findings.append(_output(result.generated_texts, Path(agreed.reference)))
     if old := len(results) - len(fresh):
         findings.append(Finding("pass", f"{plural(old, 'older result')} left out"))
     return findings
@@ -108,11 +108,8 @@ def _counts(result: _Result, agreed: ResultsConfig) -> Iterator[Finding]:
         yield Finding("fail", f"{tokens or 'no'} output tokens; {agreed.output_tokens} were agreed", fix)
 
 
-def _output(result: _Result, reference: Path) -> Finding:
-    expected, texts = (
-        msgspec.convert(read_results(reference)[-1], _Result).generated_texts,
-        result.generated_texts,
-    )
+def _output(texts: list[str] | None, reference: Path) -> Finding:
+    expected = msgspec.convert(read_results(reference)[-1], _Result).generated_texts
     if expected is None or texts is None:
         text = f"{'the result' if texts is None else reference} holds no generated text to compare"
         return Finding("fail", text, "Benchmark with --save-detailed.")

@@ -1,5 +1,6 @@
 """Streams a torch profiler trace, and ties each kernel launch to the op call that made it."""
 
+import functools
 import itertools
 import re
 from array import array
@@ -51,8 +52,8 @@ class Call(NamedTuple):
 
 
 class Summary(NamedTuple):
-    # Seconds since the epoch, if the trace says.
-    started: float | None
+    """What one or more traces count."""
+
     calls: Counter[Call]
     kernels: Counter[str]
     # Of the wanted kernels: launches by the op call that made them, which a graph replay lacks.
@@ -114,12 +115,13 @@ class _Numbers:
         return self._pages[key >> 6][key & 63] if key >> 6 in self._pages else 0
 
 
-def summarise(path: Path, is_wanted: Callable[[str], bool]) -> Summary:
+def add_to(summary: Summary, path: Path, is_wanted: Callable[[str], bool]) -> float | None:
+    """Counts a trace into `summary`. Returns when it started, in seconds since the epoch, if it says."""
     numbered: dict[Call, int] = {}
     call_of, origin_of = _Numbers(), _Numbers()
     # Per wanted kernel, each launch's op id and correlation id: events come in no set order.
-    pending: dict[str, array[int]] = {}
-    summary, earliest = Summary(None, Counter(), Counter(), Counter(), Counter()), float("inf")
+    pending: dict[str, array[int]] = defaultdict(lambda: array("Q"))
+    is_wanted, earliest = functools.cache(is_wanted), float("inf")
     for event in events(path):
         earliest = min(earliest, event.ts)
         origin, correlation = _number(event, "External id"), _number(event, "correlation")
@@ -128,10 +130,8 @@ def summarise(path: Path, is_wanted: Callable[[str], bool]) -> Summary:
             summary.calls[call] += 1
             call_of[origin] = numbered.setdefault(call, len(numbered) + 1) if origin else 0
         elif event.cat.lower() == "kernel":
-            if event.name not in summary.kernels and is_wanted(event.name):
-                pending[event.name] = array("Q")
             summary.kernels[event.name] += 1
-            if event.name in pending:
+            if is_wanted(event.name):
                 pending[event.name].extend((origin, correlation))
         elif correlation and origin:
             origin_of[correlation] = origin
@@ -145,7 +145,7 @@ def summarise(path: Path, is_wanted: Callable[[str], bool]) -> Summary:
             if maker and not counted[origin]:
                 counted[origin] = 1
                 summary.selected[maker] += 1
-    return summary._replace(started=_date(path, earliest))
+    return _date(path, earliest)
 
 
 def _number(event: TraceEvent, key: str) -> int:

@@ -50,11 +50,8 @@ def accept(options: DeviceOptions, path: Path, only: Sequence[str], events: Even
     report = Acceptance()
 
     def runs(patterns: Files) -> list[ServingRun]:
-        return [
-            run_from(str(file), result)
-            for file in plan.locate(path, patterns)
-            for result in read_results(file)
-        ]
+        files = plan.locate(path, patterns)
+        return [run_from(str(file), result) for file in files for result in read_results(file)]
 
     def check(gate: str) -> list[Finding]:
         if gate == "G1" and agreed.devices:

@@ -226,15 +226,6 @@ def _root(step: BuildStep, error: Error) -> tuple[object, Cause]:
     return same, Cause(kind, scope, message, included_via=[str(place) for place in error.chain])
 
 
-def _first_errors(steps: Sequence[BuildStep]) -> Iterator[tuple[BuildStep, Error]]:
-    """Each step's first error, as later ones often follow from it. One that a macro repeats is the macro's."""
-    firsts = [(step, step.errors[0]) for step in steps if step.errors]
-    repeats = Counter((error.macro, error.message) for _, error in firsts)
-    for step, error in firsts:
-        place = error.macro if error.macro and repeats[error.macro, error.message] > 1 else error.place
-        yield step, error._replace(place=place)
-
-
 def analyse(
     targets: Sequence[TargetResult],
     steps: Sequence[BuildStep],
@@ -243,7 +234,12 @@ def analyse(
 ) -> CompileReport:
     causes: dict[object, Cause] = {}
     failed: dict[tuple[str, str], list[Cause]] = {}
-    for step, error in _first_errors(steps):
+    # Only a step's first error counts, as later ones often follow from it.
+    firsts = [(step, step.errors[0]) for step in steps if step.errors]
+    repeats = Counter((error.macro, error.message) for _, error in firsts)
+    for step, error in firsts:
+        if error.macro and repeats[error.macro, error.message] > 1:
+            error = error._replace(place=error.macro)  # One that a macro repeats is the macro's.
         same, cause = _root(step, error)
         cause = causes.setdefault(same, cause)
         _add(cause.places, str(error.place))

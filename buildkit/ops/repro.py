@@ -1,4 +1,4 @@
-"""`ops repro`: a script for an operator that runs badly, or a failing compile to send to the vendor."""
+"""`ops repro`: one failure as a script or a compile command, for someone without the project or buildkit."""
 
 import os
 import pprint
@@ -23,9 +23,6 @@ from buildkit.ops.colours import Row
 from buildkit.ops.coverage import Coverage
 from buildkit.workers.channel import PROBES
 
-# MERGED One failure, for someone who has neither the project nor buildkit: a script, or a compile command.
-
-
 _OUTPUTS = ("-o", "-MF", "-MT")
 _PREPROCESSED = {
     "hip": "hip-cpp-output",
@@ -44,55 +41,6 @@ class Repro(NamedTuple):
     files: list[Path]
     text: str
     coverage: Coverage | None = None
-
-
-def script(bench: Bench, entry: Recipe, row: Row) -> str:
-    """A script of the code that found the failure, and the case as data: so it cannot run anything else."""
-    machine = bench.machine
-    spec = bench.spec(entry) | {
-        "modules": [*bench.service.modules, *bench.extensions(entry)],
-        "device": machine.device,
-        "layout": row.layout,
-        "ranks": bench.ranks if entry.group else 1,
-        "backend": bench.backend if entry.group else "",
-    }
-    notes = [
-        f"{row.name} was {row.colour} on {machine.cards[0].name if machine.cards else machine.device}, "
-        f"with torch {machine.torch} and Python {machine.python}:",
-        row.reason,
-        "",
-        f"Inputs ({row.layout}):",
-        *(f"  {line}" for line in row.inputs),
-        "",
-        "Run this file with Python. It exits with 0 only if the result agrees with the reference.",
-        "The extension's path, the sizes, the call and the reference are in CASE, at the end.",
-    ]
-    header = textwrap.indent("\n".join(notes), "# ", lambda line: True)
-    runner = (PROBES / "ops_case.py").read_text("utf-8")
-    case = pprint.pformat(spec, width=110, sort_dicts=False)
-    return f'{header}\n{runner}\n\nCASE = {case}\n\nif __name__ == "__main__":\n    reproduce(CASE)\n'
-
-
-def preprocessing(command: Sequence[str]) -> list[str]:
-    """The compile command, made to print the preprocessed source instead."""
-    return ["-E" if word == "-c" else word for word in _without(command, _OUTPUTS)]
-
-
-def standalone(command: Sequence[str], preprocessed: str) -> list[str]:
-    """The compile command for the preprocessed source, which needs no header."""
-    words = _without(command, (*_OUTPUTS, "-c", "-I", "-isystem", "-iquote", "-include", "-D", "-U"))
-    words = [word for word in words if not word.startswith(("-I", "-D", "-U"))]
-    if "-x" in words:
-        at = words.index("-x") + 1
-        words[at] = _PREPROCESSED.get(words[at], words[at])
-    return [*words, "-c", preprocessed, "-o", "repro.o"]
-
-
-def _without(command: Sequence[str], options: Sequence[str]) -> list[str]:
-    """Drops these options, each with the word after it, and the request for a depfile."""
-    dropped = {at for index, word in enumerate(command) if word in options for at in (index, index + 1)}
-    kept = (word for index, word in enumerate(command) if index not in dropped)
-    return [word for word in kept if word not in ("-MD", "-MMD")]
 
 
 def write(options: DeviceOptions, word: str, folder: Path | None, events: Events) -> Repro:
@@ -119,9 +67,36 @@ def write(options: DeviceOptions, word: str, folder: Path | None, events: Events
         message = f"{entry.name} cannot be run here: {report.not_run[0].reason}"
         raise UsageError("not-run", message, "See `buildkit ops coverage` for those that can.")
     row = report.ops[0]
-    script = script(device, entry, row)
+    script = _script(device, entry, row)
     files.write(folder / "repro.py", script)
     return Repro(row.name, "run", row.reason, [folder / "repro.py"], script, report)
+
+
+def _script(bench: Bench, entry: Recipe, row: Row) -> str:
+    """A script of the code that found the failure, and the case as data: so it cannot run anything else."""
+    machine = bench.machine
+    spec = bench.spec(entry) | {
+        "modules": [*bench.service.modules, *bench.extensions(entry)],
+        "device": machine.device,
+        "layout": row.layout,
+        "ranks": bench.ranks if entry.group else 1,
+        "backend": bench.backend if entry.group else "",
+    }
+    notes = [
+        f"{row.name} was {row.colour} on {machine.cards[0].name if machine.cards else machine.device}, "
+        f"with torch {machine.torch} and Python {machine.python}:",
+        row.reason,
+        "",
+        f"Inputs ({row.layout}):",
+        *(f"  {line}" for line in row.inputs),
+        "",
+        "Run this file with Python. It exits with 0 only if the result agrees with the reference.",
+        "The extension's path, the sizes, the call and the reference are in CASE, at the end.",
+    ]
+    header = textwrap.indent("\n".join(notes), "# ", lambda line: True)
+    runner = (PROBES / "ops_case.py").read_text("utf-8")
+    case = pprint.pformat(spec, width=110, sort_dicts=False)
+    return f'{header}\n{runner}\n\nCASE = {case}\n\nif __name__ == "__main__":\n    reproduce(CASE)\n'
 
 
 def _suspects(project: Project, word: str) -> list[str]:
@@ -152,7 +127,8 @@ def _bundle(project: Project, word: str, failed: Attempt, folder: Path, events: 
     lines, command, build = failed.output or [], failed.command, project.work.build
     error, env = causes.errors(lines, project.checkout)[0], project.build_env | {"LC_ALL": "C.UTF-8"}
     source = command[command.index("-c") + 1]
-    preprocessed = process.run(preprocessing(command), cwd=build, env=env)
+    preprocessing = ["-E" if part == "-c" else part for part in _without(command, _OUTPUTS)]
+    preprocessed = process.run(preprocessing, cwd=build, env=env)
     version = process.run([command[0], "--version"], cwd=build, env=env).stdout
     name = Path(source).name + (".i" if source.endswith(".c") else ".ii")
     how, said = f"{version}\nIn {build}:\n{process.quote(command)}\n", "\n".join(lines) + "\n"
@@ -163,7 +139,7 @@ def _bundle(project: Project, word: str, failed: Attempt, folder: Path, events: 
         events.warn("the error stops the preprocessor, so the source is given as it is")
     else:
         contents[name] = preprocessed.stdout
-        again = process.quote(standalone(command, name))
+        again = process.quote(_standalone(command, name))
         contents["repro.sh"] = f'#!/bin/sh\n{_sdk_exports(project)}cd "$(dirname "$0")" && exec {again}\n'
     for file, text in contents.items():
         files.write(folder / file, text if file == name else redact(text))
@@ -174,3 +150,20 @@ def _bundle(project: Project, word: str, failed: Attempt, folder: Path, events: 
             events.warn("repro.sh does not show the same error here: point the vendor to command.txt")
     reason = f"does not compile: {error.place or failed.source}: {error.message}"
     return Repro(word, "compile", reason, [folder / file for file in contents], how + said)
+
+
+def _standalone(command: Sequence[str], preprocessed: str) -> list[str]:
+    """The compile command for the preprocessed source, which needs no header."""
+    words = _without(command, (*_OUTPUTS, "-c", "-I", "-isystem", "-iquote", "-include", "-D", "-U"))
+    words = [word for word in words if not word.startswith(("-I", "-D", "-U"))]
+    if "-x" in words:
+        at = words.index("-x") + 1
+        words[at] = _PREPROCESSED.get(words[at], words[at])
+    return [*words, "-c", preprocessed, "-o", "repro.o"]
+
+
+def _without(command: Sequence[str], options: Sequence[str]) -> list[str]:
+    """Drops these options, each with the word after it, and the request for a depfile."""
+    dropped = {at for index, word in enumerate(command) if word in options for at in (index, index + 1)}
+    kept = (word for index, word in enumerate(command) if index not in dropped)
+    return [word for word in kept if word not in ("-MD", "-MMD")]

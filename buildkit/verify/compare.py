@@ -89,12 +89,17 @@ def has_service(session: Session, options: GateOptions) -> bool:
 
 
 def _chosen(session: Session, words: Sequence[str], gates: GateOptions) -> tuple[list[Record], CompareReport]:
-    """The two builds, and a report with no run yet."""
+    """The two builds, and a report with no run yet. One that differs from a plain compile is refused."""
     a, b = builds = [session.store.find(word) for word in words]
     for record in builds:
         switch.require_usable(session, record)
-    unchecked = {"a": _unconfirmed(session, a, gates), "b": _unconfirmed(session, b, gates)}
-    return builds, CompareReport(a.id, b.id, [], {}, unchecked)
+    unconfirmed = {}
+    for side, record in (("a", a), ("b", b)):
+        judged = (each for name, each in record.targets.items() if name in (gates.targets or record.targets))
+        unconfirmed[side], differing = session.confirmations.standing(judged)
+        if failure := history.differing_failure(record, differing):
+            raise failure
+    return builds, CompareReport(a.id, b.id, [], {}, unconfirmed)
 
 
 def _require_ready(session: Session, options: GateOptions) -> None:
@@ -109,15 +114,6 @@ def _require_ready(session: Session, options: GateOptions) -> None:
         idle.judge_idle()
         if failure := idle.failure(gates=idle.gates):
             raise failure
-
-
-def _unconfirmed(session: Session, record: Record, options: GateOptions) -> list[str]:
-    """The sources that no plain compile has confirmed. A build that is known to differ is refused."""
-    judged = (each for name, each in record.targets.items() if name in (options.targets or record.targets))
-    found = session.confirmations.standing(judged)
-    if failure := history.differing_failure(record, found.differing):
-        raise failure
-    return found.unconfirmed
 
 
 def _put_back(session: Session, original: Pin | None) -> None:

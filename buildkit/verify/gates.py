@@ -125,12 +125,11 @@ class Verification:
         self.judge(5, lambda: self._idle)
 
     def judge_running(self, pids: Sequence[int], port: int | None) -> None:
-        def look() -> list[Finding]:
+        if not self.failed:
             before = [finding._replace(text=f"before the start: {finding.text}") for finding in self._idle]
             there = self._processes_there(is_named=bool(pids or port))
-            return [*before, *there.with_processes_here(self._services().running(pids, port, there.doubt))]
-
-        self.judge(5, look)
+            here = self._services().running(pids, port, there.doubt)
+            self.judge(5, lambda: [*before, *there.with_processes_here(here)])
 
     def _differences(self) -> tuple[list[str], list[str]]:
         """How the checkout differs from the pinned build, and how all its other inputs do."""

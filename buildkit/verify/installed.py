@@ -44,10 +44,8 @@ def probing(project: Project, targets: Mapping[str, Target]) -> Iterator[Answers
         "key": project.preset.device.dispatch_key,
     }
     command = interpreter.probe_command(project.python.executable, "extension")
-    folder, env = project.service_dir or Path("/"), project.service_env
-    with process.started(
-        command, cwd=folder, env=env, stdin=subprocess.PIPE, stderr=subprocess.STDOUT
-    ) as child:
+    cwd, env = project.service_dir or Path("/"), project.service_env
+    with process.started(command, cwd=cwd, env=env, stdin=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
         assert child.stdin
         with contextlib.suppress(BrokenPipeError), child.stdin:
             json.dump(question, child.stdin)

@@ -56,18 +56,14 @@ def judge(paths: Sequence[Path], wanted: Wanted, installed_at: float) -> list[Fi
     def is_wanted(name: str) -> bool:
         return any(_is_named(name, each) for each in wanted.names) if wanted.names else _plain(name) in exact
 
-    total = Summary(None, Counter(), Counter(), Counter(), Counter())
+    total = Summary(Counter(), Counter(), Counter(), Counter())
     for file in files:
         written = file.stat().st_mtime
         if written < installed_at:
             return [evidence.too_old(file, written, installed_at)]
-        summary = trace.summarise(file, is_wanted)
-        if summary.started and summary.started < installed_at:
-            return [evidence.too_old(file, summary.started, installed_at)]
-        total.calls.update(summary.calls)
-        total.kernels.update(summary.kernels)
-        total.launches.update(summary.launches)
-        total.selected.update(summary.selected)
+        started = trace.add_to(total, file, is_wanted)
+        if started and started < installed_at:
+            return [evidence.too_old(file, started, installed_at)]
     if not total.calls and not total.kernels:
         fix = "vLLM also writes an async_llm trace, which never has any: give the worker's, or their folder."
         return [Finding("fail", f"{some(map(str, files))} holds no ops and no kernels", fix)]

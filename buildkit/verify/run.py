@@ -261,16 +261,13 @@ class _Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def _started(service: ServiceConfig, folder: Path, env: dict[str, str], log: Path) -> Iterator[_Server]:
+def _started(service: ServiceConfig, cwd: Path, env: dict[str, str], log: Path) -> Iterator[_Server]:
     """Starts the service, and afterwards ends all that it started and nothing else."""
     assert service.command
     others = {each.pid for each in ProcessTable() if each.parent == os.getpid()}
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     command = ["sh", "-c", service.command]
-    with (
-        open(log, "wb") as out,
-        process.started(command, cwd=folder, env=env, stdout=out, stderr=out) as child,
-    ):
+    with open(log, "wb") as out, process.started(command, cwd=cwd, env=env, stdout=out, stderr=out) as child:
         server = _Server(service, child, log, others)
         try:
             yield server

@@ -91,7 +91,7 @@ class Services:
 
     def below_raylet(self, sibling: Process, *, is_named: bool) -> list[Finding]:
         """Judges a node, where the named service is the engines and workers that Ray started beside `sibling`."""
-        raylet = next(filter(_is_raylet, self.table.lineage(sibling.pid)), None)
+        raylet = self._raylet_above(sibling.pid)
         started = self.table.tree(raylet) if raylet and is_named else []
         return self._judge(list(filter(self._is_engine, started)))
 
@@ -133,18 +133,17 @@ class Services:
         if sockets and not self.table.holding(sockets):
             text = f"port {port} is taken by a process that we may not look at"
             findings.append(Finding("fail", text, stop))
-        yield from findings
-        if not findings:
-            free = f", port {port} is free" if port else ""
-            unheld = ", nothing seen holds the device" if nodes else ""
-            yield Finding("pass", f"no service, no benchmark driver{free}{unheld}")
+        free = f", port {port} is free" if port else ""
+        unheld = ", nothing seen holds the device" if nodes else ""
+        yield from findings or [Finding("pass", f"no service, no benchmark driver{free}{unheld}")]
         if suspects := [process for process in hidden if "python" in process.command.partition(" ")[0]]:
             yield Finding("pass", f"not looked into, as another user's: {some(map(str, suspects))}")
 
     def _lacks(self, process: Process) -> Iterator[Finding]:
         """Fails a process if neither it nor a child, to which it may leave the model, holds the libraries."""
         tree = self.table.tree(process)
-        leaves_it_to_nodes = not self._is_worker(process) and any(map(self._spans, tree))
+        is_worker = self._is_engine(process) and "Worker" in process.command
+        leaves_it_to_nodes = not is_worker and any(map(self._spans, tree))
         if leaves_it_to_nodes or any(member.mappings is None for member in tree):
             return
         held = {library for member in tree for library, _, _ in self.extension.copies(member)}
@@ -172,7 +171,7 @@ class Services:
         if parent is None:
             # Parent 0 lives outside this container.
             return process.parent == 0
-        if any(map(_is_raylet, self.table.lineage(parent.pid))):
+        if self._raylet_above(parent.pid):
             return True
         if _TITLE.match(parent.command) or self._server.match(parent.command) or self._maps(parent):
             return True
@@ -184,6 +183,9 @@ class Services:
         serves = processes.listening() & (parent.open_files or set())
         return bool(serves or "libtorch_python.so" in files)
 
+    def _raylet_above(self, pid: int) -> Process | None:
+        return next((each for each in self.table.lineage(pid) if _RAYLET.match(each.command)), None)
+
     def _maps(self, process: Process) -> bool:
         return any(ours for _, _, ours in self.extension.copies(process))
 
@@ -191,16 +193,9 @@ class Services:
         title = _TITLE.match(process.command)
         return bool((title and title[2] in ("EngineCore", "Worker")) or _RAY_WORKER.match(process.command))
 
-    def _is_worker(self, process: Process) -> bool:
-        return self._is_engine(process) and "Worker" in process.command
-
     def _spans(self, process: Process) -> list[Span]:
         return gates.spans_of(process, is_server=bool(self._server.match(process.command)))
 
     def _is_service(self, process: Process) -> bool:
         title = _TITLE.match(process.command)
         return bool(self._server.match(process.command) or (title and title[1] in self._prefixes))
-
-
-def _is_raylet(process: Process) -> bool:
-    return bool(_RAYLET.match(process.command))
