@@ -83,15 +83,9 @@ class Session:
 
 
 def exclusive(
-    request: Request,
-    events: Events,
-    *,
-    need_toolchain: bool = True,
-    whole_store: bool = False,
-    patient: bool = False,
+    request: Request, events: Events, *, need_toolchain: bool = True, patient: bool = False
 ) -> contextlib.AbstractContextManager[Session]:
-    session = Session.open(request, events, need_toolchain=need_toolchain)
-    return taken_over(session, whole_store=whole_store, patient=patient)
+    return taken_over(Session.open(request, events, need_toolchain=need_toolchain), patient=patient)
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ def between(session: Session, a: Record, b: Record) -> tuple[DiffReport, list[ke
     names = known + [name for name in unknown if name.removeprefix("cache variable ") not in known]
     rows: list[kernels.KernelRow] = []
     try:
-        rows = kernels.listing(session, b, a).rows
+        _, rows = kernels.listing(session, b, a)
     except Failure as error:
         session.events.warn(error.message)
     report = DiffReport(

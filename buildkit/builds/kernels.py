@@ -37,11 +37,6 @@ class KernelRow(NamedTuple):
     change: kernels.KernelChange
 
 
-class KernelListing(NamedTuple):
-    total: int
-    rows: list[KernelRow]
-
-
 class ListedKernel(Figures, frozen=True):
     target: str
     arch: str
@@ -66,14 +61,14 @@ class Listing(Struct, frozen=True):
     text: str
 
 
-def listing(session: Session, record: Record, before: Record | None) -> KernelListing:
-    """All of a build's kernels, or those that differ from an earlier build's."""
+def listing(session: Session, record: Record, before: Record | None) -> tuple[int, list[KernelRow]]:
+    """How many kernels a build has; and all of them, or those that differ from an earlier build's."""
     changes, total = {}, 0
     for target in dict.fromkeys([*record.targets, *(before.targets if before else ())]):
         found = of_target(session, record, target)
         changes[target] = kernels.diff(of_target(session, before, target) if before else [], found)
         total += len(found)
-    return KernelListing(total, rows_of(changes))
+    return total, rows_of(changes)
 
 
 def rows_of(by_target: Mapping[str, list[kernels.KernelChange]]) -> list[KernelRow]:
@@ -104,13 +99,6 @@ def report(record: Record, before: Record | None, total: int, rows: list[KernelR
 
 def _figures(kernel: Kernel | None) -> Figures | None:
     return msgspec.convert(kernel, Figures, from_attributes=True) if kernel else None
-
-
-def choose(session: Session, word: str | None) -> Record:
-    """The named build, or else the pinned one."""
-    if record := session.store.find(word) if word else session.pinned():
-        return record
-    raise UsageError("unknown-build", "no build is pinned", "Name one from `buildkit history`, or rebuild.")
 
 
 def of_target(session: Session, record: Record, name: str) -> list[Kernel]:

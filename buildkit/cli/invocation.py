@@ -134,7 +134,8 @@ project_options = together(
     click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Run N compilers at once."),
 )
 _SET = "Give that #define or constexpr this value, in the overlay only. FILE:NAME chooses among several."
-compile_options = together(
+what_to_build = together(
+    targets_argument,
     repeatable("-D", "--define", metavar="VAR=VALUE", help="Set a CMake cache variable."),
     repeatable("--set", "set", metavar="NAME=VALUE", help=_SET),
     project_options,

@@ -10,6 +10,7 @@ import msgspec
 from buildkit.base.errors import some
 from buildkit.base.units import plural, size
 from buildkit.cli import output, page, roofline
+from buildkit.cli.invocation import Invocation
 from buildkit.measure.catalogue import CATEGORIES
 from buildkit.ops.accept import Acceptance
 from buildkit.ops.causes import Cause, CompileReport, Scope
@@ -66,8 +67,9 @@ class PageOnly(NamedTuple):
 Block = Heading | Line | Table | Listing | Roofline | PageOnly
 
 
-def print_blocks(blocks: Sequence[Block]) -> None:
-    for block in blocks:
+def show(invocation: Invocation, html: Path | None, title: str, blocks: Sequence[Block]) -> None:
+    """Prints the blocks, unless JSON was asked for, and writes them to `html` as a page with this title."""
+    for block in () if invocation.as_json else blocks:
         if isinstance(block, Heading):
             output.echo("")
         elif isinstance(block, Line):
@@ -76,6 +78,9 @@ def print_blocks(blocks: Sequence[Block]) -> None:
             output.print_table(block.header, [[_styled(cell) for cell in row] for row in block.rows])
         elif isinstance(block, Listing):
             output.echo(block.text)
+    if html:
+        page.write(html, title, *map(_markup, blocks))
+        output.say("wrote", str(html), err=True)
 
 
 def _ansi(colour: str) -> str | None:
@@ -86,10 +91,6 @@ def _styled(cell: Cell) -> str:
     if isinstance(cell, list):
         return _styled(Tinted(str(len(cell)), cell[0].colour)) if cell else "-"
     return click.style(cell.text, fg=_ansi(cell.colour)) if isinstance(cell, Tinted) else cell
-
-
-def write_page(path: Path, title: str, blocks: Sequence[Block]) -> None:
-    page.write(path, title, *map(_markup, blocks))
 
 
 def _markup(block: Block) -> str:

@@ -92,20 +92,9 @@ def show(replay: "Replay", *, err: bool = False) -> None:
 
     calls = sorted(replay.calls, key=lambda call: (_is_right(call), -call.count * (call.a_seconds or 0)))
     shown = calls[:_MOST_ROWS]
-    rows = [
-        [
-            call.op.partition("::")[2],
-            str(call.count),
-            _result(call),
-            _time(call),
-            _speed(call),
-            call.arguments,
-        ]
-        for call in shown
-    ]
-    if rows:
+    if shown:
         heading = ["op", "calls", "result", f"build {replay.a}", name_of(replay.b), "arguments"]
-        output.print_table(heading, rows, err=err)
+        output.print_table(heading, [_row(call) for call in shown], err=err)
     lines = [("", f"and {len(calls) - _MOST_ROWS} more, which --json lists")] * (len(calls) > _MOST_ROWS)
     lines += [(call.result, f"{call.op}: {call.detail}") for call in shown if not _is_right(call)]
     for reason, count in Counter(call.reason for call in replay.skipped).most_common(3):
@@ -120,6 +109,11 @@ def show(replay: "Replay", *, err: bool = False) -> None:
         lines.append(("ran", f"{kernel.name}  {described}  ({state})"))
     for label, text in [*lines, ("verdict", f"{name_of(replay.b)}  {replay.summary}")]:
         output.say(label, text, err=err)
+
+
+def _row(call: "CallResult") -> list[str]:
+    time = f"{call.a_seconds * 1e6:,.1f} µs" if call.a_seconds else ""
+    return [call.op.partition("::")[2], str(call.count), _result(call), time, _speed(call), call.arguments]
 
 
 def _speed(timing: "Timing") -> str:
@@ -137,7 +131,3 @@ def _result(call: "CallResult") -> str:
         return click.style(call.result.upper(), fg="red", bold=True)
     error = f" {call.error:.1e}" if call.error else ""
     return call.result + error + ("" if call.deterministic else " (not deterministic)")
-
-
-def _time(call: "CallResult") -> str:
-    return f"{call.a_seconds * 1e6:,.1f} µs" if call.a_seconds else ""

@@ -10,7 +10,7 @@ from buildkit.base.errors import BuildkitError, some
 from buildkit.builds import installed, switch
 from buildkit.install import probe
 from buildkit.model.draft import TrialReport
-from buildkit.model.record import PackageChange, Record
+from buildkit.model.record import Record
 from buildkit.project import last_flags
 from buildkit.rebuild import report
 from buildkit.rebuild.options import Rebuilding
@@ -20,13 +20,6 @@ from buildkit.session import Session
 
 # Long enough for what was just written to get a signature that a later change cannot share.
 _SETTLE_S = 0.025
-
-
-def refuse_early(run: Rebuilding, plan: Plan, package_files: dict[str, PackageChange]) -> None:
-    """Says before the compile what would stop the install."""
-    if run.options.install:
-        installer = run.session.installer(overwrite=run.options.overwrite)
-        installer.check(package_files, by_content=not plan.package.baseline)
 
 
 def install(run: Rebuilding, plan: Plan, record: Record) -> list[str]:

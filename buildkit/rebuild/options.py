@@ -1,10 +1,12 @@
 """What a rebuild is asked to do, where `watch` hooks into it, and what its steps share."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from buildkit.backends.api import Backend, BuildContext, Timeline
+from buildkit.base import units
 from buildkit.base.errors import BuildkitError, UsageError, some
 from buildkit.model import costs
 from buildkit.model.record import Record
@@ -64,6 +66,9 @@ class Rebuilding(NamedTuple):
     hooks: Hooks
     timeline: Timeline
     stamp: Stamp | None
+
+    def took(self) -> str:
+        return units.duration(time.time() - self.timeline.started)
 
     def build_context(self, plan: Plan) -> BuildContext:
         session, options = self.session, self.options

@@ -4,7 +4,6 @@ The *overlay* is the copy of the checkout on local disk, which is what gets buil
 stored build, and the *pin* says which of them the service's environment holds.
 """
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +12,10 @@ from msgspec.structs import replace
 
 from buildkit.backends.api import Timeline
 from buildkit.backends.choose import backend_for
-from buildkit.base import units
 from buildkit.base.events import Events
-from buildkit.binary.kernels import KernelChange
 from buildkit.builds import switch
 from buildkit.cluster import compiles
-from buildkit.model.record import Record, Target
+from buildkit.model.record import Target
 from buildkit.project.resolve import Request
 from buildkit.rebuild import check, installation, report, storage
 from buildkit.rebuild.check import Checked
@@ -79,7 +76,9 @@ def _rebuild_steps(run: Rebuilding, scan: Scan) -> RebuildReport:
 
         # Edited Python files are installed too. What would stop that is found before the compile.
         package_files = storage.package_files(session, plan)
-        installation.refuse_early(run, plan, package_files)
+        if options.install:
+            installer = session.installer(overwrite=options.overwrite)
+            installer.check(package_files, by_content=not plan.package.baseline)
 
         # Build and check. With no target named yet, a configure tells which there are.
         if plan.to_build() or not plan.asked:
@@ -152,15 +151,6 @@ def _draft_steps(run: Rebuilding, scan: Scan, folder: Path) -> Draft:
         session.events.warn(f"{name} is stale: its inputs have changed, and it was not asked for")
     outputs = storage.draft_files(session, plan, built, folder)
     return Draft(plan, built, plan.stored_targets(), outputs, edited, is_pinned)
-
-
-def changed_kernels(run: Rebuilding, made: Draft, baseline: Record | None) -> dict[str, list[KernelChange]]:
-    return report.say_kernels(run.session, made.plan, made.targets(), baseline)
-
-
-def say_drafted(run: Rebuilding) -> None:
-    took = units.duration(time.time() - run.timeline.started)
-    run.session.events.say("", f"drafted in {took}; nothing was installed")
 
 
 def _plan(run: Rebuilding, scan: Scan, only: Sequence[str] = ()) -> Plan:

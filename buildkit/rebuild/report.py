@@ -1,11 +1,9 @@
 """What a rebuild says on its way, and its report."""
 
-import time
 from collections.abc import Mapping
 
 from msgspec import Struct
 
-from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.binary import kernels
 from buildkit.builds import history, installed
@@ -13,7 +11,6 @@ from buildkit.cluster import installs
 from buildkit.cluster.installs import NodeReport
 from buildkit.cluster.messages import Tally
 from buildkit.model import inputs
-from buildkit.model.inputs import Digested
 from buildkit.model.kernel import Kernel
 from buildkit.model.record import Record, Target
 from buildkit.model.replay import Replay
@@ -134,8 +131,7 @@ def _edited_kernel_sources(target: TargetPlan, now: Checked) -> list[str]:
 
 
 def say_done(run: Rebuilding, report: RebuildReport) -> None:
-    took = units.duration(time.time() - run.timeline.started)
-    outcome = f"{'pinned' if run.options.install else 'stored'} in {took}"
+    outcome = f"{'pinned' if run.options.install else 'stored'} in {run.took()}"
     run.session.events.say("", f"build {report.build} {'is up to date' if report.up_to_date else outcome}")
 
 
@@ -150,8 +146,3 @@ def lasting_warnings(session: Session, plan: Plan, record: Record) -> list[str]:
             why = f"the accelerator once gave other code for {some(distrusted)}"
         warnings.append(f"{name} is stale: {why}, and it was not asked for")
     return warnings + installed.checkout_copies(session, record) + installed.unmet_needs(session.project)
-
-
-def inputs_of(session: Session, target: Target) -> Digested:
-    found = session.store.objects.inputs(target.inputs)
-    return found.digests if found else {}

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Generic, NoReturn, TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
 from buildkit.backends.api import BuildContext
 from buildkit.backends.choose import backend_for
@@ -59,10 +59,9 @@ class _Obsolete(BaseException):
 
 
 class Watcher(Hooks, abc.ABC, Generic[Report]):
-    def __init__(
-        self, project: Project, events: Events, on_result: Callable[[Report | BuildkitError], None]
-    ) -> None:
-        self.project, self.shown, self.on_result = project, events, on_result
+    def __init__(self, request: Request, events: Events) -> None:
+        self.request, self.shown = request, events
+        self.project = Session.open(request, events).project
         self.plan: Plan | None = None
         # The inputs of the last round, if that failed.
         self.failed: dict[str, str] | None = None
@@ -83,17 +82,18 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
     def use_idle_time(self) -> bool:
         """Works until something is saved. Returns whether that calls for another round at once."""
 
-    def report(self, result: Report | BuildkitError) -> None:
-        self.on_result(result)
+    def follow_up(self, report: Report) -> Report:
+        """Does what follows a round that went well, and returns the report to show."""
+        return report
 
-    def run(self, *, poll: bool) -> NoReturn:
+    def run(self, show: Callable[[Report | BuildkitError], None], *, poll: bool) -> NoReturn:
         signal.signal(signal.SIGUSR1, self._cancel)
         here = os.getcwd()
         with Saves(self.project.checkout, self._matters, self.shown, poll=poll) as self.saves:
             while True:
                 result = self._round(here)
                 if result is not None:
-                    self.report(result)
+                    show(result)
                     self.shown.fresh().say("watch", "waiting for a save")
                 if not self.saves.pending() and self.use_idle_time():
                     continue
@@ -151,7 +151,7 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
             self.failed = self.input_digests()
             return from_os_error(error) if isinstance(error, OSError) else error
         self.failed = None
-        return report
+        return self.follow_up(report)
 
     def _matters(self, path: str, kind: str) -> bool:
         project = self.project
@@ -231,18 +231,13 @@ class RebuildWatcher(Watcher[RebuildReport]):
     """`watch`: a rebuild for every save, then the shell `command` if it went well, and a confirmation while idle."""
 
     def __init__(
-        self,
-        request: Request,
-        options: RebuildOptions,
-        command: str | None,
-        events: Events,
-        on_result: Callable[[RebuildReport | BuildkitError], None],
+        self, request: Request, options: RebuildOptions, command: str | None, events: Events
     ) -> None:
-        super().__init__(Session.open(request, events).project, events, on_result)
-        self._request, self._options, self._command = request, options, command
+        super().__init__(request, events)
+        self._options, self._command = options, command
 
     def work(self, events: Events) -> RebuildReport:
-        return rebuild(self._request, self._options, events, hooks=self)
+        return rebuild(self.request, self._options, events, hooks=self)
 
     def is_done_already(self, *, idle: bool) -> bool:
         return idle
@@ -251,7 +246,7 @@ class RebuildWatcher(Watcher[RebuildReport]):
         """Confirms the pinned build until something is saved. The next round replaces one that differs."""
         if self.failed is not None or self.plan is None:
             return False
-        request, names, saved = self._request, self.plan.names(), self.saves.pending
+        request, names, saved = self.request, self.plan.names(), self.saves.pending
         with contextlib.suppress(BuildkitError, OSError):
             session = Session.open(request, Events())
             pinned = session.pinned()
@@ -273,23 +268,19 @@ class RebuildWatcher(Watcher[RebuildReport]):
         # The next rebuild meets the same error, and reports it.
         return False
 
-    def report(self, result: RebuildReport | BuildkitError) -> None:
-        if self._command and isinstance(result, RebuildReport):
-            # A file that the command itself writes in the checkout must not set it off again.
-            is_news = result.installed_files or any(target.linked for target in result.targets.values())
-            if is_news or not self.saved:
-                result = msgspec.structs.replace(result, exit_code=self._execute(self._command, result.build))
-        super().report(result)
-
-    def _execute(self, command: str, build: int) -> int:
-        env = {**os.environ, "BUILDKIT_BUILD": str(build)}
+    def follow_up(self, report: RebuildReport) -> RebuildReport:
+        # A file that the command itself writes in the checkout must not set it off again.
+        is_news = report.installed_files or any(target.linked for target in report.targets.values())
+        if not self._command or (self.saved and not is_news):
+            return report
+        env = {**os.environ, "BUILDKIT_BUILD": str(report.build)}
         # Its output goes to standard error, where it cannot break --json.
-        shell = process.started(["sh", "-c", command], env=env, stdout=sys.stderr, stderr=None)
+        shell = process.started(["sh", "-c", self._command], env=env, stdout=sys.stderr, stderr=None)
         with process.supervised(), shell as child:
             if code := child.wait():
-                self.shown.fresh().warn(f"`{command}` {process.describe_exit(code)}")
+                self.shown.fresh().warn(f"`{self._command}` {process.describe_exit(code)}")
         # As a shell reports a signal.
-        return code if code >= 0 else 128 - code
+        return replace(report, exit_code=code if code >= 0 else 128 - code)
 
 
 def precompile_while_idle(

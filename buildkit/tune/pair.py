@@ -251,7 +251,7 @@ class Pair:
     def _side(self, name: str) -> str:
         """What the workers call a side. One that is kept from an earlier replay may have it loaded already."""
         subject = self.b if name == "b" else self.a
-        targets = sorted(key for key, target in subject.targets.items() if self._ops & set(target.ops))
+        targets = sorted(key for key, each in subject.targets.items() if self._ops & set(each.evidence.ops))
         # B is loaded anew for other breakpoints, to see which of them it runs into as it loads.
         version = digests.of_values(subject.digests, name == "b" and self._tracer and str(self._scratch))
         return f"{name if self.is_shared or name == 'b' else 'a'} {version} {targets}"

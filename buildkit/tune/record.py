@@ -10,7 +10,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -28,21 +27,18 @@ NOT_TORCH_OPS = "Time it with a benchmark of your own: `buildkit compare A B -- 
 _ASKED_TO_END = [code for number in (signal.SIGINT, signal.SIGTERM) for code in (-number, 128 + number)]
 
 
-class RecordOptions(NamedTuple):
-    name: str
-    ops: Sequence[str]
-    limit_bytes: float
-
-
-def record(session: Session, options: RecordOptions, command: Sequence[str]) -> Recording:
+def record(
+    session: Session, command: Sequence[str], name: str, ops: Sequence[str], limit: float
+) -> Recording:
+    """Records the calls of the `ops`, or of all, with at most `limit` bytes of data."""
     project, store, events = session.project, session.store, session.events
-    recordings.folder_of(store, options.name)
+    recordings.folder_of(store, name)
     build = session.pinned() or next(iter(store.records), None)
     with scratch() as folder:
         wanted = {
             "folder": str(folder),
-            "limit": options.limit_bytes,
-            "ops": list(options.ops),
+            "limit": limit,
+            "ops": list(ops),
             "libraries": [f"/{project.in_wheel(path)}" for path in build.libraries()] if build else [],
             "package": os.path.realpath(project.package_place) + ("/" if project.prefix else "."),
         }
@@ -54,19 +50,19 @@ def record(session: Session, options: RecordOptions, command: Sequence[str]) -> 
         code = 0 if ended.was_interrupted or ended.code in _ASKED_TO_END else ended.code
         calls = collect(folder)
         if not calls:
-            raise _why_nothing(folder, options, code)
-        if code and options.name in recordings.names(store):
-            message = f"the program {process.describe_exit(code)}, so the recording '{options.name}' stays as it was"
+            raise _why_nothing(folder, ops, code)
+        if code and name in recordings.names(store):
+            message = f"the program {process.describe_exit(code)}, so the recording '{name}' stays as it was"
             hint = "See its output above. To keep such a run, give it another --name."
             raise Failure("workload", message, hint)
         if code:
             events.warn(f"the program {process.describe_exit(code)}")
         for reason, count in Counter(call.lacks for call in calls if call.lacks).most_common(3):
-            ops = some(dict.fromkeys(call.op for call in calls if call.lacks == reason), 3)
-            events.warn(f"{units.plural(count, 'call')} of {ops} cannot be replayed: {reason}")
+            lacking = some(dict.fromkeys(call.op for call in calls if call.lacks == reason), 3)
+            events.warn(f"{units.plural(count, 'call')} of {lacking} cannot be replayed: {reason}")
         recording = Recording(time.time(), secrets.redact(process.quote(command)), calls)
         with store.lock(shared=True):
-            saved = recordings.save(store, options.name, recording, folder / recordings.DATA)
+            saved = recordings.save(store, name, recording, folder / recordings.DATA)
     events.say("note", f"{saved} holds your program's data, such as weights and prompts: share it with care")
     return recording
 
@@ -100,7 +96,7 @@ def collect(folder: Path) -> list[Call]:
     return calls
 
 
-def _why_nothing(folder: Path, options: RecordOptions, code: int) -> Failure | UsageError:
+def _why_nothing(folder: Path, patterns: Sequence[str], code: int) -> Failure | UsageError:
     path = folder / "loaded"
     loaded = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
     ops = sorted({op for _, registered in loaded for op in registered})
@@ -113,5 +109,5 @@ def _why_nothing(folder: Path, options: RecordOptions, code: int) -> Failure | U
     if not ops:
         message = f"{os.path.basename(loaded[0][0])} registers no torch op, and only those can be recorded"
         return UsageError("not-torch-ops", message, NOT_TORCH_OPS)
-    which = f"an op that matches {some(options.ops)}" if options.ops else "any of the extension's ops"
+    which = f"an op that matches {some(patterns)}" if patterns else "any of the extension's ops"
     return Failure("no-calls", f"the program did not call {which}", f"The ops are {some(ops, 20)}.")

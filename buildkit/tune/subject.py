@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from buildkit.base import digests
 from buildkit.base.errors import Failure
+from buildkit.builds import history
 from buildkit.model.inputs import Digested
 from buildkit.model.record import Record, Target
 from buildkit.model.replay import name_of
-from buildkit.rebuild import report, storage
+from buildkit.rebuild import storage
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.pipeline import Draft
 from buildkit.session import Session
@@ -19,15 +20,10 @@ from buildkit.store.builds import PATCH
 from buildkit.store.objects import is_outside
 
 
-class Extension(NamedTuple):
-    libraries: list[str]
-    ops: list[str]
-
-
 class Subject(NamedTuple):
     # None for a draft.
     build: int | None
-    targets: dict[str, Extension]
+    targets: Mapping[str, Target | Checked]
     # Both by path in the package.
     files: dict[str, Path]
     digests: dict[str, str]
@@ -47,19 +43,18 @@ class Subject(NamedTuple):
 
     @property
     def ops(self) -> set[str]:
-        return {op for target in self.targets.values() for op in target.ops}
+        return {op for target in self.targets.values() for op in target.evidence.ops}
 
 
 def of_build(session: Session, record: Record) -> Subject:
     objects, outputs = session.store.objects, record.outputs()
     for path, file in outputs.items():
         if not objects.holds(file):
-            message = f"the stored {path} of build {record.id} is damaged or gone"
-            raise Failure("damaged", message, "Check out its sources, and run `buildkit rebuild`.")
+            raise history.lost_failure(record, path)
     commit, patch = record.baseline or record.head, session.store.build_folder(record.id) / PATCH
     return Subject(
         record.id,
-        _extensions(record.targets),
+        record.targets,
         {path: objects.path(file.sha256) for path, file in outputs.items()},
         {path: file.digest for path, file in outputs.items()},
         {path: each.file.digest if each.file else None for path, each in record.package_changes.items()},
@@ -84,12 +79,9 @@ def of_draft(session: Session, draft: Draft) -> Subject:
 
     outputs = {path: digests.of_file(file) for path, file in draft.outputs.items()}
     package = {path: digest for path, (digest, _) in plan.package.changes.items()}
-    return Subject(None, _extensions(draft.targets()), draft.outputs, outputs, package, read, sources)
+    return Subject(None, draft.targets(), draft.outputs, outputs, package, read, sources)
 
 
 def _inputs(session: Session, targets: Mapping[str, Target]) -> Digested:
-    return dict(item for target in targets.values() for item in report.inputs_of(session, target).items())
-
-
-def _extensions(targets: Mapping[str, Target | Checked]) -> dict[str, Extension]:
-    return {name: Extension(each.libraries, each.evidence.ops) for name, each in targets.items()}
+    lists = filter(None, (session.store.objects.inputs(target.inputs) for target in targets.values()))
+    return {each: digest for found in lists for each, digest in found.digests.items()}

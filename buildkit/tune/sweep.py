@@ -82,7 +82,7 @@ class SweepOptions(NamedTuple):
 def sweep(request: Request, events: Events, options: SweepOptions) -> SweepReport:
     """Builds and measures each combination of the values in `request`. Nothing stays installed."""
     axes = {flag: config.assignments(flag, request.flags) for flag in config.ASSIGNING}
-    plain, combinations = without_values(request), _combinations(axes)
+    plain, combinations = with_values(request, {}), _combinations(axes)
     if options.metric and figures.Metric.parse(options.metric).is_more_better is None:
         hint = f"Write --metric {options.metric}:min or --metric {options.metric}:max."
         raise UsageError("usage", f"the name {options.metric} does not say which way is better", hint)
@@ -92,7 +92,7 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
 
     def build(values: _Combination, events: Events) -> int:
         steps = RebuildOptions(options.targets, install=False)
-        return rebuild(_with_values(request, values), steps, events).build
+        return rebuild(with_values(request, values), steps, events).build
 
     first = build({}, events.fresh())
     session = Session.open(plain, events)
@@ -137,11 +137,8 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
     return SweepReport(baseline.id, metric.name, bool(metric.is_more_better), ranked, edits, is_checked)
 
 
-def without_values(request: Request) -> Request:
-    return _with_values(request, {})
-
-
-def _with_values(request: Request, values: _Combination) -> Request:
+def with_values(request: Request, values: _Combination) -> Request:
+    """The request with just these values for `--set` and `-D`."""
     flags = dict(request.flags)
     for flag in config.ASSIGNING:
         flags[flag] = tuple(f"{name}={text}" for (own, name), text in values.items() if own == flag)

@@ -11,18 +11,18 @@ from msgspec.structs import asdict, replace
 
 from buildkit.backends.api import Timeline
 from buildkit.base import process
-from buildkit.base.errors import BuildkitError, UsageError, some
+from buildkit.base.errors import UsageError, some
 from buildkit.base.events import Events
 from buildkit.builds import kernels
 from buildkit.install import view
 from buildkit.model.draft import DraftedTarget, TrialReport
-from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.model.replay import Replay, ReplayOptions
 from buildkit.project.resolve import Request
 from buildkit.rebuild import pipeline, storage, watch
 from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
 from buildkit.rebuild.pipeline import Draft
+from buildkit.rebuild.report import say_kernels
 from buildkit.rebuild.stamp import nothing_to_try
 from buildkit.rebuild.watch import Watcher
 from buildkit.session import Session, taken_over
@@ -76,11 +76,11 @@ class Trials:
                     assert pinned
                     events.say("", nothing_to_try(pinned.id))
                     return TrialReport(pinned.id, up_to_date=True, warnings=events.texts("warning"))
-                report = _report(run, draft, baseline)
+                report = _report(session, draft, baseline)
                 if options.command:
                     given = {**draft.package_files, **draft.outputs}
                     private = view.make(session.site, given, draft.libraries(), Path(folder))
-                pipeline.say_drafted(run)
+                events.say("", f"drafted in {run.took()}; nothing was installed")
                 if baseline and not why_no_replay:
                     report = self._replayed(session, baseline, draft, report)
             # With no lock held, as a server may run for hours.
@@ -145,13 +145,13 @@ class Trials:
         return {"exit_code": code, "other_copies": imports.other_copies}
 
 
-def _report(run: Rebuilding, draft: Draft, baseline: Record | None) -> TrialReport:
+def _report(session: Session, draft: Draft, baseline: Record | None) -> TrialReport:
     targets = {name: DraftedTarget([], [], []) for name in draft.plan.names()}
     for name, checked in draft.built.items():
         evidence = checked.evidence
         shortcuts = [unit.source for unit in evidence.compiles if unit.method == "draft"]
         targets[name] = DraftedTarget(evidence.sources("compiled"), evidence.sources("cached"), shortcuts)
-    changes = pipeline.changed_kernels(run, draft, baseline)
+    changes = say_kernels(session, draft.plan, draft.targets(), baseline)
     return TrialReport(
         against=baseline.id if baseline else None,
         up_to_date=draft.is_pinned,
@@ -164,14 +164,8 @@ def _report(run: Rebuilding, draft: Draft, baseline: Record | None) -> TrialRepo
 class TrialWatcher(Watcher[TrialReport]):
     """`try --watch`: a draft for every save, and the headers for the next one while it waits."""
 
-    def __init__(
-        self,
-        trials: Trials,
-        project: Project,
-        events: Events,
-        on_result: Callable[[TrialReport | BuildkitError], None],
-    ) -> None:
-        super().__init__(project, events, on_result)
+    def __init__(self, trials: Trials, events: Events) -> None:
+        super().__init__(trials.request, events)
         self._trials = trials
         # What the last draft that went well was made from.
         self._last_tried: object = None
@@ -194,9 +188,8 @@ class TrialWatcher(Watcher[TrialReport]):
 
     def use_idle_time(self) -> bool:
         if self.plan and self.project.config.accelerate != "off":
-            request, names, events = self._trials.request, self.plan.names(), self.shown.fresh()
-            ready = watch.precompile_while_idle(request, names, self._prepared, events, self.saves.pending)
-            self._prepared |= ready
+            names, events, saved = self.plan.names(), self.shown.fresh(), self.saves.pending
+            self._prepared |= watch.precompile_while_idle(self.request, names, self._prepared, events, saved)
         return False
 
     def _inputs(self) -> object:

@@ -131,7 +131,7 @@ class ReplayWorker:
         self.warm_up()
         self.is_shared, folder = shared, Path(tempfile.mkdtemp(dir=self.folder.resolve()))
         view = _private_copy(session.project, subject, folder)
-        targets = [target for target in subject.targets.values() if ops.intersection(target.ops)]
+        targets = [target for target in subject.targets.values() if ops.intersection(target.evidence.ops)]
         paths = [path for target in targets for path in target.libraries]
         copies = {path: view / path for path in subject.libraries}
         symbols, shim = self._shim_for(session.project, list(copies.values())) if shared else ([], "")
@@ -149,7 +149,8 @@ class ReplayWorker:
             message = f"{subject.name} does not load: {stop.detail}"
             raise Failure("import", message, "Build it again.") from None
         self.loaded[side], self.flushes[side] = facts["ops"], facts["flushes"]
-        if shared and not set(facts["ops"]).issuperset(op for target in targets for op in target.ops):
+        registered = {op for target in targets for op in target.evidence.ops}
+        if shared and not registered.issubset(facts["ops"]):
             raise Unshareable("not all of their ops can be renamed")
         if facts["is_mixed"]:
             raise Unshareable("one would call the other's functions")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from msgspec import Struct
 
@@ -28,20 +28,16 @@ class ExportReport(Struct, frozen=True):
     warnings: list[str]
 
 
-class ExportOptions(NamedTuple):
-    folder: Path
-    as_wheel: bool
-    is_forced: bool
-    recordings: Sequence[str]
-
-
-def export(session: Session, record: Record, options: ExportOptions) -> ExportReport:
+def export(
+    session: Session, record: Record, folder: Path, *, as_wheel: bool, force: bool, handed_on: Sequence[str]
+) -> ExportReport:
+    """Writes the build into `folder`, with the recordings that are `handed_on`."""
     store, events = session.store, session.events
     standing = session.confirmations.standing(record.targets.values())
     if failure := history.differing_failure(record, standing.differing):
         raise failure
     finding = history.found_wrong(session, record)
-    if finding and not options.is_forced:
+    if finding and not force:
         raise Failure("wrong", finding, "Pass --force to export it all the same. Its verdict goes with it.")
     made_for = record.made_for or _made_for_this_environment(session, record)
     stored = {}
@@ -64,20 +60,20 @@ def export(session: Session, record: Record, options: ExportOptions) -> ExportRe
     names = [name for name, build in store.names().items() if build == record.id]
     label = [*names[:1], str(record.id), record.digest[:8]]
     mode = files.readers_of(stored.values())
-    if options.as_wheel:
+    if as_wheel:
         hint = "A wheel is made from the installed one. Export it without --wheel, or where that version is installed."
         fit.require_surroundings(session.project, record, made_for, f"build {record.id}", hint)
-        path = wheel.write(session, record, options.folder, label, mode)
+        path = wheel.write(session, record, folder, label, mode)
     else:
         identities = (identity for target in record.targets.values() for identity in target.accelerated())
         confirmed = list(filter(session.confirmations.is_confirmed, identities))
-        handed = {name: recordings.load(store, name) for name in options.recordings}
+        handed = {name: recordings.load(store, name) for name in handed_on}
         for name, recording in handed.items():
             data = recordings.folder_of(store, name) / recordings.DATA
             stored |= {file: data / file for file in recording.files}
         mode &= 0o600 if handed else files.readers_of([store.build_folder(record.id) / PATCH])
         manifest = archive.Manifest(record, made_for, confirmed, names, store.verdict(record), handed)
-        path = options.folder / f"{'-'.join([record.package, *label])}{archive.SUFFIX}"
+        path = folder / f"{'-'.join([record.package, *label])}{archive.SUFFIX}"
         with temporary.beside(path) as first:
             archive.write(first, manifest, stored, _patch(session, record), mode)
     size = path.stat().st_size

@@ -4,16 +4,15 @@ import contextlib
 import signal
 
 from buildkit.cli import output
-from buildkit.cli.invocation import Invocation, compile_options, flag, subcommand, targets_argument
+from buildkit.cli.invocation import Invocation, flag, subcommand, what_to_build
 
 
 @subcommand("buildkit audit --quick")
-@targets_argument
 @flag("--quick", help="Compile only the accelerated objects that no plain compile has confirmed.")
 @flag("--strict", help="Also fail if anything is unproven.")
 # What `watch` runs while it is idle.
 @flag("--background", hidden=True)
-@compile_options
+@what_to_build
 def command(
     invocation: Invocation, targets: tuple[str, ...], quick: bool, strict: bool, background: bool
 ) -> None:

@@ -43,37 +43,18 @@ def command(
     """
     if bool(workload) == bool(replaying.calls):
         raise click.UsageError("give either --calls NAME or a command after --")
-    if workload:
-        refuse_options(set(replay_view.NAMES) - {"ops"}, "is for a replay, not for a command")
-        _under_a_command(invocation, (a, b), workload, runs, metrics, given | {"ops": replaying.ops})
+    if not workload:
+        refuse_options(["runs", "metrics", *given], "is for a command, not for a replay")
+        _replay(invocation, a, b, replaying)
         return
-    refuse_options(["runs", "metrics", *given], "is for a command, not for a replay")
-    from buildkit.tune import calls, replay, subject
-
-    session = invocation.session()
-    first, second = session.store.find(a), session.store.find(b)
-    calls.require(session, first, replaying.calls)
-    with replay.replayer(session.project, replaying) as replayer:
-        found = replayer.replay(session, first, subject.of_build(session, second))
-    if not invocation.as_json:
-        replay_view.show(found)
-    invocation.finish(found, failure=replay.failure(found, replaying))
-
-
-def _under_a_command(
-    invocation: Invocation,
-    words: tuple[str, str],
-    workload: tuple[str, ...],
-    runs: int | None,
-    metrics: tuple[str, ...],
-    given: dict[str, Any],
-) -> None:
+    refuse_options(set(replay_view.NAMES) - {"ops"}, "is for a replay, not for a command")
     from buildkit.builds import history
     from buildkit.measure.figures import Metric, is_more_better
     from buildkit.session import Session
     from buildkit.verify.compare import compare, has_service
 
-    options, request, events = gates.options_from(given), invocation.as_last_rebuild(), output.events()
+    options = gates.options_from(given | {"ops": replaying.ops})
+    request, events = invocation.as_last_rebuild(), output.events()
     if not has_service(Session.open(request, events, need_toolchain=False), options):
         refuse_options(["ops", "kernels"], "is for the gates, and there is no [service] to judge")
 
@@ -83,7 +64,7 @@ def _under_a_command(
         else:
             events.say("gates", gates.summary(outcome.run.gates))
 
-    found = compare(request, events, words, options, workload, runs, show_run)
+    found = compare(request, events, (a, b), options, workload, runs, show_run)
     if unproven := {gate.name for each in found.runs for gate in each.gates if gate.status == "unproven"}:
         events.warn(f"these figures come from runs with unproven gates: {', '.join(sorted(unproven))}")
     for build, sources in zip((found.a, found.b), found.unconfirmed.values(), strict=True):
@@ -103,6 +84,19 @@ def _under_a_command(
     if len(found.runs) > 2:
         count = len(found.runs) // 2
         output.echo(f"means of {count} runs ± their standard deviation; changes ± their 95% interval")
+
+
+def _replay(invocation: Invocation, a: str, b: str, replaying: "ReplayOptions") -> None:
+    from buildkit.tune import calls, replay, subject
+
+    session = invocation.session()
+    first, second = session.store.find(a), session.store.find(b)
+    calls.require(session, first, replaying.calls)
+    with replay.replayer(session.project, replaying) as replayer:
+        found = replayer.replay(session, first, subject.of_build(session, second))
+    if not invocation.as_json:
+        replay_view.show(found)
+    invocation.finish(found, failure=replay.failure(found, replaying))
 
 
 def _mean(sample: "Sample") -> str:

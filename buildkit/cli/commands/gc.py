@@ -4,9 +4,8 @@ import click
 
 from buildkit.base import units
 from buildkit.builds.gc import free_space
-from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, flag, subcommand
-from buildkit.session import exclusive
+from buildkit.session import taken_over
 
 _KEEP = "Also keep this many of the latest builds."
 _CACHE = "Trim the accelerator's caches to this."
@@ -18,8 +17,7 @@ _CACHE = "Trim the accelerator's caches to this."
 @flag("--dry-run", help="Say which builds would go.")
 def command(invocation: Invocation, keep: int, cache_gb: float, dry_run: bool) -> None:
     """Free space. Pinned and named builds, and the backups, always stay."""
-    request = invocation.as_last_rebuild()
-    with exclusive(request, output.events(), need_toolchain=False, whole_store=True) as session:
+    with taken_over(invocation.session(), whole_store=True) as session:
         report = free_space(session, keep=keep, cache_bytes=int(cache_gb * 1e9), dry_run=dry_run)
     removed = f"{'would remove' if dry_run else 'removed'} {units.plural(len(report.removed), 'build')}"
     if report.work_dirs:

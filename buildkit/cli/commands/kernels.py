@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import click
 
+from buildkit.base.errors import UsageError
 from buildkit.base.units import plural
 from buildkit.binary import kernels
 from buildkit.binary.names import signature
@@ -34,13 +35,17 @@ def command(invocation: Invocation, build: str | None, other: str | None, match:
     BUILD is an id or a name, by default the pinned build.
     """
     session = invocation.session()
-    record, before = stored.choose(session, build), session.store.find(other) if other else None
-    found = stored.listing(session, record, before)
-    shown = [row for row in found.rows if match in row.name]
+    record = session.store.find(build) if build else session.pinned()
+    if not record:
+        hint = "Name one from `buildkit history`, or rebuild."
+        raise UsageError("unknown-build", "no build is pinned", hint)
+    before = session.store.find(other) if other else None
+    total, found = stored.listing(session, record, before)
+    shown = [row for row in found if match in row.name]
     listings = stored.instructions_of(session, record, before, shown) if asm else []
     if invocation.as_json:
         more = {"asm": listings} if asm else {}
-        output.print_report(stored.report(record, before, found.total, shown), **more)
+        output.print_report(stored.report(record, before, total, shown), **more)
         return
     for listing in listings:
         output.echo(click.style(f"{signature(listing.name)}  {listing.arch}", bold=True))
@@ -51,9 +56,9 @@ def command(invocation: Invocation, build: str | None, other: str | None, match:
         rows.append([target, change.kernel.arch, *_cells(change), signature(name) + note])
     if rows:
         output.print_table(["target", "arch", *_COLUMNS.values(), "kernel"], rows)
-    summary = f"build {record.id} has {plural(found.total, 'kernel')}"
+    summary = f"build {record.id} has {plural(total, 'kernel')}"
     if before:
-        summary += f"; {len(found.rows)} changed since build {before.id}"
+        summary += f"; {len(found)} changed since build {before.id}"
     output.echo(summary + (f"; {len(rows)} shown" if match else ""))
 
 

@@ -26,7 +26,6 @@ from buildkit.cli.invocation import (
 )
 
 if TYPE_CHECKING:
-    from buildkit.cli.ops_view import Block
     from buildkit.ops.checklist import DeviceOptions
 
 _LONGEST_CONTEXT = 1 << 24
@@ -80,16 +79,6 @@ def _size(text: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-def _show(invocation: Invocation, html: Path | None, title: str, blocks: Sequence["Block"]) -> None:
-    from buildkit.cli import ops_view
-
-    if not invocation.as_json:
-        ops_view.print_blocks(blocks)
-    if html:
-        ops_view.write_page(html, title, blocks)
-        output.say("wrote", str(html), err=True)
-
-
 _HELP = "Find out which operators compile, run, and run fast."
 command = click.Group(**described(_HELP, ["buildkit ops coverage --html coverage.html"]))
 
@@ -112,7 +101,7 @@ def compile_(
     failed = [target.name for target in report.targets if not target.built]
     hint = "Start with cause 1. `buildkit ops repro OP` writes what a vendor needs."
     failure = Failure("compile", f"{some(failed)} did not build", hint) if failed else None
-    _show(invocation, html, "Operators that compile", ops_view.compiled(report))
+    ops_view.show(invocation, html, "Operators that compile", ops_view.compiled(report))
     invocation.finish(report, failure=failure)
 
 
@@ -141,7 +130,7 @@ def coverage(
     message = f"{plural(len(broken), 'regression')} since {against}: {some(broken)}"
     hint = "`buildkit ops repro OP` writes a script for one."
     failure = Failure("regression", message, hint) if broken else None
-    _show(invocation, html, "Operator coverage", blocks)
+    ops_view.show(invocation, html, "Operator coverage", blocks)
     invocation.finish(output.fields(report) | {"changes": changes}, failure=failure)
 
 
@@ -158,7 +147,7 @@ def repro(
     from buildkit.ops.repro import write
 
     found = write(options, name, folder, output.events())
-    _show(invocation, html, f"Reproducing {found.name}", ops_view.repro(found))
+    ops_view.show(invocation, html, f"Reproducing {found.name}", ops_view.repro(found))
     invocation.finish({key: getattr(found, key) for key in ("name", "kind", "reason", "files")})
 
 
@@ -183,11 +172,11 @@ def kv(
         raise UsageError("usage", "a trace has its own context lengths", hint)
     if trace:
         traced = checklist.kv_from_trace(options, trace)
-        _show(invocation, html, "KV cache in a trace", ops_view.kv_traced(traced))
+        ops_view.show(invocation, html, "KV cache in a trace", ops_view.kv_traced(traced))
         invocation.finish(traced)
     else:
         measured = checklist.measure_kv(options, contexts or [32768], output.events())
-        _show(invocation, html, "KV cache in a decode step", ops_view.kv_measured(measured))
+        ops_view.show(invocation, html, "KV cache in a decode step", ops_view.kv_measured(measured))
         invocation.finish(measured)
 
 
@@ -204,7 +193,7 @@ def accept(
     from buildkit.ops import accept
 
     report = accept.accept(options, plan, gates, output.events())
-    _show(invocation, html, f"Acceptance: {plan.name}", ops_view.acceptance(report))
+    ops_view.show(invocation, html, f"Acceptance: {plan.name}", ops_view.acceptance(report))
     failure = None
     if failed := next((gate for gate in report.gates if gate.status == "fail"), None):
         message = f"{failed.gate} ({failed.name}) failed: {failed.failures[0]}"

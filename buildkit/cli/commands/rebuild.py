@@ -6,16 +6,8 @@ import click
 
 from buildkit.base import units
 from buildkit.base.errors import some
-from buildkit.base.events import Events
 from buildkit.cli import output, replay_view
-from buildkit.cli.invocation import (
-    Invocation,
-    compile_options,
-    flag,
-    overwrite_option,
-    subcommand,
-    targets_argument,
-)
+from buildkit.cli.invocation import Invocation, flag, overwrite_option, subcommand, what_to_build
 from buildkit.rebuild.stamp import Stamp
 
 if TYPE_CHECKING:
@@ -23,7 +15,6 @@ if TYPE_CHECKING:
 
 
 @subcommand("buildkit rebuild _rocm_C")
-@targets_argument
 @flag("--dry-run", help="Say what would be rebuilt, why, and how long it would take.")
 @flag("--force", help="Compile every source again, past all caches.")
 @flag("--clean", help="Start from an empty build tree. Caches and fetched sources stay.")
@@ -31,7 +22,7 @@ if TYPE_CHECKING:
 @overwrite_option
 @click.option("--name", metavar="NAME", help="Name the build, which also keeps it from gc.")
 @replay_view.against_options
-@compile_options
+@what_to_build
 def command(
     invocation: Invocation,
     targets: tuple[str, ...],
@@ -47,7 +38,12 @@ def command(
     events = output.events_of_install()
     plain = not (dry_run or force or clean or no_install or against.build) and name is None
     stamp = Stamp(invocation.config, targets, invocation.flags)
-    if plain and _answer_from(stamp, events, invocation.as_json):
+    if plain and (answer := stamp.recall()):  # The last idle run's answer still holds.
+        for warning in answer.warnings:
+            events.warn(warning)
+        events.say("", f"build {answer.build} is up to date")
+        if invocation.as_json:
+            output.echo(answer.json)
         return
     from buildkit.rebuild import pipeline
     from buildkit.rebuild.options import RebuildOptions
@@ -64,19 +60,6 @@ def command(
     with against.judge(request, events) as judge:
         report = pipeline.rebuild(request, options._replace(judge=judge), events, stamp=stamp)
     invocation.finish(report)
-
-
-def _answer_from(stamp: Stamp, events: Events, as_json: bool) -> bool:
-    """Gives the last idle run's answer again if it still holds, and says whether it did."""
-    answer = stamp.recall()
-    if not answer:
-        return False
-    for warning in answer.warnings:
-        events.warn(warning)
-    events.say("", f"build {answer.build} is up to date")
-    if as_json:
-        output.echo(answer.json)
-    return True
 
 
 def _show_forecast(report: "DryRunReport") -> None:

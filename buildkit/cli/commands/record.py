@@ -9,7 +9,7 @@ from buildkit.cli.invocation import Invocation, flag, repeatable, subcommand
 from buildkit.model.replay import Recording
 from buildkit.session import Session
 from buildkit.store import recordings
-from buildkit.tune.record import RecordOptions, record
+from buildkit.tune.record import record
 
 _GIGABYTES = click.FloatRange(0, 1e6, min_open=True)
 
@@ -42,7 +42,7 @@ def command(
         return invocation.finish({"removed": remove}, f"removed '{remove}'")
     if is_listing:
         return _list(session, invocation.as_json)
-    made = record(session, RecordOptions(name, ops, limit * 1e9), program)
+    made = record(session, program, name, ops, limit * 1e9)
     rows = [[call.op, str(call.count), "no data" * bool(call.lacks), call.in_words] for call in made.calls]
     if not invocation.as_json:
         output.print_table(["op", "calls", "", "arguments"], rows)

@@ -17,7 +17,7 @@ from buildkit.cli.invocation import (
 from buildkit.measure.noise import MetricChange
 from buildkit.model.replay import ReplayOptions
 from buildkit.session import Session
-from buildkit.tune.sweep import SweepOptions, SweepReport, sweep, without_values
+from buildkit.tune.sweep import SweepOptions, SweepReport, sweep, with_values
 from buildkit.verify.compare import compare, has_service
 from buildkit.verify.gates import GateOptions
 
@@ -54,7 +54,7 @@ def command(
         refuse_options(["metric", "runs"], "is for a command, not for a replay")
     refuse_options(["max_slowdown"], "does not apply to a sweep, which ranks all that is right")
     request, events = invocation.request(), output.events()
-    unchanged = without_values(request)
+    unchanged = with_values(request, {})
 
     def changes(a: int, b: int) -> dict[str, MetricChange]:
         return compare(unchanged, events, (str(a), str(b)), GateOptions(), benchmark, runs).metrics

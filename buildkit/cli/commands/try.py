@@ -7,18 +7,9 @@ import click
 
 from buildkit.base.errors import BuildkitError
 from buildkit.cli import output, replay_view
-from buildkit.cli.invocation import (
-    Invocation,
-    build_option,
-    compile_options,
-    flag,
-    refuse_options,
-    subcommand,
-    targets_argument,
-)
+from buildkit.cli.invocation import Invocation, build_option, flag, refuse_options, subcommand, what_to_build
 from buildkit.model.draft import TrialReport
 from buildkit.model.replay import ReplayOptions
-from buildkit.session import Session
 from buildkit.tune.trial import TrialOptions, Trials, TrialWatcher
 
 
@@ -38,12 +29,11 @@ class EndsWithCommand(click.Command):
 
 
 @subcommand("buildkit try -- python bench_gemm.py", name="try", cls=EndsWithCommand)
-@targets_argument
 @build_option("--against", help="Compare with this build, and not with the pinned one.")
 @flag("--watch", help="Do so on every save, until Ctrl-C.")
 @flag("--poll", help="With --watch: poll instead of using inotify.")
 @replay_view.replay_options
-@compile_options
+@what_to_build
 def command(
     invocation: Invocation,
     targets: tuple[str, ...],
@@ -72,7 +62,7 @@ def command(
     show_replay = functools.partial(replay_view.show, err=True)
     with contextlib.closing(Trials(request, options, show_replay)) as trials:
         if watch:
-            TrialWatcher(trials, Session.open(request, events).project, events, show).run(poll=poll)
+            TrialWatcher(trials, events).run(show, poll=poll)
         report = trials.run(events)
     show(report)
     if report.exit_code:

@@ -5,14 +5,7 @@ import functools
 import click
 
 from buildkit.cli import output, replay_view
-from buildkit.cli.invocation import (
-    Invocation,
-    compile_options,
-    flag,
-    overwrite_option,
-    subcommand,
-    targets_argument,
-)
+from buildkit.cli.invocation import Invocation, flag, overwrite_option, subcommand, what_to_build
 from buildkit.rebuild.options import RebuildOptions
 from buildkit.rebuild.watch import RebuildWatcher
 
@@ -20,12 +13,11 @@ _JSON = "Print one line of JSON per build, as `rebuild` does."
 
 
 @subcommand("buildkit watch _rocm_C --exec 'python bench_gemm.py'", json_help=_JSON)
-@targets_argument
 @flag("--poll", help="Poll instead of using inotify, as is done anyway on a network disk.")
 @click.option("--exec", "after", metavar="CMD", help="Run this shell command after each good install.")
 @overwrite_option
 @replay_view.against_options
-@compile_options
+@what_to_build
 def command(
     invocation: Invocation,
     targets: tuple[str, ...],
@@ -39,4 +31,4 @@ def command(
     request, events = invocation.request(), output.events()
     with against.judge(request, events) as judge:
         options = RebuildOptions(targets, overwrite=overwrite, judge=judge)
-        RebuildWatcher(request, options, after, events, show).run(poll=poll)
+        RebuildWatcher(request, options, after, events).run(show, poll=poll)
