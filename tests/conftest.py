@@ -25,11 +25,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory, worker_id):
     """Opens a folder that all workers of this run share, one of them at a time."""
-    base = tmp_path_factory.getbasetemp()
+    own = tmp_path_factory.getbasetemp()
+    # .ci/run names one, so that the slow tests find what the quick ones have made.
+    base = Path(os.environ.get("TESTS_SHARE") or (own if worker_id == "master" else own.parent))
 
     @contextlib.contextmanager
     def opened(name):
-        (folder := (base if worker_id == "master" else base.parent) / name).mkdir(exist_ok=True)
+        (folder := base / name).mkdir(exist_ok=True)
         with open(f"{folder}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield folder

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import glob
 import os
 import re
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,7 +29,8 @@ class Reads:
 
     def __init__(self, overlay: str, checkout: str) -> None:
         self._overlay, self._checkout = overlay, checkout
-        self._hidden = 0
+        # By thread: while one is hidden, another may start a compile.
+        self._hidden: collections.Counter[int] = collections.Counter()
         self.is_packing = False
         # The origins of what was read for its content, and not only copied or packed.
         self.files: set[str] = set()
@@ -68,16 +71,16 @@ class Reads:
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
         """Notes nothing in this block, which is a step whose inputs are learned in another way."""
-        self._hidden += 1
+        self._hidden[threading.get_ident()] += 1
         try:
             yield
         finally:
-            self._hidden -= 1
+            self._hidden[threading.get_ident()] -= 1
 
     def counts(self) -> bool:
         # While torch is imported it looks at a great deal, and its version stands for that.
         spec = getattr(sys.modules.get("torch"), "__spec__", None)
-        return not (self._hidden or getattr(spec, "_initializing", False))
+        return not (self._hidden[threading.get_ident()] or getattr(spec, "_initializing", False))
 
     def find_spec(self, name: str, path: object = None, _target: object = None) -> None:
         """As the last finder, this hears of each module that is missing. Installing it may change the build."""

@@ -1,6 +1,8 @@
 """Our readers of Ninja's log and hipify's lines, on real output, cut and garbled."""
 
+import collections
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hypothesis import given, settings
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from buildkit.backends.ninja import graph, hipify
 from buildkit.backends.ninja.runner import line_map
 from buildkit.base.errors import Failure
+from buildkit.probes.reads import Reads
 
 SAMPLES = Path(__file__).with_name("samples")
 LOG = (SAMPLES / "vllm.ninja_log").read_bytes()
@@ -91,3 +94,10 @@ def test_generated_lines_lead_back_past_what_hipify_adds_and_rewrites():
         '// made\n#include "hip/hip_runtime.h"\n#include <hip/x.h>\nint a;\nlaunch(k, 1, 2, a);\nint b;\n'
     )
     assert line_map(original, generated)[2:6] == [1, 2, 4, 5]
+
+
+def test_a_thread_of_a_build_script_is_watched_while_another_is_hidden():
+    reads = Reads.__new__(Reads)
+    reads._hidden = collections.Counter()
+    with reads.hidden(), ThreadPoolExecutor() as pool:
+        assert pool.submit(reads.counts).result() and not reads.counts()

@@ -151,6 +151,7 @@ def test_kernels_and_handing_on(hip):
     hip.rebuild("-D", "EXTRA=1")
     tour.ask("diff", "diff", "first", "2")
     tour.ask("kernels of a card", "kernels", "--diff=first")
+    tour.ask("kernels --asm", "kernels", "--asm", "--diff=first")
     tour.ask("audit --quick", "audit", "--quick")
     exported = tour.ask("export", "export", "first", "-o", hip.root)
     tour.ask("export --wheel", "export", "first", "--wheel", "-o", hip.root)

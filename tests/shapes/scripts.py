@@ -86,7 +86,7 @@ class Generated:
         self.edits[f"${name}"] = lambda p, n: p.env.update({name: str(n)})
 
     def next_edit(self):
-        return self.chance.choice(self.own_edits if self.chance.random() < 0.6 else list(self.edits))
+        return self.chance.choice((self.chance.random() < 0.6 and self.own_edits) or list(self.edits))
 
 
 def feature(function):

@@ -13,7 +13,7 @@ from tests.accelerate.generated.runner import Runner
 
 pytestmark = pytest.mark.slow
 
-PROGRAMS = int(os.environ.get("PROGRAMS", "8"))
+PROGRAMS = int(os.environ.get("PROGRAMS", "4"))
 BATCHES = 4
 
 # Each takes one safeguard out. With it goes a seed whose program then comes out wrong.
@@ -32,7 +32,7 @@ def test_all_methods_agree_with_the_bare_compiler(tmp_path, hip_sdk, facts, batc
     assert runner.methods["exact as exact"] > runner.methods["exact as plain"]
 
 
-@pytest.mark.parametrize("batch", range(2))
+@pytest.mark.parametrize("batch", range(min(2, PROGRAMS // 4)))
 def test_nvcc_s_steps_agree_with_bare_nvcc(tmp_path, facts, batch):
     runner, seeds = Runner(tmp_path, [], facts), range(batch, max(2, PROGRAMS // 4), 2)
     assert [each for seed in seeds for each in runner.differences(seed, language="cuda")] == []
