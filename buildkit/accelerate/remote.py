@@ -1,6 +1,6 @@
 """Generates code on another node of the cluster, when all cores here are busy.
 
-The link to Ray, `probes/cluster/compile_pool.py`, listens on a socket for as long as a rebuild runs.
+The link to Ray, `cluster/ray/compile_pool.py`, listens on a socket for as long as a rebuild runs.
 Whatever goes wrong over there, the commands are run here after all.
 """
 
