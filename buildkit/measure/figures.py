@@ -137,15 +137,21 @@ def _figures(values: list[Any], unread: list[str]) -> Figures:
 
 def _labels(values: list[Any]) -> list[str]:
     """For each object, the texts and whole numbers in which it differs from those with the same keys: `M=4096`."""
-    objects = [value if isinstance(value, dict) else {} for value in values]
+    tables = (value if isinstance(value, dict) else {} for value in values)
+    objects = [{key: _whole(value) for key, value in table.items()} for table in tables]
     alike: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     for each in objects:
         alike.setdefault(tuple(sorted(each)), []).append(each)
     telling = {}
     for keys, group in alike.items():
-        labels = (key for key in keys if _may_be_a_label(key, group[0][key]))
+        labels = (key for key in keys if all(_may_be_a_label(key, each[key]) for each in group))
         telling[keys] = [key for key in labels if any(each[key] != group[0][key] for each in group)]
     return [",".join(f"{key}={each[key]}" for key in telling[tuple(sorted(each))]) for each in objects]
+
+
+def _whole(value: Any) -> Any:
+    """A table's writer may spell 4096 as 4096.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _may_be_a_label(key: str, value: Any) -> bool:
@@ -168,7 +174,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         for number, (label, inner) in enumerate(zip(_labels(value), value, strict=True)):
             if not isinstance(inner, dict):
                 yield from _leaves(inner, name)
-            elif isinstance(inner.get("name"), str):
+            elif label or isinstance(inner.get("name"), str):
                 yield from _leaves(inner, ".".join(filter(None, [name, label])))
             else:
                 yield from _leaves(inner, f"{name}[{number}]")

@@ -107,6 +107,10 @@ def test_a_benchmark_may_print_more_than_fits_in_memory(sized):
             '{"M": 16, "time_us": 9}\n{"M": 4096, "time_us": 900}\n{"M": 16, "time_us": 11}',
             {"M=16.M": 16, "M=16.time_us": 10, "M=4096.M": 4096, "M=4096.time_us": 900},
         ),
+        (
+            '[{"M": 16.0, "us": 9}, {"M": 64.0, "us": 90}]',
+            {"M=16.M": 16, "M=16.us": 9, "M=64.M": 64, "M=64.us": 90},
+        ),
         ('{"time_ms": "5.000"}', {"time_ms": 5}),
     ],
 )

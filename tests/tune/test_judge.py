@@ -160,3 +160,14 @@ def test_the_sizes_of_a_warm_up_have_no_weight(bench, torch):
     for x in (torch.zeros(8, 64), torch.zeros(4, 64), *torch.randn(3, 4, 64)):
         service.call(op, torch.zeros_like(x), x)
     assert [call.count - call.dummies for call in service.calls()] in ([0, 3], [3, 0])
+
+
+def test_a_replay_holds_about_three_times_a_calls_bytes(bench, torch, monkeypatch):
+    from ops_watch import profiled
+
+    monkeypatch.setattr("replay_judge.PART", 1 << 15)
+    service, op, x = bench(), Op("toy::f(Tensor(a!) x) -> ()"), torch.randn(1024, 1024)
+    service.call(op, x)
+    a, b, found = (lambda x: x.div_(3)), (lambda x: x.mul_(1 / 3)), []
+    held = profiled(lambda: found.append(service.verdict(op, a, b)), int, x.device)["held"]
+    assert found[0].result == "close" and 3 < held / x.nbytes < 3.5

@@ -6,8 +6,11 @@ import signal
 import subprocess
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from buildkit.base import documents
+from buildkit.model.replay import Recording
 from tests.leftovers import each_kill
 from tests.workspace import PROJECTS, Workspace, contents
 
@@ -322,3 +325,17 @@ def test_a_recording_of_release_0_3_0_is_replayed(w):
         ("_C::rms_norm", 2, "same"),
         ("_C::add_", 1, "same"),
     ]
+
+
+@pytest.mark.slow
+def test_a_call_for_which_the_check_has_no_memory_is_unproven(w):
+    folder = Path(
+        shutil.copytree(w.checkout / ".buildkit/recordings/model", w.checkout / ".buildkit/recordings/huge")
+    )
+    recording = documents.load(folder / "recording.json", Recording)
+    spans = recording.calls[0].spans
+    spans[0] = msgspec.structs.replace(spans[0], size=1 << 55)
+    documents.save(folder / "recording.json", recording)
+    report = w.json("compare", 1, 1, "--calls=huge", f"--op={recording.calls[0].op}", code=1)
+    w.run("record", "--remove=huge")
+    assert report["result"] == "unproven" and "too little memory" in report["reason"]

@@ -11,7 +11,7 @@ import torch
 # Kernels choose vector widths by an address's low bits, so a replay keeps them.
 ALIGNMENT = 256
 CONSTANT, EQUAL_ROWS, VARIED = range(3)
-_MOST_LOOKED_AT = 1 << 22
+_MOST_LOOKED_AT = 1 << 18
 _ROUNDING_STEPS = {1: 1, 2: 4, 4: 1024, 8: 1024}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
