@@ -15,6 +15,7 @@ import os
 import signal
 import sys
 import tempfile
+import types
 from typing import Any
 
 _PATIENCE_S = 120
@@ -48,6 +49,20 @@ def mapped_files() -> list[str]:
         return sorted({line[line.index("/") : -1] for line in maps if ".so" in line and "/" in line})
 
 
+def _load_all(paths: dict[str, str]) -> None:
+    """Loads modules in turn. If one imports another through its package, it gets that same file."""
+
+    def find_spec(name: str, *_: object) -> Any:
+        return importlib.util.spec_from_file_location(name, paths[name]) if name in paths else None
+
+    finder: Any = types.SimpleNamespace(find_spec=find_spec)
+    sys.meta_path.insert(0, finder)
+    for module, path in paths.items():
+        if module not in sys.modules:
+            load(path, module)
+            sys.modules.pop(module, None)  # So that an import makes it an attribute of its package.
+
+
 def failure_of(libraries: list[list[str]]) -> str:
     """Why libraries, each a path and a module, do not load. A fork loads them, as a clash of ops aborts."""
     with tempfile.TemporaryFile() as said:
@@ -56,9 +71,7 @@ def failure_of(libraries: list[list[str]]) -> str:
             os.dup2(said.fileno(), 2)
             signal.alarm(_PATIENCE_S)
             try:
-                for path, module in libraries:
-                    if module not in sys.modules:  # One of them may import another.
-                        load(path, module)
+                _load_all({module: path for path, module in libraries})
             except BaseException as cause:
                 os.write(2, os.fsencode(f"{type(cause).__name__}: {cause}"))
                 os._exit(1)

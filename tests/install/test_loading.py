@@ -16,6 +16,16 @@ class Finder:
 sys.meta_path.insert(0, Finder())
 """
 # Ops through torch's C interface, whose headers take no time to parse.
+IMPORTS_A_SIBLING = """
+extern "C" int PyGILState_Ensure(), PyRun_SimpleString(const char*);
+extern "C" void PyGILState_Release(int);
+static int imported = [] {
+  int state = PyGILState_Ensure();
+  if (PyRun_SimpleString("import tiny._C; tiny._C")) __builtin_abort();
+  PyGILState_Release(state);
+  return 0;
+}();
+"""
 OPS = """
 extern "C" int aoti_torch_library_init_fragment(const char*, const char*, unsigned, void**);
 extern "C" int aoti_torch_library_def(void*, const char*);
@@ -136,3 +146,10 @@ def test_later_commands_take_the_flags_of_the_last_rebuild(hip):
     hip.run("verify", "--pinned", "--require", "4")
     hip.run("restore")
     assert not other.library().exists()
+
+
+def test_an_extension_may_import_another_through_its_package(cpu):
+    cpu.write("csrc/more.cpp", IMPORTS_A_SIBLING)
+    cpu.cmake("extension(_more csrc/more.cpp)")
+    cpu.rebuild("_C")
+    assert not cpu.rebuild("_C", "_more")["warnings"]
