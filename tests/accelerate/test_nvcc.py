@@ -59,6 +59,7 @@ def test_each_edit_runs_only_the_steps_that_it_reaches(cuda):
     assert steps_after(cuda, "int launch", "int start", *flags).count("cicc") >= 2
 
 
+@pytest.mark.slow
 def test_messages_and_what_is_left_to_nvcc(cuda):
     cuda.write("k.cu", SOURCE + "void idle() { int never_used; }\n")
     assert_as_plain(cuda, "exact", COMPILER, "k.cu", "-lineinfo")
