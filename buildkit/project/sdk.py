@@ -48,7 +48,7 @@ def detect_preset(sdk_root: str | None, python: Interpreter, facts: Facts) -> Ch
     return Choice("preset", ranked[-1], "torch is a CPU build" if torch else "no SDK found")
 
 
-def _search(sdk: Sdk, digests: Digests) -> Choice | None:
+def search(sdk: Sdk, digests: Digests) -> Choice | None:
     # The path stays unresolved: parts of DTK go by the folder being named "dtk".
     for variable in sdk.variables:
         if (folder := os.environ.get(variable)) and _is_sdk(folder, sdk, digests):
@@ -63,7 +63,7 @@ def _search(sdk: Sdk, digests: Digests) -> Choice | None:
 
 def _look_everywhere(sdk: Sdk, python: Interpreter, facts: Facts) -> tuple[Choice | None, str]:
     """The SDK's folder, by torch's order: variable, locator, usual folders. Also the locator's complaint."""
-    found = _search(sdk, facts.digests)
+    found = search(sdk, facts.digests)
     if not sdk.locator or (found and found.origin != _IN_A_USUAL_FOLDER):
         return found, ""
     try:
