@@ -56,10 +56,18 @@ STEPS = {
         "gc": "Remove old builds, and trim the caches.",
     },
 }
+# The modules of `commands/` that hold several, each as NAME_command. `try` and `status` stay alone, to start fast.
+GROUPED = {
+    "set_up": ("init", "doctor", "bench"),
+    "rebuild": ("rebuild", "watch", "audit"),
+    "service": ("verify", "run", "compare"),
+    "look": ("history", "show", "diff"),
+    "go_back": ("name", "use", "rollback", "restore", "export", "gc"),
+}
 
 
 class LazyGroup(click.Group):
-    """A group that imports only the command that is run, and none for its help."""
+    """A group that imports only the module of the command that is run, and none for its help."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(name for step in STEPS.values() for name in step)
@@ -73,7 +81,9 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        group = next((module for module, names in GROUPED.items() if cmd_name in names), None)
+        module = importlib.import_module(f"{commands.__name__}.{group or cmd_name}")
+        command: click.Command = getattr(module, f"{cmd_name}_command" if group else "command")
         return command
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from buildkit.base import units
 from buildkit.base.errors import some
 from buildkit.cli import output, page
-from buildkit.cli.gates import COLOURS
 from buildkit.cli.page import Markup, badge, note, nowrap, tag
 from buildkit.model.record import Record
 from buildkit.verify.build_report import BuildReport
@@ -64,7 +63,7 @@ def _chain(report: BuildReport) -> Markup:
 
 
 def _row(number: int, name: str, status: str, evidence: str) -> list[str]:
-    return [nowrap(f"{number}  {name}"), badge(status, COLOURS[status]), evidence]
+    return [nowrap(f"{number}  {name}"), badge(status, output.GATE_COLOURS[status]), evidence]
 
 
 def _gates(report: BuildReport) -> Markup:

@@ -15,6 +15,7 @@ from buildkit.base.events import Event, Events
 from buildkit.base.secrets import redact
 from buildkit.cli.progress import Progress
 
+GATE_COLOURS = {"pass": "green", "fail": "red", "unproven": "yellow"}
 _LABEL_WIDTH = 9
 _COLOURS = {
     "error": "red",

@@ -1,5 +1,6 @@
 """`buildkit --help` has every command under a step of the user's loop, with a whole sentence."""
 
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,15 @@ SUMMARIES = [pair for step in STEPS.values() for pair in step.items()]
 
 
 def test_every_command_is_in_one_group():
-    modules = Path(commands.__file__).parent.glob("[a-z]*.py")
-    assert sorted(name for name, _ in SUMMARIES) == sorted(path.stem for path in modules)
+    defined = []
+    for path in Path(commands.__file__).parent.glob("[a-z]*.py"):
+        members = vars(importlib.import_module(f"{commands.__name__}.{path.stem}"))
+        own = {key: each for key, each in members.items() if key == "command" or key.endswith("_command")}
+        assert own, path
+        for key, command in own.items():
+            defined.append(path.stem if key == "command" else key.removesuffix("_command"))
+            assert app.get_command(None, defined[-1]) is command
+    assert sorted(name for name, _ in SUMMARIES) == sorted(defined)
 
 
 def test_the_help_gives_each_a_whole_line_and_imports_none():

@@ -1,1 +1,1 @@
-"""One module per command, each with a click `command`; the module's name is the command's."""
+"""The click commands. A module of one command has its name, and calls it `command`; see `GROUPED` in `app.py`."""

@@ -1,5 +1,8 @@
-"""`buildkit rebuild`."""
+"""`buildkit rebuild`; `watch`, which repeats it; and `audit`, which checks what it built."""
 
+import contextlib
+import functools
+import signal
 from typing import TYPE_CHECKING
 
 import click
@@ -13,6 +16,8 @@ from buildkit.rebuild.stamp import Stamp
 if TYPE_CHECKING:
     from buildkit.rebuild.status import DryRunReport
 
+_WATCH_JSON = "Print one line of JSON per build, as `rebuild` does."
+
 
 @subcommand("buildkit rebuild _rocm_C")
 @flag("--dry-run", help="Say what would be rebuilt, why, and how long it would take.")
@@ -23,7 +28,7 @@ if TYPE_CHECKING:
 @click.option("--name", metavar="NAME", help="Name the build, which also keeps it from gc.")
 @replay_view.against_options
 @what_to_build
-def command(
+def rebuild_command(
     invocation: Invocation,
     targets: tuple[str, ...],
     dry_run: bool,
@@ -79,3 +84,58 @@ def _show_forecast(report: "DryRunReport") -> None:
         output.echo("no earlier build tells how long this would take")
     else:
         output.echo(f"this would take about {units.duration(max(report.estimate_s, 1))}")
+
+
+@subcommand("buildkit watch _rocm_C --exec 'python bench_gemm.py'", json_help=_WATCH_JSON)
+@flag("--poll", help="Poll instead of using inotify, as is done anyway on a network disk.")
+@click.option("--exec", "after", metavar="CMD", help="Run this shell command after each good install.")
+@overwrite_option
+@replay_view.against_options
+@what_to_build
+def watch_command(
+    invocation: Invocation,
+    targets: tuple[str, ...],
+    poll: bool,
+    after: str | None,
+    overwrite: bool,
+    against: replay_view.Against,
+) -> None:
+    """Rebuild now, and then on every save, until Ctrl-C."""
+    from buildkit.rebuild.options import RebuildOptions
+    from buildkit.rebuild.watch import RebuildWatcher
+
+    show = functools.partial(output.print_result, as_json=invocation.as_json)
+    request, events = invocation.request(), output.events()
+    with against.judge(request, events) as judge:
+        options = RebuildOptions(targets, overwrite=overwrite, judge=judge)
+        RebuildWatcher(request, options, after, events).run(show, poll=poll)
+
+
+@subcommand("buildkit audit --quick")
+@flag("--quick", help="Compile only the accelerated objects that no plain compile has confirmed.")
+@flag("--strict", help="Also fail if anything is unproven.")
+# What `watch` runs while it is idle.
+@flag("--background", hidden=True)
+@what_to_build
+def audit_command(
+    invocation: Invocation, targets: tuple[str, ...], quick: bool, strict: bool, background: bool
+) -> None:
+    """Check the pinned build's code against a clean, uncached, plain build.
+
+    A source whose accelerated object differs is compiled plainly from then on.
+    """
+    # In the background, being ended for a save is no error.
+    with contextlib.suppress(KeyboardInterrupt) if background else contextlib.nullcontext():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        from buildkit.audit import report
+        from buildkit.session import exclusive
+
+        events = output.events(progress=not background)
+        with exclusive(invocation.as_last_rebuild(), events, patient=background) as session:
+            if quick or background:
+                found = report.quick(session, list(targets), again=not background)
+            else:
+                found = report.audit(session, list(targets))
+        if strict:
+            report.require_nothing_unproven(found)
+        invocation.finish(found)

@@ -1,4 +1,4 @@
-"""`buildkit show`."""
+"""`buildkit history`, `show` and `diff`: looking at stored builds."""
 
 from pathlib import Path
 
@@ -6,18 +6,51 @@ import click
 
 from buildkit.base import units
 from buildkit.base.errors import some
-from buildkit.builds import history
+from buildkit.binary import kernels
+from buildkit.binary.names import signature
+from buildkit.builds import difference, history
 from buildkit.cli import output
 from buildkit.cli.invocation import Invocation, build_argument, subcommand
 from buildkit.model.record import Compile
 
 _HTML = "Write it as one page, by default beside its record."
+_MOST_KERNELS = 20
+
+
+@subcommand("buildkit history")
+def history_command(invocation: Invocation) -> None:
+    """List the stored builds, newest first. * marks the pinned one."""
+    report = history.history(invocation.session(anywhere=True))
+    if invocation.as_json:
+        return output.print_report(report)
+    rows = [
+        (
+            f"{'*' if build.pinned else ' '} {build.id}",
+            ", ".join(build.names),
+            output.date(build.created),
+            " ".join(build.targets),
+            " ".join(build.archs),
+            units.duration(build.seconds),
+            " ".join(f"{name}={value}" for name, value in build.values.items()) or some(build.changed, 2),
+            _verdict(build),
+        )
+        for build in report.builds
+    ]
+    if not rows:
+        return output.echo("no builds yet: run `buildkit rebuild`")
+    return output.print_table(("  build", "name", "made", "targets", "archs", "took", "changed", ""), rows)
+
+
+def _verdict(build: history.BuildSummary) -> str:
+    if not build.replay or build.replay.is_right:
+        return build.replay.summary if build.replay else ""
+    return click.style(build.replay.summary + ("" if build.pinned else ": not installed"), fg="red")
 
 
 @subcommand("buildkit show 12 --html build-12.html")
 @build_argument("build")
 @click.option("--html", is_flag=False, flag_value="", metavar="[FILE]", help=_HTML)
-def command(invocation: Invocation, build: str, html: str | None) -> None:
+def show_command(invocation: Invocation, build: str, html: str | None) -> None:
     """Show a build and its evidence. BUILD is an id or a name."""
     session = invocation.session()
     record = session.store.find(build)
@@ -75,3 +108,28 @@ def _standing(target: history.TargetDetails, unit: Compile) -> str:
     if unit.source in target.differing:
         return click.style("known to differ from a plain compile", fg="red")
     return "unconfirmed" if unit.source in target.unconfirmed else "confirmed"
+
+
+@subcommand("buildkit diff before tile-64")
+@build_argument("a")
+@build_argument("b")
+def diff_command(invocation: Invocation, a: str, b: str) -> None:
+    """Show how two stored builds differ: in their sources, their settings and their kernels."""
+    session = invocation.session()
+    report, rows = difference.between(session, session.store.find(a), session.store.find(b))
+    if invocation.as_json:
+        output.print_report(report)
+        return
+    output.print_diff(report.patch or "")
+    lines = [("sources", some(report.files, 20)), ("outside", some(report.outside))]
+    for each in report.settings:
+        known = f"{each.a or '(not given)'} → {each.b or '(not given)'}" if each.a or each.b else "differs"
+        lines.append(("setting", f"{each.name} {known}"))
+    for _, name, change in rows[:_MOST_KERNELS]:
+        moved = kernels.figures(change) or "other code"
+        lines.append(("kernel", f"{signature(name)}  {change.kernel.arch}  {moved}"))
+    if len(rows) > _MOST_KERNELS:
+        listing = f"buildkit kernels {report.b} --diff {report.a}"
+        lines.append(("", f"`{listing}` lists all {len(rows)} kernels that differ"))
+    for label, text in [line for line in lines if line[1]] or [("", "they were built from the same inputs")]:
+        output.say(label, text)
