@@ -4,13 +4,13 @@ import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from buildkit.base.errors import Failure, UsageError, some
 from buildkit.base.units import plural
-from buildkit.cli import output
+from buildkit.cli import ops_view, output
 from buildkit.cli.invocation import (
     FILE,
     NEW_FOLDER,
@@ -24,9 +24,12 @@ from buildkit.cli.invocation import (
     timeout_option,
     together,
 )
-
-if TYPE_CHECKING:
-    from buildkit.ops.checklist import DeviceOptions
+from buildkit.measure.catalogue import Catalogue
+from buildkit.ops import checklist, compile_all
+from buildkit.ops.accept import accept
+from buildkit.ops.bench import BenchSettings
+from buildkit.ops.checklist import DeviceOptions
+from buildkit.ops.repro import write
 
 _LONGEST_CONTEXT = 1 << 24
 _CONTEXT = "Tokens in the cache: 32768. One alone is also run at a quarter and a sixteenth."
@@ -59,9 +62,6 @@ def _device_options(function: Function) -> Function:
 
     @functools.wraps(function)
     def gathered(invocation: Invocation, /, **given: Any) -> None:
-        from buildkit.ops.bench import BenchSettings
-        from buildkit.ops.checklist import DeviceOptions
-
         dtype, sizes, ranks, backend, fast = map(given.pop, ("dtype", "sizes", "ranks", "backend", "fast"))
         settings = BenchSettings(dtype or "", dict(map(_size, sizes)), ranks or 0, backend, fast / 100)
         where = map(given.pop, ("device", "imports", "catalogues", "timeout"))
@@ -93,10 +93,6 @@ def compile_(
     invocation: Invocation, targets: Sequence[str], catalogues: Sequence[Path], html: Path | None
 ) -> None:
     """Build all that can be built, install nothing, and rank the causes of what cannot."""
-    from buildkit.cli import ops_view
-    from buildkit.measure.catalogue import Catalogue
-    from buildkit.ops import compile_all
-
     report = compile_all.compile_all(invocation.request(), targets, Catalogue(catalogues), output.events())
     failed = [target.name for target in report.targets if not target.built]
     hint = "Start with cause 1. `buildkit ops repro OP` writes what a vendor needs."
@@ -114,16 +110,13 @@ def coverage(
     invocation: Invocation,
     names: Sequence[str],
     against: Path | None,
-    options: "DeviceOptions",
+    options: DeviceOptions,
     html: Path | None,
 ) -> None:
     """Run each operator, check it against a reference, and colour it.
 
     OP is a name, a pattern such as '_C::*', a category, or `core`.
     """
-    from buildkit.cli import ops_view
-    from buildkit.ops import checklist
-
     report, changes = checklist.measure_coverage(options, names, against, output.events())
     blocks = ops_view.coverage(report) + ([] if changes is None else ops_view.changes(changes, str(against)))
     broken = [change.name for change in changes or [] if change.kind == "broke"]
@@ -140,12 +133,9 @@ def coverage(
 @click.option("-o", "--output", "folder", type=NEW_FOLDER, help="The folder to write.")
 @_device_options
 def repro(
-    invocation: Invocation, name: str, folder: Path | None, options: "DeviceOptions", html: Path | None
+    invocation: Invocation, name: str, folder: Path | None, options: DeviceOptions, html: Path | None
 ) -> None:
     """Write a standalone script for an operator, or its failing compile for the vendor."""
-    from buildkit.cli import ops_view
-    from buildkit.ops.repro import write
-
     found = write(options, name, folder, output.events())
     ops_view.show(invocation, html, f"Reproducing {found.name}", ops_view.repro(found))
     invocation.finish({key: getattr(found, key) for key in ("name", "kind", "reason", "files")})
@@ -160,13 +150,10 @@ def kv(
     invocation: Invocation,
     contexts: Sequence[int],
     trace: Path | None,
-    options: "DeviceOptions",
+    options: DeviceOptions,
     html: Path | None,
 ) -> None:
     """Measure the share of a decode step that goes to the paged KV cache."""
-    from buildkit.cli import ops_view
-    from buildkit.ops import checklist
-
     if trace and contexts:
         hint = "Give --context or --trace, not both."
         raise UsageError("usage", "a trace has its own context lengths", hint)
@@ -181,18 +168,15 @@ def kv(
 
 
 @command.add_command
-@subcommand("buildkit ops accept plan.toml --html acceptance.html")
+@subcommand("buildkit ops accept plan.toml --html acceptance.html", name="accept")
 @click.argument("plan", metavar="PLAN.toml", type=FILE)
 @repeatable("--gate", "gates", type=_GATE, help="Run only these gates.")
 @_device_options
-def accept(
-    invocation: Invocation, plan: Path, gates: Sequence[str], options: "DeviceOptions", html: Path | None
+def accept_(
+    invocation: Invocation, plan: Path, gates: Sequence[str], options: DeviceOptions, html: Path | None
 ) -> None:
     """Check a machine against an acceptance plan, stopping at the first gate that fails."""
-    from buildkit.cli import ops_view
-    from buildkit.ops import accept
-
-    report = accept.accept(options, plan, gates, output.events())
+    report = accept(options, plan, gates, output.events())
     ops_view.show(invocation, html, f"Acceptance: {plan.name}", ops_view.acceptance(report))
     failure = None
     if failed := next((gate for gate in report.gates if gate.status == "fail"), None):
