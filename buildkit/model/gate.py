@@ -1,4 +1,4 @@
-"""What a gate found, and what a gated run leaves with its build."""
+"""What a gate or a check of `doctor` found, and what a gated run leaves with its build."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -62,3 +62,13 @@ NOT_LOADED = Finding(
     "no process has the extension loaded",
     "Start the service and name it with --pid or --port, or pass --idle.",
 )
+
+
+class Check(Struct, frozen=True):
+    """What `doctor` found."""
+
+    name: str
+    # An error will stop a rebuild or the service; a warning costs time or certainty.
+    status: Literal["ok", "warning", "error"]
+    message: str
+    fix: str = ""

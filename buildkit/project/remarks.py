@@ -4,7 +4,7 @@ import re
 
 from buildkit.base import files, units
 from buildkit.base.digest_index import Digests
-from buildkit.model.doctor_check import Check
+from buildkit.model.gate import Check
 from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.project import archs

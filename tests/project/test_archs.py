@@ -10,7 +10,7 @@ from buildkit.backends.choose import backend_for
 from buildkit.backends.ninja.graph import Edge
 from buildkit.base.errors import Failure, UsageError
 from buildkit.base.events import Events
-from buildkit.doctor.environment import settings
+from buildkit.doctor.checks import settings
 from buildkit.project import archs
 from buildkit.project.resolve import Request, resolve
 from buildkit.rebuild.check import Checker

@@ -20,7 +20,7 @@ from buildkit.cli.invocation import (
 from buildkit.doctor.checks import examine, explain
 from buildkit.doctor.configure_benchmark import Timing, bench_configure
 from buildkit.doctor.init import init
-from buildkit.model.doctor_check import Check
+from buildkit.model.gate import Check
 from buildkit.session import Session
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
