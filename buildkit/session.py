@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from buildkit.base import process, temporary
+from buildkit.base import files, process, temporary
 from buildkit.base.digest_index import Digests
 from buildkit.base.events import Events
 from buildkit.base.lock import is_locked, locked
@@ -14,7 +14,6 @@ from buildkit.install.site import Site
 from buildkit.model.project import Project
 from buildkit.model.record import Record
 from buildkit.model.snapshot import Snapshot
-from buildkit.project import work_dirs
 from buildkit.project.fingerprints import Fingerprints
 from buildkit.project.resolve import Request, resolve
 from buildkit.source import constants, scan
@@ -23,6 +22,8 @@ from buildkit.store.confirmations import Confirmations
 
 # Beside the work dir's lock, and shared by all who wait for that.
 _QUEUE = "queue"
+# Also beside it: the file that names the checkout, by which `gc` tells that one is gone.
+OWNER = "checkout"
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def taken_over(session: Session, *, whole_store: bool = False, patient: bool = F
             events.say("repaired", text)
         session.store.establish(session.site.pin)
         session.site.repair()
-        work_dirs.claim(session.project)
+        files.write_if_changed(session.project.work.path.parent / OWNER, str(session.project.checkout))
         if (pin := session.site.pin) and pin.store == session.store.id:
             # This environment may be a copy, of which the store has not heard.
             with contextlib.suppress(OSError):

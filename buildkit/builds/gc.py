@@ -1,17 +1,34 @@
 """Frees space: old builds, the files that only they held, the work dirs of checkouts that are gone, and caches."""
 
 import contextlib
+import os
 from pathlib import Path
 
 from msgspec import Struct
 
 from buildkit.base import files
 from buildkit.base.errors import some
-from buildkit.project import work_dirs
-from buildkit.session import Session
+from buildkit.base.lock import is_locked
+from buildkit.model.project import Project
+from buildkit.session import OWNER, Session
 from buildkit.shim import cache
 from buildkit.store import pins, recordings
 from buildkit.store.builds import RECORD
+
+
+def _abandoned(project: Project) -> list[Path]:
+    """The work dirs whose checkouts are gone. A locked one is another container's, which still has its own."""
+    owners = filter(Path.is_file, project.work.cache.parent.glob(f"*/{OWNER}"))
+    orphans = (owner.parent for owner in owners if not os.path.lexists(owner.read_bytes()))
+    return sorted(folder for folder in orphans if not is_locked(folder / "lock"))
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for path in files.below(folder):
+        with contextlib.suppress(OSError):
+            total += os.lstat(path).st_size
+    return total
 
 
 class GcReport(Struct, frozen=True):
@@ -49,9 +66,9 @@ def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) 
         for record in records:
             needed |= {part for target in record.targets.values() for part in (target.inputs, target.outside)}
         doomed += store.objects.unneeded(needed) + session.confirmations.unneeded(records)
-    abandoned = work_dirs.abandoned(session.project)
+    abandoned = _abandoned(session.project)
     trees = [*abandoned, *_leftovers(session)]
-    freed = sum(path.stat().st_size for path in doomed) + sum(map(work_dirs.size, trees))
+    freed = sum(path.stat().st_size for path in doomed) + sum(map(_size, trees))
     freed += cache.trim(session.project.work.cache, cache_bytes, dry_run=dry_run)
     if not dry_run:
         for folder in trees:

@@ -1,4 +1,4 @@
-"""Installing a stored build, the one before it, or none."""
+"""Installing a stored build, the one before it, or none; and refusing one that does not fit this environment."""
 
 import contextlib
 from collections.abc import Iterable
@@ -10,9 +10,11 @@ from buildkit.base.errors import Failure, UsageError, some
 from buildkit.builds import history, installed
 from buildkit.cluster import installs
 from buildkit.cluster.installs import NodeReport
-from buildkit.install import package_changes, probe, schemas
+from buildkit.install import package_changes, probe
 from buildkit.model.inputs import in_words
+from buildkit.model.project import Project, Surroundings
 from buildkit.model.record import Record
+from buildkit.project import archs
 from buildkit.session import Session
 
 _ROLLBACK = "rollback.json"
@@ -71,7 +73,7 @@ def install(
 ) -> list[str]:
     """Installs a build here and on the cluster. Returns the files that changed."""
     project = session.project
-    before = schemas.installed(project, None if session.site.drift() else session.pinned(), record)
+    before = installed.schemas_before(project, None if session.site.drift() else session.pinned(), record)
     with installs.installing(session, record, overwrite=overwrite):
         if going_back and session.cluster:
             documents.save(session.site.folder / _ROLLBACK, Rollback(record.id))
@@ -79,7 +81,7 @@ def install(
         if not going_back:
             _forget_rollback(session)
     _forget_rollback(session)
-    if warning := schemas.warning(before, record, project.service_env):
+    if warning := installed.schema_warning(before, record, project.service_env):
         session.events.warn(warning)
     return changed
 
@@ -155,3 +157,28 @@ def try_loading(session: Session, record: Record, targets: Iterable[str]) -> Non
         for libraries in (record.targets[name].libraries for name in targets):
             for library in libraries:
                 importer.load(view, library, libraries)
+
+
+def require_surroundings(
+    project: Project, record: Record, made_for: Surroundings, name: str, hint: str
+) -> None:
+    """Refuses a build, called `name` in the message, that is for another package, Python, torch or baseline."""
+    ours = Surroundings.of(project)
+    pairs = [("package", record.package, project.package), ("Python ABI", made_for.abi, ours.abi)]
+    if made_for.torch:
+        pairs.append(("torch", made_for.torch, ours.torch or "none"))
+    pairs.append(("baseline", f"{record.package} {made_for.version}", f"{project.package} {ours.version}"))
+    if made_for.commit and ours.commit:
+        pairs.append(("baseline", f"commit {made_for.commit}", f"commit {ours.commit}"))
+    for what, wanted, present in pairs:
+        if wanted != present:
+            message = f"{name} is for another {what}: {wanted}, and {project.python.executable} has {present}"
+            raise UsageError("mismatch", message, hint)
+
+
+def require_archs(project: Project, record: Record, name: str, hint: str) -> None:
+    for target in record.targets.values():
+        held = target.evidence.archs
+        if held and (lacking := archs.lacking(project.archs, held)):
+            both = f"{', '.join(held)}, and this machine has {', '.join(lacking)}"
+            raise UsageError("mismatch", f"{name} is for another arch: {both}", hint)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from buildkit.base import files
 from buildkit.base.documents import Damaged
 from buildkit.base.errors import Failure, some
-from buildkit.builds import fit
+from buildkit.builds import switch
 from buildkit.builds.exports import archive
 from buildkit.builds.exports.archive import Manifest
 from buildkit.model.project import Project
@@ -29,9 +29,9 @@ def require_fit(session: Session, path: Path, manifest: Manifest) -> None:
     """Refuses an export that is for other surroundings, or that would install outside the package."""
     project, record = session.project, manifest.record
     hint = "Use it in the image that it was built in, or name that Python with --python."
-    fit.require_surroundings(project, record, manifest.made_for, path.name, hint)
+    switch.require_surroundings(project, record, manifest.made_for, path.name, hint)
     hint = "Build it for that arch; or give --arch, if that is not the cards'."
-    fit.require_archs(project, record, path.name, hint)
+    switch.require_archs(project, record, path.name, hint)
     for name, target in record.targets.items():
         archs = ", ".join(target.evidence.archs)
         if archs and not project.archs:

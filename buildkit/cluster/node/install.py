@@ -12,7 +12,7 @@ import msgspec
 
 from buildkit.base import digests, documents, files, workroot
 from buildkit.base.errors import Failure, some
-from buildkit.builds import fit, installed, switch
+from buildkit.builds import installed, switch
 from buildkit.cluster.messages import Answer, Setup
 from buildkit.install.site import digest_of
 from buildkit.model.project import Surroundings
@@ -40,8 +40,8 @@ def mirror_request(setup: Setup, python: str) -> Request:
 
 def stage(session: Session, record: Record, made_for: Surroundings, given: Path, *, overwrite: bool) -> None:
     project, name = session.project, f"build {record.id}"
-    fit.require_surroundings(project, record, made_for, name, "Run every node in the same image.")
-    fit.require_archs(project, record, name, "Add that arch to arch in buildkit.toml.")
+    switch.require_surroundings(project, record, made_for, name, "Run every node in the same image.")
+    switch.require_archs(project, record, name, "Add that arch to arch in buildkit.toml.")
     edited = _differing(session, record, record.package_changes) if project.editable else []
     if edited:
         message = f"it imports from a checkout of its own, which has another {some(edited)}"
