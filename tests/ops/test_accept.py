@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from buildkit.base.errors import UsageError
-from buildkit.ops import accept, plan, serving
+from buildkit.ops import accept, plan
 from buildkit.ops.observations import Card, Machine
 
 DATA = Path(__file__).parent / "data"
@@ -48,7 +48,7 @@ def hourly(hours=72):
 
 
 def runs(results):
-    return [serving.run_from(f"r{number}.json", each) for number, each in enumerate(results)]
+    return [accept.run_from(f"r{number}.json", each) for number, each in enumerate(results)]
 
 
 def failures(findings):
@@ -130,7 +130,7 @@ def test_one_bad_level_fails_g3(at_16, words):
     good = {"ttft": 0.7, "throughput": 1.3}
     candidate = runs([result(8, **good), result(**{"level": 16, **good, **at_16})])
     agreed = plan.read(EXAMPLE, []).performance
-    found = failures(serving.performance(agreed, runs([result(8), result(16)]), candidate))
+    found = failures(accept.performance(agreed, runs([result(8), result(16)]), candidate))
     assert found.startswith("concurrency 16: ")
     assert words in found
 
@@ -156,7 +156,7 @@ def changed(series, at, **changes):
     ],
 )
 def test_what_fails_g4(series, words):
-    found = failures(serving.stability(plan.read(EXAMPLE, []).stability, runs(series)[::-1]))
+    found = failures(accept.stability(plan.read(EXAMPLE, []).stability, runs(series)[::-1]))
     assert words in found
     assert bool(found) == bool(words)
 

@@ -14,7 +14,7 @@ from buildkit.backends.ninja.tree import Tree
 from buildkit.base import files, mounts
 from buildkit.model import inputs
 from buildkit.model.inputs import CPU_FILE, CpuFeatures, FileContent, FolderNames, Input, Search, SourceNames
-from buildkit.project.lookups import Disk
+from buildkit.project.fingerprints import Disk
 
 _NATIVE = re.compile(r"-m(arch|cpu|tune)=native")
 _HEADING = re.compile(r"CMake Debug Log(?: at (.*):\d+ \((\w+)\))?:")

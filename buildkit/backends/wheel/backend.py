@@ -20,7 +20,7 @@ from buildkit.backends.cmake.configure import list_lacking_arch, time_plainly
 from buildkit.backends.ninja import commands, configure, graph, runner
 from buildkit.backends.ninja.backend import NinjaBackend, Staged
 from buildkit.backends.ninja.scheduler import Subgraph
-from buildkit.backends.wheel import contents, hipify, replay, run, script_inputs, steps
+from buildkit.backends.wheel import contents, hipify, replay, run, steps
 from buildkit.backends.wheel.cmake_calls import CMakeCalls, SeveralConfigures
 from buildkit.backends.wheel.replay import Run
 from buildkit.backends.wheel.run import Call, Hipify
@@ -149,7 +149,7 @@ class WheelBackend(NinjaBackend):
         # The script may have removed some of CMake's files. What is staged from the wheel must stay whole.
         kept = [*filter(os.path.lexists, tree.artifacts.configured()), *files.below(tree.work.wheel)]
         tree.artifacts.note_configure(kept, tree.artifacts.generated())
-        return script_inputs.without_its_own_folders(tree, read)
+        return run.without_its_own_folders(tree, read)
 
     def _run_as_it_needs(self) -> Run:
         """Runs the script and carries out its calls of CMake, unless it only works with its own."""
@@ -198,7 +198,7 @@ class WheelBackend(NinjaBackend):
         ended = [steps.ended(tree, number) for number in range(len(ran.answer.steps))]
         tree.state.folders = sorted({step.folder for step in ran.answer.steps})
         hipify.remember(tree, ran.answer.hipify)
-        read = script_inputs.find(tree, ran.answer, ()) | cmake.read | asked_of_git.union(tree.git_answers())
+        read = run.script_inputs(tree, ran.answer, ()) | cmake.read | asked_of_git.union(tree.git_answers())
         return Run(tree, start, ran, list(filter(None, ended)), cmake, built, read, set(accessed))
 
     def _build_for_script(self, goals: list[str]) -> Subgraph:
@@ -214,7 +214,7 @@ class WheelBackend(NinjaBackend):
         if not answer.failed or (self.context.is_survey and (answer.steps or done.cmake.is_configured)):
             return done
         # So that `watch` knows what to wait for, and a file that was left out is noticed.
-        tree.fingerprints.take(script_inputs.without_its_own_folders(tree, done.read | done.accessed))
+        tree.fingerprints.take(run.without_its_own_folders(tree, done.read | done.accessed))
         if error := done.cmake.error:
             raise (error.kind == "configure" and run.lacking(tree.project, error.message)) or error
         cause = steps.failure(tree, done.steps) or self._prebuilt(done)
@@ -228,7 +228,7 @@ class WheelBackend(NinjaBackend):
         made = {name: entry for name, entry in entries.items() if name not in copies}
         libraries = [name for name, entry in made.items() if elf.is_library(entry.file)]
         if not libraries:
-            tree.fingerprints.take(script_inputs.without_its_own_folders(tree, done.read))
+            tree.fingerprints.take(run.without_its_own_folders(tree, done.read))
             raise self._nothing_to_build(done)
 
         found = replay.plan(done, made, libraries, {str(tree.overlay.path(path)) for path in copies.values()})

@@ -13,10 +13,10 @@ from buildkit.backends.ninja import commands, objects
 from buildkit.backends.ninja.graph import Edge, Graph
 from buildkit.backends.ninja.scheduler import Subgraph
 from buildkit.backends.ninja.tree import Tree
-from buildkit.backends.wheel import cmake_calls, script_inputs, steps
+from buildkit.backends.wheel import cmake_calls, steps
 from buildkit.backends.wheel.cmake_calls import CMakeCalls
 from buildkit.backends.wheel.contents import Entry
-from buildkit.backends.wheel.run import Call, Hipify, Ran
+from buildkit.backends.wheel.run import Call, Hipify, Ran, script_inputs
 from buildkit.backends.wheel.steps import Ended
 from buildkit.base import digests, files
 from buildkit.model.inputs import Digested, FileContent, Input, SourceNames
@@ -91,7 +91,7 @@ def plan(run: Run, made: dict[str, Entry], libraries: list[str], shipped: set[st
     seen |= {*answer.copied, *answer.packed.values()} - traced - own.outputs
     seen |= {answer.origins[path] for path in own.paths_read(needed) if path in answer.origins}
     explained = tree.fingerprints.inputs_at([*traced, *own.paths_read(needed), *answer.hipify.results])
-    read = script_inputs.find(tree, answer, seen) | own.inputs(others) | (run.accessed - explained)
+    read = script_inputs(tree, answer, seen) | own.inputs(others) | (run.accessed - explained)
     # That an install finds more files, or fewer, changes the wheel in a way that only the script can tell.
     read |= {each for each in run.cmake.read_by_installs if not isinstance(each, FileContent)}
 
