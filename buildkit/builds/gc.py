@@ -16,21 +16,6 @@ from buildkit.store import pins, recordings
 from buildkit.store.builds import RECORD
 
 
-def _abandoned(project: Project) -> list[Path]:
-    """The work dirs whose checkouts are gone. A locked one is another container's, which still has its own."""
-    owners = filter(Path.is_file, project.work.cache.parent.glob(f"*/{OWNER}"))
-    orphans = (owner.parent for owner in owners if not os.path.lexists(owner.read_bytes()))
-    return sorted(folder for folder in orphans if not is_locked(folder / "lock"))
-
-
-def _size(folder: Path) -> int:
-    total = 0
-    for path in files.below(folder):
-        with contextlib.suppress(OSError):
-            total += os.lstat(path).st_size
-    return total
-
-
 class GcReport(Struct, frozen=True):
     dry_run: bool
     removed: list[int]
@@ -92,3 +77,18 @@ def _leftovers(session: Session) -> list[Path]:
     # Release 0.3.0 kept a recording in the work dir until it was whole.
     found += [*home.glob("*.audit"), *home.glob("recording-*"), *home.rglob(half_written)]
     return [*found, *recordings.leftovers(session.store)]
+
+
+def _abandoned(project: Project) -> list[Path]:
+    """The work dirs whose checkouts are gone. A locked one is another container's, which still has its own."""
+    owners = filter(Path.is_file, project.work.cache.parent.glob(f"*/{OWNER}"))
+    orphans = (owner.parent for owner in owners if not os.path.lexists(owner.read_bytes()))
+    return sorted(folder for folder in orphans if not is_locked(folder / "lock"))
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for path in files.below(folder):
+        with contextlib.suppress(OSError):
+            total += os.lstat(path).st_size
+    return total

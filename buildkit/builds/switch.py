@@ -1,4 +1,7 @@
-"""Installing a stored build, the one before it, or none; and refusing one that does not fit this environment."""
+"""Installing a stored build, the one before it, or none.
+
+A build that was made for other surroundings than this environment's is refused, which changes nothing.
+"""
 
 import contextlib
 from collections.abc import Iterable

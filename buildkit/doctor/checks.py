@@ -35,93 +35,85 @@ _ROOM = {"work dir": 5e9, "state": 1e9, "package": 0.5e9}
 _LONGEST_LINE = 1 << 16
 
 
-def settings(session: Session) -> Iterator[Check]:
-    if spare := remarks.spare_archs(session.project, session.digests, session.pinned()):
-        yield spare
-    if flags := remarks.wheel_flags(session.project):
-        yield Check("note", "ok", flags)
+def examine(request: Request, events: Events) -> Iterator[Check]:
+    """Makes every check. A missing SDK or arch does not stop those that can do without it."""
+    session, complete = None, True
+    for need_toolchain in (True, False):
+        try:
+            session = Session.open(request, events, need_toolchain=need_toolchain)
+            break
+        except BuildkitError as error:
+            if complete:
+                yield Check(error.kind, "error", error.message, error.hint)
+            complete = False
+    if session is None:
+        return
+    project = session.project
+    checks = {
+        "sdk": _sdk(project) if complete or project.toolchain.sdk else (),
+        "compiler": _compilers(project),
+        "torch": _torch_and_devices(project),
+        "settings": settings(session) if complete else (),
+        "tools": _tools(project),
+        "disks": _disks(project),
+        "machine": _machine(session),
+        "git": _sources(session),
+        "package": _package(session),
+        "leftovers": _leftovers(session),
+        "cluster": _cluster(session),
+    }
+    for name, found in checks.items():
+        for check in _or_error(name, found):
+            complete &= check.status != "error"
+            yield check
+    if complete:
+        yield from _or_error("project", _buildable(session))
+    yield from (Check("note", "ok", note) for note in project.preset.notes)
 
 
-def _machine(session: Session) -> Iterator[Check]:
-    project, capacity = session.project, jobs.capacity()
-    count = jobs.choose(project, capacity, 0, Events())
-    cores = units.plural(capacity.cores, "core")
-    described = f"{units.size(capacity.memory)} available and {cores}: {units.plural(count, 'job')}"
-    if capacity.memory < count * jobs.ASSUMED_PEAK:
-        fix = "One vLLM file takes up to 2.7 GB: raise the container's limit, or lower jobs."
-        yield Check("memory", "warning", described, fix)
-    else:
-        yield Check("memory", "ok", described)
-    if remote := project.config.cache.remote:
-        if problem := remote_cache.problem(remote):
-            yield Check("cache", "warning", problem, "Check [cache] remote.")
+def _buildable(session: Session) -> Iterator[Check]:
+    """Sees whether buildkit can take a project that was never built."""
+    yield from (Check("project", "warning", warning) for warning in remarks.unfilled(session.project))
+    if session.store.ids() or status.may_download(session.project):
+        return
+    try:
+        found = status.survey(session, [])
+    except (DownloadFailed, LeftOut) as error:
+        yield Check("project", "warning", f"not tried to the end: {error.message}", error.hint)
+        return
+    known = f"with the targets {some(found.targets, 8)}"
+    targets = known if found.targets else "whose first build will tell the targets"
+    yield Check("project", "ok", f"{session.project.backend}, {targets}")
+    yield from (Check("project", "warning", warning) for warning in found.warnings)
+
+
+def _cluster(session: Session) -> Iterator[Check]:
+    with session.leaving_the_cluster():
+        answers = installs.ask(session, Look(), None)
+    for name, answer in answers.items():
+        if problem := answer.problem:
+            yield Check("cluster", "error", f"node {name}: {problem.message}", problem.hint)
         else:
-            yield Check("cache", "ok", remote)
+            yield Check("cluster", "ok", f"node {name} holds {answer.holds}")
 
 
-def _sources(session: Session) -> Iterator[Check]:
-    scan = session.scan()
-    found, _ = baseline.find(session.project, scan, session.digests)
-    plan = package_changes.plan(session.site, session.store, scan.snapshot, found)
-    if plan.notes:
-        fix = "Make git usable here, and fetch the tags or set baseline."
-        yield Check("git", "warning", plan.notes[0], fix)
-    else:
-        count = len(plan.changes)
-        against = f"{count} of the package's differ from {found.name}" if found else "no baseline is needed"
-        yield Check("git", "ok", f"{units.plural(len(scan.snapshot.files), 'file')}; {against}")
-    for warning in plan.warnings:
-        yield Check("git", "warning", warning, "Set baseline to the revision that it was made from.")
+def _or_error(name: str, checks: Iterable[Check]) -> Iterator[Check]:
+    try:
+        yield from checks
+    except BuildkitError as error:
+        yield Check(name, "error", error.message, error.hint)
 
 
-def _package(session: Session) -> Iterator[Check]:
-    project, site = session.project, session.site
-    kind = "editable" if project.editable else project.python.package_version or "no version"
-    yield Check("package", "ok", f"{project.package} ({kind}) in {project.installed}")
-    parts = project.package.split(".")
-    copies = {os.path.realpath(Path(folder, *parts)) for folder in project.python.search_path}
-    for copy in sorted(copies - {str(project.installed)}):
-        if os.path.exists(f"{copy}/__init__.py"):
-            fix = "Uninstall it: a service with another PYTHONPATH or folder would import that one."
-            yield Check("package", "warning", f"another copy lies in {copy}", fix)
-    for warning in installed.unmet_needs(project):
-        yield Check("package", "warning", warning, "Export it in the shell that starts the service.")
-
-    pinned = session.pinned()
-    names = [*project.config.targets, *(pinned.targets if pinned else ())]
-    libraries = {path.name for name in names for path in project.installed.glob(f"{glob.escape(name)}.*so")}
-    for library in sorted(libraries):
-        if shadows := site.shadows(library):
-            message = f"{shadows[0]} is imported instead of {library}"
-            yield Check("package", "error", message, "Remove the older of the two.")
-            continue
-        with (
-            probe.ImportCheck(project, session.events, with_torch=bool(project.python.torch)) as importer,
-            tempfile.TemporaryDirectory() as scratch,
-        ):
-            view = probe.make_view(project, {library: project.installed_at(library)}, Path(scratch, "view"))
-            ops = importer.load(view, library, ())
-        yield Check("package", "ok", f"{library} loads, and registers {units.plural(len(ops), 'op')}")
-    if project.package_dir and not project.editable:
-        for copy in sorted(map(str, (project.checkout / project.package_dir).glob("*.so"))):
-            message = f"a service started in the checkout would load {copy}"
-            yield Check("package", "warning", message, "Remove it, or start the service in another folder.")
-
-
-def _leftovers(session: Session) -> Iterator[Check]:
-    project, site = session.project, session.site
-    found = []
-    if site.pin or site.pin_damaged or site.interrupted():
-        problems = installed.problems(session, session.pinned())
-        found += [Check("leftovers", "warning", problem, "Run `buildkit rebuild`.") for problem in problems]
-    place = project.package_place
-    if abandoned := sorted(path.name for path in place.parent.glob(f"~{place.name[1:]}*")):
-        message = f"an interrupted pip left {some(abandoned)}"
-        found.append(Check("leftovers", "warning", message, "Remove that."))
-    services = Services(Extension([], str(place), 0, lambda library: ()), [])
-    orphans = (finding for finding in services.running([], None) if finding.status == "fail")
-    found += [Check("leftovers", "warning", orphan.text, orphan.fix) for orphan in orphans]
-    yield from found or [Check("leftovers", "ok", "none")]
+def explain(log: Path) -> Iterator[Check]:
+    """The failures in a build's or a service's log that have a known cause, each once."""
+    seen = set()
+    with log.open(encoding="utf-8", errors="replace") as stream:
+        for line in iter(lambda: stream.readline(_LONGEST_LINE), ""):
+            if (fix := advice.explain(line)) and fix not in seen:
+                seen.add(fix)
+                yield Check("log", "error", re.sub(r"\x1b\[[\d;]*m", "", line).strip()[:300], fix)
+    if not seen:
+        yield Check("log", "ok", f"{log} has no failure that buildkit knows")
 
 
 def _sdk(project: Project) -> Iterator[Check]:
@@ -260,82 +252,90 @@ def _disks(project: Project) -> Iterator[Check]:
             yield Check("disks", "ok", described)
 
 
-def examine(request: Request, events: Events) -> Iterator[Check]:
-    """Makes every check. A missing SDK or arch does not stop those that can do without it."""
-    session, complete = None, True
-    for need_toolchain in (True, False):
-        try:
-            session = Session.open(request, events, need_toolchain=need_toolchain)
-            break
-        except BuildkitError as error:
-            if complete:
-                yield Check(error.kind, "error", error.message, error.hint)
-            complete = False
-    if session is None:
-        return
-    project = session.project
-    checks = {
-        "sdk": _sdk(project) if complete or project.toolchain.sdk else (),
-        "compiler": _compilers(project),
-        "torch": _torch_and_devices(project),
-        "settings": settings(session) if complete else (),
-        "tools": _tools(project),
-        "disks": _disks(project),
-        "machine": _machine(session),
-        "git": _sources(session),
-        "package": _package(session),
-        "leftovers": _leftovers(session),
-        "cluster": _cluster(session),
-    }
-    for name, found in checks.items():
-        for check in _or_error(name, found):
-            complete &= check.status != "error"
-            yield check
-    if complete:
-        yield from _or_error("project", _buildable(session))
-    yield from (Check("note", "ok", note) for note in project.preset.notes)
+def settings(session: Session) -> Iterator[Check]:
+    if spare := remarks.spare_archs(session.project, session.digests, session.pinned()):
+        yield spare
+    if flags := remarks.wheel_flags(session.project):
+        yield Check("note", "ok", flags)
 
 
-def _buildable(session: Session) -> Iterator[Check]:
-    """Sees whether buildkit can take a project that was never built."""
-    yield from (Check("project", "warning", warning) for warning in remarks.unfilled(session.project))
-    if session.store.ids() or status.may_download(session.project):
-        return
-    try:
-        found = status.survey(session, [])
-    except (DownloadFailed, LeftOut) as error:
-        yield Check("project", "warning", f"not tried to the end: {error.message}", error.hint)
-        return
-    known = f"with the targets {some(found.targets, 8)}"
-    targets = known if found.targets else "whose first build will tell the targets"
-    yield Check("project", "ok", f"{session.project.backend}, {targets}")
-    yield from (Check("project", "warning", warning) for warning in found.warnings)
-
-
-def _cluster(session: Session) -> Iterator[Check]:
-    with session.leaving_the_cluster():
-        answers = installs.ask(session, Look(), None)
-    for name, answer in answers.items():
-        if problem := answer.problem:
-            yield Check("cluster", "error", f"node {name}: {problem.message}", problem.hint)
+def _machine(session: Session) -> Iterator[Check]:
+    project, capacity = session.project, jobs.capacity()
+    count = jobs.choose(project, capacity, 0, Events())
+    cores = units.plural(capacity.cores, "core")
+    described = f"{units.size(capacity.memory)} available and {cores}: {units.plural(count, 'job')}"
+    if capacity.memory < count * jobs.ASSUMED_PEAK:
+        fix = "One vLLM file takes up to 2.7 GB: raise the container's limit, or lower jobs."
+        yield Check("memory", "warning", described, fix)
+    else:
+        yield Check("memory", "ok", described)
+    if remote := project.config.cache.remote:
+        if problem := remote_cache.problem(remote):
+            yield Check("cache", "warning", problem, "Check [cache] remote.")
         else:
-            yield Check("cluster", "ok", f"node {name} holds {answer.holds}")
+            yield Check("cache", "ok", remote)
 
 
-def _or_error(name: str, checks: Iterable[Check]) -> Iterator[Check]:
-    try:
-        yield from checks
-    except BuildkitError as error:
-        yield Check(name, "error", error.message, error.hint)
+def _sources(session: Session) -> Iterator[Check]:
+    scan = session.scan()
+    found, _ = baseline.find(session.project, scan, session.digests)
+    plan = package_changes.plan(session.site, session.store, scan.snapshot, found)
+    if plan.notes:
+        fix = "Make git usable here, and fetch the tags or set baseline."
+        yield Check("git", "warning", plan.notes[0], fix)
+    else:
+        count = len(plan.changes)
+        against = f"{count} of the package's differ from {found.name}" if found else "no baseline is needed"
+        yield Check("git", "ok", f"{units.plural(len(scan.snapshot.files), 'file')}; {against}")
+    for warning in plan.warnings:
+        yield Check("git", "warning", warning, "Set baseline to the revision that it was made from.")
 
 
-def explain(log: Path) -> Iterator[Check]:
-    """The failures in a build's or a service's log that have a known cause, each once."""
-    seen = set()
-    with log.open(encoding="utf-8", errors="replace") as stream:
-        for line in iter(lambda: stream.readline(_LONGEST_LINE), ""):
-            if (fix := advice.explain(line)) and fix not in seen:
-                seen.add(fix)
-                yield Check("log", "error", re.sub(r"\x1b\[[\d;]*m", "", line).strip()[:300], fix)
-    if not seen:
-        yield Check("log", "ok", f"{log} has no failure that buildkit knows")
+def _package(session: Session) -> Iterator[Check]:
+    project, site = session.project, session.site
+    kind = "editable" if project.editable else project.python.package_version or "no version"
+    yield Check("package", "ok", f"{project.package} ({kind}) in {project.installed}")
+    parts = project.package.split(".")
+    copies = {os.path.realpath(Path(folder, *parts)) for folder in project.python.search_path}
+    for copy in sorted(copies - {str(project.installed)}):
+        if os.path.exists(f"{copy}/__init__.py"):
+            fix = "Uninstall it: a service with another PYTHONPATH or folder would import that one."
+            yield Check("package", "warning", f"another copy lies in {copy}", fix)
+    for warning in installed.unmet_needs(project):
+        yield Check("package", "warning", warning, "Export it in the shell that starts the service.")
+
+    pinned = session.pinned()
+    names = [*project.config.targets, *(pinned.targets if pinned else ())]
+    libraries = {path.name for name in names for path in project.installed.glob(f"{glob.escape(name)}.*so")}
+    for library in sorted(libraries):
+        if shadows := site.shadows(library):
+            message = f"{shadows[0]} is imported instead of {library}"
+            yield Check("package", "error", message, "Remove the older of the two.")
+            continue
+        with (
+            probe.ImportCheck(project, session.events, with_torch=bool(project.python.torch)) as importer,
+            tempfile.TemporaryDirectory() as scratch,
+        ):
+            view = probe.make_view(project, {library: project.installed_at(library)}, Path(scratch, "view"))
+            ops = importer.load(view, library, ())
+        yield Check("package", "ok", f"{library} loads, and registers {units.plural(len(ops), 'op')}")
+    if project.package_dir and not project.editable:
+        for copy in sorted(map(str, (project.checkout / project.package_dir).glob("*.so"))):
+            message = f"a service started in the checkout would load {copy}"
+            yield Check("package", "warning", message, "Remove it, or start the service in another folder.")
+
+
+def _leftovers(session: Session) -> Iterator[Check]:
+    project, site = session.project, session.site
+    found = []
+    if site.pin or site.pin_damaged or site.interrupted():
+        problems = installed.problems(session, session.pinned())
+        found += [Check("leftovers", "warning", problem, "Run `buildkit rebuild`.") for problem in problems]
+    place = project.package_place
+    if abandoned := sorted(path.name for path in place.parent.glob(f"~{place.name[1:]}*")):
+        message = f"an interrupted pip left {some(abandoned)}"
+        found.append(Check("leftovers", "warning", message, "Remove that."))
+    services = Services(Extension([], str(place), 0, lambda library: ()), [])
+    orphans = (finding for finding in services.running([], None) if finding.status == "fail")
+    found += [Check("leftovers", "warning", orphan.text, orphan.fix) for orphan in orphans]
+    yield from found or [Check("leftovers", "ok", "none")]
