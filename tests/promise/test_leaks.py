@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from buildkit.cli import commands
+from buildkit.cli.app import app
 
 NORM = "csrc/cpu/norm.cpp"
 IN_A_FILE, IN_A_VARIABLE, IN_AN_ARGUMENT, PRIVATE = (f"hf_planted{number}Token" for number in range(4))
@@ -54,7 +54,7 @@ def test_planted_tokens_get_nowhere(cpu, alone):
         *(["compare", 1, 2, "--", "false", *program[1:]], ["bench", "configure", "--runs=1"]),
         *(["ops", "compile"], ["watch", "no-such-target", "--poll=x"], ["gc"], ["restore"]),
     ]
-    every = {path.stem for path in Path(commands.__file__).parent.glob("[a-z]*.py")}
+    every = set(app.list_commands(None))
     assert {words[0] for words in tour} == every
     for words in tour:
         done = cpu.run(*words, code=0 if words[0] in ("rebuild", "export", "try", "sweep") else None)
