@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,22 +57,11 @@ def compile(task: Task) -> Compiled:
     return compile_hip([Pass(task, job) for job in task.toolchain.passes], device_code)
 
 
-def compile_hip(steps: list[Pass], compile_device: Callable[[Pass], list[str]]) -> Compiled:
+def compile_hip(steps: Sequence[Pass], compile_device: Callable[[Pass], list[str]]) -> Compiled:
     """Makes the object from its passes. `compile_device` returns the files that stand for a pass's output."""
     *devices, host = steps
     task = host.task
     plan = plan_jobs(task)
-    remote.announce(task)
-    outputs: dict[str, list[str]] = {}
-
-    def is_split() -> bool:
-        return any(paths != [output] for output, paths in outputs.items())
-
-    def device_pass(step: Pass) -> None:
-        try:
-            outputs[step.output] = compile_device(step)
-        finally:
-            step.front_end_done.set()
 
     def host_side() -> None:
         # Other nodes can help only once there is device IR, so a single core makes that first.
@@ -81,22 +70,40 @@ def compile_hip(steps: list[Pass], compile_device: Callable[[Pass], list[str]]) 
         _host_code(host, plan)
         host.read_ahead()
 
-    def device_side() -> None:
-        task.processes.together([functools.partial(device_pass, step) for step in devices])
-        for job in plan.packing:
-            _run_tool(with_files(job, outputs), devices, is_split=is_split())
-            if "lld" in os.path.basename(job[0]):
-                _require_no_stand_in(value(job, "-o"))
-        devices[0].read_ahead()
+    def device_side() -> bool:
+        return make_fat_binary(devices, plan, compile_device)
 
-    task.processes.together([device_side, host_side])
+    is_split = any(task.processes.together([device_side, host_side]))
     _embed(host.output, plan)
     for job in plan.finishing:
-        _run_tool(job, steps, is_split=is_split())
-    return result_of(steps, "kernels" if is_split() else "exact")
+        _run_tool(job, steps, is_split=is_split)
+    return result_of(steps, "kernels" if is_split else "exact")
 
 
-def result_of(steps: list[Pass], method: MethodName) -> Compiled:
+def make_fat_binary(
+    devices: Sequence[Pass], plan: HipJobs, compile_device: Callable[[Pass], list[str]]
+) -> bool:
+    """Makes the file that the host embeds. Returns whether any pass was compiled in several parts."""
+    task = devices[0].task
+    remote.announce(task)
+
+    def device_pass(step: Pass) -> tuple[str, list[str]]:
+        try:
+            return step.output, compile_device(step)
+        finally:
+            step.front_end_done.set()
+
+    outputs = dict(task.processes.together([functools.partial(device_pass, step) for step in devices]))
+    is_split = any(paths != [output] for output, paths in outputs.items())
+    for job in plan.packing:
+        _run_tool(with_files(job, outputs), devices, is_split=is_split)
+        if "lld" in os.path.basename(job[0]):
+            _require_no_stand_in(value(job, "-o"))
+    devices[0].read_ahead()
+    return is_split
+
+
+def result_of(steps: Sequence[Pass], method: MethodName) -> Compiled:
     return Compiled(
         method,
         os.fsencode(steps[0].task.toolchain.remarks) + b"".join(step.stderr for step in steps),
@@ -183,7 +190,7 @@ def _require_no_stand_in(code_object: str) -> None:
         raise Declined("this toolchain leaves a symbol of the functions that stand in for other groups")
 
 
-def _run_tool(job: Job, before: list[Pass], *, is_split: bool) -> None:
+def _run_tool(job: Job, before: Sequence[Pass], *, is_split: bool) -> None:
     """Runs a linker or a bundler. Its messages follow those of the passes `before` it."""
     task = before[0].task
     done = task.processes.run(job)

@@ -35,21 +35,31 @@ def takes(task: Task) -> bool:
 
 
 def compile(task: Task) -> Compiled:
+    return compile_with(task, lambda cicc: cicc.run(task), has_host=True)
+
+
+def compile_with(task: Task, generate: Callable[["FrontEnd"], bytes], *, has_host: bool) -> Compiled:
+    """Makes the object, or with no host a bare fat binary. `generate` runs each cicc, and returns its messages."""
     found, remarks = _listed_steps(task)
     *early, packer, last = found
     makers = [step for step in early if MAKES_MODULE_ID in step.argv]
     if (packer.kind, last.kind, len(makers)) != ("fatbinary", "host", 1):
         raise Declined(UNKNOWN)
     _require_known_host_step(task, last)
-    device = _DeviceHalf(task, early)
+    device = _DeviceHalf(task, early, generate)
     device.front_ends(makers[0])
     (embedded,) = (word.partition("=")[2] for word in packer.argv if word.startswith("--embedded-fatbin="))
     host = _HostHalf(task, last, embedded)
-    task.processes.together([*device.assemblers(), host.start_early])
+    task.processes.together([*device.assemblers(), host.start_early if has_host else bool])
     if device.done.keys() != set(range(len(early))):
         raise Declined(UNKNOWN)
-    stderr = remarks + b"".join(device.done[number] for number in range(len(early))) + packer.run(task)
-    return Compiled("exact", stderr + host.finish(), device.listed, [])
+    stderr = remarks + b"".join(device.done[number] for number in range(len(early)))
+    if has_host:
+        stderr += packer.run(task) + host.finish()
+    else:
+        words = [word for word in packer.argv if not word.startswith(("--create=", "--embedded-fatbin="))]
+        stderr += packer._replace(argv=words).run(task, f"--create={task.command.output}")
+    return Compiled("exact", stderr, device.listed, [])
 
 
 class _Step(NamedTuple):
@@ -80,6 +90,17 @@ class _Step(NamedTuple):
         for path, content in zip(writes, outputs, strict=True):
             files.write(path, content)
         return stderr
+
+
+class FrontEnd(NamedTuple):
+    """A run of cudafe++ or cicc. The first file that it reads is the preprocessed source."""
+
+    step: _Step
+    reads: list[str]
+    writes: list[str]
+
+    def run(self, task: Task) -> bytes:
+        return self.step.run_unless_known(task, self.reads, self.writes)
 
 
 def _without_folder(text: bytes) -> bytes:
@@ -135,8 +156,8 @@ def _kind(argv: list[str]) -> Kind:
 class _DeviceHalf:
     """Runs the steps that come before the fat binary is packed."""
 
-    def __init__(self, task: Task, listed: list[_Step]) -> None:
-        self._task, self._steps = task, listed
+    def __init__(self, task: Task, listed: list[_Step], generate: Callable[[FrontEnd], bytes]) -> None:
+        self._task, self._steps, self._generate = task, listed, generate
         # The messages of each step that has run, by its number.
         self.done: dict[int, bytes] = {}
         self.listed: list[str] = []
@@ -193,8 +214,9 @@ class _DeviceHalf:
             writes += [step.value("--stub_file_name"), step.value("-o")]
         else:
             writes += [step.value("--gen_c_file_name")]
-        given = step.replacing(step.value(MODULE_ID), module_id)
-        self.done[self._steps.index(step)] = given.run_unless_known(self._task, reads, writes)
+        given = FrontEnd(step.replacing(step.value(MODULE_ID), module_id), reads, writes)
+        messages = self._generate(given) if step.kind == "cicc" else given.run(self._task)
+        self.done[self._steps.index(step)] = messages
 
     def assemblers(self) -> list[Callable[[], None]]:
         outputs = [step.value("-o") for step in self._steps if step.kind == "cicc"]

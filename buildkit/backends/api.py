@@ -10,10 +10,12 @@ from buildkit.base.digest_index import Digests
 from buildkit.base.errors import Failure, some
 from buildkit.base.events import Events
 from buildkit.model.costs import Costs
+from buildkit.model.draft import Instances
 from buildkit.model.inputs import Inputs
 from buildkit.model.project import Project
 from buildkit.model.record import Compile, TimelineStep
 from buildkit.project.fingerprints import Fingerprints
+from buildkit.shim.receipt import Part
 
 # With these variables, no compiler cache answers.
 NO_CACHES = {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1"}
@@ -46,6 +48,8 @@ class BuildContext:
     plain_sources: Collection[str] = ()
     # Whether compiles may take shortcuts. What comes of that must not be stored or installed.
     draft: bool = False
+    # The kernel instances that a draft needs, if not all.
+    instances: Instances | None = None
     # Whether `configure` is only to learn the targets and their commands. It then compiles nothing, so
     # what it learns of a project's script may be wrong, and must not lead to an install.
     is_survey: bool = False
@@ -67,6 +71,8 @@ class Built(NamedTuple):
     hipified: list[str]
     hipify_untouched: list[str]
     linked: bool
+    # Of a draft: each object that lacks some kernel instances.
+    parts: list[Part]
 
 
 class Attempt(NamedTuple):
@@ -140,6 +146,12 @@ class Backend(Protocol):
 
     def outputs(self, target: str) -> Built:
         """After `build`: which files go where, and all that they were made from."""
+
+    def device_objects(self, target: str) -> dict[str, list[Path]]:
+        """Where the objects of each source with device code lie. One may be missing, or stale."""
+
+    def build_objects(self, target: str, sources: Collection[str]) -> tuple[list[Compile], list[Part]]:
+        """Compiles just these sources, and links nothing. The results are as in `Built`."""
 
     def preprocessed(self, target: str, source: str) -> bytes | None:
         """After `build`: the preprocessed source, with its macros' definitions. None if that fails."""

@@ -8,6 +8,7 @@ import msgspec
 import xxhash
 
 from buildkit.base.elf import ALLOC, EXECUTE, FUNCTION, OBJECT, SYMTAB, WRITE, Elf, Malformed, fields
+from buildkit.binary import occupancy
 from buildkit.binary.pieces import Definition, Layout, Piece, closure_digest, stable_name
 from buildkit.model.kernel import Kernel
 
@@ -35,6 +36,8 @@ class _Metadata(msgspec.Struct, rename=lambda name: f".{name}"):
     sgpr_spill_count: int | None = None
     private_segment_fixed_size: int | None = None
     group_segment_fixed_size: int | None = None
+    max_flat_workgroup_size: int = 1024
+    wavefront_size: int = 64
     # MetaX's names.
     mtreg_count: int | None = None
     streg_count: int | None = None
@@ -92,6 +95,7 @@ def _kernel(arch: str, code: str, facts: _Metadata) -> Kernel:
     def either(amd: int | None, metax: int | None) -> int | None:
         return metax if amd is None else amd
 
+    usage = facts.vgpr_count or 0, facts.sgpr_count or 0, facts.group_segment_fixed_size or 0
     return Kernel(
         arch,
         facts.name,
@@ -102,6 +106,7 @@ def _kernel(arch: str, code: str, facts: _Metadata) -> Kernel:
         scalar_spills=facts.sgpr_spill_count,
         scratch=either(facts.private_segment_fixed_size, facts.private_memory_size),
         lds=either(facts.group_segment_fixed_size, facts.share_memory_size),
+        occupancy=occupancy.of_amd(arch, *usage, facts.max_flat_workgroup_size, facts.wavefront_size),
     )
 
 

@@ -5,6 +5,7 @@ import functools
 import xxhash
 
 from buildkit.base.elf import ALLOC, EXECUTE, FUNCTION, REL, RELA, Elf, fields, part
+from buildkit.binary import occupancy
 from buildkit.binary.pieces import Definition, Link, Piece, closure_digest, stable_name
 from buildkit.model.kernel import Kernel
 
@@ -54,7 +55,8 @@ def read(arch: str, elf: Elf) -> tuple[list[Kernel], list[Definition]]:
         registers, scratch = figures.get((_REGISTER_COUNT, number)), figures.get((_FRAME_SIZE, number))
         code = xxhash.xxh3_64_hexdigest(repr((own, shared, attributes, registers, scratch)).encode())
         lds = elf.at(index_of.get(f".nv.shared.{name}", 0)).size
-        kernels.append(Kernel(arch, name, code, registers=registers, scratch=scratch, lds=lds))
+        warps = occupancy.of_nvidia(arch, registers or 0)
+        kernels.append(Kernel(arch, name, code, registers, scratch=scratch, lds=lds, occupancy=warps))
     others = [Definition("image", name, digest) for name in _VARIABLES for digest in digests(name)]
     if not kernels:
         # It may hold kernels that are marked in a way that we do not know.

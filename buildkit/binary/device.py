@@ -21,6 +21,8 @@ _READERS = {
     ".mc_fatbin": fatbin.offload_images,
     ".nv_fatbin": fatbin.cuda_images,
 }
+# By its first bytes, the section in which a bare fat binary would lie.
+_BARE = {b"__CL": ".hip_fatbin", b"CCOB": ".hip_fatbin", b"\x50\xed\x55\xba": ".nv_fatbin"}
 _CUDA_MACHINE = 190
 _PTX_NOTES = re.compile(r"//.*|^\s*\.(file|loc)\b.*", re.MULTILINE)
 
@@ -65,39 +67,51 @@ def read(path: Path, cache: Cache | None = None) -> DeviceCode:
 
 def _read_file(path: Path, cache: Cache | None) -> DeviceCode:
     try:
-        library = elf.load(path)
+        return _read_sections(_sections_of(path), cache)
     except Malformed as error:
         return DeviceCode(unreadable=error.message)
-    return read_elf(library, cache)
 
 
-def read_elf(library: Elf, cache: Cache | None = None) -> DeviceCode:
+def _sections_of(path: Path) -> list[tuple[str, memoryview]]:
+    """The device sections of a library or an object. A bare fat binary counts as one."""
+    with open(path, "rb") as stream:
+        name = _BARE.get(stream.read(4))
+    return [(name, memoryview(path.read_bytes()))] if name else _device_sections(elf.load(path))
+
+
+def _device_sections(library: Elf) -> list[tuple[str, memoryview]]:
+    return [(each.name, library.content(each)) for each in library.sections if is_device_section(each.name)]
+
+
+def read_elf(library: Elf) -> DeviceCode:
+    return _read_sections(_device_sections(library), None)
+
+
+def _read_sections(sections: list[tuple[str, memoryview]], cache: Cache | None) -> DeviceCode:
     archs: set[str] = set()
     kernels: list[Kernel] = []
     extras: list[Extra] = []
-    sections = [section for section in library.sections if is_device_section(section.name)]
     # Relocatable CUDA code stays in a section of its own beside the linked code that runs.
-    for section in [section for section in sections if section.name != "__nv_relfatbin"] or sections:
-        if section.name not in _READERS:
-            return DeviceCode(unreadable=f"{section.name}: the format is not known")
+    for name, content in [section for section in sections if section[0] != "__nv_relfatbin"] or sections:
+        if name not in _READERS:
+            return DeviceCode(unreadable=f"{name}: the format is not known")
         try:
-            for image in _READERS[section.name](library.content(section)):
+            for image in _READERS[name](content):
                 archs.add(image.arch)
                 found, others = _remembered(image, cache) if cache else _contents(image)
                 kernels += found
                 extras += others
         except Malformed as error:
-            return DeviceCode(unreadable=f"{section.name}: {error.message}")
+            return DeviceCode(unreadable=f"{name}: {error.message}")
     if sections and not archs:
-        return DeviceCode(unreadable=f"{sections[0].name}: it holds no code")
+        return DeviceCode(unreadable=f"{sections[0][0]}: it holds no code")
     kernels.sort(key=lambda kernel: (kernel.arch, kernel.name, kernel.code))
     return DeviceCode(tuple(sorted(archs)), None, tuple(kernels), tuple(sorted(extras)))
 
 
 def images(path: Path) -> list[fatbin.Image]:
-    library = elf.load(path)
-    known = (section for section in library.sections if section.name in _READERS)
-    return [image for section in known for image in _READERS[section.name](library.content(section))]
+    known = ((name, content) for name, content in _sections_of(path) if name in _READERS)
+    return [image for name, content in known for image in _READERS[name](content)]
 
 
 def _remembered(image: fatbin.Image, cache: Cache) -> _Contents:

@@ -1,12 +1,12 @@
 """Which kernels differ between two builds, and how to say so."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from buildkit.base.errors import some
 from buildkit.base.units import plural
-from buildkit.binary.names import demangle, family, signature
+from buildkit.binary.names import demangle, family, keys, signature
 from buildkit.binary.pieces import without_unit_id
 from buildkit.model.kernel import Kernel
 
@@ -17,6 +17,7 @@ _FIGURES = {
     "scalar_spills": "SGPR spills",
     "scratch": "scratch",
     "lds": "LDS",
+    "occupancy": "occupancy",
 }
 _CUDA_FIGURES = {**_FIGURES, "registers": "registers", "lds": "shared"}
 _FAMILIES_SHOWN = 3
@@ -53,6 +54,19 @@ def diff(before: Iterable[Kernel], after: Iterable[Kernel]) -> list[KernelChange
         changes += [KernelChange(old.pop(0) if old else None, kernel) for kernel in unmatched]
         changes += [KernelChange(kernel, None) for kernel in old]
     return changes
+
+
+def without(
+    left_out: Collection[str], before: Sequence[Kernel], after: Sequence[Kernel]
+) -> tuple[list[Kernel], list[Kernel]]:
+    """A build's kernels and a draft's, without the instances that the draft has left out."""
+    # If an edit has changed an instance's parameters, the build has another symbol for it.
+    gone = list({each.name for each in before} - {each.name for each in after})
+    absent = set(keys(left_out)) if gone else set()
+    hidden = {*left_out, *(symbol for symbol, key in zip(gone, keys(gone), strict=True) if key in absent)}
+    return [each for each in before if each.name not in hidden], [
+        each for each in after if each.name not in hidden
+    ]
 
 
 def figures(change: KernelChange) -> str:

@@ -52,6 +52,11 @@ def signature(demangled: str) -> str:
     return name[:end].removeprefix("void ")
 
 
+def keys(symbols: Iterable[str]) -> list[str]:
+    """What identifies each instance, whoever has demangled it and whatever its parameters are."""
+    return [signature(name).replace(" ", "") for name in demangle(symbols)]
+
+
 def family(name: str) -> str:
     """The name that all instances of a template share: `ns::gemm`. It can be told from a mangled name too."""
     if name.startswith("_Z"):

@@ -19,15 +19,23 @@ from buildkit.binary import device, kernels
 from buildkit.binary.names import demangle
 from buildkit.builds import history
 from buildkit.install.site import Site
-from buildkit.model.kernel import ChangedKernel, Figures, Kernel
+from buildkit.model.kernel import ChangedKernel, Figures, Kernel, Listing
 from buildkit.model.project import Project
 from buildkit.model.record import Record, Target
 from buildkit.session import Session
+from buildkit.shim.cache import Cache
 from buildkit.store.builds import Store
 
 _MOST_KERNELS = 20
 # Addresses and encodings shift with every edit, and would bury a diff.
 _POSITIONS = re.compile(r"\s*//.*|/\*[0-9a-f]{4,}\*/|(?<=\.L_x)_\d+")
+
+
+class Binaries(NamedTuple):
+    """The files that hold a build's or a draft's device code."""
+
+    name: str
+    files: list[Path]
 
 
 class KernelRow(NamedTuple):
@@ -52,13 +60,6 @@ class KernelsReport(Struct, frozen=True, omit_defaults=True):
     kernels: list[ListedKernel] | None = None
     since: int | None = None
     changes: list[ChangedKernel] | None = None
-
-
-class Listing(Struct, frozen=True):
-    name: str
-    arch: str
-    # The instructions; or against an earlier build, their unified diff.
-    text: str
 
 
 def listing(session: Session, record: Record, before: Record | None) -> tuple[int, list[KernelRow]]:
@@ -103,16 +104,17 @@ def _figures(kernel: Kernel | None) -> Figures | None:
 
 def of_target(session: Session, record: Record, name: str) -> list[Kernel]:
     found: list[Kernel] = []
-    for library in record.targets[name].libraries if name in record.targets else ():
-        path = binary_of(session.site, session.store, record.targets[name], library)
-        if path is None:
-            raise history.lost_failure(record, library)
-        code = device.read(path)
-        if code.unreadable:
-            message = f"the kernels in {library} cannot be read: {code.unreadable}"
-            raise Failure("unreadable", message, "Use the vendor's own tools on it.")
-        found += code.kernels
+    for path in binaries_of(session, record, [name]).files:
+        found += read(session, path, name)
     return found
+
+
+def read(session: Session, path: Path, owner: str) -> Sequence[Kernel]:
+    code = device.read(path, Cache(str(session.project.work.cache)))
+    if code.unreadable:
+        message = f"the kernels of {owner} cannot be read: {code.unreadable}"
+        raise Failure("unreadable", message, "Use the vendor's own tools on it.")
+    return code.kernels
 
 
 def changed(session: Session, record: Record, names: Iterable[str], before: Record | None) -> list[str]:
@@ -144,26 +146,36 @@ def binary_of(site: Site, store: Store, target: Target, library: str) -> Path | 
     return store.objects.path(file.sha256) if store.objects.holds(file) else None
 
 
+def binaries_of(session: Session, record: Record, targets: Iterable[str]) -> Binaries:
+    paths = []
+    for target in (record.targets[name] for name in targets if name in record.targets):
+        for library in target.libraries:
+            path = binary_of(session.site, session.store, target, library)
+            if path is None:
+                raise history.lost_failure(record, library)
+            paths.append(path)
+    return Binaries(f"build {record.id}", paths)
+
+
 def instructions_of(
-    session: Session, record: Record, before: Record | None, rows: Sequence[KernelRow]
+    session: Session, now: Binaries, before: Binaries | None, rows: Sequence[KernelRow]
 ) -> list[Listing]:
     if len(rows) > _MOST_KERNELS:
-        warning = f"instructions are shown for {_MOST_KERNELS} of {len(rows)} kernels: choose with --match"
-        session.events.warn(warning)
+        session.events.warn(
+            f"instructions are shown for {_MOST_KERNELS} of {len(rows)} kernels: choose fewer"
+        )
     rows = rows[:_MOST_KERNELS]
-    listings = _disassembled(session, record, [row.change.after for row in rows])
+    listings = _disassembled(session, now, [row.change.after for row in rows])
     if before:
         old = _disassembled(session, before, [row.change.before for row in rows])
-        labels = (f"build {before.id}", f"build {record.id}")
         pairs = zip(old, listings, strict=True)
-        listings = [list(difflib.unified_diff(was, now, *labels, lineterm="")) for was, now in pairs]
+        listings = [list(difflib.unified_diff(*pair, before.name, now.name, lineterm="")) for pair in pairs]
     texts = map("\n".join, listings)
     return [Listing(row.name, row.change.kernel.arch, text) for row, text in zip(rows, texts, strict=True)]
 
 
-def _disassembled(session: Session, record: Record, wanted: Sequence[Kernel | None]) -> list[list[str]]:
-    stored = (session.store.objects.path(record.outputs()[path].sha256) for path in record.libraries())
-    images = [(image.arch, bytes(image.data)) for path in stored for image in device.images(path)]
+def _disassembled(session: Session, binaries: Binaries, wanted: Sequence[Kernel | None]) -> list[list[str]]:
+    images = [(image.arch, bytes(image.data)) for path in binaries.files for image in device.images(path)]
 
     def lines(kernel: Kernel) -> list[str]:
         # Several sources may have an instance of one name, and then the first stands for them.

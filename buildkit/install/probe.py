@@ -61,9 +61,7 @@ class ImportCheck(contextlib.ExitStack):
         except Failure as crash:
             answer = {"error": crash.message.strip(":\n")}
         if error := answer["error"]:
-            error = _demangled(error.replace(f"{view}/", ""))
-            message = f"{library} was built but does not load: {error}"
-            raise Failure("import", message, advice.for_failure(error, "import"))
+            raise load_failure(library, error.replace(f"{view}/", ""))
         for clash in answer["clashes"]:
             message = f"{library} and {clash['module']} each load alone, but not together: {clash['error']}"
             if not clash["as_before"]:
@@ -73,6 +71,13 @@ class ImportCheck(contextlib.ExitStack):
             message = f"{library} loads {stray}, not the one that was built with it"
             raise Failure("shadowed", message, OTHER_COPY)
         return dict(answer["schemas"])
+
+
+def load_failure(what: str, error: str) -> Failure:
+    error = _demangled(error)
+    return Failure(
+        "import", f"{what} was built but does not load: {error}", advice.for_failure(error, "import")
+    )
 
 
 def _companions(view: Path, library: str, project: Project) -> list[str]:

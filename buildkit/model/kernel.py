@@ -18,6 +18,8 @@ class Kernel(Struct, frozen=True, omit_defaults=True):
     scalar_spills: int | None = None
     scratch: int | None = None
     lds: int | None = None
+    # The waves that a SIMD can hold of it, by its registers and, where its largest block is known, its LDS.
+    occupancy: int | None = None
 
 
 class Figures(Struct, frozen=True):
@@ -28,6 +30,7 @@ class Figures(Struct, frozen=True):
     scalar_spills: int | None
     scratch: int | None
     lds: int | None
+    occupancy: int | None
 
 
 class ChangedKernel(Struct, frozen=True):
@@ -37,3 +40,10 @@ class ChangedKernel(Struct, frozen=True):
     symbol: str
     before: Figures | None
     after: Figures | None
+
+
+class Listing(Struct, frozen=True):
+    name: str
+    arch: str
+    # The instructions; or against an earlier build, their unified diff.
+    text: str

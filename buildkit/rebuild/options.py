@@ -9,6 +9,7 @@ from buildkit.backends.api import Backend, BuildContext, Timeline
 from buildkit.base import units
 from buildkit.base.errors import BuildkitError, UsageError, some
 from buildkit.model import costs
+from buildkit.model.draft import Instances
 from buildkit.model.record import Record
 from buildkit.model.replay import Replay
 from buildkit.project.fingerprints import Fingerprints
@@ -31,6 +32,7 @@ class RebuildOptions(NamedTuple):
     # Whether compiles take shortcuts, and whether the libraries are then imported to check them.
     draft: bool = False
     load: bool = True
+    instances: Instances | None = None
     # Holds a build against another before it is installed, and raises if it is not right.
     judge: Callable[[Session, Record], Replay] | None = None
 
@@ -45,6 +47,9 @@ class Hooks:
 
     def read_unrecorded(self, read: set[str]) -> None:
         """Gets the checkout's files that a draft or a failed build has read. No stored build lists them."""
+
+    def give_up_if_obsolete(self) -> None:
+        """Is called between the calls of a replay, which it may end by raising."""
 
     def building(self) -> contextlib.AbstractContextManager[None]:
         """A context around the backend's work, which can be given up at any moment."""
@@ -77,7 +82,7 @@ class Rebuilding(NamedTuple):
         common = (session.project, fingerprints, session.digests, session.events, self.timeline)
         known = costs.learn(session.store.records, plan.to_build())
         plain = session.confirmations.plain_sources()
-        return BuildContext(*common, known, force=options.force, plain_sources=plain, draft=options.draft)
+        return BuildContext(*common, known, options.force, plain, options.draft, options.instances)
 
     def until_done(self, steps: Callable[[Scan], Result]) -> Result:
         """Takes a snapshot, and runs the steps on it until none of them starts over."""

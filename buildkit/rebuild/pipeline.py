@@ -4,18 +4,19 @@ The *overlay* is the copy of the checkout on local disk, which is what gets buil
 stored build, and the *pin* says which of them the service's environment holds.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from buildkit.backends.api import Timeline
+from buildkit.backends.api import Backend, BuildContext, Timeline
 from buildkit.backends.choose import backend_for
 from buildkit.base.events import Events
 from buildkit.builds import switch
 from buildkit.cluster import compiles
-from buildkit.model.record import Target
+from buildkit.model.record import Compile, Target
 from buildkit.project.resolve import Request
 from buildkit.rebuild import check, installation, report, storage
 from buildkit.rebuild.check import Checked
@@ -24,6 +25,7 @@ from buildkit.rebuild.plan import Plan, after_build, plan_rebuild, whole_stored_
 from buildkit.rebuild.report import RebuildReport
 from buildkit.rebuild.stamp import Stamp
 from buildkit.session import exclusive
+from buildkit.shim.receipt import Part
 from buildkit.source.overlay import Overlay
 from buildkit.source.scan import Scan
 from buildkit.store.builds import check_name
@@ -122,6 +124,13 @@ class Draft(NamedTuple):
     def libraries(self) -> list[str]:
         return [path for target in self.targets().values() for path in target.libraries]
 
+    def parts(self) -> list[Part]:
+        return [part for checked in self.built.values() for part in checked.built.parts]
+
+    def left_out(self) -> set[str]:
+        """The symbols of the kernel instances that it holds only as empty kernels."""
+        return {symbol for part in self.parts() for symbol in part.left_out}
+
 
 def draft(run: Rebuilding, folder: Path) -> Draft:
     """Makes a draft. What it compiles is copied to `folder`, where it outlasts the lock on the work dir."""
@@ -130,15 +139,8 @@ def draft(run: Rebuilding, folder: Path) -> Draft:
 
 def _draft_steps(run: Rebuilding, scan: Scan, folder: Path) -> Draft:
     session, project = run.session, run.session.project
-    plan = _plan(run, scan)
-    record = whole_stored_build(session, plan)
-    is_pinned = record is not None and session.installer().holds(record)
-    run.hooks.planned(session, plan, idle=is_pinned)
-    if not is_pinned:
-        report.say_plan(session, plan)
-
+    plan, is_pinned = _plan_draft(run, scan)
     built: dict[str, Checked] = {}
-    _sync(run, scan)
     if plan.to_build() or not plan.asked:
         compiles.start(session, will_install=run.options.install)
         plan, built = _build(run, plan)
@@ -151,6 +153,62 @@ def _draft_steps(run: Rebuilding, scan: Scan, folder: Path) -> Draft:
         session.events.warn(f"{name} is stale: its inputs have changed, and it was not asked for")
     outputs = storage.draft_files(session, plan, built, folder)
     return Draft(plan, built, plan.stored_targets(), outputs, edited, is_pinned)
+
+
+class DeviceDraft(NamedTuple):
+    """A draft that is only read. By target: the files with its device code, and what was compiled for them."""
+
+    files: dict[str, list[Path]]
+    compiles: dict[str, list[Compile]]
+    parts: list[Part]
+
+
+def device_draft(run: Rebuilding, is_wanted: Callable[[list[Path]], bool]) -> DeviceDraft:
+    """Drafts the device code of each source that was edited, or whose present objects `is_wanted` takes."""
+    return run.until_done(lambda scan: _device_steps(run, scan, is_wanted))
+
+
+def _device_steps(run: Rebuilding, scan: Scan, is_wanted: Callable[[list[Path]], bool]) -> DeviceDraft:
+    plan, draft = _plan_draft(run, scan)[0], DeviceDraft({}, {}, [])
+    if plan.to_build() or not plan.asked:
+        with _configured(run, plan) as (plan, context, backend):
+            edited = plan.changed(run.session.project)
+            for name in plan.to_build():
+                objects = backend.device_objects(name)
+                sources = [source for source in objects if source in edited or is_wanted(objects[source])]
+                draft.compiles[name], parts = backend.build_objects(name, sources)
+                draft.files[name] = [path for source in sources for path in objects[source]]
+                draft.parts.extend(parts)
+            run.hooks.read_unrecorded(context.fingerprints.consulted)
+    for name, target in plan.stored_targets().items():
+        if name in plan.names():
+            stored = storage.files_of(run.session, {name: target})
+            draft.files[name] = [stored[path] for path in target.libraries]
+    return draft
+
+
+def compile_ahead(run: Rebuilding) -> None:
+    """Leaves in the work dir the objects that a rebuild would make now. Nothing is checked or stored."""
+
+    def steps(scan: Scan) -> None:
+        plan = _plan_draft(run, scan)[0]
+        if plan.to_build():
+            with _configured(run, plan) as (plan, _, backend):
+                backend.build(plan.to_build())
+
+    run.until_done(steps)
+
+
+def _plan_draft(run: Rebuilding, scan: Scan) -> tuple[Plan, bool]:
+    """Plans and syncs. Also returns whether the checkout gives just what the environment holds."""
+    session, plan = run.session, _plan(run, scan)
+    record = whole_stored_build(session, plan)
+    is_pinned = record is not None and session.installer().holds(record)
+    run.hooks.planned(session, plan, idle=is_pinned)
+    if not is_pinned:
+        report.say_plan(session, plan)
+    _sync(run, scan)
+    return plan, is_pinned
 
 
 def _plan(run: Rebuilding, scan: Scan, only: Sequence[str] = ()) -> Plan:
@@ -169,8 +227,9 @@ def _sync(run: Rebuilding, scan: Scan) -> None:
         raise StartOver(scan._replace(snapshot=copied))
 
 
-def _build(run: Rebuilding, plan: Plan) -> tuple[Plan, dict[str, Checked]]:
-    """Builds and checks. The plan comes back with what that has told of the project's targets and files."""
+@contextlib.contextmanager
+def _configured(run: Rebuilding, plan: Plan) -> Iterator[tuple[Plan, BuildContext, Backend]]:
+    """Gives a backend that is ready to compile, and the plan with the targets that its configure has told of."""
     context = run.build_context(plan)
     backend = backend_for(context)
     with run.hooks.building(), run.adding_left_out_files(context.fingerprints):
@@ -178,6 +237,12 @@ def _build(run: Rebuilding, plan: Plan) -> tuple[Plan, dict[str, Checked]]:
         if targets := run.other_targets(plan, backend):
             plan = _plan(run, plan.scan, targets)
             report.say_plan(run.session, plan)
+        yield plan, context, backend
+
+
+def _build(run: Rebuilding, plan: Plan) -> tuple[Plan, dict[str, Checked]]:
+    """Builds and checks. The plan comes back with what that has told of the project's targets and files."""
+    with _configured(run, plan) as (plan, context, backend):
         names = plan.to_build()
 
         # Wrong archs are refused before the compile, and torch is imported during it.

@@ -1,6 +1,6 @@
 """What a rebuild says on its way, and its report."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
@@ -11,6 +11,7 @@ from buildkit.cluster import installs
 from buildkit.cluster.installs import NodeReport
 from buildkit.cluster.messages import Tally
 from buildkit.model import inputs
+from buildkit.model.draft import InstanceCount
 from buildkit.model.kernel import Kernel
 from buildkit.model.record import Record, Target
 from buildkit.model.replay import Replay
@@ -20,6 +21,7 @@ from buildkit.rebuild.options import Rebuilding
 from buildkit.rebuild.plan import Plan, TargetPlan
 from buildkit.session import Session
 from buildkit.shim.cache import Cache
+from buildkit.shim.receipt import Part
 
 
 class RebuildReport(Struct, frozen=True):
@@ -106,12 +108,28 @@ def say_kernels(
         before = _stored_kernels(session, baseline.targets.get(name) if baseline else target.previous)
         if isinstance(now, Checked):
             after, edited = now.kernels, _edited_kernel_sources(target, now)
+            if left_out := {symbol for part in now.built.parts for symbol in part.left_out}:
+                # The edit may be in an instance that was left out.
+                (before, after), edited = kernels.without(left_out, before, after), []
         else:
             after, edited = _stored_kernels(session, now), []
         for label, text in kernels.describe(before, after, edited):
             session.events.say(label, text)
         found[name] = kernels.diff(before, after)
     return found
+
+
+def say_instances(session: Session, parts: Collection[Part]) -> InstanceCount | None:
+    """Says and returns how many kernel instances a draft holds, if it has left any out."""
+    left_out = {symbol for part in parts for symbol in part.left_out}
+    if not left_out:
+        return None
+    total = len(left_out.union(*(part.compiled for part in parts)))
+    count = InstanceCount(total - len(left_out), total)
+    session.events.say(
+        "kernels", f"{count.compiled} of {total} instances compiled; `rebuild` compiles the others"
+    )
+    return count
 
 
 def _stored_kernels(session: Session, target: Target | None) -> list[Kernel]:

@@ -36,6 +36,7 @@ Report = TypeVar("Report")
 
 _CMAKE_SUFFIXES = (".cmake", "CMakeLists.txt")
 _UNIT_SUFFIXES = (".cu", ".hip", ".c", ".cc", ".cpp", ".cxx", ".mlu")
+_GAVE_WAY = "gave way; what is confirmed so far is kept"
 _POLL_S = 0.02
 # For a confirmation that gives way to end its compilers and remove their files.
 _GRACE_S = 5.0
@@ -107,6 +108,26 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
         pending = self._names(self.saves.pending())
         return any(self._is_read(name) and self._has_changed(name) for name in pending)
 
+    def give_up_if_obsolete(self) -> None:
+        if self.has_edit():
+            raise _Obsolete
+
+    def run_while_idle(self, name: str, on_giving_way: Callable[[], None] = lambda: None) -> bool:
+        """Runs a command's `--background` work at the lowest priority. Returns whether it ended before a save."""
+        assert self.plan
+        request, saved = self.request, self.saves.pending
+        config = [f"--config={request.config_file}"] if request.config_file else []
+        command = [sys.executable, "-c", _START.format(sys.path), *config, name, "--background"]
+        command += [*as_words(request.flags), *self.plan.names()]
+        while not saved():
+            if is_awaited(self.project):
+                time.sleep(_POLL_S)
+            elif _run(command, functools.partial(_must_give_way, self.project, saved)):
+                return True
+            else:
+                on_giving_way()
+        return False
+
     def planned(self, session: Session, plan: Plan, *, idle: bool) -> None:
         self.project, self.plan = session.project, plan
         root, signatures = f"{self.project.checkout}/", plan.scan.signatures
@@ -145,7 +166,7 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
         except _NothingNew:
             return None
         except _Obsolete:
-            self.shown.fresh().say("cancel", "a save has made the running compile obsolete: starting over")
+            self.shown.fresh().say("cancel", "a save has made the running work obsolete: starting over")
             return None
         except (BuildkitError, OSError) as error:
             self.failed = self.input_digests()
@@ -246,7 +267,7 @@ class RebuildWatcher(Watcher[RebuildReport]):
         """Confirms the pinned build until something is saved. The next round replaces one that differs."""
         if self.failed is not None or self.plan is None:
             return False
-        request, names, saved = self.request, self.plan.names(), self.saves.pending
+        request, names = self.request, self.plan.names()
         with contextlib.suppress(BuildkitError, OSError):
             session = Session.open(request, Events())
             pinned = session.pinned()
@@ -254,16 +275,7 @@ class RebuildWatcher(Watcher[RebuildReport]):
             targets = [each for name, each in stored.items() if name in (names or stored)]
             if not (unchecked := session.confirmations.unchecked(targets)):
                 return False
-            config = [f"--config={request.config_file}"] if request.config_file else []
-            command = [sys.executable, "-c", _START.format(sys.path), *config, "audit", "--background"]
-            command += [*as_words(request.flags), "--", *names]
-            while not saved():
-                if is_awaited(session.project):
-                    time.sleep(_POLL_S)
-                elif _run(command, functools.partial(_must_give_way, session.project, saved)):
-                    break
-                else:
-                    self.shown.fresh().say("confirm", "gave way; what is confirmed so far is kept")
+            self.run_while_idle("audit", lambda: self.shown.fresh().say("confirm", _GAVE_WAY))
             return any(map(Session.open(request, Events()).confirmations.difference, unchecked))
         # The next rebuild meets the same error, and reports it.
         return False

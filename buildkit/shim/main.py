@@ -103,6 +103,7 @@ def _build(folder: str, chosen: settings.Settings, command: Command, accelerator
                 remote_error=recorded.remote_error,
                 notes=recorded.notes,
                 incomplete=recorded.incomplete,
+                part=recorded.part,
             )
             receipt.save(command.output, issued)
         except BaseException as error:

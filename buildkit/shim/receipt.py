@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from buildkit.base import cachefile, files
 
@@ -19,6 +19,15 @@ _RECEIPT, _UNSETTLED = ".receipt", ".unsettled"
 
 # A "draft" took a shortcut, so it may differ from what the compiler makes of the source. No build uses one.
 MethodName = Literal["plain", "exact", "kernels", "draft"]
+
+
+class Part(NamedTuple):
+    """The kernel instances of a draft's object that lacks some, by their symbols."""
+
+    compiled: list[str]
+    left_out: list[str]
+    # Without the host's code, the object is a bare fat binary.
+    has_host: bool
 
 
 @dataclass(frozen=True)
@@ -37,16 +46,17 @@ class Receipt:
     notes: list[str]
     # Why `reads` may lack a file. If so, the object is stale in every later run.
     incomplete: str = ""
+    part: Part | None = None
 
 
 def save(object_path: str, receipt: Receipt) -> None:
-    cachefile.save(object_path + _RECEIPT, vars(receipt))
+    cachefile.save(object_path + _RECEIPT, vars(receipt) | {"part": receipt.part and tuple(receipt.part)})
 
 
 def load(object_path: Path) -> Receipt | None:
     """The object's receipt, or None if it is missing, damaged or another version's."""
     fields = cachefile.load(f"{object_path}{_RECEIPT}")
-    return Receipt(**fields) if fields else None
+    return Receipt(**fields | {"part": fields.get("part") and Part(*fields["part"])}) if fields else None
 
 
 def clear(object_path: str) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from buildkit.base import files
 from buildkit.shim import depfile, inputs
 from buildkit.shim.command import absolute
-from buildkit.shim.receipt import MethodName
+from buildkit.shim.receipt import MethodName, Part
 from buildkit.shim.task import Compiled, Task
 from buildkit.shim.toolchain import PASS_OUTPUTS, Job, listing_to, without
 
@@ -33,6 +33,7 @@ class Recorded(NamedTuple):
     has_hidden_inputs: bool = False
     cached: bool = False
     remote_error: bool = False
+    part: Part | None = None
 
 
 def record(task: Task, compiled: Compiled) -> Recorded:
@@ -52,7 +53,9 @@ def record(task: Task, compiled: Compiled) -> Recorded:
     found.absent |= not_there
     has_hidden = bool(embedded or unknown or more)
     incomplete = incomplete or unknown
-    return Recorded(compiled.method, compiled.stderr, found, compiled.notes, incomplete, has_hidden)
+    return Recorded(
+        compiled.method, compiled.stderr, found, compiled.notes, incomplete, has_hidden, part=compiled.part
+    )
 
 
 def _preprocess(task: Task, job: Job) -> list[str]:

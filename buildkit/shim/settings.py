@@ -51,6 +51,9 @@ class Settings:
     plain_sources: list[str] = field(default_factory=list)
     # Per object, the files that the project says it depends on. All are absolute.
     declared: dict[str, list[str]] = field(default_factory=dict)
+    # The symbols of the kernel instances that a draft needs, if not all; and whether it needs the host's code.
+    instances: list[str] | None = None
+    needs_host: bool = True
 
 
 def install(folder: Path, settings: Settings) -> Path:

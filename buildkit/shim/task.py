@@ -10,7 +10,7 @@ from buildkit.shim.cache import Cache
 from buildkit.shim.command import Command
 from buildkit.shim.inputs import Reads
 from buildkit.shim.processes import Processes
-from buildkit.shim.receipt import MethodName
+from buildkit.shim.receipt import MethodName, Part
 from buildkit.shim.settings import Settings
 from buildkit.shim.toolchain import Compiler, Job
 
@@ -73,6 +73,7 @@ class Compiled:
     notes: list[str] = field(default_factory=list)
     # What is known of the listed files already: those in a draft's header, none of which embeds another.
     scanned: Reads = field(default_factory=Reads)
+    part: Part | None = None
 
 
 class Method(Protocol):

@@ -7,17 +7,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from buildkit.base import digests, files, mounts, stats
+from buildkit.base import cpp_text, digests, files, mounts, stats
 from buildkit.base.errors import UsageError, some
 from buildkit.model.project import Project
 from buildkit.model.snapshot import SOURCE_SUFFIXES, Snapshot
 
 _CODE_SUFFIXES = tuple(suffix for suffix in SOURCE_SUFFIXES if "cmake" not in suffix.lower())
 _CHOICE = re.compile(r"(?:(?P<file>.+?):(?:(?P<line>\d+):)?)?(?P<name>[A-Za-z_]\w*)")
-_COMMENT_OR_LITERAL = re.compile(
-    rb"""//(?:\\\r?\n|[^\r\n])*|/\*.*?\*/|(R"(\w*)\(.*?\)\2"|"(?:\\.|[^"\\\n])*"|(?<![\da-fA-F])'(?:\\.|[^'\\\n])+')""",
-    re.DOTALL,
-)
+_COMMENT_OR_LITERAL = re.compile(rb"%s|(%s)" % (cpp_text.COMMENT, cpp_text.LITERAL))
 _MACRO = rb"^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*define[ \t]+%s(?:[ \t]|\\\r?\n)+(?!\\\r?\n)(\S(?:(?:\\\r?\n|[^\r\n])*\S)?)"
 _NEXT_DECLARATOR = re.compile(rb",\s*\w+\s*(=[^=]|\{)")
 

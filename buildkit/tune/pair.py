@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +10,13 @@ import msgspec
 
 from buildkit.base import digests
 from buildkit.base.errors import BuildkitError, UsageError, some
+from buildkit.binary import names
 from buildkit.measure import noise, turns
 from buildkit.model.config import CheckConfig
 from buildkit.model.replay import Call, CallResult, ReplayOptions
 from buildkit.session import Session
 from buildkit.tune import reach
-from buildkit.tune.reach import KernelIndex, Ran, Reach
+from buildkit.tune.reach import KernelIndex, Ran, Reach, Site
 from buildkit.tune.subject import Subject
 from buildkit.tune.tracing import Breakpoints, Tracer
 from buildkit.tune.worker import ReplayWorker, Stopped, Unshareable
@@ -27,6 +28,8 @@ _UNSTEADY = "the card's times are unsteady, as when it is busy with other work: 
 _RIGHT = ("same", "close")
 _BUSY_PERCENT = 20
 _RUNS = 3
+# In a sweep, a call is timed no further once this many blocks show it slower than the best, by this many percent.
+_FIRST_BLOCKS, _CLEARLY = 2, 10
 
 
 class Workbench(NamedTuple):
@@ -36,6 +39,17 @@ class Workbench(NamedTuple):
     second: ReplayWorker
     kernels: KernelIndex
     options: ReplayOptions
+    # The profiler's names for what a build launches in a call, by a digest of the two.
+    launches: dict[str, list[str]]
+    # Whether the workers keep calls' data, and A's results, for the next replay.
+    keeps_calls: bool
+
+
+class Incomplete(Exception):
+    """A draft has left out instances that a verdict needs: these `symbols`, or with none, it is not known which."""
+
+    def __init__(self, reason: str, symbols: Iterable[str] = ()) -> None:
+        self.reason, self.symbols = reason, set(symbols)
 
 
 class LeftOut(Exception):
@@ -65,6 +79,9 @@ class Pair:
         self._ops: set[str] = set()
         self._tracer: Tracer | None = None
         self._breakpoints: dict[tuple[Path, ...], Breakpoints] = {}
+        self._has_kernels = bool(bench.kernels.of(b))
+        # In a sweep, the best change so far of the call at hand.
+        self.to_beat: float | None = None
 
     @property
     def _worker_a(self) -> ReplayWorker:
@@ -85,6 +102,15 @@ class Pair:
         except Stopped as stop:
             return stop.detail
         return ""
+
+    def launches_of_a(self, calls: list[Call], data: Path) -> set[str]:
+        """The profiler's names for the kernels that A launches. A call that fails says nothing."""
+        self._ops, found = {call.op for call in calls}, set()
+        for call in calls:
+            with contextlib.suppress(Stopped):
+                self._place(call, data)
+                found.update(self._launched_by_a(call))
+        return found
 
     def prepare(self, ops: set[str]) -> None:
         """Finds what the edit has changed, and loads the libraries that have these ops."""
@@ -107,6 +133,14 @@ class Pair:
 
     def replay(self, call: Call, data: Path, check: CheckConfig) -> CallResult:
         """Checks and times one call. Raises LeftOut for one that says nothing about the edit."""
+        result = self._replay(call, data, check)
+        if result.result not in _RIGHT and self._bench.keeps_calls:  # B may have written to any memory.
+            for worker in (each for each in (self._worker_a, self._worker_b) if each.loaded):
+                with contextlib.suppress(Stopped):
+                    worker.ask("forget_calls")
+        return result
+
+    def _replay(self, call: Call, data: Path, check: CheckConfig) -> CallResult:
         if call.op not in self.b.ops:
             return _result(call, result="crash", detail=f"{self.b.name} has no such op")
         in_a, may_poison = Ran(), True
@@ -133,6 +167,7 @@ class Pair:
                     return _unproven(call, f"{cause}: {stop.detail}")
                 raise LeftOut(f"{cause}: {stop.detail}", ends_workers=stop.is_fatal) from None
             try:
+                self._require_compiled(call, is_host_changed=any(isinstance(each, Site) for each in in_a))
                 return self._judge(call, data, facts)
             except Stopped as stop:
                 if stop.is_for_memory:
@@ -146,7 +181,9 @@ class Pair:
         self._load()
         for worker in dict.fromkeys([self._worker_a, self._worker_b]):
             try:
-                worker.ask("place", call=msgspec.to_builtins(call), folder=str(data))
+                worker.ask(
+                    "place", call=msgspec.to_builtins(call), folder=str(data), keep=self._bench.keeps_calls
+                )
             except Stopped as stop:
                 if stop.is_for_memory:
                     raise
@@ -161,10 +198,35 @@ class Pair:
                 self._worker_a.ask("call", side=self._side("a"))
         except Stopped as stop:
             raise _StoppedAtOnce(stop.detail, is_fatal=stop.is_fatal) from None
-        if self.reach.has_kernels and not (_is_on_cpu(call) or ran or self.reach.replays_all):
-            ran |= self.reach.among(self._worker_a.ask("profile", side=self._side("a"))["kernels"])
+        if (self.reach.has_kernels or self.reach.left_out) and not (ran or self.reach.replays_all):
+            launched = self._launched_by_a(call)
+            self._require_none_left_out(call, launched)
+            ran |= self.reach.among(launched)
         if not (ran or self.reach.replays_all):
             raise LeftOut(NOT_REACHED)
+
+    def _launched_by_a(self, call: Call) -> list[str]:
+        key, known = digests.of_values(self.a.digests, msgspec.to_builtins(call)), self._bench.launches
+        if key not in known:
+            known[key] = self._worker_a.ask("profile", side=self._side("a"))["kernels"]
+        return known[key]
+
+    def _require_compiled(self, call: Call, *, is_host_changed: bool) -> None:
+        """Sees what B launches before its results are believed: an instance that was left out does nothing."""
+        if not self.reach.left_out:
+            return
+        try:
+            launched = self._worker_b.ask("profile", side=self._side("b"))["kernels"]
+        except Stopped as stop:
+            if is_host_changed and not stop.is_for_memory:
+                raise Incomplete(f"{call.op} fails, perhaps for an instance that was left out") from None
+            raise
+        self._require_none_left_out(call, launched)
+
+    def _require_none_left_out(self, call: Call, launched: list[str]) -> None:
+        if symbols := self.reach.left_out_among(launched):
+            instances = some(map(names.signature, names.demangle(sorted(symbols))), 2)
+            raise Incomplete(f"{call.op} launches {instances}, which was left out", symbols)
 
     def _expect(self, check: CheckConfig, *, may_poison: bool) -> dict[str, Any]:
         """Has A make the results that B must give. Returns what was learnt about the call."""
@@ -221,12 +283,14 @@ class Pair:
         if has_expectation:  # A kernel that keeps state may go wrong only after many calls.
             later = self._worker_b.ask("judge", side=self._side("b"), load_from="", runs=1)["finding"]
             if later["result"] not in _RIGHT:
+                self._require_compiled(call, is_host_changed=False)
                 return {**later, "detail": f"after many calls, {later['detail']}"}
-        if not on_cpu:
+        if self._has_kernels or not on_cpu:
             try:
-                names = self._worker_b.ask("profile", side=self._side("b"))["kernels"]
-                fields["kernels"] = self._bench.kernels.launched(self.a, self.b, names)
-                ran |= self.reach.among(names)
+                launched = self._worker_b.ask("profile", side=self._side("b"))["kernels"]
+                self._require_none_left_out(call, launched)
+                fields["kernels"] = self._bench.kernels.launched(self.a, self.b, launched)
+                ran |= self.reach.among(launched)
             except Stopped as stop:
                 self.warn(f"the profiler could not say which kernels {call.op} launched: {stop.detail}")
         return fields
@@ -240,18 +304,27 @@ class Pair:
         except Stopped as stop:
             raise _StoppedInB(stop.detail, is_fatal=stop.is_fatal) from None
         if self.is_shared:  # The worker takes the turns itself.
-            answers = (self._worker_a.ask("time", sides=sides)["seconds"] for _ in range(noise.BLOCKS))
-            return [noise.Block(*(seconds[side] for side in sides)) for seconds in answers]
+            blocks: list[noise.Block] = []
+            while len(blocks) < noise.BLOCKS and not self._has_lost(blocks):
+                seconds = self._worker_a.ask("time", sides=sides)["seconds"]
+                blocks.append(noise.Block(*(seconds[side] for side in sides)))
+            return blocks
 
         def time(number: int) -> Any:
             return workers[number].ask("time", sides=[sides[number]])["seconds"][sides[number]]
 
         return list(map(noise.Block, *turns.take(time, turns.shuffled(noise.BLOCKS, len(sides)))))
 
+    def _has_lost(self, blocks: list[noise.Block]) -> bool:
+        if self.to_beat is None or len(blocks) < _FIRST_BLOCKS:
+            return False
+        timing = noise.of_blocks(blocks, on_cpu=False, shared=True)
+        return (timing.change or 0) - (timing.margin or 0) > self.to_beat + _CLEARLY
+
     def _side(self, name: str) -> str:
         """What the workers call a side. One that is kept from an earlier replay may have it loaded already."""
         subject = self.b if name == "b" else self.a
-        targets = sorted(key for key, each in subject.targets.items() if self._ops & set(each.evidence.ops))
+        targets = subject.targets_with(self._ops)
         # B is loaded anew for other breakpoints, to see which of them it runs into as it loads.
         version = digests.of_values(subject.digests, name == "b" and self._tracer and str(self._scratch))
         return f"{name if self.is_shared or name == 'b' else 'a'} {version} {targets}"

@@ -55,6 +55,8 @@ class Reach:
         self.unfollowed: list[str] = []
         self.is_everywhere = False
         self.is_one_place = False
+        # The symbols of the instances that B has left out, by their keys.
+        self.left_out: dict[str, set[str]] = {}
 
     def add_host(self, library: str, found: changes.HostChanges) -> None:
         self.sites["a"] += (Site(library, each.address) for each in found.before)
@@ -65,9 +67,9 @@ class Reach:
 
     def add_kernels(self, found: list[kernels.KernelChange], archs: Collection[str]) -> None:
         """Notes changed kernels. `archs` are those of the code that the card runs."""
-        for change, name in zip(found, names.demangle(each.kernel.name for each in found), strict=True):
+        for change, name in zip(found, names.keys(each.kernel.name for each in found), strict=True):
             if change.kernel.arch in archs:
-                self._families[_key(name)] = names.family(name)
+                self._families[name] = names.family(name)
                 self.has_kernels = True
             if change.before and change.after:
                 self._unrun.add(names.family(name))
@@ -82,7 +84,15 @@ class Reach:
 
     def among(self, launched: Iterable[str]) -> set[str]:
         """Those of the profiler's names that are of changed kernels."""
-        return {key for key in map(_key, names.demangle(launched)) if key in self._families}
+        return {key for key in names.keys(launched) if key in self._families}
+
+    def left_out_among(self, launched: Iterable[str]) -> set[str]:
+        """The symbols of those of the profiler's kernels that B has left out."""
+        return {symbol for key in names.keys(launched) for symbol in self.left_out.get(key, ())}
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._families)
 
     def note_loading(self, sites: set[Site]) -> None:
         """Notes what has run as a library was loaded. That needs no call, and may change any."""
@@ -116,7 +126,7 @@ class KernelIndex:
         """B's kernels among those that the profiler names, and how each differs from A's."""
         rows = []
         for name in dict.fromkeys(map(names.signature, names.demangle(profiled))):
-            before, after = self._find(a, name), self._find(b, name)
+            before, after = self.find(a, name), self.find(b, name)
             changed = {change.after: change for change in kernels.diff(before, after)}
             for kernel in dict.fromkeys(after):
                 moved = kernels.figures(changed[kernel]) if kernel in changed else ""
@@ -130,16 +140,20 @@ class KernelIndex:
             self._code[digest] = device.read(subject.files[path], self._cache)
         return self._code[digest]
 
-    def _find(self, subject: Subject, name: str) -> list[Kernel]:
+    def of(self, subject: Subject) -> list[Kernel]:
+        return [kernel for path in subject.libraries for kernel in self.device_code(subject, path).kernels]
+
+    def find(self, subject: Subject, name: str) -> list[Kernel]:
+        """The kernels that the profiler calls so."""
         found: list[Kernel] = []
         for path in subject.libraries:
             digest = subject.digests[path]
             if digest not in self._by_name:
                 listed = self.device_code(subject, path).kernels
                 by_name = self._by_name[digest] = {}
-                for kernel, plain in zip(listed, names.demangle(each.name for each in listed), strict=True):
-                    by_name.setdefault(_key(plain), []).append(kernel)
-            found += self._by_name[digest].get(_key(name), [])
+                for kernel, key in zip(listed, names.keys(each.name for each in listed), strict=True):
+                    by_name.setdefault(key, []).append(kernel)
+            found += self._by_name[digest].get(names.keys([name])[0], [])
         return found
 
 
@@ -155,6 +169,10 @@ def find(session: Session, a: Subject, b: Subject, index: KernelIndex, card: str
     places = _edited_places(session, a, b) if differing else []
     reach.is_one_place = len(places) == 1 and places[0].is_in_one_function() and not edited
 
+    left_out, changed = sorted(b.left_out), set[str]()
+    for symbol, key in zip(left_out, names.keys(left_out), strict=True):
+        reach.left_out.setdefault(key, set()).add(symbol)
+
     def is_moved(before: int, after: int) -> bool:
         return any(place.line <= before < _MOST_LINES and after - before == place.shift for place in places)
 
@@ -166,19 +184,21 @@ def find(session: Session, a: Subject, b: Subject, index: KernelIndex, card: str
         if reason := old.unreadable or new.unreadable:
             reach.cannot_follow(f"which kernels of {path} have changed is not known: {reason}")
         archs = [arch for arch in new.archs if arch.rstrip("af") == card.rstrip("af")] or new.archs
-        reach.add_kernels(kernels.diff(old.kernels, new.kernels), archs)
-        reach.is_everywhere |= any(each.arch in archs for each in set(old.extras) ^ set(new.extras))
+        found = kernels.diff(*kernels.without(left_out, old.kernels, new.kernels))
+        reach.add_kernels(found, archs)
+        changed |= {change.kernel.name for change in found}
+        # What only the instances that were left out use is gone with them.
+        extras = set(new.extras) - set(old.extras) if left_out else set(old.extras) ^ set(new.extras)
+        reach.is_everywhere |= any(each.arch in archs for each in extras)
         try:
             first, second = (_host_code(each.files[path], each.digests[path]) for each in (a, b))
             reach.add_host(path, changes.between(first, second, is_moved))
         except BuildkitError as error:
             reach.cannot_follow(f"which functions of {path} have changed is not known: {error.message}")
+    # Leaving instances out can move the constants that a source's kernels share, and so change them all.
+    if any(part.left_out and part.compiled and changed.issuperset(part.compiled) for part in b.parts):
+        reach.is_one_place = False
     return reach
-
-
-def _key(demangled: str) -> str:
-    """A kernel's name without its spaces, in which demanglers differ."""
-    return names.signature(demangled).replace(" ", "")
 
 
 @functools.lru_cache(4)

@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -22,57 +22,92 @@ from buildkit.session import Session
 from buildkit.shim.cache import Cache
 from buildkit.store import recordings
 from buildkit.tune import calls, subject
-from buildkit.tune.pair import NOT_REACHED, LeftOut, Pair, Workbench
-from buildkit.tune.reach import KernelIndex
+from buildkit.tune.pair import NOT_REACHED, Incomplete, LeftOut, Pair, Workbench
+from buildkit.tune.reach import KernelIndex, Reach
 from buildkit.tune.subject import Subject
 from buildkit.tune.worker import DamagedData, ReplayWorker
 from buildkit.workers.channel import WorkerSetup
 
 # A loaded build keeps its memory on the card for as long as the process lives.
 _MOST_BUILDS = 20
+# By a call's op and arguments, the best change that a sweep has seen of it.
+Best = Mapping[tuple[str, str], float]
 
 
 class Replayer:
     """Replays calls on pairs of builds, and keeps its workers from one replay to the next."""
 
-    def __init__(self, project: Project, options: ReplayOptions) -> None:
+    def __init__(self, project: Project, options: ReplayOptions, *, keeps_calls: bool = False) -> None:
         python, imports = project.python.executable, project.preset.device.imports
         service = WorkerSetup(python, project.service_env, imports, options.device, options.timeout)
         self.first, self.second = ReplayWorker(service), ReplayWorker(service)
-        self._bench = Workbench(self.first, self.second, KernelIndex(Cache(str(project.work.cache))), options)
+        self.options, self.kernels = options, KernelIndex(Cache(str(project.work.cache)))
+        self._bench = Workbench(self.first, self.second, self.kernels, options, {}, keeps_calls)
 
-    def replay(self, session: Session, a: Record, b: Subject) -> Replay:
-        """Holds B against A. If B is a build, the result is stored with it."""
-        if len(self.first.loaded) > _MOST_BUILDS:
-            self.first.close()
-        with tempfile.TemporaryDirectory(prefix="buildkit-trace-") as scratch:
-            pair = Pair(self._bench, session, subject.of_build(session, a), b, Path(scratch))
-            with calls.chosen(session, a, self._bench.options.calls, pair.record_recipe) as source:
-                try:
-                    found = _verdict(pair, source, session, self._bench.options)
-                except DamagedData:
-                    raise recordings.damaged(source.name) from None
-                finally:
-                    session.events.progress([])
+    def launched(self, session: Session, a: Record) -> set[str]:
+        """The symbols of the kernels that a build launches in the chosen calls."""
+        build = subject.of_build(session, a)
+        with self._paired(session, a, build) as (pair, source):
+            chosen = _chosen(source, self.options)
+            usable = [each for each in chosen if each.op in build.ops and not each.lacks]
+            usable = [each for each in usable if not _check_for(session, each.op, chosen).skip]
+            profiled = pair.launches_of_a(usable, source.data)
+        return {kernel.name for name in profiled for kernel in self.kernels.find(build, name)}
+
+    def replay(
+        self,
+        session: Session,
+        a: Record,
+        b: Subject,
+        between_calls: Callable[[], None] = lambda: None,
+        to_beat: Best | None = None,
+    ) -> Replay:
+        """Holds B against A. If B is a build, the result is stored with it.
+
+        With something `to_beat`, it stops at a wrong call, and spends little time on a slower one.
+        """
+        with self._paired(session, a, b) as (pair, source):
+            found = _verdict(pair, source, session, self.options, between_calls, to_beat)
         if any(call.result == "stray" for call in found.calls):
             self.first.close()
-        self.second.close()
         if b.build not in (a.id, None):
             with session.events.optional(f"the result is not kept with {b.name}"):
                 session.store.add_replay(found)
         return found
 
+    @contextlib.contextmanager
+    def _paired(self, session: Session, a: Record, b: Subject) -> Iterator[tuple[Pair, calls.CallSource]]:
+        if len(self.first.loaded) > _MOST_BUILDS:
+            self.first.close()
+        with tempfile.TemporaryDirectory(prefix="buildkit-trace-") as scratch:
+            pair = Pair(self._bench, session, subject.of_build(session, a), b, Path(scratch))
+            with calls.chosen(session, a, self.options.calls, pair.record_recipe) as source:
+                try:
+                    yield pair, source
+                except DamagedData:
+                    raise recordings.damaged(source.name) from None
+                finally:
+                    session.events.progress([])
+                    self.second.close()
+
 
 @contextlib.contextmanager
-def replayer(project: Project, options: ReplayOptions) -> Iterator[Replayer]:
+def replayer(project: Project, options: ReplayOptions, *, keeps_calls: bool = False) -> Iterator[Replayer]:
     """A `Replayer` whose worker starts at once, and imports torch while the caller compiles."""
-    started = Replayer(project, options)
+    started = Replayer(project, options, keeps_calls=keeps_calls)
     with process.supervised(), contextlib.closing(started.first), contextlib.closing(started.second):
         started.first.warm_up()
         yield started
 
 
-def _verdict(pair: Pair, source: calls.CallSource, session: Session, options: ReplayOptions) -> Replay:
+def _verdict(
+    pair: Pair,
+    source: calls.CallSource,
+    session: Session,
+    options: ReplayOptions,
+    between_calls: Callable[[], None],
+    to_beat: Best | None,
+) -> Replay:
     """Replays the chosen calls, and says what they prove. Not checked is not passed."""
     a, b, chosen = pair.a, pair.b, _chosen(source, options)
     checks = {op: _check_for(session, op, chosen) for op in {call.op for call in chosen}}
@@ -81,9 +116,14 @@ def _verdict(pair: Pair, source: calls.CallSource, session: Session, options: Re
     barred |= {op: "the config says to skip it" for op, check in checks.items() if check.skip}
     pair.prepare({call.op for call in chosen if not (call.lacks or call.op in barred)})
 
+    if b.left_out and not (pair.reach.has_changes or pair.reach.unfollowed):
+        raise Incomplete("the edit changes none of the compiled instances")
+
     results, skipped = [], []
     for number, call in enumerate(chosen, 1):
         session.events.progress([Activity(f"{call.op}, call {number} of {len(chosen)}", time.time())])
+        between_calls()
+        pair.to_beat = None if to_beat is None else to_beat.get((call.op, call.in_words), 0)
         try:
             if reason := barred.get(call.op) or call.lacks:
                 raise LeftOut(reason)
@@ -92,11 +132,15 @@ def _verdict(pair: Pair, source: calls.CallSource, session: Session, options: Re
             skipped.append(SkippedCall(call.op, call.in_words, call.count, left_out.reason))
             if left_out.ends_workers:
                 barred[call.op] = left_out.reason
+        if to_beat is not None and results and RESULTS.index(results[-1].result) > RESULTS.index("unproven"):
+            break
 
     if a.build != b.build and a.digests == b.digests:
         pair.warn(f"{a.name} and {b.name} have the same libraries")
     reason = _why_unproven(pair, results, skipped, is_chosen=bool(options.ops))
     result = max([call.result for call in results] + ["unproven" if reason else "same"], key=RESULTS.index)
+    if b.left_out and RESULTS.index(result) <= RESULTS.index("unproven"):
+        _require_enough(pair.reach, is_chosen=bool(options.ops))
     assert a.build
     return Replay(
         a=a.build,
@@ -112,6 +156,13 @@ def _verdict(pair: Pair, source: calls.CallSource, session: Session, options: Re
         warnings=list(pair.warnings),
         **msgspec.structs.asdict(noise.total(results)),
     )
+
+
+def _require_enough(reach: Reach, *, is_chosen: bool) -> None:
+    """Leaves it to a whole draft to say that an edit has not run: one with fewer instances may differ by that alone."""
+    reason = reach.why_unproven(is_chosen=is_chosen)
+    if (reason or not reach.has_changes) and reason not in reach.unfollowed:
+        raise Incomplete("the launched instances do not show all of the edit")
 
 
 def _chosen(source: calls.CallSource, options: ReplayOptions) -> list[Call]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from buildkit.rebuild import storage
 from buildkit.rebuild.check import Checked
 from buildkit.rebuild.pipeline import Draft
 from buildkit.session import Session
+from buildkit.shim.receipt import Part
 from buildkit.store.builds import PATCH
 from buildkit.store.objects import is_outside
 
@@ -32,6 +33,10 @@ class Subject(NamedTuple):
     read: Digested
     # Given a folder to write in, returns a commit and the patch that makes the sources of it.
     sources: Callable[[Path], tuple[str, Path] | None]
+    # By target, the ops that it registers.
+    registered: dict[str, list[str]]
+    # Of a draft: each object that lacks some kernel instances.
+    parts: Sequence[Part] = ()
 
     @property
     def name(self) -> str:
@@ -43,7 +48,14 @@ class Subject(NamedTuple):
 
     @property
     def ops(self) -> set[str]:
-        return {op for target in self.targets.values() for op in target.evidence.ops}
+        return {op for ops in self.registered.values() for op in ops}
+
+    @property
+    def left_out(self) -> set[str]:
+        return {symbol for part in self.parts for symbol in part.left_out}
+
+    def targets_with(self, ops: set[str]) -> list[str]:
+        return sorted(name for name, registered in self.registered.items() if ops.intersection(registered))
 
 
 def of_build(session: Session, record: Record) -> Subject:
@@ -60,10 +72,12 @@ def of_build(session: Session, record: Record) -> Subject:
         {path: each.file.digest if each.file else None for path, each in record.package_changes.items()},
         _inputs(session, record.targets),
         lambda _: (commit, patch) if commit and os.access(patch, os.R_OK) else None,
+        {name: target.evidence.ops for name, target in record.targets.items()},
     )
 
 
-def of_draft(session: Session, draft: Draft) -> Subject:
+def of_draft(session: Session, draft: Draft, baseline: Record) -> Subject:
+    """A draft has not been imported yet, so it is taken to register the baseline's ops."""
     plan, read = draft.plan, _inputs(session, draft.stored)
     for checked in draft.built.values():
         inputs = checked.built.inputs.digests
@@ -79,7 +93,9 @@ def of_draft(session: Session, draft: Draft) -> Subject:
 
     outputs = {path: digests.of_file(file) for path, file in draft.outputs.items()}
     package = {path: digest for path, (digest, _) in plan.package.changes.items()}
-    return Subject(None, draft.targets(), draft.outputs, outputs, package, read, sources)
+    targets = draft.targets()
+    registered = {name: baseline.targets.get(name, each).evidence.ops for name, each in targets.items()}
+    return Subject(None, targets, draft.outputs, outputs, package, read, sources, registered, draft.parts())
 
 
 def _inputs(session: Session, targets: Mapping[str, Target]) -> Digested:

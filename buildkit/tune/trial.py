@@ -22,10 +22,10 @@ from buildkit.project.resolve import Request
 from buildkit.rebuild import pipeline, storage, watch
 from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
 from buildkit.rebuild.pipeline import Draft
-from buildkit.rebuild.report import say_kernels
+from buildkit.rebuild.report import say_instances, say_kernels
 from buildkit.rebuild.stamp import nothing_to_try
 from buildkit.rebuild.watch import Watcher
-from buildkit.session import Session, taken_over
+from buildkit.session import Session, exclusive, taken_over
 from buildkit.store import recordings
 from buildkit.tune import foreground
 
@@ -44,6 +44,10 @@ class TrialOptions(NamedTuple):
     command: Sequence[str]
     # Whether standard output is kept for the report, so that the command's goes to standard error.
     keeps_stdout: bool
+    # Globs for the only kernels to draft and show, if any; and whether with their instructions.
+    kernels: Sequence[str] = ()
+    asm: bool = False
+    is_watching: bool = False
 
 
 class Trials:
@@ -65,24 +69,24 @@ class Trials:
         session = Session.open(self.request, events)
         baseline = session.store.find(options.against) if options.against else session.pinned()
         why_no_replay = self._prepare_replay(session, baseline)
-        will_run = bool(options.command) or not why_no_replay
-        steps = RebuildOptions(options.targets, install=False, draft=True, load=will_run)
+        steps = RebuildOptions(options.targets, install=False, draft=True, load=bool(options.command))
         with tempfile.TemporaryDirectory() as folder:
             with taken_over(session) as session, storage.logs(session):
                 run = Rebuilding(session, steps, hooks or Hooks(), timeline, None)
+                if options.kernels:
+                    from buildkit.tune.chosen_kernels import try_kernels
+
+                    report = try_kernels(run, baseline, options.kernels, asm=options.asm)
+                    return replace(report, warnings=events.texts("warning"))
+                if baseline and not why_no_replay:
+                    return self._replayed(run, baseline, Path(folder))
                 draft = pipeline.draft(run, Path(folder))
-                if draft.is_pinned and not (options.against or options.replaying.calls or options.command):
-                    pinned = draft.plan.pinned
-                    assert pinned
-                    events.say("", nothing_to_try(pinned.id))
-                    return TrialReport(pinned.id, up_to_date=True, warnings=events.texts("warning"))
-                report = _report(session, draft, baseline)
+                report = self._report(run, draft, baseline)
                 if options.command:
                     given = {**draft.package_files, **draft.outputs}
                     private = view.make(session.site, given, draft.libraries(), Path(folder))
-                events.say("", f"drafted in {run.took()}; nothing was installed")
-                if baseline and not why_no_replay:
-                    report = self._replayed(session, baseline, draft, report)
+                elif self._has_nothing_to_try(draft):
+                    return report
             # With no lock held, as a server may run for hours.
             if options.command:
                 report = replace(report, **self._run_command(session, private, is_obsolete))
@@ -93,8 +97,8 @@ class Trials:
     def _prepare_replay(self, session: Session, baseline: Record | None) -> str:
         """Starts the worker, which imports torch during the compile. Returns why nothing is replayed, if so."""
         replaying = self.options.replaying
-        if self.options.command:
-            return "a command runs instead"
+        if self.options.command or self.options.kernels:
+            return "something else was asked for"
         if not (replaying.calls or recordings.latest(session.store)):
             return _NO_RECORDING
         if not baseline:
@@ -104,15 +108,52 @@ class Trials:
 
         calls.require(session, baseline, replaying.calls)
         if not self._replayer:
-            self._replayer = self._stack.enter_context(replay.replayer(session.project, replaying))
+            self._replayer = self._stack.enter_context(
+                replay.replayer(session.project, replaying, keeps_calls=self.options.is_watching)
+            )
         self._replayer.first.warm_up()
         return ""
 
-    def _replayed(self, session: Session, baseline: Record, draft: Draft, report: TrialReport) -> TrialReport:
-        from buildkit.tune import replay, subject
+    def _has_nothing_to_try(self, draft: Draft) -> bool:
+        options = self.options
+        return draft.is_pinned and not (options.against or options.replaying.calls or options.command)
+
+    def _report(self, run: Rebuilding, draft: Draft, baseline: Record | None) -> TrialReport:
+        session, plan = run.session, draft.plan
+        if self._has_nothing_to_try(draft):
+            assert plan.pinned
+            session.events.say("", nothing_to_try(plan.pinned.id))
+            return TrialReport(plan.pinned.id, up_to_date=True, warnings=session.events.texts("warning"))
+        compiles = {name: checked.evidence.compiles for name, checked in draft.built.items()}
+        count = say_instances(session, draft.parts())
+        changes = say_kernels(session, plan, draft.targets(), baseline)
+        session.events.say("", f"drafted in {run.took()}; nothing was installed")
+        return TrialReport(
+            against=baseline.id if baseline else None,
+            up_to_date=draft.is_pinned,
+            targets={name: DraftedTarget.of(compiles.get(name, [])) for name in plan.names()},
+            package_files=sorted(draft.package_files),
+            kernels=kernels.as_changed(kernels.rows_of(changes)),
+            instances=count,
+        )
+
+    def _replayed(self, run: Rebuilding, baseline: Record, folder: Path) -> TrialReport:
+        """Drafts and replays, until the draft holds every instance that the verdict needs."""
+        from buildkit.tune import drafts, pair, replay, subject
 
         assert self._replayer
-        found = self._replayer.replay(session, baseline, subject.of_draft(session, draft))
+        session, is_whole, found = run.session, False, None
+        drafter = drafts.Drafter(session, baseline, self._replayer)
+        while not found:
+            draft = drafter.draft(run, folder, whole=is_whole)
+            report = self._report(run, draft, baseline)
+            if self._has_nothing_to_try(draft):
+                return report
+            try:
+                b = subject.of_draft(session, draft, baseline)
+                found = self._replayer.replay(session, baseline, b, run.hooks.give_up_if_obsolete)
+            except pair.Incomplete as lack:
+                is_whole = drafter.learn(session, lack)
         self._show(found)
         report = replace(report, replay=found, warnings=session.events.texts("warning"))
         if failure := replay.failure(found, self.options.replaying):
@@ -145,24 +186,17 @@ class Trials:
         return {"exit_code": code, "other_copies": imports.other_copies}
 
 
-def _report(session: Session, draft: Draft, baseline: Record | None) -> TrialReport:
-    targets = {name: DraftedTarget([], [], []) for name in draft.plan.names()}
-    for name, checked in draft.built.items():
-        evidence = checked.evidence
-        shortcuts = [unit.source for unit in evidence.compiles if unit.method == "draft"]
-        targets[name] = DraftedTarget(evidence.sources("compiled"), evidence.sources("cached"), shortcuts)
-    changes = say_kernels(session, draft.plan, draft.targets(), baseline)
-    return TrialReport(
-        against=baseline.id if baseline else None,
-        up_to_date=draft.is_pinned,
-        targets=targets,
-        package_files=sorted(draft.package_files),
-        kernels=kernels.as_changed(kernels.rows_of(changes)),
-    )
+def compile_ahead(request: Request, targets: Sequence[str], events: Events) -> None:
+    """Makes a build's own objects, so that the next `rebuild` has little to do. It gives way to any command."""
+    with exclusive(request, Events(), patient=True) as session:
+        pipeline.compile_ahead(
+            Rebuilding(session, RebuildOptions(targets, install=False), Hooks(), Timeline(), None)
+        )
+    events.say("watch", "the objects for a rebuild are ready")
 
 
 class TrialWatcher(Watcher[TrialReport]):
-    """`try --watch`: a draft for every save, and the headers for the next one while it waits."""
+    """`try --watch`: a draft for every save. While it waits: the headers for the next one, and the build's objects."""
 
     def __init__(self, trials: Trials, events: Events) -> None:
         super().__init__(trials.request, events)
@@ -171,14 +205,17 @@ class TrialWatcher(Watcher[TrialReport]):
         self._last_tried: object = None
         # The sources whose headers are known to be ready.
         self._prepared: set[str] = set()
+        self._has_objects_to_make = False
 
     def work(self, events: Events) -> TrialReport:
+        self._has_objects_to_make = False
         try:
             report = self._trials.run(events, self, self.has_edit)
         finally:
             # An edit may have given a source other libraries.
             self._prepared -= {event.fields.get("source") for event in events.history}
         self._last_tried = self._inputs()
+        self._has_objects_to_make = any(target.shortcuts for target in report.targets.values())
         return report
 
     def is_done_already(self, *, idle: bool) -> bool:
@@ -190,6 +227,8 @@ class TrialWatcher(Watcher[TrialReport]):
         if self.plan and self.project.config.accelerate != "off":
             names, events, saved = self.plan.names(), self.shown.fresh(), self.saves.pending
             self._prepared |= watch.precompile_while_idle(self.request, names, self._prepared, events, saved)
+            if self._has_objects_to_make and self.run_while_idle("try"):
+                self._has_objects_to_make = False
         return False
 
     def _inputs(self) -> object:

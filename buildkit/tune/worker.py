@@ -131,8 +131,8 @@ class ReplayWorker:
         self.warm_up()
         self.is_shared, folder = shared, Path(tempfile.mkdtemp(dir=self.folder.resolve()))
         view = _private_copy(session.project, subject, folder)
-        targets = [target for target in subject.targets.values() if ops.intersection(target.evidence.ops)]
-        paths = [path for target in targets for path in target.libraries]
+        targets = subject.targets_with(ops)
+        paths = [path for name in targets for path in subject.targets[name].libraries]
         copies = {path: view / path for path in subject.libraries}
         symbols, shim = self._shim_for(session.project, list(copies.values())) if shared else ([], "")
         libraries = [[str(view / path), session.project.module_at(path)] for path in paths]
@@ -146,11 +146,10 @@ class ReplayWorker:
             self.close()
             if shared:
                 raise Unshareable("one does not load beside another") from None
-            message = f"{subject.name} does not load: {stop.detail}"
-            raise Failure("import", message, "Build it again.") from None
+            raise probe.load_failure(subject.name, stop.detail.replace(f"{view}/", "")) from None
         self.loaded[side], self.flushes[side] = facts["ops"], facts["flushes"]
-        registered = {op for target in targets for op in target.evidence.ops}
-        if shared and not registered.issubset(facts["ops"]):
+        registered = {op for name in targets for op in subject.registered[name]}
+        if shared and not (registered & ops).issubset(facts["ops"]):
             raise Unshareable("not all of their ops can be renamed")
         if facts["is_mixed"]:
             raise Unshareable("one would call the other's functions")

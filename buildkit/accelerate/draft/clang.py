@@ -26,18 +26,18 @@ def takes(task: Task) -> bool:
 
 def compile(task: Task) -> Compiled:
     if task.toolchain.language == "hip":
-        return compile_hip(task, clang.device_code)
+        return compile_hip(passes(task), clang.device_code)
     job, *others = task.toolchain.jobs
     if others or not clang.is_replayable(job):
         raise Declined(clang.UNKNOWN)
-    (step,) = _passes(task)
+    (step,) = passes(task)
     step.emit(step.output, *step.action)
     return clang.result_of([step], "draft")
 
 
-def compile_hip(task: Task, compile_device: Callable[[Pass], list[str]]) -> Compiled:
+def compile_hip(steps: list[DraftPass], compile_device: Callable[[Pass], list[str]]) -> Compiled:
     try:
-        compiled = clang.compile_hip(list(_passes(task)), compile_device)
+        compiled = clang.compile_hip(steps, compile_device)
     except Failed as failure:
         if b"amdgcn-link command failed" in failure.stderr:  # The header may have lost what is undefined.
             raise Declined("it does not link on one") from None
@@ -46,10 +46,10 @@ def compile_hip(task: Task, compile_device: Callable[[Pass], list[str]]) -> Comp
 
 
 def precompile(task: Task) -> None:
-    task.processes.together([step.header for step in _passes(task)])
+    task.processes.together([step.header for step in passes(task)])
 
 
-def _passes(task: Task) -> list[DraftPass]:
+def passes(task: Task) -> list[DraftPass]:
     start = opening.find(task)
     late = LateLibraries(task, start)
     return [DraftPass(task, job, start, late) for job in task.toolchain.passes]

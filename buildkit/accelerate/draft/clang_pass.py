@@ -7,7 +7,7 @@ import time
 
 from buildkit.accelerate import diagnostics
 from buildkit.accelerate.clang_passes import Pass
-from buildkit.accelerate.draft import bitstream, headers, opening
+from buildkit.accelerate.draft import bitstream, headers, instances, opening
 from buildkit.accelerate.draft.headers import Header
 from buildkit.accelerate.draft.late_libraries import LateLibraries
 from buildkit.accelerate.draft.opening import Opening, Remainder
@@ -24,6 +24,10 @@ MARKED = b"__SHARED__"
 # Clang refuses it for some types, and names it when it does.
 ATTRIBUTE = b"loader_uninitialized"
 OPTIONS = ["-D", f"{MARKED.decode()}=static __shared__ __attribute__(({ATTRIBUTE.decode()}))"]
+
+# What the body of an instance that is left out calls, with its name.
+LEFT_OUT = b"buildkit_left_out"
+DEFINE_LEFT_OUT = b'extern "C" inline __attribute__((device)) void %s(const char*) {}\n' % LEFT_OUT
 
 MODULES_ON = re.compile(r"-std=(c|gnu)\+\+2\w")
 # What names the source or its object, and would keep sources from sharing a header.
@@ -46,6 +50,8 @@ class DraftPass(Pass):
     def __init__(self, task: Task, job: Job, start: Opening, late: LateLibraries) -> None:
         super().__init__(task, job)
         self._opening, self._late = start, late
+        # If kernels' bodies are to be guarded, the declarations that say which instances are wanted.
+        self.guard = b""
         # A header holds absolute paths. This gives __builtin_FILE the relative ones of a plain compile.
         self._for_header = [*self.options, f"-fmacro-prefix-map={os.getcwd()}/="]
         if any(map(MODULES_ON.fullmatch, self.options)):
@@ -93,15 +99,24 @@ class DraftPass(Pass):
         refused = digests.of_values("unmarked", task.command.absolute(self.job[-1]), time.time() // 86400)
         is_marked = "-fcuda-is-device" in self.options and not task.cache.fact(refused)
         while True:
-            edit = _mark_shared_memory if is_marked else bytes
-            rest = opening.write_remainder(task, start, edit)
+            edit = functools.partial(self._edited, is_marked=is_marked)
+            rest = opening.write_remainder(task, start, edit, self._late.with_kernels)
             remaps = [word for pair in rest.remapped.items() for word in ("-remap-file", ";".join(pair))]
             options = [*self._for_header, "-include-pch", header.path + headers.SUFFIX, *remaps]
+            if self.guard:
+                rest.steps.append(task.new_temporary(".h"))
+                files.write(rest.steps[-1], b"#pragma clang system_header\n" + DEFINE_LEFT_OUT + self.guard)
+                options += ["-include", rest.steps[-1], "-Wno-unneeded-internal-declaration"]
             done = self.run([*options, *OPTIONS], action, read, is_public=False)
             if not (is_marked and ATTRIBUTE in done.stderr):
                 return done._replace(stderr=done.stderr.replace(MARKED, b"__shared__")), rest
             task.cache.set_fact(refused, True)
             is_marked = False
+
+    def _edited(self, text: bytes, *, is_marked: bool) -> bytes:
+        if self.guard:
+            text = instances.guarded(text, b"::%s(__PRETTY_FUNCTION__);" % LEFT_OUT)
+        return _mark_shared_memory(text) if is_marked else text
 
     def _judged(self, done: JobResult) -> Failed | Declined:
         """Tells the source's error from one that the header caused, by parsing the whole source up to its first."""

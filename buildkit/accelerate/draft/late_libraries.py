@@ -30,6 +30,8 @@ class LateLibraries:
         self._task, self._start = task, start
         # Of each file of the project that the source may include.
         self._directives: dict[str, list[re.Match[bytes]]] = {}
+        # Those that name a kernel, as the compiler spells their paths.
+        self.with_kernels: list[str] = []
         self._is_understood = True
         known = {step.text for step in start.steps}
         found = {step.text: step for step in self._includes(task.command.source, (), is_certain=True)}
@@ -60,6 +62,8 @@ class LateLibraries:
         """The libraries that this file and the project's headers below it include under no condition."""
         content = files.read(path).removeprefix(opening.BOM)
         directives = self._directives[self._task.command.absolute(path)] = list(DIRECTIVE.finditer(content))
+        if b"__global__" in content and ";" not in path:
+            self.with_kernels.append(path)
         is_guard: list[bool] = []
         for directive, following in zip(directives, [*directives[1:], None], strict=False):
             word, rest = directive.groups()

@@ -1,4 +1,4 @@
-"""The shortcuts that only a draft may take. All of them compile on a precompiled header.
+"""The shortcuts that only a draft may take: precompiled headers, and leaving out kernel instances.
 
 Such a header is not the compiler's whole state, so the object may be another program than the plain
 compiler's. It is never stale: a header counts only while the content of all that went into it is the same.
@@ -7,7 +7,7 @@ compiler's. It is never stale: a header counts only while the content of all tha
 import contextlib
 
 from buildkit.accelerate import flags
-from buildkit.accelerate.draft import clang, gcc, in_groups
+from buildkit.accelerate.draft import clang, gcc, in_groups, nvcc
 from buildkit.shim import self_test
 from buildkit.shim.task import MISREAD, Declined, Method, Task
 
@@ -16,6 +16,7 @@ METHODS: list[tuple[Method, str]] = [
     (in_groups, "not split into kernels"),
     (clang, "drafted with no precompiled header"),
     (gcc, "drafted with no precompiled header"),
+    (nvcc, "all instances are compiled"),
 ]
 
 

@@ -7,7 +7,7 @@ share it, and no edit of a kernel changes it.
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from buildkit.base import files
@@ -83,8 +83,10 @@ def find(task: Task) -> Opening:
     return Opening(reader.steps[: last + 1], reader.contents)
 
 
-def write_remainder(task: Task, opening: Opening, edit: Callable[[bytes], bytes]) -> Remainder:
-    """Writes each file of the remainder, as `edit` changes it.
+def write_remainder(
+    task: Task, opening: Opening, edit: Callable[[bytes], bytes], also: Iterable[str]
+) -> Remainder:
+    """Writes each file of the remainder, and `also` these others of the project, as `edit` changes them.
 
     What the opening has done is skipped the first time only, so a file may be included again.
     """
@@ -108,9 +110,12 @@ def write_remainder(task: Task, opening: Opening, edit: Callable[[bytes], bytes]
         lines += b"\n" * (original.count(b"\n") - lines.count(b"\n"))
         texts[path] += content[positions[path] : step.start] + lines
         positions[path] = step.end
-    remapped = {path: task.new_temporary() for path in texts}
-    for path, text in texts.items():
-        files.write(remapped[path], edit(text + opening.contents[path][positions[path] :]))
+    edited = {path: edit(text + opening.contents[path][positions[path] :]) for path, text in texts.items()}
+    written = set(map(_identity, edited))
+    edited |= {path: edit(files.read(path)) for path in also if _identity(path) not in written}
+    remapped = {path: task.new_temporary() for path in edited}
+    for path, text in edited.items():
+        files.write(remapped[path], text)
     return Remainder(remapped, steps)
 
 

@@ -3,13 +3,12 @@
 import re
 from collections import Counter, defaultdict
 
-from buildkit.accelerate.kernel_groups.ir import Module
+from buildkit.accelerate.kernel_groups.ir import Module, unescaped
 from buildkit.shim import object_files
 from buildkit.shim.task import Declined
 
 # Inline assembly. In IR, a quote or a line break in its text is written as a backslash and two digits.
 TEXT = re.compile(rb' asm (?:[a-z]+ )*"([^"]*)"')
-ESCAPE = re.compile(rb"\\([0-9A-F]{2})")
 COMMENT = re.compile(rb"(;|//).*")
 # A name and its operands, so neither a label, nor a directive, nor an assignment.
 INSTRUCTION = re.compile(rb"\s*(?:[A-Za-z_]\w*(?:\s+[^\s:=].*)?\s*)?")
@@ -31,7 +30,8 @@ def split(module: Module, left: set[bytes], group_bytes: int) -> list[list[bytes
     """
     families: dict[bytes, list[list[bytes]]] = defaultdict(list)
     for unit in _units(module, left):
-        families[_family(unit[0])].append(unit)
+        # A draft's empty kernels stay apart, where no edit of a body changes their group.
+        families[b"emptied" if unit[0] in module.emptied else _family(unit[0])].append(unit)
 
     def size(units: list[list[bytes]]) -> int:
         return sum(len(module.entities[name].text) for unit in units for name in unit)
@@ -115,8 +115,7 @@ def _sharing_state(module: Module) -> list[bytes]:
 
 
 def _is_only_instructions(escaped: bytes) -> bool:
-    text = ESCAPE.sub(lambda digits: bytes.fromhex(digits[1].decode()), escaped)
-    lines = (COMMENT.sub(b"", line) for line in text.splitlines())
+    lines = (COMMENT.sub(b"", line) for line in unescaped(escaped).splitlines())
     return all(INSTRUCTION.fullmatch(line) and not READS_STATE.search(line) for line in lines)
 
 

@@ -29,6 +29,7 @@ USED = re.compile(
     rb'(@llvm(?:\.compiler)?\.used = .*? global )\[(\d+) x (.*?)\] \[(.*)\], section "llvm.metadata"'
 )
 INDIRECT_CALL = re.compile(rb" %[-\w.]+\(")
+ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
 WORTH_REMEMBERING = 2000  # Bytes of text.
 
 # The last four fields of an entity, by a digest of its text.
@@ -65,6 +66,7 @@ class Module:
         self._known = known
         self.entities: dict[bytes, Entity] = {}
         self.used: set[bytes] = set()  # What must be kept although nothing refers to it.
+        self.emptied: set[bytes] = set()
         self._common: list[bytes] = []
         self._used_lists: list[UsedList] = []
         text = b""
@@ -126,6 +128,14 @@ class Module:
             self._used_lists.append(UsedList(b"@llvm.compiler.used = appending global ", b"ptr", {}))
         self._used_lists[0].members[name] = b"ptr " + name
 
+    def empty(self, kernel: bytes) -> None:
+        """Removes a kernel's body."""
+        entity = self.entities[kernel]
+        self._add(entity.position, entity.heading + b"\n  ret void\n}\n")
+        if b"$" + kernel[1:] in self.entities:
+            self.entities[kernel].tokens.append(b"$" + kernel[1:])
+        self.emptied.add(kernel)
+
     def reach(self, roots: Iterable[bytes], prefix: bytes = b"") -> list[bytes]:
         """The roots and all that they refer to, in the order met, through names that start with `prefix`."""
         found = list(dict.fromkeys(roots))
@@ -176,6 +186,13 @@ class Module:
                 listed = b", ".join(kept)
                 text += b'%s[%d x %s] [%s], section "llvm.metadata"\n' % (start, len(kept), kind, listed)
         return text
+
+
+def unescaped(text: bytes) -> bytes:
+    """A string of IR, in which a backslash and two digits stand for a byte."""
+    return ESCAPE.sub(
+        lambda escape: bytes.fromhex(escape[1].decode()) if len(escape[1]) == 2 else b"\\", text
+    )
 
 
 def _read(text: bytes) -> Reading:

@@ -6,6 +6,7 @@ import marshal
 import os
 import struct
 import sys
+from collections.abc import Callable
 
 from buildkit.accelerate import clang, clang_passes, remote
 from buildkit.accelerate.clang_passes import Generated, Pass, cached
@@ -56,10 +57,10 @@ def compile(task: Task) -> Compiled:
     return clang.compile_hip([Pass(task, job) for job in task.toolchain.passes], device_code)
 
 
-def device_code(step: Pass) -> list[str]:
-    """Returns the objects of a device pass's groups, or else the pass's own output."""
+def device_code(step: Pass, read: Callable[[Pass], Module] | None = None) -> list[str]:
+    """Returns the objects of a device pass's groups, or else the pass's own output. `read` runs its front end."""
     try:
-        return _compile_in_groups(step)
+        return _compile_in_groups(step, (read or module_of)(step))
     except _NeedsSource:
         step.emit(step.output, *step.action)
         source = os.path.basename(step.task.command.source)
@@ -67,9 +68,8 @@ def device_code(step: Pass) -> list[str]:
         return [step.output]
 
 
-def _compile_in_groups(step: Pass) -> list[str]:
+def _compile_in_groups(step: Pass, module: Module) -> list[str]:
     task = step.task
-    module = _module_of(step)
     # Each group starts with its own copy of the functions and constants that it needs. Most are
     # optimised away. One that is left must exist once, so all that reach it are compiled again, together.
     split = functools.partial(groups.split, module, group_bytes=1 if task.is_sample else groups.GROUP_BYTES)
@@ -89,7 +89,7 @@ def _compile_in_groups(step: Pass) -> list[str]:
     return paths
 
 
-def _module_of(step: Pass) -> Module:
+def module_of(step: Pass) -> Module:
     cache, command, modules = step.task.cache, step.task.command, list[Module]()
     key = digests.of_values("readings", sys.version, command.cwd, command.source, step.options)
     entry = cache.get("passes", key)

@@ -22,6 +22,7 @@ from buildkit.model.inputs import Digested, Input, Inputs
 from buildkit.model.record import Compile
 from buildkit.project import jobs
 from buildkit.shim import receipt, settings
+from buildkit.shim.receipt import Part
 
 
 class Staged(NamedTuple):
@@ -116,9 +117,22 @@ class NinjaBackend(Backend):
             hipified=sorted(tree.name(path) for path in self._hipified if path in read),
             hipify_untouched=sorted(self._untouched_by_hipify(units)),
             linked=any(edge.is_link and edge.name in self._scheduler.ran for edge in edges),
+            parts=self._parts(units),
         )
         tree.require_nothing_left_out()
         return built
+
+    def device_objects(self, target: str) -> dict[str, list[Path]]:
+        found: dict[str, list[Path]] = {}
+        for source, edge in self._units(target):
+            if edge.archs(self.tree.project.preset):
+                found.setdefault(source, []).append(self.tree.folder / edge.name)
+        return found
+
+    def build_objects(self, target: str, sources: Collection[str]) -> tuple[list[Compile], list[Part]]:
+        units = [edge for source, edge in self._units(target) if source in sources]
+        self._make_or_raise([edge.name for edge in units])
+        return list(map(self._evidence, units)), self._parts(units)
 
     def attempt(self, targets: list[str]) -> dict[str, list[Attempt]]:
         run = self._make([goal for name in targets for goal in self._goals(name)], keep_going=True)
@@ -156,6 +170,9 @@ class NinjaBackend(Backend):
 
     def _compile_of(self, target: str, source: str) -> Edge:
         return next(edge for name, edge in self._units(target) if name == source)
+
+    def _parts(self, units: list[Edge]) -> list[Part]:
+        return [part for edge in units if (part := self._scheduler.receipts[edge.name].part)]
 
     def _derive_graph(self) -> None:
         self.graph.derive(self._shim_settings.jobs, self._scheduler.expected_seconds)
@@ -307,7 +324,10 @@ class NinjaBackend(Backend):
         context, project = self.context, self.context.project
         count = jobs.choose(project, jobs.capacity(), context.costs.peak_bytes, context.events)
         work, cache, ccache = str(project.work.path), str(project.work.cache), project.toolchain.ccache
-        return settings.Settings(work, cache, ccache, project.config.accelerate, count, context.force)
+        found = settings.Settings(work, cache, ccache, project.config.accelerate, count, context.force)
+        if needed := context.instances:
+            return dataclasses.replace(found, instances=sorted(needed.symbols), needs_host=needed.with_host)
+        return found
 
     @functools.cached_property
     def _scheduler(self) -> Scheduler:

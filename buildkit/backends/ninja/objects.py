@@ -11,11 +11,12 @@ from pathlib import Path
 from buildkit.backends.ninja.graph import Edge, Graph, LogEntry
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import debug, digests, files
+from buildkit.model.draft import Instances
 from buildkit.model.inputs import Digested, Input, Inputs
 from buildkit.model.snapshot import SOURCE_SUFFIXES
 from buildkit.project import environment
 from buildkit.shim import receipt
-from buildkit.shim.receipt import Receipt
+from buildkit.shim.receipt import Part, Receipt
 
 _Digest = Callable[[str], str]
 _Exists = Callable[[str], bool]
@@ -51,6 +52,8 @@ def why_stale(tree: Tree, graph: Graph, edge: Edge, found: Receipt, digest: _Dig
     is_wanted_draft = found.method == "draft" and tree.is_for_a_draft and accelerate != "off"
     if not (found.method in _METHODS[accelerate] or is_wanted_draft):
         return f"it was made by `{found.method}`"
+    if found.part and not (tree.instances and _has_all(found.part, tree.instances)):
+        return "it lacks code that is needed now"
     if tree.digests.file(tree.folder / edge.name) != found.object_digest:
         return "it is not what was compiled"
     differs = map(operator.ne, map(digest, found.reads), found.reads.values())
@@ -59,6 +62,10 @@ def why_stale(tree: Tree, graph: Graph, edge: Edge, found: Receipt, digest: _Dig
     unread = (path for path in graph.declared(edge) if path not in found.reads)
     declared = (f"{path} is declared" for path in unread if os.path.isfile(path))
     return next(itertools.chain(changed, appeared, declared), "")
+
+
+def _has_all(part: Part, needed: Instances) -> bool:
+    return needed.symbols.isdisjoint(part.left_out) and (part.has_host or not needed.with_host)
 
 
 def backdate(tree: Tree, paths: Iterable[str], run: LogEntry) -> None:

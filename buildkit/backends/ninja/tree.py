@@ -160,7 +160,7 @@ class Tree:
     def __init__(self, context: BuildContext) -> None:
         self.project, self.fingerprints, self.digests = context.project, context.fingerprints, context.digests
         self.events, self.timeline = context.events, context.timeline
-        self.is_for_a_draft = context.draft
+        self.is_for_a_draft, self.instances = context.draft, context.instances
         self.work, self.work_prefix = context.project.work, f"{context.project.work.path}/"
         self.overlay = Overlay(self.work)
         # Another version of Ninja deletes the log and so rebuilds everything: the tree keeps its own.

@@ -1,27 +1,12 @@
 """`buildkit kernels`: what a build's binaries hold."""
 
-from collections.abc import Sequence
-
 import click
 
 from buildkit.base.errors import UsageError
 from buildkit.base.units import plural
-from buildkit.binary import kernels
-from buildkit.binary.names import signature
 from buildkit.builds import kernels as stored
-from buildkit.cli import output
+from buildkit.cli import kernel_view, output
 from buildkit.cli.invocation import Invocation, build_argument, build_option, flag, subcommand
-from buildkit.model.kernel import Kernel
-
-_COLUMNS = {
-    "code": "code",
-    "registers": "regs",
-    "scalar_registers": "sregs",
-    "spills": "spills",
-    "scalar_spills": "sspills",
-    "scratch": "scratch",
-    "lds": "LDS",
-}
 
 
 @subcommand("buildkit kernels --diff baseline --match LLGemm1")
@@ -42,30 +27,19 @@ def command(invocation: Invocation, build: str | None, other: str | None, match:
     before = session.store.find(other) if other else None
     total, found = stored.listing(session, record, before)
     shown = [row for row in found if match in row.name]
-    listings = stored.instructions_of(session, record, before, shown) if asm else []
+    listings = []
+    if asm:
+        earlier = stored.binaries_of(session, before, before.targets) if before else None
+        listings = stored.instructions_of(
+            session, stored.binaries_of(session, record, record.targets), earlier, shown
+        )
     if invocation.as_json:
         more = {"asm": listings} if asm else {}
         output.print_report(stored.report(record, before, total, shown), **more)
         return
-    for listing in listings:
-        output.echo(click.style(f"{signature(listing.name)}  {listing.arch}", bold=True))
-        output.print_diff(listing.text) if before else output.echo(listing.text)
-    rows = []
-    for target, name, change in shown:
-        note = f"  ({kernels.figures(change)})" if before and None in change else ""
-        rows.append([target, change.kernel.arch, *_cells(change), signature(name) + note])
-    if rows:
-        output.print_table(["target", "arch", *_COLUMNS.values(), "kernel"], rows)
+    kernel_view.show_listings(listings, are_diffs=bool(before))
+    kernel_view.show_table(stored.as_changed(shown), notes_new=bool(before))
     summary = f"build {record.id} has {plural(total, 'kernel')}"
     if before:
         summary += f"; {len(found)} changed since build {before.id}"
-    output.echo(summary + (f"; {len(rows)} shown" if match else ""))
-
-
-def _cells(versions: Sequence[Kernel | None]) -> list[str]:
-    """A kernel's figures, with both values of one that moved."""
-    columns = ([getattr(kernel, key) for kernel in versions if kernel] for key in _COLUMNS)
-    return [
-        " → ".join(dict.fromkeys("-" if value is None else str(value)[:8] for value in values))
-        for values in columns
-    ]
+    output.echo(summary + (f"; {len(shown)} shown" if match else ""))

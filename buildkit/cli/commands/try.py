@@ -2,15 +2,24 @@
 
 import contextlib
 import functools
+import signal
 
 import click
 
 from buildkit.base.errors import BuildkitError
-from buildkit.cli import output, replay_view
-from buildkit.cli.invocation import Invocation, build_option, flag, refuse_options, subcommand, what_to_build
+from buildkit.cli import kernel_view, output, replay_view
+from buildkit.cli.invocation import (
+    Invocation,
+    build_option,
+    flag,
+    refuse_options,
+    repeatable,
+    subcommand,
+    what_to_build,
+)
 from buildkit.model.draft import TrialReport
 from buildkit.model.replay import ReplayOptions
-from buildkit.tune.trial import TrialOptions, Trials, TrialWatcher
+from buildkit.tune.trial import TrialOptions, Trials, TrialWatcher, compile_ahead
 
 
 class EndsWithCommand(click.Command):
@@ -30,6 +39,12 @@ class EndsWithCommand(click.Command):
 
 @subcommand("buildkit try -- python bench_gemm.py", name="try", cls=EndsWithCommand)
 @build_option("--against", help="Compare with this build, and not with the pinned one.")
+@repeatable(
+    "--kernel", "kernels", metavar="PATTERN", help="Draft only these kernels, and show their registers."
+)
+@flag("--asm", help="With --kernel: show how their instructions changed.")
+# What --watch runs while it is idle.
+@flag("--background", hidden=True)
 @flag("--watch", help="Do so on every save, until Ctrl-C.")
 @flag("--poll", help="With --watch: poll instead of using inotify.")
 @replay_view.replay_options
@@ -39,6 +54,9 @@ def command(
     targets: tuple[str, ...],
     program: list[str],
     against: str | None,
+    kernels: tuple[str, ...],
+    asm: bool,
+    background: bool,
     watch: bool,
     poll: bool,
     replaying: ReplayOptions,
@@ -47,18 +65,34 @@ def command(
 
     It shows the kernels that changed, and replays the latest recording against the pinned build.
     With a COMMAND, it runs that on the draft instead, and exits with its code.
+    With --kernel it only compiles, and needs no GPU.
     """
     if program:
         refuse_options(replay_view.NAMES, "is for a replay, not for a command")
+    if kernels:
+        refuse_options(replay_view.NAMES, "is for a replay, and --kernel runs nothing")
+    if kernels and program:
+        raise click.UsageError("a command needs all kernels: leave out --kernel")
+    if asm and not kernels:
+        raise click.UsageError("--asm needs --kernel PATTERN")
     if poll and not watch:
         raise click.UsageError("--poll needs --watch")
 
     def show(result: TrialReport | BuildkitError) -> None:
         ok = isinstance(result, TrialReport) and not result.exit_code
+        if kernels and isinstance(result, TrialReport) and not invocation.as_json:
+            kernel_view.show_listings(result.asm, are_diffs=result.against is not None)
+            kernel_view.show_table(result.kernels, notes_new=result.against is not None)
         output.print_result(result, as_json=invocation.as_json, ok=ok)
 
     request, events = invocation.as_last_rebuild()._replace(with_last_values=False), output.events()
-    options = TrialOptions(targets, against, replaying, program, keeps_stdout=invocation.as_json)
+    if background:
+        # Being ended for a save is no error, and the next command meets any other again.
+        with contextlib.suppress(KeyboardInterrupt, BuildkitError):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            compile_ahead(request, targets, events)
+        return
+    options = TrialOptions(targets, against, replaying, program, invocation.as_json, kernels, asm, watch)
     show_replay = functools.partial(replay_view.show, err=True)
     with contextlib.closing(Trials(request, options, show_replay)) as trials:
         if watch:

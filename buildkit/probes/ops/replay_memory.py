@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import os
 import re
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ GUARD = 1 << 16
 # As NaN in every floating-point type.
 POISON = 0xFF
 _ALLOCATES = re.compile(r"aten::(new_)?(empty|zeros|ones|full)")
+_MOST_KEPT_BYTES = 2 << 30
 _verified: set[str] = set()
 
 
@@ -64,6 +66,9 @@ class Placed:
         self.start = [self._read(number, folder) for number in range(len(self._spans))]
         self.buffers = [each.clone() for each in self.start]
         self.views: list[View] = []
+        # What A gives for it, once that is known; and which A, under which config.
+        self.expected: Any = None
+        self.study: str | None = None
         self.arguments = {
             name: ops_calls.decoded(value, functools.partial(self._tensor, name, isinstance(value, list)))
             for name, value in call["arguments"].items()
@@ -128,6 +133,35 @@ class Placed:
         view = View(name, argument, entry["span"], offset, entry["shape"], entry["strides"], dtype)
         self.views.append(view)
         return view.of(self.buffers)
+
+
+class KeptCalls:
+    """Calls that stay on the device from one replay to the next, as far as they take little of it."""
+
+    def __init__(self) -> None:
+        self._calls: dict[str, Placed] = {}
+        self._bytes = 0
+
+    def placed(self, call: dict[str, Any], folder: str, device: Any, *, keep: bool) -> Placed:
+        key = json.dumps(call)
+        if key in self._calls:
+            return self._calls[key]
+        # As recorded, as the op leaves them, and as A left them.
+        size = 3 * sum(span["size"] + 2 * GUARD for span in call["spans"])
+        if self._calls and 2 * size > _free_bytes(device):
+            self._calls, self._bytes = {}, 0
+        getattr(getattr(torch, device.type), "empty_cache", int)()
+        placed = Placed(call, folder, device)
+        if keep and self._bytes + size <= min(_MOST_KEPT_BYTES, _free_bytes(device) // 4):
+            self._calls[key] = placed
+            self._bytes += size
+        return placed
+
+
+def _free_bytes(device: Any) -> int:
+    if ask := getattr(getattr(torch, device.type), "mem_get_info", None):
+        return int(ask()[0])
+    return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class GuardedAllocations(ops_watch.Mode):

@@ -52,6 +52,7 @@ class Replayer:
         self._placed: Any = None
         self._expected: Any = None
         self._clock: Any = None
+        self._kept = replay_memory.KeptCalls()
 
     def start(self, modules: list[str], device: str) -> None:
         tell(step="import")
@@ -63,6 +64,19 @@ class Replayer:
     def ask_load(self) -> None:
         with contextlib.suppress(Exception):  # It takes a vendor's package, which may not be there.
             tell(utilization=getattr(torch, torch.device(self.device).type).utilization())
+
+    def list_free_cards(self, busy: int) -> None:
+        """The idle cards of this one's model. Without a vendor's package to tell their load, there are none."""
+        kind, cards = torch.device(self.device).type, []
+        with contextlib.suppress(Exception):
+            module = getattr(torch, kind)
+            alike = (
+                n
+                for n in range(module.device_count())
+                if module.get_device_name(n) == module.get_device_name()
+            )
+            cards = [f"{kind}:{number}" for number in alike if module.utilization(number) < busy]
+        tell(cards=cards)
 
     def name_card(self) -> None:
         module = getattr(torch, torch.device(self.device).type)
@@ -102,14 +116,16 @@ class Replayer:
         tell(mapped=probe.mapped_files(), is_mixed=any(_points_into(folder, each) for each in self._folders))
         self._folders.append(folder)
 
-    def place(self, call: dict[str, Any], folder: str) -> None:
+    def place(self, call: dict[str, Any], folder: str, keep: bool) -> None:
         tell(step="recipe")
         kind = next((span["device"] for span in call["spans"] if span["device"] != "cpu"), "cpu")
         device = ops_case.open_device(self.device if self.device.partition(":")[0] == kind else kind)
         self._name = call["op"]
         self._placed = self._expected = self._clock = None  # Frees the last call's memory.
-        getattr(getattr(torch, device.type), "empty_cache", int)()
-        self._placed = replay_memory.Placed(call, folder, device)
+        self._placed = self._kept.placed(call, folder, device, keep=keep)
+
+    def forget_calls(self) -> None:
+        self._kept = replay_memory.KeptCalls()
 
     def call(self, side: str) -> None:
         tell(step="call")
@@ -120,9 +136,14 @@ class Replayer:
         op = self._op(side)
         declared = ops_calls.written_by(op)
         standard = _reference(check["reference"], check["folder"]) if check["reference"] else op
-        self._expected = None
-        found = replay_check.expect(standard, declared, self._placed, check, may_poison=may_poison)
-        self._expected = found
+        self._expected, study = None, json.dumps([side, check, may_poison])
+        if self._placed.study != study or check["reference"]:
+            self._placed.study = self._placed.expected = None
+            self._placed.expected = replay_check.expect(
+                standard, declared, self._placed, check, may_poison=may_poison
+            )
+            self._placed.study = study
+        self._expected = found = self._placed.expected
         tell(deterministic=found.is_deterministic, is_telling=found.is_telling, undeclared=found.undeclared)
         tell(strays=found.strays)
         if save_to:
@@ -148,7 +169,8 @@ class Replayer:
 
     def profile(self, side: str) -> None:
         tell(step="profile")
-        device = self._placed.device
+        # A kernel may work on the host's memory.
+        device = self._placed.device if self._placed.device.type != "cpu" else torch.device(self.device)
         self._placed.reset()
         found = ops_watch.profiled(self._call(side), getattr(torch, device.type).synchronize, device)
         tell(kernels=found["kernels"])

@@ -1,0 +1,114 @@
+"""Leaves out of a draft the kernel instances that it does not need.
+
+Each kernel's body is put under an `if constexpr` on the instance's `__PRETTY_FUNCTION__`, so the compiler
+instantiates only the wanted bodies. Any other instance stays as an empty kernel of its name and parameters.
+The host's code is therefore whole, and a launch of an empty one shows in the profiler.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from buildkit.base import cpp_text, digests
+from buildkit.shim.receipt import Part
+from buildkit.shim.task import Declined, Task
+
+_DIRECTIVE = rb"^[ \t]*#[ \t]*(?P<word>\w*)(?:\\\r?\n|/\*(?s:.*?)\*/|.)*"
+_NO_CODE = b"|".join([cpp_text.COMMENT, cpp_text.LITERAL, _DIRECTIVE])
+_KEYWORD = re.compile(_NO_CODE + rb"|(?P<keyword>\b__global__\b)", re.MULTILINE)
+_PUNCTUATION = re.compile(_NO_CODE + rb"|[(){};]", re.MULTILINE)
+_PREPROCESSED_KEYWORD = re.compile(rb"__attribute__\(\(global\)\)")
+_DEPTH = {b"(": 1, b"{": 1, b")": -1, b"}": -1}
+
+_OPEN = b" if constexpr (::buildkit_wants(__PRETTY_FUNCTION__, sizeof(__PRETTY_FUNCTION__))) {"
+# Names are compared from the end, where the template's arguments are.
+_WANTS = b"""__attribute__((host, device)) constexpr bool buildkit_same(const char* a, const char* b, int size) {
+  while (size && a[size - 1] == b[size - 1]) --size;
+  return !size;
+}
+__attribute__((host, device)) constexpr bool buildkit_wants(const char* name, int size) {
+%s  return false && name && size;
+}
+"""
+
+
+class Outcome(NamedTuple):
+    """The symbols of a pass's kernels. Each that was left out has the name by which its body would know it."""
+
+    compiled: list[str]
+    left_out: dict[str, str]
+
+
+def compile_wanted(task: Task, identity: object, front_end: Callable[[bytes], Outcome]) -> Outcome:
+    """Runs a front end until it has compiled the wanted instances. It is given the declarations to put first.
+
+    Compilers spell `__PRETTY_FUNCTION__` in their own ways, so it is learnt from the empty kernels of a run.
+    """
+    key = digests.of_values("instances", task.toolchain.digest(), task.command.source, identity)
+    wanted, spellings = set(task.settings.instances or ()), task.cache.fact(key) or {}
+    for _ in range(2):
+        outcome = front_end(declarations(spellings[symbol] for symbol in sorted(wanted & spellings.keys())))
+        learnt = {symbol: spellings[symbol] for symbol in outcome.compiled if symbol in spellings}
+        learnt |= outcome.left_out
+        if learnt != spellings:
+            task.cache.set_fact(key, spellings := learnt)
+        if wanted.isdisjoint(outcome.left_out):
+            return outcome
+    raise Declined("the compiler spells an instance's name in two ways")
+
+
+def declarations(spellings: Iterable[str] = ()) -> bytes:
+    """What guarded bodies need in front of them, to compile just the instances of these names."""
+    tests = b""
+    for spelling in map(str.encode, spellings):
+        literal = re.sub(rb'[^ -~]|["\\?]', lambda byte: b"\\%03o" % byte[0][0], spelling)
+        tests += b'  if (size == %d && buildkit_same(name, "%s", size)) return true;\n' % (
+            len(spelling) + 1,
+            literal,
+        )
+    return _WANTS % tests
+
+
+def guarded(text: bytes, otherwise: bytes, *, is_preprocessed: bool = False) -> bytes:
+    """The text with each kernel's body guarded, and every line where it was. An empty one does `otherwise`."""
+    keywords: Iterable[re.Match[bytes]] = _PREPROCESSED_KEYWORD.finditer(text)
+    if not is_preprocessed:
+        keywords = (
+            (each for each in _KEYWORD.finditer(text) if each["keyword"]) if b"__global__" in text else ()
+        )
+    parts, position = [], 0
+    for keyword in keywords:
+        body = _body(_PUNCTUATION.finditer(text, keyword.end())) if keyword.start() >= position else None
+        if body:
+            start, end = body
+            parts += [text[position:start], _OPEN, text[start:end], b"} else { %s }" % otherwise]
+            position = end
+    return b"".join([*parts, text[position:]])
+
+
+def _body(tokens: Iterator[re.Match[bytes]]) -> tuple[int, int] | None:
+    """The inside of the next function's braces. None for a declaration, or if an `#if` could move a brace."""
+    start, depth = 0, 0
+    depths_at_if: list[int] = []
+    for token in tokens:
+        word = token["word"] or b""
+        if word.startswith(b"if"):
+            depths_at_if.append(depth)
+        elif word.startswith((b"el", b"endif")):
+            if depths_at_if[-1:] != [depth]:
+                return None
+            if word == b"endif":
+                depths_at_if.pop()
+        elif token[0] == b"{" and not depth:
+            start = token.end()
+        depth += _DEPTH.get(token[0], 0)
+        if depth <= 0 and token[0] in (b";", b"}"):
+            return (start, token.start()) if start and not depths_at_if else None
+    return None
+
+
+def part_of(outcomes: Collection[Outcome], *, has_host: bool) -> Part:
+    """What an object with these passes holds. An instance counts as left out if it is for any arch."""
+    left_out = {symbol for each in outcomes for symbol in each.left_out}
+    compiled = {symbol for each in outcomes for symbol in each.compiled}
+    return Part(sorted(compiled - left_out), sorted(left_out), has_host)

@@ -1,0 +1,65 @@
+"""Drafts a CUDA source with only the wanted kernel instances."""
+
+import dataclasses
+import functools
+import re
+
+from buildkit.accelerate import nvcc
+from buildkit.accelerate.draft import instances
+from buildkit.base import files
+from buildkit.shim.task import Compiled, Task
+
+# What is left of an instance that is not wanted. It brings its name into the PTX, as an array of bytes.
+_LEFT_OUT = b'asm volatile("// buildkit left out %0" :: "l"(__PRETTY_FUNCTION__));'
+_ENTRY = re.compile(rb"(\.entry ([\w$]+)\([^{;]*\n\{\n)(.*?\n)(?=\}\n)", re.DOTALL)
+_ARRAY = re.compile(rb"^\.global \.align 1 \.b8 ([\w$]+)\[\d+\] = \{([\d, ]+)\};\n", re.MULTILINE)
+_ADDRESS = re.compile(rb"mov\.[bu]64\s+%rd\d+, ([\w$]+);")
+
+
+def takes(task: Task) -> bool:
+    return task.settings.instances is not None and nvcc.takes(task)
+
+
+def compile(task: Task) -> Compiled:
+    if task.is_sample:
+        return nvcc.compile(task)
+    outcomes: list[instances.Outcome] = []
+    has_host = task.settings.needs_host
+    compiled = nvcc.compile_with(task, functools.partial(_generate_wanted, task, outcomes), has_host=has_host)
+    return dataclasses.replace(compiled, method="draft", part=instances.part_of(outcomes, has_host=has_host))
+
+
+def _generate_wanted(task: Task, outcomes: list[instances.Outcome], cicc: nvcc.FrontEnd) -> bytes:
+    """Runs cicc on the text with its kernels' bodies guarded, and returns its messages."""
+    first_line, _, rest = files.read(cicc.reads[0]).partition(b"\n")
+    rest = instances.guarded(rest, _LEFT_OUT, is_preprocessed=True)
+    guarded, ptx, messages = cicc.reads[0] + ".guarded.ii", cicc.step.value("-o"), list[bytes]()
+
+    def front_end(declarations: bytes) -> instances.Outcome:
+        files.write(guarded, b"\n".join([first_line, declarations, rest]))
+        step = cicc.step.replacing(cicc.reads[0], guarded)
+        messages.append(step.run_unless_known(task, [guarded, *cicc.reads[1:]], cicc.writes))
+        return _emptied(ptx)
+
+    outcomes.append(instances.compile_wanted(task, cicc.step.value("-arch"), front_end))
+    return messages[-1]
+
+
+def _emptied(path: str) -> instances.Outcome:
+    """Reads the names of the instances that were left out of a file of PTX, and takes the names out of it."""
+    text, outcome, names = files.read(path), instances.Outcome([], {}), set[bytes]()
+    arrays = dict(_ARRAY.findall(text))
+
+    def entry(found: re.Match[bytes]) -> bytes:
+        heading, symbol, body = found.groups()
+        if b"// buildkit left out" not in body:
+            outcome.compiled.append(symbol.decode())
+            return found[0]
+        (name,) = _ADDRESS.findall(body)
+        names.add(name)
+        outcome.left_out[symbol.decode()] = bytes(map(int, arrays[name].split(b","))).rstrip(b"\0").decode()
+        return heading + b"\tret;\n"
+
+    text = _ENTRY.sub(entry, text)
+    files.write(path, _ARRAY.sub(lambda array: b"" if array[1] in names else array[0], text))
+    return outcome

@@ -1,0 +1,81 @@
+"""Drafts for a replay: they hold only the kernel instances that its calls launch, and grow when that is too few."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from buildkit.base import digests
+from buildkit.binary import names
+from buildkit.model.draft import Instances
+from buildkit.model.record import Record
+from buildkit.rebuild import pipeline
+from buildkit.rebuild.options import Rebuilding
+from buildkit.rebuild.pipeline import Draft
+from buildkit.session import Session
+from buildkit.shim.cache import Cache
+from buildkit.store import recordings
+from buildkit.tune import calls, subject
+from buildkit.tune.pair import Incomplete
+from buildkit.tune.replay import Replayer
+
+# Each draft compiles what the last one lacked. Symbols that change with every compile would never let that end.
+_MOST_DRAFTS = 3
+
+
+class Drafter:
+    """Makes drafts to be held against one build. Which instances they need is only a guess, and is remembered."""
+
+    def __init__(self, session: Session, baseline: Record, replayer: Replayer) -> None:
+        self._cache, options = Cache(str(session.project.work.cache)), replayer.options
+        source = calls.require(session, baseline, options.calls)
+        recorded = recordings.load(session.store, source).created if isinstance(source, str) else None
+        a = subject.of_build(session, baseline)
+        self._key = digests.of_values(
+            "launched", a.digests, recorded, options.calls, options.ops, options.device
+        )
+
+        def first_guess() -> list[str]:
+            kernels = [each.name for each in replayer.kernels.of(a)]
+            launched = replayer.launched(session, baseline) if kernels else set()
+            return sorted(launched | _one_of_each_family(launched, kernels)) if launched else []
+
+        # Empty if the profiler names no kernel. Nothing can be left out then, as its launch would not show.
+        self._symbols = set(self._cache.remember(self._key, first_guess))
+
+    @property
+    def launches_kernels(self) -> bool:
+        return bool(self._symbols)
+
+    def draft(self, run: Rebuilding, folder: Path, *, whole: bool = False) -> Draft:
+        for _ in range(_MOST_DRAFTS if self._symbols and not whole else 0):
+            options = run.options._replace(instances=Instances(frozenset(self._symbols)))
+            draft = pipeline.draft(run._replace(options=options), folder)
+            if not (lacking := self._lacking(draft)):
+                return draft
+            self._add(lacking)
+        return pipeline.draft(run, folder)
+
+    def learn(self, session: Session, lack: Incomplete) -> bool:
+        """Takes note of what a replay has missed in a draft. Returns whether the next must be whole."""
+        is_whole = lack.symbols <= self._symbols
+        session.events.say("again", f"{lack.reason}: compiling {'all instances' if is_whole else 'that too'}")
+        self._add(lack.symbols)
+        return is_whole
+
+    def _add(self, symbols: set[str]) -> None:
+        self._symbols = self._symbols | symbols
+        self._cache.set_fact(self._key, sorted(self._symbols))
+
+    def _lacking(self, draft: Draft) -> set[str]:
+        """The needed instances that an edit has given other parameters, and one of each new family."""
+        left_out = sorted(draft.left_out())
+        present = {each.name for checked in draft.built.values() for each in checked.kernels}
+        gone = set(names.keys(self._symbols - present))
+        renamed = {each for each, key in zip(left_out, names.keys(left_out), strict=True) if key in gone}
+        return renamed | _one_of_each_family(present.difference(left_out) | renamed, left_out)
+
+
+def _one_of_each_family(chosen: Iterable[str], others: Iterable[str]) -> set[str]:
+    """An instance of each kernel that has no chosen one. It shows an edit of code that no call runs."""
+    known = set(map(names.family, chosen))
+    firsts = {names.family(symbol): symbol for symbol in sorted(others, reverse=True)}
+    return {symbol for family, symbol in firsts.items() if family not in known}
