@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
@@ -79,6 +80,7 @@ def started(
     """A process for the length of the block. Unless it ended well, all that it started is then ended.
 
     A `lasting` one may outlive the innermost `supervised` block, so the outermost watches over it.
+    So may one that another thread starts.
     """
     try:
         child = subprocess.Popen(
@@ -95,6 +97,7 @@ def started(
     except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
         message = f"cannot run {command[0]}: {error.strerror} ({error.filename})"
         raise UsageError("missing-tool", message, "Install it, or correct its path.") from error
+    lasting = lasting or threading.current_thread() is not threading.main_thread()
     watcher = _reapers[0 if lasting else -1].stdin if _reapers else None
     with child:
         try:

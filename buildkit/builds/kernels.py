@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from buildkit.base import files, process
+from buildkit.base import elf, files, process
 from buildkit.base.errors import Failure, UsageError
 from buildkit.binary import device, kernels
 from buildkit.binary.names import demangle
@@ -27,8 +27,8 @@ from buildkit.shim.cache import Cache
 from buildkit.store.builds import Store
 
 _MOST_KERNELS = 20
-# Addresses and encodings shift with every edit, and would bury a diff.
-_POSITIONS = re.compile(r"\s*//.*|/\*[0-9a-f]{4,}\*/|(?<=\.L_x)_\d+")
+# Addresses, encodings and the numbers of labels shift with every edit, and would bury a diff.
+_POSITIONS = re.compile(r"\s*//.*|/\*[0-9a-f]{4,}\*/|(?<=\.L_x)_\d+|(?<=\bL)\d+\b")
 
 
 class Binaries(NamedTuple):
@@ -195,7 +195,9 @@ def _disassemble(project: Project, kernel: Kernel, path: str) -> str:
         text = process.run([_tool(project, "nvdisasm"), "-c", path]).check("disassemble").stdout
         return text.partition(f".text.{kernel.name}:\n")[2].partition("//-----")[0]
     options = ["--no-show-raw-insn", "--no-leading-addr", "--symbolize-operands"]
-    options.append(f"--disassemble-symbols={kernel.name}")
+    # By address: asked for a symbol, it stops at the first label that it has made up.
+    symbol = next(each for each in elf.load(Path(path)).symbols() if each.name == kernel.name)
+    options += ["-d", f"--start-address={symbol.address}", f"--stop-address={symbol.address + symbol.size}"]
     text = process.run([_tool(project, "llvm-objdump"), *options, path]).check("disassemble").stdout
     return text.partition(f"<{kernel.name}>:\n")[2]
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from buildkit.cli import page
 from buildkit.cli.page import Markup, tag
-from buildkit.tune.sweep import Point, SweepReport
+from buildkit.tune.points import Point
+from buildkit.tune.sweep import BestShape, SweepReport
 
 _WIDTH, _LABELS, _FIGURES, _ROW = 900, 280, 120, 24
 
@@ -13,8 +14,8 @@ def conclusion(report: SweepReport) -> list[str]:
     best, *others = report.points
     if not report.edits:
         return [f"no combination is clearly better than the unchanged checkout, build {report.baseline}"]
-    tied = [str(point.build) for point in others if point.is_good and _is_tied(point, best)]
-    tie = f", though within the margins of build {' and '.join(tied)}" if tied else ""
+    tied = [_label(point) for point in others if point.is_good and _is_tied(point, best)]
+    tie = f", though within the margins of {' and '.join(tied)}" if tied else ""
     edits = [f"  {place}: {text}" for place, text in report.edits]
     return [f"build {best.build} is the best{tie}. To keep it:", *edits]
 
@@ -27,15 +28,19 @@ def write(path: Path, report: SweepReport) -> None:
     rows = []
     for point in report.points:
         result = page.badge(point.result, _tone(report, point))
-        rows.append([_label(point), str(point.build or ""), result, point.in_words, point.detail])
+        rows.append([_label(point), point.made, result, point.in_words, point.detail])
     way = "higher" if report.more_is_better else "lower"
     against = f"against build {report.baseline}, the unchanged checkout"
     caption = tag("p", f"The change in {report.metric} {against}; {way} is better.")
     table = page.table(["values", "build", "result", "change", ""], rows)
-    page.write(path, "Sweep", caption, _plot(report), tag("pre", "\n".join(conclusion(report))), table)
+    rows = [[shape.op, _label(shape), shape.in_words, shape.arguments] for shape in report.shapes]
+    shapes = [page.table(["op", "best for it", "change", "arguments"], rows)] if rows else []
+    page.write(
+        path, "Sweep", caption, _plot(report), tag("pre", "\n".join(conclusion(report))), table, *shapes
+    )
 
 
-def _label(point: Point) -> str:
+def _label(point: Point | BestShape) -> str:
     return " ".join(f"{name.rpartition(':')[2]}={text}" for name, text in point.values.items())
 
 

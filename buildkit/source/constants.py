@@ -1,4 +1,4 @@
-"""`--set`: gives one `#define` or `constexpr` of the sources another value, in the overlay only."""
+"""`--set`: gives one `#define`, `constexpr` or template's default of the sources another value, in the overlay only."""
 
 import os
 import re
@@ -26,6 +26,7 @@ class Definition(NamedTuple):
     start: int
     end: int
     is_macro: bool
+    is_default: bool = False
 
 
 class Value(NamedTuple):
@@ -99,10 +100,12 @@ def _only(word: str, texts: Mapping[str, bytes]) -> Definition:
     naming = (path for path, text in texts.items() if name.encode() in text)
     everywhere = [each for path in naming for each in _find(path, texts[path], name)]
     if not everywhere:
-        message = f"no #define or constexpr in the checkout gives {name} a value"
+        message = f"no #define, constexpr or template's default in the checkout gives {name} a value"
         raise UsageError("unknown-constant", message, "Check its spelling. For a CMake variable, use -D.")
     in_file = (each for each in everywhere if file == "." or f"/{each.path}".endswith(f"/{file}"))
     found = [each for each in in_file if each.line == int(choice["line"] or each.line)]
+    # Templates often have a parameter that is named after a constant. Its line chooses it.
+    found = [each for each in found if not each.is_default] or found
     if len(found) == 1:
         return found[0]
     places = some((f"{each.path}:{each.line}" for each in found or everywhere), 20)
@@ -124,10 +127,36 @@ def _find(path: str, text: bytes, name: str) -> Iterator[Definition]:
     for found in re.finditer(rb"\b%s\s*(=(?!=)\s*|\{\s*)" % word, code):
         statement = max(code.rfind(mark, 0, found.start()) for mark in (b";", b"{", b"}")) + 1
         before = code[statement : found.start()]
+        line = text.count(b"\n", 0, found.start()) + 1
+        if _is_in_template_heading(before) and found[1].startswith(b"="):
+            yield Definition(
+                path, line, found.end(), _end_of_default(code, found.end()), False, is_default=True
+            )
         # Not a default argument of a constexpr function, nor anything in an `if constexpr`.
-        if re.search(rb"\bconstexpr\b(?!\s*\()", before) and before.count(b"(") == before.count(b")"):
-            line = text.count(b"\n", 0, found.start()) + 1
+        elif re.search(rb"\bconstexpr\b(?!\s*\()", before) and before.count(b"(") == before.count(b")"):
             yield Definition(path, line, found.end(), _end_of_value(code, found.end()), is_macro=False)
+
+
+def _is_in_template_heading(before: bytes) -> bool:
+    """Whether a statement that starts so is amid the parameters of a `template <`."""
+    heading = re.search(rb"\btemplate\s*<", before)
+    return heading is not None and all(mark[0] == b"," for mark in _ends_of_arguments(before, heading.end()))
+
+
+def _end_of_default(code: bytes, start: int) -> int:
+    end = next((mark.start() for mark in _ends_of_arguments(code, start)), start)
+    return start + len(code[start:end].rstrip())
+
+
+def _ends_of_arguments(code: bytes, start: int) -> Iterator[re.Match[bytes]]:
+    """The commas of a template's list, and its closing `>`. Only a `<` right after a name opens another."""
+    brackets = angles = 0
+    for mark in re.compile(rb"[][(){},>]|(?<=\w)<(?![<=])").finditer(code, start):
+        brackets += (mark[0] in b"([{") - (mark[0] in b")]}")
+        if not (brackets or angles) and mark[0] in b",>":
+            yield mark
+        elif not brackets:
+            angles += (mark[0] == b"<") - (mark[0] == b">")
 
 
 def _end_of_value(code: bytes, start: int) -> int:

@@ -26,7 +26,7 @@ _NOT_TELLING = "its data could not show a kernel wrong, as that of a warm-up"
 _NO_MEMORY = "the check has too little memory for it"
 _UNSTEADY = "the card's times are unsteady, as when it is busy with other work: the margins are wider"
 _RIGHT = ("same", "close")
-_BUSY_PERCENT = 20
+BUSY_PERCENT = 20
 _RUNS = 3
 # In a sweep, a call is timed no further once this many blocks show it slower than the best, by this many percent.
 _FIRST_BLOCKS, _CLEARLY = 2, 10
@@ -123,7 +123,7 @@ class Pair:
             except BuildkitError:
                 why = "seeing which functions run takes a C compiler, and `cc` does not work here"
                 self.reach.cannot_follow(why)
-        if self._worker_a.ask("ask_load").get("utilization", 0) >= _BUSY_PERCENT:
+        if self._worker_a.ask("ask_load").get("utilization", 0) >= BUSY_PERCENT:
             self.warn("the card is busy with other work, which widens the margins")
         self._load()
 

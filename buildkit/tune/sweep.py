@@ -1,11 +1,11 @@
-"""Builds every combination of some values, and ranks them against the unchanged checkout."""
+"""Tries every combination of some values, and ranks them against the unchanged checkout."""
 
 import contextlib
 import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from buildkit.base.events import Events
 from buildkit.measure import benchmark, figures
 from buildkit.measure.noise import MetricChange
 from buildkit.model.record import Record
-from buildkit.model.replay import ReplayOptions, Result, Timing
+from buildkit.model.replay import ReplayOptions, Timing
 from buildkit.project import config
 from buildkit.project.resolve import Request
 from buildkit.rebuild.options import RebuildOptions
@@ -24,28 +24,17 @@ from buildkit.rebuild.pipeline import rebuild
 from buildkit.session import Session
 from buildkit.source import constants
 from buildkit.store import recordings
-from buildkit.tune import calls, replay, subject
+from buildkit.tune import calls
+from buildkit.tune.points import Combination, Measurer, Point, Shape, with_values
 
 _MOST_POINTS = 256
-_GOOD = ("same", "close", "ran")
 _PROGRESS = "sweep.json"
 # A comma inside brackets is part of a value.
 _VALUE = re.compile(r"(?:\([^()]*\)|<[^<>]*>|\{[^{}]*\}|[^,])+")
-# One value for each flag and name.
-_Combination = dict[tuple[str, str], str]
 
 
-class Point(Timing, frozen=True, kw_only=True):
+class BestShape(Shape, frozen=True, kw_only=True):
     values: dict[str, str]
-    # None if it was not built.
-    build: int | None
-    # Under a command with no recording, results are not checked: a point has only "ran".
-    result: Result | Literal["ran", "failed", "not built"]
-    detail: str = ""
-
-    @property
-    def is_good(self) -> bool:
-        return self.result in _GOOD and self.change is not None
 
 
 class SweepReport(msgspec.Struct, frozen=True):
@@ -58,14 +47,16 @@ class SweepReport(msgspec.Struct, frozen=True):
     edits: list[tuple[str, str]]
     # Whether the points' results were held against a recording.
     checked: bool
+    # For each replayed call, the point that is best for it alone.
+    shapes: list[BestShape] = []
 
 
 class _Progress(msgspec.Struct, frozen=True):
-    """The points of a sweep that has not ended, in the order of the combinations."""
+    """The points of a sweep that has not ended, by the numbers of their combinations."""
 
     sweep: str
     metric: str
-    points: list[Point]
+    points: dict[int, Point]
 
 
 class SweepOptions(NamedTuple):
@@ -80,7 +71,7 @@ class SweepOptions(NamedTuple):
 
 
 def sweep(request: Request, events: Events, options: SweepOptions) -> SweepReport:
-    """Builds and measures each combination of the values in `request`. Nothing stays installed."""
+    """Measures each combination of the values in `request`. Nothing stays installed."""
     axes = {flag: config.assignments(flag, request.flags) for flag in config.ASSIGNING}
     plain, combinations = with_values(request, {}), _combinations(axes)
     if options.metric and figures.Metric.parse(options.metric).is_more_better is None:
@@ -90,11 +81,7 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
     snapshot = session.scan().snapshot
     constants.edits(session.project, snapshot, axes["set"])  # A wrong name is refused before any compile.
 
-    def build(values: _Combination, events: Events) -> int:
-        steps = RebuildOptions(options.targets, install=False)
-        return rebuild(with_values(request, values), steps, events).build
-
-    first = build({}, events.fresh())
+    first = rebuild(plain, RebuildOptions(options.targets, install=False), events.fresh()).build
     session = Session.open(plain, events)
     baseline = session.store.find(str(first))
     progress = _progress(session, baseline, axes, options)
@@ -102,50 +89,64 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
     is_checked = not options.command or bool(options.replaying.calls or recordings.latest(session.store))
     if is_checked:
         calls.require(session, baseline, options.replaying.calls)
-    workers = replay.replayer(session.project, options.replaying) if is_checked else contextlib.nullcontext()
-    with workers as replayer:
-        for values in combinations[len(progress.points) :]:
-            shown = {name: secrets.shown(name, text) for (_, name), text in values.items()}
-            title = " ".join(f"{name}={text}" for name, text in shown.items())
-            events.say("sweep", f"{len(progress.points) + 1} of {len(combinations)}: {title}")
-            try:
-                point = Point(values=shown, build=build(values, events.fresh()), result="ran")
-            except Failure as error:
-                detail = secrets.redact(error.message)
-                point = Point(values=shown, build=None, result="not built", detail=detail)
-            if build({}, Events()) != baseline.id:
-                hint = "Undo that to resume, or sweep anew."
-                raise Failure("edited", "the checkout changed during the sweep", hint)
-            if point.build and replayer:
-                point = _replayed(point, Session.open(plain, events), baseline, replayer)
-            if options.command and point.result in _GOOD:
-                point = _benchmarked(point, baseline, metric.name, options)
-            progress.points.append(point)
-            documents.save(session.store.folder / _PROGRESS, progress)
-    files.remove(session.store.folder / _PROGRESS)
 
-    def loss(point: Point) -> float:
+    def loss(number: int) -> float:
+        point = progress.points[number]
         return (point.change or 0) * (-1 if metric.is_more_better else 1) if point.is_good else math.inf
 
-    ranked, edits = sorted(progress.points, key=loss), []
-    best = ranked[0]
-    if loss(best) < 0 and not best.within_noise:
+    def is_a_gain(number: int) -> bool:
+        return loss(number) < 0 and not progress.points[number].within_noise
+
+    def note(number: int, point: Point) -> None:
+        progress.points[number] = point
+        documents.save(session.store.folder / _PROGRESS, progress)
+
+    with contextlib.ExitStack() as stack:
+        measurer = Measurer(
+            stack, session, baseline, options.targets, options.replaying if is_checked else None
+        )
+        waiting = {number: each for number, each in enumerate(combinations) if number not in progress.points}
+        if options.command:
+            for number, values in waiting.items():
+                point = measurer.of_build(values, f"{number + 1} of {len(combinations)}")
+                note(number, _benchmarked(point, baseline, metric.name, options) if point.is_right else point)
+        else:
+            measurer.of_drafts(waiting, len(combinations), progress.points.values(), note)
+        ranked = sorted(sorted(progress.points), key=loss)
+        # A draft only advises. The first whose build bears it out is the winner.
+        while is_a_gain(ranked[0]) and progress.points[ranked[0]].build is None:
+            note(ranked[0], measurer.of_build(combinations[ranked[0]], "building the best"))
+            if not is_a_gain(ranked[0]):
+                ranked.sort(key=loss)
+    files.remove(session.store.folder / _PROGRESS)
+
+    points, edits = [progress.points[number] for number in ranked], []
+    if is_a_gain(ranked[0]):
+        best = points[0]
         edits = constants.edits(session.project, snapshot, {name: best.values[name] for name in axes["set"]})
         for name in axes["define"]:
             text = msgspec.json.encode(best.values[name]).decode()
             edits.append((f"{config.FILE_NAME}, under [cmake]", f"{name} = {text}"))
-    return SweepReport(baseline.id, metric.name, bool(metric.is_more_better), ranked, edits, is_checked)
+    more = bool(metric.is_more_better)
+    return SweepReport(baseline.id, metric.name, more, points, edits, is_checked, _best_shapes(points))
 
 
-def with_values(request: Request, values: _Combination) -> Request:
-    """The request with just these values for `--set` and `-D`."""
-    flags = dict(request.flags)
-    for flag in config.ASSIGNING:
-        flags[flag] = tuple(f"{name}={text}" for (own, name), text in values.items() if own == flag)
-    return request._replace(flags=flags)
+def _best_shapes(points: list[Point]) -> list[BestShape]:
+    """For each call, the best of the right points. Within the margins, that is the one that ranks higher."""
+    best: dict[tuple[str, str], BestShape] = {}
+    for point in (each for each in points if each.is_good):
+        for shape in point.shapes:
+            known = best.get((shape.op, shape.arguments))
+            if not known or (shape.change or 0) + (shape.margin or 0) < (known.change or 0) - (
+                known.margin or 0
+            ):
+                best[shape.op, shape.arguments] = BestShape(
+                    **msgspec.structs.asdict(shape), values=point.values
+                )
+    return list(best.values())
 
 
-def _combinations(axes: dict[str, dict[str, str]]) -> list[_Combination]:
+def _combinations(axes: dict[str, dict[str, str]]) -> list[Combination]:
     lists = {
         (flag, name): list(dict.fromkeys(filter(None, map(str.strip, _VALUE.findall(text)))))
         for flag, given in axes.items()
@@ -172,7 +173,7 @@ def _progress(session: Session, baseline: Record, axes: object, options: SweepOp
         if found and found.sweep == identity:
             session.events.say("sweep", f"resuming after {len(found.points)} of its points")
             return found
-    return _Progress(identity, _metric(session, baseline, options), [])
+    return _Progress(identity, _metric(session, baseline, options), {})
 
 
 def _metric(session: Session, baseline: Record, options: SweepOptions) -> str:
@@ -206,23 +207,13 @@ def _require_among(name: str, numbers: Collection[str]) -> None:
         raise UsageError("usage", f"the benchmark gives no number named {name}", suggest(name, numbers))
 
 
-def _replayed(point: Point, session: Session, baseline: Record, replayer: replay.Replayer) -> Point:
-    build = subject.of_build(session, session.store.find(str(point.build)))
-    found = replayer.replay(session, baseline, build)
-    session.events.say("verdict", f"build {point.build}  {found.summary}")
-    detail = found.reason or next(call.detail for call in found.calls if call.result == found.result)
-    return _timed(replace(point, result=found.result, detail=detail), found if found.is_right else Timing())
-
-
 def _benchmarked(point: Point, baseline: Record, metric: str, options: SweepOptions) -> Point:
     assert point.build
     try:
         changes = options.compare(baseline.id, point.build)
     except Failure as error:
-        return _timed(replace(point, result="failed", detail=secrets.redact(error.message)), Timing())
+        return replace(point, result="failed", detail=secrets.redact(error.message), shapes=[]).timed(
+            Timing()
+        )
     _require_among(metric, changes)
-    return _timed(point, changes[metric])
-
-
-def _timed(point: Point, timing: Timing | MetricChange) -> Point:
-    return replace(point, change=timing.change, margin=timing.margin, within_noise=timing.within_noise)
+    return replace(point, shapes=[]).timed(changes[metric])

@@ -10,7 +10,7 @@ from buildkit.accelerate.clang_passes import Pass
 from buildkit.accelerate.draft import clang, instances
 from buildkit.accelerate.draft.clang_pass import LEFT_OUT, DraftPass
 from buildkit.accelerate.kernel_groups import method
-from buildkit.accelerate.kernel_groups.ir import Module, unescaped
+from buildkit.accelerate.kernel_groups.ir import Module, symbol_of, unescaped
 from buildkit.shim.task import Compiled, Declined, Task
 
 _SPELLING = re.compile(rb' c"(.*)\\00"')
@@ -57,7 +57,10 @@ def _wanted_module(outcomes: dict[str, instances.Outcome], step: Pass) -> Module
         modules[:] = [method.module_of(step)]
         return _emptied(modules[0])
 
-    outcomes[step.output] = instances.compile_wanted(step.task, step.options, front_end)
+    wanted, together = set(step.task.settings.instances or ()), method.known_callers(step) or []
+    if wanted.intersection(together):
+        wanted.update(together)
+    outcomes[step.output] = instances.compile_wanted(step.task, step.options, wanted, front_end)
     return modules[0]
 
 
@@ -65,7 +68,7 @@ def _emptied(module: Module) -> instances.Outcome:
     """Reads the names of the instances that were left out, and removes all their code."""
     outcome = instances.Outcome([], {})
     for name in module.kernels:
-        tokens, symbol = module.entities[name].tokens, unescaped(name[1:].strip(b'"')).decode()
+        tokens, symbol = module.entities[name].tokens, symbol_of(name)
         if b"@" + LEFT_OUT not in tokens:
             outcome.compiled.append(symbol)
             continue

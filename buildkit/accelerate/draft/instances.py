@@ -39,13 +39,15 @@ class Outcome(NamedTuple):
     left_out: dict[str, str]
 
 
-def compile_wanted(task: Task, identity: object, front_end: Callable[[bytes], Outcome]) -> Outcome:
+def compile_wanted(
+    task: Task, identity: object, wanted: set[str], front_end: Callable[[bytes], Outcome]
+) -> Outcome:
     """Runs a front end until it has compiled the wanted instances. It is given the declarations to put first.
 
     Compilers spell `__PRETTY_FUNCTION__` in their own ways, so it is learnt from the empty kernels of a run.
     """
     key = digests.of_values("instances", task.toolchain.digest(), task.command.source, identity)
-    wanted, spellings = set(task.settings.instances or ()), task.cache.fact(key) or {}
+    spellings = task.cache.fact(key) or {}
     for _ in range(2):
         outcome = front_end(declarations(spellings[symbol] for symbol in sorted(wanted & spellings.keys())))
         learnt = {symbol: spellings[symbol] for symbol in outcome.compiled if symbol in spellings}
@@ -78,7 +80,7 @@ def guarded(text: bytes, otherwise: bytes, *, is_preprocessed: bool = False) -> 
         )
     parts, position = [], 0
     for keyword in keywords:
-        body = _body(_PUNCTUATION.finditer(text, keyword.end())) if keyword.start() >= position else None
+        body = _body(text, keyword.end()) if keyword.start() >= position else None
         if body:
             start, end = body
             parts += [text[position:start], _OPEN, text[start:end], b"} else { %s }" % otherwise]
@@ -86,24 +88,32 @@ def guarded(text: bytes, otherwise: bytes, *, is_preprocessed: bool = False) -> 
     return b"".join([*parts, text[position:]])
 
 
-def _body(tokens: Iterator[re.Match[bytes]]) -> tuple[int, int] | None:
-    """The inside of the next function's braces. None for a declaration, or if an `#if` could move a brace."""
+def _body(text: bytes, position: int) -> tuple[int, int] | None:
+    """The inside of the next function's braces. None for a declaration, or if an `#if` could move its end."""
+    first, last = (
+        _body_by(_PUNCTUATION.finditer(text, position), takes_first) for takes_first in (True, False)
+    )
+    return first if first == last else None
+
+
+def _body_by(tokens: Iterator[re.Match[bytes]], takes_first: bool) -> tuple[int, int] | None:
+    """The same, if the preprocessor takes the first branch of every `#if`, or else only each `#else`."""
     start, depth = 0, 0
-    depths_at_if: list[int] = []
+    is_taken: list[bool] = []
     for token in tokens:
         word = token["word"] or b""
         if word.startswith(b"if"):
-            depths_at_if.append(depth)
+            is_taken.append(takes_first)
         elif word.startswith((b"el", b"endif")):
-            if depths_at_if[-1:] != [depth]:
+            if not is_taken:
                 return None
-            if word == b"endif":
-                depths_at_if.pop()
-        elif token[0] == b"{" and not depth:
-            start = token.end()
-        depth += _DEPTH.get(token[0], 0)
-        if depth <= 0 and token[0] in (b";", b"}"):
-            return (start, token.start()) if start and not depths_at_if else None
+            is_taken[-1:] = [] if word == b"endif" else [word == b"else" and not takes_first]
+        elif all(is_taken):
+            if token[0] == b"{" and not depth:
+                start = token.end()
+            depth += _DEPTH.get(token[0], 0)
+            if depth <= 0 and token[0] in (b";", b"}"):
+                return (start, token.start()) if start else None
     return None
 
 

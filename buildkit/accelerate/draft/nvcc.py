@@ -41,7 +41,8 @@ def _generate_wanted(task: Task, outcomes: list[instances.Outcome], cicc: nvcc.F
         messages.append(step.run_unless_known(task, [guarded, *cicc.reads[1:]], cicc.writes))
         return _emptied(ptx)
 
-    outcomes.append(instances.compile_wanted(task, cicc.step.value("-arch"), front_end))
+    wanted = set(task.settings.instances or ())
+    outcomes.append(instances.compile_wanted(task, cicc.step.value("-arch"), wanted, front_end))
     return messages[-1]
 
 

@@ -188,6 +188,10 @@ class Module:
         return text
 
 
+def symbol_of(name: bytes) -> str:
+    return unescaped(name[1:].strip(b'"')).decode()
+
+
 def unescaped(text: bytes) -> bytes:
     """A string of IR, in which a backslash and two digits stand for a byte."""
     return ESCAPE.sub(

@@ -12,7 +12,7 @@ from buildkit.accelerate import clang, clang_passes, remote
 from buildkit.accelerate.clang_passes import Generated, Pass, cached
 from buildkit.accelerate.kernel_groups import groups
 from buildkit.accelerate.kernel_groups.callers import SECTION, AllocatorState, Callers
-from buildkit.accelerate.kernel_groups.ir import Module
+from buildkit.accelerate.kernel_groups.ir import Module, symbol_of
 from buildkit.base import digests, files
 from buildkit.shim import object_files
 from buildkit.shim.processes import JobResult
@@ -82,11 +82,37 @@ def _compile_in_groups(step: Pass, module: Module) -> list[str]:
             parts = split(left)
     if any(b"ignoring invalid debug info" in each.stderr for each in results):
         raise Declined("this compiler refuses the debug info of a group of kernels")
+    _note_callers(step, module, left)
     objects = _with_one_note([each.code for each in results])
     paths = [task.new_temporary(".o") for _ in objects]
     for path, code in zip(paths, objects, strict=True):
         files.write(path, object_files.exclude(code, SECTION.decode()))
     return paths
+
+
+def known_callers(step: Pass) -> list[str] | None:
+    """The kernels that called a function which was not inlined, when this pass last compiled all of them.
+
+    The optimiser fits such a function to all of its callers, so a draft compiles all of these or none.
+    """
+    found: list[str] | None = step.task.cache.fact(_callers_key(step))
+    return found
+
+
+def _note_callers(step: Pass, module: Module, left: set[bytes]) -> None:
+    functions = {name for name in left if module.entities[name].text.startswith(b"define ")}
+    callers = [
+        each for each in module.kernels if functions and functions.intersection(module.reach([each], b"@"))
+    ]
+    if not module.emptied:
+        step.task.cache.set_fact(_callers_key(step), list(map(symbol_of, callers)))
+    elif callers and known_callers(step) is None:
+        raise Declined("which of them share a function is not known yet")
+
+
+def _callers_key(step: Pass) -> str:
+    options = [word for word in step.options if not word.startswith(clang_passes.LOCATED)]
+    return digests.of_values("callers", step.task.command.source, options)
 
 
 def module_of(step: Pass) -> Module:

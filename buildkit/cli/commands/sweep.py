@@ -17,14 +17,15 @@ from buildkit.cli.invocation import (
 from buildkit.measure.noise import MetricChange
 from buildkit.model.replay import ReplayOptions
 from buildkit.session import Session
-from buildkit.tune.sweep import SweepOptions, SweepReport, sweep, with_values
+from buildkit.tune.points import with_values
+from buildkit.tune.sweep import SweepOptions, SweepReport, sweep
 from buildkit.verify.compare import compare, has_service
 from buildkit.verify.gates import GateOptions
 
 
 @subcommand("buildkit sweep --set TILE=32,64,128 --set UNROLL=2,4 --calls decode")
 @click.argument("benchmark", nargs=-1, metavar="[-- COMMAND...]")
-@repeatable("--set", "set", metavar="NAME=A,B", help="Values for a #define or a constexpr.")
+@repeatable("--set", "set", metavar="NAME=A,B", help="Values for a #define, a constexpr or a default.")
 @repeatable("-D", "--define", metavar="VAR=X,Y", help="Values for a CMake cache variable.")
 @repeatable("--target", "targets", shell_complete=completion.targets, help="What to build.")
 @replay_view.replay_options
@@ -43,9 +44,10 @@ def command(
     runs: int | None,
     html: Path | None,
 ) -> None:
-    """Build every combination of the values, and rank them against the unchanged checkout.
+    """Try every combination of the values, and rank them against the unchanged checkout.
 
     Each is checked on a recording, by default the latest, and timed on that or under a COMMAND.
+    On a recording the points are drafts, and only the winner is built.
     After Ctrl-C, the same command goes on where it stopped.
     """
     if benchmark:
@@ -80,9 +82,16 @@ def _show(report: SweepReport) -> None:
         result, change = str(point.result), point.in_words + " (noise)" * point.within_noise
         if not point.is_good:
             result, change = click.style(result.upper(), fg="red"), point.detail.partition("\n")[0]
-        rows.append([*point.values.values(), str(point.build or ""), result, change])
+        rows.append([*point.values.values(), point.made, result, change])
     header = [*report.points[0].values, "build", "result", f"{report.metric} against {report.baseline}"]
     output.print_table(header, rows)
+    if len(report.shapes) > 1:
+        rows = []
+        for shape in report.shapes:
+            change = shape.in_words + " (noise)" * shape.within_noise
+            rows.append([shape.op.partition("::")[2], *shape.values.values(), change, shape.arguments])
+        output.echo("")
+        output.print_table(["best for", *report.points[0].values, "time", "arguments"], rows)
     if not report.checked:
         output.echo("results were not checked: there is no recording")
     output.echo("\n".join(sweep_page.conclusion(report)))

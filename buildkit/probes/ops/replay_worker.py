@@ -66,7 +66,7 @@ class Replayer:
             tell(utilization=getattr(torch, torch.device(self.device).type).utilization())
 
     def list_free_cards(self, busy: int) -> None:
-        """The idle cards of this one's model. Without a vendor's package to tell their load, there are none."""
+        """The other idle cards of this one's model. Without a vendor's package to tell their load, there are none."""
         kind, cards = torch.device(self.device).type, []
         with contextlib.suppress(Exception):
             module = getattr(torch, kind)
@@ -75,7 +75,8 @@ class Replayer:
                 for n in range(module.device_count())
                 if module.get_device_name(n) == module.get_device_name()
             )
-            cards = [f"{kind}:{number}" for number in alike if module.utilization(number) < busy]
+            others = (number for number in alike if number != module.current_device())
+            cards = [f"{kind}:{number}" for number in others if module.utilization(number) < busy]
         tell(cards=cards)
 
     def name_card(self) -> None:
