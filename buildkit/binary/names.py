@@ -15,15 +15,19 @@ _CLONE = re.compile(r"( ?\[clone [^\]]*\]|\.kd)+$")
 
 
 def demangle(names: Iterable[str]) -> list[str]:
-    """Demangles names. One stays as it is if it is not mangled, or if binutils' c++filt is missing."""
-    mangled = list(names)
+    """Demangles names. One stays as it is if it is not mangled, or if no demangler here can read it."""
+    # Older binutils cannot read all that clang 18 and later write, as for a function among a template's arguments.
+    return _demangled_by(["llvm-cxxfilt"], _demangled_by(["c++filt", "--no-recurse-limit"], list(names)))
+
+
+def _demangled_by(command: list[str], mangled: list[str]) -> list[str]:
     if not any(name.startswith("_Z") for name in mangled):
         return mangled
     text = "\n".join(name.replace("\n", " ") for name in mangled)
     for code, (stand_in, _, _) in _STAND_INS.items():
         text = text.replace(code, stand_in)
     try:
-        text = process.run(["c++filt", "--no-recurse-limit"], input=text + "\n").check("demangle").stdout
+        text = process.run(command, input=text + "\n").check("demangle").stdout
     except UsageError:
         return mangled
     for _, shown, real in _STAND_INS.values():

@@ -48,7 +48,7 @@ class _Matcher:
 
     def _matches(self, demangled: str) -> bool:
         instance = names.signature(demangled).replace(" ", "")
-        family = instance.partition("<")[0]
+        family = names.family(instance) if instance.startswith("_Z") else instance.partition("<")[0]
         scope = len(family) - len(family.rpartition("::")[2])
         forms = (demangled.replace(" ", ""), instance, instance[scope:], family, family[scope:])
         return any(

@@ -1,5 +1,6 @@
 """Drafts for a replay: they hold only the kernel instances that its calls launch, and grow when that is too few."""
 
+import operator
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -66,12 +67,25 @@ class Drafter:
         self._cache.set_fact(self._key, sorted(self._symbols))
 
     def _lacking(self, draft: Draft) -> set[str]:
-        """The needed instances that an edit has given other parameters, and one of each new family."""
-        left_out = sorted(draft.left_out())
+        """What has taken the place of needed instances that are gone, and one instance of each new family."""
+        left_out = draft.left_out()
         present = {each.name for checked in draft.built.values() for each in checked.kernels}
-        gone = set(names.keys(self._symbols - present))
-        renamed = {each for each, key in zip(left_out, names.keys(left_out), strict=True) if key in gone}
-        return renamed | _one_of_each_family(present.difference(left_out) | renamed, left_out)
+        successors = _most_alike(self._symbols - present, present) & left_out if left_out else set()
+        return successors | _one_of_each_family((present - left_out) | successors, left_out)
+
+
+def _most_alike(gone: set[str], present: set[str]) -> set[str]:
+    """For each instance that is gone, the one of its family that shares most template arguments with it."""
+    families = set(map(names.family, gone))
+    symbols = sorted(each for each in gone | present if names.family(each) in families)
+    arguments = {symbol: key.split(",") for symbol, key in zip(symbols, names.keys(symbols), strict=True)}
+    found = set()
+    for old in gone:
+        kin = (each for each in symbols if each in present and names.family(each) == names.family(old))
+        likeness = {each: sum(map(operator.eq, arguments[each], arguments[old])) for each in kin}
+        if likeness:
+            found.add(max(likeness, key=likeness.__getitem__))
+    return found
 
 
 def _one_of_each_family(chosen: Iterable[str], others: Iterable[str]) -> set[str]:

@@ -227,6 +227,11 @@ class Pair:
         if symbols := self.reach.left_out_among(launched):
             instances = some(map(names.signature, names.demangle(sorted(symbols))), 2)
             raise Incomplete(f"{call.op} launches {instances}, which was left out", symbols)
+        # Demanglers differ, so a name that is not found may still be that of an empty kernel.
+        families = set(map(names.family, self.b.left_out))
+        for name in (each for each in set(launched) if names.family(each) in families):
+            if not any(self._bench.kernels.find(each, name) for each in (self.a, self.b)):
+                raise Incomplete(f"which instance the profiler calls {names.signature(name)} is not known")
 
     def _expect(self, check: CheckConfig, *, may_poison: bool) -> dict[str, Any]:
         """Has A make the results that B must give. Returns what was learnt about the call."""

@@ -56,7 +56,7 @@ class _Progress(msgspec.Struct, frozen=True):
 
     sweep: str
     metric: str
-    points: dict[int, Point]
+    points: list[tuple[int, Point]]
 
 
 class SweepOptions(NamedTuple):
@@ -85,42 +85,42 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
     session = Session.open(plain, events)
     baseline = session.store.find(str(first))
     progress = _progress(session, baseline, axes, options)
-    metric = figures.Metric.parse(progress.metric)
+    metric, done = figures.Metric.parse(progress.metric), dict(progress.points)
     is_checked = not options.command or bool(options.replaying.calls or recordings.latest(session.store))
     if is_checked:
         calls.require(session, baseline, options.replaying.calls)
 
     def loss(number: int) -> float:
-        point = progress.points[number]
+        point = done[number]
         return (point.change or 0) * (-1 if metric.is_more_better else 1) if point.is_good else math.inf
 
     def is_a_gain(number: int) -> bool:
-        return loss(number) < 0 and not progress.points[number].within_noise
+        return loss(number) < 0 and not done[number].within_noise
 
     def note(number: int, point: Point) -> None:
-        progress.points[number] = point
-        documents.save(session.store.folder / _PROGRESS, progress)
+        done[number] = point
+        documents.save(session.store.folder / _PROGRESS, replace(progress, points=list(done.items())))
 
     with contextlib.ExitStack() as stack:
         measurer = Measurer(
             stack, session, baseline, options.targets, options.replaying if is_checked else None
         )
-        waiting = {number: each for number, each in enumerate(combinations) if number not in progress.points}
+        waiting = {number: each for number, each in enumerate(combinations) if number not in done}
         if options.command:
             for number, values in waiting.items():
                 point = measurer.of_build(values, f"{number + 1} of {len(combinations)}")
                 note(number, _benchmarked(point, baseline, metric.name, options) if point.is_right else point)
         else:
-            measurer.of_drafts(waiting, len(combinations), progress.points.values(), note)
-        ranked = sorted(sorted(progress.points), key=loss)
+            measurer.of_drafts(waiting, len(combinations), done.values(), note)
+        ranked = sorted(sorted(done), key=loss)
         # A draft only advises. The first whose build bears it out is the winner.
-        while is_a_gain(ranked[0]) and progress.points[ranked[0]].build is None:
+        while is_a_gain(ranked[0]) and done[ranked[0]].build is None:
             note(ranked[0], measurer.of_build(combinations[ranked[0]], "building the best"))
             if not is_a_gain(ranked[0]):
                 ranked.sort(key=loss)
     files.remove(session.store.folder / _PROGRESS)
 
-    points, edits = [progress.points[number] for number in ranked], []
+    points, edits = [done[number] for number in ranked], []
     if is_a_gain(ranked[0]):
         best = points[0]
         edits = constants.edits(session.project, snapshot, {name: best.values[name] for name in axes["set"]})
@@ -173,7 +173,7 @@ def _progress(session: Session, baseline: Record, axes: object, options: SweepOp
         if found and found.sweep == identity:
             session.events.say("sweep", f"resuming after {len(found.points)} of its points")
             return found
-    return _Progress(identity, _metric(session, baseline, options), {})
+    return _Progress(identity, _metric(session, baseline, options), [])
 
 
 def _metric(session: Session, baseline: Record, options: SweepOptions) -> str:

@@ -55,10 +55,17 @@ class WorkDir:
         """A draft precompiles by the size of what is included."""
         self.write(self.library / "large.h", "#pragma once\n" + f"// {'x' * 9000}\n" * (size // 9000 + 1))
 
-    def configure(self, accelerate=DEFAULT_MODE, ccache=True, jobs=2, recache=False, draft=False):
+    def configure(self, accelerate=DEFAULT_MODE, ccache=True, jobs=2, recache=False, draft=False, **more):
         program = shutil.which("ccache") if ccache is True else ccache or None
         chosen = settings.Settings(
-            str(self.path), str(self.cache), program, accelerate, jobs, recache, [str(self.object)] * draft
+            str(self.path),
+            str(self.cache),
+            program,
+            accelerate,
+            jobs,
+            recache,
+            [str(self.object)] * draft,
+            **more,
         )
         self.shim = settings.install(self.path / "launcher", chosen)
 

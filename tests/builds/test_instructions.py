@@ -4,7 +4,7 @@ GEMM = "csrc/rocm/gemm.cu"
 
 
 def test_an_edit_shows_in_the_instructions_and_an_export_is_for_its_arch(hip):
-    hip.append(GEMM, "__global__ void probe(int* out) { *out = 0x1234; }")
+    hip.append(GEMM, "__global__ void probe(int* out) { while (*(volatile int*)out); *out = 0x1234; }")
     hip.rebuild()
     hip.edit(GEMM, "0x1234", "0x5678")
     hip.rebuild()
@@ -16,7 +16,7 @@ def test_an_edit_shows_in_the_instructions_and_an_export_is_for_its_arch(hip):
         "+0x5678",
     ]
     shown = hip.run("diff", "1", "2").stdout
-    assert "+__global__ void probe(int* out) { *out = 0x5678; }" in shown
+    assert "+__global__ void probe(int* out) { while (*(volatile int*)out); *out = 0x5678; }" in shown
     assert "probe  gfx90a  other code" in shown
 
     report = hip.json("export", "1", "-o", hip.root)

@@ -32,6 +32,13 @@ def changed(word, text, **others):
             "8",
             ";",
         ),
+        (
+            "template <class T = pair<int, int>, int TILE = ",
+            "(8 > 4 ? 1 << 2 : 3)",
+            ">\nvoid f(int TILE = 2);",
+        ),
+        ("template <int TILE = ", "pick<1, 2>()", " , bool B = true> struct S { int TILE = 3; };"),
+        ("template <int TILE = 4> struct S;\nconstexpr int TILE = ", "8", ";"),
     ],
 )
 def test_only_the_value_changes(before, value, after):
@@ -49,5 +56,5 @@ def test_none_or_several():
     assert "csrc/a.cu:2:TILE" in error.value.hint
     assert changed("a.cu:4:TILE", twice) == twice.replace("2", "64")
     assert changed("./csrc/b.h:TILE", twice, b="#define TILE 3") == "#define TILE 64"
-    with pytest.raises(UsageError, match="no #define or constexpr"):
+    with pytest.raises(UsageError, match="no #define, constexpr"):
         changed("TILE", "#define TILE\nint x = TILE;")

@@ -109,7 +109,9 @@ class DraftPass(Pass):
                 options += ["-include", rest.steps[-1], "-Wno-unneeded-internal-declaration"]
             done = self.run([*options, *OPTIONS], action, read, is_public=False)
             if not (is_marked and ATTRIBUTE in done.stderr):
-                return done._replace(stderr=done.stderr.replace(MARKED, b"__shared__")), rest
+                return done._replace(
+                    stderr=instances.unguarded(done.stderr.replace(MARKED, b"__shared__"))
+                ), rest
             task.cache.set_fact(refused, True)
             is_marked = False
 

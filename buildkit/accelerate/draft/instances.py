@@ -88,6 +88,11 @@ def guarded(text: bytes, otherwise: bytes, *, is_preprocessed: bool = False) -> 
     return b"".join([*parts, text[position:]])
 
 
+def unguarded(messages: bytes) -> bytes:
+    """A compiler's messages, with the lines that they quote as the user wrote them."""
+    return re.sub(rb"\} else \{ [^\n{}]*buildkit.left.out[^\n{}]* \}", b"", messages.replace(_OPEN, b""))
+
+
 def _body(text: bytes, position: int) -> tuple[int, int] | None:
     """The inside of the next function's braces. None for a declaration, or if an `#if` could move its end."""
     first, last = (

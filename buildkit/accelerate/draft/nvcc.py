@@ -7,7 +7,7 @@ import re
 from buildkit.accelerate import nvcc
 from buildkit.accelerate.draft import instances
 from buildkit.base import files
-from buildkit.shim.task import Compiled, Task
+from buildkit.shim.task import Compiled, Declined, Failed, Task
 
 # What is left of an instance that is not wanted. It brings its name into the PTX, as an array of bytes.
 _LEFT_OUT = b'asm volatile("// buildkit left out %0" :: "l"(__PRETTY_FUNCTION__));'
@@ -38,12 +38,16 @@ def _generate_wanted(task: Task, outcomes: list[instances.Outcome], cicc: nvcc.F
     def front_end(declarations: bytes) -> instances.Outcome:
         files.write(guarded, b"\n".join([first_line, declarations, rest]))
         step = cicc.step.replacing(cicc.reads[0], guarded)
-        messages.append(step.run_unless_known(task, [guarded, *cicc.reads[1:]], cicc.writes))
+        try:
+            messages.append(step.run_unless_known(task, [guarded, *cicc.reads[1:]], cicc.writes))
+        except Failed:  # The source's own text decides whose error that is.
+            cicc.run(task)
+            raise Declined("it does not compile without them") from None
         return _emptied(ptx)
 
     wanted = set(task.settings.instances or ())
     outcomes.append(instances.compile_wanted(task, cicc.step.value("-arch"), wanted, front_end))
-    return messages[-1]
+    return instances.unguarded(messages[-1])
 
 
 def _emptied(path: str) -> instances.Outcome:
