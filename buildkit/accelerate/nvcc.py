@@ -35,18 +35,18 @@ def takes(task: Task) -> bool:
 
 
 def compile(task: Task) -> Compiled:
-    return compile_with(task, lambda cicc: cicc.run(task), has_host=True)
+    return compile_with(task, lambda front_end: front_end.run(task), has_host=True)
 
 
-def compile_with(task: Task, generate: Callable[["FrontEnd"], bytes], *, has_host: bool) -> Compiled:
-    """Makes the object, or with no host a bare fat binary. `generate` runs each cicc, and returns its messages."""
+def compile_with(task: Task, run: Callable[["FrontEnd"], bytes], *, has_host: bool) -> Compiled:
+    """Makes the object, or with no host a bare fat binary. `run` runs each front end, and returns its messages."""
     found, remarks = _listed_steps(task)
     *early, packer, last = found
     makers = [step for step in early if MAKES_MODULE_ID in step.argv]
     if (packer.kind, last.kind, len(makers)) != ("fatbinary", "host", 1):
         raise Declined(UNKNOWN)
     _require_known_host_step(task, last)
-    device = _DeviceHalf(task, early, generate)
+    device = _DeviceHalf(task, early, run)
     device.front_ends(makers[0])
     (embedded,) = (word.partition("=")[2] for word in packer.argv if word.startswith("--embedded-fatbin="))
     host = _HostHalf(task, last, embedded)
@@ -156,8 +156,8 @@ def _kind(argv: list[str]) -> Kind:
 class _DeviceHalf:
     """Runs the steps that come before the fat binary is packed."""
 
-    def __init__(self, task: Task, listed: list[_Step], generate: Callable[[FrontEnd], bytes]) -> None:
-        self._task, self._steps, self._generate = task, listed, generate
+    def __init__(self, task: Task, listed: list[_Step], run: Callable[[FrontEnd], bytes]) -> None:
+        self._task, self._steps, self._run = task, listed, run
         # The messages of each step that has run, by its number.
         self.done: dict[int, bytes] = {}
         self.listed: list[str] = []
@@ -215,8 +215,7 @@ class _DeviceHalf:
         else:
             writes += [step.value("--gen_c_file_name")]
         given = FrontEnd(step.replacing(step.value(MODULE_ID), module_id), reads, writes)
-        messages = self._generate(given) if step.kind == "cicc" else given.run(self._task)
-        self.done[self._steps.index(step)] = messages
+        self.done[self._steps.index(step)] = self._run(given)
 
     def assemblers(self) -> list[Callable[[], None]]:
         outputs = [step.value("-o") for step in self._steps if step.kind == "cicc"]

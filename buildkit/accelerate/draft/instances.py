@@ -17,7 +17,7 @@ _DIRECTIVE = rb"^[ \t]*#[ \t]*(?P<word>\w*)(?:\\\r?\n|/\*(?s:.*?)\*/|.)*"
 _NO_CODE = b"|".join([cpp_text.COMMENT, cpp_text.LITERAL, _DIRECTIVE])
 _KEYWORD = re.compile(_NO_CODE + rb"|(?P<keyword>\b__global__\b)", re.MULTILINE)
 _PUNCTUATION = re.compile(_NO_CODE + rb"|[(){};]", re.MULTILINE)
-_PREPROCESSED_KEYWORD = re.compile(rb"__attribute__\(\(global\)\)")
+_PREPROCESSED_KEYWORD = re.compile(rb"(?P<keyword>__attribute__\(\(global\)\))")
 _DEPTH = {b"(": 1, b"{": 1, b")": -1, b"}": -1}
 
 _OPEN = b" if constexpr (::buildkit_wants(__PRETTY_FUNCTION__, sizeof(__PRETTY_FUNCTION__))) {"
@@ -73,17 +73,26 @@ def declarations(spellings: Iterable[str] = ()) -> bytes:
 
 def guarded(text: bytes, otherwise: bytes, *, is_preprocessed: bool = False) -> bytes:
     """The text with each kernel's body guarded, and every line where it was. An empty one does `otherwise`."""
-    keywords: Iterable[re.Match[bytes]] = _PREPROCESSED_KEYWORD.finditer(text)
-    if not is_preprocessed:
-        keywords = (
-            (each for each in _KEYWORD.finditer(text) if each["keyword"]) if b"__global__" in text else ()
-        )
+    return _with_bodies(text, lambda body: b"%s%s} else { %s }" % (_OPEN, body, otherwise), is_preprocessed)
+
+
+def without_bodies(preprocessed: bytes) -> bytes:
+    """The text as it is after any edit inside a kernel that moves no line. The host needs no more."""
+
+    def only_lines(body: bytes) -> bytes:
+        return b"\n".join(line if re.match(rb"# \d", line) else b"" for line in body.split(b"\n"))
+
+    return _with_bodies(preprocessed, only_lines, is_preprocessed=True)
+
+
+def _with_bodies(text: bytes, change: Callable[[bytes], bytes], is_preprocessed: bool) -> bytes:
+    keywords = _PREPROCESSED_KEYWORD.finditer(text) if is_preprocessed else _KEYWORD.finditer(text)
     parts, position = [], 0
-    for keyword in keywords:
+    for keyword in (each for each in keywords if each["keyword"]):
         body = _body(text, keyword.end()) if keyword.start() >= position else None
         if body:
             start, end = body
-            parts += [text[position:start], _OPEN, text[start:end], b"} else { %s }" % otherwise]
+            parts += [text[position:start], change(text[start:end])]
             position = end
     return b"".join([*parts, text[position:]])
 

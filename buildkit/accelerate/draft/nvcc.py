@@ -1,12 +1,12 @@
 """Drafts a CUDA source with only the wanted kernel instances."""
 
 import dataclasses
-import functools
 import re
 
 from buildkit.accelerate import nvcc
 from buildkit.accelerate.draft import instances
 from buildkit.base import files
+from buildkit.shim.processes import KILLED
 from buildkit.shim.task import Compiled, Declined, Failed, Task
 
 # What is left of an instance that is not wanted. It brings its name into the PTX, as an array of bytes.
@@ -25,29 +25,48 @@ def compile(task: Task) -> Compiled:
         return nvcc.compile(task)
     outcomes: list[instances.Outcome] = []
     has_host = task.settings.needs_host
-    compiled = nvcc.compile_with(task, functools.partial(_generate_wanted, task, outcomes), has_host=has_host)
+
+    def run_front_end(given: nvcc.FrontEnd) -> bytes:
+        return (
+            _generate_wanted(task, outcomes, given) if given.step.kind == "cicc" else _split_host(task, given)
+        )
+
+    try:
+        compiled = nvcc.compile_with(task, run_front_end, has_host=has_host)
+    except Failed as failure:
+        if failure.code == KILLED:
+            raise
+        # The source's own text decides whose error that is.
+        raise Declined("it does not compile without them") from None
     return dataclasses.replace(compiled, method="draft", part=instances.part_of(outcomes, has_host=has_host))
+
+
+def _split_host(task: Task, cudafe: nvcc.FrontEnd) -> bytes:
+    """Runs cudafe++ without the kernels' bodies, so that most edits of one leave its input as it was."""
+    quiet = cudafe.step._replace(
+        argv=[cudafe.step.argv[0], "-w", *cudafe.step.argv[1:]]
+    )  # Much is unused now. cicc has the warnings.
+    return _run_on(task, cudafe._replace(step=quiet), instances.without_bodies(files.read(cudafe.reads[0])))
 
 
 def _generate_wanted(task: Task, outcomes: list[instances.Outcome], cicc: nvcc.FrontEnd) -> bytes:
     """Runs cicc on the text with its kernels' bodies guarded, and returns its messages."""
     first_line, _, rest = files.read(cicc.reads[0]).partition(b"\n")
-    rest = instances.guarded(rest, _LEFT_OUT, is_preprocessed=True)
-    guarded, ptx, messages = cicc.reads[0] + ".guarded.ii", cicc.step.value("-o"), list[bytes]()
+    rest, messages = instances.guarded(rest, _LEFT_OUT, is_preprocessed=True), list[bytes]()
 
     def front_end(declarations: bytes) -> instances.Outcome:
-        files.write(guarded, b"\n".join([first_line, declarations, rest]))
-        step = cicc.step.replacing(cicc.reads[0], guarded)
-        try:
-            messages.append(step.run_unless_known(task, [guarded, *cicc.reads[1:]], cicc.writes))
-        except Failed:  # The source's own text decides whose error that is.
-            cicc.run(task)
-            raise Declined("it does not compile without them") from None
-        return _emptied(ptx)
+        messages.append(_run_on(task, cicc, b"\n".join([first_line, declarations, rest])))
+        return _emptied(cicc.step.value("-o"))
 
     wanted = set(task.settings.instances or ())
     outcomes.append(instances.compile_wanted(task, cicc.step.value("-arch"), wanted, front_end))
     return instances.unguarded(messages[-1])
+
+
+def _run_on(task: Task, given: nvcc.FrontEnd, text: bytes) -> bytes:
+    source, *others = given.reads
+    files.write(edited := f"{source}.draft.ii", text)
+    return given._replace(step=given.step.replacing(source, edited), reads=[edited, *others]).run(task)
 
 
 def _emptied(path: str) -> instances.Outcome:
