@@ -1,5 +1,6 @@
 """A tuner's day of edits, with default settings, against bare CMake with ccache."""
 
+import functools
 import random
 import re
 import shutil
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from checkout import ATTENTION, ATTENTION_HEADER, CONSTANTS, SKINNY, SKINNY_HEADER, TARGET
 from sampler import Sampler
 from table import Limit, Row
+
+from buildkit.binary import device
 
 HEURISTIC, BINDINGS = r"_sYT <= 4 \* 3\b", "csrc/rocm/torch_bindings.cpp"
 NEW_OP = 'rocm_ops.def("again_NEW(Tensor a, Tensor b, int rows) -> Tensor");\n'
@@ -63,6 +66,8 @@ DAYS = {
 # The least geometric mean, of `try` and of `rebuild`.
 GOALS = {"0.18.1": (7, 1.9), "0.35.0": (10, 1.5)}
 FIRST_TRY_GOAL = 1 / 1.2
+SKINNY_INSTANCE = "wvSplitK_hf_sml_<__half, 64, 2, 16, 8, 2, 1>"
+MFMA16 = "paged_attention_ll4mi_QKV_mfma16_kernel<_Float16, _Float16, *, 16, 128, 256, false, 4, (MFMAType)0>"
 
 
 def apply(checkout, edit, text, ending=""):
@@ -82,6 +87,46 @@ def drafts(checkout, runs):
         tried.append(_timed(f"try: {edit.name}", checkout.draft, _bare_seconds(checkout, edit), []))
         yield tried[-1]
     yield _mean("try", tried, GOALS[checkout.version][0])
+
+
+def instances(checkout, runs):
+    """`try --kernel` of one instance, whose code must be that of the plain tools' library."""
+    is_old = checkout.version == "0.18.1"
+    skinny, attention = (SKINNY, ATTENTION) if is_old else (SKINNY_HEADER, ATTENTION_HEADER)
+    constant, lines = _kernel_edits(skinny)
+    helper = Edit(
+        "the device helper min__", skinny, r"return min\(a, b\);", "return min(min(a, b), 2000NEWu);"
+    )
+    mfma16 = Edit(
+        "a constant in attention's mfma16 kernel", attention, r"(?<=partition_exp_sum \+ )[^)]+", "1.NEWe-6f"
+    )
+    chosen = {
+        constant: "LLGemm1_kernel<c10::Half, 4>",
+        lines: SKINNY_INSTANCE,
+        helper: SKINNY_INSTANCE,
+        mfma16: MFMA16,
+    }
+    checkout.git("checkout", "csrc")
+    checkout.bare_after_edit_of(skinny)
+    tried = []
+    for edit, pattern in chosen.items():
+        draft = functools.partial(checkout.draft, f"--kernel={pattern}")
+        draft()  # For the header.
+        apply(checkout, edit, (checkout.path / edit.path).read_text())
+        tried.append(_timed(f"try --kernel: {edit.name}", draft, _bare_seconds(checkout, edit), [], 10))
+        yield tried[-1]
+        plain = {
+            (each.name, each.code) for each in device.read(checkout.bare_tree / f"{TARGET}.abi3.so").kernels
+        }
+        (drafted,) = draft()[1]["kernels"]
+        assert drafted["before"] != drafted["after"], "the edit does not reach that instance"
+        yield Limit(
+            "instances that differ from the plain tools'",
+            (drafted["symbol"], drafted["after"]["code"]) not in plain,
+            "",
+            0,
+        )
+    yield _mean("try --kernel", tried, 20)
 
 
 def day(checkout, runs):

@@ -23,7 +23,7 @@ CASES = {
         *(other_machines.wheel, other_machines.cluster),
     )
 }
-ONLY_BY_NAME = {"drafts": day.drafts}
+ONLY_BY_NAME = {"drafts": day.drafts, "instances": day.instances}
 ON_EVERY_VERSION = ["cold", "idle", "day", "audit"]
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -32,7 +32,7 @@ parser.add_argument(
     "--cases",
     nargs="+",
     choices=CASES | ONLY_BY_NAME,
-    help="each needs `cold` first; 0.35.0 has only cold, idle, day, drafts and audit",
+    help="each needs `cold` first; 0.35.0 has only cold, idle, day, drafts, instances and audit",
 )
 parser.add_argument("--runs", type=int, default=3)
 parser.add_argument("--jobs", type=int, default=default_jobs())
