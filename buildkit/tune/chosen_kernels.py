@@ -26,12 +26,14 @@ class _Matcher:
     def __init__(self, patterns: Sequence[str], session: Session) -> None:
         self._patterns, self._session = [each.replace(" ", "") for each in patterns], session
         self._demangled: dict[str, str] = {}
+        self._matching: set[str] = set()
 
     def kernels_in(self, paths: Iterable[Path]) -> list[Kernel]:
         found = [each for path in paths for each in kernels.read(self._session, path, "the draft")]
         symbols = list({each.name for each in found} - self._demangled.keys())
         self._demangled.update(zip(symbols, names.demangle(symbols), strict=True))
-        return [each for each in found if self._matches(self._demangled[each.name])]
+        self._matching.update(symbol for symbol in symbols if self._matches(self._demangled[symbol]))
+        return [each for each in found if each.name in self._matching]
 
     def may_hold_one(self, objects: list[Path]) -> bool:
         """Whether a source is worth compiling, by the objects that it gave last time."""

@@ -111,8 +111,10 @@ def instances(checkout, runs):
     tried = []
     for edit, pattern in chosen.items():
         draft = functools.partial(checkout.draft, f"--kernel={pattern}")
+        before = (checkout.path / edit.path).read_text()
+        apply(checkout, edit, before)
         draft()  # For the header.
-        apply(checkout, edit, (checkout.path / edit.path).read_text())
+        apply(checkout, edit, before)
         tried.append(_timed(f"try --kernel: {edit.name}", draft, _bare_seconds(checkout, edit), [], 10))
         yield tried[-1]
         plain = {
