@@ -105,6 +105,7 @@ class Workspace:
             "HOME": str(root),
             "BUILDKIT_WORK_DIR": str(self.work),
             "CCACHE_DIR": str(root / "ccache"),
+            "TORCHINDUCTOR_CACHE_DIR": str(root / "inductor"),
             "OMP_NUM_THREADS": "1",  # More would only spin while the other tests want the cores.
         }
         self.settings = {"python": str(self.python), "accelerate": accelerate, "targets": [self.target]}

@@ -126,14 +126,14 @@ def _reader() -> list[str]:
 
 
 def _contents(image: fatbin.Image) -> _Contents:
-    kernels, definitions = _read_image(image)
+    kernels, definitions = read_image(image)
     copies: dict[tuple[str, str], list[str]] = {}
     for kind, name, code in definitions:
         copies.setdefault((kind, name), []).append(code)
     return kernels, [Extra(image.arch, *key, tuple(sorted(codes))) for key, codes in copies.items()]
 
 
-def _read_image(image: fatbin.Image) -> tuple[list[Kernel], list[Definition]]:
+def read_image(image: fatbin.Image) -> tuple[list[Kernel], list[Definition]]:
     if image.arch.startswith("compute_"):
         text = _PTX_NOTES.sub("", bytes(image.data).rstrip(b"\0").decode(errors="replace"))
         return [], [Definition("image", "PTX", xxhash.xxh3_64_hexdigest(without_unit_id(text).encode()))]

@@ -58,7 +58,7 @@ class TargetDetails(Evidence, frozen=True, kw_only=True):
     cached: list[str]
     unconfirmed: list[str]
     differing: list[str]
-    sha256: str
+    sha256: str | None
     libraries: list[str]
     files: dict[str, StoredFile]
 
@@ -129,7 +129,7 @@ def _details(session: Session, target: Target) -> TargetDetails:
         cached=target.evidence.sources("cached"),
         unconfirmed=standing.unconfirmed,
         differing=standing.differing,
-        sha256=target.files[target.main].sha256,
+        sha256=target.sha256,
         libraries=target.libraries,
         files=files,
     )

@@ -27,7 +27,7 @@ class TargetReport(Struct, frozen=True):
     archs: list[str]
     arch_unproven: str | None
     ops: list[str]
-    sha256: str
+    sha256: str | None
     installed: str | None
 
 
@@ -43,7 +43,7 @@ def target_report(project: Project, target: Target, *, is_fresh: bool, is_instal
         archs=evidence.archs,
         arch_unproven=evidence.arch_unproven,
         ops=evidence.ops,
-        sha256=target.files[target.main].sha256,
+        sha256=target.sha256,
         installed=str(project.installed_at(target.main)) if is_installed else None,
     )
 

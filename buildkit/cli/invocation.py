@@ -133,7 +133,7 @@ project_options = together(
     click.option("--accelerate", type=click.Choice(["off", "exact", "kernels"]), help="How to compile."),
     click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Run N compilers at once."),
 )
-_SET = "Give that #define, constexpr or template default this value, in the overlay only. FILE:NAME chooses."
+_SET = "Give that constant of C++ or Python this value, in the overlay only. FILE:NAME chooses."
 what_to_build = together(
     targets_argument,
     repeatable("-D", "--define", metavar="VAR=VALUE", help="Set a CMake cache variable."),

@@ -35,7 +35,7 @@ _with_options = together(
     click.option("--cache", type=click.Choice(["warm", "cold"]), default="warm", help=_CACHE),
     click.option("--device", default="", help="Where to replay, as torch names it: cuda:1. Detected."),
     timeout_option,
-    repeatable("--op", "ops", metavar="PATTERN", help="Replay and judge only these ops."),
+    repeatable("--op", "ops", metavar="PATTERN", help="Replay and judge only these ops or functions."),
     click.option("--max-slowdown", type=click.FloatRange(0), metavar="PERCENT", help=_SLOWDOWN),
 )
 _MOST_ROWS = 30
@@ -98,7 +98,7 @@ def show(replay: "Replay", *, err: bool = False) -> None:
     lines = [("", f"and {len(calls) - _MOST_ROWS} more, which --json lists")] * (len(calls) > _MOST_ROWS)
     lines += [(call.result, f"{call.op}: {call.detail}") for call in shown if not _is_right(call)]
     for reason, count in Counter(call.reason for call in replay.skipped).most_common(3):
-        ops = dict.fromkeys(call.op.partition("::")[2] for call in replay.skipped if call.reason == reason)
+        ops = dict.fromkeys(call.op.rpartition(":")[2] for call in replay.skipped if call.reason == reason)
         lines.append(("left out", f"{plural(count, 'call')} of {some(ops, 3)}: {reason}"))
     launched = {kernel.name: kernel for call in calls for kernel in call.kernels}.values()
     for kernel in sorted(launched, key=lambda kernel: not kernel.changed)[:5]:
@@ -113,7 +113,7 @@ def show(replay: "Replay", *, err: bool = False) -> None:
 
 def _row(call: "CallResult") -> list[str]:
     time = f"{call.a_seconds * 1e6:,.1f} µs" if call.a_seconds else ""
-    return [call.op.partition("::")[2], str(call.count), _result(call), time, _speed(call), call.arguments]
+    return [call.op.rpartition(":")[2], str(call.count), _result(call), time, _speed(call), call.arguments]
 
 
 def _speed(timing: "Timing") -> str:

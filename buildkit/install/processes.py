@@ -72,6 +72,13 @@ class Process:
         except OSError:
             return set()
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment with which it started; empty if we may not look."""
+        with contextlib.suppress(OSError):
+            return dict(each.partition("=")[::2] for each in self._read("environ").split("\0") if "=" in each)
+        return {}
+
     def link(self, name: str) -> str | None:
         try:
             return os.readlink(f"/proc/{self.pid}/{name}")

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit import probes
-from buildkit.base import files, mounts, stats
+from buildkit.base import digests, files, mounts, stats
 from buildkit.base.errors import Failure
-from buildkit.install import bytecode
+from buildkit.install import bytecode, jit_caches
 from buildkit.install.site import Site
 from buildkit.model.project import Project
 from buildkit.model.record import Record
@@ -63,11 +63,24 @@ def make(site: Site, given: Mapping[str, Path | None], libraries: Collection[str
         else:
             os.symlink(source, target)
 
+    # Code that is compiled at run time is kept for this version alone. An edit of a library does not change that.
+    own = {
+        path: digests.of_file(file) if file else None
+        for path, file in changes.items()
+        if path not in libraries
+    }
+    others = [
+        (path, stats.signature(file))
+        for path, file in contents.items()
+        if path not in changes and "__pycache__" not in path
+    ]
+    version = digests.of_values(own, repr(sorted(others)))
     for parent in {os.path.dirname(project.in_wheel(path)) for path in contents}:
         (root / parent).mkdir(parents=True, exist_ok=True)
     stats.each(place, contents, remote=mounts.is_remote(project.installed))
     _link_neighbours(project, root, tops, changes)
-    return _described(project, root, tops, libraries)
+    described = _described(project, root, tops, libraries)
+    return described._replace(variables=described.variables | jit_caches.private(project, version))
 
 
 def of_build(site: Site, store: Store, record: Record, folder: Path) -> View:

@@ -66,8 +66,12 @@ class Target(Struct, frozen=True):
 
     @property
     def main(self) -> str:
-        """The file that stands for the target in reports."""
-        return next(iter(self.libraries or self.files))
+        """The file that stands for the target in reports. With none, as in a package of only Python, its folder."""
+        return next(iter(self.libraries or self.files), ".")
+
+    @property
+    def sha256(self) -> str | None:
+        return self.files[self.main].sha256 if self.files else None
 
     def accelerated(self) -> dict[str, Compile]:
         """Its accelerated compiles, by identity. Release 0.2.0 recorded none, so there one is derived."""

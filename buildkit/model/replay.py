@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 # From the best to the worst.
 Result = Literal["same", "close", "unproven", "wrong", "stray", "crash"]
 RESULTS: tuple[Result, ...] = get_args(Result)
+_MOST_SHOWN = 120
 Count = Annotated[int, Meta(ge=0)]
 
 
@@ -46,6 +47,14 @@ class Call(Struct, frozen=True):
     lacks: str = ""
     # How many of the calls came before the first with real data. They have no weight in a timing.
     dummies: Count = 0
+    # Of a function: how many arguments had no name, and whether it was found by the Triton kernel that it launches.
+    positional: Count = 0
+    is_launcher: bool = False
+
+    @property
+    def is_function(self) -> bool:
+        """Whether `op` is a function's name, as in `package.module:name`, and not a torch op's."""
+        return self.op.count(":") == 1
 
     @property
     def in_words(self) -> str:
@@ -56,7 +65,10 @@ def _in_words(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_in_words, value))}]"
     if not isinstance(value, dict):
-        return repr(value)
+        return repr(value)[:_MOST_SHOWN]
+    if "box" in value:
+        items = value["items"]
+        return _in_words(items[0]) if len(items) == 1 else value["box"] + _in_words(items)[:_MOST_SHOWN]
     if "shape" not in value:
         return str(next(iter(value.values()), ""))
     size, is_dense = 1, True
@@ -166,7 +178,7 @@ class Replay(Timing, frozen=True, kw_only=True):
         if self.result == "unproven":
             return f"UNPROVEN against {self.a}"
         calls = [call for call in self.calls if self.is_right or call.result == self.result]
-        ops = list(dict.fromkeys(call.op.partition("::")[2] for call in calls))
+        ops = list(dict.fromkeys(call.op.rpartition(":")[2] for call in calls))
         names = ", ".join(ops) if len(ops) <= 2 else f"{len(ops)} ops"
         if not self.is_right:
             shape = f" at {tuple(calls[0].shape)}" if calls[0].shape else ""

@@ -122,9 +122,20 @@ def require_values_read(session: Session, plan: Plan, built: Iterable[Built] = (
     stored = (session.store.objects.inputs(target.inputs) for target in plan.stored_targets().values())
     lists = [*filter(None, stored), *(each.inputs for each in built)]
     for path in plan.snapshot.replaced:
-        if not any(FileContent(path) in inputs.digests for inputs in lists):
+        is_installed = path.endswith(".py") and session.project.path_from_checkout(path)
+        if not is_installed and not any(FileContent(path) in inputs.digests for inputs in lists):
             hint = "Name the target that it belongs to, or the definition in another file: --set FILE:NAME=VALUE."
             raise UsageError("unused-constant", f"--set changed {path}, which no target reads", hint)
+
+
+def require_values_installable(session: Session, plan: Plan) -> None:
+    """Refuses a `--set` in a Python file if the service imports that from the checkout."""
+    for path in plan.snapshot.replaced if session.project.editable else ():
+        if path.endswith(".py"):
+            message = f"--set changed {path}, which the editable install takes from the checkout"
+            raise UsageError(
+                "unused-constant", message, "Edit the file. `try` and a sweep on a recording can set it."
+            )
 
 
 def require_values_compiled(context: BuildContext, backend: Backend, built: Mapping[str, Built]) -> None:

@@ -29,6 +29,8 @@ class RebuildOptions(NamedTuple):
     install: bool = True
     overwrite: bool = False
     name: str | None = None
+    # Whether a command will run on it as it would be installed.
+    is_for_a_command: bool = False
     # Whether compiles take shortcuts, and whether the libraries are then imported to check them.
     draft: bool = False
     load: bool = True

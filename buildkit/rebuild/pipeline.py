@@ -62,6 +62,8 @@ def _rebuild_steps(run: Rebuilding, scan: Scan) -> RebuildReport:
 
     # Plan: for each target, is there a stored build of exactly these inputs?
     plan = _plan(run, scan)
+    if options.install or options.is_for_a_command:
+        check.require_values_installable(session, plan)
     record = whole_stored_build(session, plan)
     is_idle = record is not None and (not options.install or switch.holds(session, record))
     run.hooks.planned(session, plan, idle=is_idle)

@@ -171,7 +171,7 @@ def _of_target(session: Session, planned: TargetPlan, pinned: Record | None) -> 
         built=planned.reuse[0] if planned.reuse else None,
         installed=str(session.project.installed_at(target.main)) if target and intact else None,
         current=intact and not planned.changes and not standing.differing,
-        sha256=target.files[target.main].sha256 if target else None,
+        sha256=target.sha256 if target else None,
         archs=target.evidence.archs if target else [],
         unconfirmed=standing.unconfirmed,
         differing=standing.differing,

@@ -1,5 +1,6 @@
-"""`--set`: gives one `#define`, `constexpr` or template's default of the sources another value, in the overlay only."""
+"""`--set`: gives one constant of the C++ or Python sources another value, in the overlay only."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -48,6 +49,8 @@ def conditional(project: Project, snapshot: Snapshot) -> Iterator[Value]:
     for word, value in project.constants.items():
         found, name = _only(word, snapshot.replaced), word.rpartition(":")[2]
         above = snapshot.replaced[found.path][: found.start]
+        if found.path.endswith(".py"):
+            continue
         if len(re.findall(rb"#\s*if", above)) > len(re.findall(rb"(?m)^[ \t]*#\s*endif", above)):
             spelled = r"\s*".join(map(re.escape, "".join(value.split())))
             # In a constexpr, a name in the value may be a macro, which is replaced.
@@ -87,6 +90,7 @@ def _sources(project: Project, snapshot: Snapshot) -> dict[str, bytes]:
     """The text of each source that git does not ignore: hipify leaves its copies among those that it does."""
     checkout, entries = project.checkout, snapshot.files
     paths = [path for path in entries if path.endswith(_CODE_SUFFIXES) and not entries[path].ignored]
+    paths += (path for path in entries if path.endswith(".py") and project.path_from_checkout(path))
     texts = stats.each(lambda path: files.read(checkout / path), paths, remote=mounts.is_remote(checkout))
     return dict(zip(paths, texts, strict=True))
 
@@ -100,10 +104,11 @@ def _only(word: str, texts: Mapping[str, bytes]) -> Definition:
     naming = (path for path, text in texts.items() if name.encode() in text)
     everywhere = [each for path in naming for each in _find(path, texts[path], name)]
     if not everywhere:
-        message = f"no #define, constexpr or template's default in the checkout gives {name} a value"
+        message = f"no #define, constexpr, template's default or Python constant in the checkout gives {name} a value"
         raise UsageError("unknown-constant", message, "Check its spelling. For a CMake variable, use -D.")
     in_file = (each for each in everywhere if file == "." or f"/{each.path}".endswith(f"/{file}"))
     found = [each for each in in_file if each.line == int(choice["line"] or each.line)]
+    found = [each for each in found if not each.path.endswith(".py")] or found
     # Templates often have a parameter that is named after a constant. Its line chooses it.
     found = [each for each in found if not each.is_default] or found
     if len(found) == 1:
@@ -118,6 +123,10 @@ def _only(word: str, texts: Mapping[str, bytes]) -> Definition:
 
 
 def _find(path: str, text: bytes, name: str) -> Iterator[Definition]:
+    if path.endswith(".py"):
+        yield from _find_in_python(path, text, name)
+        return
+
     def blanked(found: re.Match[bytes]) -> bytes:
         return (b'"' if found[1] else b" ") * len(found[0])
 
@@ -135,6 +144,53 @@ def _find(path: str, text: bytes, name: str) -> Iterator[Definition]:
         # Not a default argument of a constexpr function, nor anything in an `if constexpr`.
         elif re.search(rb"\bconstexpr\b(?!\s*\()", before) and before.count(b"(") == before.count(b")"):
             yield Definition(path, line, found.end(), _end_of_value(code, found.end()), is_macro=False)
+
+
+def _find_in_python(path: str, text: bytes, name: str) -> Iterator[Definition]:
+    """Assignments; and as defaults, numbers for a keyword, a parameter or a key of that name."""
+    import ast
+
+    try:
+        nodes = list(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError):
+        return
+    bom = len(text) - len(text.removeprefix(b"\xef\xbb\xbf"))
+    starts = list(itertools.accumulate(map(len, text[bom:].splitlines(keepends=True)), initial=bom))
+
+    def defined_by(value: "ast.expr", *, is_default: bool) -> Definition:
+        if (
+            isinstance(value, ast.Call)
+            and ast.unparse(value.func).endswith("constexpr")
+            and len(value.args) == 1
+        ):
+            value = value.args[0]
+        end = starts[(value.end_lineno or value.lineno) - 1] + (value.end_col_offset or 0)
+        return Definition(
+            path, value.lineno, starts[value.lineno - 1] + value.col_offset, end, False, is_default
+        )
+
+    for node in nodes:
+        named: list[tuple[object, ast.expr | None]] = []
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            if any(isinstance(each, ast.Name) and each.id == name for each in targets):
+                yield defined_by(node.value, is_default=False)
+        elif isinstance(node, ast.keyword):
+            named = [(node.arg, node.value)]
+        elif isinstance(node, ast.Dict):
+            named = [
+                (getattr(key, "value", None), value)
+                for key, value in zip(node.keys, node.values, strict=True)
+            ]
+        elif isinstance(node, ast.arguments):
+            named += zip(
+                (each.arg for each in reversed(node.posonlyargs + node.args)),
+                reversed(node.defaults),
+                strict=False,
+            )
+            named += zip((each.arg for each in node.kwonlyargs), node.kw_defaults, strict=True)
+        literals = (value for key, value in named if key == name and isinstance(value, ast.Constant))
+        yield from (defined_by(value, is_default=True) for value in literals)
 
 
 def _is_in_template_heading(before: bytes) -> bool:

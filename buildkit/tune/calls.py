@@ -27,13 +27,13 @@ def require(session: Session, build: Record, word: str | None) -> str | list[Rec
     """The name of a recording, or the recipes that stand in for one. It is quick, and so is asked before a compile."""
     store = session.store
     ops = {op for target in build.targets.values() for op in target.evidence.ops}
-    if not ops:
-        message = f"build {build.id} registers no torch op, and only those can be replayed"
-        raise UsageError("not-torch-ops", message, record.NOT_TORCH_OPS)
     name = word or recordings.latest(store)
     if name and name in recordings.names(store):
         recordings.load(store, name)
         return name
+    if not (ops or word):
+        message = f"there is no recording, and build {build.id} registers no torch op for which a recipe could stand in"
+        raise UsageError("not-torch-ops", message, "Make one with `buildkit record -- COMMAND`.")
     recipes: list[Recipe] = []
     with contextlib.suppress(UsageError):
         entries = (each for each in Catalogue().select([word] if word else []) if each.operator in ops)

@@ -2,24 +2,25 @@
 
 import contextlib
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from buildkit.base import digests
-from buildkit.base.errors import BuildkitError, UsageError, some
+from buildkit.base.errors import BuildkitError, some
 from buildkit.binary import names
 from buildkit.measure import noise, turns
 from buildkit.model.config import CheckConfig
 from buildkit.model.replay import Call, CallResult, ReplayOptions
-from buildkit.session import Session
 from buildkit.tune import reach
-from buildkit.tune.reach import KernelIndex, Ran, Reach, Site
-from buildkit.tune.subject import Subject
-from buildkit.tune.tracing import Breakpoints, Tracer
-from buildkit.tune.worker import ReplayWorker, Stopped, Unshareable
+from buildkit.tune.python_reach import Usage
+from buildkit.tune.reach import KernelIndex, Ran, Site
+from buildkit.tune.sides import Edit, FunctionSides, NotInA, OpSides, Sides, StoppedInB
+from buildkit.tune.tracing import Tracer
+from buildkit.tune.view_worker import ViewWorker
+from buildkit.tune.worker import ReplayWorker, Stopped
 
 NOT_REACHED = "the edit does not reach it"
 _NOT_TELLING = "its data could not show a kernel wrong, as that of a warm-up"
@@ -37,6 +38,8 @@ class Workbench(NamedTuple):
 
     first: ReplayWorker
     second: ReplayWorker
+    # For the calls of functions: A's view, and B's.
+    views: tuple[ViewWorker, ViewWorker]
     kernels: KernelIndex
     options: ReplayOptions
     # The profiler's names for what a build launches in a call, by a digest of the two.
@@ -63,41 +66,30 @@ class _StoppedAtOnce(Stopped):
     """A has failed on the call as it was recorded."""
 
 
-class _StoppedInB(Stopped):
-    """B has failed on being called repeatedly, which A bore."""
-
-
 class Pair:
-    """Builds A and B for one replay. A worker holds each as a *side*: "a", its "twin" or "b"."""
+    """Builds A and B for one replay."""
 
-    def __init__(self, bench: Workbench, session: Session, a: Subject, b: Subject, scratch: Path) -> None:
-        self._bench, self._session, self._scratch = bench, session, scratch
-        self.a, self.b = a, b
-        self.is_shared = True
-        self.warnings: dict[str, None] = {}
-        self.reach = Reach()
-        self._ops: set[str] = set()
-        self._tracer: Tracer | None = None
-        self._breakpoints: dict[tuple[Path, ...], Breakpoints] = {}
-        self._has_kernels = bool(bench.kernels.of(b))
+    def __init__(self, bench: Workbench, edit: Edit, scratch: Path) -> None:
+        self._bench, self.edit, self._scratch = bench, edit, scratch
+        self._for_ops = OpSides(edit, bench.first, bench.second)
+        self._for_functions = FunctionSides(edit, *bench.views, bench.options.ops)
+        # Those of the call at hand; and if that is a function's, what it has used of A.
+        self._sides: Sides = self._for_ops
+        self._usage_of_a = Usage()
         # In a sweep, the best change so far of the call at hand.
         self.to_beat: float | None = None
 
     @property
-    def _worker_a(self) -> ReplayWorker:
-        return self._bench.first
-
-    @property
-    def _worker_b(self) -> ReplayWorker:
-        return self._bench.first if self.is_shared else self._bench.second
+    def processes(self) -> int:
+        return 1 if self._for_ops.is_shared and not self._bench.views[1].loaded else 2
 
     def record_recipe(self, spec: dict[str, Any], sizes: dict[str, Any], folder: Path) -> str:
         """Records the call of a catalogue's recipe. Returns why it could not be, if so."""
-        self._ops.add(spec["operator"])
+        self._for_ops.ops.add(spec["operator"])
         try:
-            self._load()
-            self._worker_a.ask(
-                "record_recipe", spec=spec, side=self._side("a"), sizes=sizes, folder=str(folder)
+            self._for_ops.load()
+            self._sides.a.ask(
+                "record_recipe", spec=spec, side=self._sides.side("a"), sizes=sizes, folder=str(folder)
             )
         except Stopped as stop:
             return stop.detail
@@ -105,64 +97,76 @@ class Pair:
 
     def launches_of_a(self, calls: list[Call], data: Path) -> set[str]:
         """The profiler's names for the kernels that A launches. A call that fails says nothing."""
-        self._ops, found = {call.op for call in calls}, set()
+        self._for_ops.ops, found = {call.op for call in calls}, set()
         for call in calls:
             with contextlib.suppress(Stopped):
                 self._place(call, data)
                 found.update(self._launched_by_a(call))
         return found
 
-    def prepare(self, ops: set[str]) -> None:
-        """Finds what the edit has changed, and loads the libraries that have these ops."""
-        self._ops = ops
-        card = self._worker_a.ask("name_card")["arch"]
-        self.reach = reach.find(self._session, self.a, self.b, self._bench.kernels, card)
-        if any(self.reach.sites.values()):
+    def prepare(self, calls: list[Call]) -> None:
+        """Finds what the edit has changed, and loads the libraries that have these calls' ops."""
+        ops = self._for_ops.ops = {call.op for call in calls if not call.is_function}
+        has_functions = any(call.is_function for call in calls)
+        self._sides = self._for_functions if has_functions and not ops else self._for_ops
+        card = self._sides.a.ask("name_card")["arch"]
+        self.edit.reach = reach.find(
+            self.edit.session,
+            self.edit.a,
+            self.edit.b,
+            self._bench.kernels,
+            card,
+            follows_files=has_functions,
+        )
+        if any(self.edit.reach.sites.values()):
             try:
-                self._tracer = Tracer(self._scratch, self._session.project.build_env)
+                self.edit.tracer = Tracer(self._scratch, self.edit.session.project.build_env)
             except BuildkitError:
                 why = "seeing which functions run takes a C compiler, and `cc` does not work here"
-                self.reach.cannot_follow(why)
-        if self._worker_a.ask("ask_load").get("utilization", 0) >= BUSY_PERCENT:
-            self.warn("the card is busy with other work, which widens the margins")
-        self._load()
-
-    def warn(self, text: str) -> None:
-        self.warnings[text] = None
-        self._session.events.warn(text)
+                self.edit.reach.cannot_follow(why)
+        if self._sides.a.ask("ask_load").get("utilization", 0) >= BUSY_PERCENT:
+            self.edit.warn("the card is busy with other work, which widens the margins")
+        if ops:
+            self._for_ops.load()
 
     def replay(self, call: Call, data: Path, check: CheckConfig) -> CallResult:
         """Checks and times one call. Raises LeftOut for one that says nothing about the edit."""
         result = self._replay(call, data, check)
         if result.result not in _RIGHT and self._bench.keeps_calls:  # B may have written to any memory.
-            for worker in (each for each in (self._worker_a, self._worker_b) if each.loaded):
+            for worker in (each for each in (self._sides.a, self._sides.b) if each.loaded):
                 with contextlib.suppress(Stopped):
                     worker.ask("forget_calls")
         return result
 
     def _replay(self, call: Call, data: Path, check: CheckConfig) -> CallResult:
-        if call.op not in self.b.ops:
-            return _result(call, result="crash", detail=f"{self.b.name} has no such op")
+        if not call.is_function and call.op not in self.edit.b.ops:
+            return _result(call, result="crash", detail=f"{self.edit.b.name} has no such op")
         in_a, may_poison = Ran(), True
         while True:
             try:
                 self._place(call, data)
+            except NotInA as stop:
+                raise LeftOut(
+                    f"{self.edit.a.name} cannot replay it: {stop.detail}", ends_workers=True
+                ) from None
+            except StoppedInB as stop:
+                return _result(call, result="crash", detail=f"it cannot be imported: {stop.detail}")
             except Stopped as stop:
                 return _unproven(call, f"{_NO_MEMORY}: {stop.detail}")
-            was_used, self._worker_b.is_used = self._worker_b.is_used, True
+            was_used, self._sides.b.is_used = self._sides.b.is_used, True
             try:
                 self._require_reached(call, in_a)
                 facts = self._expect(check, may_poison=may_poison)
             except Stopped as stop:
                 namespace = call.op.partition("::")[0]
                 # It calls another op by its name, which a shared process has changed.
-                if self.is_shared and f"{namespace}::" in stop.detail and "schema" in stop.detail:
-                    self._separate("their ops call each other by name")
+                if self._sides.is_shared and f"{namespace}::" in stop.detail and "schema" in stop.detail:
+                    self._for_ops.separate("their ops call each other by name")
                     continue
                 if stop.is_fatal and may_poison and not isinstance(stop, _StoppedAtOnce):
                     may_poison = False  # It may take an output's values for indices.
                     continue
-                cause = _NO_MEMORY if stop.is_for_memory else f"{self.a.name} cannot replay it"
+                cause = _NO_MEMORY if stop.is_for_memory else f"{self.edit.a.name} cannot replay it"
                 if in_a or stop.is_for_memory:
                     return _unproven(call, f"{cause}: {stop.detail}")
                 raise LeftOut(f"{cause}: {stop.detail}", ends_workers=stop.is_fatal) from None
@@ -177,46 +181,43 @@ class Pair:
                     return _result(call, result="crash", detail=stop.detail)
 
     def _place(self, call: Call, data: Path) -> None:
-        """Has the workers make the call's tensors."""
-        self._load()
-        for worker in dict.fromkeys([self._worker_a, self._worker_b]):
-            try:
-                worker.ask(
-                    "place", call=msgspec.to_builtins(call), folder=str(data), keep=self._bench.keeps_calls
-                )
-            except Stopped as stop:
-                if stop.is_for_memory:
-                    raise
-                message = f"the tensors of a call of {call.op} cannot be made here: {stop.detail}"
-                hint = "Replay it on the kind of device that it was recorded on."
-                raise UsageError("no-device", message, hint) from None
+        self._sides = self._for_functions if call.is_function else self._for_ops
+        self._sides.place(call, data, keep=self._bench.keeps_calls)
 
     def _require_reached(self, call: Call, ran: Ran) -> None:
         """Leaves a call out if A runs into no code that B has changed: B then does just the same."""
         try:
-            with self._traced(self._worker_a, "a", ran):
-                self._worker_a.ask("call", side=self._side("a"))
+            with self._sides.traced("a", ran):
+                facts = self._sides.a.ask("call", side=self._sides.side("a"))
         except Stopped as stop:
             raise _StoppedAtOnce(stop.detail, is_fatal=stop.is_fatal) from None
-        if (self.reach.has_kernels or self.reach.left_out) and not (ran or self.reach.replays_all):
+        self._usage_of_a, python = Usage.of(facts), self.edit.python
+        if call.is_function and python and python.reaches(self._usage_of_a):
+            ran.add(call.op)
+        elif python and not self.edit.is_in_a_library:
+            raise LeftOut(NOT_REACHED)
+        if (self.edit.reach.has_kernels or self.edit.reach.left_out) and not (
+            ran or self.edit.reach.replays_all
+        ):
             launched = self._launched_by_a(call)
             self._require_none_left_out(call, launched)
-            ran |= self.reach.among(launched)
-        if not (ran or self.reach.replays_all):
+            ran |= self.edit.reach.among(launched)
+        if not (ran or self.edit.reach.replays_all):
             raise LeftOut(NOT_REACHED)
 
     def _launched_by_a(self, call: Call) -> list[str]:
-        key, known = digests.of_values(self.a.digests, msgspec.to_builtins(call)), self._bench.launches
+        key = digests.of_values(self.edit.a.digests, self.edit.a.package, msgspec.to_builtins(call))
+        known = self._bench.launches
         if key not in known:
-            known[key] = self._worker_a.ask("profile", side=self._side("a"))["kernels"]
+            known[key] = self._sides.a.ask("profile", side=self._sides.side("a"))["kernels"]
         return known[key]
 
     def _require_compiled(self, call: Call, *, is_host_changed: bool) -> None:
         """Sees what B launches before its results are believed: an instance that was left out does nothing."""
-        if not self.reach.left_out:
+        if not self.edit.reach.left_out:
             return
         try:
-            launched = self._worker_b.ask("profile", side=self._side("b"))["kernels"]
+            launched = self._sides.b.ask("profile", side=self._sides.side("b"))["kernels"]
         except Stopped as stop:
             if is_host_changed and not stop.is_for_memory:
                 raise Incomplete(f"{call.op} fails, perhaps for an instance that was left out") from None
@@ -224,42 +225,51 @@ class Pair:
         self._require_none_left_out(call, launched)
 
     def _require_none_left_out(self, call: Call, launched: list[str]) -> None:
-        if symbols := self.reach.left_out_among(launched):
+        if symbols := self.edit.reach.left_out_among(launched):
             instances = some(map(names.signature, names.demangle(sorted(symbols))), 2)
             raise Incomplete(f"{call.op} launches {instances}, which was left out", symbols)
         # Demanglers differ, so a name that is not found may still be that of an empty kernel.
-        families = set(map(names.family, self.b.left_out))
+        families = set(map(names.family, self.edit.b.left_out))
         for name in (each for each in set(launched) if names.family(each) in families):
-            if not any(self._bench.kernels.find(each, name) for each in (self.a, self.b)):
+            if not any(self._bench.kernels.find(each, name) for each in (self.edit.a, self.edit.b)):
                 raise Incomplete(f"which instance the profiler calls {names.signature(name)} is not known")
 
     def _expect(self, check: CheckConfig, *, may_poison: bool) -> dict[str, Any]:
         """Has A make the results that B must give. Returns what was learnt about the call."""
-        project, worker = self._session.project, self._worker_a
+        project, worker = self.edit.session.project, self._sides.a
         table = msgspec.structs.asdict(check) | {"folder": str(project.checkout / project.subfolder)}
-        file = "" if self.is_shared else str(worker.folder / "expected")
-        facts = worker.ask("expect", side=self._side("a"), check=table, may_poison=may_poison, save_to=file)
+        file = "" if self._sides.is_shared else str(worker.folder / "expected")
+        facts = worker.ask(
+            "expect", side=self._sides.side("a"), check=table, may_poison=may_poison, save_to=file
+        )
         return facts | {"file": file}
 
     def _judge(self, call: Call, data: Path, facts: dict[str, Any]) -> CallResult:
-        worker, side, ran = self._worker_b, self._side("b"), Ran()
-        if worker.flushes[side] and not self._worker_a.flushes[self._side("a")]:
+        worker, side, ran = self._sides.b, self._sides.side("b"), Ran()
+        if worker.flushes[side] and not self._sides.a.flushes[self._sides.side("a")]:
             detail = "loading it has the whole process flush denormals to zero: link it without -ffast-math"
             return _result(call, result="wrong", detail=detail)
-        with self._traced(worker, "b", ran):
+        with self._sides.traced("b", ran):
             finding = worker.ask("judge", side=side, load_from=facts["file"], runs=_RUNS)["finding"]
-        if undeclared := facts["undeclared"]:
-            self.warn(f"{call.op} writes to {some(undeclared)}, which its schema does not say: compared too")
+        if (undeclared := facts["undeclared"]) and not call.is_function:
+            self.edit.warn(
+                f"{call.op} writes to {some(undeclared)}, which its schema does not say: compared too"
+            )
         if facts["strays"]:
-            culprit = f"{call.op} of {self.a.name}"
-            self.warn(f"{culprit} writes outside its tensors; those writes are not held against B")
+            culprit = f"{call.op} of {self.edit.a.name}"
+            self.edit.warn(f"{culprit} writes outside its tensors; those writes are not held against B")
         if finding["result"] == "unproven":
             return _unproven(call, finding["detail"])
         if finding["result"] in _RIGHT:
             if not facts["is_telling"]:
                 raise LeftOut(_NOT_TELLING)
+            usage = Usage.of(worker.ask("call", side=side)) if call.is_function else Usage()
+            old, new = (reach.compiled_at_run_time(each.binaries) for each in (self._usage_of_a, usage))
             finding |= self._measure(call, data, ran)
-            self.reach.note_judged(ran)
+            finding["kernels"] = [*finding.get("kernels", []), *reach.as_launched(old, new)]
+            self.edit.reach.note_judged(ran)
+            if call.is_function and self.edit.python:
+                self.edit.python.note_judged(usage, self._usage_of_a.opened)
         return _result(call, **finding, deterministic=facts["deterministic"])
 
     def _measure(self, call: Call, data: Path, ran: Ran) -> dict[str, Any]:
@@ -273,45 +283,45 @@ class Pair:
                 break
             except Stopped as stop:
                 if may_capture:  # A failed capture can leave the stream unusable.
-                    self._worker_a.close()
-                    self._worker_b.close()
+                    self._sides.a.close()
+                    self._sides.b.close()
                 # An op that works in place may not bear being repeated. B is at fault only if A bore it.
-                elif isinstance(stop, _StoppedInB) and not stop.is_for_memory:
+                elif isinstance(stop, StoppedInB) and not stop.is_for_memory:
                     return {"result": "crash", "detail": f"when it was called repeatedly: {stop.detail}"}
                 else:
-                    self.warn(f"{call.op} could not be timed: {stop.detail}")
+                    self.edit.warn(f"{call.op} could not be timed: {stop.detail}")
                 self._place(call, data)
                 has_expectation = False
-        fields = _timing(blocks, on_cpu=on_cpu, shared=self.is_shared) if blocks else {}
+        fields = _timing(blocks, on_cpu=on_cpu, shared=self._sides.is_shared) if blocks else {}
         if blocks and can_capture and noise.is_unsteady(blocks):
-            self.warn(_UNSTEADY)
+            self.edit.warn(_UNSTEADY)
         if has_expectation:  # A kernel that keeps state may go wrong only after many calls.
-            later = self._worker_b.ask("judge", side=self._side("b"), load_from="", runs=1)["finding"]
+            later = self._sides.b.ask("judge", side=self._sides.side("b"), load_from="", runs=1)["finding"]
             if later["result"] not in _RIGHT:
                 self._require_compiled(call, is_host_changed=False)
                 return {**later, "detail": f"after many calls, {later['detail']}"}
-        if self._has_kernels or not on_cpu:
+        if not on_cpu or self._bench.kernels.of(self.edit.b):
             try:
-                launched = self._worker_b.ask("profile", side=self._side("b"))["kernels"]
+                launched = self._sides.b.ask("profile", side=self._sides.side("b"))["kernels"]
                 self._require_none_left_out(call, launched)
-                fields["kernels"] = self._bench.kernels.launched(self.a, self.b, launched)
-                ran |= self.reach.among(launched)
+                fields["kernels"] = self._bench.kernels.launched(self.edit.a, self.edit.b, launched)
+                ran |= self.edit.reach.among(launched)
             except Stopped as stop:
-                self.warn(f"the profiler could not say which kernels {call.op} launched: {stop.detail}")
+                self.edit.warn(f"the profiler could not say which kernels {call.op} launched: {stop.detail}")
         return fields
 
     def _time(self, **how: bool) -> list[noise.Block]:
-        sides = [self._side(name) for name in noise.Block._fields]
-        workers = self._worker_a, self._worker_a, self._worker_b
-        plan = self._worker_a.ask("warm_up", side=self._side("a"), plan=None, **how)["plan"]
+        sides = [self._sides.side(name) for name in noise.Block._fields]
+        workers = self._sides.a, self._sides.a, self._sides.b
+        plan = self._sides.a.ask("warm_up", side=self._sides.side("a"), plan=None, **how)["plan"]
         try:
-            self._worker_b.ask("warm_up", side=self._side("b"), plan=plan, **how)
+            self._sides.b.ask("warm_up", side=self._sides.side("b"), plan=plan, **how)
         except Stopped as stop:
-            raise _StoppedInB(stop.detail, is_fatal=stop.is_fatal) from None
-        if self.is_shared:  # The worker takes the turns itself.
+            raise StoppedInB(stop.detail, is_fatal=stop.is_fatal) from None
+        if self._sides.is_shared:  # The worker takes the turns itself.
             blocks: list[noise.Block] = []
             while len(blocks) < noise.BLOCKS and not self._has_lost(blocks):
-                seconds = self._worker_a.ask("time", sides=sides)["seconds"]
+                seconds = self._sides.a.ask("time", sides=sides)["seconds"]
                 blocks.append(noise.Block(*(seconds[side] for side in sides)))
             return blocks
 
@@ -325,73 +335,6 @@ class Pair:
             return False
         timing = noise.of_blocks(blocks, on_cpu=False, shared=True)
         return (timing.change or 0) - (timing.margin or 0) > self.to_beat + _CLEARLY
-
-    def _side(self, name: str) -> str:
-        """What the workers call a side. One that is kept from an earlier replay may have it loaded already."""
-        subject = self.b if name == "b" else self.a
-        targets = subject.targets_with(self._ops)
-        # B is loaded anew for other breakpoints, to see which of them it runs into as it loads.
-        version = digests.of_values(subject.digests, name == "b" and self._tracer and str(self._scratch))
-        return f"{name if self.is_shared or name == 'b' else 'a'} {version} {targets}"
-
-    def _load(self) -> None:
-        """Starts the workers and loads the builds, as far as that is still to do."""
-        if self.is_shared:
-            try:
-                for name in ("a", "twin"):
-                    self._worker_a.load(self._session, self._side(name), self.a, self._ops, shared=True)
-                self._load_b()
-                return
-            except Unshareable as reason:
-                self._separate(str(reason))
-        self._worker_b.warm_up()
-        self._worker_a.load(self._session, self._side("a"), self.a, self._ops, shared=False)
-        self._load_b()
-
-    def _load_b(self) -> None:
-        worker, side, tracer = self._worker_b, self._side("b"), self._tracer
-        is_new = side not in worker.loaded
-
-        def set_breakpoints(_: object) -> None:
-            if tracer:
-                worker.ask("trace_to", tracer=str(tracer.library), path=str(tracer.hits))
-                self._breakpoints_of(worker, "b").set_in_files()
-
-        worker.load(self._session, side, self.b, self._ops, shared=self.is_shared, before=set_breakpoints)
-        if tracer and is_new:
-            worker.ask("put", changes=self._breakpoints_of(worker, "b").changes(are_set=False))
-            self.reach.note_loading(tracer.take_hits(worker.copies[side]))
-
-    def _separate(self, reason: str) -> None:
-        self.warn(f"the builds run in a process each, which widens the margins: {reason}")
-        self.is_shared = False
-        if self._worker_a.loaded:
-            self._worker_a.close()
-
-    def _breakpoints_of(self, worker: ReplayWorker, name: str) -> Breakpoints:
-        subject, copies = self.b if name == "b" else self.a, worker.copies[self._side(name)]
-        key = tuple(copies.values())
-        if key not in self._breakpoints:
-            self._breakpoints[key] = Breakpoints(self.reach.sites[name], subject.files, copies)
-        return self._breakpoints[key]
-
-    @contextlib.contextmanager
-    def _traced(self, worker: ReplayWorker, name: str, ran: Ran) -> Iterator[None]:
-        """Adds to `ran` the changed functions of this build that run in the block, even if it fails."""
-        if not self._tracer:
-            yield
-            return
-        breakpoints = self._breakpoints_of(worker, name)
-        # Now, as a worker that dies takes its folder along.
-        libraries = {path: copy.resolve() for path, copy in breakpoints.copies.items()}
-        worker.ask("trace_to", tracer=str(self._tracer.library), path=str(self._tracer.hits))
-        worker.ask("put", changes=breakpoints.changes(are_set=True))
-        try:
-            yield
-        finally:
-            ran |= self._tracer.take_hits(libraries)
-            if worker.loaded:
-                worker.ask("put", changes=breakpoints.changes(are_set=False))
 
 
 def _timing(blocks: list[noise.Block], *, on_cpu: bool, shared: bool) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from buildkit.project.resolve import Request
 from buildkit.rebuild import pipeline, storage
 from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
 from buildkit.session import Session, exclusive
-from buildkit.tune import replay, subject
+from buildkit.tune import calls, replay, subject
 from buildkit.tune.drafts import Drafter
 from buildkit.tune.pair import BUSY_PERCENT, Incomplete
 from buildkit.tune.replay import Replayer
@@ -96,12 +96,11 @@ class Measurer:
         self._steps = RebuildOptions(targets, install=False)
         self._replayer = self._start(replaying) if replaying else None
 
-    def of_build(self, values: Combination, title: str) -> Point:
+    def of_build(self, values: Combination, title: str, *, is_for_a_command: bool = False) -> Point:
         point, session = self._announced(values, title), self._session
+        steps = self._steps._replace(is_for_a_command=is_for_a_command)
         try:
-            built = pipeline.rebuild(
-                with_values(session.request, values), self._steps, session.events.fresh()
-            )
+            built = pipeline.rebuild(with_values(session.request, values), steps, session.events.fresh())
             point = replace(point, build=built.build)
         except Failure as error:
             point = _not_built(point, error)
@@ -165,7 +164,10 @@ class Measurer:
                 running[future] = job, point, replayer, folder
 
     def _start(self, options: ReplayOptions) -> Replayer:
-        return self._stack.enter_context(replay.replayer(self._session.project, options, keeps_calls=True))
+        session = self._session
+        started = self._stack.enter_context(replay.replayer(session.project, options, keeps_calls=True))
+        started.warm_up(session, calls.require(session, self._baseline, options.calls))
+        return started
 
     def _on_free_cards(self, first: Replayer, most: int) -> list[Replayer]:
         """A replayer for each idle card. A has a copy on each, so a point meets it on its own card."""
@@ -181,7 +183,7 @@ class Measurer:
         with exclusive(request, events) as session, storage.logs(session):
             run = Rebuilding(session, self._steps._replace(draft=True, load=False), Hooks(), Timeline(), None)
             draft = drafter.draft(run, folder, whole=job.is_whole)
-            b = subject.of_draft(session, draft, self._baseline)
+            b = subject.of_draft(session, draft, self._baseline, folder)
             # Now, as the next point changes the overlay.
             sources = b.sources(folder)
         return b._replace(sources=lambda _: sources)

@@ -1,5 +1,6 @@
 """The code that an edit has changed, and whether it has run in a call that was judged."""
 
+import contextlib
 import functools
 import itertools
 import re
@@ -8,8 +9,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from buildkit.base.errors import BuildkitError, some
 from buildkit.binary import changes, device, host, kernels, names
+from buildkit.binary.fatbin import Image
 from buildkit.binary.host import HostCode
 from buildkit.model import inputs
 from buildkit.model.inputs import FileContent
@@ -124,14 +128,9 @@ class KernelIndex:
 
     def launched(self, a: Subject, b: Subject, profiled: Sequence[str]) -> list[Launched]:
         """B's kernels among those that the profiler names, and how each differs from A's."""
-        rows = []
+        rows: list[Launched] = []
         for name in dict.fromkeys(map(names.signature, names.demangle(profiled))):
-            before, after = self.find(a, name), self.find(b, name)
-            changed = {change.after: change for change in kernels.diff(before, after)}
-            for kernel in dict.fromkeys(after):
-                moved = kernels.figures(changed[kernel]) if kernel in changed else ""
-                figures = (kernel.registers, kernel.spills, kernel.scratch, kernel.lds)
-                rows.append(Launched(name, kernel.arch, kernel in changed, *figures, moved))
+            rows += as_launched(self.find(a, name), self.find(b, name), name)
         return rows
 
     def device_code(self, subject: Subject, path: str) -> device.DeviceCode:
@@ -157,14 +156,56 @@ class KernelIndex:
         return found
 
 
-def find(session: Session, a: Subject, b: Subject, index: KernelIndex, card: str) -> Reach:
-    """What has changed from A to B. `card` is the arch of the device that replays."""
+def as_launched(before: list[Kernel], after: list[Kernel], name: str = "") -> list[Launched]:
+    changed, rows = {change.after: change for change in kernels.diff(before, after)}, []
+    for kernel in dict.fromkeys(after):
+        moved = kernels.figures(changed[kernel]) if kernel in changed else ""
+        figures = (kernel.registers, kernel.spills, kernel.scratch, kernel.lds)
+        rows.append(Launched(name or kernel.name, kernel.arch, kernel in changed, *figures, moved))
+    return rows
+
+
+def compiled_at_run_time(binaries: Iterable[tuple[str, str, int]]) -> list[Kernel]:
+    """The kernels in the files that a worker has saved of Triton's. Their shared memory is given at the launch."""
+    found = []
+    for path, arch, shared in binaries:
+        with contextlib.suppress(BuildkitError, OSError):
+            listed, _ = device.read_image(Image(arch, memoryview(Path(path).read_bytes())))
+            found += [replace(kernel, lds=(kernel.lds or 0) + shared) for kernel in listed]
+    return found
+
+
+def edited_files(a: Subject, b: Subject) -> set[str]:
+    """The package's files that differ, but for libraries and what they are compiled from."""
+    compiled = inputs.checkout_files(b.read)
+    differing = {path for path, _ in a.package.items() ^ b.package.items()}
+    sources = {
+        path
+        for path in differing
+        if path.endswith(SOURCE_SUFFIXES) and any(each.endswith(path) for each in compiled)
+    }
+    others = {path for path, _ in a.digests.items() ^ b.digests.items()} - {*a.libraries, *b.libraries}
+    return (differing - sources) | {path for path in others if ".dist-info/" not in path}
+
+
+def find(
+    session: Session, a: Subject, b: Subject, index: KernelIndex, card: str, *, follows_files: bool
+) -> Reach:
+    """What has changed from A to B. `card` is the arch of the device that replays.
+
+    Only a replay of functions `follows_files`: it runs the package's Python code.
+    """
     reach = Reach()
-    edited = {path for path, _ in a.package.items() ^ b.package.items() if not path.endswith(SOURCE_SUFFIXES)}
-    edited |= {path for path, _ in a.digests.items() ^ b.digests.items()} - {*a.libraries, *b.libraries}
-    if edited:
+    edited = edited_files(a, b)
+    if session.project.editable and not (a.baseline and b.baseline) and a.package_digest != b.package_digest:
+        reach.unfollowed.append(
+            f"the package's files have changed, and without git those of {a.name} are not known"
+        )
+    if edited and not follows_files:
         listed = some(sorted(edited), 3)
-        reach.unfollowed.append(f"the edit changes {listed}, which a replay of ops does not run")
+        reach.unfollowed.append(
+            f"the edit changes {listed}, which no recorded op runs: record a function that uses it"
+        )
     differing = [path for path in b.libraries if a.digests.get(path) != b.digests[path]]
     places = _edited_places(session, a, b) if differing else []
     reach.is_one_place = len(places) == 1 and places[0].is_in_one_function() and not edited

@@ -1,4 +1,4 @@
-"""Runs the user's program, and keeps the calls of the extension's ops that could best show a kernel wrong."""
+"""Runs the user's program, and keeps the calls of ops and functions that could best show a kernel wrong."""
 
 import contextlib
 import json
@@ -17,11 +17,12 @@ from buildkit import probes
 from buildkit.base import process, secrets, units
 from buildkit.base.errors import Failure, UsageError, some
 from buildkit.model.replay import Call, Recording
+from buildkit.probes.ops import op_names
 from buildkit.session import Session
 from buildkit.store import recordings
 from buildkit.tune import foreground
 
-NOT_TORCH_OPS = "Time it with a benchmark of your own: `buildkit compare A B -- COMMAND`."
+_OWN_BENCHMARK = "time it with a benchmark of your own: `buildkit compare A B -- COMMAND`."
 
 # As a process and a shell report the signals by which a service is stopped.
 _ASKED_TO_END = [code for number in (signal.SIGINT, signal.SIGTERM) for code in (-number, 128 + number)]
@@ -30,15 +31,25 @@ _ASKED_TO_END = [code for number in (signal.SIGINT, signal.SIGTERM) for code in 
 def record(
     session: Session, command: Sequence[str], name: str, ops: Sequence[str], limit: float
 ) -> Recording:
-    """Records the calls of the `ops`, or of all, with at most `limit` bytes of data."""
+    """Records calls, with at most `limit` bytes of data. Of `ops`, a function's name adds it, and a pattern chooses."""
     project, store, events = session.project, session.store, session.events
     recordings.folder_of(store, name)
+    functions = [each for each in ops if op_names.is_function(each) and not set("*?[") & set(each)]
+    patterns = [each for each in ops if each not in functions]
+    if any(each.startswith(("__main__:", ":")) or each.endswith(":") for each in functions):
+        hint = "Move the function into a module of the project, which a replay can import."
+        raise UsageError("usage", "--op takes MODULE:FUNCTION, and a script is no module", hint)
+    if not project.python.torch:
+        message = f"{project.python.executable} has no torch, which keeps and judges a call's arrays"
+        raise UsageError("not-torch-ops", message, f"Install its CPU build. Or: {_OWN_BENCHMARK}")
     build = session.pinned() or next(iter(store.records), None)
     with scratch() as folder:
         wanted = {
             "folder": str(folder),
             "limit": limit,
-            "ops": list(ops),
+            "ops": patterns,
+            "functions": functions,
+            "modules": sorted({project.package.partition(".")[0], *project.python.top_level}),
             "libraries": [f"/{project.in_wheel(path)}" for path in build.libraries()] if build else [],
             "package": os.path.realpath(project.package_place) + ("/" if project.prefix else "."),
         }
@@ -57,6 +68,8 @@ def record(
             raise Failure("workload", message, hint)
         if code:
             events.warn(f"the program {process.describe_exit(code)}")
+        for missed in sorted(set(functions) - {call.op for call in calls}):
+            events.warn(f"no call of {missed} was seen: check its name, and that the program calls it")
         for reason, count in Counter(call.lacks for call in calls if call.lacks).most_common(3):
             lacking = some(dict.fromkeys(call.op for call in calls if call.lacks == reason), 3)
             events.warn(f"{units.plural(count, 'call')} of {lacking} cannot be replayed: {reason}")
@@ -96,18 +109,16 @@ def collect(folder: Path) -> list[Call]:
     return calls
 
 
-def _why_nothing(folder: Path, patterns: Sequence[str], code: int) -> Failure | UsageError:
+def _why_nothing(folder: Path, patterns: Sequence[str], code: int) -> Failure:
     path = folder / "loaded"
     loaded = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
     ops = sorted({op for _, registered in loaded for op in registered})
     if code:
         message = f"the program {process.describe_exit(code)}, and called no op"
         return Failure("workload", message, "See its output above.")
-    if not loaded:
-        hint = f"Run it with the service's Python, and without -I or -E. If it has no torch: {NOT_TORCH_OPS}"
-        return Failure("no-calls", "no Python process of the program loaded the extension beside torch", hint)
     if not ops:
-        message = f"{os.path.basename(loaded[0][0])} registers no torch op, and only those can be recorded"
-        return UsageError("not-torch-ops", message, NOT_TORCH_OPS)
-    which = f"an op that matches {some(patterns)}" if patterns else "any of the extension's ops"
-    return Failure("no-calls", f"the program did not call {which}", f"The ops are {some(ops, 20)}.")
+        message = "no Python process of the program loaded the extension, or called a function that launches a kernel"
+        hint = "Run it with the service's Python, and without -I or -E. --op MODULE:FUNCTION adds a Python function."
+        return Failure("no-calls", message, hint)
+    which = f"an op that matches {some(patterns)}" if patterns else "any of the extension's ops or functions"
+    return Failure("no-calls", f"the program did not call {which}", f"They are {some(ops, 20)}.")

@@ -23,8 +23,10 @@ from buildkit.shim.cache import Cache
 from buildkit.store import recordings
 from buildkit.tune import calls, subject
 from buildkit.tune.pair import NOT_REACHED, Incomplete, LeftOut, Pair, Workbench
-from buildkit.tune.reach import KernelIndex, Reach
+from buildkit.tune.reach import KernelIndex, Reach, edited_files
+from buildkit.tune.sides import Edit
 from buildkit.tune.subject import Subject
+from buildkit.tune.view_worker import ViewWorker
 from buildkit.tune.worker import DamagedData, ReplayWorker
 from buildkit.workers.channel import WorkerSetup
 
@@ -41,15 +43,29 @@ class Replayer:
         python, imports = project.python.executable, project.preset.device.imports
         service = WorkerSetup(python, project.service_env, imports, options.device, options.timeout)
         self.first, self.second = ReplayWorker(service), ReplayWorker(service)
+        self.views = ViewWorker(service), ViewWorker(service)
         self.options, self.kernels = options, KernelIndex(Cache(str(project.work.cache)))
-        self._bench = Workbench(self.first, self.second, self.kernels, options, {}, keeps_calls)
+        self._bench = Workbench(self.first, self.second, self.views, self.kernels, options, {}, keeps_calls)
+
+    def warm_up(self, session: Session, source: object) -> None:
+        """Starts the workers that calls from this source will need. They import torch while the caller compiles."""
+        recorded = recordings.load(session.store, source).calls if isinstance(source, str) else []
+        if not recorded or not all(call.is_function for call in recorded):
+            self.first.warm_up()
+        if recorded and (self._bench.keeps_calls or all(call.is_function for call in recorded)):
+            for worker in self.views if any(call.is_function for call in recorded) else ():
+                worker.warm_up()
+
+    def close(self) -> None:
+        for worker in (self.first, self.second, *self.views):
+            worker.close()
 
     def launched(self, session: Session, a: Record) -> set[str]:
         """The symbols of the kernels that a build launches in the chosen calls."""
         build = subject.of_build(session, a)
         with self._paired(session, a, build) as (pair, source):
             chosen = _chosen(source, self.options)
-            usable = [each for each in chosen if each.op in build.ops and not each.lacks]
+            usable = [each for each in chosen if _has(build, each) and not (each.lacks or each.is_launcher)]
             usable = [each for each in usable if not _check_for(session, each.op, chosen).skip]
             profiled = pair.launches_of_a(usable, source.data)
         return {kernel.name for name in profiled for kernel in self.kernels.find(build, name)}
@@ -70,6 +86,8 @@ class Replayer:
             found = _verdict(pair, source, session, self.options, between_calls, to_beat)
         if any(call.result == "stray" for call in found.calls):
             self.first.close()
+        if self._bench.keeps_calls and self.views[0].loaded:
+            self.views[1].warm_up()
         if b.build not in (a.id, None):
             with session.events.optional(f"the result is not kept with {b.name}"):
                 session.store.add_replay(found)
@@ -80,7 +98,7 @@ class Replayer:
         if len(self.first.loaded) > _MOST_BUILDS:
             self.first.close()
         with tempfile.TemporaryDirectory(prefix="buildkit-trace-") as scratch:
-            pair = Pair(self._bench, session, subject.of_build(session, a), b, Path(scratch))
+            pair = Pair(self._bench, Edit(session, subject.of_build(session, a), b), Path(scratch))
             with calls.chosen(session, a, self.options.calls, pair.record_recipe) as source:
                 try:
                     yield pair, source
@@ -89,14 +107,15 @@ class Replayer:
                 finally:
                     session.events.progress([])
                     self.second.close()
+                    if self.views[1].loaded:
+                        self.views[1].close()
 
 
 @contextlib.contextmanager
 def replayer(project: Project, options: ReplayOptions, *, keeps_calls: bool = False) -> Iterator[Replayer]:
-    """A `Replayer` whose worker starts at once, and imports torch while the caller compiles."""
+    """A `Replayer`, whose workers end with the block."""
     started = Replayer(project, options, keeps_calls=keeps_calls)
-    with process.supervised(), contextlib.closing(started.first), contextlib.closing(started.second):
-        started.first.warm_up()
+    with process.supervised(), contextlib.closing(started):
         yield started
 
 
@@ -109,14 +128,16 @@ def _verdict(
     to_beat: Best | None,
 ) -> Replay:
     """Replays the chosen calls, and says what they prove. Not checked is not passed."""
-    a, b, chosen = pair.a, pair.b, _chosen(source, options)
+    a, b, chosen = pair.edit.a, pair.edit.b, _chosen(source, options)
     checks = {op: _check_for(session, op, chosen) for op in {call.op for call in chosen}}
     # Per op, why none of its calls is replayed.
-    barred = dict.fromkeys(checks.keys() - a.ops, f"{a.name} has no such op")
+    barred = {call.op: f"{a.name} has no such op" for call in chosen if not _has(a, call)}
     barred |= {op: "the config says to skip it" for op, check in checks.items() if check.skip}
-    pair.prepare({call.op for call in chosen if not (call.lacks or call.op in barred)})
+    if any(call.is_function and not call.lacks for call in chosen):
+        barred |= {call.op: NOT_REACHED for call in chosen if not _may_reach(pair.edit, call)}
+    pair.prepare([call for call in chosen if not (call.lacks or call.op in barred)])
 
-    if b.left_out and not (pair.reach.has_changes or pair.reach.unfollowed):
+    if b.left_out and not (pair.edit.reach.has_changes or pair.edit.reach.unfollowed):
         raise Incomplete("the edit changes none of the compiled instances")
 
     results, skipped = [], []
@@ -135,12 +156,12 @@ def _verdict(
         if to_beat is not None and results and RESULTS.index(results[-1].result) > RESULTS.index("unproven"):
             break
 
-    if a.build != b.build and a.digests == b.digests:
-        pair.warn(f"{a.name} and {b.name} have the same libraries")
+    if a.build != b.build and a.digests == b.digests and not edited_files(a, b):
+        pair.edit.warn(f"{a.name} and {b.name} have the same libraries")
     reason = _why_unproven(pair, results, skipped, is_chosen=bool(options.ops))
     result = max([call.result for call in results] + ["unproven" if reason else "same"], key=RESULTS.index)
     if b.left_out and RESULTS.index(result) <= RESULTS.index("unproven"):
-        _require_enough(pair.reach, is_chosen=bool(options.ops))
+        _require_enough(pair.edit.reach, is_chosen=bool(options.ops))
     assert a.build
     return Replay(
         a=a.build,
@@ -148,14 +169,27 @@ def _verdict(
         recording=source.name,
         created=time.time(),
         cache=options.cache,
-        processes=1 if pair.is_shared else 2,
+        processes=pair.processes,
         result=result,
         reason=reason if result == "unproven" else "",
         calls=results,
         skipped=skipped,
-        warnings=list(pair.warnings),
+        warnings=list(pair.edit.warnings),
         **msgspec.structs.asdict(noise.total(results)),
     )
+
+
+def _may_reach(edit: Edit, call: Call) -> bool:
+    """Whether the edit is of a kind that the call could run. The ops that a launcher calls are recorded too."""
+    is_in_files = bool(edited_files(edit.a, edit.b))
+    if not call.is_function:
+        return edit.is_in_a_library or not is_in_files
+    return is_in_files or not (call.is_launcher and edit.is_in_a_library)
+
+
+def _has(build: Subject, call: Call) -> bool:
+    """Whether a build may have a call's op. Only importing it tells whether it has a function."""
+    return call.is_function or call.op in build.ops
 
 
 def _require_enough(reach: Reach, *, is_chosen: bool) -> None:
@@ -170,7 +204,7 @@ def _chosen(source: calls.CallSource, options: ReplayOptions) -> list[Call]:
     for pattern in options.ops:
         if not any(op_names.matches(op, [pattern]) for op in ops):
             message = f"'{source.name}' has no call of an op that matches {pattern}"
-            raise UsageError("no-calls", message, suggest(pattern, (op.partition("::")[2] for op in ops)))
+            raise UsageError("no-calls", message, suggest(pattern, (op.rpartition(":")[2] for op in ops)))
     return [call for call in source.calls if op_names.matches(call.op, options.ops or ["*"])]
 
 
@@ -189,9 +223,11 @@ def _why_unproven(pair: Pair, results: list[CallResult], skipped: list[SkippedCa
     for call in results:
         if call.result == "unproven":
             return f"{call.op}({call.arguments}): {call.reason}"
-    reason = pair.reach.why_unproven(is_chosen=is_chosen)
-    if reason in pair.reach.unfollowed:
+    reason = pair.edit.reach.why_unproven(is_chosen=is_chosen)
+    if reason in pair.edit.reach.unfollowed:
         return reason
+    if pair.edit.python:
+        reason = reason or pair.edit.python.why_unproven(is_chosen=is_chosen)
     if not (reason or results):
         reason = "no call was judged"
     causes = dict.fromkeys(f"{call.op}: {call.reason}" for call in skipped if call.reason != NOT_REACHED)
@@ -227,12 +263,13 @@ def judging_against(
     """`--against`: gives a function that replays a new build before its install, and refuses one that is not right."""
     session = Session.open(request, events)
     baseline = session.store.find(word)  # Now, as the new build may take that name.
-    calls.require(session, baseline, options.calls)
+    source = calls.require(session, baseline, options.calls)
     with replayer(session.project, options) as workers:
+        workers.warm_up(session, source)
 
         def hold_against(session: Session, record: Record) -> Replay:
             found = workers.replay(session, baseline, subject.of_build(session, record))
-            workers.first.warm_up()
+            workers.warm_up(session, source)
             show(found)
             fate = "is the pinned one" if session.installer().holds(record) else "was not installed"
             if refusal := failure(found, options, f", and {fate}"):

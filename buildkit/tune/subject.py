@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +36,10 @@ class Subject(NamedTuple):
     sources: Callable[[Path], tuple[str, Path] | None]
     # By target, the ops that it registers.
     registered: dict[str, list[str]]
+    # All that an install would change, by path. The commit that this is against, and a digest of all Python files.
+    installs: dict[str, Path | None]
+    baseline: str | None
+    package_digest: str
     # Of a draft: each object that lacks some kernel instances.
     parts: Sequence[Part] = ()
 
@@ -60,8 +65,8 @@ class Subject(NamedTuple):
 
 def of_build(session: Session, record: Record) -> Subject:
     objects, outputs = session.store.objects, record.outputs()
-    for path, file in outputs.items():
-        if not objects.holds(file):
+    for path, file in record.installs().items():
+        if file and not objects.holds(file):
             raise history.lost_failure(record, path)
     commit, patch = record.baseline or record.head, session.store.build_folder(record.id) / PATCH
     return Subject(
@@ -73,11 +78,14 @@ def of_build(session: Session, record: Record) -> Subject:
         _inputs(session, record.targets),
         lambda _: (commit, patch) if commit and os.access(patch, os.R_OK) else None,
         {name: target.evidence.ops for name, target in record.targets.items()},
+        {path: objects.path(file.sha256) if file else None for path, file in record.installs().items()},
+        record.baseline,
+        record.package_digest,
     )
 
 
-def of_draft(session: Session, draft: Draft, baseline: Record) -> Subject:
-    """A draft has not been imported yet, so it is taken to register the baseline's ops."""
+def of_draft(session: Session, draft: Draft, baseline: Record, folder: Path) -> Subject:
+    """A draft, with its edited files copied to `folder`. It is taken to register the baseline's ops."""
     plan, read = draft.plan, _inputs(session, draft.stored)
     for checked in draft.built.values():
         inputs = checked.built.inputs.digests
@@ -95,7 +103,13 @@ def of_draft(session: Session, draft: Draft, baseline: Record) -> Subject:
     package = {path: digest for path, (digest, _) in plan.package.changes.items()}
     targets = draft.targets()
     registered = {name: baseline.targets.get(name, each).evidence.ops for name, each in targets.items()}
-    return Subject(None, targets, draft.outputs, outputs, package, read, sources, registered, draft.parts())
+    installs: dict[str, Path | None] = dict(draft.outputs)
+    for number, (path, file) in enumerate(draft.package_files.items()):
+        installs[path] = Path(shutil.copy(file, folder / f"edited-{number}")) if file else None
+    version = installs, plan.package.baseline, plan.package.digest
+    return Subject(
+        None, targets, draft.outputs, outputs, package, read, sources, registered, *version, draft.parts()
+    )
 
 
 def _inputs(session: Session, targets: Mapping[str, Target]) -> Digested:

@@ -108,7 +108,9 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
         waiting = {number: each for number, each in enumerate(combinations) if number not in done}
         if options.command:
             for number, values in waiting.items():
-                point = measurer.of_build(values, f"{number + 1} of {len(combinations)}")
+                point = measurer.of_build(
+                    values, f"{number + 1} of {len(combinations)}", is_for_a_command=True
+                )
                 note(number, _benchmarked(point, baseline, metric.name, options) if point.is_right else point)
         else:
             measurer.of_drafts(waiting, len(combinations), done.values(), note)

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from buildkit.tune.replay import Replayer
 
 
-_NO_RECORDING = "there is no recording. `record` makes one of torch ops, and `try -- COMMAND` runs anything"
+_NO_RECORDING = "there is no recording. `record` makes one, and `try -- COMMAND` runs anything"
 
 
 class TrialOptions(NamedTuple):
@@ -106,12 +106,12 @@ class Trials:
             raise UsageError("unknown-build", "no build is pinned to replay the calls against", hint)
         from buildkit.tune import calls, replay
 
-        calls.require(session, baseline, replaying.calls)
+        source = calls.require(session, baseline, replaying.calls)
         if not self._replayer:
             self._replayer = self._stack.enter_context(
                 replay.replayer(session.project, replaying, keeps_calls=self.options.is_watching)
             )
-        self._replayer.first.warm_up()
+        self._replayer.warm_up(session, source)
         return ""
 
     def _has_nothing_to_try(self, draft: Draft) -> bool:
@@ -150,7 +150,7 @@ class Trials:
             if self._has_nothing_to_try(draft):
                 return report
             try:
-                b = subject.of_draft(session, draft, baseline)
+                b = subject.of_draft(session, draft, baseline, folder)
                 found = self._replayer.replay(session, baseline, b, run.hooks.give_up_if_obsolete)
             except pair.Incomplete as lack:
                 is_whole = drafter.learn(session, lack)

@@ -118,11 +118,11 @@ class ReplayWorker:
         ops: set[str],
         *,
         shared: bool,
-        before: Callable[[dict[str, Path]], None] = lambda copies: None,
+        before: Callable[[], None] = lambda: None,
     ) -> None:
         """Loads the targets that have any of these ops. A build that is not `shared` has the process to itself.
 
-        `before` is given the copies of its libraries, just before they are loaded.
+        `before` is called once there are `copies` of its libraries, just before they are loaded.
         """
         if side in self.loaded and shared == self.is_shared:
             return
@@ -137,7 +137,7 @@ class ReplayWorker:
         symbols, shim = self._shim_for(session.project, list(copies.values())) if shared else ([], "")
         libraries = [[str(view / path), session.project.module_at(path)] for path in paths]
         self.copies[side] = copies
-        before(copies)
+        before()
         try:
             facts = self.ask(
                 "load", side=side, libraries=libraries, folder=str(folder), shim=shim, symbols=symbols

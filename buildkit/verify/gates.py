@@ -12,13 +12,14 @@ from buildkit.builds import kernels
 from buildkit.cluster.gates import Verdicts
 from buildkit.cluster.messages import JudgeFiles, JudgeProcesses
 from buildkit.install import package_changes, probe
+from buildkit.install.processes import Process
 from buildkit.measure import serving
 from buildkit.model.gate import NAMES, Finding, Gate, conclude
 from buildkit.model.inputs import describe, is_in_checkout
 from buildkit.model.record import Record
 from buildkit.rebuild.plan import plan_rebuild
 from buildkit.session import Session
-from buildkit.verify import built, installed, launches, log, service
+from buildkit.verify import built, installed, jit, launches, log, service
 from buildkit.verify.service import Services
 
 _WORKERS_END_S = 30
@@ -58,6 +59,8 @@ class Verification:
         self.failed: Gate | None = None
         self._gates: dict[int, Gate] = {}
         self._idle: list[Finding] = []
+        # The variables by which a service that buildkit starts gets caches of its own.
+        self.own_caches: dict[str, str] = {}
         pinned = self.record.targets if self.record else {}
         for name in options.targets if pinned else ():
             if name not in pinned:
@@ -122,14 +125,23 @@ class Verification:
             # In a comparison, Ray is still ending the workers of the run before.
             there = self._processes_there(is_idle=True, patience_s=_WORKERS_END_S if self._against else 0)
             self._idle = there.with_processes_here(self._services().idle(port, project.preset.device.nodes))
-        self.judge(5, lambda: self._idle)
+        self.judge(5, lambda: [*self._idle, *self._run_time_code([])])
 
     def judge_running(self, pids: Sequence[int], port: int | None) -> None:
         if not self.failed:
             before = [finding._replace(text=f"before the start: {finding.text}") for finding in self._idle]
             there = self._processes_there(is_named=bool(pids or port))
-            here = self._services().running(pids, port, there.doubt)
-            self.judge(5, lambda: [*before, *there.with_processes_here(here)])
+            services = self._services()
+            here = services.running(pids, port, there.doubt)
+            self.judge(
+                5, lambda: [*before, *there.with_processes_here(here), *self._run_time_code(services.members)]
+            )
+
+    def _run_time_code(self, services: Sequence[Process]) -> Iterator[Finding]:
+        assert self.record
+        return jit.judge(
+            self.session, self.record, self.session.project.service_env | self.own_caches, services
+        )
 
     def _differences(self) -> tuple[list[str], list[str]]:
         """How the checkout differs from the pinned build, and how all its other inputs do."""

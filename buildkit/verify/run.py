@@ -28,7 +28,7 @@ from buildkit.model.gate import Finding, Run
 from buildkit.model.record import Record
 from buildkit.session import Session
 from buildkit.store.builds import RUN
-from buildkit.verify import launches, log
+from buildkit.verify import jit, launches, log
 from buildkit.verify.gates import GateOptions, GatesReport, Verification
 
 _SET_CHILD_SUBREAPER = 36
@@ -79,7 +79,7 @@ def run(
         folder = _new_folder(session.store.build_folder(found.record.id) / "runs")
         workload, options = _saving_results(workload, options, folder)
         try:
-            seconds = _serve(found, env, workload, folder)
+            seconds = _serve(found, env | found.own_caches, workload, folder)
             metrics = _judge(found, options, folder, started) | {"workload_seconds": seconds}
         except BuildkitError as error:
             problem = error
@@ -102,6 +102,7 @@ def run(
 def _judge_before_start(session: Session, options: GateOptions, against: Record | None) -> Verification:
     found = Verification(session, options, against=against)
     found.judge_build()
+    found.own_caches = jit.own_caches(session, found.record) if found.record else {}
     found.judge_idle()
     return found
 

@@ -16,6 +16,7 @@ from buildkit.model.gate import NOT_LOADED, Finding
 from buildkit.model.record import Record
 from buildkit.session import Session
 
+_TICK_S = 0.01
 _RESTART = "Restart the service, and recapture its graphs."
 _PERMISSION = "Run buildkit as the service's user, or as root."
 _TITLE = re.compile(r"(?!ray::)(\S+)::(EngineCore|Worker|DPCoordinator|APIServer)")
@@ -56,6 +57,8 @@ class Services:
     def __init__(self, extension: Extension, wanted: Sequence[str]) -> None:
         self.table, self.extension = ProcessTable(), extension
         self.wanted = wanted  # The libraries that a service must have loaded.
+        # The processes that were judged as the service's.
+        self.members: list[Process] = []
         package = os.path.basename(extension.package)
         self._prefixes = {"VLLM", package.upper(), os.environ.get("VLLM_PROCESS_NAME_PREFIX")}
         # Anchored at the program: an editor, a shell or buildkit itself may have these words as arguments.
@@ -84,6 +87,11 @@ class Services:
         findings = self._judge(roots)
         suspects = [process for root in roots for process in self.table.tree(root)]
         suspects += (p for p in self.table if self._maps(p) or (not roots and self._is_service(p)))
+        self.members = [
+            each
+            for each in dict.fromkeys(suspects)
+            if each in roots or self._maps(each) or self._is_service(each)
+        ]
         doubts = (doubt(span) for process in dict.fromkeys(suspects) for span in self._spans(process))
         # One process for each fix will do.
         findings += {each.fix: each for each in reversed(list(filter(None, doubts)))}.values()
@@ -106,7 +114,7 @@ class Services:
                 findings.append(Finding("unproven", f"we may not look at {process}", _PERMISSION))
         workers = [process for process in service.values() if self._is_engine(process)]
         for process in dict.fromkeys([*roots, *workers]):
-            findings += self._lacks(process)
+            findings += self._lacks(process) if self.extension.libraries else [self._by_its_start(process)]
         return findings
 
     def idle(self, port: int | None, nodes: Sequence[str]) -> Iterator[Finding]:
@@ -138,6 +146,15 @@ class Services:
         yield from findings or [Finding("pass", f"no service, no benchmark driver{free}{unheld}")]
         if suspects := [process for process in hidden if "python" in process.command.partition(" ")[0]]:
             yield Finding("pass", f"not looked into, as another user's: {some(map(str, suspects))}")
+
+    def _by_its_start(self, process: Process) -> Finding:
+        """Judges a process of a package that has no library, and so leaves nothing to find in its memory."""
+        when, changed = self.extension.last_change
+        if process.started < min(when, self.extension.installed_at) - _TICK_S:
+            return Finding("fail", f"{process} started before {changed} changed", _RESTART)
+        return Finding(
+            "unproven", f"{process} started after the install, but which files it has imported is not seen"
+        )
 
     def _lacks(self, process: Process) -> Iterator[Finding]:
         """Fails a process if neither it nor a child, to which it may leave the model, holds the libraries."""

@@ -67,7 +67,7 @@ DAYS = {
 GOALS = {"0.18.1": (7, 1.9), "0.35.0": (10, 1.5)}
 FIRST_TRY_GOAL = 1 / 1.2
 SKINNY_INSTANCE = "wvSplitK_hf_sml_<__half, 64, 2, 16, 8, 2, 1>"
-MFMA16 = "paged_attention_ll4mi_QKV_mfma16_kernel<_Float16, _Float16, *, 16, 128, 256, false, 4, (MFMAType)0>"
+MFMA16 = "paged_attention_ll4mi_QKV_mfma16_kernel<_Float16, _Float16, *, 16, 128, 256, false, "
 
 
 def apply(checkout, edit, text, ending=""):
@@ -104,7 +104,7 @@ def instances(checkout, runs):
         constant: "LLGemm1_kernel<c10::Half, 4>",
         lines: SKINNY_INSTANCE,
         helper: SKINNY_INSTANCE,
-        mfma16: MFMA16,
+        mfma16: MFMA16 + ("4, (MFMAType)0>" if is_old else "10, (MFMAType)0, false>"),
     }
     checkout.git("checkout", "csrc")
     checkout.bare_after_edit_of(skinny)

@@ -45,6 +45,24 @@ def test_only_the_value_changes(before, value, after):
     assert changed("TILE", before + value + after) == f"{before}64{after}"
 
 
+@pytest.mark.parametrize(
+    ("before", "value", "after"),
+    [
+        ("\ufeff# TILE = 1\r\né = 'é'; TILE = ", "32", "  # of 8\r\nf(TILE=4)\r\n"),
+        ("TILE: tl.constexpr = tl.constexpr(", "4 * 8", ")"),
+        ("def launch():\n    kernel[grid](x, TILE=", "16", ", WIDTH=TILE)"),
+        ("def launch(x, TILE=", "16", "):\n    kernel[grid](x, TILE=TILE)"),
+        ("CONFIG = {'TILE': ", "16", "}"),
+    ],
+)
+def test_only_the_value_changes_in_python(before, value, after):
+    text = (before + value + after).encode()
+    assert (
+        constants._with_value(text, constants._only("TILE", {"a.py": text}), "64").decode()
+        == f"{before}64{after}"
+    )
+
+
 def test_lines_keep_their_numbers():
     assert changed("TILE", "#define TILE (1 + \\\n  2)\nint x;") == "#define TILE 64 \\\n\nint x;"
 

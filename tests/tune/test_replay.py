@@ -167,7 +167,7 @@ def test_what_a_replay_cannot_run_is_unproven(w, edit):
     assert kind == "unproven" and "build 1 cannot replay it" in message
     w.git("checkout", ".")
     w.append("tunable/__init__.py", "BLOCK = 64")
-    assert "__init__.py, which a replay of ops does not run" in refusal(w)[1]
+    assert "__init__.py, which no recorded op runs" in refusal(w)[1]
 
 
 @pytest.mark.slow

@@ -31,6 +31,8 @@ from buildkit.model.record import Compile
 from buildkit.project import build_system
 
 _FILE = "buildkit.learned"
+_COMPILED = (".c", ".cc", ".cpp", ".cu", ".hip", ".pyx", ".rs")
+_NOT_BUILT = ("../", "test", "example", "doc", "bench")
 
 
 class Learned(Struct):
@@ -227,9 +229,9 @@ class WheelBackend(NinjaBackend):
         copies = contents.copies_of_the_checkout(tree, entries)
         made = {name: entry for name, entry in entries.items() if name not in copies}
         libraries = [name for name, entry in made.items() if elf.is_library(entry.file)]
-        if not libraries:
+        if not libraries and (refusal := self._lacks_its_extension(done)):
             tree.fingerprints.take(run.without_its_own_folders(tree, done.read))
-            raise self._nothing_to_build(done)
+            raise refusal
 
         found = replay.plan(done, made, libraries, {str(tree.overlay.path(path)) for path in copies.values()})
         places = {name: str(entry.file) for name, entry in made.items()} | found.places
@@ -237,7 +239,7 @@ class WheelBackend(NinjaBackend):
             places = {name: places[name] for name in places if name in libraries or name not in found.fixed}
         if not done.cmake.is_configured:
             self._adopt(done, found.steps)
-        default, torch = self._named(libraries), project.python.torch
+        default, torch = self._named(libraries) or {project.package: []}, project.python.torch
         targets = self._cmake_names(done, libraries) | default
         learned = Learned(
             targets=targets,
@@ -286,9 +288,11 @@ class WheelBackend(NinjaBackend):
                 files.remove(step.output)
             self._settle(noted, [])
             paths = list(dict.fromkeys(step.output for step in noted if "-shared" in step.words))
-        if not (paths or done.ran.answer.programs or done.ran.answer.failed):
-            raise self._nothing_to_build(done)
         targets = self._named(paths)
+        if not (paths or done.ran.answer.programs or done.ran.answer.failed):
+            if refusal := self._lacks_its_extension(done):
+                raise refusal
+            targets = {tree.project.package: []}
         goals = {target: [steps.name_of(tree, path) for path in each] for target, each in targets.items()}
         return Learned(targets, list(targets), goals, why_rerun="only its targets are known")
 
@@ -334,7 +338,17 @@ class WheelBackend(NinjaBackend):
         hint = f"Set or unset the variable that decides that. It asks for: {some(names, 20) or 'none'}."
         return UsageError("prebuilt", message, hint)
 
-    def _nothing_to_build(self, done: Run) -> BuildkitError:
+    def _lacks_its_extension(self, done: Run) -> BuildkitError | None:
+        """Why a wheel with no library is not the project's whole work, if so. It may be all Python and Triton."""
         project, reason = self.tree.project, f"{run.name(self.tree.project)} compiles nothing"
-        cause = self._prebuilt(done) or run.lacking(project, reason)
-        return cause or build_system.no_extension(project.checkout / project.subfolder, reason)
+        folder, names = project.checkout / project.subfolder, self.tree.fingerprints.snapshot.files
+        own = (
+            os.path.relpath(name, project.subfolder or ".")
+            for name in names
+            if not project.path_from_checkout(name)
+        )
+        has_sources = any(name.endswith(_COMPILED) and not name.startswith(_NOT_BUILT) for name in own)
+        had_library = not project.editable and any(project.package_place.glob("**/*.so"))
+        refusal = build_system.no_extension(folder, reason)
+        is_refused = has_sources or had_library or refusal.kind == "jit" or not project.sources
+        return self._prebuilt(done) or run.lacking(project, reason) or (refusal if is_refused else None)

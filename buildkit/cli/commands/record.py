@@ -17,7 +17,12 @@ _GIGABYTES = click.FloatRange(0, 1e6, min_open=True)
 @subcommand("buildkit record --name decode --op rms_norm -- vllm serve /models/qwen")
 @click.argument("program", nargs=-1, metavar="[-- COMMAND...]")
 @click.option("--name", default="default", help="What to call it: default. One of that name is replaced.")
-@repeatable("--op", "ops", metavar="PATTERN", help="Only these ops, such as 'rms_*'.")
+@repeatable(
+    "--op",
+    "ops",
+    metavar="PATTERN",
+    help="Only these, as in 'rms_*'. MODULE:FUNCTION adds a Python function.",
+)
 @click.option("--limit", type=_GIGABYTES, default=2, metavar="GB", help="The most data to keep: 2.")
 @flag("--list", "is_listing", help="List the recordings.")
 @click.option("--remove", metavar="NAME", help="Delete a recording.")
@@ -30,9 +35,10 @@ def command(
     is_listing: bool,
     remove: str | None,
 ) -> None:
-    """Run a program, and keep calls of the extension's torch ops, with their data.
+    """Run a program, and keep calls of the project's ops and functions, with their data.
 
-    `compare --calls`, `--against` and `sweep` replay them.
+    Those are its torch ops, its extension modules' functions, and those that launch its Triton kernels.
+    `try`, `compare --calls`, `--against` and `sweep` replay them.
     """
     if sum(map(bool, (program, is_listing, remove))) != 1:
         raise click.UsageError("give a command after --, or --list, or --remove NAME")
@@ -70,7 +76,7 @@ def _list(session: Session, as_json: bool) -> None:
     elif found:
         rows = []
         for name, made in found.items():
-            ops = some(dict.fromkeys(call.op.partition("::")[2] for call in made.calls), 3)
+            ops = some(dict.fromkeys(call.op.rpartition(":")[2] for call in made.calls), 3)
             sizes = units.size(made.size), str(len(made.calls))
             rows.append([name, output.date(made.created), *sizes, ops, made.command])
         output.print_table(["name", "made", "size", "signatures", "ops", "command"], rows)

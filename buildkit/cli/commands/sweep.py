@@ -25,7 +25,7 @@ from buildkit.verify.gates import GateOptions
 
 @subcommand("buildkit sweep --set TILE=32,64,128 --set UNROLL=2,4 --calls decode")
 @click.argument("benchmark", nargs=-1, metavar="[-- COMMAND...]")
-@repeatable("--set", "set", metavar="NAME=A,B", help="Values for a #define, a constexpr or a default.")
+@repeatable("--set", "set", metavar="NAME=A,B", help="Values for a constant of C++ or Python.")
 @repeatable("-D", "--define", metavar="VAR=X,Y", help="Values for a CMake cache variable.")
 @repeatable("--target", "targets", shell_complete=completion.targets, help="What to build.")
 @replay_view.replay_options
@@ -89,7 +89,7 @@ def _show(report: SweepReport) -> None:
         rows = []
         for shape in report.shapes:
             change = shape.in_words + " (noise)" * shape.within_noise
-            rows.append([shape.op.partition("::")[2], *shape.values.values(), change, shape.arguments])
+            rows.append([shape.op.rpartition(":")[2], *shape.values.values(), change, shape.arguments])
         output.echo("")
         output.print_table(["best for", *report.points[0].values, "time", "arguments"], rows)
     if not report.checked:

@@ -27,6 +27,27 @@ class Span(NamedTuple):
     end: int
 
 
+class Box(NamedTuple):
+    """A value that no schema has, such as a dict or a NumPy array, as its kind and its parts."""
+
+    kind: str
+    items: list[Any]
+
+
+class Schemaless(NamedTuple):
+    """A function that is no torch op, as one of its calls was made."""
+
+    op: str
+    # How many of the arguments were given without a name; and why they cannot be kept, if so.
+    positional: int
+    lacks: str
+    # Whether it was found by the Triton kernel that it launches.
+    is_launcher: bool
+
+    def name(self) -> str:
+        return self.op
+
+
 def tensors_in(value: Any) -> Iterator[Any]:
     if isinstance(value, (list, tuple)):
         for item in value:
@@ -49,7 +70,8 @@ def tensor_at(storage: Any, offset: int, shape: list[int], strides: list[int], d
 
 def written_by(op: Any) -> set[str]:
     """The arguments that the op's schema says are written."""
-    return {each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write}
+    arguments = op._schema.arguments if hasattr(op, "_schema") else []
+    return {each.name for each in arguments if each.alias_info and each.alias_info.is_write}
 
 
 def describe(schema: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[Span]]:
@@ -80,6 +102,8 @@ def describe(schema: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[
 def _encoded(value: Any, tensor_entry: Callable[[Any], dict[str, Any]]) -> Any:
     if isinstance(value, torch.Tensor):
         return tensor_entry(value)
+    if isinstance(value, Box):
+        return {"box": value.kind, "items": _encoded(value.items, tensor_entry)}
     if isinstance(value, (list, tuple)):
         return [_encoded(item, tensor_entry) for item in value]
     if value is None or isinstance(value, (bool, int, str)):
@@ -100,6 +124,8 @@ def decoded(value: Any, tensor: Callable[[dict[str, Any]], Any]) -> Any:
         return value
     if "shape" in value:
         return tensor(value)
+    if "box" in value:
+        return Box(value["box"], decoded(value["items"], tensor))
     ((kind, text),) = value.items()
     readers: dict[str, Callable[[str], Any]] = {"float": float, "complex": complex, "device": torch.device}
     return readers.get(kind, named)(text)
@@ -128,6 +154,8 @@ def entries_in(value: Any) -> Iterator[dict[str, Any]]:
             yield from entries_in(item)
     elif isinstance(value, dict) and "shape" in value:
         yield value
+    elif isinstance(value, dict) and "box" in value:
+        yield from entries_in(value["items"])
 
 
 def bits(tensor: Any) -> Any:

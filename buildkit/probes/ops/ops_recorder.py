@@ -198,16 +198,24 @@ def _spy_on(name: str, recorder: Recorder) -> None:
             library.impl(rest, before_autograd, f"Autograd{device}")
 
 
+def recorder_for(wanted: dict[str, Any]) -> Recorder:
+    _recorders[:] = _recorders or [Recorder(wanted)]
+    return _recorders[0]
+
+
+def note_loaded(path: str, names: list[str], wanted: dict[str, Any]) -> None:
+    """Notes what a library offers, for the message if nothing is called."""
+    with contextlib.suppress(OSError), open(f"{wanted['folder']}/loaded", "a") as loaded:
+        loaded.write(json.dumps([path, names]) + "\n")
+
+
 @contextlib.contextmanager
 def spying_on_new_ops(path: str, wanted: dict[str, Any]) -> Iterator[None]:
     before = set(torch._C._dispatch_get_all_op_names())
+    recorder = recorder_for(wanted)  # Now, so that it sees every graph that is captured.
     yield
     new = sorted(set(torch._C._dispatch_get_all_op_names()) - before)
-    if not os.path.isdir(wanted["folder"]):  # This process has outlived the recording.
-        return
-    with open(f"{wanted['folder']}/loaded", "a") as loaded:
-        loaded.write(json.dumps([path, new]) + "\n")
-    _recorders[:] = _recorders or [Recorder(wanted)]
+    note_loaded(path, new, wanted)
     for name in new:
         if op_names.matches(name, wanted["ops"] or ["*"]):
-            _spy_on(name, _recorders[0])
+            _spy_on(name, recorder)

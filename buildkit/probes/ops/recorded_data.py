@@ -31,6 +31,7 @@ class Call(NamedTuple):
     written: set[str]
     # Why it cannot be stored, if so.
     lacks: str = ""
+    function: ops_calls.Schemaless | None = None
 
     def tensors(self) -> list[tuple[str, int, Any]]:
         """The tensors that are not empty, each with its argument and the number of its span."""
@@ -45,11 +46,12 @@ class Call(NamedTuple):
 
 
 def described(op: Any, args: Any, kwargs: Any) -> Call:
-    written = ops_calls.written_by(op)
+    written, function = ops_calls.written_by(op), op if isinstance(op, ops_calls.Schemaless) else None
     try:
-        return Call(op.name(), *ops_calls.describe(op._schema, args, kwargs), written)
+        arguments, spans = ops_calls.describe(None if function else op._schema, args, kwargs)
     except ops_calls.Unsupported as error:
-        return Call(op.name(), {}, [], written, str(error))
+        return Call(op.name(), {}, [], written, str(error), function)
+    return Call(op.name(), arguments, spans, written, function.lacks if function else "", function)
 
 
 class Keeper:
@@ -134,6 +136,8 @@ class Keeper:
 
     def _write(self, name: str, call: Call, spans: list[_Entry], lacks: str, score: list[int]) -> None:
         fields = {"op": call.op, "arguments": call.arguments, "spans": spans, "lacks": lacks, "score": score}
+        if call.function:
+            fields |= {"positional": call.function.positional, "is_launcher": call.function.is_launcher}
         fields["time"] = self._kept(name).get("time", time.time())
         _replace(f"{self._folder}/calls/{name}.json", json.dumps(fields).encode())
 

@@ -5,6 +5,7 @@ It takes three times the call's bytes: its tensors as recorded, as the op leaves
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import ops_calls
 import replay_judge as judging
 import replay_memory as memory
 import torch
+from function_replay import Function
 from replay_judge import Finding, Leeway
 
 RUNS = 3
@@ -62,7 +64,10 @@ def run(op: Any, placed: memory.Placed, *, guarded: bool, before: Callable[[], N
     module = getattr(torch, placed.device.type, None)
     getattr(module, "manual_seed", int)(0)
     allocations = memory.GuardedAllocations()
-    if guarded:
+    if guarded and not hasattr(op, "redispatch"):
+        with allocations:
+            value = op(**placed.arguments)
+    elif guarded:
         # Straight to the kernel, so that the mode sees what the op does, and not the op.
         key = torch._C._parse_dispatch_key(torch._C._dispatch_key_for_device(placed.device.type))
         with allocations:
@@ -74,6 +79,8 @@ def run(op: Any, placed: memory.Placed, *, guarded: bool, before: Callable[[], N
 
 
 def _flat(name: str, value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, dict):  # A function's results have their names.
+        return [pair for own, item in value.items() for pair in _flat(own, item)]
     if isinstance(value, (list, tuple)):
         return [pair for number, item in enumerate(value) for pair in _flat(f"{name}[{number}]", item)]
     if value is None:
@@ -85,7 +92,8 @@ def expect(
     op: Any, declared: set[str], placed: memory.Placed, check: dict[str, Any], *, may_poison: bool
 ) -> Expected:
     """Studies A on one call. The schema says that `declared` are written; `check` is the op's config."""
-    guarded = hasattr(op, "redispatch")
+    is_function = isinstance(op, Function)
+    guarded = is_function or hasattr(op, "redispatch")
     try:
         first = run(op, placed, guarded=guarded)
     except RuntimeError:  # It may resize what it has allocated.
@@ -108,22 +116,44 @@ def expect(
     )
     expected.strays = bool(first.overrun) or not all(map(judging.are_equal, placed.buffers, placed.start))
 
-    _study_the_data(placed, expected, check["tolerance"])
+    if is_function and may_poison:
+        expected.written += _rewritten(op, placed, expected)
+    _study_the_data(placed, expected, check["tolerance"], is_function=is_function)
     _study_the_noise(op, placed, expected)
     if may_poison and not expected.unproven:
-        findings = _with_altered_inputs(op, placed, expected)
-        expected.responsive = [name for name, found in findings.items() if found.error > _PLAINLY]
+        with contextlib.suppress(*[Exception] * is_function):  # It may check that its inputs add up.
+            findings = _with_altered_inputs(op, placed, expected)
+            expected.responsive = [
+                name for name, found in findings.items() if name and found.error > _PLAINLY
+            ]
         for view in _views(placed, expected.written):
             _try_poison(op, placed, view, expected)
     return expected
 
 
-def _study_the_data(placed: memory.Placed, expected: Expected, tolerance: float | None) -> None:
+def _rewritten(op: Any, placed: memory.Placed, expected: Expected) -> list[str]:
+    """The outputs that held their result already. With no schema, only clearing an argument shows that."""
+    found = []
+    for view in placed.views:
+        if view.name not in (*expected.written, *expected.scratch) and 0 not in view.strides:
+            cleared = view.bytes_in(placed.buffers)
+            with contextlib.suppress(Exception):  # Zeros may be no valid input.
+                run(op, placed, guarded=False, before=cleared.zero_)
+                # Memory that it shares with an output is no output by that.
+                is_shared = any(each.buffer == view.buffer for each in _views(placed, expected.written))
+                found += [view.name] if cleared.any() and not is_shared else []
+    return found
+
+
+def _study_the_data(
+    placed: memory.Placed, expected: Expected, tolerance: float | None, *, is_function: bool
+) -> None:
     starts = {view.name: view.of(placed.start) for view in placed.views}
     inputs = [each for name, each in starts.items() if name not in (*expected.written, *expected.scratch)]
     takes_floats = any(view.dtype.is_floating_point for view in placed.views)
     is_telling = all(ops_calls.variety(each) == ops_calls.VARIED for each in inputs if each.numel() > 1)
-    is_telling &= any(each.numel() > 1 for each in inputs)
+    # A function of plain values has no others. An op's may be the addresses of its real data.
+    is_telling &= any(each.numel() > 1 for each in inputs) or (is_function and not placed.views)
     outputs = _wanted(placed, expected)
     for name, output in outputs.items():
         count, is_varied = _what_is_written(output, starts.get(name))
@@ -178,7 +208,7 @@ def _try_poison(op: Any, placed: memory.Placed, view: memory.View, expected: Exp
     for poison in _TRIAL_POISONS:
         try:
             done = _run_poisoned(op, placed, expected, view, poison)
-        except RuntimeError:
+        except Exception:
             return
         # Where A writes nothing, the poison stays.
         count = 0

@@ -70,7 +70,7 @@ class Placed:
         self.expected: Any = None
         self.study: str | None = None
         self.arguments = {
-            name: ops_calls.decoded(value, functools.partial(self._tensor, name, isinstance(value, list)))
+            name: ops_calls.decoded(value, functools.partial(self._tensor, name, _holds_several(value)))
             for name, value in call["arguments"].items()
         }
 
@@ -108,6 +108,8 @@ class Placed:
         lead, size, path = GUARD + span["alignment"], span["size"], os.path.join(folder, span["file"])
         kept = torch.empty(span["period"] or size, dtype=torch.uint8)
         content = ops_calls.bytes_of(kept)
+        if not os.path.exists(path):
+            raise Damaged(path)
         with open(path, "rb") as stream:
             count = stream.readinto(content)
         is_intact = path in _verified or hashlib.sha256(content).hexdigest() == span["file"]
@@ -133,6 +135,10 @@ class Placed:
         view = View(name, argument, entry["span"], offset, entry["shape"], entry["strides"], dtype)
         self.views.append(view)
         return view.of(self.buffers)
+
+
+def _holds_several(value: Any) -> bool:
+    return isinstance(value, list) or len(list(ops_calls.entries_in(value))) > 1
 
 
 class KeptCalls:

@@ -19,6 +19,7 @@ from ops_worker import default_device, healthy, summary, tell
 
 # isort: split
 # Only now torch, since the import above has moved standard output out of its way.
+import function_replay
 import ops_calls
 import ops_case
 import ops_watch
@@ -53,6 +54,8 @@ class Replayer:
         self._expected: Any = None
         self._clock: Any = None
         self._kept = replay_memory.KeptCalls()
+        self._view: Any = None
+        self._function: function_replay.Function | None = None
 
     def start(self, modules: list[str], device: str) -> None:
         tell(step="import")
@@ -117,6 +120,16 @@ class Replayer:
         tell(mapped=probe.mapped_files(), is_mixed=any(_points_into(folder, each) for each in self._folders))
         self._folders.append(folder)
 
+    def enter_view(self, side: str, variables: dict[str, str], checkout: str, folder: str) -> None:
+        self._view = function_replay.View(variables, checkout, folder)
+
+    def import_function(self, call: dict[str, Any], trusted: list[str], watch: bool) -> None:
+        """Imports the function of the call that is placed. With `watch`, it tells what has run for that."""
+        tell(step="import")
+        with self._view.watching() if watch else contextlib.nullcontext():
+            self._function = self._view.function(call, self._placed.arguments, trusted)
+        tell(flushes=not float(sys.float_info.min) / 2, **self._view.used())
+
     def place(self, call: dict[str, Any], folder: str, keep: bool) -> None:
         tell(step="recipe")
         kind = next((span["device"] for span in call["spans"] if span["device"] != "cpu"), "cpu")
@@ -130,7 +143,12 @@ class Replayer:
 
     def call(self, side: str) -> None:
         tell(step="call")
-        replay_check.run(self._op(side), self._placed, guarded=False)
+        if not self._view:
+            replay_check.run(self._op(side), self._placed, guarded=False)
+            return
+        with self._view.watching():
+            replay_check.run(self._op(side), self._placed, guarded=False)
+        tell(**self._view.used())
 
     def expect(self, side: str, check: dict[str, Any], may_poison: bool, save_to: str) -> None:
         tell(step="call")
@@ -195,12 +213,16 @@ class Replayer:
             scope["run"]()
 
     def _op(self, side: str, name: str = "") -> Any:
+        if self._function:
+            return self._function
         torch.set_flush_denormal(self._flushes[side])
         name = name or self._name
         overload = name if "." in name else f"{name}.default"
         return ops_case.find_operator(overload.replace("::", f"{self._suffixes[side]}::"))
 
     def _call(self, side: str) -> replay_clock.Call:
+        if self._function:
+            return self._function.bound(self._placed.arguments)
         return functools.partial(self._op(side), **self._placed.arguments)
 
 
@@ -240,8 +262,10 @@ def main() -> None:
         request = json.loads(line)
         try:
             getattr(replayer, request.pop("do"))(**request)
-        except (replay_memory.Damaged, FileNotFoundError) as error:
+        except replay_memory.Damaged as error:
             tell(damaged=str(error))
+        except ops_calls.Unsupported as error:
+            tell(error=str(error), healthy=True)
         except Exception as error:
             tell(error=summary(error), healthy=healthy(replayer.device))
         tell(done=True)

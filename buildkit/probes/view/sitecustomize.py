@@ -63,7 +63,7 @@ class ViewFinder:
         setattr(owner, name, load)
 
 
-def _enter(view: dict[str, Any]) -> None:
+def enter(view: dict[str, Any]) -> None:
     finder = ViewFinder(view)
     for name in sys.modules.keys() & view["modules"]:  # A .pth file has imported it already.
         if file := getattr(sys.modules[name], "__file__", None):
@@ -83,5 +83,5 @@ def _run_the_one_that_this_hides() -> None:
 
 if __name__ == "sitecustomize":
     if given := os.environ.get("BUILDKIT_VIEW"):
-        _enter(json.loads(given))
+        enter(json.loads(given))
     _run_the_one_that_this_hides()

@@ -1,0 +1,191 @@
+"""Has the calls of functions noted: an extension module's, those that launch Triton kernels, and named ones."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import function_values
+import ops_calls
+import ops_recorder
+import torch
+
+if TYPE_CHECKING:
+    from buildkit.probes.ops import op_names
+else:
+    import op_names
+
+_NO_RESULT = "it takes no array and returns nothing, so it has no result to judge"
+_RELAY = """def outer({cells}):
+    def relay(*args, **kwargs):
+        return {spy}(*args, **kwargs)
+        return [{cells}]
+    return relay
+"""
+_is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+
+
+class Spy:
+    """Stands for a function, and notes its calls. To the recorder it is an op."""
+
+    def __init__(
+        self, name: str, function: Any, wanted: dict[str, Any], *, is_launcher: bool = False
+    ) -> None:
+        self._name, self.__wrapped__, self._wanted, self._is_launcher = name, function, wanted, is_launcher
+        self._parameters = _positional_names(function)
+        self.__doc__, self.__module__ = function.__doc__, name.partition(":")[0]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> str:
+        return self._name.partition(":")[2]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        named, lacks = self._boxed(args, kwargs)
+        if lacks or any(True for _ in ops_calls.tensors_in(list(named.values()))):
+            self._note(len(args), named, lacks)
+            return self.__wrapped__(*args, **kwargs)
+        result = self.__wrapped__(*args, **kwargs)
+        self._note(len(args), named, "" if result is not None and named else _NO_RESULT)
+        return result
+
+    def _boxed(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], str]:
+        names = [
+            *self._parameters[: len(args)],
+            *(f"arg{n}" for n in range(len(self._parameters), len(args))),
+        ]
+        boxer, named = function_values.Boxer(), {}
+        for name, value in [*((name, args[number]) for number, name in enumerate(names)), *kwargs.items()]:
+            try:
+                named[name] = boxer.boxed(value)
+            except (ops_calls.Unsupported, RecursionError) as reason:
+                return {}, f"its argument {name} {reason}"
+        return named, ""
+
+    def _note(self, positional: int, named: dict[str, Any], lacks: str) -> None:
+        op = ops_calls.Schemaless(self._name, positional, lacks, self._is_launcher)
+        # The program must run as it would have, even on a full disk.
+        with contextlib.suppress(OSError):
+            ops_recorder.recorder_for(self._wanted).note(op, (), named)
+
+
+def _positional_names(function: Any) -> list[str]:
+    with contextlib.suppress(TypeError, ValueError):
+        parameters = inspect.signature(function).parameters.values()
+        return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return []
+
+
+def spy_on_extension(module: Any, wanted: dict[str, Any]) -> list[str]:
+    """Watches the functions of an extension module and of its submodules. Returns the names of all."""
+    found = []
+    for name, value in list(vars(module).items()):
+        if isinstance(value, types.ModuleType) and value.__name__ == f"{module.__name__}.{name}":
+            found += [] if getattr(value, "__spec__", None) else spy_on_extension(value, wanted)
+        elif _is_function_of(module, value) and not name.startswith("__"):
+            found.append(f"{module.__name__}:{name}")
+            if _is_wanted(found[-1], wanted):
+                setattr(module, name, Spy(found[-1], value, wanted))
+    return found
+
+
+def _is_function_of(module: Any, value: Any) -> bool:
+    # nanobind's and Cython's functions are of their own types.
+    is_function = inspect.isbuiltin(value) or "_func" in type(value).__name__
+    return is_function and getattr(value, "__module__", None) in (None, module.__name__)
+
+
+def spy_on_named(module: Any, path: str, wanted: dict[str, Any]) -> None:
+    *owners, last = path.split(".")
+    owner = functools.reduce(lambda each, name: getattr(each, name, None), owners, module)
+    function, name = getattr(owner, last, None), f"{module.__name__}:{path}"
+    if isinstance(function, types.FunctionType):
+        _spy_in_place(name, function, wanted)
+    elif callable(function) and not isinstance(function, (type, Spy)):
+        setattr(owner, last, Spy(name, function, wanted))
+
+
+def spy_on_launchers(module: Any, wanted: dict[str, Any]) -> None:
+    """Watches a module's functions that name a Triton kernel. One that imports it is found by its first launch."""
+    kernel = _kernel_type(wanted)
+    ops_recorder.recorder_for(wanted)
+    scopes = [vars(each) for each in [module, *vars(module).values()] if _is_ours(each, wanted)]
+    kernels = {
+        name for scope in scopes for name, value in list(scope.items()) if issubclass(type(value), kernel)
+    }
+    for path, function in _functions_in(module) if kernels else ():
+        if kernels.intersection(inspect.unwrap(function).__code__.co_names):
+            _spy_on_launcher(f"{module.__name__}:{path}", function, wanted)
+
+
+def _spy_on_launcher(name: str, function: Any, wanted: dict[str, Any]) -> None:
+    if _is_wanted(name, wanted):
+        _spy_in_place(name, function, wanted, is_launcher=True)
+
+
+def _is_ours(module: Any, wanted: dict[str, Any]) -> bool:
+    return type(module) is types.ModuleType and module.__name__.partition(".")[0] in wanted["modules"]
+
+
+def _functions_in(module: Any) -> Iterator[tuple[str, Any]]:
+    for name, value in list(vars(module).items()):
+        members = vars(value).items() if issubclass(type(value), type) else ()
+        for path, each in [(name, value), *((f"{name}.{own}", each) for own, each in members)]:
+            function = each.__func__ if type(each) is staticmethod else each
+            is_plain = type(function) is types.FunctionType and function.__module__ == module.__name__
+            if is_plain and type(inspect.unwrap(function)) is types.FunctionType:
+                yield path, function
+
+
+def _kernel_type(wanted: dict[str, Any]) -> Any:
+    """The class of all that can be launched. From the first call on, each launch has its caller watched."""
+    kernel = sys.modules["triton.runtime.jit"].KernelInterface
+    index = kernel.__getitem__
+    seen: set[Any] = set()
+
+    def index_and_look(self: Any, grid: Any) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_code not in seen:
+            seen.add(caller.f_code)
+            module = sys.modules.get(caller.f_globals.get("__name__", ""))
+            for path, function in _functions_in(module) if _is_ours(module, wanted) else ():
+                if function.__code__ is caller.f_code:
+                    _spy_on_launcher(f"{caller.f_globals['__name__']}:{path}", function, wanted)
+        return index(self, grid)
+
+    if index.__module__ != __name__:
+        kernel.__getitem__ = index_and_look
+    return kernel
+
+
+def _is_wanted(name: str, wanted: dict[str, Any]) -> bool:
+    return name in wanted["functions"] or op_names.matches(name, wanted["ops"] or ["*"])
+
+
+def _spy_in_place(name: str, function: Any, wanted: dict[str, Any], *, is_launcher: bool = False) -> None:
+    """Gives a Python function other code, so that its calls are seen under every name that it has."""
+    code = function.__code__
+    is_lazy = inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function)
+    if is_lazy or code.co_filename == __name__:
+        return
+    original = types.FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+    vars(original).update(vars(function))
+    spy = Spy(name, original, wanted, is_launcher=is_launcher)
+    alias = f"_buildkit_spy_{id(function)}"
+    function.__globals__[alias] = spy
+    scope: dict[str, Any] = {}
+    # The new code must have as many free variables as the old.
+    exec(compile(_RELAY.format(spy=alias, cells=", ".join(code.co_freevars)), __name__, "exec"), scope)
+    function.__code__ = scope["outer"](*code.co_freevars).__code__
+    function.__wrapped__ = original

@@ -1,0 +1,182 @@
+"""Calls recorded functions in a view, and sees which of the package's Python code and files they use."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import json
+import os
+import runpy
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import function_values
+import ops_calls
+
+
+class Function:
+    """A function as the judge takes an op: it is called with the recorded arguments, by name."""
+
+    def __init__(self, function: Any, positional: int) -> None:
+        self._function, self._positional = function, positional
+
+    def bound(self, arguments: dict[str, Any]) -> functools.partial[Any]:
+        values = {name: function_values.unboxed(value) for name, value in arguments.items()}
+        args = [values.pop(name) for name in list(values)[: self._positional]]
+        return functools.partial(self._function, *args, **values)
+
+    def __call__(self, /, **arguments: Any) -> dict[str, Any]:
+        """What it returns, and what it has changed in a container that it was given. Each part has a name."""
+        call = self.bound(arguments)
+        results = dict(_leaves("the result", call()))
+        given = [*call.args, *call.keywords.values()]
+        for number, (name, before) in enumerate(arguments.items()):
+            if _is_mutable(before) and _plain(name, given[number]) != _plain(
+                name, function_values.unboxed(before)
+            ):
+                results.update(_leaves(f"what is left in {name}", given[number]))
+        return results
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    try:
+        return function_values.leaves(name, function_values.Boxer(may_name_files=True).boxed(value))
+    except ops_calls.Unsupported as reason:
+        raise ops_calls.Unsupported(f"{name} {reason}") from None
+
+
+def _is_mutable(value: Any) -> bool:
+    return isinstance(value, list) or (
+        isinstance(value, ops_calls.Box) and value.kind not in ("ndarray", "bytes")
+    )
+
+
+def _plain(name: str, value: Any) -> object:
+    """A container without the content of its arrays, which the judge watches by itself."""
+    if type(value) is bytearray:
+        return value
+    return [
+        (place, each.data_ptr() if hasattr(each, "data_ptr") else repr(each))
+        for place, each in _leaves(name, value)
+    ]
+
+
+class View:
+    """The version of the package that this process imports, and what has been used of it."""
+
+    def __init__(self, variables: dict[str, str], checkout: str, folder: str) -> None:
+        os.environ.update(variables)
+        described = json.loads(variables["BUILDKIT_VIEW"])
+        self._root, self._checkout, self._folder = described["root"] + "/", checkout, folder
+        runpy.run_path(os.path.join(os.path.dirname(os.path.dirname(__file__)), "view", "sitecustomize.py"))[
+            "enter"
+        ](described)
+        sys.path.append(checkout)
+        sys.dont_write_bytecode = True  # A module may be the checkout's own.
+        os.chdir(folder)  # Whatever a function writes by a relative name ends with the worker.
+        self._opened: set[str] = set()
+        self._ran: set[Any] = set()
+        self._launched: dict[int, Any] = {}
+        sys.addaudithook(self._on_event)
+
+    def function(self, call: dict[str, Any], arguments: dict[str, Any], trusted: list[str]) -> Function:
+        """Imports a call's function. A recording may name only the project's, unless the user `trusted` it."""
+        module, _, path = call["op"].partition(":")
+        if call["op"] not in trusted and not self._is_the_project_s(module):
+            raise ops_calls.Unsupported(f"{module} is not the project's: to run it, give --op {call['op']}")
+        found = functools.reduce(getattr, path.split("."), _imported(module))
+        if call["op"] not in trusted and not self._is_the_project_s(
+            getattr(found, "__module__", None) or module
+        ):
+            raise ops_calls.Unsupported(f"{path} is not the project's: to run it, give --op {call['op']}")
+        for name in filter(self._is_the_project_s, set(function_values.classes_in(list(arguments.values())))):
+            importlib.import_module(name)
+        return Function(found, call["positional"])
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Notes the Python functions that run in the block, and the Triton kernels that are launched."""
+
+        def on_call(frame: types.FrameType, event: str, result: Any) -> None:
+            code = frame.f_code
+            if event == "call" and code.co_filename.startswith(self._root):
+                self._ran.add(code)
+            elif event == "return" and code.co_name == "run" and "/triton/runtime/" in code.co_filename:
+                self._ran.update(_with_helpers(frame.f_locals.get("self")))
+                if hasattr(result, "asm"):
+                    self._launched[id(result)] = result
+
+        self._ran, self._launched = set(), {}
+        sys.setprofile(on_call)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    def used(self) -> dict[str, Any]:
+        """What the last block ran and launched, and all files that were opened so far. Paths are the wheel's."""
+        own = (code for code in self._ran if code.co_filename.startswith(self._root))
+        places = {
+            (code.co_filename.removeprefix(self._root), code.co_firstlineno)
+            for code in own
+            if code.co_name != "<module>"
+        }
+        return {
+            "places": sorted(places),
+            "opened": sorted(self._opened),
+            "binaries": list(map(self._saved, self._launched.values())),
+        }
+
+    def _saved(self, kernel: Any) -> tuple[str, str, int]:
+        path, arch = os.path.join(self._folder, f"{kernel.hash}.kernel"), kernel.metadata.target.arch
+        with open(path, "wb") as stream:
+            stream.write(kernel.kernel)
+        return path, arch if isinstance(arch, str) else f"sm_{arch}", kernel.metadata.shared
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], (str, os.PathLike)):
+            path = os.path.normpath(arguments[0])
+        elif event == "exec":  # An import may read only the bytecode.
+            path = getattr(arguments[0], "co_filename", "")
+        else:
+            return
+        if isinstance(path, str) and path.startswith(self._root):
+            self._opened.add(path.removeprefix(self._root))
+
+    def _is_the_project_s(self, module: str) -> bool:
+        top = module.partition(".")[0]
+        spec = importlib.util.find_spec(top) if top.isidentifier() and top != "__main__" else None
+        places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
+        own = (each for each in places if "/site-packages/" not in each.removeprefix(self._root))
+        return any(each.startswith((self._root, f"{self._checkout}/")) for each in own)
+
+
+def _imported(module: str) -> Any:
+    """A module, also one that an extension has made itself and that has no file."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        parent, _, name = module.rpartition(".")
+        if not (parent and hasattr(_imported(parent), name)):
+            raise
+        return getattr(_imported(parent), name)
+
+
+def _with_helpers(kernel: Any) -> set[Any]:
+    """The code of a Triton kernel and of all that it may call. On a card, Python runs none of it."""
+    found, waiting = set(), [kernel]
+    for each in waiting:
+        while type(each).__module__.startswith("triton.") and hasattr(each, "fn"):
+            each = each.fn
+        code = getattr(each, "__code__", None)
+        if code and code not in found:
+            found.add(code)
+            named = [each.__globals__.get(name) for name in code.co_names]
+            scopes = (vars(module) for module in list(named) if isinstance(module, types.ModuleType))
+            named += [scope.get(name) for scope in scopes for name in code.co_names]
+            waiting += [value for value in named if type(value).__module__.startswith("triton.")]
+    return found

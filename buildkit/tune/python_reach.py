@@ -1,0 +1,187 @@
+"""What an edit has changed in the package's Python and data files, and whether a judged call has used it."""
+
+import ast
+import contextlib
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+class Usage(Struct, frozen=True):
+    """What a function's worker has seen."""
+
+    # The file and the first line of each function that ran; and the files that were read.
+    places: list[tuple[str, int]] = []
+    opened: list[str] = []
+    # The Triton kernels that were launched: each a saved binary's path, its arch, and its shared memory.
+    binaries: list[tuple[str, str, int]] = []
+
+    @classmethod
+    def of(cls, answer: Mapping[str, object]) -> "Usage":
+        return msgspec.convert(answer, cls)
+
+
+class _Function(NamedTuple):
+    lines: range
+    text: str
+    names: frozenset[str]
+
+
+class _Module:
+    """A Python file as its functions, and the names that it binds outside them."""
+
+    def __init__(self, path: Path) -> None:
+        self.functions: dict[str, list[_Function]] = {}
+        # For each name: the statements that bind or change it, and the names that those read.
+        self.bindings: dict[str, list[str]] = {}
+        self.reads: dict[str, set[str]] = {}
+        self.imported: set[str] = set()
+        self.is_read = False
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            self._add(ast.parse(path.read_bytes()).body, "", "")
+            self.is_read = True
+
+    def function_at(self, line: int) -> str | None:
+        return next(
+            (name for name, found in self.functions.items() if any(line in each.lines for each in found)),
+            None,
+        )
+
+    def _add(self, body: list[ast.stmt], owner: str, conditions: str) -> None:
+        for node in body:
+            if isinstance(node, _FUNCTIONS):
+                first = min(each.lineno for each in (node, *node.decorator_list))
+                node.body = [each for each in node.body if not _is_comment(each)]
+                function = _Function(
+                    range(first, (node.end_lineno or first) + 1),
+                    conditions + ast.dump(node),
+                    _names_in([node]),
+                )
+                self.functions.setdefault(owner + node.name, []).append(function)
+            elif isinstance(node, ast.ClassDef):
+                self._bind([node.name], conditions, [*node.bases, *node.keywords, *node.decorator_list])
+                self._add(node.body, f"{owner}{node.name}.", conditions)
+            elif isinstance(node, ast.If):
+                self._add(node.body, owner, f"{conditions} if {ast.dump(node.test)}")
+                self._add(node.orelse, owner, f"{conditions} unless {ast.dump(node.test)}")
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    name = alias.asname or alias.name.partition(".")[0]
+                    self._bind([name], f"{conditions} {getattr(node, 'module', '')}", [alias])
+                    self.reads[name].add(alias.name)
+                    self.imported.add(name)
+            elif not _is_comment(node):
+                self._bind(_bound_by(node), conditions, [node])
+
+    def _bind(self, names: Iterable[str], conditions: str, nodes: Sequence[ast.AST]) -> None:
+        for name in names:
+            self.bindings.setdefault(name, []).append(conditions + "".join(map(ast.dump, nodes)))
+            self.reads.setdefault(name, set()).update(_names_in(nodes))
+
+
+def _is_comment(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+
+
+def _names_in(nodes: Iterable[ast.AST]) -> frozenset[str]:
+    """The names that this code reads. An attribute starts with a dot, as it may be any module's."""
+    found = [each for node in nodes for each in ast.walk(node)]
+    attributes = (f".{each.attr}" for each in found if isinstance(each, ast.Attribute))
+    imported = (f".{each.name}" for each in found if isinstance(each, ast.alias))
+    return frozenset([*(each.id for each in found if isinstance(each, ast.Name)), *attributes, *imported])
+
+
+def _bound_by(statement: ast.stmt) -> Iterator[str]:
+    """The names that a statement gives a value, or whose value it may change: `TABLE[1] = 2`, `TABLE.clear()`."""
+    for node in ast.walk(statement):
+        is_stored = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+        if is_stored or isinstance(node, ast.Expr):
+            yield from [each.id for each in ast.walk(node) if isinstance(each, ast.Name)][:1]
+        elif isinstance(node, _FUNCTIONS):
+            yield node.name
+
+
+class PythonReach:
+    """The differences between two views in some files, which go by their names in the wheel."""
+
+    def __init__(self, a: Path, b: Path, edited: Collection[str]) -> None:
+        self._modules = functools.cache(lambda root, path: _Module(root / path))
+        self.roots = a, b
+        # Each is a file with one of its functions, or with one of its names.
+        self._functions: set[tuple[str, str]] = set()
+        self._names: set[tuple[str, str]] = set()
+        self._files: set[str] = set()
+        # Whether a call may depend on the edit without entering a changed function.
+        self.is_everywhere = False
+        for path in edited:
+            old, new = (
+                (self._modules(root, path) for root in (a, b)) if path.endswith(".py") else (None, None)
+            )
+            if not (old and new and old.is_read and new.is_read):
+                self._files.add(path)
+                continue
+            texts = [
+                {name: [each.text for each in found] for name, found in side.functions.items()}
+                for side in (old, new)
+            ]
+            self._functions |= {
+                (path, name) for name in texts[0].keys() & texts[1] if texts[0][name] != texts[1][name]
+            }
+            both = old.bindings.keys() & new.bindings
+            self._names |= {(path, name) for name in both if old.bindings[name] != new.bindings[name]}
+            self.is_everywhere |= old.bindings != new.bindings or texts[0].keys() != texts[1].keys()
+        self.is_everywhere |= bool(self._files) or not self._functions
+        self._unused = {*self._functions, *self._names, *((path, "") for path in self._files)}
+        self._count = len(self._unused)
+
+    def reaches(self, in_a: Usage) -> bool:
+        return self.is_everywhere or not self._functions.isdisjoint(self._ran(self.roots[0], in_a))
+
+    def note_import(self, usage: Usage) -> None:
+        """Notes the changed functions that B's import has run. They need no call, and may change any."""
+        ran = self._functions & self._ran(self.roots[1], usage)
+        self.is_everywhere |= bool(ran)
+        self._unused -= ran
+
+    def note_judged(self, usage: Usage, opened_by_a: Collection[str]) -> None:
+        ran = self._ran(self.roots[1], usage)
+        self._unused -= ran | {(path, "") for path in (*usage.opened, *opened_by_a)}
+        read = {
+            (path, name)
+            for path, function in ran
+            for each in self._modules(self.roots[1], path).functions[function]
+            for name in each.names
+        }
+        edited = {path for path, _ in self._names if path in usage.opened}
+        self._unused -= self._with_origins(read, edited)
+
+    def why_unproven(self, *, is_chosen: bool) -> str:
+        if not self._unused or (is_chosen and len(self._unused) < self._count):
+            return ""
+        (path, name), *others = sorted(self._unused)
+        more = f" and {len(others)} more" if others else ""
+        return f"the edit changes {f'{name} of ' if name else ''}{path}{more}, which no judged call has used"
+
+    def _ran(self, root: Path, usage: Usage) -> set[tuple[str, str]]:
+        found = ((path, self._modules(root, path).function_at(line)) for path, line in usage.places)
+        return {(path, name) for path, name in found if name}
+
+    def _with_origins(self, read: set[tuple[str, str]], edited: set[str]) -> set[tuple[str, str]]:
+        """Names of files, with all that their values were made from. One from another module may be an edited one's."""
+        waiting = list(read)
+        for path, name in waiting:
+            if name.startswith("."):
+                origins = {(each, name[1:]) for each in (path, *edited)}
+            else:
+                origins = {(path, each) for each in self._modules(self.roots[1], path).reads.get(name, ())}
+                if "*" in self._modules(self.roots[1], path).bindings:
+                    origins.add((path, f".{name}"))
+            waiting += origins - read
+            read |= origins
+        return read

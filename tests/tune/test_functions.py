@@ -1,0 +1,146 @@
+"""Recording and judging functions that are no torch ops: pybind11's, nanobind's, Python's, and Triton's."""
+
+import json
+import re
+import shlex
+import subprocess
+import sysconfig
+import time
+
+import pytest
+
+from tests.rebuild.test_watch import watching
+from tests.workspace import OUR_PACKAGES, PROJECTS, ROOT, contents
+
+PROGRAM = """
+import numpy, torch
+from functions import _C, _nano, kernels, layers
+x = numpy.random.rand(300).astype("float32")
+out = numpy.zeros_like(x)
+for _ in range(3):  # From the second call on, `out` holds the answer already.
+    _C.scale(out, x, 3.0)
+assert _nano.total(torch.from_numpy(x)) > 0 and _C.use(_C.Handle(), 4) == 4
+kernels.shift(torch.randn(100))
+layers.BY_NAME["mix"](torch.randn(16, 4), layers.Options(layers.Side.RIGHT, {"top": torch.randn(4)}), log=[])
+"""
+SCALE, TOTAL, KERNELS = "csrc/scale.cpp", "csrc/total.cpp", "functions/kernels.py"
+LAYERS, SETTINGS, TABLE = "functions/layers.py", "functions/settings.py", "functions/table.json"
+EDITS = [
+    (SCALE, "at < count", "at < count - 1", "wrong"),
+    (SCALE, "in[at] * factor", "in[at] * (factor - 1) + in[at]", "same"),
+    (TOTAL, "at = 0", "at = 1", "wrong"),
+    (TOTAL, "sum += in[at]", "sum += in[count - 1 - at]", "same"),
+    (KERNELS, "x * 2", "x * 2.1", "wrong"),
+    (KERNELS, "x * 2", "x + x", "same"),
+    (SETTINGS, "(1.0)", "(1.5)", "wrong"),
+    (SETTINGS, "(1.0)", "(2 / 2)", "same"),
+    (LAYERS, "    log.append(options.side.name)\n", "", "wrong"),
+    (LAYERS, 'x[:rows] * options.weights["top"]', 'options.weights["top"] * x[:rows]', "same"),
+    (TABLE, "8", "9", "wrong"),
+    (TABLE, "8}", '8, "other": 1}', "same"),
+    (LAYERS, "return 1", "return 2", "unproven"),
+    (SETTINGS, "UNUSED = 1", "UNUSED = 2", "unproven"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_wrong_edit_of_each_kind_is_refused_and_a_right_one_passes(workspace):
+    w = workspace(project=PROJECTS / "functions", package="functions")
+    folders = {"PACKAGES": OUR_PACKAGES.split()[0], "PYTHON_HEADERS": sysconfig.get_path("include")}
+    w.configure(targets=["_C", "_nano"], cmake=folders)
+    w.env["TRITON_INTERPRET"] = "1"
+    w.rebuild()
+    recorded = json.loads(
+        w.run("record", "--json", "--op=functions.layers:mix", "--", w.python, "-Pc", PROGRAM).stdout
+    )
+    assert {call["op"]: call["lacks"] for call in recorded["calls"]} == {
+        "functions._C:scale": None,
+        "functions._C:use": "its argument arg0 holds a Handle, which cannot be kept as data",
+        "functions._nano:total": None,
+        "functions.kernels:shift": None,
+        "functions.layers:mix": None,
+    }
+    with watching(w, words=("try", "--watch")) as watch:
+        assert watch.next()["up_to_date"]
+        for number, (path, old, new, verdict) in enumerate(EDITS):
+            # One save, so that no round sees half of it.
+            text = w.git("show", f"HEAD:{path}")
+            if number and EDITS[number - 1][0] != path:
+                w.git("checkout", EDITS[number - 1][0])
+                assert watch.next()["up_to_date"]
+            w.write(path, text.replace(old, new))
+            report = watch.next()
+            assert report.get("replay", {}).get("result") == verdict, (new, report)
+    before = contents(w.site)
+    w.git("checkout", ".")
+    w.edit(KERNELS, "x * 2", "x * 3")
+    assert w.rebuild("--against=1", code=1)["error"]["kind"] == "wrong" and contents(w.site) == before
+
+
+@pytest.fixture
+def pure(workspace):
+    """Only the Triton kernels, as a package with nothing to compile."""
+    w = workspace(project=PROJECTS / "functions", package="functions")
+    w.git("rm", "-rq", "csrc", "cmake", "CMakeLists.txt")
+    w.write("pyproject.toml", '[project]\nname = "functions"\nversion = "1.0"\n')
+    w.append(
+        "pyproject.toml",
+        '[tool.setuptools]\npackages = ["functions"]\npackage-data = {functions = ["*.json"]}',
+    )
+    w.commit()
+    w.git("tag", "-f", "v1.0")
+    del w.settings["cmake"]
+    w.configure(targets=None)
+    return w
+
+
+@pytest.mark.slow
+def test_the_page_for_agents_does_what_it_says(pure):
+    w = pure
+    w.make_editable()
+    w.env |= {"TRITON_INTERPRET": "1", "PATH": f"{w.python.parent}:{w.env['PATH']}"}
+    w.write("model.py", "import torch\nfrom functions import kernels\nkernels.shift(torch.randn(200))\n")
+    page = (ROOT / "docs/agents.md").read_text()
+    reports = []
+    for line, code in re.findall(r"^(\w.*?)\s+# exit (\d)", page, re.MULTILINE):
+        program, *words = shlex.split(line.replace("mykernels/", "functions/"))
+        if program == "buildkit":
+            reports.append(json.loads(w.run(*words, code=int(code)).stdout))
+        else:
+            subprocess.run([program, *words], cwd=w.checkout, check=True)
+    _, _, wrong, swept, kept = reports
+    assert (wrong["error"]["kind"], wrong["replay"]["result"]) == ("wrong", "wrong")
+    assert swept["edits"] == [[f"{KERNELS}:6", "BLOCK_M = 512"]]
+    assert kept["replay"]["result"] == "same" and kept["replay"]["change"] < 0
+    assert "editable" in w.run("rebuild", "--set=BLOCK_M=8", code=2).stderr
+
+
+# Compiles as a launch does, for a card that is not here, and prints the constants in the kernel's IR.
+COMPILE = """
+import re, triton
+from triton.backends.compiler import GPUTarget
+from functions import kernels
+types = {"out": "*fp32", "x": "*fp32", "count": "i32", "BLOCK": "constexpr"}
+source = triton.compiler.ASTSource(kernels.shift_kernel, types, {"BLOCK": 64})
+print(*re.findall(r"dense<(\\S+)e", triton.compile(source, GPUTarget("hip", "gfx942", 64)).asm["ttir"]))
+"""
+
+
+@pytest.mark.slow
+def test_triton_s_cache_outlives_an_edit_and_is_caught(pure, alone):
+    w = pure
+    w.rebuild()
+    assert "1.000000" in w.service(COMPILE)
+    assert w.json("verify", "--idle")["gates"][4]["status"] == "pass"
+    time.sleep(0.02)
+    w.edit(SETTINGS, "(1.0)", "(1.5)")
+    assert "1.500000" in w.run("try", "--", w.python, "-Pc", COMPILE).stdout
+    assert w.rebuild()["installed_files"] == ["settings.py"]
+    assert "1.000000" in w.service(COMPILE), "Triton has mended its cache's key"
+
+    error = w.json("verify", "--idle", code=1)["error"]
+    assert "holds shift_kernel, from before settings.py changed" in error["message"]
+    subprocess.run(re.search("`(rm .*)`", error["hint"])[1], shell=True, check=True)
+    assert "1.500000" in w.service(COMPILE)
+    assert w.json("verify", "--idle")["gates"][4]["status"] == "pass"
