@@ -144,9 +144,12 @@ def test_edit_loop(tour, alone):
 @pytest.mark.slow
 def test_kernels_and_handing_on(hip):
     tour, gemm = Tour(hip), "csrc/rocm/gemm.cu"
+    hip.make_headers_heavy()
+    hip.append(gemm, "__global__ void other_kernel() {}")
     hip.rebuild()
     tour.ask("name", "name", "1", "first")
     hip.edit(gemm, "MARK(1);", "MARK(101);")
+    tour.ask("try --kernel", "try", "--kernel=gemm_kernel", "--asm")
     tour.ask("try on a kernel", "try")
     hip.rebuild("-D", "EXTRA=1")
     tour.ask("diff", "diff", "first", "2")
@@ -180,9 +183,9 @@ def test_replays(workspace, shared):
     tour = Tour(w)
     tour.ask("record", "record", "--name=model", after=["--", w.python, "-Pc", MODEL])
     tour.ask("record --list", "record", "--list")
-    # With no pass the result is wrong. With more it is right, and however the timing goes, not the best.
+    # With no pass the result is wrong. With fewer it wins, and is built.
     tour.ask("rebuild --against, refused", "rebuild", "--set=PASSES=0", "--against=before")
-    tour.ask("sweep", "sweep", "--set=PASSES=16")
+    tour.ask("sweep", "sweep", "--set=PASSES=1")
     slower = tour.ask("rebuild --against", "rebuild", "--set=PASSES=16", "--against=before")
     tour.ask("compare --calls", "compare", "before", slower["build"], "--calls=model")
     tour.ask("history with replays", "history")

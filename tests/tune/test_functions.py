@@ -13,10 +13,12 @@ from tests.rebuild.test_watch import watching
 from tests.workspace import OUR_PACKAGES, PROJECTS, ROOT, contents
 
 PROGRAM = """
-import numpy, torch
+import contextlib, numpy, torch
 from functions import _C, _nano, kernels, layers
 x = numpy.random.rand(300).astype("float32")
 out = numpy.zeros_like(x)
+with contextlib.suppress(TypeError):
+    _C.scale(out, x, "no number")
 for _ in range(3):  # From the second call on, `out` holds the answer already.
     _C.scale(out, x, 3.0)
 assert _nano.total(torch.from_numpy(x)) > 0 and _C.use(_C.Handle(), 4) == 4
@@ -61,6 +63,7 @@ def test_a_wrong_edit_of_each_kind_is_refused_and_a_right_one_passes(workspace):
         "functions.kernels:shift": None,
         "functions.layers:mix": None,
     }
+    assert len(recorded["calls"]) == 5
     with watching(w, words=("try", "--watch")) as watch:
         assert watch.next()["up_to_date"]
         for number, (path, old, new, verdict) in enumerate(EDITS):
@@ -114,6 +117,18 @@ def test_the_page_for_agents_does_what_it_says(pure):
     assert swept["edits"] == [[f"{KERNELS}:6", "BLOCK_M = 512"]]
     assert kept["replay"]["result"] == "same" and kept["replay"]["change"] < 0
     assert "editable" in w.run("rebuild", "--set=BLOCK_M=8", code=2).stderr
+
+
+@pytest.mark.slow
+def test_a_compiled_triton_kernel_is_followed_into_its_helper_and_shows_its_registers(pure):
+    w = pure
+    w.write("functions/__init__.py", "from functions import card\n")
+    w.rebuild()
+    w.run("record", "--", w.python, "-Pc", "import torch, functions.kernels as k; k.shift(torch.randn(99))")
+    w.edit(KERNELS, "x * 2", "tl.sin(x)")
+    (kernel,) = w.json("try")["replay"]["calls"][0]["kernels"]
+    assert (kernel["name"], kernel["arch"], kernel["changed"]) == ("shift_kernel", "gfx942", True)
+    assert kernel["moved"].startswith("VGPRs") and kernel["spills"] == 0
 
 
 # Compiles as a launch does, for a card that is not here, and prints the constants in the kernel's IR.

@@ -103,6 +103,7 @@ def test_a_sweep_drafts_its_points_and_builds_only_the_winner(w):
     assert len(w.json("history")["builds"]) == 2
 
 
+@pytest.mark.slow
 def test_a_pattern_drafts_only_its_kernels_and_nothing_of_that_is_kept_for_more(w):
     save(
         w,

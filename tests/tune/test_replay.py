@@ -259,7 +259,7 @@ def test_a_sweep_ranks_what_is_right_and_goes_on_after_an_interrupt(w):
     apart = w.json(
         "compare",
         "before",
-        report["points"][3]["build"],
+        w.rebuild("--no-install", "--set=PASSES=0")["build"],
         "--calls=rms_norm",
         code=1,
         PATH=f"{tools}:/usr/bin:/bin",

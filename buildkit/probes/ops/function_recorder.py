@@ -51,8 +51,14 @@ class Spy:
             return self.__wrapped__(*args, **kwargs)
         named, lacks = self._boxed(args, kwargs)
         if lacks or any(True for _ in ops_calls.tensors_in(list(named.values()))):
-            self._note(len(args), named, lacks)
-            return self.__wrapped__(*args, **kwargs)
+            forget = self._note(len(args), named, lacks)
+            try:
+                return self.__wrapped__(*args, **kwargs)
+            except Exception:  # It has no result, as when a test gives it bad input.
+                with contextlib.suppress(OSError):
+                    if forget:
+                        forget()
+                raise
         result = self.__wrapped__(*args, **kwargs)
         self._note(len(args), named, "" if result is not None and named else _NO_RESULT)
         return result
@@ -70,11 +76,12 @@ class Spy:
                 return {}, f"its argument {name} {reason}"
         return named, ""
 
-    def _note(self, positional: int, named: dict[str, Any], lacks: str) -> None:
+    def _note(self, positional: int, named: dict[str, Any], lacks: str) -> Callable[[], None] | None:
         op = ops_calls.Schemaless(self._name, positional, lacks, self._is_launcher)
         # The program must run as it would have, even on a full disk.
         with contextlib.suppress(OSError):
-            ops_recorder.recorder_for(self._wanted).note(op, (), named)
+            return ops_recorder.recorder_for(self._wanted).note(op, (), named)
+        return None
 
 
 def _positional_names(function: Any) -> list[str]:

@@ -13,7 +13,7 @@ import math
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import ops_calls
@@ -71,10 +71,11 @@ class Recorder:
         self._of_op: dict[Any, list[Place]] = {}
         self._taken: Counter[Any] = Counter()
 
-    def note(self, op: Any, args: Any, kwargs: Any) -> None:
+    def note(self, op: Any, args: Any, kwargs: Any) -> Callable[[], None] | None:
+        """Counts a call, and may keep it. If it has looked at the data, it returns a function that forgets that."""
         tensors = list(ops_calls.tensors_in([args, list(kwargs.values())]))
         if any(t.layout == torch.strided and t.untyped_storage().device.type == "meta" for t in tensors):
-            return
+            return None
         storages: dict[int, tuple[int, int]] = {}
         signature = (_signature(args, storages), _signature(tuple(kwargs.items()), storages))
         in_capture = any(map(_is_capturing, tensors))
@@ -87,7 +88,15 @@ class Recorder:
             self._data.keep_lacking(place.name, call, IN_CAPTURE)
             self._graphs.hold(place, call)
         elif is_due:
+            restore, before = self._data.undoing(place.name), (place.score, place.count_at_last_look)
             self._look_at(place, recorded_data.described(op, args, kwargs))
+
+            def forget() -> None:
+                place.score, place.count_at_last_look = before
+                restore()
+
+            return forget
+        return None
 
     def _after_replay(self, place: Place, count: int, call: recorded_data.Call) -> None:
         with contextlib.suppress(OSError):

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ops_calls
@@ -63,6 +64,11 @@ class Keeper:
     def keep_lacking(self, name: str, call: Call, reason: str) -> None:
         if not self._kept(name):
             self._write(name, call, list(map(ops_calls.span_entry, call.spans)), call.lacks or reason, [])
+
+    def undoing(self, name: str) -> Callable[[], None]:
+        """A function that puts back the call that is kept now, or none."""
+        path, kept = f"{self._folder}/calls/{name}.json", self._kept(name)
+        return lambda: _replace(path, json.dumps(kept).encode()) if kept else os.unlink(path)
 
     def keep_if_better(self, name: str, call: Call) -> list[int]:
         """Keeps a call that beats the kept one. Returns its score: variety of inputs, of all, largest index."""
