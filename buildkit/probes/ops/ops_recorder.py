@@ -29,8 +29,13 @@ else:
 # Of each op, this many signatures are kept apart. Further ones share a place with those of about their size,
 # and in the end all share one. Those in graphs are the ones that a service runs most.
 MOST_EXACT, MOST_IN_GRAPHS, MOST_ROUNDED = 32, 256, 64
+# After so many calls with the same shapes and scalars, one in this many stands for the rest. It is a prime, so
+# that it does not keep step with a model's layers.
+_NOTED_IN_FULL, _ONE_IN = 500, 17
+_MOST_SHAPES = 10_000
 IN_CAPTURE = "it was seen only in a graph that was never replayed"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_BACKEND_SELECT = torch._C.DispatchKey.BackendSelect
 # A registration lasts as long as its library object.
 _libraries: list[Any] = []
 _recorders: list[Recorder] = []
@@ -60,7 +65,7 @@ class Recorder:
     def __init__(self, wanted: dict[str, Any]) -> None:
         self._folder = wanted["folder"]
         self._data = recorded_data.Keeper(self._folder, wanted["limit"])
-        self._graphs = recorded_graphs.Graphs(self._after_replay)
+        self.graphs = recorded_graphs.Graphs(self._after_replay)
         self._start()
         os.register_at_fork(after_in_child=self._start)
 
@@ -71,8 +76,8 @@ class Recorder:
         self._of_op: dict[Any, list[Place]] = {}
         self._taken: Counter[Any] = Counter()
 
-    def note(self, op: Any, args: Any, kwargs: Any) -> Callable[[], None] | None:
-        """Counts a call, and may keep it. If it has looked at the data, it returns a function that forgets that."""
+    def note(self, op: Any, args: Any, kwargs: Any, weight: int = 1) -> Callable[[], None] | None:
+        """Counts a call `weight` times. If it has looked at the data, it returns a function that forgets that."""
         tensors = list(ops_calls.tensors_in([args, list(kwargs.values())]))
         if any(t.layout == torch.strided and t.untyped_storage().device.type == "meta" for t in tensors):
             return None
@@ -81,12 +86,12 @@ class Recorder:
         in_capture = any(map(_is_capturing, tensors))
         with self._lock:
             place = self._place_for(op, signature, in_capture=in_capture)
-            is_due = not in_capture and self._count(place, 1)
+            is_due = not in_capture and self._count(place, weight)
         # With no lock held: a copy to the host may wait for another rank, or for another thread.
-        if in_capture and self._graphs.is_first(place):
+        if in_capture and self.graphs.is_first(place):
             call = recorded_data.described(op, args, kwargs)
             self._data.keep_lacking(place.name, call, IN_CAPTURE)
-            self._graphs.hold(place, call)
+            self.graphs.hold(place, call)
         elif is_due:
             restore, before = self._data.undoing(place.name), (place.score, place.count_at_last_look)
             self._look_at(place, recorded_data.described(op, args, kwargs))
@@ -183,14 +188,31 @@ def _spy_on(name: str, recorder: Recorder) -> None:
     base, _, overload = rest.partition(".")
     op = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
 
+    counts: dict[Any, int] = {}
+    # `redispatch` is Python around this, and a service makes thousands of calls for each request.
+    redispatch = op._handle.redispatch_boxed if hasattr(op, "_handle") else op.redispatch
+
     def note(args: Any, kwargs: Any) -> None:
+        weight = 1
+        if not (kwargs or recorder.graphs.capturing):
+            try:
+                key = tuple([each.shape if isinstance(each, torch.Tensor) else each for each in args])
+                count = counts[key] = counts.get(key, 0) + 1
+            except (TypeError, RuntimeError):  # A list, or a tensor with no shape.
+                count = 0
+            if count > _NOTED_IN_FULL:
+                if count % _ONE_IN:
+                    return
+                weight = _ONE_IN
+            elif len(counts) > _MOST_SHAPES:
+                counts.clear()
         # The program must run as it would have, even on a full disk.
         with contextlib.suppress(OSError):
-            recorder.note(op, args, kwargs)
+            recorder.note(op, args, kwargs, weight)
 
     def before_the_kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         note(args, kwargs)
-        return op.redispatch(keyset.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+        return redispatch(keyset.remove(_BACKEND_SELECT), *args, **kwargs)
 
     def before_autograd(*args: Any, **kwargs: Any) -> Any:
         note(args, kwargs)

@@ -30,7 +30,7 @@ class Graphs:
     def __init__(self, on_replay: Callable[[Any, int, recorded_data.Call], None]) -> None:
         """After each replay, `on_replay` is given each place in that graph, with its count and its call."""
         self._on_replay = on_replay
-        self._capturing: Graph | None = None
+        self.capturing: Graph | None = None
         # All graphs share these for their copies, as each is read before the next one runs.
         self._buffers: list[Any] = []
         for name in ("cuda", torch._C._get_privateuse1_backend_name()):
@@ -39,13 +39,13 @@ class Graphs:
 
     def is_first(self, place: Any) -> bool:
         """Counts a call in the graph that is being captured, and returns whether it is its place's first."""
-        if not self._capturing:
+        if not self.capturing:
             return True
-        self._capturing.counts[place] += 1
-        return self._capturing.counts[place] == 1
+        self.capturing.counts[place] += 1
+        return self.capturing.counts[place] == 1
 
     def hold(self, place: Any, call: recorded_data.Call) -> None:
-        if graph := self._capturing:
+        if graph := self.capturing:
             graph.calls[place] = call._replace(spans=[self._copied(graph, span) for span in call.spans])
 
     def _copied(self, graph: Graph, span: ops_calls.Span) -> ops_calls.Span:
@@ -69,19 +69,19 @@ class Graphs:
 
         @functools.wraps(begin)
         def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
-            self._capturing = graph.buildkit_calls = Graph(self._buffers)
+            self.capturing = graph.buildkit_calls = Graph(self._buffers)
             begin(graph, *args, **kwargs)
 
         @functools.wraps(end)
         def capture_end(graph: Any) -> None:
-            self._capturing = None
+            self.capturing = None
             end(graph)
 
         @functools.wraps(replay)
         def replay_and_note(graph: Any) -> None:
             replay(graph)
             known = getattr(graph, "buildkit_calls", None)
-            if known and not self._capturing:
+            if known and not self.capturing:
                 for place, call in known.calls.items():
                     self._on_replay(place, known.counts[place], call)
 
