@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from buildkit.backends.api import Backend, BuildContext, Timeline
 from buildkit.backends.choose import backend_for
+from buildkit.base import elf
 from buildkit.base.events import Events
 from buildkit.builds import switch
 from buildkit.cluster import compiles
@@ -177,6 +178,12 @@ def _device_steps(run: Rebuilding, scan: Scan, is_wanted: Callable[[list[Path]],
             edited = plan.changed(run.session.project)
             for name in plan.to_build():
                 objects = backend.device_objects(name)
+                if not objects:  # The project's own script has compiled them all.
+                    backend.build([name])
+                    built = backend.outputs(name)
+                    draft.compiles[name] = built.compiles
+                    draft.files[name] = list(filter(elf.is_library, built.files.values()))
+                    continue
                 sources = [source for source in objects if source in edited or is_wanted(objects[source])]
                 draft.compiles[name], parts = backend.build_objects(name, sources)
                 draft.files[name] = [path for source in sources for path in objects[source]]

@@ -185,7 +185,7 @@ def edited_files(a: Subject, b: Subject) -> set[str]:
         if path.endswith(SOURCE_SUFFIXES) and any(each.endswith(path) for each in compiled)
     }
     others = {path for path, _ in a.digests.items() ^ b.digests.items()} - {*a.libraries, *b.libraries}
-    return (differing - sources) | {path for path in others if ".dist-info/" not in path}
+    return (differing - sources) | others
 
 
 def find(

@@ -27,22 +27,29 @@ layers.BY_NAME["mix"](torch.randn(16, 4), layers.Options(layers.Side.RIGHT, {"to
 """
 SCALE, TOTAL, KERNELS = "csrc/scale.cpp", "csrc/total.cpp", "functions/kernels.py"
 LAYERS, SETTINGS, TABLE = "functions/layers.py", "functions/settings.py", "functions/table.json"
-EDITS = [
-    (SCALE, "at < count", "at < count - 1", "wrong"),
-    (SCALE, "in[at] * factor", "in[at] * (factor - 1) + in[at]", "same"),
-    (TOTAL, "at = 0", "at = 1", "wrong"),
-    (TOTAL, "sum += in[at]", "sum += in[count - 1 - at]", "same"),
-    (KERNELS, "x * 2", "x * 2.1", "wrong"),
-    (KERNELS, "x * 2", "x + x", "same"),
-    (SETTINGS, "(1.0)", "(1.5)", "wrong"),
-    (SETTINGS, "(1.0)", "(2 / 2)", "same"),
-    (LAYERS, "    log.append(options.side.name)\n", "", "wrong"),
-    (LAYERS, 'x[:rows] * options.weights["top"]', 'options.weights["top"] * x[:rows]', "same"),
-    (TABLE, "8", "9", "wrong"),
-    (TABLE, "8}", '8, "other": 1}', "same"),
-    (LAYERS, "return 1", "return 2", "unproven"),
-    (SETTINGS, "UNUSED = 1", "UNUSED = 2", "unproven"),
+WRONG = [
+    (SCALE, "at < count", "at < count - 1"),
+    (TOTAL, "at = 0", "at = 1"),
+    (KERNELS, "x * 2", "x * 2.1"),
+    (LAYERS, "    log.append(options.side.name)\n", ""),
 ]
+WRONG_ELSEWHERE = [(SETTINGS, "(1.0)", "(1.5)"), (TABLE, "8", "9")]
+RIGHT = [
+    (SCALE, "in[at] * factor", "in[at] * (factor - 1) + in[at]"),
+    (TOTAL, "sum += in[at]", "sum += in[count - 1 - at]"),
+    (KERNELS, "x * 2", "x + x"),
+    (SETTINGS, "(1.0)", "(2 / 2)"),
+    (LAYERS, 'x[:rows] * options.weights["top"]', 'options.weights["top"] * x[:rows]'),
+    (TABLE, "8}", '8, "other": 1}'),
+]
+
+
+def results_of(w, edits, code):
+    w.git("checkout", ".")
+    for edit in edits:
+        w.edit(*edit)
+    calls = w.rebuild("--against=1", code=code)["replay"]["calls"]
+    return {call["op"].partition(":")[2]: call["result"] for call in calls}
 
 
 @pytest.mark.slow
@@ -64,21 +71,19 @@ def test_a_wrong_edit_of_each_kind_is_refused_and_a_right_one_passes(workspace):
         "functions.layers:mix": None,
     }
     assert len(recorded["calls"]) == 5
+    before, everything = contents(w.site), ["scale", "total", "shift", "mix"]
+    assert results_of(w, WRONG, code=1) == dict.fromkeys(everything, "wrong")
+    elsewhere = results_of(w, WRONG_ELSEWHERE, code=1)
+    assert elsewhere == {"scale": "same", "total": "same", "shift": "wrong", "mix": "wrong"}
+    assert contents(w.site) == before
+    assert results_of(w, RIGHT, code=0) == dict.fromkeys(everything, "same")
+    assert "x + x" in (w.installed / "kernels.py").read_text()
+
+    w.edit(LAYERS, "return 1", "return 2")
     with watching(w, words=("try", "--watch")) as watch:
-        assert watch.next()["up_to_date"]
-        for number, (path, old, new, verdict) in enumerate(EDITS):
-            # One save, so that no round sees half of it.
-            text = w.git("show", f"HEAD:{path}")
-            if number and EDITS[number - 1][0] != path:
-                w.git("checkout", EDITS[number - 1][0])
-                assert watch.next()["up_to_date"]
-            w.write(path, text.replace(old, new))
-            report = watch.next()
-            assert report.get("replay", {}).get("result") == verdict, (new, report)
-    before = contents(w.site)
-    w.git("checkout", ".")
-    w.edit(KERNELS, "x * 2", "x * 3")
-    assert w.rebuild("--against=1", code=1)["error"]["kind"] == "wrong" and contents(w.site) == before
+        assert "changes never_called of functions/layers.py, which" in watch.next()["replay"]["reason"]
+        w.edit(LAYERS, "[:rows]", "[: rows - 1]")
+        assert watch.next()["replay"]["result"] == "wrong"
 
 
 @pytest.fixture
