@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from buildkit.base import cpp_text, digests, files, mounts, stats
+from buildkit.accelerate.draft import cpp_text
+from buildkit.base import digests, files, mounts, stats
 from buildkit.base.errors import UsageError, some
 from buildkit.model.project import Project
 from buildkit.model.snapshot import SOURCE_SUFFIXES, Snapshot

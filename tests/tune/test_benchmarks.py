@@ -55,7 +55,7 @@ def test_any_benchmark(sized):
         in cpu.run("compare", "1", "2", *command, elsewhere / cpu.library().name, code=1).stderr
     )
     assert "exited with 1" in cpu.run("compare", "1", "2", "--", "false", code=1).stderr
-    assert "compare A B -- COMMAND" in cpu.run("compare", "1", "2", "--calls=any", code=2).stderr
+    assert "buildkit record -- COMMAND" in cpu.run("compare", "1", "2", "--calls=any", code=2).stderr
     assert "--runs is for a command" in cpu.run("compare", 1, 2, "--calls=any", "--runs=3", code=2).stderr
     assert "--cache is for a replay" in cpu.run("compare", 1, 2, "--cache=cold", "--", "true", code=2).stderr
 

@@ -9,7 +9,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from buildkit.base import cpp_text, digests
+from buildkit.accelerate.draft import cpp_text
+from buildkit.base import digests
 from buildkit.shim.receipt import Part
 from buildkit.shim.task import Declined, Task
 
