@@ -178,7 +178,7 @@ def test_replays(workspace, shared):
     w = workspace(project=PROJECTS / "tunable", package="tunable")
     w.configure(ops={"_C": ["rms_norm"]})
     with shared("tunable") as cache:
-        w.env["CCACHE_DIR"] = str(cache)
+        w.env["CCACHE_DIR"] = str(cache / "ccache")
         w.rebuild("--name=before")
     tour = Tour(w)
     tour.ask("record", "record", "--name=model", after=["--", w.python, "-Pc", MODEL])
