@@ -18,6 +18,9 @@ class BuildkitError(Exception):
         self.hint = hint
         self.details = details
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return BuildkitError.__new__, (type(self), self.message), vars(self)
+
 
 class Failure(BuildkitError):
     """The build or a check failed."""

@@ -71,11 +71,16 @@ def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) 
 
 
 def _leftovers(session: Session) -> list[Path]:
-    """What commands that were killed have left. Their temporary folders went when this command began."""
+    """What sweeps, and commands that were killed, have left. Temporary folders went when this command began."""
     home, half_written = session.project.work.path.parent, f".*{files.TEMPORARY_SUFFIX}"
     found = [*session.store.folder.rglob(half_written), *session.site.folder.rglob(half_written)]
     # Release 0.3.0 kept a recording in the work dir until it was whole.
-    found += [*home.glob("*.audit"), *home.glob("recording-*"), *home.rglob(half_written)]
+    found += [
+        *home.glob("*.audit"),
+        *home.glob("lane-*"),
+        *home.glob("recording-*"),
+        *home.rglob(half_written),
+    ]
     return [*found, *recordings.leftovers(session.store)]
 
 

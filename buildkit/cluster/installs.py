@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -48,6 +49,7 @@ def ask(
         "sdk_root": config.sdk_root,
         "env": {name: as_text(value, true="1", false="0") for name, value in config.env.items()},
         "ops": config.ops,
+        "check": msgspec.to_builtins(config.check),
         "service": {"directory": config.service.directory},
     }
     made_for = Surroundings.of(project)

@@ -57,7 +57,13 @@ class JudgeProcesses(Struct, frozen=True, tag=True):
     patience_s: float = 0
 
 
-Step = Look | Stage | Commit | Restore | JudgeFiles | JudgeProcesses
+class Call(Struct, frozen=True, tag=True):
+    """Runs one of buildkit's functions, given the node's session and the folder of the files that were sent."""
+
+    pickled: bytes
+
+
+Step = Call | Look | Stage | Commit | Restore | JudgeFiles | JudgeProcesses
 
 
 class Question(Struct, frozen=True):
@@ -89,6 +95,8 @@ class Answer(Struct, frozen=True):
     # The same for two that see the same processes and the same environment.
     place: str = ""
     ray_session: str = ""
+    # What a `Call` has returned.
+    pickled: bytes = b""
 
     @property
     def has_no_package(self) -> bool:

@@ -6,6 +6,7 @@ entries, and aiter keys a library by its name.
 
 import getpass
 import os
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -30,8 +31,9 @@ class JitCache(NamedTuple):
     package: str = ""
 
 
+_TRITON = JitCache("Triton", "TRITON_CACHE_DIR", "{TRITON_HOME}/.triton/cache", sources="*/*.ttir")
 CACHES = [
-    JitCache("Triton", "TRITON_CACHE_DIR", "{TRITON_HOME}/.triton/cache", sources="*/*.ttir"),
+    _TRITON,
     JitCache("torch.compile", "TORCHINDUCTOR_CACHE_DIR", "{TMPDIR}/torchinductor_{USER}"),
     JitCache("vLLM", "VLLM_CACHE_ROOT", "{XDG_CACHE_HOME}/vllm", inside="torch_compile_cache"),
     JitCache("aiter", "AITER_JIT_DIR", "{HOME}/.aiter", package="aiter"),
@@ -64,6 +66,18 @@ def private(project: Project, version: str) -> dict[str, str]:
         if os.path.getmtime(old) < time.time() - _IN_USE_S:
             files.remove_tree(old)
     return {each.variable: str(home / version / each.owner) for each in of_project(project)}
+
+
+def new(project: Project, folder: Path, other: Mapping[str, str]) -> dict[str, str]:
+    """The variables for caches in `folder` that hold no kernel. They get the host's modules from `other` ones.
+
+    Triton compiles one for each signature, which takes as long as a kernel, and keys it by all of its C source.
+    """
+    variables = {each.variable: str(folder / each.owner) for each in of_project(project)}
+    for module in folder_of(_TRITON, other).glob("*/*.so"):
+        if os.listdir(module.parent) == [module.name]:
+            shutil.copytree(module.parent, folder_of(_TRITON, variables) / module.parent.name)
+    return variables
 
 
 def _user() -> str:

@@ -1,11 +1,12 @@
-"""Two stored builds under any benchmark, with no service: each in its view, and run in pairs. Nothing is installed."""
+"""Two builds or drafts under any benchmark, with no service: each runs in its view, in turns. Nothing is installed."""
 
 import contextlib
+import functools
 import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from buildkit.base.errors import Failure, some
 from buildkit.install import view
 from buildkit.measure import evidence, figures, noise, turns
 from buildkit.model.record import Record
+from buildkit.model.replay import name_of
 from buildkit.session import Session
 
 DURATION = "workload_seconds"
@@ -21,11 +23,27 @@ DURATION = "workload_seconds"
 _LEAST_PAIRS, _MOST_PAIRS, _PATIENCE_S = 5, 20, 30
 
 
+class Version(NamedTuple):
+    """A build, or with no id a draft."""
+
+    build: int | None
+    # Each one's digest, by its path.
+    libraries: dict[str, str]
+    make_view: Callable[[Path], view.View]
+
+    @classmethod
+    def of_build(cls, session: Session, record: Record) -> "Version":
+        libraries = {path: record.outputs()[path].digest for path in record.libraries()}
+        return cls(
+            record.id, libraries, functools.partial(view.of_build, session.site, session.store, record)
+        )
+
+
 class Benchmark(NamedTuple):
-    """A command in one build's view."""
+    """A command in one version's view."""
 
     session: Session
-    record: Record
+    version: Version
     command: Sequence[str]
     # Files that the command must write.
     results: Sequence[Path]
@@ -51,17 +69,17 @@ class Benchmark(NamedTuple):
 
     def warm_up(self) -> figures.Figures:
         """Runs it once, uncounted, with the loader listing what it loads: that shows that the build is what runs."""
-        project, record = self.session.project, self.record
+        project = self.session.project
         with tempfile.TemporaryDirectory() as folder:
             found = self.measure(LD_DEBUG="libs", LD_DEBUG_OUTPUT=f"{folder}/loaded")
             logs = (os.fsdecode(path.read_bytes()) for path in Path(folder).iterdir())
             loaded = {path for log in logs for path in re.findall(r"calling init: (.+)", log)}
-        ours = {project.in_wheel(path): record.outputs()[path].digest for path in record.libraries()}
+        ours = {project.in_wheel(path): digest for path, digest in self.version.libraries.items()}
         # By the folder too: torch has a `_C` of its own.
         paths = [os.path.abspath(p) for p in loaded if os.path.isfile(p) and "/torch/_C." not in p]
         copies = {path: ours[name] for path in paths for name in ours if path.endswith(f"/{name}")}
         if others := [path for path, digest in copies.items() if digests.of_file(path) != digest]:
-            message = f"the benchmark loads {some(others)}, which is not build {record.id}'s"
+            message = f"the benchmark loads {some(others)}, which is not {name_of(self.version.build)}'s"
             hint = f"Have it import {project.package}, in a Python that keeps PYTHONPATH and runs without -I, -E or -S."
             raise Failure("shadowed", message, hint)
         if not copies:
@@ -81,29 +99,36 @@ class Benchmark(NamedTuple):
             seconds = time.perf_counter() - start
         if code:
             said = (evidence.tail(self.output) + evidence.tail(errors)).strip()[-evidence.TAIL_BYTES :]
-            message = f"with build {self.record.id}, the benchmark {process.describe_exit(code)}:\n{said}"
-            raise Failure("workload", message, f"Run it by hand after `buildkit use {self.record.id}`.")
+            build = self.version.build
+            message = f"with {name_of(build)}, the benchmark {process.describe_exit(code)}:\n{said}"
+            how = f"after `buildkit use {build}`" if build else "under `buildkit try`"
+            raise Failure("workload", message, f"Run it by hand {how}.")
         return seconds
 
 
 @contextlib.contextmanager
 def on(
-    session: Session, record: Record, command: Sequence[str], results: Sequence[Path] = ()
+    session: Session, version: Version, command: Sequence[str], results: Sequence[Path] = ()
 ) -> Iterator[Benchmark]:
     with tempfile.TemporaryDirectory() as folder, process.supervised():
-        private = view.of_build(session.site, session.store, record, Path(folder))
-        yield Benchmark(session, record, command, results, private.variables, Path(folder, "output"))
+        private = version.make_view(Path(folder))
+        yield Benchmark(session, version, command, results, private.variables, Path(folder, "output"))
 
 
 def alternate(
-    session: Session, a: Record, b: Record, command: Sequence[str], results: Sequence[Path], pairs: int | None
+    session: Session,
+    a: Version,
+    b: Version,
+    command: Sequence[str],
+    results: Sequence[Path],
+    pairs: int | None,
 ) -> tuple[list[tuple[int, dict[str, float]]], dict[str, noise.MetricChange]]:
-    """Runs the command on both builds in turn. Returns each run's build and figures, and each figure's change."""
+    """Runs the command on both builds in turn. Returns each run's side and figures, and each figure's change."""
     runs: list[tuple[int, dict[str, float]]] = []
 
     def measure(side: int) -> dict[str, float]:
         numbers = sides[side].measure().numbers
-        runs.append((sides[side].record.id, numbers))
+        runs.append((side, numbers))
         return numbers
 
     def rounds() -> Iterator[Sequence[int]]:

@@ -77,10 +77,26 @@ def _in_words(value: Any) -> str:
     return f"{value['dtype']}{value['shape']}" + ("" if is_dense else f" strides {value['strides']}")
 
 
+class Share(Struct, frozen=True):
+    """The part of the device's time that one op has spent in one kernel, with all its instances."""
+
+    # None for time that no replay can judge, and for a call that runs on the host.
+    op: str | None
+    kernel: str | None
+    # As FILE:LINE, if it was found.
+    source: str | None
+    percent: float
+
+
 class Recording(Struct, frozen=True):
     created: float
     command: str
     calls: list[Call]
+    shares: list[Share] = []
+
+    @property
+    def unjudged_percent(self) -> float | None:
+        return round(sum(each.percent for each in self.shares if not each.op), 3) if self.shares else None
 
     @property
     def files(self) -> dict[str, int]:

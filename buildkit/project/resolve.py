@@ -40,6 +40,8 @@ class Request(NamedTuple):
     package: str | None = None
     # On a node of the cluster: the preset that the checkout's machine has.
     of_node: Preset | None = None
+    # Which of the checkout's work dirs: a sweep drafts in several at once.
+    lane: int = 0
 
 
 # Stands for the project's folder where there is none.
@@ -58,6 +60,8 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     root = Path(workroot.claim(settings.work_dir or workroot.default()))
     label = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)
     home = root / f"{label}-{digests.of_bytes(str(folder))[:8]}"
+    if request.lane:
+        home /= f"lane-{request.lane}"
     known = Digests.load(home / "index")
     for path in (*consulted, config_file):
         known.seen.note(path)

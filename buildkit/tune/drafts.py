@@ -36,7 +36,7 @@ class Drafter:
 
         def first_guess() -> list[str]:
             kernels = [each.name for each in replayer.kernels.of(a)]
-            launched = replayer.launched(session, baseline) if kernels else set()
+            launched = replayer.rehearse(session, baseline, launchers=False) if kernels else set()
             return sorted(launched | _one_of_each_family(launched, kernels)) if launched else []
 
         # Empty if the profiler names no kernel. Nothing can be left out then, as its launch would not show.
@@ -61,6 +61,9 @@ class Drafter:
         session.events.say("again", f"{lack.reason}: compiling {'all instances' if is_whole else 'that too'}")
         self._add(lack.symbols)
         return is_whole
+
+    def learn_from(self, other: "Drafter") -> None:
+        self._symbols = self._symbols | other._symbols
 
     def _add(self, symbols: set[str]) -> None:
         self._symbols = self._symbols | symbols

@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,13 +95,19 @@ class Pair:
             return stop.detail
         return ""
 
-    def launches_of_a(self, calls: list[Call], data: Path) -> set[str]:
-        """The profiler's names for the kernels that A launches. A call that fails says nothing."""
-        self._for_ops.ops, found = {call.op for call in calls}, set()
+    def rehearse(self, calls: list[Call], data: Path, between_calls: Callable[[], None]) -> set[str]:
+        """Runs the calls on A. Returns the profiler's names for its libraries' kernels. One that fails says nothing."""
+        self._for_ops.ops, found = {call.op for call in calls if not call.is_function}, set()
         for call in calls:
+            between_calls()
             with contextlib.suppress(Stopped):
-                self._place(call, data)
-                found.update(self._launched_by_a(call))
+                self._sides = self._for_functions if call.is_function else self._for_ops
+                if call.is_function:
+                    self._for_functions.rehearse(call, data, keep=self._bench.keeps_calls)
+                else:
+                    self._place(call, data)
+                if not call.is_launcher and self._bench.kernels.of(self.edit.a):
+                    found.update(self._launched_by_a(call))
         return found
 
     def prepare(self, calls: list[Call]) -> None:

@@ -1,33 +1,36 @@
-"""The points of a sweep, and how one is measured: as a draft while the next compiles, or as a build."""
+"""The points of a sweep, and how one is measured: as a draft, or as a build."""
 
 import contextlib
-import tempfile
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from concurrent import futures
-from pathlib import Path
-from typing import Literal, NamedTuple
+from concurrent.futures import Future
+from typing import Literal
 
 from msgspec import field
 from msgspec.structs import replace
 
-from buildkit.backends.api import Timeline
-from buildkit.base import files, secrets
-from buildkit.base.errors import Failure
+from buildkit.base import process, secrets
+from buildkit.base.errors import BuildkitError, Failure
 from buildkit.base.events import Events
 from buildkit.measure.noise import MetricChange
 from buildkit.model.record import Record
 from buildkit.model.replay import Replay, ReplayOptions, Result, Timing
 from buildkit.project import config
 from buildkit.project.resolve import Request
-from buildkit.rebuild import pipeline, storage
-from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
-from buildkit.session import Session, exclusive
-from buildkit.tune import calls, replay, subject
+from buildkit.rebuild import pipeline
+from buildkit.rebuild.options import RebuildOptions
+from buildkit.session import Session
+from buildkit.tune import calls, lanes, other_nodes, replay, subject
 from buildkit.tune.drafts import Drafter
-from buildkit.tune.pair import BUSY_PERCENT, Incomplete
+from buildkit.tune.lanes import Order, Outcome
+from buildkit.tune.other_nodes import RemoteCard
+from buildkit.tune.pair import Incomplete
 from buildkit.tune.replay import Replayer
+from buildkit.tune.schedule import Again, Schedule
 from buildkit.tune.subject import Subject
 
+# What replays a point. With no recording, nothing does.
+Card = Replayer | RemoteCard | None
 # One value for each flag and name.
 Combination = dict[tuple[str, str], str]
 
@@ -73,14 +76,6 @@ def with_values(request: Request, values: Combination) -> Request:
     return request._replace(flags=flags)
 
 
-class _Job(NamedTuple):
-    """A combination that is to be drafted."""
-
-    number: int
-    values: Combination
-    is_whole: bool = False
-
-
 class Measurer:
     """Measures combinations against the unchanged checkout. Its workers end with the `stack`."""
 
@@ -91,25 +86,33 @@ class Measurer:
         baseline: Record,
         targets: Sequence[str],
         replaying: ReplayOptions | None,
+        under_command: Callable[[Point, Subject], Point] | None,
     ) -> None:
+        """`under_command` times a point that is right, in place of the replay."""
         self._stack, self._session, self._baseline = stack, session, baseline
-        self._steps = RebuildOptions(targets, install=False)
+        self._steps = RebuildOptions(targets, install=False, is_for_a_command=bool(under_command))
         self._replayer = self._start(replaying) if replaying else None
+        self._under_command = under_command
+        self._drafter: Drafter | None = None
+        # The points that need a whole draft.
+        self._whole: set[int] = set()
 
-    def of_build(self, values: Combination, title: str, *, is_for_a_command: bool = False) -> Point:
+    def of_build(self, values: Combination, title: str) -> Point:
         point, session = self._announced(values, title), self._session
-        steps = self._steps._replace(is_for_a_command=is_for_a_command)
         try:
-            built = pipeline.rebuild(with_values(session.request, values), steps, session.events.fresh())
+            built = pipeline.rebuild(
+                with_values(session.request, values), self._steps, session.events.fresh()
+            )
             point = replace(point, build=built.build)
         except Failure as error:
             point = _not_built(point, error)
-        self._require_unchanged()
-        if not (point.build and self._replayer):
+        lanes.require_unchanged(session.request, self._steps, self._baseline)
+        if not point.build:
             return point
         session = Session.open(session.request, session.events)
         b = subject.of_build(session, session.store.find(str(point.build)))
-        return self._judged(point, self._replayer.replay(session, self._baseline, b))
+        found = self._replayer.replay(session, self._baseline, b) if self._replayer else None
+        return self._finished(point, b, found)
 
     def of_drafts(
         self,
@@ -117,51 +120,76 @@ class Measurer:
         total: int,
         done: Iterable[Point],
         note: Callable[[int, Point], None],
+        *,
+        compiles: bool,
     ) -> None:
         """Gives `note` each point with its number. `done` is a live view of those that it was given."""
-        assert self._replayer
-        drafter = Drafter(self._session, self._baseline, self._replayer)
-        # A compile would disturb the timing of calls that run on the host.
-        overlaps = drafter.launches_kernels
-        free = self._on_free_cards(self._replayer, len(combinations)) if overlaps else [self._replayer]
-        waiting = [_Job(*each) for each in combinations.items()]
-        running: dict[futures.Future[Replay], tuple[_Job, Point, Replayer, Path]] = {}
+        self._combinations, self._total, self._done, self._note = combinations, total, done, note
+        session, first, count = self._session, self._replayer, len(combinations)
+        cards: list[Card] = [first]
+        if first and not self._under_command:
+            remote = other_nodes.free_cards(self._stack, session, self._baseline, first, count - 1)
+            self._drafter = Drafter(session, self._baseline, first)
+            local = self._on_other_cards(first, count - 1) if self._drafter.launches_kernels else []
+            if others := [*(each.options.device for each in local), *(each.name for each in remote)]:
+                session.events.say("sweep", f"also timing on {', '.join(others)}")
+            cards = [*remote, first, *local]
+        opened = lanes.open_lanes(session, self._baseline, count if compiles else 1)
+        with process.supervised():
+            Schedule(self, list(combinations), opened, cards).run()
 
-        def finish_one() -> None:
-            future = next(futures.as_completed(running))
-            job, point, replayer, folder = running.pop(future)
-            free.append(replayer)
-            files.remove_tree(folder)
-            try:
-                note(job.number, self._judged(point, future.result()))
-            except Incomplete as lack:
-                waiting.insert(0, job._replace(is_whole=drafter.learn(self._session, lack)))
-            except Failure as error:
-                if error.kind != "import":
-                    raise
-                note(job.number, _not_built(point, error))
+    def needs_quiet(self, card: Card) -> bool:
+        is_on_a_card = self._drafter and self._drafter.launches_kernels
+        return not (is_on_a_card or isinstance(card, RemoteCard))
 
-        with tempfile.TemporaryDirectory() as scratch, _Timers(len(free)) as timers:
-            while waiting or running:
-                if running and (not (waiting and overlaps) or any(each.done() for each in running)):
-                    finish_one()
-                    continue
-                job, folder = waiting.pop(0), Path(tempfile.mkdtemp(dir=scratch))
-                point = self._announced(job.values, f"{job.number + 1} of {total}")
-                try:
-                    b = self._draft(drafter, job, folder)
-                except Failure as error:
-                    self._require_unchanged()
-                    note(job.number, _not_built(point, error))
-                    continue
-                self._require_unchanged()
-                if not free:
-                    finish_one()
-                replayer, session = free.pop(), self._quiet_session()
-                future = timers.submit(
-                    replayer.replay, session, self._baseline, b, timers.give_up, _best_of(done)
-                )
-                running[future] = job, point, replayer, folder
+    def order(self, number: int) -> Order:
+        request = self._session.request
+        drafter = None if number in self._whole else self._drafter
+        return Order(
+            with_values(request, self._combinations[number]), request, self._steps, self._baseline, drafter
+        )
+
+    def drafted(self, number: int, outcome: Outcome) -> None:
+        point = self._announced(self._combinations[number], f"{number + 1} of {self._total}")
+        for event in outcome.said:
+            self._session.events.pass_on(event)
+        if self._drafter and outcome.drafter:
+            self._drafter.learn_from(outcome.drafter)
+        if isinstance(error := outcome.draft, BuildkitError):
+            if not isinstance(error, Failure) or error.kind == "edited":
+                raise error
+            self._note(number, _not_built(point, error))
+
+    def timing(self, card: Card, b: Subject, give_up: Callable[[], None]) -> Callable[[], Replay | None]:
+        if not card:
+            return lambda: None
+        # Another thread must share neither this one's caches nor its screen.
+        session, best = Session.open(self._session.request, Events()), _best_of(self._done)
+        return functools.partial(card.replay, session, self._baseline, b, give_up, best)
+
+    def timed(self, number: int, card: Card, b: Subject, result: "Future[Replay | None]") -> None:
+        point = _named(self._combinations[number])
+        try:
+            found = result.result()
+        except Incomplete as lack:
+            assert self._drafter
+            if self._drafter.learn(self._session, lack):
+                self._whole.add(number)
+            raise Again from None
+        except other_nodes.Unfit as reason:
+            self._session.events.say("note", str(reason))
+            raise Again(loses_card=True) from None
+        except Failure as error:
+            if error.kind != "import":
+                raise
+            self._note(number, _not_built(point, error))
+        else:
+            self._note(number, self._finished(point, b, found, card))
+
+    def _finished(self, point: Point, b: Subject, found: Replay | None, card: Card = None) -> Point:
+        if found:
+            point = self._judged(point, found, f"  (on {card.name})" if isinstance(card, RemoteCard) else "")
+        return self._under_command(point, b) if self._under_command and point.is_right else point
 
     def _start(self, options: ReplayOptions) -> Replayer:
         session = self._session
@@ -169,44 +197,20 @@ class Measurer:
         started.warm_up(session, calls.require(session, self._baseline, options.calls))
         return started
 
-    def _on_free_cards(self, first: Replayer, most: int) -> list[Replayer]:
+    def _on_other_cards(self, first: Replayer, most: int) -> list[Replayer]:
         """A replayer for each idle card. A has a copy on each, so a point meets it on its own card."""
-        if first.options.device:
-            return [first]
-        others = first.first.ask("list_free_cards", busy=BUSY_PERCENT)["cards"][: max(most - 1, 0)]
-        if others:
-            self._session.events.say("sweep", f"also timing on {', '.join(others)}")
-        return [*(self._start(first.options._replace(device=card)) for card in others), first]
-
-    def _draft(self, drafter: Drafter, job: _Job, folder: Path) -> Subject:
-        request, events = with_values(self._session.request, job.values), self._session.events.fresh()
-        with exclusive(request, events) as session, storage.logs(session):
-            run = Rebuilding(session, self._steps._replace(draft=True, load=False), Hooks(), Timeline(), None)
-            draft = drafter.draft(run, folder, whole=job.is_whole)
-            b = subject.of_draft(session, draft, self._baseline, folder)
-            # Now, as the next point changes the overlay.
-            sources = b.sources(folder)
-        return b._replace(sources=lambda _: sources)
-
-    def _quiet_session(self) -> Session:
-        """One for another thread, which must not share this one's caches nor its screen."""
-        return Session.open(self._session.request, Events())
+        others = [] if first.options.device else first.free_cards().others[: max(most, 0)]
+        return [self._start(first.options._replace(device=card)) for card in others]
 
     def _announced(self, values: Combination, title: str) -> Point:
-        shown = {name: secrets.shown(name, text) for (_, name), text in values.items()}
-        self._session.events.say("sweep", f"{title}: {_in_words(shown)}")
-        return Point(values=shown)
+        point = _named(values)
+        self._session.events.say("sweep", f"{title}: {_in_words(point.values)}")
+        return point
 
-    def _require_unchanged(self) -> None:
-        if pipeline.rebuild(self._session.request, self._steps, Events()).build != self._baseline.id:
-            raise Failure(
-                "edited", "the checkout changed during the sweep", "Undo that to resume, or sweep anew."
-            )
-
-    def _judged(self, point: Point, found: Replay) -> Point:
+    def _judged(self, point: Point, found: Replay, where: str) -> Point:
         for warning in found.warnings:
             self._session.events.warn(warning)
-        self._session.events.say("verdict", f"{_in_words(point.values)}  {found.summary}")
+        self._session.events.say("verdict", f"{_in_words(point.values)}  {found.summary}{where}")
         detail = found.reason or next(call.detail for call in found.calls if call.result == found.result)
         shapes = [
             Shape(
@@ -225,18 +229,8 @@ class Measurer:
         )
 
 
-class _Timers(futures.ThreadPoolExecutor):
-    """The threads that wait for replays. Once the block is left, each gives up before its next call."""
-
-    _is_over = False
-
-    def give_up(self) -> None:
-        if self._is_over:
-            raise futures.CancelledError
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._is_over = True
-        super().shutdown(wait, cancel_futures=cancel_futures)
+def _named(values: Combination) -> Point:
+    return Point(values={name: secrets.shown(name, text) for (_, name), text in values.items()})
 
 
 def _best_of(points: Iterable[Point]) -> replay.Best:

@@ -112,7 +112,7 @@ class PythonReach:
 
     def __init__(self, a: Path, b: Path, edited: Collection[str]) -> None:
         self._modules = functools.cache(lambda root, path: _Module(root / path))
-        self.roots = a, b
+        self.roots, self._edited = (a, b), set(edited)
         # Each is a file with one of its functions, or with one of its names.
         self._functions: set[tuple[str, str]] = set()
         self._names: set[tuple[str, str]] = set()
@@ -141,16 +141,19 @@ class PythonReach:
         self._count = len(self._unused)
 
     def reaches(self, in_a: Usage) -> bool:
-        return self.is_everywhere or not self._functions.isdisjoint(self._ran(self.roots[0], in_a))
+        return self.is_everywhere or not self._functions.isdisjoint(
+            self._ran(self.roots[0], in_a, self._edited)
+        )
 
     def note_import(self, usage: Usage) -> None:
         """Notes the changed functions that B's import has run. They need no call, and may change any."""
-        ran = self._functions & self._ran(self.roots[1], usage)
+        ran = self._functions & self._ran(self.roots[1], usage, self._edited)
         self.is_everywhere |= bool(ran)
         self._unused -= ran
 
     def note_judged(self, usage: Usage, opened_by_a: Collection[str]) -> None:
-        ran = self._ran(self.roots[1], usage)
+        # Any function may read a changed name.
+        ran = self._ran(self.roots[1], usage, None if self._names else self._edited)
         self._unused -= ran | {(path, "") for path in (*usage.opened, *opened_by_a)}
         read = {
             (path, name)
@@ -168,8 +171,9 @@ class PythonReach:
         more = f" and {len(others)} more" if others else ""
         return f"the edit changes {f'{name} of ' if name else ''}{path}{more}, which no judged call has used"
 
-    def _ran(self, root: Path, usage: Usage) -> set[tuple[str, str]]:
-        found = ((path, self._modules(root, path).function_at(line)) for path, line in usage.places)
+    def _ran(self, root: Path, usage: Usage, only: Collection[str] | None) -> set[tuple[str, str]]:
+        places = ((path, line) for path, line in usage.places if only is None or path in only)
+        found = ((path, self._modules(root, path).function_at(line)) for path, line in places)
         return {(path, name) for path, name in found if name}
 
     def _with_origins(self, read: set[tuple[str, str]], edited: set[str]) -> set[tuple[str, str]]:

@@ -23,7 +23,7 @@ from buildkit.model.snapshot import SOURCE_SUFFIXES
 from buildkit.session import Session
 from buildkit.shim.cache import Cache
 from buildkit.source import git
-from buildkit.tune.subject import Subject
+from buildkit.tune.subject import Place, Subject
 
 _FILE = re.compile(r"^diff --git a/(.*) b/\1$", re.MULTILINE)
 _HUNK = re.compile(r"^@@ -(\d+)\S* \+\S+ @@.*\n", re.MULTILINE)
@@ -123,7 +123,8 @@ class KernelIndex:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._code: dict[str, device.DeviceCode] = {}
+        # By the library's digest.
+        self.known: dict[str, device.DeviceCode] = {}
         self._by_name: dict[str, dict[str, list[Kernel]]] = {}
 
     def launched(self, a: Subject, b: Subject, profiled: Sequence[str]) -> list[Launched]:
@@ -135,9 +136,9 @@ class KernelIndex:
 
     def device_code(self, subject: Subject, path: str) -> device.DeviceCode:
         digest = subject.digests[path]
-        if digest not in self._code:
-            self._code[digest] = device.read(subject.files[path], self._cache)
-        return self._code[digest]
+        if digest not in self.known:
+            self.known[digest] = device.read(subject.files[path], self._cache)
+        return self.known[digest]
 
     def of(self, subject: Subject) -> list[Kernel]:
         return [kernel for path in subject.libraries for kernel in self.device_code(subject, path).kernels]
@@ -207,7 +208,7 @@ def find(
             f"the edit changes {listed}, which no recorded op runs: record a function that uses it"
         )
     differing = [path for path in b.libraries if a.digests.get(path) != b.digests[path]]
-    places = _edited_places(session, a, b) if differing else []
+    places = edited_places(session, a, b) if differing else []
     reach.is_one_place = len(places) == 1 and places[0].is_in_one_function() and not edited
 
     left_out, changed = sorted(b.left_out), set[str]()
@@ -247,22 +248,10 @@ def _host_code(file: Path, _digest: str) -> HostCode:
     return host.read(file)
 
 
-class _Place(NamedTuple):
-    """A run of changed lines."""
-
-    line: int
-    # How far it moves the lines below it, together with the places above it.
-    shift: int
-    lines: list[str]
-
-    def is_in_one_function(self) -> bool:
-        # A line that is not indented may start another function.
-        is_one_line = all(sum(line.startswith(sign) for line in self.lines) <= 1 for sign in "+-")
-        return is_one_line or not any(line[1:2].strip() for line in self.lines)
-
-
-def _edited_places(session: Session, a: Subject, b: Subject) -> list[_Place]:
+def edited_places(session: Session, a: Subject, b: Subject) -> list[Place]:
     """Where the sources that either build has read differ, as far as git can tell."""
+    if b.places is not None:
+        return b.places
     differing = {each for each, _ in a.read.items() ^ b.read.items()}
     read = inputs.checkout_files(differing)
     with tempfile.TemporaryDirectory() as scratch:
@@ -277,10 +266,10 @@ def _edited_places(session: Session, a: Subject, b: Subject) -> list[_Place]:
     places = [place for text in texts for place in _places_in(text)]
     others = [each for each in differing if isinstance(each, inputs.Setting | inputs.Variable | FileContent)]
     # A changed setting is one more place. It moves no line.
-    return [*places, _Place(0, 0, [])] if len(others) > len(read) else places
+    return [*places, Place(0, 0, [])] if len(others) > len(read) else places
 
 
-def _places_in(patch: str) -> Iterator[_Place]:
+def _places_in(patch: str) -> Iterator[Place]:
     shift = 0
     _, *hunks = _HUNK.split(patch)
     for line, body in zip(map(int, hunks[::2]), hunks[1::2], strict=True):
@@ -288,5 +277,5 @@ def _places_in(patch: str) -> Iterator[_Place]:
             lines = list(run)
             if is_changed:
                 shift += sum(1 if each.startswith("+") else -1 for each in lines)
-                yield _Place(line, shift, lines)
+                yield Place(line, shift, lines)
             line += sum(not each.startswith(("+", "\\")) for each in lines)

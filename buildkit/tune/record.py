@@ -20,7 +20,7 @@ from buildkit.model.replay import Call, Recording
 from buildkit.probes.ops import op_names
 from buildkit.session import Session
 from buildkit.store import recordings
-from buildkit.tune import foreground
+from buildkit.tune import foreground, shares
 
 _OWN_BENCHMARK = "time it with a benchmark of your own: `buildkit compare A B -- COMMAND`."
 
@@ -29,7 +29,13 @@ _ASKED_TO_END = [code for number in (signal.SIGINT, signal.SIGTERM) for code in 
 
 
 def record(
-    session: Session, command: Sequence[str], name: str, ops: Sequence[str], limit: float
+    session: Session,
+    command: Sequence[str],
+    name: str,
+    ops: Sequence[str],
+    limit: float,
+    *,
+    samples_time: bool,
 ) -> Recording:
     """Records calls, with at most `limit` bytes of data. Of `ops`, a function's name adds it, and a pattern chooses."""
     project, store, events = session.project, session.store, session.events
@@ -47,6 +53,7 @@ def record(
         wanted = {
             "folder": str(folder),
             "limit": limit,
+            "samples_time": samples_time,
             "ops": patterns,
             "functions": functions,
             "modules": sorted({project.package.partition(".")[0], *project.python.top_level}),
@@ -73,7 +80,8 @@ def record(
         for reason, count in Counter(call.lacks for call in calls if call.lacks).most_common(3):
             lacking = some(dict.fromkeys(call.op for call in calls if call.lacks == reason), 3)
             events.warn(f"{units.plural(count, 'call')} of {lacking} cannot be replayed: {reason}")
-        recording = Recording(time.time(), secrets.redact(process.quote(command)), calls)
+        spent = shares.collect(session, build, folder, calls)
+        recording = Recording(time.time(), secrets.redact(process.quote(command)), calls, spent)
         with store.lock(shared=True):
             saved = recordings.save(store, name, recording, folder / recordings.DATA)
     events.say("note", f"{saved} holds your program's data, such as weights and prompts: share it with care")
@@ -84,7 +92,7 @@ def record(
 def scratch() -> Iterator[Path]:
     """A folder on local disk for a recorder to write in."""
     with tempfile.TemporaryDirectory(prefix="recording-", ignore_cleanup_errors=True) as folder:
-        for name in ("calls", "counts", recordings.DATA):
+        for name in ("calls", "counts", shares.FOLDER, recordings.DATA):
             os.mkdir(f"{folder}/{name}")
         yield Path(folder)
 

@@ -22,18 +22,26 @@ from buildkit.session import Session
 from buildkit.shim.cache import Cache
 from buildkit.store import recordings
 from buildkit.tune import calls, subject
-from buildkit.tune.pair import NOT_REACHED, Incomplete, LeftOut, Pair, Workbench
+from buildkit.tune.pair import BUSY_PERCENT, NOT_REACHED, Incomplete, LeftOut, Pair, Workbench
 from buildkit.tune.reach import KernelIndex, Reach, edited_files
 from buildkit.tune.sides import Edit
 from buildkit.tune.subject import Subject
 from buildkit.tune.view_worker import ViewWorker
-from buildkit.tune.worker import DamagedData, ReplayWorker
+from buildkit.tune.worker import DamagedData, ReplayWorker, Stopped
 from buildkit.workers.channel import WorkerSetup
 
 # A loaded build keeps its memory on the card for as long as the process lives.
 _MOST_BUILDS = 20
 # By a call's op and arguments, the best change that a sweep has seen of it.
 Best = Mapping[tuple[str, str], float]
+
+
+class FreeCards(msgspec.Struct, frozen=True):
+    """The model of a worker's card, whether that is idle, and the other idle cards of that model."""
+
+    model: str
+    is_idle: bool
+    others: list[str]
 
 
 class Replayer:
@@ -46,6 +54,8 @@ class Replayer:
         self.views = ViewWorker(service), ViewWorker(service)
         self.options, self.kernels = options, KernelIndex(Cache(str(project.work.cache)))
         self._bench = Workbench(self.first, self.second, self.views, self.kernels, options, {}, keeps_calls)
+        # The package's files that any B has changed.
+        self._edited: set[str] = set()
 
     def warm_up(self, session: Session, source: object) -> None:
         """Starts the workers that calls from this source will need. They import torch while the caller compiles."""
@@ -56,19 +66,37 @@ class Replayer:
             for worker in self.views if any(call.is_function for call in recorded) else ():
                 worker.warm_up()
 
+    def free_cards(self) -> FreeCards:
+        return msgspec.convert(self.first.ask("list_free_cards", busy=BUSY_PERCENT), FreeCards)
+
     def close(self) -> None:
         for worker in (self.first, self.second, *self.views):
             worker.close()
 
-    def launched(self, session: Session, a: Record) -> set[str]:
-        """The symbols of the kernels that a build launches in the chosen calls."""
+    def rehearse(
+        self,
+        session: Session,
+        a: Record,
+        between_calls: Callable[[], None] = lambda: None,
+        *,
+        launchers: bool,
+    ) -> set[str]:
+        """Runs the chosen calls on a build, and returns the symbols of the kernels that it launches."""
         build = subject.of_build(session, a)
         with self._paired(session, a, build) as (pair, source):
             chosen = _chosen(source, self.options)
-            usable = [each for each in chosen if _has(build, each) and not (each.lacks or each.is_launcher)]
+            usable = [each for each in chosen if _has(build, each) and not each.lacks]
+            usable = [each for each in usable if launchers or not each.is_launcher]
             usable = [each for each in usable if not _check_for(session, each.op, chosen).skip]
-            profiled = pair.launches_of_a(usable, source.data)
+            profiled = pair.rehearse(usable, source.data, between_calls)
         return {kernel.name for name in profiled for kernel in self.kernels.find(build, name)}
+
+    def expect_an_edit(self, session: Session, a: Record) -> None:
+        """Has the next B's process start its import, if functions were replayed. It does not wait for that."""
+        of_a, of_b = self.views
+        if of_a.loaded and not of_b.is_early:
+            with contextlib.suppress(Stopped):
+                of_b.import_early(session, subject.of_build(session, a), of_a, self._edited)
 
     def replay(
         self,
@@ -86,8 +114,7 @@ class Replayer:
             found = _verdict(pair, source, session, self.options, between_calls, to_beat)
         if any(call.result == "stray" for call in found.calls):
             self.first.close()
-        if self._bench.keeps_calls and self.views[0].loaded:
-            self.views[1].warm_up()
+        self._edited |= edited_files(pair.edit.a, b)
         if b.build not in (a.id, None):
             with session.events.optional(f"the result is not kept with {b.name}"):
                 session.store.add_replay(found)

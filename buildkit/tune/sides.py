@@ -79,14 +79,7 @@ class Sides(abc.ABC):
         """Has the workers make the call's tensors. They may `keep` them for the next replay."""
         self.load()
         for worker in dict.fromkeys([self.a, self.b]):
-            try:
-                worker.ask("place", call=msgspec.to_builtins(call), folder=str(data), keep=keep)
-            except Stopped as stop:
-                if stop.is_for_memory:
-                    raise
-                message = f"the tensors of a call of {call.op} cannot be made here: {stop.detail}"
-                hint = "Replay it on the kind of device that it was recorded on."
-                raise UsageError("no-device", message, hint) from None
+            _place(worker, call, data, keep=keep)
 
     @contextlib.contextmanager
     def traced(self, name: str, ran: Ran) -> Iterator[None]:
@@ -129,6 +122,17 @@ class Sides(abc.ABC):
                 self._edit.reach.sites[name], self._subject(name).files, copies
             )
         return self._breakpoints[key]
+
+
+def _place(worker: ReplayWorker, call: Call, data: Path, *, keep: bool) -> None:
+    try:
+        worker.ask("place", call=msgspec.to_builtins(call), folder=str(data), keep=keep)
+    except Stopped as stop:
+        if stop.is_for_memory:
+            raise
+        message = f"the tensors of a call of {call.op} cannot be made here: {stop.detail}"
+        hint = "Replay it on the kind of device that it was recorded on."
+        raise UsageError("no-device", message, hint) from None
 
 
 class OpSides(Sides):
@@ -201,6 +205,14 @@ class FunctionSides(Sides):
         self._note_loading()
         if self._edit.python:
             self._edit.python.note_import(in_b)
+
+    def rehearse(self, call: Call, data: Path, *, keep: bool) -> None:
+        """Has A alone import, compile and run what the call needs."""
+        edit = self._edit
+        self.a.enter(edit.session, self.side("a"), edit.a, edit.b)
+        _place(self.a, call, data, keep=keep)
+        self._import(self.a, "a", call)
+        self.a.ask("call", side=self.side("a"))
 
     def _version(self, subject: Subject) -> object:
         return [subject.package, subject.package_digest]

@@ -22,6 +22,20 @@ from buildkit.store.builds import PATCH
 from buildkit.store.objects import is_outside
 
 
+class Place(NamedTuple):
+    """A run of changed lines."""
+
+    line: int
+    # How far it moves the lines below it, together with the places above it.
+    shift: int
+    lines: list[str]
+
+    def is_in_one_function(self) -> bool:
+        # A line that is not indented may start another function.
+        is_one_line = all(sum(line.startswith(sign) for line in self.lines) <= 1 for sign in "+-")
+        return is_one_line or not any(line[1:2].strip() for line in self.lines)
+
+
 class Subject(NamedTuple):
     # None for a draft.
     build: int | None
@@ -42,6 +56,8 @@ class Subject(NamedTuple):
     package_digest: str
     # Of a draft: each object that lacks some kernel instances.
     parts: Sequence[Part] = ()
+    # Where its sources differ from A's, if that was found ahead, while they were at hand.
+    places: list[Place] | None = None
 
     @property
     def name(self) -> str:
@@ -110,6 +126,10 @@ def of_draft(session: Session, draft: Draft, baseline: Record, folder: Path) -> 
     return Subject(
         None, targets, draft.outputs, outputs, package, read, sources, registered, *version, draft.parts()
     )
+
+
+def no_sources(_: Path) -> None:
+    return None
 
 
 def _inputs(session: Session, targets: Mapping[str, Target]) -> Digested:

@@ -1,6 +1,7 @@
 """Tries every combination of some values, and ranks them against the unchanged checkout."""
 
 import contextlib
+import functools
 import itertools
 import math
 import re
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from buildkit.base import digests, documents, files, secrets
 from buildkit.base.errors import Failure, UsageError, some, suggest
 from buildkit.base.events import Events
+from buildkit.install import view
 from buildkit.measure import benchmark, figures
 from buildkit.measure.noise import MetricChange
 from buildkit.model.record import Record
@@ -26,6 +28,7 @@ from buildkit.source import constants
 from buildkit.store import recordings
 from buildkit.tune import calls
 from buildkit.tune.points import Combination, Measurer, Point, Shape, with_values
+from buildkit.tune.subject import Subject
 
 _MOST_POINTS = 256
 _PROGRESS = "sweep.json"
@@ -79,7 +82,9 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
         raise UsageError("usage", f"the name {options.metric} does not say which way is better", hint)
     session = Session.open(plain, events)
     snapshot = session.scan().snapshot
-    constants.edits(session.project, snapshot, axes["set"])  # A wrong name is refused before any compile.
+    # A wrong name is refused before any compile.
+    places = [place for place, _ in constants.edits(session.project, snapshot, axes["set"])]
+    compiles = bool(axes["define"]) or not all(".py:" in place for place in places)
 
     first = rebuild(plain, RebuildOptions(options.targets, install=False), events.fresh()).build
     session = Session.open(plain, events)
@@ -102,18 +107,17 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
         documents.save(session.store.folder / _PROGRESS, replace(progress, points=list(done.items())))
 
     with contextlib.ExitStack() as stack:
+        replaying = options.replaying if is_checked else None
+        under_command = functools.partial(_benchmarked, session, baseline, metric.name, options)
         measurer = Measurer(
-            stack, session, baseline, options.targets, options.replaying if is_checked else None
+            stack, session, baseline, options.targets, replaying, under_command if options.command else None
         )
         waiting = {number: each for number, each in enumerate(combinations) if number not in done}
-        if options.command:
+        if options.command and options.has_service:  # Only a build may be installed.
             for number, values in waiting.items():
-                point = measurer.of_build(
-                    values, f"{number + 1} of {len(combinations)}", is_for_a_command=True
-                )
-                note(number, _benchmarked(point, baseline, metric.name, options) if point.is_right else point)
+                note(number, measurer.of_build(values, f"{number + 1} of {len(combinations)}"))
         else:
-            measurer.of_drafts(waiting, len(combinations), done.values(), note)
+            measurer.of_drafts(waiting, len(combinations), done.values(), note, compiles=compiles)
         ranked = sorted(sorted(done), key=loss)
         # A draft only advises. The first whose build bears it out is the winner.
         while is_a_gain(ranked[0]) and done[ranked[0]].build is None:
@@ -185,7 +189,7 @@ def _metric(session: Session, baseline: Record, options: SweepOptions) -> str:
     if options.has_service:
         is_vllm = {"bench", "serve"} <= set(options.command)
         return options.metric or ("output_throughput" if is_vllm else benchmark.DURATION)
-    with benchmark.on(session, baseline, options.command) as command:
+    with benchmark.on(session, benchmark.Version.of_build(session, baseline), options.command) as command:
         numbers, unread = command.warm_up()
     if options.metric:
         _require_among(figures.Metric.parse(options.metric).name, numbers)
@@ -209,10 +213,17 @@ def _require_among(name: str, numbers: Collection[str]) -> None:
         raise UsageError("usage", f"the benchmark gives no number named {name}", suggest(name, numbers))
 
 
-def _benchmarked(point: Point, baseline: Record, metric: str, options: SweepOptions) -> Point:
-    assert point.build
+def _benchmarked(
+    session: Session, baseline: Record, metric: str, options: SweepOptions, point: Point, b: Subject
+) -> Point:
     try:
-        changes = options.compare(baseline.id, point.build)
+        if b.build:
+            changes = options.compare(baseline.id, b.build)
+        else:
+            make_view = functools.partial(view.make, session.site, b.installs, b.libraries)
+            draft = benchmark.Version(None, {path: b.digests[path] for path in b.libraries}, make_view)
+            a = benchmark.Version.of_build(session, baseline)
+            changes = benchmark.alternate(session, a, draft, options.command, (), options.runs)[1]
     except Failure as error:
         return replace(point, result="failed", detail=secrets.redact(error.message), shapes=[]).timed(
             Timing()

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from buildkit.backends.api import Timeline
 from buildkit.base import process
-from buildkit.base.errors import UsageError, some
+from buildkit.base.errors import BuildkitError, UsageError, some
 from buildkit.base.events import Events
 from buildkit.builds import kernels
 from buildkit.install import view
@@ -57,6 +57,7 @@ class Trials:
         self.request, self.options, self._show = request, options, show
         self._stack = contextlib.ExitStack()
         self._replayer: Replayer | None = None
+        self._has_replayed = False
 
     def close(self) -> None:
         self._stack.close()
@@ -67,7 +68,7 @@ class Trials:
         """Tries one draft, and raises if the replay finds it wrong. A command is interrupted once it `is_obsolete`."""
         options, timeline = self.options, Timeline()
         session = Session.open(self.request, events)
-        baseline = session.store.find(options.against) if options.against else session.pinned()
+        baseline = self._baseline(session)
         why_no_replay = self._prepare_replay(session, baseline)
         steps = RebuildOptions(options.targets, install=False, draft=True, load=bool(options.command))
         with tempfile.TemporaryDirectory() as folder:
@@ -93,6 +94,22 @@ class Trials:
             elif why_no_replay:
                 events.say("note", f"its results and its speed were not checked: {why_no_replay}")
         return replace(report, warnings=events.texts("warning"))
+
+    def get_ready(self, give_up: Callable[[], None]) -> None:
+        """Does what the next replay would wait for. Before the first, that is to run the calls on A."""
+        if not self._replayer:
+            return
+        # The next replay meets the same error, and reports it.
+        with contextlib.suppress(BuildkitError, OSError):
+            session = Session.open(self.request, Events())
+            if baseline := self._baseline(session):
+                if not self._has_replayed:
+                    self._replayer.rehearse(session, baseline, give_up, launchers=True)
+                    self._has_replayed = True
+                self._replayer.expect_an_edit(session, baseline)
+
+    def _baseline(self, session: Session) -> Record | None:
+        return session.store.find(self.options.against) if self.options.against else session.pinned()
 
     def _prepare_replay(self, session: Session, baseline: Record | None) -> str:
         """Starts the worker, which imports torch during the compile. Returns why nothing is replayed, if so."""
@@ -154,6 +171,7 @@ class Trials:
                 found = self._replayer.replay(session, baseline, b, run.hooks.give_up_if_obsolete)
             except pair.Incomplete as lack:
                 is_whole = drafter.learn(session, lack)
+        self._has_replayed = True
         self._show(found)
         report = replace(report, replay=found, warnings=session.events.texts("warning"))
         if failure := replay.failure(found, self.options.replaying):
@@ -195,8 +213,12 @@ def compile_ahead(request: Request, targets: Sequence[str], events: Events) -> N
     events.say("watch", "the objects for a rebuild are ready")
 
 
+class _Saved(Exception):
+    """Ends work in idle time."""
+
+
 class TrialWatcher(Watcher[TrialReport]):
-    """`try --watch`: a draft for every save. While it waits: the headers for the next one, and the build's objects."""
+    """`try --watch`: a draft for every save. Between them: workers and headers for the next, and the real objects."""
 
     def __init__(self, trials: Trials, events: Events) -> None:
         super().__init__(trials.request, events)
@@ -224,12 +246,18 @@ class TrialWatcher(Watcher[TrialReport]):
         return self._last_tried is not None
 
     def use_idle_time(self) -> bool:
+        with contextlib.suppress(_Saved):
+            self._trials.get_ready(self._give_way)
         if self.plan and self.project.config.accelerate != "off":
             names, events, saved = self.plan.names(), self.shown.fresh(), self.saves.pending
             self._prepared |= watch.precompile_while_idle(self.request, names, self._prepared, events, saved)
             if self._has_objects_to_make and self.run_while_idle("try"):
                 self._has_objects_to_make = False
         return False
+
+    def _give_way(self) -> None:
+        if self.saves.pending():
+            raise _Saved
 
     def _inputs(self) -> object:
         return self.input_digests(), self.project.config

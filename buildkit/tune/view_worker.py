@@ -1,15 +1,19 @@
 """A process of the service's Python that imports one build or draft from its view, to replay functions."""
 
+import shutil
 import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
-from buildkit.base.errors import Failure
-from buildkit.install import view
+from buildkit.base import files
+from buildkit.base.errors import Failure, UsageError
+from buildkit.install import bytecode, jit_caches, view
+from buildkit.model.project import Project
 from buildkit.session import Session
 from buildkit.source import git
 from buildkit.tune.subject import Subject
-from buildkit.tune.worker import ReplayWorker
+from buildkit.tune.worker import ReplayWorker, Stopped
 
 
 class ViewWorker(ReplayWorker):
@@ -17,6 +21,16 @@ class ViewWorker(ReplayWorker):
 
     # The view's folder, which stands for site-packages.
     root: Path
+    # The version that it is importing ahead of an edit, if any.
+    _early: Subject | None = None
+
+    @property
+    def is_early(self) -> bool:
+        return self._early is not None
+
+    def close(self) -> None:
+        super().close()
+        self._early = None
 
     def enter(
         self,
@@ -29,22 +43,73 @@ class ViewWorker(ReplayWorker):
         """Gives the process the subject's view. `before` is called once the libraries are in it."""
         if side in self.loaded:
             return
-        if self.loaded:
-            self.close()
+        is_ready = self._go_on_with(session.project, subject)
+        if not is_ready:
+            if self.loaded or self._early:
+                self.close()
+            request = self._make_view(session, subject, other)
+        self._early = None
+        self.copies[side] = {path: self.root / session.project.in_wheel(path) for path in subject.libraries}
+        if not is_ready:
+            before()
+            self.ask(**request)
+        self.loaded[side], self.flushes[side] = [], False
+
+    def import_early(self, session: Session, a: Subject, like: "ViewWorker", edited: Collection[str]) -> None:
+        """Starts to import A as another worker has, up to a file that may be edited next."""
+        plan, project = like.ask("plan_early_import"), session.project
+        if not plan["modules"]:
+            return
+        request = self._make_view(session, a, a)
+        # No digest can name a version that is yet to be saved.
+        request["variables"] |= jit_caches.new(project, self.folder / "caches", like._view.variables)
+        self._supervisor.post(request)
+        likely = [*plan["likely"], *map(project.in_wheel, edited)]
+        self._supervisor.post(
+            {
+                "do": "import_early",
+                "modules": plan["modules"],
+                "likely": likely,
+                "uses_triton": plan["uses_triton"],
+            }
+        )
+        self._early = a
+
+    def _make_view(self, session: Session, subject: Subject, other: Subject) -> dict[str, Any]:
+        """Starts the process and makes the view. Returns the request that joins them."""
         self.warm_up()
         project, folder = session.project, Path(tempfile.mkdtemp(dir=self.folder.resolve()))
         given = _as_committed(session, subject, other.package, folder) if project.editable else {}
         self._view = view.make(session.site, given | subject.installs, subject.libraries, folder)
         self.root = folder / "view"
-        self.copies[side] = {path: self.root / project.in_wheel(path) for path in subject.libraries}
         for path in subject.files:  # The store keeps no mode.
             (self.root / project.in_wheel(path)).chmod(0o755)
-        before()
         checkout = str(project.checkout / project.subfolder)
-        self.ask(
-            "enter_view", side=side, variables=self._view.variables, checkout=checkout, folder=str(folder)
-        )
-        self.loaded[side], self.flushes[side] = [], False
+        return {
+            "do": "enter_view",
+            "variables": dict(self._view.variables),
+            "checkout": checkout,
+            "folder": str(folder),
+        }
+
+    def _go_on_with(self, project: Project, subject: Subject) -> bool:
+        """Lets an early import finish as the subject's. It cannot if files came or went, or were read already."""
+        early = self._early
+        if not early or (early.digests, early.baseline) != (subject.digests, subject.baseline):
+            return False
+        edited = {path for path, _ in early.package.items() ^ subject.package.items()}
+        for path in edited:
+            file, target = subject.installs.get(path), self.root / project.in_wheel(path)
+            if not (file and target.is_file()):
+                return False
+            for outdated in (path, *bytecode.cached_forms(path, project.python)):
+                files.remove(self.root / project.in_wheel(outdated))
+            shutil.copy(file, target)
+        try:
+            self.ask("go_on", edited=list(map(project.in_wheel, edited)))
+        except (Stopped, UsageError):  # A plain import shows whose fault that is.
+            return False
+        return True
 
     def require_its_own(self, subject: Subject) -> None:
         for copy in self._view.imports().other_copies:

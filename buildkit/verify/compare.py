@@ -51,9 +51,10 @@ def compare(
     """Runs the workload on both builds in turn. All that can be refused is, before anything is installed."""
     session = Session.open(request, events, need_toolchain=False)
     if not has_service(session, options):
-        (a, b), report = _chosen(session, words, options)
+        builds, report = _chosen(session, words, options)
+        a, b = (benchmark.Version.of_build(session, each) for each in builds)
         done, metrics = benchmark.alternate(session, a, b, workload, options.results, runs)
-        report.runs.extend(ComparedRun(build, [], numbers, None, ok=True) for build, numbers in done)
+        report.runs.extend(ComparedRun(builds[side].id, [], numbers, None, ok=True) for side, numbers in done)
         return msgspec.structs.replace(report, metrics=metrics)
     pairs = runs or _SERVICE_RUNS
 

@@ -93,6 +93,11 @@ class Supervisor:
             self._workers.append(_Worker(enter(starting)))
             self._workers[rank].send(self.greeting(self.folder, rank))
 
+    def post(self, question: Mapping[str, Any]) -> None:
+        """Asks without waiting. The answer comes with the next that is waited for."""
+        for worker in self._workers:
+            worker.send(question)
+
     def handshake(self, timeout: float) -> list[Facts]:
         """Has the workers running. Returns their answers to the greeting, unless those were heard before."""
         self.start()
@@ -109,8 +114,7 @@ class Supervisor:
         If the answer `may_be_late`, silence is no hang: the workers go on, and `done` is missing.
         """
         assert self._workers
-        for worker in self._workers:
-            worker.send(question)
+        self.post(question)
         answers = self._listen(timeout)
         if may_be_late and any(facts.get("death", {}).get("status") == "hang" for facts in answers):
             return [{key: facts[key] for key in facts.keys() - {"death", "done"}} for facts in answers]

@@ -12,6 +12,7 @@ from buildkit.store import recordings
 from buildkit.tune.record import record
 
 _GIGABYTES = click.FloatRange(0, 1e6, min_open=True)
+_MOST_SHARES = 20
 
 
 @subcommand("buildkit record --name decode --op rms_norm -- vllm serve /models/qwen")
@@ -24,6 +25,7 @@ _GIGABYTES = click.FloatRange(0, 1e6, min_open=True)
     help="Only these, as in 'rms_*'. MODULE:FUNCTION adds a Python function.",
 )
 @click.option("--limit", type=_GIGABYTES, default=2, metavar="GB", help="The most data to keep: 2.")
+@flag("--no-profile", help="Do not sample where the device's time goes.")
 @flag("--list", "is_listing", help="List the recordings.")
 @click.option("--remove", metavar="NAME", help="Delete a recording.")
 def command(
@@ -32,13 +34,14 @@ def command(
     name: str,
     ops: tuple[str, ...],
     limit: float,
+    no_profile: bool,
     is_listing: bool,
     remove: str | None,
 ) -> None:
     """Run a program, and keep calls of the project's ops and functions, with their data.
 
     Those are its torch ops, its extension modules' functions, and those that launch its Triton kernels.
-    `try`, `compare --calls`, `--against` and `sweep` replay them.
+    `try`, `compare --calls`, `--against` and `sweep` replay them. It also shows where the device's time went.
     """
     if sum(map(bool, (program, is_listing, remove))) != 1:
         raise click.UsageError("give a command after --, or --list, or --remove NAME")
@@ -48,10 +51,11 @@ def command(
         return invocation.finish({"removed": remove}, f"removed '{remove}'")
     if is_listing:
         return _list(session, invocation.as_json)
-    made = record(session, program, name, ops, limit * 1e9)
+    made = record(session, program, name, ops, limit * 1e9, samples_time=not no_profile)
     rows = [[call.op, str(call.count), "no data" * bool(call.lacks), call.in_words] for call in made.calls]
     if not invocation.as_json:
         output.print_table(["op", "calls", "", "arguments"], rows)
+        _show_shares(made)
     text = f"recorded {units.plural(len(rows), 'signature')} as '{name}', in {units.size(made.size)}"
     return invocation.finish(_report(name, made) | {"warnings": session.events.texts("warning")}, text)
 
@@ -61,7 +65,29 @@ def _report(name: str, made: Recording) -> dict[str, object]:
         {"op": call.op, "arguments": call.in_words, "count": call.count, "lacks": call.lacks or None}
         for call in made.calls
     ]
-    return {"name": name, "created": made.created, "command": made.command, "size": made.size, "calls": calls}
+    report = {
+        "name": name,
+        "created": made.created,
+        "command": made.command,
+        "size": made.size,
+        "calls": calls,
+    }
+    return report | {"shares": made.shares, "unjudged_percent": made.unjudged_percent}
+
+
+def _show_shares(made: Recording) -> None:
+    if not made.shares:
+        return
+    judged = sorted((each for each in made.shares if each.op), key=lambda each: -each.percent)[:_MOST_SHARES]
+    rows = [
+        [f"{each.percent:.1f}%", each.op or "", each.kernel or "", each.source or ""]
+        for each in made.shares
+        if each in judged
+    ]
+    others = [f"{each.kernel} {each.percent:.1f}%" for each in made.shares if each.kernel and not each.op]
+    rows.append([f"{made.unjudged_percent:.1f}%", "cannot be judged", "", some(others, 3)])
+    output.echo("")
+    output.print_table(["time", "op", "kernel", "source"], rows)
 
 
 def _list(session: Session, as_json: bool) -> None:

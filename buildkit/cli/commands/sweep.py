@@ -47,7 +47,7 @@ def command(
     """Try every combination of the values, and rank them against the unchanged checkout.
 
     Each is checked on a recording, by default the latest, and timed on that or under a COMMAND.
-    On a recording the points are drafts, and only the winner is built.
+    The points are drafts, and only the winner is built, unless the command needs the service.
     After Ctrl-C, the same command goes on where it stopped.
     """
     if benchmark:

@@ -7,6 +7,7 @@ checkout's machine would write there. The mirror may be lost at any time.
 
 import json
 import os
+import pickle
 import sys
 import time
 from collections.abc import Iterable
@@ -71,6 +72,8 @@ def _take_step(session: Session, question: Question, given: Path) -> Answer:
             return Answer()
         case messages.Commit(overwrite), record if record:
             return Answer(changed=_commit(session, record, overwrite=overwrite))
+        case messages.Call(pickled), _:
+            return Answer(pickled=pickle.dumps(pickle.loads(pickled)(session, given)))
         case messages.Restore(), _:
             return Answer(changed=_restore(session))
         case JudgeFiles() as step, record if record:

@@ -118,6 +118,7 @@ class Agents:
             answers = self.ask(question, list(alive), files, seconds)
             # Ray takes a while to miss a node, and has by the time its actor fails.
             return {name: answers[name] for name in self._nodes.alive() if name in answers}
+        self.start({name: node for name, node in self._nodes.alive().items() if name in names})
         contents = [self._ray.put(Path(path).read_bytes()) for path in files.values()]
         coming = {name: self._actors[name].ask.remote(question, list(files), *contents) for name in names}
         deadline, errors, answers = time.monotonic() + seconds, self._ray.exceptions, {}

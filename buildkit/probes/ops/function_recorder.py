@@ -34,10 +34,18 @@ class Spy:
     """Stands for a function, and notes its calls. To the recorder it is an op."""
 
     def __init__(
-        self, name: str, function: Any, wanted: dict[str, Any], *, is_launcher: bool = False
+        self,
+        name: str,
+        function: Any,
+        wanted: dict[str, Any],
+        *,
+        is_launcher: bool = False,
+        is_optional: bool = False,
     ) -> None:
+        """If it `is_optional`, nothing is said of a call that cannot be kept."""
+        self._is_optional = is_optional
         self._name, self.__wrapped__, self._wanted, self._is_launcher = name, function, wanted, is_launcher
-        self._parameters = _positional_names(function)
+        self._parameters, self._was_called = _positional_names(function), False
         self.__doc__, self.__module__ = function.__doc__, name.partition(":")[0]
 
     def __getattr__(self, name: str) -> Any:
@@ -50,18 +58,29 @@ class Spy:
         if _is_compiling():
             return self.__wrapped__(*args, **kwargs)
         named, lacks = self._boxed(args, kwargs)
-        if lacks or any(True for _ in ops_calls.tensors_in(list(named.values()))):
+        has_arrays = any(True for _ in ops_calls.tensors_in(list(named.values())))
+        if self._is_optional and not has_arrays:
+            return self.__wrapped__(*args, **kwargs)
+        if lacks or has_arrays:
             forget = self._note(len(args), named, lacks)
             try:
-                return self.__wrapped__(*args, **kwargs)
+                # Time that no replay of this can judge may be its caller's.
+                return self.__wrapped__(*args, **kwargs) if lacks else self._run(args, kwargs)
             except Exception:  # It has no result, as when a test gives it bad input.
                 with contextlib.suppress(OSError):
                     if forget:
                         forget()
                 raise
-        result = self.__wrapped__(*args, **kwargs)
+        result = self._run(args, kwargs)
         self._note(len(args), named, "" if result is not None and named else _NO_RESULT)
         return result
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        times = ops_recorder.recorder_for(self._wanted).times
+        if not self._was_called:
+            self._was_called = True
+            times.note_definition(self._name, self.__wrapped__)
+        return times.run(self._name, self.__wrapped__, args, kwargs)
 
     def _boxed(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], str]:
         names = [
@@ -121,21 +140,31 @@ def spy_on_named(module: Any, path: str, wanted: dict[str, Any]) -> None:
 
 
 def spy_on_launchers(module: Any, wanted: dict[str, Any]) -> None:
-    """Watches a module's functions that name a Triton kernel. One that imports it is found by its first launch."""
+    """Watches a module's functions that name a Triton kernel, and their callers in it, which may choose its tiles.
+
+    One that imports its kernel is found by its first launch.
+    """
     kernel = _kernel_type(wanted)
     ops_recorder.recorder_for(wanted)
     scopes = [vars(each) for each in [module, *vars(module).values()] if _is_ours(each, wanted)]
     kernels = {
         name for scope in scopes for name, value in list(scope.items()) if issubclass(type(value), kernel)
     }
-    for path, function in _functions_in(module) if kernels else ():
-        if kernels.intersection(inspect.unwrap(function).__code__.co_names):
-            _spy_on_launcher(f"{module.__name__}:{path}", function, wanted)
+    functions = dict(_functions_in(module)) if kernels else {}
+    is_direct = True
+    while found := [path for path, each in functions.items() if kernels.intersection(_names_in(each))]:
+        for path in found:
+            _spy_on_launcher(f"{module.__name__}:{path}", functions.pop(path), wanted, is_direct=is_direct)
+        kernels, is_direct = set(found), False
 
 
-def _spy_on_launcher(name: str, function: Any, wanted: dict[str, Any]) -> None:
+def _names_in(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.unwrap(function).__code__.co_names)
+
+
+def _spy_on_launcher(name: str, function: Any, wanted: dict[str, Any], *, is_direct: bool = True) -> None:
     if _is_wanted(name, wanted):
-        _spy_in_place(name, function, wanted, is_launcher=True)
+        _spy_in_place(name, function, wanted, is_launcher=True, is_optional=not is_direct)
 
 
 def _is_ours(module: Any, wanted: dict[str, Any]) -> bool:
@@ -160,8 +189,12 @@ def _kernel_type(wanted: dict[str, Any]) -> Any:
 
     def index_and_look(self: Any, grid: Any) -> Any:
         caller = sys._getframe(1)
-        if caller.f_code not in seen:
-            seen.add(caller.f_code)
+        if (caller.f_code, id(self)) not in seen:
+            seen.add((caller.f_code, id(self)))
+            inner = self
+            while hasattr(inner, "fn"):  # An autotuner holds a kernel, which holds a function.
+                inner = inner.fn
+            ops_recorder.recorder_for(wanted).times.note_definition(getattr(inner, "__name__", ""), inner)
             module = sys.modules.get(caller.f_globals.get("__name__", ""))
             for path, function in _functions_in(module) if _is_ours(module, wanted) else ():
                 if function.__code__ is caller.f_code:
@@ -177,7 +210,7 @@ def _is_wanted(name: str, wanted: dict[str, Any]) -> bool:
     return name in wanted["functions"] or op_names.matches(name, wanted["ops"] or ["*"])
 
 
-def _spy_in_place(name: str, function: Any, wanted: dict[str, Any], *, is_launcher: bool = False) -> None:
+def _spy_in_place(name: str, function: Any, wanted: dict[str, Any], **kind: bool) -> None:
     """Gives a Python function other code, so that its calls are seen under every name that it has."""
     code = function.__code__
     is_lazy = inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function)
@@ -188,7 +221,7 @@ def _spy_in_place(name: str, function: Any, wanted: dict[str, Any], *, is_launch
     )
     original.__kwdefaults__ = function.__kwdefaults__
     vars(original).update(vars(function))
-    spy = Spy(name, original, wanted, is_launcher=is_launcher)
+    spy = Spy(name, original, wanted, **kind)
     alias = f"_buildkit_spy_{id(function)}"
     function.__globals__[alias] = spy
     scope: dict[str, Any] = {}

@@ -6,14 +6,17 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import json
 import os
 import runpy
 import sys
+import time
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import early_import
 import function_values
 import ops_calls
 
@@ -81,14 +84,58 @@ class View:
         self._opened: set[str] = set()
         self._ran: set[Any] = set()
         self._launched: dict[int, Any] = {}
+        self._early: early_import.EarlyImport | None = None
+        # How long each function's module took to import, and the files of the functions and their kernels.
+        self._import_seconds: dict[str, float] = {}
+        self._kernel_files: set[str] = set()
+        self._has_compiled = False
         sys.addaudithook(self._on_event)
+
+    def plan_early_import(self) -> dict[str, Any]:
+        """What another version's process should import ahead, the slowest first, and which files it should wait at."""
+        modules = sorted(self._import_seconds, key=self._import_seconds.__getitem__, reverse=True)
+        likely = [path.removeprefix(self._root) for path in self._kernel_files if path.startswith(self._root)]
+        return {"modules": modules, "likely": likely, "uses_triton": self._has_compiled}
+
+    def import_early(self, modules: list[str], likely: list[str], wait: Callable[[], list[str]]) -> None:
+        """`wait` returns the files that were then edited. It is an error if one had been read."""
+        is_stale = False
+
+        def wait_and_check() -> None:
+            nonlocal is_stale
+            edited = wait()
+            is_stale = not (self._opened.isdisjoint(edited) and early.has_run_the_same())
+            if is_stale:
+                raise SystemExit
+            sys.settrace(self._on_call)
+
+        early = self._early = early_import.EarlyImport([self._root + each for each in likely], wait_and_check)
+        try:
+            early.run(modules)
+        finally:
+            sys.settrace(None)
+            if is_stale:  # The package may have caught the exception.
+                raise ops_calls.Unsupported("an edited file was read too early")
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """Notes the Python functions that run in the block, besides those that an early import has run."""
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(None)
 
     def function(self, call: dict[str, Any], arguments: dict[str, Any], trusted: list[str]) -> Function:
         """Imports a call's function. A recording may name only the project's, unless the user `trusted` it."""
         module, _, path = call["op"].partition(":")
         if call["op"] not in trusted and not self._is_the_project_s(module):
             raise ops_calls.Unsupported(f"{module} is not the project's: to run it, give --op {call['op']}")
+        start = time.monotonic()
         found = functools.reduce(getattr, path.split("."), _imported(module))
+        if code := getattr(inspect.unwrap(found), "__code__", None):
+            self._import_seconds.setdefault(module, time.monotonic() - start)
+            self._kernel_files.add(code.co_filename)
         if call["op"] not in trusted and not self._is_the_project_s(
             getattr(found, "__module__", None) or module
         ):
@@ -101,17 +148,19 @@ class View:
     def watching(self) -> Iterator[None]:
         """Notes the Python functions that run in the block, and the Triton kernels that are launched."""
 
-        def on_call(frame: types.FrameType, event: str, result: Any) -> None:
+        def on_event(frame: types.FrameType, event: str, result: Any) -> None:
             code = frame.f_code
-            if event == "call" and code.co_filename.startswith(self._root):
-                self._ran.add(code)
+            if event == "call":
+                self._on_call(frame)
             elif event == "return" and code.co_name == "run" and "/triton/runtime/" in code.co_filename:
-                self._ran.update(_with_helpers(frame.f_locals.get("self")))
+                codes, files = _with_helpers(frame.f_locals.get("self"))
+                self._ran |= codes
+                self._kernel_files |= files
                 if hasattr(result, "asm"):
-                    self._launched[id(result)] = result
+                    self._launched[id(result)], self._has_compiled = result, True
 
         self._ran, self._launched = set(), {}
-        sys.setprofile(on_call)
+        sys.setprofile(on_event)
         try:
             yield
         finally:
@@ -125,6 +174,7 @@ class View:
             for code in own
             if code.co_name != "<module>"
         }
+        self._ran = set()
         return {
             "places": sorted(places),
             "opened": sorted(self._opened),
@@ -137,7 +187,13 @@ class View:
             stream.write(kernel.kernel)
         return path, arch if isinstance(arch, str) else f"sm_{arch}", kernel.metadata.shared
 
+    def _on_call(self, frame: types.FrameType, *_: Any) -> None:
+        if frame.f_code.co_filename.startswith(self._root):
+            self._ran.add(frame.f_code)
+
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._early and self._early.intercepts(event, arguments):
+            return
         if event == "open" and isinstance(arguments[0], (str, os.PathLike)):
             path = os.path.normpath(arguments[0])
         elif event == "exec":  # An import may read only the bytecode.
@@ -166,9 +222,12 @@ def _imported(module: str) -> Any:
         return getattr(_imported(parent), name)
 
 
-def _with_helpers(kernel: Any) -> set[Any]:
-    """The code of a Triton kernel and of all that it may call. On a card, Python runs none of it."""
-    found, waiting = set(), [kernel]
+def _with_helpers(kernel: Any) -> tuple[set[Any], set[str]]:
+    """The code of a Triton kernel and of all that it may call, and the files of that and of the modules it names.
+
+    On a card, Python runs none of it.
+    """
+    found, files, waiting = set(), set(), [kernel]
     for each in waiting:
         while type(each).__module__.startswith("triton.") and hasattr(each, "fn"):
             each = each.fn
@@ -176,7 +235,8 @@ def _with_helpers(kernel: Any) -> set[Any]:
         if code and code not in found:
             found.add(code)
             named = [each.__globals__.get(name) for name in code.co_names]
-            scopes = (vars(module) for module in list(named) if isinstance(module, types.ModuleType))
+            scopes = [vars(module) for module in named if isinstance(module, types.ModuleType)]
+            files |= {code.co_filename, *(scope.get("__file__") or "" for scope in scopes)}
             named += [scope.get(name) for scope in scopes for name in code.co_names]
             waiting += [value for value in named if type(value).__module__.startswith("triton.")]
-    return found
+    return found, files

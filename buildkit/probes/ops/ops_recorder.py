@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import ops_calls
 import recorded_data
 import recorded_graphs
+import recorded_times
 import torch
 
 if TYPE_CHECKING:  # buildkit imports it too, and mypy allows a file only one name.
@@ -65,7 +66,8 @@ class Recorder:
     def __init__(self, wanted: dict[str, Any]) -> None:
         self._folder = wanted["folder"]
         self._data = recorded_data.Keeper(self._folder, wanted["limit"])
-        self.graphs = recorded_graphs.Graphs(self._after_replay)
+        self.times = recorded_times.Times(self._folder, is_wanted=wanted["samples_time"])
+        self.graphs = recorded_graphs.Graphs(self._after_replay, self.times)
         self._start()
         os.register_at_fork(after_in_child=self._start)
 
@@ -118,6 +120,7 @@ class Recorder:
                 break
             if self._taken[op, kind] < most:
                 self._taken[op, kind] += 1
+                self.times.watch_next()
                 name = hashlib.sha256(repr((op.name(), key[1:])).encode()).hexdigest()[:16]
                 self._places[key] = Place(name, len(self._places), self._of_op.setdefault(op, []))
                 self._of_op[op].append(self._places[key])
@@ -135,8 +138,11 @@ class Recorder:
 
     def _look_at(self, place: Place, call: recorded_data.Call) -> None:
         """Keeps the call if its data could show more than that of the one that is kept."""
-        score = self._data.keep_if_better(place.name, call)
+        with self.times.span(recorded_times.RECORDING):
+            score = self._data.keep_if_better(place.name, call)
         with self._lock:
+            if any(other.score and score[:1] > other.score[:1] for other in place.siblings):
+                self.times.end_warm_up()
             if place.score and score[:2] > place.score[:2]:
                 place.dummies = place.count_at_last_look
                 self._count(place, 0)
@@ -212,11 +218,11 @@ def _spy_on(name: str, recorder: Recorder) -> None:
 
     def before_the_kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         note(args, kwargs)
-        return redispatch(keyset.remove(_BACKEND_SELECT), *args, **kwargs)
+        return recorder.times.run(name, redispatch, (keyset.remove(_BACKEND_SELECT), *args), kwargs)
 
     def before_autograd(*args: Any, **kwargs: Any) -> Any:
         note(args, kwargs)
-        return op._op_dk(_COMPOSITE, *args, **kwargs)
+        return recorder.times.run(name, op._op_dk, (_COMPOSITE, *args), kwargs)
 
     library = torch.library.Library(namespace, "IMPL")
     _libraries.append(library)

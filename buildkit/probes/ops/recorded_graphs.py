@@ -13,6 +13,7 @@ from typing import Any
 
 import ops_calls
 import recorded_data
+import recorded_times
 import torch
 
 # A larger tensor is a weight or a cache. It outlives the replay, and is read where it is.
@@ -27,9 +28,11 @@ class Graph:
 
 
 class Graphs:
-    def __init__(self, on_replay: Callable[[Any, int, recorded_data.Call], None]) -> None:
+    def __init__(
+        self, on_replay: Callable[[Any, int, recorded_data.Call], None], times: recorded_times.Times
+    ) -> None:
         """After each replay, `on_replay` is given each place in that graph, with its count and its call."""
-        self._on_replay = on_replay
+        self._on_replay, self._times = on_replay, times
         self.capturing: Graph | None = None
         # All graphs share these for their copies, as each is read before the next one runs.
         self._buffers: list[Any] = []
@@ -69,17 +72,19 @@ class Graphs:
 
         @functools.wraps(begin)
         def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+            self._times.close()
+            self._times.is_capturing = True
             self.capturing = graph.buildkit_calls = Graph(self._buffers)
             begin(graph, *args, **kwargs)
 
         @functools.wraps(end)
         def capture_end(graph: Any) -> None:
-            self.capturing = None
+            self.capturing, self._times.is_capturing = None, False
             end(graph)
 
         @functools.wraps(replay)
         def replay_and_note(graph: Any) -> None:
-            replay(graph)
+            self._times.run(recorded_times.GRAPH, replay, (graph,), {})
             known = getattr(graph, "buildkit_calls", None)
             if known and not self.capturing:
                 for place, call in known.calls.items():

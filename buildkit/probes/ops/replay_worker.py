@@ -69,18 +69,18 @@ class Replayer:
             tell(utilization=getattr(torch, torch.device(self.device).type).utilization())
 
     def list_free_cards(self, busy: int) -> None:
-        """The other idle cards of this one's model. Without a vendor's package to tell their load, there are none."""
-        kind, cards = torch.device(self.device).type, []
+        """Without a vendor's package to tell a card's load, none counts as idle."""
+        kind = torch.device(self.device).type
+        module = getattr(torch, kind)
+        name = getattr(module, "get_device_name", lambda *_: _processor())
+        tell(model=name(), is_idle=kind == "cpu", others=[])
         with contextlib.suppress(Exception):
-            module = getattr(torch, kind)
-            alike = (
-                n
-                for n in range(module.device_count())
-                if module.get_device_name(n) == module.get_device_name()
+            own, alike = (
+                module.current_device(),
+                [n for n in range(module.device_count()) if name(n) == name()],
             )
-            others = (number for number in alike if number != module.current_device())
-            cards = [f"{kind}:{number}" for number in others if module.utilization(number) < busy]
-        tell(cards=cards)
+            idle = [number for number in alike if module.utilization(number) < busy]
+            tell(is_idle=own in idle, others=[f"{kind}:{number}" for number in idle if number != own])
 
     def name_card(self) -> None:
         module = getattr(torch, torch.device(self.device).type)
@@ -120,13 +120,31 @@ class Replayer:
         tell(mapped=probe.mapped_files(), is_mixed=any(_points_into(folder, each) for each in self._folders))
         self._folders.append(folder)
 
-    def enter_view(self, side: str, variables: dict[str, str], checkout: str, folder: str) -> None:
+    def enter_view(self, variables: dict[str, str], checkout: str, folder: str) -> None:
         self._view = function_replay.View(variables, checkout, folder)
+
+    def plan_early_import(self) -> None:
+        tell(**self._view.plan_early_import())
+
+    def import_early(self, modules: list[str], likely: list[str], uses_triton: bool) -> None:
+        """Answers twice: when the import waits, and after the next request has named the edited files."""
+
+        def wait() -> list[str]:
+            if uses_triton:
+                with contextlib.suppress(Exception):
+                    importlib.import_module("triton_warm_up").run(self.device)
+            tell(done=True)
+            edited: list[str] = json.loads(sys.stdin.readline())["edited"]
+            tell(step="import")
+            return edited
+
+        tell(step="import")
+        self._view.import_early(modules, likely, wait)
 
     def import_function(self, call: dict[str, Any], trusted: list[str], watch: bool) -> None:
         """Imports the function of the call that is placed. With `watch`, it tells what has run for that."""
         tell(step="import")
-        with self._view.watching() if watch else contextlib.nullcontext():
+        with self._view.importing() if watch else contextlib.nullcontext():
             self._function = self._view.function(call, self._placed.arguments, trusted)
         tell(flushes=not float(sys.float_info.min) / 2, **self._view.used())
 
@@ -224,6 +242,11 @@ class Replayer:
         if self._function:
             return self._function.bound(self._placed.arguments)
         return functools.partial(self._op(side), **self._placed.arguments)
+
+
+def _processor() -> str:
+    with open("/proc/cpuinfo") as stream:
+        return next((line.partition(":")[2].strip() for line in stream if line.startswith("model name")), "")
 
 
 def _reference(name: str, folder: str) -> Any:
