@@ -20,7 +20,7 @@ UNKNOWN = "nvcc runs steps that buildkit does not know"
 FOLDER = re.compile(rb'[^"\s=]*/nvcc-[0-9a-f]{12}')
 
 # In the C file that holds the fat binary, and in the host's source that includes it.
-DATA = re.compile(rb'(?:^"\.quad [0-9a-fx,]+\\n"\n)+', re.MULTILINE)
+DATA = re.compile(rb'(?:^"\.quad [0-9a-fx, ]+\\n"\n)+', re.MULTILINE)
 SIZE = re.compile(rb"(?<=unsigned long long fatbinData\[)\d+")
 PLACEHOLDER = b".quad the_fat_binary_comes_later"
 STUB_START = re.compile(rb'^# 1 "[^"\n]*\.cudafe1\.stub\.c"', re.MULTILINE)
@@ -35,21 +35,50 @@ def takes(task: Task) -> bool:
 
 
 def compile(task: Task) -> Compiled:
-    return compile_with(task, lambda front_end: front_end.run(task), has_host=True)
+    return compile_with(task, Steps(task))
 
 
-def compile_with(task: Task, run: Callable[["FrontEnd"], bytes], *, has_host: bool) -> Compiled:
-    """Makes the object, or with no host a bare fat binary. `run` runs each front end, and returns its messages."""
+class Steps:
+    """How the steps that read the source are run. A draft has ways of its own."""
+
+    # Without the host's code, the output is a bare fat binary.
+    has_host = True
+    # The fat binary is padded to a multiple of so many bytes.
+    fat_binary_step = 1
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    def preprocess(self, step: "Step", reader: "Step") -> tuple[bytes, list[str]]:
+        """Returns the messages, and the files that it has read."""
+        listing = self.task.new_temporary(".d")
+        return step.run(self.task, "-MD", "-MF", listing), depfile.read(listing)
+
+    def run_front_end(self, given: "FrontEnd") -> bytes:
+        return given.step.run_unless_known(self.task, given.reads, given.writes)
+
+    def host_digest(self, compiler: "Step", source: str, frame: bytes) -> str:
+        """What the host's code is kept by: its preprocessed text, which lacks the kernels' bodies."""
+        path = self.task.new_temporary()
+        compiler.run(self.task, "-E", "-w", source, "-o", path)
+        text = _without_folder(files.read(path))
+        found = STUB_START.search(text)
+        start = found.start() if found else len(text)
+        return digests.of_bytes(text[:start] + renumbered(text[start:]))
+
+
+def compile_with(task: Task, steps: Steps) -> Compiled:
+    has_host = steps.has_host
     found, remarks = _listed_steps(task)
     *early, packer, last = found
     makers = [step for step in early if MAKES_MODULE_ID in step.argv]
     if (packer.kind, last.kind, len(makers)) != ("fatbinary", "host", 1):
         raise Declined(UNKNOWN)
     _require_known_host_step(task, last)
-    device = _DeviceHalf(task, early, run)
+    device = _DeviceHalf(task, early, steps)
     device.front_ends(makers[0])
     (embedded,) = (word.partition("=")[2] for word in packer.argv if word.startswith("--embedded-fatbin="))
-    host = _HostHalf(task, last, embedded)
+    host = _HostHalf(task, last, embedded, steps)
     task.processes.together([*device.assemblers(), host.start_early if has_host else bool])
     if device.done.keys() != set(range(len(early))):
         raise Declined(UNKNOWN)
@@ -62,7 +91,7 @@ def compile_with(task: Task, run: Callable[["FrontEnd"], bytes], *, has_host: bo
     return Compiled("exact", stderr, device.listed, [])
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """A command that nvcc lists for a source."""
 
     kind: Kind
@@ -73,7 +102,7 @@ class _Step(NamedTuple):
     def value(self, option: str) -> str:
         return value(self.argv, option)
 
-    def replacing(self, old: str, new: str) -> "_Step":
+    def replacing(self, old: str, new: str) -> "Step":
         return self._replace(argv=[new if word == old else word for word in self.argv])
 
     def run(self, task: Task, *more: str) -> bytes:
@@ -82,10 +111,14 @@ class _Step(NamedTuple):
 
     def run_unless_known(self, task: Task, reads: list[str], writes: list[str]) -> bytes:
         """Runs the step or restores what it `writes`. It must have no other inputs than its arguments and `reads`."""
-        argv = _without_folder(os.fsencode(repr(self.argv[1:])))
         contents = [digests.of_bytes(_without_folder(files.read(path))) for path in reads]
-        key = digests.of_values(task.toolchain.digest(), self.kind, digests.of_bytes(argv), contents)
-        entry = parts.get(task, key, lambda: parts.pack([self.run(task), *map(files.read, writes)]))
+        return self.unless_known(task, contents, writes, lambda: self.run(task))
+
+    def unless_known(self, task: Task, read: list[str], writes: list[str], run: parts.Make) -> bytes:
+        """Gives what `run` has returned and written for the same arguments, and the same digests of what is `read`."""
+        argv = _without_folder(os.fsencode(repr(self.argv[1:])))
+        key = digests.of_values(task.toolchain.digest(), self.kind, digests.of_bytes(argv), read)
+        entry = parts.get(task, key, lambda: parts.pack([run(), *map(files.read, writes)]))
         stderr, *outputs = parts.unpack(entry)
         for path, content in zip(writes, outputs, strict=True):
             files.write(path, content)
@@ -95,12 +128,9 @@ class _Step(NamedTuple):
 class FrontEnd(NamedTuple):
     """A run of cudafe++ or cicc. The first file that it reads is the preprocessed source."""
 
-    step: _Step
+    step: Step
     reads: list[str]
     writes: list[str]
-
-    def run(self, task: Task) -> bytes:
-        return self.step.run_unless_known(task, self.reads, self.writes)
 
 
 def _without_folder(text: bytes) -> bytes:
@@ -109,7 +139,7 @@ def _without_folder(text: bytes) -> bytes:
     return b"\n".join(FOLDER.sub(b"", line) if b"/nvcc-" in line else line for line in text.split(b"\n"))
 
 
-def _listed_steps(task: Task) -> tuple[list[_Step], bytes]:
+def _listed_steps(task: Task) -> tuple[list[Step], bytes]:
     """The steps in nvcc's order, and what nvcc itself has to say."""
     command = task.command
     folder = task.temporary(f"nvcc-{os.urandom(6).hex()}")
@@ -128,7 +158,7 @@ def _listed_steps(task: Task) -> tuple[list[_Step], bytes]:
             variables[assignment[1]] = assignment[2]
         elif not line.startswith("#$ rm "):
             argv = _words(line[3:], variables)
-            steps.append(_Step(_kind(argv), argv, [f"{name}={text}" for name, text in variables.items()]))
+            steps.append(Step(_kind(argv), argv, [f"{name}={text}" for name, text in variables.items()]))
     return steps, os.fsencode(remarks)
 
 
@@ -156,17 +186,17 @@ def _kind(argv: list[str]) -> Kind:
 class _DeviceHalf:
     """Runs the steps that come before the fat binary is packed."""
 
-    def __init__(self, task: Task, listed: list[_Step], run: Callable[[FrontEnd], bytes]) -> None:
-        self._task, self._steps, self._run = task, listed, run
+    def __init__(self, task: Task, listed: list[Step], how: Steps) -> None:
+        self._task, self._steps, self._how = task, listed, how
         # The messages of each step that has run, by its number.
         self.done: dict[int, bytes] = {}
         self.listed: list[str] = []
 
-    def front_ends(self, maker: _Step) -> None:
+    def front_ends(self, maker: Step) -> None:
         """Runs all front ends. The others need the module id that `maker` writes, so they start on the last one."""
         task, path = self._task, maker.value(MODULE_ID)
         others = [step for step in self._steps if step.kind in ("cudafe++", "cicc") and step != maker]
-        key = digests.of_values("module id", task.command.cwd, task.command.output)
+        key = digests.of_values("module id", task.command.cwd, task.command.source)
         guess, was_right = task.cache.fact(key) or ("", True)
 
         def on(module_id: str) -> list[Callable[[], None]]:
@@ -195,18 +225,17 @@ class _DeviceHalf:
         if not (is_guessing and module_id == guess):
             task.processes.together(on(module_id))
 
-    def _preprocess(self, front_end: _Step) -> str:
+    def _preprocess(self, front_end: Step) -> str:
         """Makes the file that `front_end` parses, once, and returns its path."""
         preprocessors = (each for each in self._steps if each.kind == "preprocess")
         (step,) = (each for each in preprocessors if each.argv[-1] in front_end.argv)
         number = self._steps.index(step)
         if number not in self.done:
-            listing = self._task.new_temporary(".d")
-            self.done[number] = step.run(self._task, "-MD", "-MF", listing)
-            self.listed.extend(depfile.read(listing))
+            self.done[number], listed = self._how.preprocess(step, front_end)
+            self.listed += listed
         return step.argv[-1]
 
-    def _front_end(self, step: _Step, module_id: str) -> None:
+    def _front_end(self, step: Step, module_id: str) -> None:
         """Runs a front end, after the step that makes its input."""
         reads, writes = [self._preprocess(step)], list[str]()
         (writes if MAKES_MODULE_ID in step.argv else reads).append(module_id)
@@ -215,7 +244,7 @@ class _DeviceHalf:
         else:
             writes += [step.value("--gen_c_file_name")]
         given = FrontEnd(step.replacing(step.value(MODULE_ID), module_id), reads, writes)
-        self.done[self._steps.index(step)] = self._run(given)
+        self.done[self._steps.index(step)] = self._how.run_front_end(given)
 
     def assemblers(self) -> list[Callable[[], None]]:
         outputs = [step.value("-o") for step in self._steps if step.kind == "cicc"]
@@ -226,7 +255,7 @@ class _DeviceHalf:
             if step.kind == "ptxas" and ptx in step.argv
         ]
 
-    def _assemble(self, step: _Step, ptx: str) -> None:
+    def _assemble(self, step: Step, ptx: str) -> None:
         if "--generate-line-info" in step.argv:  # That holds each source's size and time.
             stderr = step.run(self._task)
         else:
@@ -234,7 +263,7 @@ class _DeviceHalf:
         self.done[self._steps.index(step)] = stderr
 
 
-def _require_known_host_step(task: Task, step: _Step) -> None:
+def _require_known_host_step(task: Task, step: Step) -> None:
     if not any(os.path.basename(path) == "cc1plus" for path in task.toolchain.reads):
         raise Declined("nvcc's host compiler is not GCC")
     flags.require_only_known([word for word in step.argv[1:-3] if word != "-c"])
@@ -246,8 +275,8 @@ class _HostHalf:
     It includes the fat binary as a C file, which is data in a frame. The frame seldom changes.
     """
 
-    def __init__(self, task: Task, step: _Step, fat_binary: str) -> None:
-        self._task, self._fat_binary = task, fat_binary
+    def __init__(self, task: Task, step: Step, fat_binary: str, how: Steps) -> None:
+        self._task, self._fat_binary, self._how = task, fat_binary, how
         *options, self._source, _, self._output = step.argv
         options.remove("-c")
         self._compiler = step._replace(argv=options)
@@ -271,6 +300,8 @@ class _HostHalf:
             raise Declined("the host compiler does not embed the fat binary as it is")
         task.cache.put("facts", self._key, frame)
         data = blocks[0].replace(b'\\n"', b"").replace(b'"', b"")
+        if padding := -8 * data.count(b"0x") % self._how.fat_binary_step:
+            data += b".zero %d\n" % padding
         path = task.new_temporary(".s")
         files.write(path, assembly.replace(PLACEHOLDER, data))
         return stderr + self._compiler.run(task, "-c", "-x", "assembler", path, "-o", self._output)
@@ -278,15 +309,14 @@ class _HostHalf:
     def _compile(self, frame: bytes) -> tuple[bytes, bytes]:
         if frame not in self._compiled:
             files.write(self._fat_binary, frame)
-            self._compiled[frame] = _assembly(self._task, self._compiler, self._source)
+            self._compiled[frame] = _assembly(self._how, self._compiler, self._source, frame)
         return self._compiled[frame]
 
 
-def _assembly(task: Task, compiler: _Step, source: str) -> tuple[bytes, bytes]:
-    """The host's assembly and messages. They are keyed on the preprocessed text, which lacks the kernels' bodies."""
+def _assembly(how: Steps, compiler: Step, source: str, frame: bytes) -> tuple[bytes, bytes]:
+    """The host's assembly and messages."""
+    task, digest = how.task, how.host_digest(compiler, source, frame)
     path = task.new_temporary()
-    compiler.run(task, "-E", "-w", source, "-o", path)
-    digest = digests.of_bytes(_renumbered(_without_folder(files.read(path))))
     key = digests.of_values(task.toolchain.digest(), task.command.cwd, compiler.argv[1:], digest)
     if known := task.cache.get("objects", key):
         return known, b""
@@ -297,10 +327,7 @@ def _assembly(task: Task, compiler: _Step, source: str) -> tuple[bytes, bytes]:
     return assembly, stderr
 
 
-def _renumbered(text: bytes) -> bytes:
+def renumbered(stub: bytes) -> bytes:
     """Numbers the stub file's own names from 0: nvcc counts on from wherever the device code left off."""
-    found = STUB_START.search(text)
-    start = found.start() if found else len(text)
     numbers: dict[bytes, int] = {}
-    stub = TEMPORARY_NAME.sub(lambda name: b"__T%d" % numbers.setdefault(name[0], len(numbers)), text[start:])
-    return text[:start] + stub
+    return TEMPORARY_NAME.sub(lambda name: b"__T%d" % numbers.setdefault(name[0], len(numbers)), stub)

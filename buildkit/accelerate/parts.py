@@ -6,9 +6,10 @@ from buildkit.shim import ccache
 from buildkit.shim.task import Task
 
 _LENGTH_BYTES = 8
+Make = Callable[[], bytes]
 
 
-def get(task: Task, key: str, make: Callable[[], bytes]) -> bytes:
+def get(task: Task, key: str, make: Make) -> bytes:
     """The entry from this cache, from the team's, or from `make`, which gives b"" for what must not be kept."""
     # Each lock is a file, so keys share a limited number of them.
     with task.processes.alone(f"part-{key[:3]}"):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.base import process
+from buildkit.base import digests, process
 from buildkit.base.elf import EXECUTE, NOTE, SYMTAB, Elf, Section, Symbol, fields, load, rows
 from buildkit.base.errors import UsageError
 from buildkit.binary import device, unwind
@@ -90,6 +90,13 @@ def read(path: Path, *, as_stripped: bool = False) -> HostCode:
             instructions = (each.code for each in listing.instructions[first:end])
             pieces[start] = _unordered(pieces[start], instructions, pieces)
     return HostCode(pieces, functions, registered)
+
+
+def digest(path: Path) -> str:
+    """The same for two libraries that differ only in the content of their device code."""
+    elf = load(path)
+    others = (each for each in elf.sections if each.type != NOTE and not device.is_device_section(each.name))
+    return digests.of_values([(each.address, digests.of_bytes(bytes(elf.content(each)))) for each in others])
 
 
 def _objdump(path: Path) -> Iterator[str]:

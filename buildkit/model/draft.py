@@ -15,6 +15,9 @@ class Instances(NamedTuple):
     symbols: frozenset[str]
     # Whether it is to be linked and run, and not only read.
     with_host: bool = True
+    # Under --watch: those that the calls launch, and a folder for compilers that stay alive while it lasts.
+    launched: frozenset[str] = frozenset()
+    parking: str = ""
 
 
 class InstanceCount(Struct, frozen=True):

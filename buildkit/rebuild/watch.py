@@ -19,6 +19,7 @@ from buildkit.backends.choose import backend_for
 from buildkit.base import digests, files, process
 from buildkit.base.errors import BuildkitError, from_os_error, some
 from buildkit.base.events import Activity, Event, Events
+from buildkit.model.draft import Instances
 from buildkit.model.project import Project
 from buildkit.model.snapshot import SOURCE_SUFFIXES
 from buildkit.project.config import as_words
@@ -296,7 +297,12 @@ class RebuildWatcher(Watcher[RebuildReport]):
 
 
 def precompile_while_idle(
-    request: Request, names: list[str], but: Collection[str], events: Events, saved: Callable[[], object]
+    request: Request,
+    names: list[str],
+    but: Collection[str],
+    instances: Instances | None,
+    events: Events,
+    saved: Callable[[], object],
 ) -> set[str]:
     """Makes the headers for drafts of these targets, until something is `saved`. Returns the sources that are done."""
     done: set[str] = set()
@@ -306,7 +312,9 @@ def precompile_while_idle(
         while has_given_way and not saved():
             with exclusive(request, Events(), patient=True) as session:
                 project, before, bare = session.project, len(done), session.bare_fingerprints()
-                context = BuildContext(project, bare, session.digests, Events(), draft=True)
+                context = BuildContext(
+                    project, bare, session.digests, Events(), draft=True, instances=instances
+                )
                 must_stop = functools.partial(_must_give_way, project, saved)
                 done.update(backend_for(context).precompile(names, {*but, *done}, must_stop))
                 has_given_way = must_stop()

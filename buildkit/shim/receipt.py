@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -28,6 +28,8 @@ class Part(NamedTuple):
     left_out: list[str]
     # Without the host's code, the object is a bare fat binary.
     has_host: bool
+    # If the host's code is an earlier draft's: by how much its line numbers differ from the source's.
+    line_lags: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

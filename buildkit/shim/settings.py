@@ -54,6 +54,10 @@ class Settings:
     # The symbols of the kernel instances that a draft needs, if not all; and whether it needs the host's code.
     instances: list[str] | None = None
     needs_host: bool = True
+    # Under `try --watch`: the symbols that the calls launch, a folder for parked front ends, and its process id.
+    launched: list[str] = field(default_factory=list)
+    parking: str = ""
+    owner: int = 0
 
 
 def install(folder: Path, settings: Settings) -> Path:

@@ -56,4 +56,4 @@ def _build_files(*rooms: str) -> list[str]:
 
 def _files_in(folder: str) -> list[str]:
     found = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
-    return [path for path in found if path.endswith((".py", ".cmake"))]
+    return [path for path in found if path.endswith((".py", ".cmake", ".c"))]

@@ -25,7 +25,8 @@ _MOST_DRAFTS = 3
 class Drafter:
     """Makes drafts to be held against one build. Which instances they need is only a guess, and is remembered."""
 
-    def __init__(self, session: Session, baseline: Record, replayer: Replayer) -> None:
+    def __init__(self, session: Session, baseline: Record, replayer: Replayer, parking: str = "") -> None:
+        self._parking = parking
         self._cache, options = Cache(str(session.project.work.cache)), replayer.options
         source = calls.require(session, baseline, options.calls)
         recorded = recordings.load(session.store, source).created if isinstance(source, str) else None
@@ -34,13 +35,18 @@ class Drafter:
             "launched", a.digests, recorded, options.calls, options.ops, options.device
         )
 
-        def first_guess() -> list[str]:
+        def first_guess() -> list[list[str]]:
             kernels = [each.name for each in replayer.kernels.of(a)]
             launched = replayer.rehearse(session, baseline, launchers=False) if kernels else set()
-            return sorted(launched | _one_of_each_family(launched, kernels)) if launched else []
+            return [sorted(launched), sorted(_one_of_each_family(launched, kernels) if launched else ())]
 
         # Empty if the profiler names no kernel. Nothing can be left out then, as its launch would not show.
-        self._symbols = set(self._cache.remember(self._key, first_guess))
+        self._launched, others = self._cache.remember(self._key, first_guess)
+        self._symbols = {*self._launched, *others}
+
+    @property
+    def instances(self) -> Instances:
+        return Instances(frozenset(self._symbols), launched=frozenset(self._launched), parking=self._parking)
 
     @property
     def launches_kernels(self) -> bool:
@@ -48,7 +54,7 @@ class Drafter:
 
     def draft(self, run: Rebuilding, folder: Path, *, whole: bool = False) -> Draft:
         for _ in range(_MOST_DRAFTS if self._symbols and not whole else 0):
-            options = run.options._replace(instances=Instances(frozenset(self._symbols)))
+            options = run.options._replace(instances=self.instances)
             draft = pipeline.draft(run._replace(options=options), folder)
             if not (lacking := self._lacking(draft)):
                 return draft
@@ -67,7 +73,7 @@ class Drafter:
 
     def _add(self, symbols: set[str]) -> None:
         self._symbols = self._symbols | symbols
-        self._cache.set_fact(self._key, sorted(self._symbols))
+        self._cache.set_fact(self._key, [self._launched, sorted(self._symbols)])
 
     def _lacking(self, draft: Draft) -> set[str]:
         """What has taken the place of needed instances that are gone, and one instance of each new family."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.backends.api import Timeline
-from buildkit.base import files, process, temporary
+from buildkit.base import files, priority, process, temporary
 from buildkit.base.errors import BuildkitError, Failure, from_os_error
 from buildkit.base.events import Event, Events
 from buildkit.model import costs
@@ -24,8 +24,8 @@ from buildkit.tune import reach, subject
 from buildkit.tune.drafts import Drafter
 from buildkit.tune.subject import Subject
 
-# A draft of one source keeps about two cores busy, and each lane costs a configure and a build tree.
-_JOBS_PER_LANE, _MOST_LANES = 2, 8
+# Each further lane costs a configure and a build tree. With few cores, one draft keeps them busy.
+_MOST_LANES, _LEAST_JOBS = 16, 4
 _ORDER, _OUTCOME = "order", "outcome"
 # Not -m, which would put the checkout on the import path.
 _START = "import sys; sys.path[:] = {!r}; from buildkit.tune.lanes import main; main(sys.argv[1])"
@@ -90,13 +90,15 @@ def open_lanes(session: Session, baseline: Record, most: int) -> list[Lane]:
     """As many as the cores and the memory allow. The first is the usual work dir; others start from ccache."""
     project = session.project
     peak = costs.learn(session.store.records, list(baseline.targets)).peak_bytes
-    total = jobs.choose(project, jobs.capacity(), peak, Events())
-    count = min(most, total // _JOBS_PER_LANE, _MOST_LANES)
-    if count < 2 or not project.toolchain.ccache:
+    machine = jobs.capacity()
+    # The first lane may take every core, as new ones run at the lowest priority. They get half of the memory.
+    total = jobs.choose(project, machine._replace(memory=machine.memory // 2), peak, Events())
+    count = min(most, total, _MOST_LANES)
+    if count < 2 or total < _LEAST_JOBS or not project.toolchain.ccache:
         return [Lane(0, {})]
     session.events.say("sweep", f"drafting {count} points at once")
-    share: dict[str, object] = {"jobs": total // count}
-    return [Lane(0, share), *(Lane(number, share | {"cluster.ray": "off"}) for number in range(1, count))]
+    share = {"jobs": total // (count - 1), "cluster.ray": "off"}
+    return [Lane(0, {"jobs": total}), *(Lane(number, share) for number in range(1, count))]
 
 
 def require_unchanged(request: Request, steps: RebuildOptions, baseline: Record) -> None:
@@ -108,10 +110,11 @@ def require_unchanged(request: Request, steps: RebuildOptions, baseline: Record)
 
 
 def main(place: str) -> None:
-    os.nice(10)  # The workers that time other points come first.
     temporary.enable()
     folder, events = Path(place), Events()
     order: Order = pickle.loads(files.read(folder / _ORDER))
+    # The workers that time other points come first.
+    os.nice(priority.LOWEST if order.request.lane else 5)
     draft: Subject | BuildkitError
     try:
         try:

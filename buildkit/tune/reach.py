@@ -1,7 +1,6 @@
 """The code that an edit has changed, and whether it has run in a call that was judged."""
 
 import contextlib
-import functools
 import itertools
 import re
 import tempfile
@@ -29,6 +28,7 @@ _FILE = re.compile(r"^diff --git a/(.*) b/\1$", re.MULTILINE)
 _HUNK = re.compile(r"^@@ -(\d+)\S* \+\S+ @@.*\n", re.MULTILINE)
 # No source is longer, and so no larger number is a line's.
 _MOST_LINES = 100_000
+_MOST_HOSTS = 4
 
 
 class Site(NamedTuple):
@@ -125,6 +125,8 @@ class KernelIndex:
         self._cache = cache
         # By the library's digest.
         self.known: dict[str, device.DeviceCode] = {}
+        self._hosts: dict[str, HostCode] = {}
+        self._alike: dict[tuple[str, str], changes.HostChanges] = {}
         self._by_name: dict[str, dict[str, list[Kernel]]] = {}
 
     def launched(self, a: Subject, b: Subject, profiled: Sequence[str]) -> list[Launched]:
@@ -139,6 +141,20 @@ class KernelIndex:
         if digest not in self.known:
             self.known[digest] = device.read(subject.files[path], self._cache)
         return self.known[digest]
+
+    def host_changes(self, a: Path, b: Path, is_moved: changes.MovedLine) -> changes.HostChanges:
+        """Reading a host's code takes a second, and an edit of a kernel mostly leaves it as it was."""
+        pair = host.digest(a), host.digest(b)
+        found = self._alike.get(pair) or changes.between(self.host_code(a), self.host_code(b), is_moved)
+        if not any(found):
+            self._alike[pair] = found
+        return found
+
+    def host_code(self, file: Path) -> HostCode:
+        digest = host.digest(file)
+        self._hosts[digest] = self._hosts.pop(digest) if digest in self._hosts else host.read(file)
+        self._hosts = dict(list(self._hosts.items())[-_MOST_HOSTS:])
+        return self._hosts[digest]
 
     def of(self, subject: Subject) -> list[Kernel]:
         return [kernel for path in subject.libraries for kernel in self.device_code(subject, path).kernels]
@@ -215,8 +231,11 @@ def find(
     for symbol, key in zip(left_out, names.keys(left_out), strict=True):
         reach.left_out.setdefault(key, set()).add(symbol)
 
+    lags = {0, *(lag for part in b.parts for lag in part.line_lags)}
+
     def is_moved(before: int, after: int) -> bool:
-        return any(place.line <= before < _MOST_LINES and after - before == place.shift for place in places)
+        shifts = [0, *(place.shift for place in places if place.line <= before)]
+        return before < _MOST_LINES and any(after - before - shift in lags for shift in shifts)
 
     for path in differing:
         if path not in a.libraries:
@@ -233,19 +252,13 @@ def find(
         extras = set(new.extras) - set(old.extras) if left_out else set(old.extras) ^ set(new.extras)
         reach.is_everywhere |= any(each.arch in archs for each in extras)
         try:
-            first, second = (_host_code(each.files[path], each.digests[path]) for each in (a, b))
-            reach.add_host(path, changes.between(first, second, is_moved))
+            reach.add_host(path, index.host_changes(a.files[path], b.files[path], is_moved))
         except BuildkitError as error:
             reach.cannot_follow(f"which functions of {path} have changed is not known: {error.message}")
     # Leaving instances out can move the constants that a source's kernels share, and so change them all.
     if any(part.left_out and part.compiled and changed.issuperset(part.compiled) for part in b.parts):
         reach.is_one_place = False
     return reach
-
-
-@functools.lru_cache(4)
-def _host_code(file: Path, _digest: str) -> HostCode:
-    return host.read(file)
 
 
 def edited_places(session: Session, a: Subject, b: Subject) -> list[Place]:

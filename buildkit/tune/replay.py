@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from buildkit.base import process
-from buildkit.base.errors import Failure, UsageError, some, suggest
+from buildkit.base.errors import BuildkitError, Failure, UsageError, some, suggest
 from buildkit.base.events import Activity, Events
 from buildkit.measure import noise
 from buildkit.model.config import CheckConfig
@@ -54,7 +54,7 @@ class Replayer:
         self.views = ViewWorker(service), ViewWorker(service)
         self.options, self.kernels = options, KernelIndex(Cache(str(project.work.cache)))
         self._bench = Workbench(self.first, self.second, self.views, self.kernels, options, {}, keeps_calls)
-        # The package's files that any B has changed.
+        # The package's files that the last B had changed.
         self._edited: set[str] = set()
 
     def warm_up(self, session: Session, source: object) -> None:
@@ -89,6 +89,9 @@ class Replayer:
             usable = [each for each in usable if launchers or not each.is_launcher]
             usable = [each for each in usable if not _check_for(session, each.op, chosen).skip]
             profiled = pair.rehearse(usable, source.data, between_calls)
+        for path in build.libraries if profiled else ():
+            with contextlib.suppress(BuildkitError):
+                self.kernels.host_code(build.files[path])
         return {kernel.name for name in profiled for kernel in self.kernels.find(build, name)}
 
     def expect_an_edit(self, session: Session, a: Record) -> None:
@@ -114,7 +117,7 @@ class Replayer:
             found = _verdict(pair, source, session, self.options, between_calls, to_beat)
         if any(call.result == "stray" for call in found.calls):
             self.first.close()
-        self._edited |= edited_files(pair.edit.a, b)
+        self._edited = edited_files(pair.edit.a, b)
         if b.build not in (a.id, None):
             with session.events.optional(f"the result is not kept with {b.name}"):
                 session.store.add_replay(found)

@@ -15,7 +15,7 @@ from buildkit.base.errors import BuildkitError, UsageError, some
 from buildkit.base.events import Events
 from buildkit.builds import kernels
 from buildkit.install import view
-from buildkit.model.draft import DraftedTarget, TrialReport
+from buildkit.model.draft import DraftedTarget, Instances, TrialReport
 from buildkit.model.record import Record
 from buildkit.model.replay import Replay, ReplayOptions
 from buildkit.project.resolve import Request
@@ -58,6 +58,9 @@ class Trials:
         self._stack = contextlib.ExitStack()
         self._replayer: Replayer | None = None
         self._has_replayed = False
+        self._parking = (
+            self._stack.enter_context(tempfile.TemporaryDirectory()) if options.is_watching else ""
+        )
 
     def close(self) -> None:
         self._stack.close()
@@ -95,10 +98,12 @@ class Trials:
                 events.say("note", f"its results and its speed were not checked: {why_no_replay}")
         return replace(report, warnings=events.texts("warning"))
 
-    def get_ready(self, give_up: Callable[[], None]) -> None:
-        """Does what the next replay would wait for. Before the first, that is to run the calls on A."""
+    def get_ready(self, give_up: Callable[[], None]) -> Instances | None:
+        """Does what the next replay would wait for, such as a first run of A. Returns what its draft will hold."""
         if not self._replayer:
-            return
+            return None
+        from buildkit.tune import drafts
+
         # The next replay meets the same error, and reports it.
         with contextlib.suppress(BuildkitError, OSError):
             session = Session.open(self.request, Events())
@@ -107,6 +112,9 @@ class Trials:
                     self._replayer.rehearse(session, baseline, give_up, launchers=True)
                     self._has_replayed = True
                 self._replayer.expect_an_edit(session, baseline)
+                drafter = drafts.Drafter(session, baseline, self._replayer, self._parking)
+                return drafter.instances if drafter.launches_kernels else None
+        return None
 
     def _baseline(self, session: Session) -> Record | None:
         return session.store.find(self.options.against) if self.options.against else session.pinned()
@@ -160,7 +168,7 @@ class Trials:
 
         assert self._replayer
         session, is_whole, found = run.session, False, None
-        drafter = drafts.Drafter(session, baseline, self._replayer)
+        drafter = drafts.Drafter(session, baseline, self._replayer, self._parking)
         while not found:
             draft = drafter.draft(run, folder, whole=is_whole)
             report = self._report(run, draft, baseline)
@@ -246,11 +254,15 @@ class TrialWatcher(Watcher[TrialReport]):
         return self._last_tried is not None
 
     def use_idle_time(self) -> bool:
-        with contextlib.suppress(_Saved):
-            self._trials.get_ready(self._give_way)
+        try:
+            needed = self._trials.get_ready(self._give_way)
+        except _Saved:
+            return False
         if self.plan and self.project.config.accelerate != "off":
             names, events, saved = self.plan.names(), self.shown.fresh(), self.saves.pending
-            self._prepared |= watch.precompile_while_idle(self.request, names, self._prepared, events, saved)
+            self._prepared |= watch.precompile_while_idle(
+                self.request, names, self._prepared, needed, events, saved
+            )
             if self._has_objects_to_make and self.run_while_idle("try"):
                 self._has_objects_to_make = False
         return False

@@ -65,14 +65,8 @@ class ViewWorker(ReplayWorker):
         request["variables"] |= jit_caches.new(project, self.folder / "caches", like._view.variables)
         self._supervisor.post(request)
         likely = [*plan["likely"], *map(project.in_wheel, edited)]
-        self._supervisor.post(
-            {
-                "do": "import_early",
-                "modules": plan["modules"],
-                "likely": likely,
-                "uses_triton": plan["uses_triton"],
-            }
-        )
+        what = {name: plan[name] for name in ("modules", "libraries", "uses_triton")}
+        self._supervisor.post({"do": "import_early", "likely": likely, **what})
         self._early = a
 
     def _make_view(self, session: Session, subject: Subject, other: Subject) -> dict[str, Any]:

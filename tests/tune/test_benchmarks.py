@@ -37,10 +37,10 @@ def test_any_benchmark(sized):
     swept = json.loads(cpu.run("sweep", "--set=SIZE=60,10", "--runs=2", "--json", *command).stdout)
     assert [point["values"] for point in swept["points"]] == [{"SIZE": "10"}, {"SIZE": "60"}]
     assert (swept["metric"], swept["edits"]) == ("kernel.time_us", [[f"{NORM}:1", "#define SIZE 10"]])
-    assert not swept["checked"]
+    assert not swept["checked"] and [point["build"] for point in swept["points"]] == [2, None]
 
     report = json.loads(
-        cpu.run("compare", "1", swept["points"][1]["build"], "--runs=2", "--json", *command).stdout
+        cpu.run("compare", "1", swept["points"][0]["build"], "--runs=2", "--json", *command).stdout
     )
     time = report["metrics"]["kernel.time_us"]
     assert time["b"]["mean"] - time["a"]["mean"] == 30 and not time["within_noise"]

@@ -93,14 +93,17 @@ def test_each_kind_of_edit_gets_the_verdict_of_a_build(w):
 @pytest.mark.slow
 def test_a_sweep_drafts_its_points_and_builds_only_the_winner(w):
     record(w)
-    report = w.json("sweep", "--set=PASSES=30,1,x")
-    assert "also timing on cpu:1" in report["stderr"]
+    report = w.json("sweep", "--set=PASSES=30,1,x", "-j4")
+    assert "also timing on cpu:1" in report["stderr"] and "drafting 3 points at once" in report["stderr"]
     points = {point["values"]["PASSES"]: (point["build"], point["result"]) for point in report["points"]}
     assert points == {"1": (2, "same"), "30": (None, "same"), "x": (None, "not built")}
     assert "undeclared identifier 'x'" in report["stderr"] and "buildkit_" not in report["stderr"]
     assert report["edits"] == [[f"{SOURCE}:8", "template <int TILE, int PASSES = 1>"]]
     assert [shape["values"]["PASSES"] for shape in report["shapes"]] == ["30", "1"]
     assert len(w.json("history")["builds"]) == 2
+    lanes = list(w.root.rglob("lane-*"))
+    w.run("gc")
+    assert len(lanes) == 2 and not any(lane.exists() for lane in lanes)
 
 
 @pytest.mark.slow

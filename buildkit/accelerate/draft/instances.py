@@ -19,6 +19,12 @@ _NO_CODE = b"|".join([cpp_text.COMMENT, cpp_text.LITERAL, _DIRECTIVE])
 _KEYWORD = re.compile(_NO_CODE + rb"|(?P<keyword>\b__global__\b)", re.MULTILINE)
 _PUNCTUATION = re.compile(_NO_CODE + rb"|[(){};]", re.MULTILINE)
 _PREPROCESSED_KEYWORD = re.compile(rb"(?P<keyword>__attribute__\(\(global\)\))")
+_DEVICE_KEYWORD = re.compile(rb"(?P<keyword>__attribute__\(\(device\)\))")
+_ENDS_AS_FUNCTION = re.compile(rb"\)\s*(const\s*)?(noexcept\s*)?\Z")
+# The host may call it, evaluate it or ask for its type. A lambda is part of the function around it.
+_SEEN_BY_HOST = re.compile(rb"\b(host|constexpr|consteval|auto)\b|\]\s*(\(|__attribute__)")
+# What is left of an instance that is not wanted. It brings its name into the PTX, as an array of bytes.
+_LEFT_OUT_BY_NVCC = b'asm volatile("// buildkit left out %0" :: "l"(__PRETTY_FUNCTION__));'
 _DEPTH = {b"(": 1, b"{": 1, b")": -1, b"}": -1}
 
 _OPEN = b" if constexpr (::buildkit_wants(__PRETTY_FUNCTION__, sizeof(__PRETTY_FUNCTION__))) {"
@@ -72,26 +78,46 @@ def declarations(spellings: Iterable[str] = ()) -> bytes:
     return _WANTS % tests
 
 
-def guarded(text: bytes, otherwise: bytes, *, is_preprocessed: bool = False) -> bytes:
+def guarded(text: bytes, otherwise: bytes, keyword: re.Pattern[bytes] = _KEYWORD) -> bytes:
     """The text with each kernel's body guarded, and every line where it was. An empty one does `otherwise`."""
-    return _with_bodies(text, lambda body: b"%s%s} else { %s }" % (_OPEN, body, otherwise), is_preprocessed)
+    return _with_bodies(text, lambda body: b"%s%s} else { %s }" % (_OPEN, body, otherwise), keyword)
+
+
+def guarded_for_nvcc(preprocessed: bytes) -> bytes:
+    return guarded(preprocessed, _LEFT_OUT_BY_NVCC, _PREPROCESSED_KEYWORD)
 
 
 def without_bodies(preprocessed: bytes) -> bytes:
     """The text as it is after any edit inside a kernel that moves no line. The host needs no more."""
-
-    def only_lines(body: bytes) -> bytes:
-        return b"\n".join(line if re.match(rb"# \d", line) else b"" for line in body.split(b"\n"))
-
-    return _with_bodies(preprocessed, only_lines, is_preprocessed=True)
+    return _with_bodies(preprocessed, _only_lines, _PREPROCESSED_KEYWORD)
 
 
-def _with_bodies(text: bytes, change: Callable[[bytes], bytes], is_preprocessed: bool) -> bytes:
-    keywords = _PREPROCESSED_KEYWORD.finditer(text) if is_preprocessed else _KEYWORD.finditer(text)
+def without_device_code(preprocessed: bytes) -> bytes:
+    """The same, and without the bodies of the device's other functions of which the host can learn nothing."""
+    return _with_bodies(without_bodies(preprocessed), _only_lines, _DEVICE_KEYWORD, _is_hidden_from_host)
+
+
+def _only_lines(body: bytes) -> bytes:
+    return b"\n".join(line if re.match(rb"# \d", line) else b"" for line in body.split(b"\n"))
+
+
+def _is_hidden_from_host(before: bytes) -> bool:
+    heading = re.sub(rb"(?m)^#.*", b"", re.split(rb"[;{}]", before)[-1])
+    return bool(_ENDS_AS_FUNCTION.search(heading)) and not _SEEN_BY_HOST.search(heading)
+
+
+def _with_bodies(
+    text: bytes,
+    change: Callable[[bytes], bytes],
+    pattern: re.Pattern[bytes],
+    takes: Callable[[bytes], bool] = bool,
+) -> bytes:
+    """Changes the body after each keyword, if `takes` takes the text in front of it."""
+    keywords = pattern.finditer(text)
     parts, position = [], 0
     for keyword in (each for each in keywords if each["keyword"]):
         body = _body(text, keyword.end()) if keyword.start() >= position else None
-        if body:
+        if body and takes(text[position : body[0] - 1]):
             start, end = body
             parts += [text[position:start], change(text[start:end])]
             position = end

@@ -21,10 +21,10 @@ METHODS: list[tuple[Method, str]] = [
 
 
 def precompile(task: Task) -> None:
-    """Does what a draft of the source would have to wait for: the self-tests, and its headers."""
+    """Does what a draft of the source would have to wait for: the self-tests, its headers, and nvcc's host code."""
     with contextlib.suppress(Declined, *MISREAD):  # The draft will say why.
         flags.require_known(task)
-        for compiler in (clang, gcc):
+        for compiler in (clang, gcc, nvcc):
             if compiler.takes(task):
                 compiler.precompile(task)
         if fastest := next((method for method, _ in METHODS if method.takes(task)), None):

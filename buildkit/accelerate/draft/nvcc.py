@@ -1,19 +1,25 @@
-"""Drafts a CUDA source with only the wanted kernel instances."""
+"""Drafts a CUDA source with only the wanted kernel instances, and reuses host code that an edit cannot reach."""
 
+import contextlib
 import dataclasses
+import json
+import os
 import re
 
-from buildkit.accelerate import nvcc
-from buildkit.accelerate.draft import instances
-from buildkit.base import files
+from buildkit.accelerate import nvcc, parts
+from buildkit.accelerate.draft import instances, parking, preprocessing
+from buildkit.accelerate.draft.preprocessing import Text
+from buildkit.base import digests, files
+from buildkit.shim import version
 from buildkit.shim.processes import KILLED
 from buildkit.shim.task import Compiled, Declined, Failed, Task
 
-# What is left of an instance that is not wanted. It brings its name into the PTX, as an array of bytes.
-_LEFT_OUT = b'asm volatile("// buildkit left out %0" :: "l"(__PRETTY_FUNCTION__));'
 _ENTRY = re.compile(rb"(\.entry ([\w$]+)\([^{;]*\n\{\n)(.*?\n)(?=\}\n)", re.DOTALL)
 _ARRAY = re.compile(rb"^\.global \.align 1 \.b8 ([\w$]+)\[\d+\] = \{([\d, ]+)\};\n", re.MULTILINE)
 _ADDRESS = re.compile(rb"mov\.[bu]64\s+%rd\d+, ([\w$]+);")
+_MARKER = re.compile(rb"^#(?:line)? (\d+).*\n?", re.MULTILINE)
+# While the fat binary stays within such a step, the host's code keeps its addresses and need not be read again.
+_FAT_BINARY_STEP = 128 << 10
 
 
 def takes(task: Task) -> bool:
@@ -23,50 +29,124 @@ def takes(task: Task) -> bool:
 def compile(task: Task) -> Compiled:
     if task.is_sample:
         return nvcc.compile(task)
-    outcomes: list[instances.Outcome] = []
-    has_host = task.settings.needs_host
-
-    def run_front_end(given: nvcc.FrontEnd) -> bytes:
-        return (
-            _generate_wanted(task, outcomes, given) if given.step.kind == "cicc" else _split_host(task, given)
-        )
-
+    steps = _DraftSteps(task)
     try:
-        compiled = nvcc.compile_with(task, run_front_end, has_host=has_host)
+        compiled = nvcc.compile_with(task, steps)
     except Failed as failure:
         if failure.code == KILLED:
             raise
         # The source's own text decides whose error that is.
         raise Declined("it does not compile without them") from None
-    return dataclasses.replace(compiled, method="draft", part=instances.part_of(outcomes, has_host=has_host))
+    part = instances.part_of(steps.outcomes, has_host=steps.has_host)._replace(line_lags=steps.line_lags)
+    for text in steps.texts.values():
+        scanned = text.opening.scanned() if text.opening else compiled.scanned
+        compiled.scanned.reads |= scanned.reads
+        compiled.scanned.absent |= scanned.absent
+    return dataclasses.replace(compiled, method="draft", part=part)
 
 
-def _split_host(task: Task, cudafe: nvcc.FrontEnd) -> bytes:
-    """Runs cudafe++ without the kernels' bodies, so that most edits of one leave its input as it was."""
-    quiet = cudafe.step._replace(
-        argv=[cudafe.step.argv[0], "-w", *cudafe.step.argv[1:]]
-    )  # Much is unused now. cicc has the warnings.
-    return _run_on(task, cudafe._replace(step=quiet), instances.without_bodies(files.read(cudafe.reads[0])))
+def precompile(task: Task) -> None:
+    """Drafts a source that holds a launched kernel, and keeps only what the next draft of it will reuse."""
+    built = files.read(task.command.output)
+    if any(os.fsencode(symbol) in built for symbol in task.settings.launched):
+        elsewhere = dataclasses.replace(task.command, output=task.temporary("ahead.o"))
+        with contextlib.suppress(Failed):
+            compile(dataclasses.replace(task, command=elsewhere))
 
 
-def _generate_wanted(task: Task, outcomes: list[instances.Outcome], cicc: nvcc.FrontEnd) -> bytes:
-    """Runs cicc on the text with its kernels' bodies guarded, and returns its messages."""
-    first_line, _, rest = files.read(cicc.reads[0]).partition(b"\n")
-    rest, messages = instances.guarded(rest, _LEFT_OUT, is_preprocessed=True), list[bytes]()
+class _DraftSteps(nvcc.Steps):
+    fat_binary_step = _FAT_BINARY_STEP
 
-    def front_end(declarations: bytes) -> instances.Outcome:
-        messages.append(_run_on(task, cicc, b"\n".join([first_line, declarations, rest])))
-        return _emptied(cicc.step.value("-o"))
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.has_host = task.settings.needs_host
+        # By the path at which nvcc would have it.
+        self.texts: dict[str, Text] = {}
+        self.outcomes: list[instances.Outcome] = []
+        self.line_lags: list[int] = []
+        # By arch, what cicc has written for the host to include.
+        self._stubs: dict[str, bytes] = {}
 
-    wanted = set(task.settings.instances or ())
-    outcomes.append(instances.compile_wanted(task, cicc.step.value("-arch"), wanted, front_end))
-    return instances.unguarded(messages[-1])
+    def preprocess(self, step: nvcc.Step, reader: nvcc.Step) -> tuple[bytes, list[str]]:
+        text = self.texts[step.argv[-1]] = preprocessing.run(
+            self.task, step, is_for_host=reader.kind != "cicc"
+        )
+        return os.fsencode(text.opening.stderr if text.opening else ""), text.listed
+
+    def run_front_end(self, given: nvcc.FrontEnd) -> bytes:
+        text = self.texts[given.reads[0]]
+        return (
+            self._generate_wanted(given, text) if given.step.kind == "cicc" else self._split_host(given, text)
+        )
+
+    def host_digest(self, compiler: nvcc.Step, source: str, frame: bytes) -> str:
+        stubs = [nvcc.renumbered(nvcc.FOLDER.sub(b"", self._stubs[arch])) for arch in sorted(self._stubs)]
+        return digests.of_values(digests.of_file(source), digests.of_bytes(b"".join([*stubs, frame])))
+
+    def _split_host(self, cudafe: nvcc.FrontEnd, text: Text) -> bytes:
+        """Runs cudafe++, unless only code for the device has changed, and with it the numbers of lines."""
+        # Much is unused without the kernels' bodies. cicc has the warnings.
+        quiet = cudafe._replace(
+            step=cudafe.step._replace(argv=[cudafe.step.argv[0], "-w", *cudafe.step.argv[1:]])
+        )
+        rest, opening = instances.without_bodies(text.rest), text.identity(device=False)
+        numbers, lines = _lines_of(instances.without_device_code(text.unnumbered))
+
+        def run() -> bytes:
+            self._run(quiet, text, b"", rest)
+            return json.dumps(numbers).encode()
+
+        then = json.loads(self._unless_known(quiet, [opening, digests.of_bytes(lines or rest)], run))
+        self.line_lags = sorted({old - new for old, new in zip(then, numbers, strict=True)})
+        return b""
+
+    def _generate_wanted(self, cicc: nvcc.FrontEnd, text: Text) -> bytes:
+        """Runs cicc on the text with its kernels' bodies guarded, and returns its messages."""
+        rest, messages = instances.guarded_for_nvcc(text.rest), list[bytes]()
+
+        def front_end(declarations: bytes) -> instances.Outcome:
+            read = [text.identity(device=True), digests.of_bytes(declarations + rest)]
+            messages.append(self._unless_known(cicc, read, lambda: self._run(cicc, text, declarations, rest)))
+            return _emptied(cicc.step.value("-o"))
+
+        wanted = set(self.task.settings.instances or ())
+        self.outcomes.append(instances.compile_wanted(self.task, cicc.step.value("-arch"), wanted, front_end))
+        self._stubs[cicc.step.value("-arch")] = _MARKER.sub(
+            b"", files.read(cicc.step.value("--stub_file_name"))
+        )
+        return instances.unguarded(messages[-1])
+
+    def _unless_known(self, given: nvcc.FrontEnd, read: list[str], run: parts.Make) -> bytes:
+        others = list(map(digests.of_file, given.reads[1:]))
+        return given.step.unless_known(self.task, [version.draft_digest(), *read, *others], given.writes, run)
+
+    def _run(self, given: nvcc.FrontEnd, text: Text, declarations: bytes, rest: bytes) -> bytes:
+        task, is_device = self.task, given.step.kind == "cicc"
+
+        def opening() -> bytes:
+            name = b'# 1 "%s"\n' % os.fsencode(task.command.source)
+            return name + declarations + text.opening_for(device=is_device)
+
+        identity = digests.of_values(text.identity(device=is_device), declarations.hex())
+        messages = parking.run(task, given, identity, opening, rest) if text.opening else None
+        if messages is None:
+            files.write(given.reads[0], opening() + b"\n" + rest)
+            return given.step.run(task)
+        return messages
 
 
-def _run_on(task: Task, given: nvcc.FrontEnd, text: bytes) -> bytes:
-    source, *others = given.reads
-    files.write(edited := f"{source}.draft.ii", text)
-    return given._replace(step=given.step.replacing(source, edited), reads=[edited, *others]).run(task)
+def _lines_of(preprocessed: bytes) -> tuple[list[int], bytes]:
+    """The lines that are not blank: the number of each in its source, and all of their text."""
+    numbers, lines, number = [], [], 1
+    for line in preprocessed.split(b"\n"):
+        if marker := _MARKER.match(line):
+            number = int(marker[1])
+            continue
+        if line.strip():
+            numbers.append(number)
+            lines.append(line)
+        number += 1
+    return numbers, b"\n".join(lines)
 
 
 def _emptied(path: str) -> instances.Outcome:

@@ -325,9 +325,12 @@ class NinjaBackend(Backend):
         count = jobs.choose(project, jobs.capacity(), context.costs.peak_bytes, context.events)
         work, cache, ccache = str(project.work.path), str(project.work.cache), project.toolchain.ccache
         found = settings.Settings(work, cache, ccache, project.config.accelerate, count, context.force)
-        if needed := context.instances:
-            return dataclasses.replace(found, instances=sorted(needed.symbols), needs_host=needed.with_host)
-        return found
+        if not (needed := context.instances):
+            return found
+        found = dataclasses.replace(found, instances=sorted(needed.symbols), needs_host=needed.with_host)
+        return dataclasses.replace(
+            found, launched=sorted(needed.launched), parking=needed.parking, owner=os.getpid()
+        )
 
     @functools.cached_property
     def _scheduler(self) -> Scheduler:

@@ -88,14 +88,29 @@ class View:
         # How long each function's module took to import, and the files of the functions and their kernels.
         self._import_seconds: dict[str, float] = {}
         self._kernel_files: set[str] = set()
+        self._constants: dict[str, Any] = {}
         self._has_compiled = False
         sys.addaudithook(self._on_event)
 
     def plan_early_import(self) -> dict[str, Any]:
-        """What another version's process should import ahead, the slowest first, and which files it should wait at."""
-        modules = sorted(self._import_seconds, key=self._import_seconds.__getitem__, reverse=True)
-        likely = [path.removeprefix(self._root) for path in self._kernel_files if path.startswith(self._root)]
-        return {"modules": modules, "likely": likely, "uses_triton": self._has_compiled}
+        """What another version's process should import ahead, and at which files it should wait."""
+        files = {name: _file_of(module) for name, module in list(sys.modules.items())}
+        own = [name for name, file in files.items() if file.startswith(self._root)]
+        # A kernel's constant may be defined in any module that has it under that name.
+        holders = (
+            files[module]
+            for module in own
+            for name, value in self._constants.items()
+            if vars(sys.modules[module]).get(name) is value
+        )
+        likely = (each for each in {*self._kernel_files, *holders} if each.startswith(self._root))
+        return {
+            # The slowest first, as only what comes before the first likely file is imported ahead.
+            "modules": sorted(self._import_seconds, key=self._import_seconds.__getitem__, reverse=True),
+            "libraries": [name for name, file in files.items() if "-packages/" in file and name not in own],
+            "likely": [each.removeprefix(self._root) for each in likely],
+            "uses_triton": self._has_compiled,
+        }
 
     def import_early(self, modules: list[str], likely: list[str], wait: Callable[[], list[str]]) -> None:
         """`wait` returns the files that were then edited. It is an error if one had been read."""
@@ -153,9 +168,7 @@ class View:
             if event == "call":
                 self._on_call(frame)
             elif event == "return" and code.co_name == "run" and "/triton/runtime/" in code.co_filename:
-                codes, files = _with_helpers(frame.f_locals.get("self"))
-                self._ran |= codes
-                self._kernel_files |= files
+                self._follow(frame.f_locals.get("self"))
                 if hasattr(result, "asm"):
                     self._launched[id(result)], self._has_compiled = result, True
 
@@ -186,6 +199,26 @@ class View:
         with open(path, "wb") as stream:
             stream.write(kernel.kernel)
         return path, arch if isinstance(arch, str) else f"sm_{arch}", kernel.metadata.shared
+
+    def _follow(self, kernel: Any) -> None:
+        """Notes the code of a Triton kernel and of all that it may call. On a card, Python runs none of it."""
+        found, waiting = set(), [kernel]
+        for each in waiting:
+            while type(each).__module__.startswith("triton.") and hasattr(each, "fn"):
+                each = each.fn
+            code = getattr(each, "__code__", None)
+            if not code or code in found:
+                continue
+            found.add(code)
+            named = (each.__globals__.get(name) for name in code.co_names)
+            scopes = [each.__globals__, *(vars(one) for one in named if isinstance(one, types.ModuleType))]
+            self._kernel_files.add(code.co_filename)
+            for name, value in ((name, scope.get(name)) for scope in scopes for name in code.co_names):
+                if type(value).__name__ == "constexpr":
+                    self._constants[name] = value
+                elif type(value).__module__.startswith("triton."):
+                    waiting.append(value)
+        self._ran |= found
 
     def _on_call(self, frame: types.FrameType, *_: Any) -> None:
         if frame.f_code.co_filename.startswith(self._root):
@@ -222,21 +255,10 @@ def _imported(module: str) -> Any:
         return getattr(_imported(parent), name)
 
 
-def _with_helpers(kernel: Any) -> tuple[set[Any], set[str]]:
-    """The code of a Triton kernel and of all that it may call, and the files of that and of the modules it names.
-
-    On a card, Python runs none of it.
-    """
-    found, files, waiting = set(), set(), [kernel]
-    for each in waiting:
-        while type(each).__module__.startswith("triton.") and hasattr(each, "fn"):
-            each = each.fn
-        code = getattr(each, "__code__", None)
-        if code and code not in found:
-            found.add(code)
-            named = [each.__globals__.get(name) for name in code.co_names]
-            scopes = [vars(module) for module in named if isinstance(module, types.ModuleType)]
-            files |= {code.co_filename, *(scope.get("__file__") or "" for scope in scopes)}
-            named += [scope.get(name) for scope in scopes for name in code.co_names]
-            waiting += [value for value in named if type(value).__module__.startswith("triton.")]
-    return found, files
+def _file_of(module: Any) -> str:
+    """Asks no lazy module for an attribute, which would load it."""
+    return (
+        str(object.__getattribute__(module, "__dict__").get("__file__"))
+        if isinstance(module, types.ModuleType)
+        else ""
+    )

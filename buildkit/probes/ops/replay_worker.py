@@ -126,10 +126,15 @@ class Replayer:
     def plan_early_import(self) -> None:
         tell(**self._view.plan_early_import())
 
-    def import_early(self, modules: list[str], likely: list[str], uses_triton: bool) -> None:
+    def import_early(
+        self, modules: list[str], libraries: list[str], likely: list[str], uses_triton: bool
+    ) -> None:
         """Answers twice: when the import waits, and after the next request has named the edited files."""
 
         def wait() -> list[str]:
+            for name in libraries:
+                with contextlib.suppress(Exception):
+                    importlib.import_module(name)
             if uses_triton:
                 with contextlib.suppress(Exception):
                     importlib.import_module("triton_warm_up").run(self.device)

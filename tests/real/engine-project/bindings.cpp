@@ -7,6 +7,16 @@
 STABLE_TORCH_LIBRARY(_C, ops) {
   ops.def("silu_and_mul(Tensor! out, Tensor input) -> ()");
   ops.def("rms_norm(Tensor! out, Tensor input, Tensor? weight, float epsilon) -> ()");
+  ops.def("cutlass_scaled_mm_supports_fp8(int capability) -> bool");
+  ops.def("cutlass_scaled_mm_supports_block_fp8(int capability) -> bool");
+}
+
+// The package asks these as it is imported.
+static bool never(int64_t) { return false; }
+
+STABLE_TORCH_LIBRARY_IMPL(_C, CompositeExplicitAutograd, ops) {
+  ops.impl("cutlass_scaled_mm_supports_fp8", TORCH_BOX(&never));
+  ops.impl("cutlass_scaled_mm_supports_block_fp8", TORCH_BOX(&never));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_C, CUDA, ops) {

@@ -1,0 +1,102 @@
+"""Keeps one of nvcc's front ends alive between saves, *parked* after the libraries that a source opens with.
+
+They cannot load a precompiled header, and spend most of their time on those. `parked.c` is the other end.
+"""
+
+import contextlib
+import fcntl
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from buildkit.accelerate.nvcc import FrontEnd
+from buildkit.base import digests, files
+from buildkit.shim.processes import POLL_SECONDS, Stopped
+from buildkit.shim.task import Task
+
+# Each holds about half a gigabyte.
+_MOST_PARKED = 8
+
+
+def run(
+    task: Task, given: FrontEnd, identity: str, opening: Callable[[], bytes], rest: bytes
+) -> bytes | None:
+    """Runs the front end on `opening` and `rest`, and returns its messages. With None, it is to be run plainly.
+
+    `identity` stands for the content of the opening.
+    """
+    if not task.settings.parking:
+        return None
+    source, *others = given.reads
+    own = os.path.dirname(source)
+    words = [word.replace(own, "") for word in given.step.argv]
+    key = digests.of_values(identity, words, [files.read_text(path) for path in others], task.command.cwd)
+    # Named as a compile's own folder is, which keys leave out.
+    folder = f"{task.settings.parking}/nvcc-{key[:12]}"
+    with contextlib.suppress(OSError), task.processes.alone(f"parked-{key[:3]}"), task.processes.core():
+        if not _is_alive(folder):
+            _start(task, given, folder, opening())
+        os.utime(folder)
+        files.write(f"{folder}/rest.ii", rest)
+        if _has_run(task, folder):
+            for path in given.writes:
+                files.write(path, files.read(path.replace(own, folder)))
+            return files.read(f"{folder}/opening's messages") + files.read(f"{folder}/messages")
+    return None
+
+
+def _start(task: Task, given: FrontEnd, folder: str, opening: bytes) -> None:
+    parking, (source, *others) = Path(task.settings.parking), given.reads
+    own, library = os.path.dirname(source), parking / "parked.so"
+    with task.processes.alone("parking"):
+        for old in sorted(parking.glob("nvcc-*"), key=os.path.getmtime)[: 1 - _MOST_PARKED]:
+            files.remove_tree(old)
+        if not library.exists():
+            text = str(Path(__file__).with_name("parked.c"))
+            task.processes.ask(["cc", "-shared", "-fPIC", text, "-ldl", "-o", str(library)])
+    files.remove_tree(folder)
+    files.write(source.replace(own, folder), opening + b'\n#include "%s/rest.ii"\n' % os.fsencode(folder))
+    for path in others:
+        files.write(path.replace(own, folder), files.read(path))
+    variables = dict(each.split("=", 1) for each in given.step.variables) | {
+        "LD_PRELOAD": str(library),
+        "BUILDKIT_PARKED_IN": folder,
+        "BUILDKIT_REST": f"{folder}/rest.ii",
+        "BUILDKIT_OWNER": str(task.settings.owner),
+    }
+    with open(f"{folder}/alive", "w") as alive, open(f"{folder}/opening's messages", "w") as messages:
+        fcntl.flock(alive, fcntl.LOCK_EX)
+        subprocess.Popen(
+            [word.replace(own, folder) for word in given.step.argv],
+            env=task.processes.environment | variables | {"TMPDIR": folder},
+            stdin=subprocess.DEVNULL,
+            stdout=messages,
+            stderr=messages,
+            pass_fds=[alive.fileno()],
+            start_new_session=True,
+        )
+
+
+def _is_alive(folder: str) -> bool:
+    try:
+        with open(f"{folder}/alive") as alive:
+            fcntl.flock(alive, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _has_run(task: Task, folder: str) -> bool:
+    # A socket's own path may be too long.
+    place = os.open(folder, os.O_PATH)
+    with socket.socket(socket.AF_UNIX) as line:
+        while line.connect_ex(f"/proc/self/fd/{place}/socket"):
+            if task.processes.is_stopped:
+                raise Stopped
+            if not _is_alive(folder):
+                return False
+            time.sleep(POLL_SECONDS)
+        return line.recv(1) == b"+"
