@@ -50,6 +50,8 @@ class Call(Struct, frozen=True):
     # Of a function: how many arguments had no name, and whether it was found by the Triton kernel that it launches.
     positional: Count = 0
     is_launcher: bool = False
+    # The recorded function that has made this one's calls, if any.
+    inside: str = ""
 
     @property
     def is_function(self) -> bool:

@@ -29,6 +29,8 @@ class Definition(NamedTuple):
     end: int
     is_macro: bool
     is_default: bool = False
+    # If its value starts on a later line.
+    line_of_name: int = 0
 
 
 class Value(NamedTuple):
@@ -102,13 +104,14 @@ def _only(word: str, texts: Mapping[str, bytes]) -> Definition:
         hint = "Write NAME, FILE:NAME or FILE:LINE:NAME."
         raise UsageError("usage", f"--set: '{word}' is no name of a constant", hint)
     name, file = choice["name"], os.path.normpath(choice["file"] or ".")
-    naming = (path for path, text in texts.items() if name.encode() in text)
-    everywhere = [each for path in naming for each in _find(path, texts[path], name)]
+    naming = [path for path, text in texts.items() if name.encode() in text]
+    named = (path for path in naming if file == "." or f"/{path}".endswith(f"/{file}"))
+    in_file = [each for path in named for each in _find(path, texts[path], name)]
+    everywhere = in_file or [each for path in naming for each in _find(path, texts[path], name)]
     if not everywhere:
         message = f"no #define, constexpr, template's default or Python constant in the checkout gives {name} a value"
         raise UsageError("unknown-constant", message, "Check its spelling. For a CMake variable, use -D.")
-    in_file = (each for each in everywhere if file == "." or f"/{each.path}".endswith(f"/{file}"))
-    found = [each for each in in_file if each.line == int(choice["line"] or each.line)]
+    found = [each for each in in_file if int(choice["line"] or each.line) in (each.line, each.line_of_name)]
     found = [each for each in found if not each.path.endswith(".py")] or found
     # Templates often have a parameter that is named after a constant. Its line chooses it.
     found = [each for each in found if not each.is_default] or found
@@ -175,7 +178,7 @@ def _find_in_python(path: str, text: bytes, name: str) -> Iterator[Definition]:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             if any(isinstance(each, ast.Name) and each.id == name for each in targets):
-                yield defined_by(node.value, is_default=False)
+                yield defined_by(node.value, is_default=False)._replace(line_of_name=node.lineno)
         elif isinstance(node, ast.keyword):
             named = [(node.arg, node.value)]
         elif isinstance(node, ast.Dict):

@@ -54,8 +54,6 @@ class Replayer:
         self.views = ViewWorker(service), ViewWorker(service)
         self.options, self.kernels = options, KernelIndex(Cache(str(project.work.cache)))
         self._bench = Workbench(self.first, self.second, self.views, self.kernels, options, {}, keeps_calls)
-        # The package's files that the last B had changed.
-        self._edited: set[str] = set()
 
     def warm_up(self, session: Session, source: object) -> None:
         """Starts the workers that calls from this source will need. They import torch while the caller compiles."""
@@ -86,7 +84,7 @@ class Replayer:
         with self._paired(session, a, build) as (pair, source):
             chosen = _chosen(source, self.options)
             usable = [each for each in chosen if _has(build, each) and not each.lacks]
-            usable = [each for each in usable if launchers or not each.is_launcher]
+            usable = [each for each in usable if not each.inside and (launchers or not each.is_launcher)]
             usable = [each for each in usable if not _check_for(session, each.op, chosen).skip]
             profiled = pair.rehearse(usable, source.data, between_calls)
         for path in build.libraries if profiled else ():
@@ -95,11 +93,11 @@ class Replayer:
         return {kernel.name for name in profiled for kernel in self.kernels.find(build, name)}
 
     def expect_an_edit(self, session: Session, a: Record) -> None:
-        """Has the next B's process start its import, if functions were replayed. It does not wait for that."""
+        """Has the next B's process import what it can ahead, if functions were replayed. It does not wait."""
         of_a, of_b = self.views
         if of_a.loaded and not of_b.is_early:
             with contextlib.suppress(Stopped):
-                of_b.import_early(session, subject.of_build(session, a), of_a, self._edited)
+                of_b.import_ahead(session, subject.of_build(session, a), of_a)
 
     def replay(
         self,
@@ -117,7 +115,6 @@ class Replayer:
             found = _verdict(pair, source, session, self.options, between_calls, to_beat)
         if any(call.result == "stray" for call in found.calls):
             self.first.close()
-        self._edited = edited_files(pair.edit.a, b)
         if b.build not in (a.id, None):
             with session.events.optional(f"the result is not kept with {b.name}"):
                 session.store.add_replay(found)
@@ -170,14 +167,16 @@ def _verdict(
     if b.left_out and not (pair.edit.reach.has_changes or pair.edit.reach.unfollowed):
         raise Incomplete("the edit changes none of the compiled instances")
 
-    results, skipped = [], []
-    for number, call in enumerate(chosen, 1):
+    results, skipped = list[CallResult](), list[SkippedCall]()
+    for number, call in enumerate(sorted(chosen, key=lambda call: bool(call.inside)), 1):
         session.events.progress([Activity(f"{call.op}, call {number} of {len(chosen)}", time.time())])
         between_calls()
         pair.to_beat = None if to_beat is None else to_beat.get((call.op, call.in_words), 0)
         try:
             if reason := barred.get(call.op) or call.lacks:
                 raise LeftOut(reason)
+            if call.inside and _stands_for_its_calls(call.inside, chosen, results):
+                raise LeftOut(f"it is judged as part of {call.inside}")
             results.append(pair.replay(call, source.data, checks[call.op]))
         except LeftOut as left_out:
             skipped.append(SkippedCall(call.op, call.in_words, call.count, left_out.reason))
@@ -207,6 +206,14 @@ def _verdict(
         warnings=list(pair.edit.warnings),
         **msgspec.structs.asdict(noise.total(results)),
     )
+
+
+def _stands_for_its_calls(function: str, chosen: list[Call], results: list[CallResult]) -> bool:
+    """Whether each call of a function was judged, so exactly that those which it makes can show no more."""
+    judged = [
+        each for each in results if each.op == function and each.result != "unproven" and each.deterministic
+    ]
+    return 0 < len(judged) == sum(call.op == function for call in chosen)
 
 
 def _may_reach(edit: Edit, call: Call) -> bool:

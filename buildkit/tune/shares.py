@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from buildkit.accelerate.draft import cpp_text
 from buildkit.base import files
 from buildkit.binary import names
 from buildkit.model import inputs
@@ -21,6 +22,7 @@ from buildkit.session import Session
 FOLDER = "times"
 # As probes/ops/recorded_times.py labels a launch by a graph.
 _GRAPH = "a graph"
+_COMMENT = re.compile(cpp_text.COMMENT)
 # A label, which is mostly an op, and a kernel.
 _Seconds = defaultdict[tuple[str, str], float]
 
@@ -121,9 +123,10 @@ class _Sources:
     def of(self, op: str, kernel: str) -> str | None:
         if found := self._python.get(kernel or op):
             return found
-        name = re.escape(os.fsencode((kernel or op).rpartition(":")[2].partition(".")[0]))
-        definition = re.compile(rb"%s\s*\([^;{}]*\)\s*(noexcept\s*)?\{" % name)
-        for path, text in self._texts.items() if name else ():
+        name = os.fsencode((kernel or op).rpartition(":")[2].partition(".")[0])
+        definition = re.compile(rb"%s\s*\([^;{}]*\)\s*(noexcept\s*)?\{" % re.escape(name))
+        for path in (path for path, text in self._texts.items() if name and name in text):
+            text = _COMMENT.sub(lambda comment: b"\n" * comment[0].count(b"\n"), self._texts[path])
             for each in definition.finditer(text):
                 heading = re.split(rb"[;{}]", text[max(each.start() - 400, 0) : each.start()])[-1]
                 if re.search(rb"[\s*&:]\Z", heading) and (b"__global__" in heading or not kernel):

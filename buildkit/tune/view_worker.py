@@ -21,7 +21,7 @@ class ViewWorker(ReplayWorker):
 
     # The view's folder, which stands for site-packages.
     root: Path
-    # The version that it is importing ahead of an edit, if any.
+    # The version whose view it has made ahead of an edit, if any.
     _early: Subject | None = None
 
     @property
@@ -55,18 +55,15 @@ class ViewWorker(ReplayWorker):
             self.ask(**request)
         self.loaded[side], self.flushes[side] = [], False
 
-    def import_early(self, session: Session, a: Subject, like: "ViewWorker", edited: Collection[str]) -> None:
-        """Starts to import A as another worker has, up to a file that may be edited next."""
-        plan, project = like.ask("plan_early_import"), session.project
-        if not plan["modules"]:
-            return
+    def import_ahead(self, session: Session, a: Subject, like: "ViewWorker") -> None:
+        """Makes A's view, and starts to import the libraries that another worker has needed. It does not wait."""
+        imports = like.ask("list_imports")["imports"]
+        self._modules = imports.pop("modules")
         request = self._make_view(session, a, a)
         # No digest can name a version that is yet to be saved.
-        request["variables"] |= jit_caches.new(project, self.folder / "caches", like._view.variables)
+        request["variables"] |= jit_caches.new(session.project, self.folder / "caches", like._view.variables)
         self._supervisor.post(request)
-        likely = [*plan["likely"], *map(project.in_wheel, edited)]
-        what = {name: plan[name] for name in ("modules", "libraries", "uses_triton")}
-        self._supervisor.post({"do": "import_early", "likely": likely, **what})
+        self._supervisor.post({"do": "import_ahead", **imports})
         self._early = a
 
     def _make_view(self, session: Session, subject: Subject, other: Subject) -> dict[str, Any]:
@@ -87,20 +84,21 @@ class ViewWorker(ReplayWorker):
         }
 
     def _go_on_with(self, project: Project, subject: Subject) -> bool:
-        """Lets an early import finish as the subject's. It cannot if files came or went, or were read already."""
+        """Turns a view that was made ahead into the subject's, and imports it. That takes the same libraries."""
         early = self._early
         if not early or (early.digests, early.baseline) != (subject.digests, subject.baseline):
             return False
         edited = {path for path, _ in early.package.items() ^ subject.package.items()}
         for path in edited:
             file, target = subject.installs.get(path), self.root / project.in_wheel(path)
-            if not (file and target.is_file()):
+            if path not in subject.installs or not target.parent.is_dir() or target.parent.is_symlink():
                 return False
             for outdated in (path, *bytecode.cached_forms(path, project.python)):
                 files.remove(self.root / project.in_wheel(outdated))
-            shutil.copy(file, target)
+            if file:
+                shutil.copy(file, target)
         try:
-            self.ask("go_on", edited=list(map(project.in_wheel, edited)))
+            self.ask("import_edit", modules=self._modules, edited=list(map(project.in_wheel, edited)))
         except (Stopped, UsageError):  # A plain import shows whose fault that is.
             return False
         return True

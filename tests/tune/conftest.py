@@ -34,7 +34,7 @@ class Bench:
         for name in ("calls", "counts", "data"):
             (folder / name).mkdir(parents=True)
         self.recorder = importlib.import_module("ops_recorder").Recorder(
-            {"folder": str(folder), "limit": limit}
+            {"folder": str(folder), "limit": limit, "samples_time": False}
         )
 
     def call(self, op, *arguments):

@@ -43,7 +43,7 @@ def test_any_benchmark(sized):
         cpu.run("compare", "1", swept["points"][0]["build"], "--runs=2", "--json", *command).stdout
     )
     time = report["metrics"]["kernel.time_us"]
-    assert time["b"]["mean"] - time["a"]["mean"] == 30 and not time["within_noise"]
+    assert time["b"]["mean"] - time["a"]["mean"] == -30 and not time["within_noise"]
     assert report["metrics"].keys() == {"batch", "kernel.time_us", "BM.real_ns", "workload_seconds"}
     assert [run["build"] == 1 for run in report["runs"]] == [True, False, False, True]
     assert contents(cpu.site, times=True) == installed

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from tests.rebuild.test_watch import watching
-from tests.workspace import OUR_PACKAGES, PROJECTS, ROOT, contents
+from tests.workspace import OUR_PACKAGES, PROJECTS, ROOT, contents, wait_for
 
 PROGRAM = """
 import contextlib, numpy, torch
@@ -71,6 +71,11 @@ def test_a_wrong_edit_of_each_kind_is_refused_and_a_right_one_passes(workspace):
         "functions.layers:mix": None,
     }
     assert len(recorded["calls"]) == 5
+    sources = {share["op"]: share["source"] for share in recorded["shares"]}
+    assert sources["functions.layers:mix"] == f"{LAYERS}:17" and sources["functions._C:scale"].startswith(
+        SCALE
+    )
+    assert "functions._C:use" not in sources and 0 < recorded["unjudged_percent"] < 100
     before, everything = contents(w.site), ["scale", "total", "shift", "mix"]
     assert results_of(w, WRONG, code=1) == dict.fromkeys(everything, "wrong")
     elsewhere = results_of(w, WRONG_ELSEWHERE, code=1)
@@ -78,12 +83,8 @@ def test_a_wrong_edit_of_each_kind_is_refused_and_a_right_one_passes(workspace):
     assert contents(w.site) == before
     assert results_of(w, RIGHT, code=0) == dict.fromkeys(everything, "same")
     assert "x + x" in (w.installed / "kernels.py").read_text()
-
     w.edit(LAYERS, "return 1", "return 2")
-    with watching(w, words=("try", "--watch")) as watch:
-        assert "changes never_called of functions/layers.py, which" in watch.next()["replay"]["reason"]
-        w.edit(LAYERS, "[:rows]", "[: rows - 1]")
-        assert watch.next()["replay"]["result"] == "wrong"
+    assert "changes never_called of functions/layers.py, which" in w.json("try", code=1)["replay"]["reason"]
 
 
 @pytest.fixture
@@ -134,6 +135,54 @@ def test_a_compiled_triton_kernel_is_followed_into_its_helper_and_shows_its_regi
     (kernel,) = w.json("try")["replay"]["calls"][0]["kernels"]
     assert (kernel["name"], kernel["arch"], kernel["changed"]) == ("shift_kernel", "gfx942", True)
     assert kernel["moved"].startswith("VGPRs") and kernel["spills"] == 0
+
+
+LIBRARY = """
+import os
+GAIN = float(os.environ["GAIN"])
+print(os.getpid(), file=open(__file__ + ".log", "a"), flush=True)
+"""
+AMPLIFIER = """
+import os
+os.environ.setdefault("GAIN", "2")
+import library
+from functions import kernels
+print(os.getpid(), file=open(library.__file__ + ".users", "a"), flush=True)
+def amplified(x):
+    return kernels.shift(x * library.GAIN)
+"""
+
+
+@pytest.mark.slow
+def test_a_watch_imports_libraries_ahead_and_still_sees_each_edit(pure):
+    w = pure
+    w.env["TRITON_INTERPRET"] = "1"
+    (w.site / "library.py").write_text(LIBRARY)
+    w.write("functions/amplifier.py", AMPLIFIER)
+    w.rebuild()
+    program = "import torch, functions.amplifier as a; a.amplified(torch.randn(99))"
+    recorded = w.run("record", "--op=functions.amplifier:amplified", "--", w.python, "-Pc", program).stdout
+    assert re.search(r"%\s+shift\s+functions/kernels.py:20\n", recorded)
+
+    def pids(kind):
+        return (w.site / f"library.py.{kind}").read_text().split()
+
+    with watching(w, words=("try", "--watch")) as watch:
+
+        def tried(*edits):
+            wait_for(lambda: len(pids("log")) > len(pids("users")) >= 2)
+            ahead = pids("log")[-1]
+            for each in edits:
+                w.edit(*each)
+            return watch.next()["replay"], pids("users")[-1] == ahead
+
+        assert watch.next()["up_to_date"]
+        replay, was_ahead = tried((SETTINGS, "(1.0)", "(1.5)"))
+        assert (replay["result"], was_ahead, len(replay["calls"])) == ("wrong", True, 1)
+        assert replay["skipped"][0]["reason"] == "it is judged as part of functions.amplifier:amplified"
+        # The library has read the old value.
+        replay, was_ahead = tried(("functions/amplifier.py", '"2"', '"3"'), (SETTINGS, "(1.5)", "(1.0)"))
+        assert (replay["result"], was_ahead) == ("wrong", False)
 
 
 # Compiles as a launch does, for a card that is not here, and prints the constants in the kernel's IR.

@@ -1,6 +1,7 @@
 """Recording a real program, and replaying its calls on real builds. One project serves all, as it builds slowly."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -11,8 +12,9 @@ import pytest
 
 from buildkit.base import documents
 from buildkit.model.replay import Recording
+from tests.cluster.rig import ADDRESS, Cluster
 from tests.leftovers import each_kill
-from tests.workspace import PROJECTS, Workspace, contents
+from tests.workspace import BUILDKIT, PROJECTS, Workspace, contents, wait_for
 
 KERNELS = "csrc/kernels.cpp"
 PROGRAM = """
@@ -313,6 +315,21 @@ def test_a_sweep_under_a_command_checks_its_points(w):
     command = ["sweep", "--set=PASSES=0", "--calls=model", "--json", "--", "true"]
     report = json.loads(w.run(*command, code=None).stdout)
     assert report["checked"] and report["points"][0]["result"] == "wrong" and not report["edits"]
+
+
+@pytest.mark.slow
+def test_a_sweep_times_points_on_another_node(w):
+    near, far = w.copy("checkout", "near"), w.copy("service", "far")
+    with Cluster() as cluster:
+        cluster.add("b", far.python)
+        near.configure(cluster={"ray": ADDRESS})
+        near.env, near.command = w.env | cluster.credentials, [*cluster.inside, *BUILDKIT]
+        wait_for(cluster.are_up)
+        report = near.json("sweep", "--set=PASSES=64,0", "--calls=model")
+        assert not list(cluster.folder.glob("b/buildkit-node-*/store"))
+    results = [(point["result"], (point["change"] or 0) > 0) for point in report["points"]]
+    assert results == [("same", True), ("wrong", False)]
+    assert re.search(r"PASSES=64 .* same .*\(on b\)", report["stderr"])
 
 
 @pytest.mark.slow

@@ -100,6 +100,7 @@ class NinjaBackend(Backend):
         if self.tree.folder.is_dir() and self.tree.state.configured is not None:
             units = (unit for name in targets for unit in self._units(name))
             wanted = {source: edge for source, edge in units if source not in but}
+            self._install_shim()
             yield from compiles.make_draft_headers(self.tree, wanted, self._shim_settings.jobs, must_stop)
 
     def outputs(self, target: str) -> Built:

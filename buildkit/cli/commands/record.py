@@ -12,7 +12,7 @@ from buildkit.store import recordings
 from buildkit.tune.record import record
 
 _GIGABYTES = click.FloatRange(0, 1e6, min_open=True)
-_MOST_SHARES = 20
+_LEAST_PERCENT = 0.1
 
 
 @subcommand("buildkit record --name decode --op rms_norm -- vllm serve /models/qwen")
@@ -78,11 +78,10 @@ def _report(name: str, made: Recording) -> dict[str, object]:
 def _show_shares(made: Recording) -> None:
     if not made.shares:
         return
-    judged = sorted((each for each in made.shares if each.op), key=lambda each: -each.percent)[:_MOST_SHARES]
     rows = [
-        [f"{each.percent:.1f}%", each.op or "", each.kernel or "", each.source or ""]
+        [f"{each.percent:.1f}%", each.op.rpartition(":")[2], each.kernel or "", each.source or ""]
         for each in made.shares
-        if each in judged
+        if each.op and each.percent >= _LEAST_PERCENT
     ]
     others = [f"{each.kernel} {each.percent:.1f}%" for each in made.shares if each.kernel and not each.op]
     rows.append([f"{made.unjudged_percent:.1f}%", "cannot be judged", "", some(others, 3)])

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,14 @@ _RELAY = """def outer({cells}):
     return relay
 """
 _is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+
+
+class _Running(threading.local):
+    # The first of the recorded functions that this thread is in.
+    outermost = ""
+
+
+_running = _Running()
 
 
 class Spy:
@@ -80,7 +89,11 @@ class Spy:
         if not self._was_called:
             self._was_called = True
             times.note_definition(self._name, self.__wrapped__)
-        return times.run(self._name, self.__wrapped__, args, kwargs)
+        outer, _running.outermost = _running.outermost, _running.outermost or self._name
+        try:
+            return times.run(self._name, self.__wrapped__, args, kwargs)
+        finally:
+            _running.outermost = outer
 
     def _boxed(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], str]:
         names = [
@@ -96,7 +109,7 @@ class Spy:
         return named, ""
 
     def _note(self, positional: int, named: dict[str, Any], lacks: str) -> Callable[[], None] | None:
-        op = ops_calls.Schemaless(self._name, positional, lacks, self._is_launcher)
+        op = ops_calls.Schemaless(self._name, positional, lacks, self._is_launcher, _running.outermost)
         # The program must run as it would have, even on a full disk.
         with contextlib.suppress(OSError):
             return ops_recorder.recorder_for(self._wanted).note(op, (), named)

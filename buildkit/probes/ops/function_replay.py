@@ -6,19 +6,19 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import inspect
 import json
 import os
 import runpy
 import sys
-import time
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import early_import
 import function_values
 import ops_calls
+
+# One that Python reserves for no debugger or profiler.
+_MONITORING_TOOL = 4
 
 
 class Function:
@@ -84,73 +84,75 @@ class View:
         self._opened: set[str] = set()
         self._ran: set[Any] = set()
         self._launched: dict[int, Any] = {}
-        self._early: early_import.EarlyImport | None = None
-        # How long each function's module took to import, and the files of the functions and their kernels.
-        self._import_seconds: dict[str, float] = {}
-        self._kernel_files: set[str] = set()
-        self._constants: dict[str, Any] = {}
+        self._modules: dict[str, None] = {}
         self._has_compiled = False
+        # The environment variables that the package has set: so far, by its last import, and in another version.
+        self._variables: dict[str, str] = {}
+        self._set_on_import: dict[str, str] = {}
+        self._expected: dict[str, str] = {}
         sys.addaudithook(self._on_event)
 
-    def plan_early_import(self) -> dict[str, Any]:
-        """What another version's process should import ahead, and at which files it should wait."""
+    def what_to_import_ahead(self) -> dict[str, Any]:
+        """What this process has needed besides the package, and the functions' modules."""
         files = {name: _file_of(module) for name, module in list(sys.modules.items())}
-        own = [name for name, file in files.items() if file.startswith(self._root)]
-        # A kernel's constant may be defined in any module that has it under that name.
-        holders = (
-            files[module]
-            for module in own
-            for name, value in self._constants.items()
-            if vars(sys.modules[module]).get(name) is value
-        )
-        likely = (each for each in {*self._kernel_files, *holders} if each.startswith(self._root))
         return {
-            # The slowest first, as only what comes before the first likely file is imported ahead.
-            "modules": sorted(self._import_seconds, key=self._import_seconds.__getitem__, reverse=True),
-            "libraries": [name for name, file in files.items() if "-packages/" in file and name not in own],
-            "likely": [each.removeprefix(self._root) for each in likely],
+            "libraries": [
+                name for name, file in files.items() if "-packages/" in file.removeprefix(self._root)
+            ],
+            "variables": self._set_on_import,
             "uses_triton": self._has_compiled,
+            "modules": list(self._modules),
         }
 
-    def import_early(self, modules: list[str], likely: list[str], wait: Callable[[], list[str]]) -> None:
-        """`wait` returns the files that were then edited. It is an error if one had been read."""
-        is_stale = False
+    def import_ahead(self, libraries: list[str], variables: dict[str, str]) -> None:
+        """Imports what the package will, with the `variables` that it will have set by then."""
+        self._expected, before = variables, dict(os.environ)
+        os.environ.update(variables)
+        for name in libraries:
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update({name: before[name] for name in variables.keys() & before})
 
-        def wait_and_check() -> None:
-            nonlocal is_stale
-            edited = wait()
-            is_stale = not (self._opened.isdisjoint(edited) and early.has_run_the_same())
-            if is_stale:
-                raise SystemExit
-            sys.settrace(self._on_call)
-
-        early = self._early = early_import.EarlyImport([self._root + each for each in likely], wait_and_check)
-        try:
-            early.run(modules)
-        finally:
-            sys.settrace(None)
-            if is_stale:  # The package may have caught the exception.
-                raise ops_calls.Unsupported("an edited file was read too early")
+    def import_edit(self, modules: list[str], edited: list[str]) -> None:
+        """Imports the package after `import_ahead`. It is an error if that has rested on anything now outdated."""
+        was_read = not self._opened.isdisjoint(edited)
+        importlib.invalidate_caches()
+        with self.importing():
+            for name in modules:
+                _imported(name)
+        if was_read or self._variables != self._expected:
+            raise ops_calls.Unsupported("the libraries were imported for another version")
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
-        """Notes the Python functions that run in the block, besides those that an early import has run."""
-        sys.settrace(self._on_call)
+        """Notes the Python functions that run in the block, besides those that an earlier one has run."""
+        if sys.version_info < (3, 12):
+            sys.settrace(lambda frame, *_: self._note(frame.f_code))
+            stop = functools.partial(sys.settrace, None)
+        else:  # There, tracing slows every line.
+            watch, tool = sys.monitoring, _MONITORING_TOOL
+            if not watch.get_tool(tool):
+                watch.use_tool_id(tool, "buildkit")
+            watch.register_callback(
+                tool, watch.events.PY_START, lambda code, _: self._note(code) or watch.DISABLE
+            )
+            watch.set_events(tool, watch.events.PY_START)
+            stop = functools.partial(watch.set_events, tool, 0)
         try:
             yield
         finally:
-            sys.settrace(None)
+            stop()
 
     def function(self, call: dict[str, Any], arguments: dict[str, Any], trusted: list[str]) -> Function:
         """Imports a call's function. A recording may name only the project's, unless the user `trusted` it."""
         module, _, path = call["op"].partition(":")
         if call["op"] not in trusted and not self._is_the_project_s(module):
             raise ops_calls.Unsupported(f"{module} is not the project's: to run it, give --op {call['op']}")
-        start = time.monotonic()
         found = functools.reduce(getattr, path.split("."), _imported(module))
-        if code := getattr(inspect.unwrap(found), "__code__", None):
-            self._import_seconds.setdefault(module, time.monotonic() - start)
-            self._kernel_files.add(code.co_filename)
+        if module not in self._modules:
+            self._modules[module], self._set_on_import = None, dict(self._variables)
         if call["op"] not in trusted and not self._is_the_project_s(
             getattr(found, "__module__", None) or module
         ):
@@ -166,9 +168,9 @@ class View:
         def on_event(frame: types.FrameType, event: str, result: Any) -> None:
             code = frame.f_code
             if event == "call":
-                self._on_call(frame)
+                self._note(code)
             elif event == "return" and code.co_name == "run" and "/triton/runtime/" in code.co_filename:
-                self._follow(frame.f_locals.get("self"))
+                self._ran |= _with_helpers(frame.f_locals.get("self"))
                 if hasattr(result, "asm"):
                     self._launched[id(result)], self._has_compiled = result, True
 
@@ -200,33 +202,14 @@ class View:
             stream.write(kernel.kernel)
         return path, arch if isinstance(arch, str) else f"sm_{arch}", kernel.metadata.shared
 
-    def _follow(self, kernel: Any) -> None:
-        """Notes the code of a Triton kernel and of all that it may call. On a card, Python runs none of it."""
-        found, waiting = set(), [kernel]
-        for each in waiting:
-            while type(each).__module__.startswith("triton.") and hasattr(each, "fn"):
-                each = each.fn
-            code = getattr(each, "__code__", None)
-            if not code or code in found:
-                continue
-            found.add(code)
-            named = (each.__globals__.get(name) for name in code.co_names)
-            scopes = [each.__globals__, *(vars(one) for one in named if isinstance(one, types.ModuleType))]
-            self._kernel_files.add(code.co_filename)
-            for name, value in ((name, scope.get(name)) for scope in scopes for name in code.co_names):
-                if type(value).__name__ == "constexpr":
-                    self._constants[name] = value
-                elif type(value).__module__.startswith("triton."):
-                    waiting.append(value)
-        self._ran |= found
-
-    def _on_call(self, frame: types.FrameType, *_: Any) -> None:
-        if frame.f_code.co_filename.startswith(self._root):
-            self._ran.add(frame.f_code)
+    def _note(self, code: types.CodeType) -> None:
+        if code.co_filename.startswith(self._root):
+            self._ran.add(code)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._early and self._early.intercepts(event, arguments):
-            return
+        if event == "os.putenv" and self._is_called_by_the_package():
+            name, value = map(os.fsdecode, arguments)
+            self._variables[name] = value
         if event == "open" and isinstance(arguments[0], (str, os.PathLike)):
             path = os.path.normpath(arguments[0])
         elif event == "exec":  # An import may read only the bytecode.
@@ -235,6 +218,13 @@ class View:
             return
         if isinstance(path, str) and path.startswith(self._root):
             self._opened.add(path.removeprefix(self._root))
+
+    def _is_called_by_the_package(self) -> bool:
+        """For an event of `os.environ`, whose own functions lie between."""
+        frame: Any = sys._getframe(2)
+        while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+            frame = frame.f_back
+        return bool(frame.f_code.co_filename.startswith(self._root))
 
     def _is_the_project_s(self, module: str) -> bool:
         top = module.partition(".")[0]
@@ -257,8 +247,21 @@ def _imported(module: str) -> Any:
 
 def _file_of(module: Any) -> str:
     """Asks no lazy module for an attribute, which would load it."""
-    return (
-        str(object.__getattribute__(module, "__dict__").get("__file__"))
-        if isinstance(module, types.ModuleType)
-        else ""
-    )
+    is_module = isinstance(module, types.ModuleType)
+    return str(object.__getattribute__(module, "__dict__").get("__file__")) if is_module else ""
+
+
+def _with_helpers(kernel: Any) -> set[Any]:
+    """The code of a Triton kernel and of all that it may call. On a card, Python runs none of it."""
+    found, waiting = set(), [kernel]
+    for each in waiting:
+        while type(each).__module__.startswith("triton.") and hasattr(each, "fn"):
+            each = each.fn
+        code = getattr(each, "__code__", None)
+        if code and code not in found:
+            found.add(code)
+            named = [each.__globals__.get(name) for name in code.co_names]
+            scopes = (vars(module) for module in list(named) if isinstance(module, types.ModuleType))
+            named += [scope.get(name) for scope in scopes for name in code.co_names]
+            waiting += [value for value in named if type(value).__module__.startswith("triton.")]
+    return found

@@ -43,6 +43,8 @@ class Schemaless(NamedTuple):
     lacks: str
     # Whether it was found by the Triton kernel that it launches.
     is_launcher: bool
+    # The recorded function that has called it, if any.
+    inside: str
 
     def name(self) -> str:
         return self.op

@@ -121,7 +121,9 @@ class Recorder:
             if self._taken[op, kind] < most:
                 self._taken[op, kind] += 1
                 self.times.watch_next()
-                name = hashlib.sha256(repr((op.name(), key[1:])).encode()).hexdigest()[:16]
+                name = hashlib.sha256(
+                    repr((op.name(), getattr(op, "inside", ""), key[1:])).encode()
+                ).hexdigest()[:16]
                 self._places[key] = Place(name, len(self._places), self._of_op.setdefault(op, []))
                 self._of_op[op].append(self._places[key])
                 break

@@ -144,6 +144,7 @@ class Keeper:
         fields = {"op": call.op, "arguments": call.arguments, "spans": spans, "lacks": lacks, "score": score}
         if call.function:
             fields |= {"positional": call.function.positional, "is_launcher": call.function.is_launcher}
+            fields["inside"] = call.function.inside
         fields["time"] = self._kept(name).get("time", time.time())
         _replace(f"{self._folder}/calls/{name}.json", json.dumps(fields).encode())
 

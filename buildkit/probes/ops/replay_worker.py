@@ -123,28 +123,16 @@ class Replayer:
     def enter_view(self, variables: dict[str, str], checkout: str, folder: str) -> None:
         self._view = function_replay.View(variables, checkout, folder)
 
-    def plan_early_import(self) -> None:
-        tell(**self._view.plan_early_import())
+    def list_imports(self) -> None:
+        tell(imports=self._view.what_to_import_ahead())
 
-    def import_early(
-        self, modules: list[str], libraries: list[str], likely: list[str], uses_triton: bool
-    ) -> None:
-        """Answers twice: when the import waits, and after the next request has named the edited files."""
-
-        def wait() -> list[str]:
-            for name in libraries:
-                with contextlib.suppress(Exception):
-                    importlib.import_module(name)
-            if uses_triton:
-                with contextlib.suppress(Exception):
-                    importlib.import_module("triton_warm_up").run(self.device)
-            tell(done=True)
-            edited: list[str] = json.loads(sys.stdin.readline())["edited"]
-            tell(step="import")
-            return edited
-
+    def import_ahead(self, libraries: list[str], variables: dict[str, str], uses_triton: bool) -> None:
         tell(step="import")
-        self._view.import_early(modules, likely, wait)
+        self._view.import_ahead([*libraries, *["triton_warm_up"] * uses_triton], variables)
+
+    def import_edit(self, modules: list[str], edited: list[str]) -> None:
+        tell(step="import")
+        self._view.import_edit(modules, edited)
 
     def import_function(self, call: dict[str, Any], trusted: list[str], watch: bool) -> None:
         """Imports the function of the call that is placed. With `watch`, it tells what has run for that."""

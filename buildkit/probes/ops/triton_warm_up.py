@@ -1,6 +1,4 @@
-"""Has Triton do what it does once in a process: hash itself, compile its driver's module, and start LLVM."""
-
-from typing import Any
+"""Importing it has Triton do what it does once in a process: hash itself, compile its driver, and start LLVM."""
 
 import torch
 import triton
@@ -12,5 +10,4 @@ def _store(out):  # type: ignore[no-untyped-def]
     tl.store(out, 1.0)
 
 
-def run(device: Any) -> None:
-    _store[(1,)](torch.empty(1, device=device))
+_store[(1,)](torch.empty(1, device=triton.runtime.driver.active.get_active_torch_device()))

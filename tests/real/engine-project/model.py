@@ -1,6 +1,6 @@
 """Runs the named parts of a layer: a warm-up on zeros, a prefill, and decoding in a graph.
 
-With --profile, it prints each kernel's percentage of the real steps, from torch's profiler.
+With --eager, it has no warm-up and no graph. With --profile, it prints each kernel's percentage of the real steps.
 """
 
 import collections
@@ -57,7 +57,7 @@ def moe(hidden):
 def serve():
     prefill()
     for _ in range(STEPS):
-        graph.replay()
+        decode()
     torch.cuda.synchronize()
 
 
@@ -68,10 +68,12 @@ def forward(hidden):
 
 inputs = [random(count, 4096).zero_() for count in (PREFILL, DECODE)]
 prefill, decode = map(forward, inputs)
-prefill(), decode()
-graph = torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
-    decode()
+if "--eager" not in sys.argv:
+    prefill(), decode()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        decode()
+    decode = graph.replay
 for each in inputs:
     each.normal_()
 if "--profile" in sys.argv:

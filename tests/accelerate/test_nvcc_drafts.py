@@ -1,0 +1,86 @@
+"""Drafts under nvcc: each edit redoes only what it can reach, and gives the plain compiler's code."""
+
+import os
+
+import pytest
+
+from buildkit.accelerate.draft import instances
+from buildkit.base.lock import is_locked
+from buildkit.binary import device
+from buildkit.shim import object_files, receipt
+from tests.accelerate.checks import jobs_of
+from tests.accelerate.conftest import NVCC
+from tests.workspace import wait_for
+
+COMMAND = [NVCC, "-forward-unknown-to-host-compiler"], "k.cu", "--expt-relaxed-constexpr"
+HEADER = """#pragma once
+#define GAIN 3
+inline const char* where() { return __FILE__; }
+enum { kFirst = __COUNTER__ };
+"""
+SOURCE = """// A comment.
+#include "gain.h"
+__device__ int scaled(int x) { return x * GAIN + 1; }
+constexpr __device__ int threads() { return 64; }
+template <int N> __global__ void kernel(int* out) {
+  *out = scaled(*out) + N + 100;
+}
+const char* launch(int* out) {
+  constexpr int count = threads() + __COUNTER__;
+  kernel<1><<<1, count>>>(out), kernel<2><<<1, count>>>(out + __LINE__);
+  return where();
+}
+"""
+WANTED = "_Z6kernelILi1EEvPi"
+
+
+def code_of(work):
+    content = work.object.read_bytes()
+    (kernel,) = (each for each in device.read(work.object).kernels if each.name == WANTED)
+    return kernel, object_files.section(content, ".text"), b"/gain.h\0" in content
+
+
+@pytest.mark.slow
+def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work, tmp_path):
+    work = new_work("work")
+    work.write("gain.h", HEADER), work.write("k.cu", SOURCE)
+    (parking := tmp_path / "parking").mkdir()
+    work.configure(ccache=False, draft=True, instances=[WANTED], parking=str(parking), owner=os.getpid())
+    work.compile(*COMMAND)
+
+    def steps_after(name, old, new, *, has_old_lines=False):
+        """The slow steps that run, but for those of parked front ends."""
+        work.write(name, (work.src / name).read_text().replace(old, new))
+        jobs = jobs_of(work, *COMMAND)
+        drafted, lags = code_of(work), receipt.load(work.object).part.line_lags
+        work.plain(*COMMAND)
+        plain = code_of(work)
+        assert drafted[0] == plain[0] and (drafted == plain, any(lags)) == (not has_old_lines, has_old_lines)
+        words = {os.path.basename(word) for job in jobs for word in job}
+        return words & {"cicc", "cudafe++", "-S"}
+
+    assert not steps_after("k.cu", "+ 1; }", "+ 2; }")
+    assert not steps_after("k.cu", "+ 100", "\n+ 200", has_old_lines=True)
+    assert steps_after("k.cu", "return 64", "return 32") == {"-S"}
+    assert not steps_after("gain.h", "GAIN 3", "GAIN 5")
+    assert "cicc" in steps_after("k.cu", "const char* launch", '#include "gain.h"\nconst char* launch')
+
+    alive = list(parking.glob("*/alive"))
+    assert any(map(is_locked, alive))
+    for path in parking.glob("*/socket"):
+        path.unlink()
+    wait_for(lambda: not any(map(is_locked, alive)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"__attribute__((host)) __attribute__((device)) int both() { return 1; }",
+        b"constexpr __attribute__((device)) int size() { return 1; }",
+        b"__attribute__((device)) auto typed() { return 1; }",
+        b"void launch() { run([=] __attribute__((device)) (int at) { return 1; }); }",
+        b"__attribute__((device)) int table[size(2)] = { 1 };",
+    ],
+)
+def test_what_the_host_may_learn_of_stays_in_its_key(text):
+    assert instances.without_device_code(text) == text
