@@ -13,6 +13,7 @@ from buildkit.backends.api import Timeline
 from buildkit.base import files, priority, process, temporary
 from buildkit.base.errors import BuildkitError, Failure, from_os_error
 from buildkit.base.events import Event, Events
+from buildkit.binary import host
 from buildkit.model import costs
 from buildkit.model.record import Record
 from buildkit.project import jobs
@@ -136,7 +137,11 @@ def _draft(order: Order, folder: Path, events: Events) -> Subject:
         b = subject.of_draft(session, draft, order.baseline, folder)
         # Now, as the next point changes the overlay.
         places = reach.edited_places(session, subject.of_build(session, order.baseline), b)
-        return b._replace(places=places, sources=subject.no_sources)
+    hosts = {}
+    for path in (path for checked in draft.built.values() for path in checked.libraries):
+        with contextlib.suppress(BuildkitError):  # The replay meets it again.
+            hosts[host.digest(b.files[path])] = host.read(b.files[path])
+    return b._replace(places=places, sources=subject.no_sources, hosts=hosts)
 
 
 def _share_downloads(session: Session) -> None:

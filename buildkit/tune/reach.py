@@ -125,7 +125,7 @@ class KernelIndex:
         self._cache = cache
         # By the library's digest.
         self.known: dict[str, device.DeviceCode] = {}
-        self._hosts: dict[str, HostCode] = {}
+        self.hosts: dict[str, HostCode] = {}
         self._alike: dict[tuple[str, str], changes.HostChanges] = {}
         self._by_name: dict[str, dict[str, list[Kernel]]] = {}
 
@@ -152,9 +152,9 @@ class KernelIndex:
 
     def host_code(self, file: Path) -> HostCode:
         digest = host.digest(file)
-        self._hosts[digest] = self._hosts.pop(digest) if digest in self._hosts else host.read(file)
-        self._hosts = dict(list(self._hosts.items())[-_MOST_HOSTS:])
-        return self._hosts[digest]
+        self.hosts[digest] = self.hosts.pop(digest) if digest in self.hosts else host.read(file)
+        self.hosts = dict(list(self.hosts.items())[-_MOST_HOSTS:])
+        return self.hosts[digest]
 
     def of(self, subject: Subject) -> list[Kernel]:
         return [kernel for path in subject.libraries for kernel in self.device_code(subject, path).kernels]
@@ -213,6 +213,7 @@ def find(
     Only a replay of functions `follows_files`: it runs the package's Python code.
     """
     reach = Reach()
+    index.hosts |= b.hosts
     edited = edited_files(a, b)
     if session.project.editable and not (a.baseline and b.baseline) and a.package_digest != b.package_digest:
         reach.unfollowed.append(

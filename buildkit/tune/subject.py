@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from buildkit.base import digests
 from buildkit.base.errors import Failure
+from buildkit.binary.host import HostCode
 from buildkit.builds import history
 from buildkit.model.inputs import Digested
 from buildkit.model.record import Record, Target
@@ -58,6 +59,8 @@ class Subject(NamedTuple):
     parts: Sequence[Part] = ()
     # Where its sources differ from A's, if that was found ahead, while they were at hand.
     places: list[Place] | None = None
+    # Likewise, while cores were free: the host's code of its new libraries, by `host.digest`.
+    hosts: Mapping[str, HostCode] = {}
 
     @property
     def name(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import importlib.util
 import json
@@ -111,6 +112,7 @@ class View:
         for name in libraries:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
+        gc.freeze()  # Or the package's import would go through all of that again and again.
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update({name: before[name] for name in variables.keys() & before})
