@@ -78,6 +78,8 @@ class Saves(fs.FileSystemEventHandler):
     def on_any_event(self, event: fs.FileSystemEvent) -> None:
         kind = "folder" if event.is_directory else "content" if event.event_type == "modified" else "name"
         for path in filter(None, map(os.fsdecode, (event.src_path, event.dest_path))):
+            if path in self._expected:  # Or a poll could report this save again, while its round is running.
+                self._expected[path] = stats.signature(path)
             self._hear(path, kind)
 
     def _hear(self, path: str, kind: str) -> None:

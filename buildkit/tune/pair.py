@@ -46,6 +46,8 @@ class Workbench(NamedTuple):
     launches: dict[str, list[str]]
     # Whether the workers keep calls' data, and A's results, for the next replay.
     keeps_calls: bool
+    # Why a call has ended A's worker, by a digest of the two. Trying it again would cost a start.
+    fatal: dict[str, str]
 
 
 class Incomplete(Exception):
@@ -137,7 +139,15 @@ class Pair:
 
     def replay(self, call: Call, data: Path, check: CheckConfig) -> CallResult:
         """Checks and times one call. Raises LeftOut for one that says nothing about the edit."""
-        result = self._replay(call, data, check)
+        key = self._key_in_a(call)
+        if key in self._bench.fatal:
+            raise LeftOut(self._bench.fatal[key], ends_workers=True)
+        try:
+            result = self._replay(call, data, check)
+        except LeftOut as left_out:
+            if left_out.ends_workers:
+                self._bench.fatal[key] = left_out.reason
+            raise
         if result.result not in _RIGHT and self._bench.keeps_calls:  # B may have written to any memory.
             for worker in (each for each in (self._sides.a, self._sides.b) if each.loaded):
                 with contextlib.suppress(Stopped):
@@ -211,9 +221,11 @@ class Pair:
         if not (ran or self.edit.reach.replays_all):
             raise LeftOut(NOT_REACHED)
 
+    def _key_in_a(self, call: Call) -> str:
+        return digests.of_values(self.edit.a.digests, self.edit.a.package, msgspec.to_builtins(call))
+
     def _launched_by_a(self, call: Call) -> list[str]:
-        key = digests.of_values(self.edit.a.digests, self.edit.a.package, msgspec.to_builtins(call))
-        known = self._bench.launches
+        key, known = self._key_in_a(call), self._bench.launches
         if key not in known:
             known[key] = self._sides.a.ask("profile", side=self._sides.side("a"))["kernels"]
         return known[key]

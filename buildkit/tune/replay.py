@@ -53,7 +53,9 @@ class Replayer:
         self.first, self.second = ReplayWorker(service), ReplayWorker(service)
         self.views = ViewWorker(service), ViewWorker(service)
         self.options, self.kernels = options, KernelIndex(Cache(str(project.work.cache)))
-        self._bench = Workbench(self.first, self.second, self.views, self.kernels, options, {}, keeps_calls)
+        self._bench = Workbench(
+            self.first, self.second, self.views, self.kernels, options, {}, keeps_calls, {}
+        )
 
     def warm_up(self, session: Session, source: object) -> None:
         """Starts the workers that calls from this source will need. They import torch while the caller compiles."""

@@ -24,16 +24,12 @@ def judge(
         return
     live = {each: each.variables for each in services}
     for cache in jit_caches.of_project(project):
-        for folder in dict.fromkeys(
-            jit_caches.folder_of(cache, each or env) for each in live.values() or [env]
-        ):
+        found = (jit_caches.folders_of(cache, each or env, project) for each in live.values() or [env])
+        for folder in dict.fromkeys(folder for folders in found for folder in folders):
             if files.relative_to(str(folder), jit_caches.private_home(project)):
                 continue
             if old := _older_entry(cache, folder, since, project.package):
-                text = f"{cache.owner}'s cache {folder} holds {old}, from before {edited} changed"
-                fix = f"Stop the service, clear it with `{process.quote(['rm', '-r', folder])}`, and start again."
-                # Of the other caches, it is not known whose code an entry is.
-                yield Finding("fail" if cache.sources or cache.package else "unproven", text, fix)
+                yield _finding(cache, folder, old, edited)
             for each in live:
                 if any(
                     mapped.deleted and files.relative_to(mapped.path, folder)
@@ -68,10 +64,20 @@ def last_edit(session: Session, record: Record) -> tuple[float, str]:
     return max(changes)
 
 
-def _older_entry(cache: JitCache, folder: Path, since: float, package: str) -> str:
-    for path in folder.glob(cache.sources or "**/*.*"):
+def _older_entry(cache: JitCache, folder: Path, since: float, package: str) -> Path | None:
+    for path in folder.glob(cache.code):
         with contextlib.suppress(OSError):
             is_old = path.is_file() and path.stat().st_mtime < since
-            if is_old and (not cache.sources or os.fsencode(f"/{package}/") in files.read(path)):
-                return path.stem if cache.sources else "code"
-    return ""
+            if is_old and (not cache.names_source or os.fsencode(f"/{package}/") in files.read(path)):
+                return path
+    return None
+
+
+def _finding(cache: JitCache, folder: Path, entry: Path, edited: str) -> Finding:
+    # Of the other caches, it is not known whose code an entry is.
+    is_ours = cache.names_source or cache.package
+    folder = entry.parent.parent if cache.names_source else folder
+    doomed = [path for part in cache.parts for path in sorted(folder.glob(part))] or [folder]
+    text = f"{cache.owner}'s cache {folder} holds {entry.stem if is_ours else 'code'}, from before {edited} changed"
+    fix = f"Stop the service, clear it with `{process.quote(['rm', '-r', *doomed])}`, and start again."
+    return Finding("fail" if is_ours else "unproven", text, fix)

@@ -109,6 +109,13 @@ def test_an_order_that_varies_excuses_only_another_order(bench, torch):
     assert judged(bench, out, x, arbitrary, arbitrary).result == "unproven"
 
 
+def test_a_result_that_is_all_nan_shows_nothing(bench, torch):
+    negative, root = -1 - torch.rand(64), writing(lambda x: x.sqrt())
+    assert (
+        judged(bench, torch.zeros(64), negative, root, writing(lambda x: x.sqrt() * 2)).result == "unproven"
+    )
+
+
 def test_a_result_that_is_kept_by_address_is_wrong(bench, torch):
     kept = {}
     cached = writing(lambda x: kept.setdefault(x.data_ptr(), x * 2))

@@ -20,6 +20,8 @@ import ops_calls
 
 # One that Python reserves for no debugger or profiler.
 _MONITORING_TOOL = 4
+# Stands for the view's folder in a variable.
+_ANY_VIEW = "<view>"
 
 
 class Function:
@@ -108,7 +110,9 @@ class View:
     def import_ahead(self, libraries: list[str], variables: dict[str, str]) -> None:
         """Imports what the package will, with the `variables` that it will have set by then."""
         self._expected, before = variables, dict(os.environ)
-        os.environ.update(variables)
+        os.environ.update(
+            {name: each.replace(_ANY_VIEW, self._root.rstrip("/")) for name, each in variables.items()}
+        )
         for name in libraries:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
@@ -211,7 +215,7 @@ class View:
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "os.putenv" and self._is_called_by_the_package():
             name, value = map(os.fsdecode, arguments)
-            self._variables[name] = value
+            self._variables[name] = value.replace(self._root.rstrip("/"), _ANY_VIEW)
         if event == "open" and isinstance(arguments[0], (str, os.PathLike)):
             path = os.path.normpath(arguments[0])
         elif event == "exec":  # An import may read only the bytecode.

@@ -159,7 +159,13 @@ def _study_the_data(
         count, is_varied = _what_is_written(output, starts.get(name))
         expected.leeway[name] = tuple(Leeway(tolerance, quantised=count * takes_floats))
         is_telling |= is_varied
-    expected.is_telling = is_telling and bool(outputs)
+    expected.is_telling = is_telling and not all(map(_is_all_nan, outputs.values()))
+
+
+def _is_all_nan(output: Any) -> bool:
+    return bool(
+        torch.is_tensor(output) and output.is_floating_point() and output.numel() and (output != output).all()
+    )
 
 
 def _what_is_written(output: Any, start: Any) -> tuple[int, bool]:

@@ -73,7 +73,8 @@ if "--eager" not in sys.argv:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         decode()
-    decode = graph.replay
+    # The graph needs the tensors that the function holds.
+    captured, decode = decode, graph.replay
 for each in inputs:
     each.normal_()
 if "--profile" in sys.argv:
