@@ -145,7 +145,8 @@ class Pair:
         try:
             result = self._replay(call, data, check)
         except LeftOut as left_out:
-            if left_out.ends_workers:
+            # An op may have met the damage of a B that shared its process.
+            if left_out.ends_workers and call.is_function:
                 self._bench.fatal[key] = left_out.reason
             raise
         if result.result not in _RIGHT and self._bench.keeps_calls:  # B may have written to any memory.

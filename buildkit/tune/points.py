@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Literal
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from buildkit.base import process, secrets
 from buildkit.base.errors import BuildkitError, Failure
-from buildkit.base.events import Events
+from buildkit.base.events import Activity, Events
 from buildkit.measure.noise import MetricChange
 from buildkit.model.record import Record
 from buildkit.model.replay import Replay, ReplayOptions, Result, Timing
@@ -143,13 +144,15 @@ class Measurer:
         return not (is_on_a_card or isinstance(card, RemoteCard))
 
     def order(self, number: int) -> Order:
-        request = self._session.request
+        request, values = self._session.request, _named(self._combinations[number]).values
+        self._session.events.progress([Activity(f"the draft of {_in_words(values)}", time.time())])
         drafter = None if number in self._whole else self._drafter
         return Order(
             with_values(request, self._combinations[number]), request, self._steps, self._baseline, drafter
         )
 
     def drafted(self, number: int, outcome: Outcome) -> None:
+        self._session.events.progress([])
         point = self._announced(self._combinations[number], f"{number + 1} of {self._total}")
         for event in outcome.said:
             self._session.events.pass_on(event)

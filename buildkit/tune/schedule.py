@@ -38,7 +38,7 @@ class Points(Protocol[AnyCard]):
     def drafted(self, number: int, outcome: Outcome) -> None: ...
 
     def timing(self, card: AnyCard, b: Subject, give_up: Callable[[], None]) -> Callable[[], Replay | None]:
-        """What another thread is to do."""
+        """The function that replays a draft on this card, for another thread to run."""
 
     def timed(
         self, number: int, card: AnyCard, b: Subject, result: "futures.Future[Replay | None]"

@@ -44,16 +44,14 @@ class ViewWorker(ReplayWorker):
         if side in self.loaded:
             return
         is_ready = self._go_on_with(session.project, subject)
-        if not is_ready:
-            if self.loaded or self._early:
-                self.close()
-            request = self._make_view(session, subject, other)
-        self._early = None
+        if not is_ready and (self.loaded or self._early):
+            self.close()
+        request = None if is_ready else self._make_view(session, subject, other)
         self.copies[side] = {path: self.root / session.project.in_wheel(path) for path in subject.libraries}
-        if not is_ready:
+        if request:
             before()
             self.ask(**request)
-        self.loaded[side], self.flushes[side] = [], False
+        self.loaded[side], self.flushes[side], self._early = [], False, None
 
     def import_ahead(self, session: Session, a: Subject, like: "ViewWorker") -> None:
         """Makes A's view, and starts to import the libraries that another worker has needed. It does not wait."""
@@ -87,6 +85,8 @@ class ViewWorker(ReplayWorker):
         """Turns a view that was made ahead into the subject's, and imports it. That takes the same libraries."""
         early = self._early
         if not early or (early.digests, early.baseline) != (subject.digests, subject.baseline):
+            return False
+        if project.editable and not subject.baseline:  # Which files were edited is not known.
             return False
         edited = {path for path, _ in early.package.items() ^ subject.package.items()}
         for path in edited:

@@ -34,7 +34,8 @@ def run(
     source, *others = given.reads
     own = os.path.dirname(source)
     words = [word.replace(own, "") for word in given.step.argv]
-    key = digests.of_values(identity, words, [files.read_text(path) for path in others], task.command.cwd)
+    given_too = [files.read_text(path) for path in others]
+    key = digests.of_values(task.toolchain.digest(), identity, words, given_too, task.command.cwd)
     # Named as a compile's own folder is, which keys leave out.
     folder = f"{task.settings.parking}/nvcc-{key[:12]}"
     with contextlib.suppress(OSError), task.processes.alone(f"parked-{key[:3]}"), task.processes.core():
@@ -58,6 +59,7 @@ def _start(task: Task, given: FrontEnd, folder: str, opening: bytes) -> None:
         if not library.exists():
             text = str(Path(__file__).with_name("parked.c"))
             task.processes.ask(["cc", "-shared", "-fPIC", text, "-ldl", "-o", str(library)])
+    library.stat()  # Without a C compiler, nothing is parked.
     files.remove_tree(folder)
     files.write(source.replace(own, folder), opening + b'\n#include "%s/rest.ii"\n' % os.fsencode(folder))
     for path in others:
