@@ -14,7 +14,6 @@ from pathlib import Path
 
 from buildkit.accelerate.nvcc import FrontEnd
 from buildkit.base import digests, files
-from buildkit.base.lock import is_locked
 from buildkit.shim.processes import POLL_SECONDS, Stopped
 from buildkit.shim.task import Task
 
@@ -39,7 +38,7 @@ def run(
     # Named as a compile's own folder is, which keys leave out.
     folder = f"{task.settings.parking}/nvcc-{key[:12]}"
     with contextlib.suppress(OSError), task.processes.alone(f"parked-{key[:3]}"), task.processes.core():
-        if not is_locked(Path(folder, "alive")):
+        if not _is_alive(folder):
             _start(task, given, folder, opening())
         os.utime(folder)
         files.write(f"{folder}/rest.ii", rest)
@@ -83,6 +82,16 @@ def _start(task: Task, given: FrontEnd, folder: str, opening: bytes) -> None:
         )
 
 
+def _is_alive(folder: str) -> bool:
+    """Whether a process still holds the lock that it was started with."""
+    with contextlib.suppress(FileNotFoundError), open(f"{folder}/alive") as alive:
+        try:
+            fcntl.flock(alive, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def _has_run(task: Task, folder: str) -> bool:
     # A socket's own path may be too long.
     place = os.open(folder, os.O_PATH)
@@ -90,7 +99,7 @@ def _has_run(task: Task, folder: str) -> bool:
         while line.connect_ex(f"/proc/self/fd/{place}/socket"):
             if task.processes.is_stopped:
                 raise Stopped
-            if not is_locked(Path(folder, "alive")):
+            if not _is_alive(folder):
                 return False
             time.sleep(POLL_SECONDS)
         return line.recv(1) == b"+"
