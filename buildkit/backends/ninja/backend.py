@@ -215,16 +215,11 @@ class NinjaBackend(Backend):
 
     def _tell_the_shim(self, edges: list[Edge], drafts: list[str]) -> None:
         """Gives the shim what it needs to know of each compile. Only after hipify is each one's source known."""
-        graph = self.graph
-        plain = [edge for edge in edges if self._scheduler.source_of(edge) in self.context.plain_sources]
+        graph, tree = self.graph, self.tree
+        plain = [path for path in map(graph.source_of, edges) if tree.name(path) in tree.plain_sources]
         declared = {graph.absolute(edge.name): paths for edge in edges if (paths := graph.declared(edge))}
         if plain or declared or drafts:
-            sources = list(map(graph.source_of, plain))
-            self._install_shim(plain_sources=sources, declared=declared, drafts=drafts)
-        for edge in plain:
-            found = receipt.load(self.tree.folder / edge.name)
-            if found and found.method != "plain":
-                objects.drop(self.tree, [edge])
+            self._install_shim(plain_sources=plain, declared=declared, drafts=drafts)
 
     def _say_hipified(self, units: list[Edge]) -> None:
         untouched = self._untouched_by_hipify(units)
@@ -282,7 +277,7 @@ class NinjaBackend(Backend):
 
     def _sources_to_compile(self, edges: list[Edge]) -> list[str]:
         """What a build would compile, by the tests that the build itself makes. This changes nothing."""
-        tree, plain, log = self.tree, self.context.plain_sources, read_log(self.tree.folder)
+        tree, log = self.tree, read_log(self.tree.folder)
         regenerated = commands.stale(tree, [edge for edge in edges if edge.is_generator])
         doubtful = set(tree.artifacts.generated()) if regenerated else set()
         artifacts = tree.artifacts.configured().keys() | tree.artifacts.generated().keys()
@@ -305,9 +300,9 @@ class NinjaBackend(Backend):
             origin = made_from(path)
             return tree.fingerprints.of(origin) != ABSENT if origin else os.path.lexists(path)
 
-        def is_stale(edge: Edge, source: str) -> bool:
+        def is_stale(edge: Edge) -> bool:
             found, entry = receipt.load(tree.folder / edge.name), log.get(edge.name)
-            if not (found and entry) or found.incomplete or (source in plain and found.method != "plain"):
+            if not (found and entry) or found.incomplete:
                 return True
             if objects.why_stale(tree, self.graph, edge, found, digest, exists):
                 return True
@@ -317,8 +312,7 @@ class NinjaBackend(Backend):
             is_newer = any(stats.unpack(signature).mtime_ns > entry.mtime for signature in signatures)
             return is_newer or not doubtful.isdisjoint(found.reads)
 
-        units = ((edge, tree.name(self.graph.source_of(edge))) for edge in edges if edge.is_compile)
-        return [source for edge, source in units if is_stale(edge, source)]
+        return [tree.name(self.graph.source_of(edge)) for edge in edges if edge.is_compile and is_stale(edge)]
 
     @functools.cached_property
     def _shim_settings(self) -> settings.Settings:

@@ -63,7 +63,7 @@ def compile_plainly(tree: Tree, units: Sequence[Compile]) -> Generator[PlainObje
             tree.events.progress([activity for *_, activity in running.values()])
             if ended := next((child for child in running if child.poll() is not None), None):
                 unit, found, output, _ = running.pop(ended)
-                failure = _failure(tree, unit.source, found, output, ended.returncode)
+                failure = _failure(tree, unit, found, output, ended.returncode)
                 yield PlainObject(unit, tree.folder / unit.object, failure or output)
                 output.unlink(missing_ok=True)
             else:
@@ -119,18 +119,9 @@ def _still_held(tree: Tree, units: Sequence[Compile]) -> Iterator[tuple[Compile,
     for unit in units:
         if unit.object and graph.makes(unit.object):
             edge, found = graph.edges_for([unit.object])[0], receipt.load(tree.folder / unit.object)
-            if (
-                found
-                and objects.identity_of(tree, graph, edge, found) == unit.identity
-                and tree.digests.file(tree.folder / unit.object) == found.object_digest
-                and _inputs_hold(tree, found)
-            ):
+            is_same = found and objects.identity_of(tree, graph, edge, found) == unit.identity
+            if found and is_same and not objects.changed_files(tree, tree.folder / unit.object, found):
                 yield unit, edge, found
-
-
-def _inputs_hold(tree: Tree, found: Receipt) -> bool:
-    unchanged = all(tree.digests.file(path) == digest for path, digest in found.reads.items())
-    return unchanged and not any(map(os.path.lexists, found.absent))
 
 
 def _redirected(tree: Tree, command: str, output: Path) -> list[str]:
@@ -144,7 +135,9 @@ def _redirected(tree: Tree, command: str, output: Path) -> list[str]:
     return [replaced.get(before, word) for before, word in zip([shim, *words], words, strict=False)]
 
 
-def _failure(tree: Tree, source: str, accelerated: Receipt, output: Path, code: int) -> Failure | None:
+def _failure(tree: Tree, unit: Compile, accelerated: Receipt, output: Path, code: int) -> Failure | None:
+    """Why a plain compile's object cannot be compared with the accelerated one, if so."""
+    source = unit.source
     if code:
         printed = files.read_text(output.with_suffix(".log")).splitlines()
         lines = list(map(runner.Locations(tree).rewrite, printed))
@@ -154,7 +147,7 @@ def _failure(tree: Tree, source: str, accelerated: Receipt, output: Path, code: 
     plain, theirs = receipt.load(output), accelerated.reads
     # Headers outside the checkout do not hold still as the overlay does.
     differs = not plain or any(theirs.get(path, digest) != digest for path, digest in plain.reads.items())
-    if differs or not _inputs_hold(tree, accelerated):
+    if differs or objects.changed_files(tree, tree.folder / unit.object, accelerated):
         return Failure("edited", f"what {source} reads changed during the compile", "Run `buildkit rebuild`.")
     return None
 

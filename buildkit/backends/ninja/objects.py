@@ -48,7 +48,8 @@ def drop_stale(tree: Tree, graph: Graph, edges: Iterable[Edge], fresh: Container
 
 def why_stale(tree: Tree, graph: Graph, edge: Edge, found: Receipt, digest: _Digest, exists: _Exists) -> str:
     """Why a compile now might give another object, or empty. The two functions say how its inputs stand."""
-    accelerate = tree.project.config.accelerate
+    is_plain = tree.name(graph.source_of(edge)) in tree.plain_sources
+    accelerate = "off" if is_plain else tree.project.config.accelerate
     is_wanted_draft = found.method == "draft" and tree.is_for_a_draft and accelerate != "off"
     if not (found.method in _METHODS[accelerate] or is_wanted_draft):
         return f"it was made by `{found.method}`"
@@ -66,6 +67,14 @@ def why_stale(tree: Tree, graph: Graph, edge: Edge, found: Receipt, digest: _Dig
 
 def _has_all(part: Part, needed: Instances) -> bool:
     return needed.symbols.isdisjoint(part.left_out) and (part.has_host or not needed.with_host)
+
+
+def changed_files(tree: Tree, output: Path | str, found: Receipt, below: str = "") -> list[str]:
+    """A compile's files that are no longer as its receipt says: its object, and its inputs `below` a folder."""
+    held = {path: digest for path, digest in found.reads.items() if path.startswith(below)}
+    held[str(output)] = found.object_digest
+    appeared = [path for path in found.absent if path.startswith(below) and os.path.lexists(path)]
+    return [path for path, digest in held.items() if tree.digests.file(path) != digest] + appeared
 
 
 def backdate(tree: Tree, paths: Iterable[str], run: LogEntry) -> None:

@@ -161,6 +161,7 @@ class Tree:
         self.project, self.fingerprints, self.digests = context.project, context.fingerprints, context.digests
         self.events, self.timeline = context.events, context.timeline
         self.is_for_a_draft, self.instances = context.draft, context.instances
+        self.plain_sources = context.plain_sources
         self.work, self.work_prefix = context.project.work, f"{context.project.work.path}/"
         self.overlay = Overlay(self.work)
         # Another version of Ninja deletes the log and so rebuilds everything: the tree keeps its own.

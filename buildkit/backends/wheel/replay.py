@@ -199,7 +199,9 @@ def _why_changing(run: Run, own: _Steps, needed: list[Ended], seen: set[str], pr
     compiled = [(each.step.output, each.receipt) for each in needed if each.receipt]
     for build in run.builds:
         compiled += ((build.graph.absolute(name), found) for name, found in build.receipts.items())
-    changed = [path for output, found in compiled for path in _changed_since(tree, output, found)]
+    changed = []
+    for output, found in compiled:  # Files outside the work dir are not the script's to change.
+        changed += objects.changed_files(tree, output, found, below=tree.work_prefix)
     for each in needed:
         linked = filter(os.path.isfile, own.linked(each) - {each.step.output})
         changed += (path for path in linked if os.stat(path).st_mtime > each.time)
@@ -208,14 +210,6 @@ def _why_changing(run: Run, own: _Steps, needed: list[Ended], seen: set[str], pr
     makers = [s.output for s in replayed if s.source or s.output.endswith(".o") or "-o" in s.words]
     changed += (output for output in set(makers) if makers.count(output) > 1)
     return f"changes {os.path.basename(changed[0])} between its commands" if changed else ""
-
-
-def _changed_since(tree: Tree, output: str, found: Receipt) -> list[str]:
-    """A compile's files that have changed since, in the work dir. The rest is not the script's to change."""
-    held = {path: digest for path, digest in found.reads.items() if path.startswith(tree.work_prefix)}
-    held[output] = found.object_digest
-    appeared = [path for path in found.absent if path.startswith(tree.work_prefix) and os.path.lexists(path)]
-    return [path for path, digest in held.items() if tree.digests.file(path) != digest] + appeared
 
 
 def _goals(run: Run, origin: str) -> list[str]:
