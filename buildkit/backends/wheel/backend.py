@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from buildkit.backends.api import BuildContext, Built
+from buildkit.backends.api import Built
 from buildkit.backends.cmake import file_api
 from buildkit.backends.cmake.configure import list_lacking_arch, time_plainly
 from buildkit.backends.ninja import commands, configure, graph, runner
@@ -55,11 +55,9 @@ class Learned(Struct):
 
 
 class WheelBackend(NinjaBackend):
-    def __init__(self, context: BuildContext) -> None:
-        super().__init__(context)
-        # Set once the script has run for this build.
-        self._run: Run | None = None
-        self._read_by_installs: Digested | None = None
+    # Set once the script has run for this build.
+    _run: Run | None = None
+    _read_by_installs: Digested | None = None
 
     def why_configure(self) -> str:
         if self.context.is_survey:
@@ -162,7 +160,7 @@ class WheelBackend(NinjaBackend):
             with contextlib.suppress(SeveralConfigures):
                 done = self._run_script(serves_cmake=True)
                 is_explained = done.cmake.error or steps.failure(tree, done.steps) or self.context.is_survey
-                if is_explained or not (done.ran.answer.failed and done.cmake.is_configured):
+                if is_explained or not (done.answer.failed and done.cmake.is_configured):
                     return self._unless_failed(done)
         done = self._unless_failed(self._run_script(serves_cmake=False))
         tree.state.runs_own_cmake = version
@@ -194,14 +192,14 @@ class WheelBackend(NinjaBackend):
             # Which compile is of which source is known only afterwards.
             if self.context.plain_sources:
                 self._install_shim(accelerate="off")
-            ran = run.run(tree, self._shim_settings.jobs, serve, is_survey=self.context.is_survey)
+            answer = run.run(tree, self._shim_settings.jobs, serve, is_survey=self.context.is_survey)
             self._install_shim()
         accessed += watched.files()
-        ended = [steps.ended(tree, number) for number in range(len(ran.answer.steps))]
-        tree.state.folders = sorted({step.folder for step in ran.answer.steps})
-        hipify.remember(tree, ran.answer.hipify)
-        read = run.script_inputs(tree, ran.answer, ()) | cmake.read | asked_of_git.union(tree.git_answers())
-        return Run(tree, start, ran, list(filter(None, ended)), cmake, built, read, set(accessed))
+        ended = [steps.ended(tree, number) for number in range(len(answer.steps))]
+        tree.state.folders = sorted({step.folder for step in answer.steps})
+        hipify.remember(tree, answer.hipify)
+        read = run.script_inputs(tree, answer, ()) | cmake.read | asked_of_git.union(tree.git_answers())
+        return Run(tree, start, answer, list(filter(None, ended)), cmake, built, read, set(accessed))
 
     def _build_for_script(self, goals: list[str]) -> Subgraph:
         self._derive_graph()
@@ -210,7 +208,7 @@ class WheelBackend(NinjaBackend):
         return Subgraph(self.graph, self.graph.edges_for(goals), self._scheduler.receipts)
 
     def _unless_failed(self, done: Run) -> Run:
-        tree, answer = self.tree, done.ran.answer
+        tree, answer = self.tree, done.answer
         steps.show_messages(tree, done.steps)
         # With nothing compiled, a survey's script may well fail later on.
         if not answer.failed or (self.context.is_survey and (answer.steps or done.cmake.is_configured)):
@@ -220,12 +218,11 @@ class WheelBackend(NinjaBackend):
         if error := done.cmake.error:
             raise (error.kind == "configure" and run.lacking(tree.project, error.message)) or error
         cause = steps.failure(tree, done.steps) or self._prebuilt(done)
-        raise cause or run.failure(tree.project, done.ran.output)
+        raise cause or run.failure(tree.project, answer.output)
 
     def _from_wheel(self, done: Run) -> tuple[Learned, set[Input]]:
-        tree, project, answer = self.tree, self.tree.project, done.ran.answer
-        assert done.ran.wheel
-        entries = contents.unpack(tree, done.ran.wheel, answer)
+        tree, project, answer = self.tree, self.tree.project, done.answer
+        entries = contents.unpack(tree, answer)
         copies = contents.copies_of_the_checkout(tree, entries)
         made = {name: entry for name, entry in entries.items() if name not in copies}
         libraries = [name for name, entry in made.items() if elf.is_library(entry.file)]
@@ -264,7 +261,7 @@ class WheelBackend(NinjaBackend):
     def _adopt(self, done: Run, replayed: list[steps.Ended]) -> None:
         """Leaves the build tree as if Ninja had run these steps."""
         tree = self.tree
-        steps.write_for_editors(tree, done.ran.answer.steps)
+        steps.write_for_editors(tree, done.answer.steps)
         ran = steps.log_entries(tree, replayed, done.start)
         self._settle([each.step for each in replayed], [each.step.output for each in replayed])
         graph.write_log(tree.folder, ran)
@@ -289,7 +286,7 @@ class WheelBackend(NinjaBackend):
             self._settle(noted, [])
             paths = list(dict.fromkeys(step.output for step in noted if "-shared" in step.words))
         targets = self._named(paths)
-        if not (paths or done.ran.answer.programs or done.ran.answer.failed):
+        if not (paths or done.answer.programs or done.answer.failed):
             if refusal := self._lacks_its_extension(done):
                 raise refusal
             targets = {tree.project.package: []}
@@ -320,7 +317,7 @@ class WheelBackend(NinjaBackend):
     def _unapplied_flags(self, done: Run) -> str:
         """A warning of the HIPFLAGS that a compile lacks. CMake passes them on, and setuptools does not."""
         project = self.tree.project
-        on_device = [step.words for step in done.ran.answer.steps if "--offload-arch" in " ".join(step.words)]
+        on_device = [step.words for step in done.answer.steps if "--offload-arch" in " ".join(step.words)]
         lacking = []
         for flag in project.build_env.get("HIPFLAGS", "").split():
             if not all(any(word.startswith(flag.partition("=")[0]) for word in words) for words in on_device):
@@ -330,7 +327,7 @@ class WheelBackend(NinjaBackend):
         return message if lacking else ""
 
     def _prebuilt(self, done: Run) -> BuildkitError | None:
-        answer, script = done.ran.answer, run.name(self.tree.project)
+        answer, script = done.answer, run.name(self.tree.project)
         if not answer.download:
             return None
         names = sorted(name for name, is_by_project in answer.variables.items() if is_by_project)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -27,8 +26,9 @@ class Entry(NamedTuple):
     origin: str
 
 
-def unpack(tree: Tree, wheel: Path, answer: Answer) -> dict[str, Entry]:
+def unpack(tree: Tree, answer: Answer) -> dict[str, Entry]:
     """What pip would put in site-packages, by name. Of the metadata, only entry points that have changed."""
+    wheel = next((tree.work.script / "wheels").glob("*.whl"))
     root, entries, points = tree.work.wheel, {}, b""
     by_name: dict[str, list[str]] = {}
     for path in answer.packed:
@@ -41,12 +41,12 @@ def unpack(tree: Tree, wheel: Path, answer: Answer) -> dict[str, Entry]:
             elif not (member.is_dir() or _NOT_IMPORTABLE.match(name)):
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
                 with archive.open(member) as source, open(root / name, "wb") as target:
-                    shutil.copyfileobj(source, target)
+                    digest = digests.copy(source, target)
                 (root / name).chmod(0o755 if member.external_attr >> 16 & 0o100 else 0o644)
                 namesakes = by_name.get(os.path.basename(name), ())
                 packed = [path for path in namesakes if path.endswith(f"/{name}")]
                 origin = answer.packed[packed[0]] if len(packed) == 1 else ""
-                entries[name] = Entry(root / name, digests.of_file(root / name), origin)
+                entries[name] = Entry(root / name, digest, origin)
     wheel.unlink()
     return entries | _entry_points(tree, points, root)
 

@@ -16,7 +16,7 @@ from buildkit.backends.ninja.tree import Tree
 from buildkit.backends.wheel import cmake_calls, steps
 from buildkit.backends.wheel.cmake_calls import CMakeCalls
 from buildkit.backends.wheel.contents import Entry
-from buildkit.backends.wheel.run import Call, Hipify, Ran, script_inputs
+from buildkit.backends.wheel.run import Answer, Call, Hipify, script_inputs
 from buildkit.backends.wheel.steps import Ended
 from buildkit.base import digests, files
 from buildkit.model.inputs import Digested, FileContent, Input, SourceNames
@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
     tree: Tree
     start: float
-    ran: Ran
+    answer: Answer
     steps: list[Ended]
     cmake: CMakeCalls
     # One for each build that the script has asked of CMake.
@@ -78,7 +78,7 @@ def install(tree: Tree, calls: list[Call]) -> Digested:
 
 def plan(run: Run, made: dict[str, Entry], libraries: list[str], shipped: set[str]) -> Replay:
     """Plans the replay. `made` are the wheel's files that are no copy of the checkout's; `shipped` are copied."""
-    tree, answer = run.tree, run.ran.answer
+    tree, answer = run.tree, run.answer
     own = _Steps(run)
     places = _products(run, own, made)
     fixed = made.keys() - places.keys()
@@ -151,7 +151,7 @@ def _products(run: Run, own: _Steps, made: dict[str, Entry]) -> dict[str, str]:
     places = {}
     for name, entry in made.items():
         # The script may have written over an installed file, with what is the same for now.
-        if entry.origin and entry.origin not in run.ran.answer.written:
+        if entry.origin and entry.origin not in run.answer.written:
             installed = _installed(tree, entry.origin)
             place = str(installed) if run.cmake.installs and installed.is_file() else entry.origin
             is_known = place != entry.origin or not outputs.isdisjoint([place, os.path.realpath(place)])
@@ -161,10 +161,9 @@ def _products(run: Run, own: _Steps, made: dict[str, Entry]) -> dict[str, str]:
 
 
 def _why_unwatched(run: Run) -> str:
-    answer = run.ran.answer
-    if answer.programs:
-        return f"runs `{answer.programs[0][:80]}`, whose inputs buildkit cannot see"
-    all_succeeded = len(run.steps) >= len(answer.steps) and all(each.is_success for each in run.steps)
+    if run.answer.programs:
+        return f"runs `{run.answer.programs[0][:80]}`, whose inputs buildkit cannot see"
+    all_succeeded = len(run.steps) >= len(run.answer.steps) and all(each.is_success for each in run.steps)
     if run.cmake.error or not all_succeeded:
         return "goes on after a command that fails"
     receipts = [each.receipt for each in run.steps if each.step.source]
@@ -177,7 +176,7 @@ def _why_unwatched(run: Run) -> str:
 def _why_untraced(run: Run, made: dict[str, Entry], fixed: set[str], libraries: list[str]) -> str:
     """Objects to a file that no known command made, unless it is the script's own work or was there before."""
     tree = run.tree
-    steady = {*run.ran.answer.written, *(tree.artifacts.configured() if run.cmake.is_configured else ())}
+    steady = {*run.answer.written, *(tree.artifacts.configured() if run.cmake.is_configured else ())}
     for name in sorted(fixed):
         origin = made[name].origin
         is_from_outside = origin and not origin.startswith(tree.work_prefix)

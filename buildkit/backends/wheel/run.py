@@ -11,7 +11,7 @@ import shlex
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -78,15 +78,11 @@ class Answer(Struct):
     packed: dict[str, str]
     searches: list[tuple[str, str]]
     variables: dict[str, bool]
+    # What the script printed. `run` fills this in.
+    output: list[str] = []
 
 
-class Ran(NamedTuple):
-    answer: Answer
-    output: list[str]
-    wheel: Path | None
-
-
-def run(tree: Tree, jobs: int, serve: Callable[[Call], int | None], *, is_survey: bool) -> Ran:
+def run(tree: Tree, jobs: int, serve: Callable[[Call], int | None], *, is_survey: bool) -> Answer:
     """Runs the build. `serve` is offered each call of CMake, Make or Ninja, and gives a code if it takes it."""
     project, folder = tree.project, tree.work.script
     files.remove_tree(folder)
@@ -112,7 +108,7 @@ def run(tree: Tree, jobs: int, serve: Callable[[Call], int | None], *, is_survey
     if not (folder / "answer").exists():
         raise failure(project, [*output, f"It {process.describe_exit(done.code)}."])
     answer = msgspec.convert(json.loads((folder / "answer").read_bytes()), Answer)
-    return Ran(answer, output, next((folder / "wheels").glob("*.whl"), None))
+    return msgspec.structs.replace(answer, output=output)
 
 
 def own_variables(tree: Tree) -> dict[str, str]:
