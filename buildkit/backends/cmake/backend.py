@@ -36,12 +36,12 @@ class CMakeBackend(NinjaBackend):
 
     def goals(self, target: str) -> list[str]:
         component = self._components[target]
-        self._places.require_inside(target, component)
+        staging.require_inside(self.tree.project, target, component)
         made = filter(self.graph.makes, component.copies)
         return [*component.targets, *(os.path.relpath(path, self.tree.folder) for path in made)]
 
     def stage(self, target: str) -> Staged:
-        return staging.stage(self.tree, target, self._components[target], self._places)
+        return staging.stage(self.tree, target, self._components[target])
 
     def why_no_code_for(self, archs: list[str]) -> tuple[str, str]:
         unknown = "", "Look for where the project's CMake sets or filters its archs."
@@ -55,17 +55,13 @@ class CMakeBackend(NinjaBackend):
 
     @functools.cached_property
     def _components(self) -> dict[str, file_api.Component]:
-        reply, places = file_api.Reply(self.tree.folder), self._places
+        reply, project = file_api.Reply(self.tree.folder), self.tree.project
         found = reply.components()
         installed = {name for each in found.values() for name in each.targets}
         for name, each in reply.libraries().items():
             (library,) = each.libraries
             # A rule for the file, and not for the target, installs it too.
             is_installed = name in installed or any(library in other.copies for other in found.values())
-            if not is_installed and places.belongs(places.of_uninstalled(library)):
+            if not is_installed and staging.belongs(project, staging.name_of_uninstalled(project, library)):
                 found.setdefault(name, each)
         return found
-
-    @functools.cached_property
-    def _places(self) -> staging.Destinations:
-        return staging.Destinations(self.tree.project)

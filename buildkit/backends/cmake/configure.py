@@ -17,6 +17,7 @@ from buildkit.base.errors import BuildkitError, Failure, UsageError, some
 from buildkit.model.inputs import Input
 from buildkit.model.project import Project
 from buildkit.project import advice
+from buildkit.source.overlay import PRESETS, PROJECT_PRESETS
 
 _NO_COMPILER = re.compile(
     r"No CMAKE_\w+_COMPILER could|CMAKE_\w+_COMPILER not set|not a full path|Could not find (the )?compiler"
@@ -171,7 +172,7 @@ def time_plainly(project: Project, sources: Path, build: Path) -> float:
     command = [project.toolchain.cmake, "-GNinja", "-S", str(source), "-B", str(build)]
     if project.config.cmake_preset:
         if sources != project.checkout:
-            files.write_if_changed(sources / presets.FILE, (sources / presets.PROJECT_FILE).read_bytes())
+            files.write_if_changed(sources / PRESETS, (sources / PROJECT_PRESETS).read_bytes())
         command += ["--preset", project.config.cmake_preset]
     start = time.monotonic()
     command += [f"-D{name}={value}" for name, value in variables.items()]

@@ -9,9 +9,9 @@ from buildkit.base import files
 from buildkit.base.errors import UsageError, suggest
 from buildkit.model.project import Project
 from buildkit.shim.settings import SHIM
+from buildkit.source.overlay import PRESETS, PROJECT_PRESETS
 
 NAME = "buildkit"
-FILE, PROJECT_FILE = "CMakePresets.json", "CMakePresets.project.json"
 # The install runs under DESTDIR, so nothing is ever written here.
 PREFIX = "/site-packages"
 _LANGUAGES = ("C", "CXX", "CUDA", "HIP")
@@ -72,22 +72,22 @@ def write(project: Project, build: Path, variables: dict[str, str], env: dict[st
     if parent := project.config.cmake_preset:
         known = [preset.get("name") for preset in document.get("configurePresets", [])]
         if parent not in known and not document.get("include"):
-            message = f"cmake_preset: {FILE} has no preset '{parent}'"
+            message = f"cmake_preset: {PRESETS} has no preset '{parent}'"
             raise UsageError("config", message, suggest(parent, known))
         configure["inherits"] = parent
     document["version"] = max(document.get("version", 0), _OLDEST_SCHEMA)
     added = {"configurePresets": configure, "buildPresets": {"name": NAME, "configurePreset": NAME}}
     for kind, ours in added.items():
         document[kind] = [*(preset for preset in document.get(kind, []) if preset.get("name") != NAME), ours]
-    files.write_if_changed(project.work.overlay / FILE, json.dumps(document, indent=2) + "\n")
+    files.write_if_changed(project.work.overlay / PRESETS, json.dumps(document, indent=2) + "\n")
 
 
 def _project_presets(project: Project) -> dict[str, Any]:
-    path = project.work.overlay / PROJECT_FILE
+    path = project.work.overlay / PROJECT_PRESETS
     try:
         return dict(json.loads(path.read_text("utf-8-sig"))) if path.exists() else {}
     except (ValueError, TypeError) as error:
-        message = f"{project.checkout / FILE} is not valid: {error}"
+        message = f"{project.checkout / PRESETS} is not valid: {error}"
         raise UsageError("config", message, "Correct it.") from None
 
 

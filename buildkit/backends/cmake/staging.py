@@ -1,6 +1,5 @@
 """Has CMake install a target into an empty folder, so that only what this build made can be installed."""
 
-import functools
 import os
 import time
 from collections.abc import Collection
@@ -18,67 +17,60 @@ from buildkit.model.inputs import Digested
 from buildkit.model.project import Project
 
 
-class Destinations:
-    """Says where in the service's environment a file belongs, from where CMake puts it."""
-
-    def __init__(self, project: Project) -> None:
-        self._project = project
-
-    def in_wheel(self, place: str) -> str:
-        """The name in the wheel for a place, absolute or below the prefix. Outside the wheel, it is absolute."""
-        project, place = self._project, os.path.normpath(os.path.join(presets.PREFIX, place))
-        if (inside := files.relative_to(place, presets.PREFIX)) is not None:
-            below = project.config.install_prefix or project.prefix * project.preset.install_in_package
-            return os.path.normpath(os.path.join(below, inside))
-        name = files.relative_to(place, project.work.overlay)
-        if name and (path := project.path_from_checkout(name)):
-            return project.in_wheel(path)
-        roots = (project.python.site_packages, project.work.overlay / project.subfolder)
-        return next(filter(None, (files.relative_to(place, root) for root in roots)), place)
-
-    def of_uninstalled(self, library: str) -> str:
-        """The name of a library that no rule installs: where CMake writes it, or where the installed wheel has it."""
-        if self.belongs(name := self.in_wheel(library)):
-            return name
-        listed = [path for path in self._installed if os.path.basename(path) == os.path.basename(library)]
-        return listed[0] if len(listed) == 1 else name
-
-    def belongs(self, name: str) -> bool:
-        """Whether this file of the wheel is in one of the project's packages, or is a module of its own."""
-        project = self._project
-        top = name.partition("/")[0] if "/" in name else name.partition(".")[0]
-        is_in_package = bool(project.prefix) and name.startswith(f"{project.prefix}/")
-        return is_in_package or top in project.python.top_level
-
-    def require_inside(self, name: str, component: Component) -> None:
-        """Refuses before the compile what would be refused after it."""
-        libraries = component.libraries if component.has_rules else []
-        if strays := [each for each in map(self.in_wheel, libraries) if not self.belongs(each)]:
-            raise _outside(name, strays, self._project)
-
-    @functools.cached_property
-    def _installed(self) -> list[str]:
-        record = self._project.python.wheel_record
-        return [line.rsplit(",", 2)[0] for line in files.read_text(record).splitlines()] if record else []
+def in_wheel(project: Project, place: str) -> str:
+    """The name in the wheel for a place, absolute or below the prefix. Outside the wheel, it is absolute."""
+    place = os.path.normpath(os.path.join(presets.PREFIX, place))
+    if (inside := files.relative_to(place, presets.PREFIX)) is not None:
+        below = project.config.install_prefix or project.prefix * project.preset.install_in_package
+        return os.path.normpath(os.path.join(below, inside))
+    name = files.relative_to(place, project.work.overlay)
+    if name and (path := project.path_from_checkout(name)):
+        return project.in_wheel(path)
+    roots = (project.python.site_packages, project.work.overlay / project.subfolder)
+    return next(filter(None, (files.relative_to(place, root) for root in roots)), place)
 
 
-def stage(tree: Tree, name: str, component: Component, places: Destinations) -> Staged:
+def name_of_uninstalled(project: Project, library: str) -> str:
+    """The name of a library that no rule installs: where CMake writes it, or where the installed wheel has it."""
+    name, record = in_wheel(project, library), project.python.wheel_record
+    if belongs(project, name) or not record:
+        return name
+    installed = (line.rsplit(",", 2)[0] for line in files.read_text(record).splitlines())
+    listed = [path for path in installed if os.path.basename(path) == os.path.basename(library)]
+    return listed[0] if len(listed) == 1 else name
+
+
+def belongs(project: Project, name: str) -> bool:
+    """Whether this file of the wheel is in one of the project's packages, or is a module of its own."""
+    top = name.partition("/")[0] if "/" in name else name.partition(".")[0]
+    is_in_package = bool(project.prefix) and name.startswith(f"{project.prefix}/")
+    return is_in_package or top in project.python.top_level
+
+
+def require_inside(project: Project, name: str, component: Component) -> None:
+    """Refuses a library that would be installed outside the package, without waiting for its compile."""
+    libraries = [in_wheel(project, place) for place in component.libraries if component.has_rules]
+    if strays := [each for each in libraries if not belongs(project, each)]:
+        raise _outside(name, strays, project)
+
+
+def stage(tree: Tree, name: str, component: Component) -> Staged:
     project = tree.project
     root = project.work.staging / name
     files.remove_tree(root)
     if not component.has_rules:
         (library,) = component.libraries
-        in_wheel = places.of_uninstalled(library)
-        (root / in_wheel).parent.mkdir(parents=True)
-        files.clone(Path(library).resolve(), root / in_wheel)
-        return Staged({project.path_from_wheel(in_wheel): root / in_wheel}, {})
+        destination = name_of_uninstalled(project, library)
+        (root / destination).parent.mkdir(parents=True)
+        files.clone(Path(library).resolve(), root / destination)
+        return Staged({project.path_from_wheel(destination): root / destination}, {})
     arguments = ["--install", str(tree.folder), "--component", component.name]
     read = install(tree, arguments, tree.folder, root, [component])
 
     staged, strays = {}, {}
     for path in sorted(path for path in root.rglob("*") if path.is_file()):
-        destination = places.in_wheel(f"/{path.relative_to(root)}")
-        if places.belongs(destination):
+        destination = in_wheel(project, f"/{path.relative_to(root)}")
+        if belongs(project, destination):
             staged[project.path_from_wheel(destination)] = path
         else:
             strays[destination] = path

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.backends.cmake import file_api, presets
+from buildkit.backends.cmake import file_api
 from buildkit.backends.ninja import commands
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import files, mounts
 from buildkit.model import inputs
 from buildkit.model.inputs import CPU_FILE, CpuFeatures, FileContent, FolderNames, Input, Search, SourceNames
 from buildkit.project.fingerprints import Disk
+from buildkit.source.overlay import PRESETS
 
 _NATIVE = re.compile(r"-m(arch|cpu|tune)=native")
 _HEADING = re.compile(r"CMake Debug Log(?: at (.*):\d+ \((\w+)\))?:")
@@ -170,7 +171,7 @@ def inputs_of(tree: Tree, trace: Trace, accessed: list[Input], *, succeeded: boo
         searched = {each for each in folders if each.path in listed or each.path.startswith(below)}
         accessed = [each for each in accessed if each not in searched]
     found = {*commands.with_left_out(accessed), *searches, *inputs_at(trace.read - {CPU_FILE})}
-    found |= {_MODULES, FileContent(presets.FILE)}
+    found |= {_MODULES, FileContent(PRESETS)}
     if trace.programs:
         found |= {SourceNames(), *commands.file_names(" ".join(trace.programs))}
     if succeeded:
