@@ -161,7 +161,7 @@ def _normal(path: str) -> str:
 
 def inputs_of(tree: Tree, trace: Trace, accessed: list[Input], *, succeeded: bool) -> set[Input]:
     """The inputs of a configure. `accessed` is what was read in the overlay, by whichever process."""
-    searches, inputs_at = set(_searches(tree, trace)), tree.fingerprints.inputs_at
+    searches, inputs_at = set(commands.searches(tree, trace.lookups)), tree.fingerprints.inputs_at
     own_searches = [search for search in searches if inputs.is_in_checkout(search)]
     if not trace.programs:
         # Listing these was CMake's own search, for which the pattern is the finer input.
@@ -187,12 +187,3 @@ def inputs_of(tree: Tree, trace: Trace, accessed: list[Input], *, succeeded: boo
             "Running git, without that test, gives the checkout's answer"
         )
     return found | commands.named_variables(tree, found)
-
-
-def _searches(tree: Tree, trace: Trace) -> Iterator[Search]:
-    for folder, pattern in trace.lookups:
-        # Most places of a search lie below a few folders that do not exist.
-        while not (folder.startswith(tree.work_prefix) or os.path.isdir(folder)):
-            folder, pattern = os.path.dirname(folder), glob.escape(os.path.basename(folder))
-        if pattern and (place := tree.fingerprints.input_at(os.path.join(folder, ""))):
-            yield Search(place.path, pattern)

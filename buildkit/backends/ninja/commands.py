@@ -1,10 +1,11 @@
 """Decides which links and custom commands are stale. They have no receipts, and declare only part of what they read."""
 
 import contextlib
+import glob
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from buildkit.backends.ninja import objects, runner
@@ -159,6 +160,17 @@ def watch_reads(tree: Tree) -> ReadWatch:
 def file_names(text: str) -> set[Input]:
     """Searches for each file name that the text spells out. A test for a missing file leaves no access time."""
     return {Search("", f"**/{name}") for name in _FILE_NAME.findall(text)}
+
+
+def searches(tree: Tree, lookups: Iterable[tuple[str, str]]) -> Iterator[Search]:
+    """The inputs for lookups, each of which is an absolute folder and a glob pattern."""
+    work = str(tree.work.path)
+    for folder, pattern in lookups:
+        # Most places of a search lie below a few folders that do not exist.
+        while not (folder.startswith(work) or os.path.isdir(folder)):
+            folder, pattern = os.path.dirname(folder) or "/", glob.escape(os.path.basename(folder))
+        if pattern and (place := tree.fingerprints.input_at(os.path.join(folder, ""))):
+            yield Search(place.path, pattern)
 
 
 def with_left_out(read: Iterable[Input]) -> list[Input]:

@@ -78,7 +78,7 @@ class Edge(NamedTuple):
         return sorted(set(re.findall(preset.arch.flag, flags)))
 
     def words(self, *names: str) -> list[str]:
-        text = " ".join(value for name, value in self.variables.items() if name in names or not names)
+        text = " ".join(value for name, value in self.variables.items() if name in names)
         try:
             return shlex.split(text)
         except ValueError:

@@ -3,7 +3,6 @@
 When one of them changes, the script runs again.
 """
 
-import glob
 import json
 import os
 import re
@@ -16,6 +15,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from buildkit.backends.ninja import commands
 from buildkit.backends.ninja.tree import Tree
 from buildkit.base import files, mounts, process
 from buildkit.base.errors import BuildkitError, Failure, UsageError, some
@@ -229,16 +229,12 @@ def without_its_own_folders(tree: Tree, read: Iterable[Input]) -> set[Input]:
 
 
 def _searches(tree: Tree, answer: Answer) -> Iterator[Input]:
-    work = str(tree.work.path)
-    for folder, pattern in answer.searches:
-        while not (folder.startswith(work) or os.path.isdir(folder)):
-            folder, pattern = os.path.dirname(folder) or "/", glob.escape(os.path.basename(folder))
-        if files.relative_to(work, folder):  # Under pip, the folders above would be others.
-            continue
-        place = tree.fingerprints.input_at(os.path.join(folder, ""))
-        if pattern and place and not mounts.is_virtual(place.path):
+    for search in commands.searches(tree, answer.searches):
+        # Under pip, the folders above the work dir would be others.
+        is_above = files.relative_to(str(tree.work.path), os.path.normpath(search.path))
+        if not (is_above or mounts.is_virtual(search.path)):
             # The top folder is listed for many reasons, and holds much that is ignored.
-            yield FolderNames("") if (place.path, pattern) == ("", "*") else Search(place.path, pattern)
+            yield FolderNames("") if search == Search("", "*") else search
 
 
 def _variables(tree: Tree, answer: Answer, read: Iterable[Input]) -> set[Input]:
