@@ -159,7 +159,7 @@ class Backend(Protocol):
     def precompile(
         self, targets: list[str], but: Collection[str], must_stop: Callable[[], object]
     ) -> Iterator[str]:
-        """Makes what drafts of their sources would wait for, and yields each source that is done.
+        """Precompiles the headers for drafts of the targets' sources, and yields each source that is done.
 
         This needs no `configure`, and does nothing unless there has been one.
         """
@@ -177,4 +177,4 @@ class Backend(Protocol):
         """Compiles anew those objects of a stored build that the work dir holds. This needs no `configure`."""
 
     def remake(self, units: Sequence[Compile]) -> None:
-        """Has the work dir hold these objects again, as far as the project still has them."""
+        """Builds a stored build's objects in the work dir again, as far as the project still has them."""

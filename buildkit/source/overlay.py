@@ -137,7 +137,7 @@ class Overlay:
         return msgspec.structs.replace(snapshot, files=frozen)
 
     def _is_intact(self, name: str, entry: Entry, ledger: _Ledger) -> bool:
-        """Whether a copy has the right content, as watching reads changes its stat. Notes its new stat."""
+        """Whether a copy is right although its stat has changed, as when reads are watched. Notes its new stat."""
         if not ledger.lines.get(name, "").startswith(f"{_version(entry)} "):
             return False
         if self._digest(name) != ledger.rewritten.get(name, entry.digest):

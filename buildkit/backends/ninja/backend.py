@@ -166,7 +166,7 @@ class NinjaBackend(Backend):
         return self.graph.edges_for(self._goals(target))
 
     def _units(self, target: str) -> Iterator[tuple[str, Edge]]:
-        """The target's compiles, each after its source."""
+        """The target's compiles, as pairs of the source's name and the command."""
         return ((self._scheduler.source_of(edge), edge) for edge in self._edges(target) if edge.is_compile)
 
     def _compile_of(self, target: str, source: str) -> Edge:
@@ -205,7 +205,7 @@ class NinjaBackend(Backend):
         return self._scheduler.run(goals, keep_going=keep_going) if goals else None
 
     def _drafts(self, edges: list[Edge]) -> list[str]:
-        """The objects that may take shortcuts. A build could keep what a generator wrote, so none that one needs."""
+        """The objects that may take shortcuts: none that a generator needs, as a build could keep what it wrote."""
         if not self.tree.is_for_a_draft:
             return []
         generators = [edge.name for edge in edges if edge.is_generator]

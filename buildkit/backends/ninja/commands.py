@@ -158,7 +158,7 @@ def watch_reads(tree: Tree) -> ReadWatch:
 
 
 def file_names(text: str) -> set[Input]:
-    """Searches for each file name that the text spells out. A test for a missing file leaves no access time."""
+    """A search as input for each file name in the text, as a test for a missing file leaves no access time."""
     return {Search("", f"**/{name}") for name in _FILE_NAME.findall(text)}
 
 

@@ -47,7 +47,7 @@ def cause(tree: Tree, summary: str) -> str:
 
 
 def run(tree: Tree, why: str, summary: str, expected: float | None, write: Callable[[], set[Input]]) -> None:
-    """Configures by `write`, which calls `start_clean` and `settle`, and returns what it looked at."""
+    """Runs a configure and notes its inputs. `write` calls `start_clean` and `settle`, and returns them."""
     state, start = tree.state, time.time()
     state.configured, state.unfinished = None, "the last one did not finish"
     tree.save()

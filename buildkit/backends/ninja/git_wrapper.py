@@ -43,7 +43,7 @@ def install(places: Places) -> None:
 
 
 def take_log(tools: Path) -> list[tuple[list[str], str]]:
-    """What `_note` was told since the last call."""
+    """The questions and warnings that the wrapper has logged since the last call, as `_note` wrote them."""
     log = tools / _LOG
     lines = log.read_text().splitlines() if log.exists() else []
     log.unlink(missing_ok=True)
@@ -102,8 +102,8 @@ def _where(arguments: list[str]) -> tuple[str, list[str]]:
 
 
 def _in_checkout(places: Places, folder: str) -> str | None:
-    """What the folder stands for. A plain build's tree lies in the checkout, so ours stands for its top."""
-    for root in (places.overlay, places.build):
+    """The checkout's folder that this one stands for, if any. The build tree stands for the top one."""
+    for root in (places.overlay, places.build):  # A plain build's tree would lie in the checkout.
         if (inside := files.relative_to(f"{folder}/", root)) is not None:
             parents = (Path(root, parent) for parent in (Path(inside), *Path(inside).parents))
             if not any((parent / ".git").exists() for parent in parents):

@@ -78,7 +78,7 @@ def changed_files(tree: Tree, output: Path | str, found: Receipt, below: str = "
 
 
 def backdate(tree: Tree, paths: Iterable[str], run: LogEntry) -> None:
-    """Makes files older than that run. They hold what they held then, and were only written again since."""
+    """Dates files before a command's last run, so that Ninja skips it. They must hold what they held then."""
     for path in paths:
         if path.startswith(tree.work_prefix) and os.path.isfile(path):
             status = os.stat(path)

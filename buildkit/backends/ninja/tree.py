@@ -235,7 +235,7 @@ class Tree:
         cachefile.save(self._state_path, msgspec.to_builtins(self.state))
 
     def git_answers(self) -> Digested:
-        """What the step that has just run was told about the checkout."""
+        """git's answers to the step that has just run, as inputs. This also shows the wrapper's warnings."""
         answers: Digested = {}
         for question, text in git_wrapper.take_log(self.work.tools):
             if question:

@@ -214,7 +214,7 @@ def script_inputs(tree: Tree, answer: Answer, opened: Iterable[str]) -> set[Inpu
 
 
 def without_its_own_folders(tree: Tree, read: Iterable[Input]) -> set[Input]:
-    """Reduces what lies in a folder of the build's making, such as build/, to it: a clean checkout has none."""
+    """Replaces each input in a folder that the build made, such as build/, by that folder: a checkout lacks it."""
     folders = set(tree.fingerprints.below(""))
 
     def outermost(given: Input) -> Input:

@@ -33,7 +33,7 @@ _RULES = "".join(
 
 
 class Ended(NamedTuple):
-    """A step that has ended, by the files that the probe keeps of it."""
+    """A command of the script's that has ended, as read from the files that the probe keeps of it."""
 
     step: Step
     is_success: bool
