@@ -119,8 +119,9 @@ def _still_held(tree: Tree, units: Sequence[Compile]) -> Iterator[tuple[Compile,
     for unit in units:
         if unit.object and graph.makes(unit.object):
             edge, found = graph.edges_for([unit.object])[0], receipt.load(tree.folder / unit.object)
-            is_same = found and objects.identity_of(tree, graph, edge, found) == unit.identity
-            if found and is_same and not objects.changed_files(tree, tree.folder / unit.object, found):
+            if not found or objects.identity_of(tree, graph, edge, found) != unit.identity:
+                continue
+            if not objects.changed_files(tree, tree.folder / unit.object, found):
                 yield unit, edge, found
 
 

@@ -28,7 +28,8 @@ class Entry(NamedTuple):
 
 def unpack(tree: Tree, answer: Answer) -> dict[str, Entry]:
     """What pip would put in site-packages, by name. Of the metadata, only entry points that have changed."""
-    wheel = next((tree.work.script / "wheels").glob("*.whl"))
+    wheel = next((tree.work.script / "wheels").glob("*.whl"), None)
+    assert wheel
     root, entries, points = tree.work.wheel, {}, b""
     by_name: dict[str, list[str]] = {}
     for path in answer.packed:

@@ -174,7 +174,7 @@ def _why_unwatched(run: Run) -> str:
 
 
 def _why_untraced(run: Run, made: dict[str, Entry], fixed: set[str], libraries: list[str]) -> str:
-    """Why there can be no replay, if a file is from no known command, not the script's own work, and new."""
+    """Names a file that no known command made, unless it is the script's own work or was there before."""
     tree = run.tree
     steady = {*run.answer.written, *(tree.artifacts.configured() if run.cmake.is_configured else ())}
     for name in sorted(fixed):
