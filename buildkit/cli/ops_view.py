@@ -1,4 +1,4 @@
-"""The reports of `ops`, each as a list of blocks, which the terminal and the HTML page both show."""
+"""The reports of `ops`, which the terminal and the HTML page both show."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 import click
 import msgspec
 
-from buildkit.base.errors import some
+from buildkit.base.errors import Failure, some
 from buildkit.base.units import plural, size
 from buildkit.cli import output, page, roofline
 from buildkit.cli.invocation import Invocation
@@ -22,7 +22,6 @@ from buildkit.ops.repro import Repro
 
 _STATUS_COLOURS = {"compiled": "green", "not built": "grey", "no code": "grey"}
 _CHANGE_COLOURS = {"broke": "red", "fixed": "green", "faster": "green", "slower": "yellow"}
-_GATE_COLOURS = {"pass": "green", "fail": "red", "not run": "grey"}
 
 
 class Tinted(NamedTuple):
@@ -36,51 +35,44 @@ class Tinted(NamedTuple):
 Cell = str | Tinted | list[Tinted]
 
 
-class Heading(NamedTuple):
-    text: str
+class View:
+    """Prints a report part by part, unless JSON was asked for, and collects the same parts for the page `html`."""
 
+    def __init__(self, invocation: Invocation, html: Path | None) -> None:
+        self._invocation, self._html = invocation, html
+        self._body: list[str] = []
+        self.is_printing = not invocation.as_json
 
-class Line(NamedTuple):
-    label: str
-    text: str
-    colour: str = "grey"
-
-
-class Table(NamedTuple):
-    header: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
-
-
-class Listing(NamedTuple):
-    text: str
-
-
-class Roofline(NamedTuple):
-    rows: Sequence[Row]
-    peaks: Peaks
-
-
-class PageOnly(NamedTuple):
-    blocks: Sequence["Block"]
-
-
-Block = Heading | Line | Table | Listing | Roofline | PageOnly
-
-
-def show(invocation: Invocation, html: Path | None, title: str, blocks: Sequence[Block]) -> None:
-    """Prints the blocks, unless JSON was asked for, and writes them to `html` as a page with this title."""
-    for block in () if invocation.as_json else blocks:
-        if isinstance(block, Heading):
+    def heading(self, text: str) -> None:
+        self._body.append(page.tag("h2", text))
+        if self.is_printing:
             output.echo("")
-        elif isinstance(block, Line):
-            output.say(block.label, block.text, _ansi(block.colour))
-        elif isinstance(block, Table):
-            output.print_table(block.header, [[_styled(cell) for cell in row] for row in block.rows])
-        elif isinstance(block, Listing):
-            output.echo(block.text)
-    if html:
-        page.write(html, title, *map(_markup, blocks))
-        output.say("wrote", str(html), err=True)
+
+    def line(self, label: str, text: str, colour: str = "grey") -> None:
+        self._body.append(page.tag("p", page.badge(label, colour), " ", text))
+        if self.is_printing:
+            output.say(label, text, _ansi(colour))
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
+        self._body.append(page.table(header, [[_cell(cell) for cell in row] for row in rows]))
+        if self.is_printing:
+            output.print_table(header, [[_styled(cell) for cell in row] for row in rows])
+
+    def listing(self, text: str) -> None:
+        self._body.append(page.tag("pre", text))
+        if self.is_printing:
+            output.echo(text)
+
+    def roofline(self, rows: Sequence[Row], peaks: Peaks) -> None:
+        if self._html:
+            self._body.append(roofline.plot(rows, peaks))
+
+    def finish(self, title: str, report: object, failure: Failure | None = None) -> None:
+        """Writes the page under this title, if one was asked for, and finishes the command."""
+        if self._html:
+            page.write(self._html, title, *self._body)
+            output.say("wrote", str(self._html), err=True)
+        self._invocation.finish(report, failure=failure)
 
 
 def _ansi(colour: str) -> str | None:
@@ -93,20 +85,6 @@ def _styled(cell: Cell) -> str:
     return click.style(cell.text, fg=_ansi(cell.colour)) if isinstance(cell, Tinted) else cell
 
 
-def _markup(block: Block) -> str:
-    if isinstance(block, Heading):
-        return page.tag("h2", block.text)
-    if isinstance(block, Line):
-        return page.tag("p", page.badge(block.label, block.colour) if block.label else "", " ", block.text)
-    if isinstance(block, Table):
-        return page.table(block.header, [[_cell(cell) for cell in row] for row in block.rows])
-    if isinstance(block, Listing):
-        return page.tag("pre", block.text)
-    if isinstance(block, PageOnly):
-        return page.join(map(_markup, block.blocks))
-    return roofline.plot(block.rows, block.peaks)
-
-
 def _cell(cell: Cell) -> str:
     if isinstance(cell, list):
         return page.tag("div", *(page.badge(*item) for item in cell), class_="badges") if cell else ""
@@ -115,7 +93,7 @@ def _cell(cell: Cell) -> str:
     return page.nowrap(cell) if len(cell) < 16 else cell
 
 
-def compiled(report: CompileReport) -> list[Block]:
+def compiled(view: View, report: CompileReport) -> None:
     # A project that registers nothing with torch is shown by its files.
     items = report.ops or report.files
     shown = {"compiled", "own error", "shared header", *(item.status for item in items)}
@@ -127,19 +105,18 @@ def compiled(report: CompileReport) -> list[Block]:
         cells = [[tinted for status, tinted in names if status == column] for column in statuses]
         kinds = dict.fromkeys(report.causes[rank - 1].kind for item in own for rank in item.causes)
         matrix.append([category, *cells, ", ".join(kinds)])
-    blocks: list[Block] = []
     for target in report.targets:
         files = [file.status == "compiled" for file in report.files if file.target == target.name]
         text = f"{target.name}: {sum(files)} of {plural(len(files), 'file')} compiled"
-        blocks.append(Line("built", text, "green") if target.built else Line("failed", text, "red"))
-    header = ["operators" if report.ops else "files", *statuses, "kinds of error"]
-    blocks += [Heading("Matrix"), Table(header, matrix)]
+        label, colour = ("built", "green") if target.built else ("failed", "red")
+        view.line(label, text, colour)
+    view.heading("Matrix")
+    view.table(["operators" if report.ops else "files", *statuses, "kinds of error"], matrix)
     for rank, cause in enumerate(report.causes, 1):
-        blocks += _cause(rank, cause)
-    return blocks
+        _cause(view, rank, cause)
 
 
-def _cause(rank: int, cause: Cause) -> list[Block]:
+def _cause(view: View, rank: int, cause: Cause) -> None:
     reach = f"blocks {plural(len(cause.blocks), 'operator')}"
     reach += f" in {plural(len(cause.files), 'file')}" if cause.files else ""
     scope = "" if cause.scope == cause.kind else f" ({cause.scope})"
@@ -150,12 +127,12 @@ def _cause(rank: int, cause: Cause) -> list[Block]:
         "files": some(cause.files),
         "blocks": some(cause.blocks, 8),
     }
-    return [
-        Heading(f"Cause {rank}"),
-        Line(f"cause {rank}", f"{reach}: {cause.kind}{scope}", "red"),
-        Line("  message", cause.message + further),
-        *(Line(f"  {label}", text) for label, text in details.items() if text),
-    ]
+    view.heading(f"Cause {rank}")
+    view.line(f"cause {rank}", f"{reach}: {cause.kind}{scope}", "red")
+    view.line("  message", cause.message + further)
+    for label, text in details.items():
+        if text:
+            view.line(f"  {label}", text)
 
 
 def _time(seconds: float | None) -> str:
@@ -164,7 +141,7 @@ def _time(seconds: float | None) -> str:
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
 
 
-def _setting(machine: Machine | None, dtype: str, peaks: Peaks) -> list[Block]:
+def _setting(view: View, machine: Machine | None, dtype: str, peaks: Peaks) -> None:
     assert machine
     cards = f"{len(machine.cards)} × {some(dict.fromkeys(card.name for card in machine.cards))}"
     measured = [
@@ -172,10 +149,8 @@ def _setting(machine: Machine | None, dtype: str, peaks: Peaks) -> list[Block]:
         *([f"arithmetic {peaks.arithmetic / 1e12:.3g} TFLOP/s"] if peaks.arithmetic else []),
         *([f"link {size(peaks.link)}/s"] if peaks.link else []),
     ]
-    return [
-        Line("device", f"{machine.device}: {cards}, torch {machine.torch}, {dtype}"),
-        Line("peaks", ", ".join(measured) or "none could be measured"),
-    ]
+    view.line("device", f"{machine.device}: {cards}, torch {machine.torch}, {dtype}")
+    view.line("peaks", ", ".join(measured) or "none could be measured")
 
 
 def _operator(row: Row) -> list[Cell]:
@@ -191,41 +166,48 @@ def _operator(row: Row) -> list[Cell]:
     return [row.name, colour, _time(row.seconds), launches, scratch, strided, row.reason]
 
 
-def coverage(report: Coverage) -> list[Block]:
+def coverage(view: View, report: Coverage) -> None:
     matrix: list[list[Cell]] = []
     for category in CATEGORIES:
         if rows := [row for row in report.ops if row.category == category]:
             matrix.append([category, *([Tinted(r.name, c) for r in rows if r.colour == c] for c in COLOURS)])
-    blocks = _setting(report.machine, report.dtype, report.peaks)
-    blocks += [Heading("Matrix"), Table(["category", *COLOURS], matrix), Roofline(report.ops, report.peaks)]
+    _setting(view, report.machine, report.dtype, report.peaks)
+    view.heading("Matrix")
+    view.table(["category", *COLOURS], matrix)
+    view.roofline(report.ops, report.peaks)
+    view.heading("Operators")
     header = ["operator", "colour", "time", "launches", "intermediates", "strided", "reason"]
-    blocks += [Heading("Operators"), Table(header, [_operator(row) for row in report.ops])]
+    view.table(header, [_operator(row) for row in report.ops])
     if report.not_run:
-        blocks.append(Heading("Not run"))
+        view.heading("Not run")
     for reason in dict.fromkeys(skipped.reason for skipped in report.not_run):
         names = [skipped.name for skipped in report.not_run if skipped.reason == reason]
-        blocks.append(Line("not run", f"{some(names, 3)}: {reason}"))
-    return blocks
+        view.line("not run", f"{some(names, 3)}: {reason}")
 
 
-def changes(found: Sequence[ColourChange], old_file: str) -> list[Block]:
-    blocks: list[Block] = [Heading(f"Against {old_file}")]
+def changes(view: View, found: Sequence[ColourChange], old_file: str) -> None:
+    view.heading(f"Against {old_file}")
     for change in found:
         text = f"{change.name}: {change.before} → {change.after}; {change.reason}"
-        blocks.append(Line(change.kind, text, _CHANGE_COLOURS.get(change.kind, "grey")))
-    same = f"no colour changed since {old_file}, and no time of the same work by a factor of {NOTABLE}"
-    return blocks if found else [*blocks, Line("same", same, "green")]
+        view.line(change.kind, text, _CHANGE_COLOURS.get(change.kind, "grey"))
+    if not found:
+        same = f"no colour changed since {old_file}, and no time of the same work by a factor of {NOTABLE}"
+        view.line("same", same, "green")
 
 
-def repro(found: Repro) -> list[Block]:
+def repro(view: View, found: Repro) -> None:
     colour = found.coverage.ops[0].colour if found.coverage else "red"
-    details = coverage(found.coverage) if found.coverage else []
-    details += [Heading("To reproduce"), Listing(found.text)]
-    wrote = [Line("wrote", str(file)) for file in found.files]
-    return [Line(colour, f"{found.name}: {found.reason}", colour), *wrote, PageOnly(details)]
+    view.line(colour, f"{found.name}: {found.reason}", colour)
+    for file in found.files:
+        view.line("wrote", str(file))
+    view.is_printing = False  # The details are only for the page.
+    if found.coverage:
+        coverage(view, found.coverage)
+    view.heading("To reproduce")
+    view.listing(found.text)
 
 
-def kv_measured(report: Measured) -> list[Block]:
+def kv_measured(view: View, report: Measured) -> None:
     header = ["context", "KV share", "read", "write", "rest", "KV data", "bandwidth", "of peak", "read by"]
     rows: list[list[Cell]] = [
         [
@@ -242,19 +224,18 @@ def kv_measured(report: Measured) -> list[Block]:
     last = report.lengths[-1]
     shape = ("batch", "hidden", "intermediate", "heads", "kv_heads", "head_size", "block_size")
     points = [msgspec.structs.replace(step.read, name=f"read at {step.context}") for step in report.lengths]
-    fallbacks = [part for part in (last.read, last.write, last.rest) if part.status == "fallback"]
-    return [
-        *_setting(report.machine, report.dtype, report.peaks),
-        Line("layer", ", ".join(f"{name} {report.sizes[name]}" for name in shape)),
-        Heading("One layer's decode step"),
-        Table(header, rows),
-        Line("write", f"by {last.write.name}"),
-        *(Line("warning", f"{part.name}: {part.reason}", "yellow") for part in fallbacks),
-        Roofline([*points, last.rest], report.peaks),
-    ]
+    _setting(view, report.machine, report.dtype, report.peaks)
+    view.line("layer", ", ".join(f"{name} {report.sizes[name]}" for name in shape))
+    view.heading("One layer's decode step")
+    view.table(header, rows)
+    view.line("write", f"by {last.write.name}")
+    for part in (last.read, last.write, last.rest):
+        if part.status == "fallback":
+            view.line("warning", f"{part.name}: {part.reason}", "yellow")
+    view.roofline([*points, last.rest], report.peaks)
 
 
-def kv_traced(report: Traced) -> list[Block]:
+def kv_traced(view: View, report: Traced) -> None:
     rows = [
         [access, _time(time), f"{time / report.seconds:.1%}", name[:120]]
         for access, times in (("read", report.reads), ("write", report.writes))
@@ -262,25 +243,25 @@ def kv_traced(report: Traced) -> list[Block]:
     ]
     steps = plural(report.decode_steps, "decode step") if report.decode_steps else "the whole trace"
     whole = "the device's busy time" if report.timed == "kernels" else "the time"
-    blocks = [Line("KV share", f"{report.kv_share:.1%} of {whole} in {steps} ({_time(report.seconds)})")]
+    view.line("KV share", f"{report.kv_share:.1%} of {whole} in {steps} ({_time(report.seconds)})")
     if not report.decode_steps:
-        text = "the trace does not mark its steps, so prefill is counted too"
-        blocks.append(Line("warning", text, "yellow"))
+        view.line("warning", "the trace does not mark its steps, so prefill is counted too", "yellow")
     if not report.writes:
-        blocks.append(Line("warning", "no write was recognised: see `[patterns] kv_write`", "yellow"))
-    header = ["access", "time", "share", report.timed[:-1]]
-    return [*blocks, Heading("KV cache accesses"), Table(header, rows)]
+        view.line("warning", "no write was recognised: see `[patterns] kv_write`", "yellow")
+    view.heading("KV cache accesses")
+    view.table(["access", "time", "share", report.timed[:-1]], rows)
 
 
-def acceptance(report: Acceptance) -> list[Block]:
-    blocks: list[Block] = []
+def acceptance(view: View, report: Acceptance) -> None:
     for gate in report.gates:
-        blocks.append(Line(gate.status, f"{gate.gate} {gate.name}", _GATE_COLOURS[gate.status]))
-        marked = [f"  {'✗' if text in gate.failures else '✓'} {text}" for text in gate.evidence]
-        blocks += [Listing("\n".join(marked))] if marked else []
+        view.line(gate.status, f"{gate.gate} {gate.name}", output.GATE_COLOURS.get(gate.status, "grey"))
+        if marked := [f"  {'✗' if text in gate.failures else '✓'} {text}" for text in gate.evidence]:
+            view.listing("\n".join(marked))
     if report.accepted:
-        blocks.append(Line("accepted", "all four gates passed", "green"))
-    details = compiled(report.compile) if report.compile else []
+        view.line("accepted", "all four gates passed", "green")
+    view.is_printing = False  # The details are only for the page.
+    if report.compile:
+        compiled(view, report.compile)
     if report.coverage:
-        details += [Heading("Core operators"), *coverage(report.coverage)]
-    return [*blocks, PageOnly(details)]
+        view.heading("Core operators")
+        coverage(view, report.coverage)

@@ -22,8 +22,6 @@ body { margin: 2rem auto; padding: 0 1rem; max-width: 76rem; background: var(--p
   font: 15px/1.45 system-ui, sans-serif; }
 h1 { font-size: 1.5rem; margin-bottom: .25rem; }
 h2 { font-size: 1.15rem; margin: 2rem 0 .5rem; }
-h3 { font-size: 1rem; margin: 1.25rem 0 .25rem; overflow-wrap: anywhere; }
-a { color: inherit; }
 p { margin: .4rem 0; overflow-wrap: anywhere; }
 code, pre { font: 13px/1.4 ui-monospace, monospace; }
 pre { background: var(--panel); padding: .75rem; border-radius: 6px; overflow-x: auto; }
@@ -31,18 +29,16 @@ pre { background: var(--panel); padding: .75rem; border-radius: 6px; overflow-x:
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { padding: .35rem .6rem; text-align: left; vertical-align: top; border-bottom: 1px solid var(--line); }
 th { color: var(--dim); font-weight: 600; white-space: nowrap; }
-tr:target { background: var(--panel); }
 .dim { color: var(--dim); }
 .nowrap { white-space: nowrap; }
 .badge { display: inline-block; margin: 1px 4px 1px 0; padding: 0 .45rem; border-radius: 4px; font-size: 13px;
-  white-space: nowrap; text-decoration: none; color: var(--tone); background: var(--fill); }
+  white-space: nowrap; color: var(--tone); background: var(--fill); }
 .badges { min-width: 11rem; }
 .badges .badge { white-space: normal; overflow-wrap: anywhere; }
 .green { --tone: var(--green); --fill: var(--green-fill); }
 .yellow { --tone: var(--yellow); --fill: var(--yellow-fill); }
 .red { --tone: var(--red); --fill: var(--red-fill); }
 .grey { --tone: var(--grey); --fill: var(--grey-fill); }
-.blue { --tone: var(--blue); --fill: var(--grey-fill); }
 svg { width: 100%; max-width: 60rem; height: auto; }
 svg text { fill: var(--dim); font-size: 12px; }
 """
@@ -71,7 +67,7 @@ def nowrap(text: str) -> Markup:
 
 
 def badge(text: str, colour: str) -> Markup:
-    """A word on a colour: green, yellow, red, grey or blue."""
+    """A word on a colour: green, yellow, red or grey."""
     return tag("span", text, class_=f"badge {colour}")
 
 

@@ -24,6 +24,7 @@ from buildkit.cli.invocation import (
     timeout_option,
     together,
 )
+from buildkit.cli.ops_view import View
 from buildkit.measure.catalogue import Catalogue
 from buildkit.ops import checklist, compile_all
 from buildkit.ops.accept import accept
@@ -58,15 +59,15 @@ _with_device_options = together(
 
 
 def _device_options(function: Function) -> Function:
-    """Adds --html and the options that say where and how to run operators, which it passes on as `options`."""
+    """Adds the device's options and --html, and passes on `DeviceOptions` and a `View`, not the `Invocation`."""
 
     @functools.wraps(function)
-    def gathered(invocation: Invocation, /, **given: Any) -> None:
+    def gathered(invocation: Invocation, /, html: Path | None, **given: Any) -> None:
         dtype, sizes, ranks, backend, fast = map(given.pop, ("dtype", "sizes", "ranks", "backend", "fast"))
         settings = BenchSettings(dtype or "", dict(map(_size, sizes)), ranks or 0, backend, fast / 100)
         where = map(given.pop, ("device", "imports", "catalogues", "timeout"))
         options = DeviceOptions._make([invocation.config, invocation.flags["python"], *where, settings])
-        function(invocation, options=options, **given)
+        function(options, View(invocation, html), **given)
 
     return _with_device_options(gathered)
 
@@ -97,8 +98,9 @@ def compile_(
     failed = [target.name for target in report.targets if not target.built]
     hint = "Start with cause 1. `buildkit ops repro OP` writes what a vendor needs."
     failure = Failure("compile", f"{some(failed)} did not build", hint) if failed else None
-    ops_view.show(invocation, html, "Operators that compile", ops_view.compiled(report))
-    invocation.finish(report, failure=failure)
+    view = View(invocation, html)
+    ops_view.compiled(view, report)
+    view.finish("Operators that compile", report, failure)
 
 
 @command.add_command
@@ -106,25 +108,20 @@ def compile_(
 @click.argument("names", metavar="[OP]...", nargs=-1)
 @click.option("--against", type=FILE, metavar="OLD.json", help="Show what changed; fail on a regression.")
 @_device_options
-def coverage(
-    invocation: Invocation,
-    names: Sequence[str],
-    against: Path | None,
-    options: DeviceOptions,
-    html: Path | None,
-) -> None:
+def coverage(options: DeviceOptions, view: View, names: Sequence[str], against: Path | None) -> None:
     """Run each operator, check it against a reference, and colour it.
 
     OP is a name, a pattern such as '_C::*', a category, or `core`.
     """
     report, changes = checklist.measure_coverage(options, names, against, output.events())
-    blocks = ops_view.coverage(report) + ([] if changes is None else ops_view.changes(changes, str(against)))
+    ops_view.coverage(view, report)
+    if changes is not None:
+        ops_view.changes(view, changes, str(against))
     broken = [change.name for change in changes or [] if change.kind == "broke"]
     message = f"{plural(len(broken), 'regression')} since {against}: {some(broken)}"
     hint = "`buildkit ops repro OP` writes a script for one."
     failure = Failure("regression", message, hint) if broken else None
-    ops_view.show(invocation, html, "Operator coverage", blocks)
-    invocation.finish(output.fields(report) | {"changes": changes}, failure=failure)
+    view.finish("Operator coverage", output.fields(report) | {"changes": changes}, failure)
 
 
 @command.add_command
@@ -132,13 +129,12 @@ def coverage(
 @click.argument("name", metavar="OP")
 @click.option("-o", "--output", "folder", type=NEW_FOLDER, help="The folder to write.")
 @_device_options
-def repro(
-    invocation: Invocation, name: str, folder: Path | None, options: DeviceOptions, html: Path | None
-) -> None:
+def repro(options: DeviceOptions, view: View, name: str, folder: Path | None) -> None:
     """Write a standalone script for an operator, or its failing compile for the vendor."""
     found = write(options, name, folder, output.events())
-    ops_view.show(invocation, html, f"Reproducing {found.name}", ops_view.repro(found))
-    invocation.finish({key: getattr(found, key) for key in ("name", "kind", "reason", "files")})
+    ops_view.repro(view, found)
+    report = {key: getattr(found, key) for key in ("name", "kind", "reason", "files")}
+    view.finish(f"Reproducing {found.name}", report)
 
 
 @command.add_command
@@ -146,25 +142,19 @@ def repro(
 @repeatable("--context", "contexts", type=click.IntRange(1, _LONGEST_CONTEXT), help=_CONTEXT)
 @click.option("--trace", type=FILE, help="Take the share from a service's profiler trace instead.")
 @_device_options
-def kv(
-    invocation: Invocation,
-    contexts: Sequence[int],
-    trace: Path | None,
-    options: DeviceOptions,
-    html: Path | None,
-) -> None:
+def kv(options: DeviceOptions, view: View, contexts: Sequence[int], trace: Path | None) -> None:
     """Measure the share of a decode step that goes to the paged KV cache."""
     if trace and contexts:
         hint = "Give --context or --trace, not both."
         raise UsageError("usage", "a trace has its own context lengths", hint)
     if trace:
         traced = checklist.kv_from_trace(options, trace)
-        ops_view.show(invocation, html, "KV cache in a trace", ops_view.kv_traced(traced))
-        invocation.finish(traced)
+        ops_view.kv_traced(view, traced)
+        view.finish("KV cache in a trace", traced)
     else:
         measured = checklist.measure_kv(options, contexts or [32768], output.events())
-        ops_view.show(invocation, html, "KV cache in a decode step", ops_view.kv_measured(measured))
-        invocation.finish(measured)
+        ops_view.kv_measured(view, measured)
+        view.finish("KV cache in a decode step", measured)
 
 
 @command.add_command
@@ -172,14 +162,12 @@ def kv(
 @click.argument("plan", metavar="PLAN.toml", type=FILE)
 @repeatable("--gate", "gates", type=_GATE, help="Run only these gates.")
 @_device_options
-def accept_(
-    invocation: Invocation, plan: Path, gates: Sequence[str], options: DeviceOptions, html: Path | None
-) -> None:
+def accept_(options: DeviceOptions, view: View, plan: Path, gates: Sequence[str]) -> None:
     """Check a machine against an acceptance plan, stopping at the first gate that fails."""
     report = accept(options, plan, gates, output.events())
-    ops_view.show(invocation, html, f"Acceptance: {plan.name}", ops_view.acceptance(report))
+    ops_view.acceptance(view, report)
     failure = None
     if failed := next((gate for gate in report.gates if gate.status == "fail"), None):
         message = f"{failed.gate} ({failed.name}) failed: {failed.failures[0]}"
         failure = Failure("gate", message, f"Once that is put right, try it alone with --gate {failed.gate}.")
-    invocation.finish(report, failure=failure)
+    view.finish(f"Acceptance: {plan.name}", report, failure)
