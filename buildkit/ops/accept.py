@@ -19,8 +19,8 @@ from buildkit.measure.catalogue import Catalogue
 from buildkit.measure.serving import read_results
 from buildkit.model.gate import Finding
 from buildkit.ops import checklist, compile_all, coverage, plan
+from buildkit.ops.bench import DeviceOptions
 from buildkit.ops.causes import CompileReport
-from buildkit.ops.checklist import DeviceOptions
 from buildkit.ops.colours import COLOURS
 from buildkit.ops.coverage import Coverage
 from buildkit.ops.observations import Machine
@@ -55,7 +55,7 @@ class Acceptance(msgspec.Struct):
 
 
 def accept(options: DeviceOptions, path: Path, only: Sequence[str], events: Events) -> Acceptance:
-    wanted = [gate.upper() for gate in only] or list(GATES)
+    wanted = list(only or GATES)
     agreed = plan.read(path, wanted)
     report = Acceptance()
 
@@ -106,8 +106,8 @@ def _operators(
     else:
         why = "there is no checkout here" if agreed.compile else "the plan says so"
         findings = [Finding("pass", f"nothing is compiled, as {why}: the installed build is what is checked")]
-    settings = options.settings._replace(dtype=options.settings.dtype or agreed.dtype or "")
-    with checklist.opened(options._replace(settings=settings), project, catalogue, events) as device:
+    options = options._replace(dtype=options.dtype or agreed.dtype)
+    with checklist.opened(options, project, catalogue, events) as device:
         report.coverage = coverage.measure(device, core, required)
     return findings + _coloured(report.coverage, required)
 

@@ -1,7 +1,7 @@
 """A device in the service's Python, on which catalogue entries are run."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,42 +11,48 @@ import msgspec
 from buildkit.base.errors import UsageError
 from buildkit.base.events import Activity, Events
 from buildkit.measure.catalogue import Catalogue, Recipe
-from buildkit.ops.colours import FAST
 from buildkit.ops.observations import Machine, Observation
+from buildkit.project.resolve import Request
 from buildkit.workers.channel import WorkerSetup
 from buildkit.workers.supervisor import Facts
 
 
-class BenchSettings(NamedTuple):
-    """How operators are run. An empty or zero value stands for the device's default."""
+class DeviceOptions(NamedTuple):
+    """What the command line says about where and how to run operators. An empty value means the default."""
 
-    dtype: str = ""
-    sizes: Mapping[str, int] = {}
-    ranks: int = 0
-    backend: str = ""
-    fast: float = FAST
+    request: Request
+    python: str | None
+    device: str
+    imports: Sequence[str]
+    catalogues: Sequence[Path]
+    timeout: float
+    dtype: str | None
+    sizes: Mapping[str, int]
+    ranks: int | None
+    backend: str
+    fast: float
 
 
 class Bench:
     def __init__(
-        self, service: WorkerSetup, settings: BenchSettings, catalogue: Catalogue, events: Events
+        self, service: WorkerSetup, options: DeviceOptions, catalogue: Catalogue, events: Events
     ) -> None:
-        self.service, self.settings, self.catalogue, self.events = service, settings, catalogue, events
+        self.service, self.options, self.catalogue, self.events = service, options, catalogue, events
         self._unusable: dict[str, Observation] = {}
         self._loaded: dict[str, list[str]] = {}
 
     def start(self, stack: ExitStack) -> None:
         """Finds the device and its defaults. The workers end with `stack`."""
-        service, settings = self.service, self.settings
-        self.catalogue.sizes("CPU", settings.sizes)  # A mistyped size is refused before torch is imported.
+        service, options = self.service, self.options
+        self.catalogue.sizes("CPU", options.sizes)  # A mistyped size is refused before torch is imported.
         self._single = _Workers(service)
         stack.callback(self._single.supervisor.close)
         self.machine = _machine(service, self._single.start())
         on_cpu = self.machine.key == "CPU"
-        self.dtype = settings.dtype or ("float32" if on_cpu else "float16")
-        self.sizes = self.catalogue.sizes(self.machine.key, settings.sizes)
-        self.ranks = settings.ranks or (2 if on_cpu else min(2, len(self.machine.cards)))
-        self.backend = settings.backend or self.machine.backend
+        self.dtype = options.dtype or ("float32" if on_cpu else "float16")
+        self.sizes = self.catalogue.sizes(self.machine.key, options.sizes)
+        self.ranks = options.ranks or (2 if on_cpu else min(2, len(self.machine.cards)))
+        self.backend = options.backend or self.machine.backend
         self._group = _Workers(service, self.ranks, self.backend)
         stack.callback(self._group.supervisor.close)
 
@@ -105,7 +111,7 @@ class _Workers:
         self._is_used, self._can_profile = False, True
 
     def start(self) -> Observation:
-        """Has the workers running. It has no `machine` if they could not start, which is tried only once."""
+        """Starts the workers if needed. Their answer has no `machine` if that failed, and it is not tried again."""
         if not (self.supervisor.is_running or self._started.error or self._started.death):
             self._started = self._observe(self.supervisor.handshake(self._timeout))
             self._is_used = False

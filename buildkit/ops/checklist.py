@@ -6,7 +6,6 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from buildkit.base import process
 from buildkit.base.errors import UsageError
@@ -15,26 +14,10 @@ from buildkit.measure import trace
 from buildkit.measure.catalogue import Catalogue
 from buildkit.model.project import Project
 from buildkit.ops import coverage, kv
-from buildkit.ops.bench import Bench, BenchSettings
+from buildkit.ops.bench import Bench, DeviceOptions
 from buildkit.ops.coverage import ColourChange, Coverage, NotRun
-from buildkit.project.resolve import Request, resolve
+from buildkit.project.resolve import resolve
 from buildkit.workers.channel import WorkerSetup
-
-
-class DeviceOptions(NamedTuple):
-    """What the command line says about where and how to run operators."""
-
-    config_file: Path | None
-    python: str | None
-    device: str
-    imports: Sequence[str]
-    catalogues: Sequence[Path]
-    timeout: float
-    settings: BenchSettings
-
-    @property
-    def request(self) -> Request:
-        return Request(self.config_file, {"python": self.python})
 
 
 def find_project(options: DeviceOptions, events: Events) -> Project | None:
@@ -42,9 +25,9 @@ def find_project(options: DeviceOptions, events: Events) -> Project | None:
     try:
         return resolve(options.request, need_toolchain=False)[0]
     except UsageError as error:
-        if error.kind == "no-project" and not options.config_file:
+        if error.kind == "no-project" and not options.request.config_file:
             return None
-        if not options.python or options.config_file or error.kind == "missing-python":
+        if not options.python or options.request.config_file or error.kind == "missing-python":
             raise
         events.warn(f"the checkout's settings are not used: {error.message}")
         return None
@@ -66,7 +49,7 @@ def opened(
     service = WorkerSetup(python, env, imports, device, options.timeout)
     with process.supervised(), contextlib.ExitStack() as stack:
         stack.callback(events.progress, [])
-        bench = Bench(service, options.settings, catalogue, events)
+        bench = Bench(service, options, catalogue, events)
         bench.start(stack)
         yield bench
 

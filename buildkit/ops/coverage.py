@@ -56,7 +56,7 @@ def measure(bench: Bench, entries: Sequence[Recipe], required: Collection[str] =
         sizes=bench.sizes,
         ranks=bench.ranks,
         backend=bench.backend,
-        fast=bench.settings.fast,
+        fast=bench.options.fast,
         peaks=colours.peaks(observed.values(), warning),
         ops=[],
     )
@@ -109,7 +109,7 @@ def comparable(old: Coverage, new: Coverage) -> bool:
 
 
 def changes(old: Coverage, new: Coverage, asked: Collection[str] | None) -> list[ColourChange]:
-    """What changed. `asked` names the operators of a partial run; after a full one, any that vanished counts."""
+    """How two reports differ, regressions first. An operator that is gone counts, unless it was not `asked` for."""
     before, after = {row.name: row for row in old.ops}, {row.name: row for row in new.ops}
     each = (_change(before.get(row.name), row, old.fast, comparable(old, new)) for row in new.ops)
     found = [change for change in each if change]

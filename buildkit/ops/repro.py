@@ -17,8 +17,7 @@ from buildkit.base.secrets import redact
 from buildkit.measure.catalogue import Catalogue, Recipe
 from buildkit.model.project import Project
 from buildkit.ops import causes, checklist, compile_all, coverage
-from buildkit.ops.bench import Bench
-from buildkit.ops.checklist import DeviceOptions
+from buildkit.ops.bench import Bench, DeviceOptions
 from buildkit.ops.colours import Row
 from buildkit.ops.coverage import Coverage
 from buildkit.workers.channel import PROBES

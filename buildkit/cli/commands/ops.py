@@ -28,8 +28,7 @@ from buildkit.cli.ops_view import View
 from buildkit.measure.catalogue import Catalogue
 from buildkit.ops import checklist, compile_all
 from buildkit.ops.accept import accept
-from buildkit.ops.bench import BenchSettings
-from buildkit.ops.checklist import DeviceOptions
+from buildkit.ops.bench import DeviceOptions
 from buildkit.ops.repro import write
 
 _LONGEST_CONTEXT = 1 << 24
@@ -63,10 +62,9 @@ def _device_options(function: Function) -> Function:
 
     @functools.wraps(function)
     def gathered(invocation: Invocation, /, html: Path | None, **given: Any) -> None:
-        dtype, sizes, ranks, backend, fast = map(given.pop, ("dtype", "sizes", "ranks", "backend", "fast"))
-        settings = BenchSettings(dtype or "", dict(map(_size, sizes)), ranks or 0, backend, fast / 100)
-        where = map(given.pop, ("device", "imports", "catalogues", "timeout"))
-        options = DeviceOptions._make([invocation.config, invocation.flags["python"], *where, settings])
+        given |= {"request": invocation.request(), "python": invocation.flags["python"]}
+        given |= {"sizes": dict(map(_size, given["sizes"])), "fast": given["fast"] / 100}
+        options = DeviceOptions._make(map(given.pop, DeviceOptions._fields))
         function(options, View(invocation, html), **given)
 
     return _with_device_options(gathered)
