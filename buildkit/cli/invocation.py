@@ -41,7 +41,7 @@ class Invocation(NamedTuple):
         return self.request()._replace(as_last_rebuild=True)
 
     def anywhere(self, package: str | None = None) -> "Request":
-        """The request of such a command that also works with no checkout."""
+        """The request of a command about what is installed that also works with no checkout."""
         return self.as_last_rebuild()._replace(needs_checkout=False, package=package)
 
     def session(self, *, anywhere: bool = False) -> "Session":
@@ -139,4 +139,15 @@ what_to_build = together(
     repeatable("-D", "--define", metavar="VAR=VALUE", help="Set a CMake cache variable."),
     repeatable("--set", "set", metavar="NAME=VALUE", help=_SET),
     project_options,
+)
+_CACHE = "Time each call with the device's cache warm, as is the default, or emptied."
+_SLOWDOWN = "Refuse a build that is slower by more than this, beyond the margin."
+# One for each field of `ReplayOptions`.
+how_to_replay = together(
+    click.option("--calls", metavar="NAME", help="The recording to replay, or an operator of the catalogue."),
+    click.option("--cache", type=click.Choice(["warm", "cold"]), default="warm", help=_CACHE),
+    click.option("--device", default="", help="Where to replay, as torch names it: cuda:1. Detected."),
+    timeout_option,
+    repeatable("--op", "ops", metavar="PATTERN", help="Replay and judge only these ops or functions."),
+    click.option("--max-slowdown", type=click.FloatRange(0), metavar="PERCENT", help=_SLOWDOWN),
 )

@@ -3,20 +3,38 @@
 import contextlib
 import functools
 import signal
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from buildkit.base import units
 from buildkit.base.errors import some
-from buildkit.cli import output, replay_view
-from buildkit.cli.invocation import Invocation, flag, overwrite_option, subcommand, what_to_build
+from buildkit.base.events import Events
+from buildkit.cli import output
+from buildkit.cli.invocation import (
+    Invocation,
+    build_option,
+    flag,
+    how_to_replay,
+    overwrite_option,
+    refuse_options,
+    subcommand,
+    together,
+    what_to_build,
+)
 from buildkit.rebuild.stamp import Stamp
 
 if TYPE_CHECKING:
+    from buildkit.model.record import Record
+    from buildkit.model.replay import Replay
+    from buildkit.project.resolve import Request
     from buildkit.rebuild.status import DryRunReport
+    from buildkit.session import Session
 
 _WATCH_JSON = "Print one line of JSON per build, as `rebuild` does."
+_AGAINST = "Replay the latest recording on the new build and this one, and install only if it is right."
+_against_options = together(build_option("--against", help=_AGAINST), how_to_replay)
 
 
 @subcommand("buildkit rebuild _rocm_C")
@@ -26,7 +44,7 @@ _WATCH_JSON = "Print one line of JSON per build, as `rebuild` does."
 @flag("--no-install", help="Build and store, but leave the environment alone.")
 @overwrite_option
 @click.option("--name", metavar="NAME", help="Name the build, which also keeps it from gc.")
-@replay_view.against_options
+@_against_options
 @what_to_build
 def rebuild_command(
     invocation: Invocation,
@@ -37,11 +55,14 @@ def rebuild_command(
     no_install: bool,
     overwrite: bool,
     name: str | None,
-    against: replay_view.Against,
+    against: str | None,
+    **how: Any,
 ) -> None:
     """Build the checkout, prove it, install it and pin it."""
+    if not against:
+        refuse_options(how, "needs --against BUILD")
     events = output.events_of_install()
-    plain = not (dry_run or force or clean or no_install or against.build) and name is None
+    plain = not (dry_run or force or clean or no_install or against) and name is None
     stamp = Stamp(invocation.config, targets, invocation.flags)
     if plain and (answer := stamp.recall()):  # The last idle run's answer still holds.
         for warning in answer.warnings:
@@ -62,9 +83,23 @@ def rebuild_command(
         show = output.print_report if invocation.as_json else _show_forecast
         show(status.dry_run(Session.open(request, events), options))
         return
-    with against.judge(request, events) as judge:
+    with _judging(request, events, against, how) as judge:
         report = pipeline.rebuild(request, options._replace(judge=judge), events, stamp=stamp)
     invocation.finish(report)
+
+
+def _judging(
+    request: "Request", events: Events, against: str | None, how: dict[str, Any]
+) -> contextlib.AbstractContextManager["Callable[[Session, Record], Replay] | None"]:
+    """Gives the judge of each new build that `--against` asks for, if any. `how` holds the replay's options."""
+    if not against:
+        return contextlib.nullcontext()
+    from buildkit.cli import replay_view
+    from buildkit.model.replay import ReplayOptions
+    from buildkit.tune import replay
+
+    show = functools.partial(replay_view.show, err=True)
+    return replay.judging_against(request, events, against, ReplayOptions(**how), show)
 
 
 def _show_forecast(report: "DryRunReport") -> None:
@@ -90,7 +125,7 @@ def _show_forecast(report: "DryRunReport") -> None:
 @flag("--poll", help="Poll instead of using inotify, as is done anyway on a network disk.")
 @click.option("--exec", "after", metavar="CMD", help="Run this shell command after each good install.")
 @overwrite_option
-@replay_view.against_options
+@_against_options
 @what_to_build
 def watch_command(
     invocation: Invocation,
@@ -98,15 +133,18 @@ def watch_command(
     poll: bool,
     after: str | None,
     overwrite: bool,
-    against: replay_view.Against,
+    against: str | None,
+    **how: Any,
 ) -> None:
     """Rebuild now, and then on every save, until Ctrl-C."""
+    if not against:
+        refuse_options(how, "needs --against BUILD")
     from buildkit.rebuild.options import RebuildOptions
     from buildkit.rebuild.watch import RebuildWatcher
 
     show = functools.partial(output.print_result, as_json=invocation.as_json)
     request, events = invocation.request(), output.events()
-    with against.judge(request, events) as judge:
+    with _judging(request, events, against, how) as judge:
         options = RebuildOptions(targets, overwrite=overwrite, judge=judge)
         RebuildWatcher(request, options, after, events).run(show, poll=poll)
 
