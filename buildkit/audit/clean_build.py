@@ -24,7 +24,7 @@ from buildkit.source.scan import LARGEST_DATA, LARGEST_FILE
 
 
 def unedited(session: Session, pinned: Record, names: list[str]) -> Plan:
-    """Fails unless these targets can be built again from what they were made from."""
+    """Plans a rebuild of these targets, and fails unless they still have the inputs of the pinned build."""
     plan = plan_rebuild(session, names, session.scan())
     # How the pinned build was accelerated, and by which buildkit, is the very thing in question.
     changes = [change for target in plan.asked for change in target.changes]

@@ -40,7 +40,7 @@ class Confirmer:
         self.compiled: dict[str, list[str]] = {name: [] for name in names}
 
     def run(self, clean: Mapping[str, Comparison] | None = None) -> None:
-        """Confirms the cheapest way first. `clean` is how the targets compare with a clean build, if known."""
+        """Confirms the pending objects, the cheapest way first. `clean` compares the targets with a clean build."""
         events = self._session.events
         for name, result in (clean or {}).items():
             if not result.differences:
@@ -83,7 +83,7 @@ class Confirmer:
                 self._settle(unit.identity, unit, result)
 
     def _bring_back(self) -> None:
-        """Has the backend make the objects as a rebuild would. Only their identity tells if they are the same."""
+        """Makes the pending objects again, as a rebuild would. Only its identity tells that one is the same."""
         session, project, names = self._session, self._session.project, self._unsettled_targets()
         found = clean_build.unedited(session, self._pinned, names)
         session.events.say("confirm", f"the work dir lacks the object of {self._sources()}: making it again")

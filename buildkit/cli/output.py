@@ -1,13 +1,12 @@
 """Reports on standard output; events, progress and errors on standard error."""
 
-import contextlib
 import json
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -32,6 +31,7 @@ _COLOURS = {
     "warning": "yellow",
     "repaired": "yellow",
     "hint": "cyan",
+    "ok": "green",
 }
 
 
@@ -55,13 +55,12 @@ class _Progress:
             else:
                 self._announce()
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Takes the bars off the screen while a line is printed."""
+    def say(self, event: Event) -> None:
+        """Prints an event, with the bars off the screen meanwhile."""
         with self._mutex:
             was_live = self._live is not None
             self._stop()
-            yield
+            say(event.label, event.text, err=True)
             if was_live:
                 self._start()
 
@@ -125,7 +124,7 @@ def date(moment: float, *, seconds: bool = False) -> str:
 
 def events(*, progress: bool = True) -> Events:
     """An `Events` that shows itself on standard error."""
-    return Events(_show_event, _progress.show) if progress else Events(_show_event)
+    return Events(_progress.say, _progress.show) if progress else Events(_progress.say)
 
 
 def events_of_install() -> Events:
@@ -135,12 +134,7 @@ def events_of_install() -> Events:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
 
-    return Events(_show_event, _progress.show, ignore_interrupts)
-
-
-def _show_event(event: Event) -> None:
-    with _progress.paused():
-        say(event.label, event.text, err=True)
+    return Events(_progress.say, _progress.show, ignore_interrupts)
 
 
 def print_report(report: object, **more: object) -> None:

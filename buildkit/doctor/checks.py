@@ -72,7 +72,7 @@ def examine(request: Request, events: Events) -> Iterator[Check]:
 
 
 def _buildable(session: Session) -> Iterator[Check]:
-    """Sees whether buildkit can take a project that was never built."""
+    """Configures a project that was never built, to see whether buildkit can build it."""
     yield from (Check("project", "warning", warning) for warning in remarks.unfilled(session.project))
     if session.store.ids() or status.may_download(session.project):
         return

@@ -1,10 +1,12 @@
 """Times fresh configures of the same sources on different disks."""
 
 import contextlib
+import functools
 import os
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -81,16 +83,16 @@ def bench_configure(session: Session, extra: list[Path], runs: int) -> BenchRepo
         places = [shared, work, *(with_copy(str(path), path, path) for path in extra)]
         mixed_build = work.build.with_name("mixed")
         mixed = _Place("sources there, build tree here", project.checkout, shared.sources, mixed_build)
-        times: list[list[float]] = [[] for _ in (*places, mixed)]
+        times: dict[_Place, list[float]] = {place: [] for place in (*places, mixed)}
         for run in range(runs + 1):
-            for place, seconds in zip([*places, mixed], times, strict=True):
+            for place, seconds in times.items():
                 name = f"{place.label}: {f'run {run} of {runs}' if run else 'warm-up'}"
                 session.events.progress([Activity(name, time.time(), seconds[-1] if seconds else None)])
                 seconds.append(backend.time_configure(place.sources, place.build))
                 session.events.say("configure", f"{name}  {units.duration(seconds[-1])}")
         session.events.progress([])
-        *timings, mixed_timing = map(_timing, [*places, mixed], (seconds[1:] for seconds in times))
-        locations = list(map(_with_disk, timings, (place.build for place in places)))
+        locations = [_with_disk(_timing(place, times[place]), place.build) for place in places]
+        mixed_timing = _timing(mixed, times[mixed])
     ratio = round(locations[0].median_s / locations[1].median_s, 2)
     report = BenchReport(runs, locations, mixed_timing, ratio, round(overlay_seconds, 2), len(snapshot.files))
     return msgspec.structs.replace(report, advice=advise(report))
@@ -148,7 +150,8 @@ def _writes_among_sources(backend: Backend, place: _Place) -> bool:
 
 
 def _timing(place: _Place, seconds: list[float]) -> Timing:
-    median, least, most = (round(each(seconds), 3) for each in (statistics.median, min, max))
+    """Sums up the runs in a place, without the first, which is the warm-up."""
+    median, least, most = (round(each(seconds[1:]), 3) for each in (statistics.median, min, max))
     return Timing(place.label, str(place.path), median, least, most)
 
 
@@ -167,10 +170,6 @@ def _latency(folder: Path) -> dict[str, float]:
     }
     found = {}
     for name, operation in operations.items():
-        seconds = []
-        for path in paths:
-            start = time.perf_counter()
-            operation(path)
-            seconds.append(time.perf_counter() - start)
+        seconds = [timeit.timeit(functools.partial(operation, path), number=1) for path in paths]
         found[name] = round(statistics.median(seconds) * 1000, 3)
     return found

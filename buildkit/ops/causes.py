@@ -58,7 +58,7 @@ _KINDS = [
 
 
 class SourceLine(NamedTuple):
-    """A place. `file` is relative to the checkout, absolute if outside it, and empty if none was named."""
+    """A line of a file. `file` is relative to the checkout, absolute if outside it, and empty if none was named."""
 
     file: str = ""
     line: int = 0

@@ -28,7 +28,7 @@ _STEPS = {"start": " on starting", "import": " on import", "recipe": " in its re
 
 
 class Peaks(msgspec.Struct, frozen=True):
-    """Bytes and operations a second; None if no native, correct operator could measure it."""
+    """The best rates, in bytes or operations a second. One is None if no native, correct operator measured it."""
 
     bandwidth: float | None = None
     arithmetic: float | None = None

@@ -114,9 +114,7 @@ def verify_command(invocation: Invocation, **given: Any) -> None:
     report = GatesReport(found.record.id if found.record else None, found.gates)
     if not invocation.as_json:
         _show_gates(found.gates)
-    if failure := found.failure(**output.fields(report)):
-        raise failure
-    invocation.finish(report, f"build {report.build}: {_summary(found.gates)}")
+    invocation.finish(report, f"build {report.build}: {_summary(found.gates)}", found.failure())
 
 
 @subcommand("buildkit run -- vllm bench serve --model /models/qwen --num-prompts 200")

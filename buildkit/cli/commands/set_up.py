@@ -23,7 +23,6 @@ from buildkit.doctor.init import init
 from buildkit.model.gate import Check
 from buildkit.session import Session
 
-_COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 _BAR_WIDTH = 24
 _WRITABLE = click.Path(exists=True, file_okay=False, writable=True, resolve_path=True, path_type=Path)
 _BENCH = "Measure what this machine's disks cost."
@@ -51,7 +50,7 @@ def doctor_command(invocation: Invocation, log: Path | None) -> None:
         check = Check(found.name, found.status, redact(found.message), redact(found.fix))
         checks.append(check)
         if not invocation.as_json:
-            output.say(check.status, f"{check.name:10} {check.message}", _COLOURS[check.status])
+            output.say(check.status, f"{check.name:10} {check.message}")
             if check.fix:
                 output.echo(f"{'':20} fix: {check.fix}")
     if errors := [check for check in checks if check.status == "error"]:
