@@ -237,7 +237,7 @@ def kv_measured(view: View, report: Measured) -> None:
 
 def kv_traced(view: View, report: Traced) -> None:
     rows = [
-        [access, _time(time), f"{time / report.seconds:.1%}", name[:120]]
+        [access, _time(time), f"{time / report.seconds:.1%}" if report.seconds else "-", name[:120]]
         for access, times in (("read", report.reads), ("write", report.writes))
         for name, time in times.items()
     ]

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -47,3 +48,9 @@ def test_nested_cpu_operators_count_once():
 def test_a_trace_with_no_attention_is_not_a_share_of_zero():
     with pytest.raises(UsageError, match="known to read a KV cache"):
         kv.from_trace([kv.Span("kernel", "gemm", 0, 10)], PATTERNS)
+
+
+def test_a_trace_whose_kernels_have_no_durations_is_shown(ops):
+    kernel = {"ph": "X", "cat": "kernel", "name": "paged_attention_v1_kernel", "ts": 1}
+    trace = ops.write("trace.json", json.dumps({"traceEvents": [kernel]}))
+    assert "0.0% of the device's busy time" in ops.run("kv", "--trace", trace).stdout
