@@ -30,7 +30,7 @@ def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) 
     kept = {record.id for record in store.records[:keep]} | set(store.names().values())
     kept |= {build for note in pins.notes(store) for build in note.builds}
     if pin and pin.store == store.id:
-        kept |= {pin.build, *pin.history[-1:]}
+        kept.update(pins.held_by(pin))
 
     # What a damaged record, name or pin stood for is unknown, so it may be any of them.
     if doubtful := [*store.damaged, *store.unreplaced("names"), *store.unreplaced(pins.FOLDER)]:
@@ -73,14 +73,10 @@ def free_space(session: Session, *, keep: int, cache_bytes: int, dry_run: bool) 
 def _leftovers(session: Session) -> list[Path]:
     """What sweeps, and commands that were killed, have left. Temporary folders went when this command began."""
     home, half_written = session.project.work.path.parent, f".*{files.TEMPORARY_SUFFIX}"
-    found = [*session.store.folder.rglob(half_written), *session.site.folder.rglob(half_written)]
+    folders = (session.store.folder, session.site.folder, home)
+    found = [path for folder in folders for path in folder.rglob(half_written)]
     # Release 0.3.0 kept a recording in the work dir until it was whole.
-    found += [
-        *home.glob("*.audit"),
-        *home.glob("lane-*"),
-        *home.glob("recording-*"),
-        *home.rglob(half_written),
-    ]
+    found += [*home.glob("*.audit"), *home.glob("lane-*"), *home.glob("recording-*")]
     return [*found, *recordings.leftovers(session.store)]
 
 

@@ -103,10 +103,8 @@ def _figures(kernel: Kernel | None) -> Figures | None:
 
 
 def of_target(session: Session, record: Record, name: str) -> list[Kernel]:
-    found: list[Kernel] = []
-    for path in binaries_of(session, record, [name]).files:
-        found += read(session, path, name)
-    return found
+    paths = binaries_of(session, record, [name]).files
+    return [kernel for path in paths for kernel in read(session, path, name)]
 
 
 def read(session: Session, path: Path, owner: str) -> Sequence[Kernel]:

@@ -3,7 +3,6 @@
 A build that was made for other surroundings than this environment's is refused, which changes nothing.
 """
 
-import contextlib
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -97,12 +96,11 @@ def _forget_rollback(session: Session) -> None:
 
 def rollback(session: Session, *, overwrite: bool = False) -> UseReport:
     pin, pinned = session.site.pin, session.pinned()
-    with contextlib.suppress(documents.Damaged):
-        if pinned and documents.load(session.site.folder / _ROLLBACK, Rollback) == Rollback(pinned.id):
-            session.events.say("repaired", f"the rollback to build {pinned.id} had not reached every node")
-            report = use(session, pinned, overwrite=overwrite)
-            _forget_rollback(session)
-            return report
+    if pinned and documents.load_if_intact(session.site.folder / _ROLLBACK, Rollback) == Rollback(pinned.id):
+        session.events.say("repaired", f"the rollback to build {pinned.id} had not reached every node")
+        report = use(session, pinned, overwrite=overwrite)
+        _forget_rollback(session)
+        return report
     if not (pin and pin.store == session.store.id and pin.history):
         hint = "`buildkit restore` puts back the files from before buildkit, and `buildkit use` installs any build."
         message = "no build was pinned in this environment before the present one"

@@ -1,7 +1,6 @@
 """Tells from a project's build files how pip would build it."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +47,9 @@ def detect(folder: Path, settings: Config, preset: Preset, known: Digests) -> Bu
     if settings.source_dir and not lists:
         raise UsageError("config", f"source_dir: {settings.source_dir} has no CMakeLists.txt", "Correct it.")
     is_for_cmake = settings.cmake or settings.cmake_preset or settings.install_prefix or settings.source_dir
-    custom = settings.setup_script or _only_one(filter(text, [] if is_for_cmake else preset.setup_scripts))
+    custom = settings.setup_script
+    if not (custom or is_for_cmake):
+        custom = _only_one([name for name in preset.setup_scripts if text(name)])
     declared = _BUILD_BACKEND.findall(metadata)
     tool = _NAMES.get(declared[0].partition(":")[0], declared[0]) if declared and not custom else "setuptools"
     code = text(custom or "setup.py")
@@ -62,8 +63,7 @@ def detect(folder: Path, settings: Config, preset: Preset, known: Digests) -> Bu
     return BuildSystem(backend, makes_wheel=True, script=script)
 
 
-def _only_one(scripts: Iterable[str]) -> str:
-    found = list(scripts)
+def _only_one(found: list[str]) -> str:
     if len(found) > 1:
         hint = f'Name yours in buildkit.toml, as in setup_script = "{found[-1]}".'
         raise UsageError("config", f"{' and '.join(found)} could both be this project's build script", hint)

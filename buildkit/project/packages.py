@@ -68,21 +68,22 @@ def sources_of(
     return next((os.path.relpath(place, checkout) for place in places if place.is_dir()), None)
 
 
-def other_sources(
+def installed_sources(
     checkout: Path, folder: Path, package: str, package_dir: str | None, python: Interpreter
 ) -> dict[str, str]:
-    """The other packages and modules that the project installs: each in the checkout, and as it is imported."""
+    """The packages and modules that the project installs: each in the checkout, and relative to the package."""
     depth = 0 if python.is_module else package.count(".") + 1
-    beside = [Path(os.path.normpath(checkout / package_dir / ("../" * depth)))] if package_dir else []
+    up = "../" * depth
+    beside = [Path(os.path.normpath(checkout / package_dir / up))] if package_dir else []
     parents = [*beside, *(folder / parent for parent in _SOURCE_PARENTS)]
-    found = {}
+    found = {package_dir: "."} if package_dir and depth else {}
     for top in python.top_level:
         if depth and top == package.partition(".")[0]:
             continue
         places = (parent / name for parent in parents for name in (f"{top}/__init__.py", f"{top}.py"))
         if place := next(filter(Path.is_file, places), None):
             place = place.parent if place.name == "__init__.py" else place
-            found[os.path.relpath(place, checkout)] = place.name
+            found[os.path.relpath(place, checkout)] = up + place.name
     return found
 
 

@@ -115,9 +115,6 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
             hint = "Run buildkit there, or install this checkout's package in that environment."
             raise UsageError("other-checkout", message, hint)
         editable = True
-    up = "" if python.is_module else "../" * (package.value.count(".") + 1)
-    others = packages.other_sources(checkout, folder, package.value, package_dir, python)
-    own = {package_dir: "."} if package_dir and up else {}
 
     try:
         vendor = _vendor(preset, settings, python, facts, need_arch=need_toolchain)
@@ -148,7 +145,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
         python=python,
         package=package.value,
         package_dir=package_dir,
-        sources=own | {source: up + name for source, name in others.items()},
+        sources=packages.installed_sources(checkout, folder, package.value, package_dir, python),
         installed=installed,
         editable=editable,
         state_dir=Path(settings.state_dir) if settings.state_dir else store,

@@ -49,10 +49,7 @@ def detect_preset(sdk_root: str | None, python: Interpreter, facts: Facts) -> Ch
 
 
 def search(sdk: Sdk, digests: Digests) -> Choice | None:
-    # The path stays unresolved: parts of DTK go by the folder being named "dtk".
-    for variable in sdk.variables:
-        if (folder := os.environ.get(variable)) and _is_sdk(folder, sdk, digests):
-            return Choice("sdk_root", os.path.abspath(folder), f"${variable}")
+    """The SDK in the first of its usual places that has one, in its highest version."""
     for pattern in sdk.folders:
         digests.seen.note(os.path.dirname(pattern))
         for folder in sorted(glob.glob(pattern), key=_version_order, reverse=True):
@@ -63,14 +60,16 @@ def search(sdk: Sdk, digests: Digests) -> Choice | None:
 
 def _look_everywhere(sdk: Sdk, python: Interpreter, facts: Facts) -> tuple[Choice | None, str]:
     """The SDK's folder, by torch's order: variable, locator, usual folders. Also the locator's complaint."""
-    found = search(sdk, facts.digests)
-    if not sdk.locator or (found and found.origin != _IN_A_USUAL_FOLDER):
-        return found, ""
+    # The path stays unresolved: parts of DTK go by the folder being named "dtk".
+    for variable in sdk.variables:
+        if (folder := os.environ.get(variable)) and _is_sdk(folder, sdk, facts.digests):
+            return Choice("sdk_root", os.path.abspath(folder), f"${variable}"), ""
     try:
-        located = _ask_locator(sdk, python, facts)
+        if sdk.locator and (located := _ask_locator(sdk, python, facts)):
+            return Choice("sdk_root", located, sdk.locator[0]), ""
     except BuildkitError as error:
-        return found, error.message
-    return (Choice("sdk_root", located, sdk.locator[0]) if located else found), ""
+        return search(sdk, facts.digests), error.message
+    return search(sdk, facts.digests), ""
 
 
 def _ask_locator(sdk: Sdk, python: Interpreter, facts: Facts) -> str | None:

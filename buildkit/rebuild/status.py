@@ -44,18 +44,18 @@ class TargetStatus(Struct, frozen=True):
     differing: list[str]
 
 
-class StatusReport(Struct, frozen=True):
-    up_to_date: bool
+class StatusReport(Struct, frozen=True, kw_only=True):
+    up_to_date: bool = False
     build: int | None
     targets: dict[str, TargetStatus]
     unconfirmed: list[str]
     differing: list[str]
-    changed: list[str]
+    changed: list[str] = []
     package_files: list[str]
-    baseline: str | None
+    baseline: str | None = None
     interrupted: bool
     problems: list[str]
-    warnings: list[str]
+    warnings: list[str] = []
     choices: dict[str, str]
     work_dir: str
     nodes: list[NodeReport] = []
@@ -103,17 +103,13 @@ def status(session: Session) -> StatusReport:
         # With no checkout, nothing can have been edited.
         asked = [TargetPlan(name, (pinned.id, target), [], target) for name, target in targets.items()]
     report = StatusReport(
-        up_to_date=False,
         build=pinned.id if pinned else None,
         targets={each.name: _of_target(session, each, pinned) for each in (plan.asked if plan else asked)},
         unconfirmed=standing.unconfirmed,
         differing=standing.differing,
-        changed=[],
         package_files=sorted(pinned.package_changes) if pinned else [],
-        baseline=None,
         interrupted=session.site.interrupted(),
         problems=problems,
-        warnings=[],
         choices={choice.key: choice.value for choice in project.choices},
         work_dir=str(project.work.path),
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -104,14 +105,11 @@ class Store:
 
     def add(self, make: Callable[[int], Record]) -> Record:
         """Stores a build under the next id. `make` gives the record for that id."""
-        build = max(self.ids(), default=0) + 1
-        while True:
-            try:
-                # mkdir is atomic on a network disk too, so two containers never get one id.
+        for build in itertools.count(max(self.ids(), default=0) + 1):
+            # mkdir is atomic on a network disk too, so two containers never get one id.
+            with contextlib.suppress(FileExistsError):
                 self.build_folder(build).mkdir(parents=True)
                 break
-            except FileExistsError:
-                build += 1
         record = make(build)
         documents.save(self.build_folder(build) / RECORD, record)
         for outdated in ("records", "_by_code"):

@@ -35,13 +35,13 @@ class Notes:
         self._store, self._place, self._python = store, place, python
 
     def write(self, pin: Pin) -> None:
-        self._write(pin, _held_by(pin))
+        self._write(pin, held_by(pin))
 
     @contextlib.contextmanager
     def changing(self, before: Pin | None, pin: Pin) -> Iterator[None]:
         """Notes both pins' builds around an install, as after it is too late to fail."""
-        earlier = _held_by(before) if before and before.store == pin.store else []
-        self._write(pin, earlier + _held_by(pin))
+        earlier = held_by(before) if before and before.store == pin.store else []
+        self._write(pin, earlier + held_by(pin))
         yield
         with contextlib.suppress(OSError):
             self.write(pin)
@@ -63,5 +63,6 @@ class Notes:
         return self._store.folder / FOLDER / f"{pin.environment}-{copy}.json"
 
 
-def _held_by(pin: Pin) -> list[int]:
+def held_by(pin: Pin) -> list[int]:
+    """The builds that a pin keeps from `gc`: the one for `rollback`, and its own."""
     return [*pin.history[-1:], pin.build]
