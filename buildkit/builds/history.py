@@ -135,7 +135,7 @@ def _details(session: Session, target: Target) -> TargetDetails:
 
 
 def found_wrong(session: Session, record: Record) -> str:
-    """A sentence, if a replay has found this build's code wrong."""
+    """The warning that a replay has found this build's code wrong; empty if none has."""
     verdict = session.store.verdict(record)
     if not (verdict and verdict.is_wrong):
         return ""

@@ -110,7 +110,7 @@ def checkout_copies(session: Session, record: Record) -> list[str]:
 
 
 def problems(session: Session, pinned: Record | None) -> list[str]:
-    """Why the environment does not hold the pinned build, if so."""
+    """The ways in which the environment does not hold the pinned build."""
     site = session.site
     found = ["an install was interrupted"] if site.interrupted() else []
     if site.pin_damaged:

@@ -130,7 +130,7 @@ def lacking(wanted: list[str], present: Collection[str]) -> list[str]:
 
 
 def named(given: list[str], arch: Arch) -> tuple[list[str], str]:
-    """What the user asked for, maybe with `NATIVE` and suffixes; and the variable, if one said it."""
+    """The archs that the user named, maybe `NATIVE` or with suffixes; and the variable that named them, if any."""
     names = given or words(os.environ.get(arch.variable or "", ""))
     variable = "" if given or not names else str(arch.variable)
     result = set()

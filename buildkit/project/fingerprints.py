@@ -73,7 +73,7 @@ class Fingerprints:
         return {each: self.of(each) for each in wanted}
 
     def take_after_step(self, wanted: Iterable[Input], started: float) -> Digested:
-        """Like `take`, but a file outside the overlay that changed since the step began is unsettled."""
+        """The digests of what a step read. A file outside the overlay that changed since it began is unsettled."""
         taken = self.take(wanted)
         for each in taken:
             if isinstance(each, FileContent) and os.path.isabs(each.path):

@@ -47,7 +47,7 @@ def ask(python: str, probe: str, question: object, env: Mapping[str, str], timeo
 def find(
     config: Config, folder: Path, directory: Path | None, facts: Facts
 ) -> tuple[Interpreter, Choice, Choice]:
-    """The given interpreter, or else the first likely one that has the project; and the package."""
+    """Finds the given interpreter, or else the first that has the project. The choices are it and the package."""
     package, candidates = config.package, _candidates(config.python, folder, facts)
     seen = {package} if package else packages.in_checkout(folder)
     evident = None

@@ -57,7 +57,7 @@ def spare_archs(project: Project, known: Digests, latest: Record | None) -> Chec
 
 
 def wheel_flags(project: Project) -> str | None:
-    """A sentence, if the project's wheel is built with other flags than this build."""
+    """A note that the project's wheel is built with other flags than this build; None if it is not."""
     setup = project.checkout / "setup.py"
     ours = project.cache_variables.get("CMAKE_BUILD_TYPE", "")
     if project.makes_wheel or ours.lower() == _WHEEL_TYPE.lower() or not setup.is_file():

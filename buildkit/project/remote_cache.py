@@ -11,7 +11,7 @@ _GREETINGS = {"redis": (6379, b"PING\r\n"), "http": (80, b"HEAD / HTTP/1.0\r\n\r
 
 
 def environment(remote: str | None, events: Events) -> dict[str, str]:
-    """ccache's variables for it, if it is up. Asking once spares a timeout for each file."""
+    """ccache's variables for the remote cache, if that is up. Asking once spares a timeout for each file."""
     if not remote:
         return {}
     if down := problem(remote):
@@ -29,7 +29,7 @@ def problem(remote: str) -> str | None:
 
 
 def _why_down(remote: str) -> str | None:
-    """Why it does not answer. None if it does, or is of a kind that only ccache can ask."""
+    """Why the remote cache does not answer. None if it does, or is of a kind that only ccache can ask."""
     if remote.startswith("/"):
         return None if os.path.isdir(remote) else "no such folder"
     try:

@@ -127,7 +127,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     own_env = vendor.env | _config_env(settings)
     build_env = let_through(preset, settings) | own_env
     given = _user_variables(settings, build_env)
-    # The second is no package's folder of pins, as no package's name has a dash.
+    # No package's name has a dash, so a store in site-packages never meets another package's pin.
     store = folder / ".buildkit" if found else Path(python.site_packages, f".buildkit-{package.value}-builds")
     preset_name = Path(chosen.value).stem.lower()
     project = Project(
@@ -166,7 +166,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
 
 
 class _Vendor(Struct, frozen=True):
-    """What a preset comes to on this machine."""
+    """The SDK, compiler, archs and variables that a preset gives on this machine."""
 
     sdk: str | None = None
     compiler: str | None = None
@@ -255,7 +255,7 @@ def _config_env(settings: Config) -> dict[str, str]:
 
 
 def _user_variables(settings: Config, env: dict[str, str]) -> dict[str, str]:
-    """What vLLM's setup.py would take from the environment, then the config's own."""
+    """The user's cache variables: those that vLLM's setup.py takes from the environment, then the config's."""
     variables = {name: env[name] for name in ("CMAKE_BUILD_TYPE",) if env.get(name)}
     try:
         arguments = shlex.split(re.sub(r"(?<!\S)-D\s+", "-D", env.get("CMAKE_ARGS", "")))

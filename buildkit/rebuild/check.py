@@ -82,7 +82,7 @@ class Checker(NamedTuple):
     def _device_code(
         self, name: str, built: Built, libraries: list[str]
     ) -> tuple[list[str], str | None, list[Kernel]]:
-        """The archs, why they are only those of the commands, and the kernels."""
+        """A target's archs, why they are unproven if so, and its kernels. Unproven archs are the commands'."""
         from buildkit.binary import device  # A rebuild that finds a stored build has no use for it.
 
         commanded = sorted({arch for unit in built.compiles for arch in unit.archs})

@@ -48,7 +48,7 @@ def install(run: Rebuilding, plan: Plan, record: Record) -> list[str]:
 
 
 def stamp_if_current(run: Rebuilding, record: Record, names: list[str]) -> bool:
-    """Whether the checkout still gives this build. If not, the build is valid but no longer the latest."""
+    """Leaves the stamp if the checkout still gives this build, and returns whether it does. If not, it warns."""
     time.sleep(_SETTLE_S)
     try:
         later = run.session.renewed()

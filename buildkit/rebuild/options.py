@@ -59,7 +59,7 @@ class Hooks:
 
 
 class StartOver(Exception):
-    """A step has learnt that the plan rested on the wrong sources."""
+    """Raised by a step that has learnt that the plan rested on the wrong sources, with the right scan."""
 
     def __init__(self, scan: Scan) -> None:
         self.scan = scan

@@ -1,4 +1,4 @@
-"""What a rebuild says on its way, and its report."""
+"""The progress lines of a rebuild, and its report."""
 
 from collections.abc import Collection, Mapping
 

@@ -47,7 +47,7 @@ class Stamp:
         self._setting = xxhash.xxh3_128_hexdigest(os.fsencode(repr((stats.boot(), variables, __file__))))
 
     def recall(self) -> IdleAnswer | None:
-        """What was left with the stamp, if it still holds."""
+        """The last idle run's answer, if nothing that it looked at has changed."""
         with contextlib.suppress(OSError, BuildkitError):
             return _recall(self._path(), self._setting)
         return None

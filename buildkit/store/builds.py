@@ -73,7 +73,7 @@ class Store:
         return locked(self.folder / "lock", wait, shared=shared, optional=shared)
 
     def establish(self, pin: Pin | None) -> None:
-        """Gives the store an identity, or back the one that it lost, as a pin that it made remembers it."""
+        """Gives the store an identity if it has none. A lost one is taken from the pin, if that is this store's."""
         if self.id is None:
             known = pin and any(name.startswith(pin.environment) for name in self.documents("pins"))
             self.id = pin.store if pin and known else os.urandom(8).hex()

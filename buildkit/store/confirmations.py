@@ -15,14 +15,14 @@ _CONFIRMATIONS, _DIFFERENCES = "confirmations", "differences"
 
 
 class Confirmation(Struct, frozen=True):
-    """A plain compile gave the same code, unless `unproven` says what could not be compared."""
+    """A note that a plain compile gave the same code, unless `unproven` says what could not be compared."""
 
     source: str
     unproven: list[str]
 
 
 class Difference(Struct, frozen=True):
-    """A plain compile gave other code. While this is stored, the source is compiled plainly."""
+    """A note that a plain compile gave other code. While this is stored, the source is compiled plainly."""
 
     source: str
     differences: list[str]

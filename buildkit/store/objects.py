@@ -97,7 +97,7 @@ class Objects:
 
 
 def spell_inputs(whole: Inputs, *, outside: bool) -> InputList:
-    """Spells the many, rarely changing files outside the checkout, or all the rest."""
+    """The stored form of the inputs outside the checkout, which are many and rarely change, or of the rest."""
     keys = sorted((_key(each), each) for each in whole.digests if is_outside(each) == outside)
     readers = {key: f"{whole.readers[each]:x}" for key, each in keys if each in whole.readers}
     return InputList({key: whole.digests[each] for key, each in keys}, readers)

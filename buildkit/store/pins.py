@@ -39,7 +39,7 @@ class Notes:
 
     @contextlib.contextmanager
     def changing(self, before: Pin | None, pin: Pin) -> Iterator[None]:
-        """Notes both pins' builds around an install, as after it is too late to fail."""
+        """Notes the builds of both pins during an install, as once that is done a failed write comes too late."""
         earlier = held_by(before) if before and before.store == pin.store else []
         self._write(pin, earlier + held_by(pin))
         yield

@@ -110,7 +110,7 @@ def _patch(session: Session, record: Record) -> bytes | None:
 
 
 def _made_for_this_environment(session: Session, record: Record) -> Surroundings:
-    """What a build of 0.3.0 or earlier, which does not say, was made for: this environment, or it is refused."""
+    """The surroundings of a build of 0.3.0 or earlier, which stored none. It is refused unless they are ours."""
     project, now = session.project, session.bare_fingerprints()
 
     def refuse(what: str, where: str) -> NoReturn:
