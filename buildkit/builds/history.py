@@ -93,7 +93,8 @@ def history(session: Session) -> HistoryReport:
 
 def show(session: Session, record: Record) -> ShowReport:
     store, standing = session.store, session.confirmations.standing(record.targets.values())
-    attached = {path.name: path for path in store.build_folder(record.id).iterdir()}
+    attached = {name: store.build_folder(record.id) / name for name in (PATCH, LOG, EVENTS)}
+    attached = {name: path for name, path in attached.items() if path.exists()}
     edited = {path: each.file.sha256 if each.file else None for path, each in record.package_changes.items()}
     return ShowReport(
         **_common(session, record, store.names()),

@@ -22,13 +22,12 @@ def names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("[a-z]*.toml"))
 
 
-def load(name: str, digests: Digests | None = None) -> Preset:
+def load(name: str, digests: Digests) -> Preset:
     """A built-in preset by its name, or any by its path."""
     path = _path(name, Path())
     chain = []
     for _ in range(_DEEPEST_EXTENDS):
-        if digests:
-            digests.seen.note(path)
+        digests.seen.note(path)
         table = schema.read_toml(path)
         chain.append(table)
         if path.stem == "_common":

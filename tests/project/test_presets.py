@@ -105,7 +105,7 @@ def test_rocm_from_pip_is_found_by_its_command_and_an_unreadable_fat_binary_leav
     report = hip.rebuild(CMAKE_POLICY_VERSION_MINIMUM="3.10")
     assert (report["choices"]["preset"], report["choices"]["sdk_root"]) == ("rocm", str(root))
     assert 1 in hip.marks() and (hip.root / "seen").read_text() == "3.10"
-    assert presets.load("dtk").sdk.locator == []
+    assert presets.load("dtk", Digests.load(hip.root / "index")).sdk.locator == []
     assert report["archs"] == ["gfx90a"] and report["arch_unproven"]
     assert "is unproven" in report["warnings"][0]
 
