@@ -50,7 +50,7 @@ def read(arch: str, elf: Elf) -> tuple[list[Kernel], list[Definition]]:
     code = _Code(elf)
     by_name = {symbol.name: symbol.address for symbol in elf.symbols() if symbol.section}
     entries = list(_metadata(elf))
-    described = dict(entries)
+    described = {facts.name: (facts, raw) for facts, raw in entries}
     kernels = []
     for name in sorted({*described, *(name[:-3] for name in by_name if name.endswith(".kd"))}):
         if name not in by_name:
@@ -61,7 +61,7 @@ def read(arch: str, elf: Elf) -> tuple[list[Kernel], list[Definition]]:
         digest = xxhash.xxh3_64_hexdigest(code.digest(by_name[name]).encode() + descriptor + raw)
         kernels.append(_kernel(arch, digest, facts))
     others = list(_definitions(elf, code, {kernel.name for kernel in kernels}))
-    for name, count in Counter(name for name, _ in entries).items():
+    for name, count in Counter(facts.name for facts, _ in entries).items():
         others += [Definition("kernel entry", stable_name(name), "")] * (count if count > 1 else 0)
     if not elf.of_type(SYMTAB):
         others.append(Definition("unread", "stripped code", _digest_of(elf, ".text", ".rodata", ".data")))
@@ -110,7 +110,7 @@ def _kernel(arch: str, code: str, facts: _Metadata) -> Kernel:
     )
 
 
-def _metadata(elf: Elf) -> Iterator[tuple[str, tuple[_Metadata, bytes]]]:
+def _metadata(elf: Elf) -> Iterator[tuple[_Metadata, bytes]]:
     """Each kernel's metadata, also as bytes. An object that was linked from several has a note for each."""
     decode = msgspec.msgpack.decode
     try:
@@ -119,27 +119,26 @@ def _metadata(elf: Elf) -> Iterator[tuple[str, tuple[_Metadata, bytes]]]:
                 continue
             for key, value in decode(note, type=dict[str, msgspec.Raw]).items():
                 for raw in decode(value, type=list[msgspec.Raw]) if key.endswith(".kernels") else ():
-                    facts = decode(raw, type=_Metadata)
-                    yield facts.name, (facts, bytes(raw))
+                    yield decode(raw, type=_Metadata), bytes(raw)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Malformed(f"garbled kernel metadata: {error}") from None
 
 
 class _Code:
     def __init__(self, elf: Elf) -> None:
-        self._addresses: list[tuple[int, int, int]] = []
+        addresses: list[tuple[int, int, int]] = []
         self._shared = b""
         for section in elf.sections:
             if section.flags & EXECUTE and elf.machine == _AMDGPU:
-                self._addresses += _addresses(elf.content(section), section.address)
+                addresses += _addresses(elf.content(section), section.address)
             elif section.name in (".rodata", ".data") and elf.machine != _AMDGPU:
                 # In an unknown instruction set, any kernel may use any constant.
                 self._shared += xxhash.xxh3_64_digest(elf.content(section))
         # Whether a string literal keeps a symbol depends on how the linker splits its work.
         named = (symbol for symbol in elf.symbols() if not symbol.name.startswith(".str"))
-        self.layout = Layout(elf, named, (target for _, _, target in self._addresses))
+        self.layout = Layout(elf, named, (target for _, _, target in addresses))
         self._uses: dict[int, list[tuple[int, int, int]]] = {}
-        for use in self._addresses:
+        for use in addresses:
             if self.layout.section_at(use[0]):
                 self._uses.setdefault(self.layout.start_of(use[0]), []).append(use)
         self._pieces: dict[int, Piece] = {}

@@ -51,11 +51,11 @@ def compare(a: Path, b: Path, labels: Labels = ("the first", "the second")) -> C
     """Compares two libraries or two object files, which the differences call by their `labels`."""
     result = Comparison()
     first, second = elf.load(a), elf.load(b)
-    kernel_names = _compare_device(first, second, labels, result)
+    kernel_names = _compare_device(a, b, labels, result)
     if not (first.is_unlinked and second.is_unlinked):
         _compare_libraries(a, b, labels, kernel_names, result)
         return result
-    if _sections_differ(first, second, lambda name: name.startswith(_DEFERRED)):
+    if _sections_differ(a, b, lambda name: name.startswith(_DEFERRED)):
         result.unproven.append("code that is left for the linker differs in its bytes, and cannot be read")
     with tempfile.TemporaryDirectory(prefix="buildkit-") as folder:
         try:
@@ -68,8 +68,9 @@ def compare(a: Path, b: Path, labels: Labels = ("the first", "the second")) -> C
     return result
 
 
-def _sections_differ(first: Elf, second: Elf, is_wanted: Callable[[str], bool]) -> bool:
-    old, new = ([code.content(s) for s in code.sections if is_wanted(s.name)] for code in (first, second))
+def _sections_differ(a: Path, b: Path, is_wanted: Callable[[str], bool]) -> bool:
+    both = elf.load(a), elf.load(b)
+    old, new = ([file.content(s) for s in file.sections if is_wanted(s.name)] for file in both)
     return old != new
 
 
@@ -91,11 +92,11 @@ def _stand_in(symbol: Symbol) -> str:
     return f"{section}\n{declaration}\n{name}: .zero {_STAND_IN_BYTES}\n"
 
 
-def _compare_device(first: Elf, second: Elf, labels: Labels, result: Comparison) -> set[str]:
+def _compare_device(a: Path, b: Path, labels: Labels, result: Comparison) -> set[str]:
     """Compares the device code, and returns the names of the kernels."""
-    old, new = device.read_elf(first), device.read_elf(second)
+    old, new = device.read(a), device.read(b)
     if reason := old.unreadable or new.unreadable:
-        if _sections_differ(first, second, device.is_device_section):
+        if _sections_differ(a, b, device.is_device_section):
             result.unproven.append(f"device code differs in its bytes, and cannot be read ({reason})")
         return set()
     result.kernels = len(old.kernels)

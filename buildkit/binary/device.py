@@ -65,29 +65,20 @@ def read(path: Path, cache: Cache | None = None) -> DeviceCode:
     return code
 
 
-def _read_file(path: Path, cache: Cache | None) -> DeviceCode:
-    try:
-        return _read_sections(_sections_of(path), cache)
-    except Malformed as error:
-        return DeviceCode(unreadable=error.message)
-
-
 def _sections_of(path: Path) -> list[tuple[str, memoryview]]:
     """The device sections of a library or an object. A bare fat binary counts as one."""
     with open(path, "rb") as stream:
-        name = _BARE.get(stream.read(4))
-    return [(name, memoryview(path.read_bytes()))] if name else _device_sections(elf.load(path))
-
-
-def _device_sections(library: Elf) -> list[tuple[str, memoryview]]:
+        if bare := _BARE.get(stream.read(4)):
+            return [(bare, memoryview(path.read_bytes()))]
+    library = elf.load(path)
     return [(each.name, library.content(each)) for each in library.sections if is_device_section(each.name)]
 
 
-def read_elf(library: Elf) -> DeviceCode:
-    return _read_sections(_device_sections(library), None)
-
-
-def _read_sections(sections: list[tuple[str, memoryview]], cache: Cache | None) -> DeviceCode:
+def _read_file(path: Path, cache: Cache | None) -> DeviceCode:
+    try:
+        sections = _sections_of(path)
+    except Malformed as error:
+        return DeviceCode(unreadable=error.message)
     archs: set[str] = set()
     kernels: list[Kernel] = []
     extras: list[Extra] = []
@@ -117,7 +108,7 @@ def images(path: Path) -> list[fatbin.Image]:
 def _remembered(image: fatbin.Image, cache: Cache) -> _Contents:
     key = digests.of_values("kernels", _reader(), image.arch, xxhash.xxh3_128_hexdigest(image.data))
     known = cache.remember(key, lambda: msgspec.to_builtins(_contents(image)))
-    return msgspec.convert(known, tuple[list[Kernel], list[Extra]])
+    return msgspec.convert(known, _Contents)
 
 
 @functools.cache

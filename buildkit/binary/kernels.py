@@ -64,9 +64,8 @@ def without(
     gone = list({each.name for each in before} - {each.name for each in after})
     absent = set(keys(left_out)) if gone else set()
     hidden = {*left_out, *(symbol for symbol, key in zip(gone, keys(gone), strict=True) if key in absent)}
-    return [each for each in before if each.name not in hidden], [
-        each for each in after if each.name not in hidden
-    ]
+    old, new = ([each for each in side if each.name not in hidden] for side in (before, after))
+    return old, new
 
 
 def figures(change: KernelChange) -> str:
