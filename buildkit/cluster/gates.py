@@ -90,10 +90,9 @@ def _options(process: Process, *, is_server: bool) -> dict[str, str]:
 
 def _machines_by_ranks(process: Process) -> int:
     """The number of machines, as torchrun tells its workers."""
-    with contextlib.suppress(OSError, KeyError, ZeroDivisionError):
-        text = Path(f"/proc/{process.pid}/environ").read_bytes()
-        sizes = dict(re.findall(rb"(?:^|\0)((?:LOCAL_)?WORLD_SIZE)=(\d+)", text))
-        return -(-int(sizes[b"WORLD_SIZE"]) // int(sizes[b"LOCAL_WORLD_SIZE"]))
+    variables = process.variables
+    with contextlib.suppress(KeyError, ValueError, ZeroDivisionError):
+        return -(-int(variables["WORLD_SIZE"]) // int(variables["LOCAL_WORLD_SIZE"]))
     return 1
 
 

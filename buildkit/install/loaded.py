@@ -9,41 +9,31 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from buildkit.base import elf
 from buildkit.base.errors import BuildkitError
 from buildkit.install.processes import Mapping, Process
-from buildkit.model.gate import Status
+from buildkit.model.gate import Finding
 
 _CHUNK = 1 << 22
 _BUILD_ID = (b"GNU", 3)
 # A process's start is known to a clock tick, rounded down.
-_TICK = 0.01
+TICK_S = 0.01
 
 
-class Verdict(NamedTuple):
-    """What a process runs. `text` continues a sentence that starts with the process."""
-
-    process: Process
-    status: Status
-    text: str
-
-
+@dataclass
 class Extension:
     """The installed libraries, and their package."""
 
-    def __init__(
-        self,
-        libraries: Iterable[str],
-        package: str,
-        installed_at: float,
-        known: Callable[[str], Iterable[tuple[int, "os.PathLike[str]"]]],
-        other_files: Iterable[str] = (),
-    ) -> None:
-        self.libraries, self.package, self.installed_at = list(libraries), package, installed_at
-        self.known, self._other_files = known, other_files
+    libraries: list[str]
+    package: str
+    installed_at: float
+    # For a library's path, the ids and files of the stored builds that have it.
+    known: Callable[[str], Iterable[tuple[int, os.PathLike[str]]]]
+    # What Python may import besides the package's own .py files.
+    other_files: Iterable[str] = ()
 
     def copies(self, process: Process) -> Iterator[tuple[str, Mapping, bool]]:
         """Each mapped copy of a library, and whether it is this environment's, wherever it was moved."""
@@ -76,7 +66,7 @@ class Extension:
         """When a file that Python may import later last changed, and which."""
         walked = (f"{top}/{name}" for top, _, names in os.walk(self.package) for name in names)
         changes = [(0.0, "")]
-        for path in (*(path for path in walked if path.endswith(".py")), *self._other_files):
+        for path in (*(path for path in walked if path.endswith(".py")), *self.other_files):
             try:
                 changes.append((os.lstat(path).st_ctime, path))
             except OSError:
@@ -85,46 +75,49 @@ class Extension:
         return when, os.path.relpath(path or self.package, os.path.dirname(self.package))
 
 
-def judge(process: Process, extension: Extension, *, any_copy: bool = False) -> Verdict | None:
-    """What a process runs; None if no library of ours. With `any_copy`, one from another folder fails it."""
-    verdicts = []
+def judge(process: Process, extension: Extension, *, any_copy: bool = False) -> Finding | None:
+    """What a process runs, in words that follow its name; None if it has no library of ours.
+
+    With `any_copy`, a library from another folder fails it.
+    """
+    findings = []
     for library, mapping, ours in extension.copies(process):
         if ours:
-            verdicts.append(_judge_library(process, mapping, library, extension))
+            findings.append(_judge_library(process, mapping, library, extension))
         elif any_copy:
-            verdicts.append(Verdict(process, "fail", f"runs another installation's {mapping.path}"))
-    if not verdicts:
+            findings.append(Finding("fail", f"runs another installation's {mapping.path}"))
+    if not findings:
         return None
     for library, mapping in extension.stand_ins(process):
-        verdict = _judge_library(process, mapping, library, extension)
-        verdicts.append(verdict._replace(text=f"{verdict.text}, from {mapping.path}"))
-    if process.started < extension.installed_at and process.started + _TICK < extension.last_change[0]:
+        finding = _judge_library(process, mapping, library, extension)
+        findings.append(finding._replace(text=f"{finding.text}, from {mapping.path}"))
+    if process.started < extension.installed_at and process.started + TICK_S < extension.last_change[0]:
         text = f"started before {extension.last_change[1]} changed, so it runs a mix of Python files"
-        verdicts.append(Verdict(process, "fail", text))
+        findings.append(Finding("fail", text))
     for status in ("fail", "unproven"):
-        if worst := next((verdict for verdict in verdicts if verdict.status == status), None):
+        if worst := next((finding for finding in findings if finding.status == status), None):
             return worst
-    return Verdict(process, "pass", f"runs the pinned {', '.join(verdict.text for verdict in verdicts)}")
+    return Finding("pass", f"runs the pinned {', '.join(finding.text for finding in findings)}")
 
 
 def _stem(path: str) -> str:
     return os.path.basename(path).partition(".so")[0]
 
 
-def _judge_library(process: Process, mapping: Mapping, library: str, extension: Extension) -> Verdict:
+def _judge_library(process: Process, mapping: Mapping, library: str, extension: Extension) -> Finding:
     name = os.path.basename(library)
     same, how = _holds(process, mapping, Path(library))
     if not how:
         same, how = _is_same_file(process, mapping, library), "by its inode, as not all of it may be read"
     if same is None:
         text = f"maps {name}, which was written since it started, and not all of it may be read"
-        return Verdict(process, "unproven", text)
+        return Finding("unproven", text)
     if same:
-        return Verdict(process, "pass", f"{name} ({how})")
+        return Finding("pass", f"{name} ({how})")
     for build, stored in extension.known(library):
         if _holds(process, mapping, Path(stored))[0]:
-            return Verdict(process, "fail", f"still runs build {build}")
-    return Verdict(process, "fail", f"still runs an older {name} ({how})")
+            return Finding("fail", f"still runs build {build}")
+    return Finding("fail", f"still runs an older {name} ({how})")
 
 
 def _holds(process: Process, mapping: Mapping, file: Path) -> tuple[bool | None, str]:
@@ -167,7 +160,7 @@ def _by_mapped_file(process: Process, mapping: Mapping, image: elf.Elf) -> tuple
         spans = (slice(at, at + _CHUNK) for at in range(0, max(len(mapped), len(image.data)), _CHUNK))
         same = all(bytes(mapped[span]) == bytes(image.data[span]) for span in spans)
         # On overlayfs this shows a file that was written over the mapped one.
-        if not same or status.st_mtime <= process.started + _TICK:
+        if not same or status.st_mtime <= process.started + TICK_S:
             return same, "by the mapped file"
     return None, ""
 
@@ -176,4 +169,4 @@ def _is_same_file(process: Process, mapping: Mapping, path: str) -> bool | None:
     """Whether a mapping is of this file; None if that was written since, perhaps over the mapped one."""
     if mapping.deleted or mapping.path != path or not os.path.exists(path):
         return False
-    return os.stat(path).st_ctime <= process.started + _TICK or None
+    return os.stat(path).st_ctime <= process.started + TICK_S or None

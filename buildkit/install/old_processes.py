@@ -15,21 +15,19 @@ class OnDisk(NamedTuple):
 
 
 def warnings(
-    pinned: Iterable[str],
+    libraries: list[str],
     build: int,
     installed_at: float,
-    package: str | None = None,
+    package: str,
     *,
     known: Callable[[str], Iterable[tuple[int, os.PathLike[str]]]] = lambda library: (),
 ) -> list[str]:
-    """A warning for each process that runs other code than the `pinned` libraries in the folder `package`.
+    """A warning for each process that runs other code than the pinned `libraries` in the folder `package`.
 
     `known` gives, for a library's path, the stored builds' ids and files, to name the build that is run.
     """
-    libraries = list(pinned)
     if not libraries:
         return []
-    package = package or os.path.commonpath([os.path.dirname(path) for path in libraries])
     # Wherever in site-packages the old file was moved to, its name still starts as the module's does.
     site = os.fsencode(os.path.dirname(package))
     stems = [b"/%s." % os.fsencode(os.path.basename(path).partition(".")[0]) for path in libraries]
@@ -40,11 +38,11 @@ def warnings(
     from buildkit.install import loaded, processes
 
     extension = loaded.Extension(libraries, package, installed_at, known)
-    verdicts = (loaded.judge(process, extension) for process in processes.each(map(int, pids)))
+    findings = ((process, loaded.judge(process, extension)) for process in processes.each(map(int, pids)))
     return [
-        f"{verdict.process} {verdict.text}, not build {build}: restart it, and recapture its graphs"
-        for verdict in verdicts
-        if verdict and verdict.status == "fail"
+        f"{process} {finding.text}, not build {build}: restart it, and recapture its graphs"
+        for process, finding in findings
+        if finding and finding.status == "fail"
     ]
 
 

@@ -118,11 +118,9 @@ class ProcessTable:
     def __iter__(self) -> Iterator[Process]:
         return iter(self.by_pid.values())
 
-    def children(self, parent: Process) -> list[Process]:
-        return [process for process in self if process.parent == parent.pid]
-
     def tree(self, root: Process) -> list[Process]:
-        return [root, *(process for child in self.children(root) for process in self.tree(child))]
+        children = (process for process in self if process.parent == root.pid)
+        return [root, *(process for child in children for process in self.tree(child))]
 
     def lineage(self, pid: int) -> Iterator[Process]:
         """A process and its ancestors."""

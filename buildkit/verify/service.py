@@ -16,7 +16,6 @@ from buildkit.model.gate import NOT_LOADED, Finding
 from buildkit.model.record import Record
 from buildkit.session import Session
 
-_TICK_S = 0.01
 _RESTART = "Restart the service, and recapture its graphs."
 _PERMISSION = "Run buildkit as the service's user, or as root."
 _TITLE = re.compile(r"(?!ray::)(\S+)::(EngineCore|Worker|DPCoordinator|APIServer)")
@@ -48,7 +47,7 @@ def of_build(
     if project.python.library_folder:
         others += map(str, Path(project.python.package_folder or "").rglob("*.py"))
     own = [str(project.installed_at(path)) for name in wanted for path in record.targets[name].libraries[:1]]
-    return Services(Extension(paths, str(project.package_place), installed_at, known, others), own)
+    return Services(Extension(list(paths), str(project.package_place), installed_at, known, others), own)
 
 
 class Services:
@@ -87,12 +86,9 @@ class Services:
         findings = self._judge(roots)
         suspects = [process for root in roots for process in self.table.tree(root)]
         suspects += (p for p in self.table if self._maps(p) or (not roots and self._is_service(p)))
-        self.members = [
-            each
-            for each in dict.fromkeys(suspects)
-            if each in roots or self._maps(each) or self._is_service(each)
-        ]
-        doubts = (doubt(span) for process in dict.fromkeys(suspects) for span in self._spans(process))
+        suspects = list(dict.fromkeys(suspects))
+        self.members = [p for p in suspects if p in roots or self._maps(p) or self._is_service(p)]
+        doubts = (doubt(span) for process in suspects for span in self._spans(process))
         # One process for each fix will do.
         findings += {each.fix: each for each in reversed(list(filter(None, doubts)))}.values()
         yield from findings or ([] if (pids or port) and not roots else [NOT_LOADED])
@@ -150,11 +146,10 @@ class Services:
     def _by_its_start(self, process: Process) -> Finding:
         """Judges a process of a package that has no library, and so leaves nothing to find in its memory."""
         when, changed = self.extension.last_change
-        if process.started < min(when, self.extension.installed_at) - _TICK_S:
+        if process.started < min(when, self.extension.installed_at) - loaded.TICK_S:
             return Finding("fail", f"{process} started before {changed} changed", _RESTART)
-        return Finding(
-            "unproven", f"{process} started after the install, but which files it has imported is not seen"
-        )
+        text = f"{process} started after the install, but which files it has imported is not seen"
+        return Finding("unproven", text)
 
     def _lacks(self, process: Process) -> Iterator[Finding]:
         """Fails a process if neither it nor a child, to which it may leave the model, holds the libraries."""

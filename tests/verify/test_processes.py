@@ -72,7 +72,11 @@ class Site:
 
     def warnings(self):
         return old_processes.warnings(
-            [str(self.library)], 9, self.installed_at, known=lambda _: self.versions.items()
+            [str(self.library)],
+            9,
+            self.installed_at,
+            str(self.package),
+            known=lambda _: self.versions.items(),
         )
 
 
@@ -257,7 +261,8 @@ def test_with_no_such_process_the_warning_imports_nothing(tmp_path):
     code = (
         "import os, sys, typing, buildkit.install; before = set(sys.modules)\n"
         "from buildkit.install import old_processes\n"
-        f"print(old_processes.warnings(['{tmp_path}/toy/_C.so'], 1, 0), sorted(set(sys.modules) - before))"
+        f"print(old_processes.warnings(['{tmp_path}/toy/_C.so'], 1, 0, '{tmp_path}/toy'),"
+        " sorted(set(sys.modules) - before))"
     )
     assert (
         subprocess.check_output([sys.executable, "-c", code], text=True)
