@@ -1,7 +1,8 @@
 """The seven gates, in order, up to the first that fails."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,9 +78,10 @@ class Verification:
         numbers = range(1, len(NAMES) + 1)
         return [self._gates.get(number) or conclude(number, [Finding("unproven", why)]) for number in numbers]
 
-    def judge(self, number: int, look: Callable[[], Iterable[Finding]]) -> None:
+    def judge(self, number: int, *parts: Iterable[Finding]) -> None:
+        """Concludes a gate from all its findings. Those that take work are generators, so a failure spares it."""
         if self.failed is None:
-            gate = self._gates[number] = conclude(number, look())
+            gate = self._gates[number] = conclude(number, itertools.chain(*parts))
             if gate.status == "fail" or (gate.status == "unproven" and number <= self.options.require):
                 self.failed = gate
 
@@ -95,7 +97,7 @@ class Verification:
         session, record, targets = self.session, self.record, self._targets
         project, site, store = session.project, session.site, session.store
         if record is None:
-            self.judge(1, lambda: [built.unpinned(site, store)])
+            self.judge(1, [built.unpinned(site, store)])
             return
         if session.cluster:
             session.cluster.start()
@@ -106,17 +108,15 @@ class Verification:
                 digest = package_changes.digest(session.scan().snapshot, project)
                 edited = None if digest == record.package_digest else [f"{project.package_dir}/"]
             is_latest = record.id == store.ids()[0]
-            self.judge(1, lambda: built.source(site, record, edited, is_latest=is_latest))
-            # These are generators, which do nothing unless their gate is judged.
+            self.judge(1, built.source(site, record, edited, is_latest=is_latest))
             compiled = built.compiled(site, store, record, targets, outdated)
-            self.judge(2, lambda: [*compiled, *built.confirmed(session.confirmations, record, targets)])
+            self.judge(2, compiled, built.confirmed(session.confirmations, record, targets))
             if self.failed:
                 return
             ops = list(self.options.ops)
             there = Verdicts(session, record, JudgeFiles(list(targets), ops))
-            here = installed.install(site, store, record, targets, answers)
-            self.judge(3, lambda: [*here, *there.findings(3)])
-            self.judge(4, lambda: [*installed.ops(project, targets, ops, answers), *there.findings(4)])
+            self.judge(3, installed.install(site, store, record, targets, answers), there.findings(3))
+            self.judge(4, installed.ops(project, targets, ops, answers), there.findings(4))
 
     def judge_idle(self) -> None:
         project = self.session.project
@@ -125,23 +125,20 @@ class Verification:
             # In a comparison, Ray is still ending the workers of the run before.
             there = self._processes_there(is_idle=True, patience_s=_WORKERS_END_S if self._against else 0)
             self._idle = there.with_processes_here(self._services().idle(port, project.preset.device.nodes))
-        self.judge(5, lambda: [*self._idle, *self._run_time_code([])])
+            self.judge(5, self._idle, self._run_time_code([]))
 
     def judge_running(self, pids: Sequence[int], port: int | None) -> None:
         if not self.failed:
             before = [finding._replace(text=f"before the start: {finding.text}") for finding in self._idle]
             there = self._processes_there(is_named=bool(pids or port))
             services = self._services()
-            here = services.running(pids, port, there.doubt)
-            self.judge(
-                5, lambda: [*before, *there.with_processes_here(here), *self._run_time_code(services.members)]
-            )
+            everywhere = there.with_processes_here(services.running(pids, port, there.doubt))
+            self.judge(5, before, everywhere, self._run_time_code(services.members))
 
     def _run_time_code(self, services: Sequence[Process]) -> Iterator[Finding]:
         assert self.record
-        return jit.judge(
-            self.session, self.record, self.session.project.service_env | self.own_caches, services
-        )
+        env = self.session.project.service_env | self.own_caches
+        return jit.judge(self.session, self.record, env, services)
 
     def _differences(self) -> tuple[list[str], list[str]]:
         """How the checkout differs from the pinned build, and how all its other inputs do."""
@@ -213,6 +210,6 @@ def verify(session: Session, options: GateOptions) -> Verification:
         else:
             found.judge_running(options.pids, options.port)
     since = session.site.pin.installed_at if session.site.pin else 0
-    found.judge(6, lambda: found.dispatch(options, since))
-    found.judge(7, lambda: found.results(options, since))
+    found.judge(6, found.dispatch(options, since))
+    found.judge(7, found.results(options, since))
     return found

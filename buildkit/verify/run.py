@@ -187,8 +187,8 @@ def _judge(found: Verification, options: GateOptions, folder: Path, started: flo
     only_in_log = options.expect.keys() - (launches.KEYS if options.traces else ())
     if only_in_log or log.has_marker(service_log, marker):
         options = options._replace(logs=[service_log])
-    found.judge(6, lambda: _unwritten(options.traces, started) or found.dispatch(options, started))
-    found.judge(7, lambda: _unwritten(options.results, started) or found.results(options, started))
+    found.judge(6, _unwritten(options.traces, started) or found.dispatch(options, started))
+    found.judge(7, _unwritten(options.results, started) or found.results(options, started))
     for number, path in enumerate(options.results, 1):
         if path.parent != folder and _is_written(path, started):
             name = "results.json" if number == 1 else f"results-{number}.json"
