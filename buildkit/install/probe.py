@@ -74,10 +74,10 @@ class ImportCheck(contextlib.ExitStack):
 
 
 def load_failure(what: str, error: str) -> Failure:
-    error = _demangled(error)
-    return Failure(
-        "import", f"{what} was built but does not load: {error}", advice.for_failure(error, "import")
-    )
+    for symbol in re.findall(r"undefined symbol: (_Z\w+)", error):
+        error = error.replace(symbol, f"{symbol}, which is {names.demangle([symbol])[0]}")
+    message = f"{what} was built but does not load: {error}"
+    return Failure("import", message, advice.for_failure(error, "import"))
 
 
 def _companions(view: Path, library: str, project: Project) -> list[str]:
@@ -160,12 +160,6 @@ def require_ops(target: str, wanted: list[str], registered: list[str]) -> None:
             known = {op.rpartition("::")[2] for op in registered}
             hint = suggest(name, known) if known else _NO_OPS
             raise Failure("ops", f"{target} loads, but does not register the op '{name}'", hint)
-
-
-def _demangled(text: str) -> str:
-    for symbol in re.findall(r"undefined symbol: (_Z\w+)", text):
-        text = text.replace(symbol, f"{symbol}, which is {names.demangle([symbol])[0]}")
-    return text
 
 
 def misdirected(project: Project, record: Record) -> list[str]:

@@ -34,9 +34,8 @@ class Version(NamedTuple):
     @classmethod
     def of_build(cls, session: Session, record: Record) -> "Version":
         libraries = {path: record.outputs()[path].digest for path in record.libraries()}
-        return cls(
-            record.id, libraries, functools.partial(view.of_build, session.site, session.store, record)
-        )
+        make_view = functools.partial(view.of_build, session.site, session.store, record)
+        return cls(record.id, libraries, make_view)
 
 
 class Benchmark(NamedTuple):
