@@ -57,7 +57,7 @@ def signature(demangled: str) -> str:
 
 
 def keys(symbols: Iterable[str]) -> list[str]:
-    """What identifies each instance, whoever has demangled it and whatever its parameters are."""
+    """Each instance's name without parameters and spaces, which is the same whoever has demangled it."""
     return [signature(name).replace(" ", "") for name in demangle(symbols)]
 
 

@@ -28,7 +28,7 @@ _MOST_WARPS = {"sm_75": 8, "sm_(70|80|90|100|103)[af]?": 16, "sm_(86|87|89|120|1
 
 
 def of_amd(arch: str, registers: int, scalar_registers: int, lds: int, block: int, wave: int) -> int | None:
-    """The waves that its registers allow, and its LDS in its largest `block`. None for an unknown arch."""
+    """The waves that a kernel's registers allow, and its LDS in its largest `block`. None for an unknown arch."""
     simd = next((each for pattern, each in _AMD.items() if re.fullmatch(pattern, arch)), None)
     if simd is None:
         return None
@@ -43,7 +43,7 @@ def of_amd(arch: str, registers: int, scalar_registers: int, lds: int, block: in
 
 
 def of_nvidia(arch: str, registers: int) -> int | None:
-    """The warps that its registers allow. None for an unknown arch."""
+    """The warps that a kernel's registers allow. None for an unknown arch."""
     most = next((each for pattern, each in _MOST_WARPS.items() if re.fullmatch(pattern, arch)), None)
     return most and min(most, 512 // _rounded_up(registers, 8))
 

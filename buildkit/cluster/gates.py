@@ -76,7 +76,7 @@ def place(project: Project) -> str:
 
 
 def _options(process: Process, *, is_server: bool) -> dict[str, str]:
-    """Its options by their long names. vLLM takes `_` for `-`, and reads more options from a YAML file."""
+    """A process's options by their long names. vLLM takes `_` for `-`, and reads more options from a YAML file."""
     words = [part for word in process.command.split() for part in word.split("=", 1)]
     dashes, pairs = "-" if is_server else "--", itertools.pairwise([*words, ""])
     given = {name.lstrip("-"): value for name, value in pairs if name.startswith(dashes)}
@@ -124,7 +124,7 @@ class Verdicts:
         return [each for each in here if each not in said and not (there and each == NOT_LOADED)] + there
 
     def doubt(self, span: Span) -> Finding | None:
-        """Whether the nodes that were judged may not be all that this process works with."""
+        """An unproven finding if the span's process may work with other nodes than those that were judged."""
         if not self._has_cluster:
             return span.unseen()
         answers = self._answers.values()

@@ -43,7 +43,7 @@ class Wheel:
         return path in self._hashes
 
     def importable(self) -> list[str]:
-        """Its files, without bytecode and metadata."""
+        """The wheel's files, without bytecode and metadata."""
         return [path for path in self._hashes if not (path.endswith(".pyc") or ".dist-info/" in path)]
 
     def wrote(self, path: str, copy: Path | None = None) -> bool:

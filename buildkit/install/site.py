@@ -68,7 +68,7 @@ class Site:
         return [path for path, file in pinned.items() if self.digest(path) != digest_of(file)]
 
     def files_of(self, record: Record) -> dict[str, File | None]:
-        """What installing it changes here. In an editable install, the Python files are the checkout's own."""
+        """The files that installing a build changes. In an editable install, the Python files stay the checkout's."""
         return dict(record.outputs()) if self.project.editable else record.installs()
 
     def has_pinned(self, store: str | None, record: Record) -> bool:

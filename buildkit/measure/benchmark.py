@@ -27,7 +27,7 @@ class Version(NamedTuple):
     """A build, or with no id a draft."""
 
     build: int | None
-    # Each one's digest, by its path.
+    # Each library's digest, by its path.
     libraries: dict[str, str]
     make_view: Callable[[Path], view.View]
 
@@ -67,7 +67,7 @@ class Benchmark(NamedTuple):
         return figures.Figures(numbers | {DURATION: seconds}, unread)
 
     def warm_up(self) -> figures.Figures:
-        """Runs it once, uncounted, with the loader listing what it loads: that shows that the build is what runs."""
+        """Runs the command once, uncounted, and checks by the loader's log that this version is what it loads."""
         project = self.session.project
         with tempfile.TemporaryDirectory() as folder:
             found = self.measure(LD_DEBUG="libs", LD_DEBUG_OUTPUT=f"{folder}/loaded")

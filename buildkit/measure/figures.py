@@ -150,7 +150,7 @@ def _labels(values: list[Any]) -> list[str]:
 
 
 def _whole(value: Any) -> Any:
-    """A table's writer may spell 4096 as 4096.0."""
+    """Turns a whole float into an int, as a table's writer may spell 4096 as 4096.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -81,7 +81,7 @@ class Commands:
         sys.addaudithook(self._audit)
 
     def _instead(self, call: Call) -> Call | None:
-        """What to run in its place, if not the call as it is."""
+        """The call to run in this one's place; None to run it as it is."""
         words, program = call.words, os.path.basename(call.words[0])
         if _DOWNLOAD.search(" ".join(words)):
             self._refuse_wheel(" ".join(words))

@@ -24,7 +24,7 @@ def files_of(distribution: importlib.metadata.Distribution) -> list[str]:
 
 
 def top_level(distribution: importlib.metadata.Distribution) -> list[str]:
-    """The names that it makes importable. An editable install has only the list."""
+    """The names that a distribution makes importable. An editable install has them only in top_level.txt."""
     modules = (path for path in files_of(distribution) if path.endswith((".py", ".so")))
     names = {path.split("/")[0] if "/" in path else path.split(".")[0] for path in modules}
     names.update((distribution.read_text("top_level.txt") or "").split())
@@ -32,7 +32,7 @@ def top_level(distribution: importlib.metadata.Distribution) -> list[str]:
 
 
 def candidates(distribution: importlib.metadata.Distribution, in_checkout: list[str]) -> list[str]:
-    """Its names, the likeliest first: packages before modules, its namesake before a library's holder."""
+    """A distribution's top-level names: first those in the checkout, then its namesake, then those with a library."""
     own = normal(distribution.metadata["Name"] or "")
     holders = {path.split("/")[0].split(".")[0] for path in files_of(distribution) if path.endswith(".so")}
     names = top_level(distribution)

@@ -53,7 +53,7 @@ class Verification:
     """Judges the gates one by one. After a failure, `judge` does nothing."""
 
     def __init__(self, session: Session, options: GateOptions, *, against: Record | None = None) -> None:
-        """With `against`, a stored build is being compared with that one, and the checkout does not count."""
+        """Prepares to judge the pinned build. If it is compared `against` another, the checkout does not count."""
         self.session, self.options, self._against = session, options, against
         self.record = None if session.site.interrupted() else session.pinned()
         self.as_stored = options.pinned or against is not None
@@ -166,7 +166,7 @@ class Verification:
         return Verdicts(self.session, self.record, JudgeProcesses(list(self._targets), self._loaded, **how))
 
     def dispatch(self, options: GateOptions, since: float) -> Iterator[Finding]:
-        """Gate 6. Evidence from before `since` proves nothing."""
+        """Gate 6: the logs and traces show that the edited code ran. Those from before `since` prove nothing."""
         config = self.session.project.config.service
         for path in options.logs:
             yield from log.judge(path, config.marker, options.expect, since, config.marker_env)

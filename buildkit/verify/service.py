@@ -178,7 +178,7 @@ class Services:
                 yield Finding("fail", f"{process} is an orphan: the service that started it is gone", fix)
 
     def _has_launcher(self, process: Process) -> bool:
-        """Whether its parent could have started it. Init or any subreaper adopts an orphan, so a pid cannot tell."""
+        """Whether a process's parent could have started it. Any subreaper adopts an orphan, so a pid cannot tell."""
         parent = self.table.by_pid.get(process.parent)
         if parent is None:
             # Parent 0 lives outside this container.
