@@ -108,7 +108,7 @@ def images(path: Path) -> list[fatbin.Image]:
 def _remembered(image: fatbin.Image, cache: Cache) -> _Contents:
     key = digests.of_values("kernels", _reader(), image.arch, xxhash.xxh3_128_hexdigest(image.data))
     known = cache.remember(key, lambda: msgspec.to_builtins(_contents(image)))
-    return msgspec.convert(known, _Contents)
+    return msgspec.convert(known, tuple[list[Kernel], list[Extra]])
 
 
 @functools.cache

@@ -32,7 +32,10 @@ def unpinned(site: Site, store: Store) -> Finding:
 
 
 def source(site: Site, record: Record, edited: Sequence[str] | None, *, is_latest: bool) -> Iterator[Finding]:
-    """Gate 1: the build is of this checkout, in which `edited` differs. None takes the build as it was stored."""
+    """Gate 1: the pinned build is of this checkout.
+
+    `edited` is how the checkout differs from it; None where a stored build is wanted as it is.
+    """
     if edited:
         fix = f"To judge build {record.id} as it was stored, add --pinned."
         fix = f"{REBUILD} {fix}" if is_latest else f"{fix} `buildkit rebuild` goes back to the checkout."
@@ -60,7 +63,10 @@ def source(site: Site, record: Record, edited: Sequence[str] | None, *, is_lates
 def compiled(
     site: Site, store: Store, record: Record, targets: Mapping[str, Target], outdated: Sequence[str]
 ) -> Iterator[Finding]:
-    """Gate 2: each target has the wanted archs, and no setting, tool or outside file is `outdated` since."""
+    """Gate 2: each target was compiled for the wanted archs, from inputs that are still the same.
+
+    `outdated` are the settings, tools and outside files that have changed since the build.
+    """
     wanted = site.project.archs or record.archs
     for name, target in targets.items():
         evidence = target.evidence

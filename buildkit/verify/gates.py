@@ -79,7 +79,7 @@ class Verification:
         return [self._gates.get(number) or conclude(number, [Finding("unproven", why)]) for number in numbers]
 
     def judge(self, number: int, *parts: Iterable[Finding]) -> None:
-        """Concludes a gate from all its findings. Those that take work are generators, so a failure spares it."""
+        """Concludes a gate from its findings. After a failure they are not read, so a generator does no work."""
         if self.failed is None:
             gate = self._gates[number] = conclude(number, itertools.chain(*parts))
             if gate.status == "fail" or (gate.status == "unproven" and number <= self.options.require):
