@@ -63,6 +63,13 @@ def test_only_the_value_changes_in_python(before, value, after):
     )
 
 
+def test_a_python_constant_is_chosen_by_the_line_of_its_name_or_of_its_value():
+    texts = {"a.py": b"TILE = (\n    16\n)\nTILE = 32\n", "b.cu": b"#define TILE 1"}
+    assert [constants._only(f"a.py:{line}:TILE", texts).line for line in (1, 2, 4)] == [2, 2, 4]
+    with pytest.raises(UsageError, match=r"not in a\.py:3, but at a\.py:2, a\.py:4$"):
+        constants._only("a.py:3:TILE", texts)
+
+
 def test_lines_keep_their_numbers():
     assert changed("TILE", "#define TILE (1 + \\\n  2)\nint x;") == "#define TILE 64 \\\n\nint x;"
 

@@ -129,8 +129,15 @@ def test_the_page_for_agents_does_what_it_says(pure):
 def test_a_compiled_triton_kernel_is_followed_into_its_helper_and_shows_its_registers(pure):
     w = pure
     w.write("functions/__init__.py", "from functions import card\n")
+    w.append(KERNELS, "\ndef caller(x):\n    return shift(x)\n")
     w.rebuild()
-    w.run("record", "--", w.python, "-Pc", "import torch, functions.kernels as k; k.shift(torch.randn(99))")
+    program = "import torch, functions.kernels as k; k.caller(torch.randn(99))"
+    recorded = json.loads(w.run("record", "--json", "--no-profile", "--", w.python, "-Pc", program).stdout)
+    assert [call["op"] for call in recorded["calls"]] == [
+        "functions.kernels:caller",
+        "functions.kernels:shift",
+    ]
+    assert (recorded["shares"], recorded["unjudged_percent"]) == ([], None)
     w.edit(KERNELS, "x * 2", "tl.sin(x)")
     (kernel,) = w.json("try")["replay"]["calls"][0]["kernels"]
     assert (kernel["name"], kernel["arch"], kernel["changed"]) == ("shift_kernel", "gfx942", True)
