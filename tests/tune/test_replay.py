@@ -18,7 +18,7 @@ from tests.workspace import BUILDKIT, PROJECTS, Workspace, contents, wait_for
 
 KERNELS = "csrc/kernels.cpp"
 PROGRAM = """
-import os, time, torch, tunable._C
+import ctypes, mmap, os, time, torch, tunable._C
 ops = torch.ops._C
 for rows, width, times in ((64, 1024, 3), (2, 20, 1)):
     x, weight, out = torch.randn(rows, width), torch.randn(width), torch.empty(rows, width)
@@ -37,7 +37,9 @@ if not os.fork():
 os.wait()
 ops.jitter(torch.empty(100))
 ops.add_(torch.zeros(1 << 20), torch.zeros(1 << 20))
-ops.peek(torch.zeros(1), fused.data_ptr())
+address = 1 << 37  # No other process has memory there.
+ctypes.CDLL(None).mmap(ctypes.c_void_p(address), 4096, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
+ops.peek(torch.zeros(1), address)
 print("serving", flush=True)
 time.sleep(600)
 """
