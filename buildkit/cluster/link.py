@@ -23,7 +23,7 @@ ALONE = "BUILDKIT_CLUSTER_RAY=off leaves the other nodes out."
 _SCRIPT = Path(__file__).parent / "ray" / "link.py"
 # On top of what the nodes are given: for Ray to start, and for a cluster whose head has hung.
 _SLACK_S = 60
-_TALLY_S, _GOODBYE_S = 1, 2
+_TALLY_S = 1
 # What a node needs to run buildkit's node program, as it may have no buildkit.
 _PACKAGES = ("buildkit", "msgspec", "xxhash", "pathspec", *(["tomli"] if sys.version_info < (3, 11) else []))
 
@@ -38,7 +38,6 @@ class Link:
         self._supervisor: Supervisor | None = None
         self._socket: Path | None = None
         self._failure: Unreachable | None = None
-        self._has_answered = False
 
     def start(self, *, for_compiles: bool = False, will_ask: bool = True) -> None:
         """Starts the process, and does not wait for it. `for_compiles` needs the work dir's lock."""
@@ -57,7 +56,7 @@ class Link:
 
     def close(self) -> None:
         if self._supervisor:
-            self._supervisor.close(_GOODBYE_S if self._has_answered else 0)
+            self._supervisor.close()
         if self._socket:
             self._socket.unlink(missing_ok=True)
         self._supervisor = self._socket = self._failure = None
@@ -104,7 +103,6 @@ class Link:
                 is_hang = death["status"] == "hang"
                 self._failure = self._unreachable("it does not answer" if is_hang else last_words)
             else:
-                self._has_answered |= "done" in said
                 return said
         raise self._failure
 

@@ -120,13 +120,7 @@ class Supervisor:
             return [{key: facts[key] for key in facts.keys() - {"death", "done"}} for facts in answers]
         return self._settle(answers)
 
-    def close(self, patience: float = 0) -> None:
-        """Ends the workers. With `patience`, each first has that long to leave at the end of its input."""
-        for worker in self._workers if patience else ():
-            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                assert worker.child.stdin
-                worker.child.stdin.close()
-                worker.child.wait(patience)
+    def close(self) -> None:
         self._stack.close()
         self._workers = []
 

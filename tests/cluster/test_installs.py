@@ -110,6 +110,11 @@ def test_gates_are_judged_on_every_node(cpu, far, cluster, alone):
 
     assert "node b: holds the files from before buildkit" in gate(3, code=1)[1]
     wait_for(lambda: not list(cluster.folder.glob("*/buildkit-node-*")))
+    killed = cpu.start("status")
+    wait_for(lambda: list(cluster.folder.glob("*/buildkit-node-*/buildkit")))
+    killed.kill()
+    killed.communicate()
+    wait_for(lambda: not list(cluster.folder.glob("*/buildkit-node-*")))
     cpu.run("use", "1")
     assert service.stdout.readline() == "ready\n"
     worker = start_worker("tiny._C")

@@ -328,7 +328,7 @@ def test_a_sweep_times_points_on_another_node(w):
         near.env, near.command = w.env | cluster.credentials, [*cluster.inside, *BUILDKIT]
         wait_for(cluster.are_up)
         report = near.json("sweep", "--set=PASSES=64,0", "--calls=model")
-        assert not list(cluster.folder.glob("b/buildkit-node-*/store"))
+        wait_for(lambda: not list(cluster.folder.glob("b/buildkit-node-*")))
     results = [(point["result"], (point["change"] or 0) > 0) for point in report["points"]]
     assert results == [("same", True), ("wrong", False)]
     assert re.search(r"PASSES=64 .* same .*\(on b\)", report["stderr"])

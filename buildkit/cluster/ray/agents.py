@@ -19,6 +19,9 @@ from typing import Any
 PREFIX = "buildkit-node-"
 ABI = "import importlib.machinery as m; print(m.EXTENSION_SUFFIXES[0])"
 START = "import sys; sys.path.append(sys.argv[1]); from buildkit.cluster.node.main import main; main(*sys.argv[1:])"
+# Removes a folder once all who hold the other end of its input are gone. Ray kills an actor without notice, and
+# its children with it, so this is nobody's child.
+JANITOR = 'exec 3<&0; (read -r _ <&3; rm -rf "$0") >/dev/null 2>&1 &'
 
 
 class Agent:
@@ -31,6 +34,8 @@ class Agent:
         sweep()
         self._folder = tempfile.mkdtemp(prefix=PREFIX)
         fcntl.flock(os.open(self._folder, os.O_RDONLY), fcntl.LOCK_EX)
+        watched, self._lifeline = os.pipe()
+        subprocess.run(["sh", "-c", JANITOR, self._folder], stdin=watched, start_new_session=True, check=True)
         interpreter = next(filter(self._fits, (sys.executable, python)), None)
         if not interpreter:
             return
@@ -49,6 +54,7 @@ class Agent:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
+                pass_fds=[self._lifeline],
                 start_new_session=True,
             )
 
@@ -74,12 +80,9 @@ class Agent:
         said = Path(self._errors).read_text()[-2000:]
         return problem(f"buildkit ended there with {program.wait()}. {said}".strip(), is_lost=True)
 
-    def leave(self) -> None:
-        shutil.rmtree(self._folder)
-
 
 def sweep() -> None:
-    """Removes the folders of agents that were killed. A new one is not locked at once."""
+    """Removes the folders that a crash of the node has left. A new one is not locked at once."""
     for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -105,10 +108,6 @@ class Agents:
             for name in new:
                 placed = actor.options(num_cpus=0, scheduling_strategy=self._nodes.on(nodes[name]))
                 self._actors[name] = placed.remote(archive, self._bundle["abi"], self._bundle["python"])
-
-    def leave(self) -> None:
-        if leaving := [actor.leave.remote() for actor in self._actors.values()]:
-            self._ray.wait(leaving, num_returns=len(leaving), timeout=1)
 
     def ask(self, question: str, names: list[str] | None, files: dict[str, str], seconds: float) -> Any:
         """Asks these nodes, or all that are alive. Each is sent the `files`: paths, by their new names."""

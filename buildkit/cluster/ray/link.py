@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import runpy
+import signal
 import socket
 import sys
 import threading
@@ -30,6 +31,8 @@ def connect(address: str) -> Any:
     import ray
 
     ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    # Ray ends the actors of a driver that is gone, and its own goodbye would take seconds.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     return ray
 
 
@@ -82,10 +85,8 @@ def main() -> None:
             say(stream, tally=pool and pool.tally())
         else:
             say(stream, answers=agents.ask(**question), gone=nodes.gone())
-    agents.leave()
 
 
 if __name__ == "__main__":
     main()
-    # Ray ends the actors of a driver that is gone, and its own goodbye would take seconds.
     os._exit(0)
