@@ -66,6 +66,9 @@ class Steps:
         start = found.start() if found else len(text)
         return digests.of_bytes(text[:start] + renumbered(text[start:]))
 
+    def compile_host(self, compiler: "Step", source: str, assembly: str) -> bytes:
+        return compiler.run(self.task, "-S", source, "-o", assembly)
+
 
 def compile_with(task: Task, steps: Steps) -> Compiled:
     has_host = steps.has_host
@@ -320,7 +323,7 @@ def _assembly(how: Steps, compiler: Step, source: str, frame: bytes) -> tuple[by
     key = digests.of_values(task.toolchain.digest(), task.command.cwd, compiler.argv[1:], digest)
     if known := task.cache.get("objects", key):
         return known, b""
-    stderr = compiler.run(task, "-S", source, "-o", path)
+    stderr = how.compile_host(compiler, source, path)
     assembly = files.read(path)
     if not stderr:  # Messages quote the source.
         task.cache.put("objects", key, assembly)

@@ -118,7 +118,7 @@ def _disassemble(path: Path) -> _Listing:
         if _PADDING.match(text):
             continue
         target: int | str | None = None
-        if rip := _RIP.search(text):
+        if "%rip" in text and (rip := _RIP.search(text)):
             target = int(rip[2], 16)
             distance = (int(rip[1], 16) & 0xFFFFFFFF).to_bytes(4, "little")
             code = code.replace(distance, bytes(4), 1)

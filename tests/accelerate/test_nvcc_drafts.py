@@ -1,6 +1,7 @@
 """Drafts under nvcc: each edit redoes only what it can reach, and gives the plain compiler's code."""
 
 import os
+import subprocess
 
 import pytest
 
@@ -26,7 +27,7 @@ template <int N> __global__ void kernel(int* out) {
   *out = scaled(*out) + N + 100;
 }
 const char* launch(int* out) {
-  constexpr int count = threads() + __COUNTER__;
+  constexpr int count = threads() + __COUNTER__ + kFirst;
   kernel<1><<<1, count>>>(out), kernel<2><<<1, count>>>(out + __LINE__);
   return where();
 }
@@ -45,8 +46,13 @@ def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work,
     work = new_work("work")
     work.write("gain.h", HEADER), work.write("k.cu", SOURCE)
     (parking := tmp_path / "parking").mkdir()
-    work.configure(ccache=False, draft=True, instances=[WANTED], parking=str(parking), owner=os.getpid())
+    drafting = {"ccache": False, "draft": True, "instances": [WANTED], "launched": [WANTED]}
+    work.configure(**drafting)
     work.compile(*COMMAND)
+    # A watch gets ready, though the cache has every step.
+    work.configure(**drafting, parking=str(parking), owner=os.getpid())
+    work.precompile(*COMMAND)
+    assert len(list(parking.glob("*/socket"))) == 2
 
     def steps_after(name, old, new, *, has_old_lines=False):
         """The slow steps that run, but for those of parked front ends."""
@@ -57,11 +63,16 @@ def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work,
         plain = code_of(work)
         assert drafted[0] == plain[0] and (drafted == plain, any(lags)) == (not has_old_lines, has_old_lines)
         words = {os.path.basename(word) for job in jobs for word in job}
-        return words & {"cicc", "cudafe++", "-S"}
+        for job in (each for each in jobs if "-S" in each and "-include" in each):
+            probe = [*job[: job.index("-S")], "-H", "-fsyntax-only", os.devnull]
+            assert subprocess.run(probe, capture_output=True, check=True).stderr.startswith(b"! ")
+            words.add("on a header")
+        return words & {"cicc", "cudafe++", "-S", "on a header"}
 
     assert not steps_after("k.cu", "+ 1; }", "+ 2; }")
     assert not steps_after("k.cu", "+ 100", "\n+ 200", has_old_lines=True)
-    assert steps_after("k.cu", "return 64", "return 32") == {"-S"}
+    assert steps_after("k.cu", "return 64", "return 32") == {"-S", "on a header"}
+    assert steps_after("gain.h", "kFirst = ", "kFirst = 9 + ") == {"-S"}
     assert not steps_after("gain.h", "GAIN 3", "GAIN 5")
     assert "cicc" in steps_after("k.cu", "const char* launch", '#include "gain.h"\nconst char* launch')
 

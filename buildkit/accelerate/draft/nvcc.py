@@ -5,9 +5,11 @@ import dataclasses
 import json
 import os
 import re
+from collections.abc import Callable
 
 from buildkit.accelerate import nvcc, parts
 from buildkit.accelerate.draft import instances, parking, preprocessing
+from buildkit.accelerate.draft.nvcc_host import HostSource
 from buildkit.accelerate.draft.preprocessing import Text
 from buildkit.base import digests, files
 from buildkit.shim import version
@@ -50,20 +52,25 @@ def precompile(task: Task) -> None:
     built = files.read(task.command.output)
     if any(os.fsencode(symbol) in built for symbol in task.settings.launched):
         elsewhere = dataclasses.replace(task.command, output=task.temporary("ahead.o"))
+        steps = _DraftSteps(dataclasses.replace(task, command=elsewhere), is_ahead=True)
         with contextlib.suppress(Failed):
-            compile(dataclasses.replace(task, command=elsewhere))
+            nvcc.compile_with(steps.task, steps)
+            if steps.host_source:
+                steps.host_source.precompile()
 
 
 class _DraftSteps(nvcc.Steps):
     fat_binary_step = _FAT_BINARY_STEP
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, *, is_ahead: bool = False) -> None:
         super().__init__(task)
+        self._is_ahead = is_ahead
         self.has_host = task.settings.needs_host
         # By the path at which nvcc would have it.
         self.texts: dict[str, Text] = {}
         self.outcomes: list[instances.Outcome] = []
         self.line_lags: list[int] = []
+        self.host_source: HostSource | None = None
         # By arch, what cicc has written for the host to include.
         self._stubs: dict[str, bytes] = {}
 
@@ -80,8 +87,12 @@ class _DraftSteps(nvcc.Steps):
         )
 
     def host_digest(self, compiler: nvcc.Step, source: str, frame: bytes) -> str:
+        self.host_source = HostSource(self.task, compiler, source)
         stubs = [nvcc.renumbered(nvcc.FOLDER.sub(b"", self._stubs[arch])) for arch in sorted(self._stubs)]
         return digests.of_values(digests.of_file(source), digests.of_bytes(b"".join([*stubs, frame])))
+
+    def compile_host(self, compiler: nvcc.Step, source: str, assembly: str) -> bytes:
+        return HostSource(self.task, compiler, source).compile(assembly)
 
     def _split_host(self, cudafe: nvcc.FrontEnd, text: Text) -> bytes:
         """Runs cudafe++, unless only code for the device has changed, and with it the numbers of lines."""
@@ -92,8 +103,10 @@ class _DraftSteps(nvcc.Steps):
         rest, opening = instances.without_bodies(text.rest), text.identity(device=False)
         numbers, lines = _lines_of(instances.without_device_code(text.unnumbered))
 
+        front_end = self._front_end(quiet, text, b"")
+
         def run() -> bytes:
-            self._run(quiet, text, b"", rest)
+            front_end(rest)
             return json.dumps(numbers).encode()
 
         then = json.loads(self._unless_known(quiet, [opening, digests.of_bytes(lines or rest)], run))
@@ -106,7 +119,8 @@ class _DraftSteps(nvcc.Steps):
 
         def front_end(declarations: bytes) -> instances.Outcome:
             read = [text.identity(device=True), digests.of_bytes(declarations + rest)]
-            messages.append(self._unless_known(cicc, read, lambda: self._run(cicc, text, declarations, rest)))
+            run = self._front_end(cicc, text, declarations)
+            messages.append(self._unless_known(cicc, read, lambda: run(rest)))
             return _emptied(cicc.step.value("-o"))
 
         wanted = set(self.task.settings.instances or ())
@@ -120,19 +134,26 @@ class _DraftSteps(nvcc.Steps):
         others = list(map(digests.of_file, given.reads[1:]))
         return given.step.unless_known(self.task, [version.draft_digest(), *read, *others], given.writes, run)
 
-    def _run(self, given: nvcc.FrontEnd, text: Text, declarations: bytes, rest: bytes) -> bytes:
+    def _front_end(self, given: nvcc.FrontEnd, text: Text, declarations: bytes) -> Callable[[bytes], bytes]:
+        """The function that runs a front end on what follows the opening, and returns its messages."""
         task, is_device = self.task, given.step.kind == "cicc"
+        identity = digests.of_values(text.identity(device=is_device), declarations.hex())
+        may_park = text.opening and task.settings.parking
 
         def opening() -> bytes:
             name = b'# 1 "%s"\n' % os.fsencode(task.command.source)
             return name + declarations + text.opening_for(device=is_device)
 
-        identity = digests.of_values(text.identity(device=is_device), declarations.hex())
-        messages = parking.run(task, given, identity, opening, rest) if text.opening else None
-        if messages is None:
-            files.write(given.reads[0], opening() + b"\n" + rest)
-            return given.step.run(task)
-        return messages
+        def run(rest: bytes) -> bytes:
+            messages = parking.run(task, given, identity, opening, rest) if may_park else None
+            if messages is None:
+                files.write(given.reads[0], opening() + b"\n" + rest)
+                return given.step.run(task)
+            return messages
+
+        if may_park and self._is_ahead:  # Its result may be in the cache, and the next edit's is not.
+            parking.prepare(task, given, identity, opening)
+        return run
 
 
 def _lines_of(preprocessed: bytes) -> tuple[list[int], bytes]:

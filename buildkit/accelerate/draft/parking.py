@@ -9,7 +9,7 @@ import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from buildkit.accelerate.nvcc import FrontEnd
@@ -28,25 +28,36 @@ def run(
 
     `identity` stands for the content of the opening.
     """
-    if not task.settings.parking:
-        return None
-    source, *others = given.reads
-    own = os.path.dirname(source)
-    words = [word.replace(own, "") for word in given.step.argv]
-    given_too = [files.read_text(path) for path in others]
-    key = digests.of_values(task.toolchain.digest(), identity, words, given_too, task.command.cwd)
-    # Named as a compile's own folder is, which keys leave out.
-    folder = f"{task.settings.parking}/nvcc-{key[:12]}"
-    with contextlib.suppress(OSError), task.processes.alone(f"parked-{key[:3]}"), task.processes.core():
-        if not _is_alive(folder):
-            _start(task, given, folder, opening())
-        os.utime(folder)
+    own = os.path.dirname(given.reads[0])
+    with contextlib.suppress(OSError), _parked(task, given, identity, opening) as folder:
         files.write(f"{folder}/rest.ii", rest)
         if _has_run(task, folder):
             for path in given.writes:
                 files.write(path, files.read(path.replace(own, folder)))
             return files.read(f"{folder}/opening's messages") + files.read(f"{folder}/messages")
     return None
+
+
+def prepare(task: Task, given: FrontEnd, identity: str, opening: Callable[[], bytes]) -> None:
+    """Has the front end parked for a later `run`."""
+    with contextlib.suppress(OSError), _parked(task, given, identity, opening) as folder:
+        _wait(task, folder, lambda: os.path.exists(f"{folder}/socket"))
+
+
+@contextlib.contextmanager
+def _parked(task: Task, given: FrontEnd, identity: str, opening: Callable[[], bytes]) -> Iterator[str]:
+    """The folder of a front end that has been started on this opening, for nobody else to use in the block."""
+    source, *others = given.reads
+    words = [word.replace(os.path.dirname(source), "") for word in given.step.argv]
+    given_too = [files.read_text(path) for path in others]
+    key = digests.of_values(task.toolchain.digest(), identity, words, given_too, task.command.cwd)
+    # Named as a compile's own folder is, which keys leave out.
+    folder = f"{task.settings.parking}/nvcc-{key[:12]}"
+    with task.processes.alone(f"parked-{key[:3]}"), task.processes.core():
+        if not _is_alive(folder):
+            _start(task, given, folder, opening())
+        os.utime(folder)
+        yield folder
 
 
 def _start(task: Task, given: FrontEnd, folder: str, opening: bytes) -> None:
@@ -92,14 +103,19 @@ def _is_alive(folder: str) -> bool:
     return False
 
 
+def _wait(task: Task, folder: str, is_ready: Callable[[], bool]) -> bool:
+    """Whether the front end got ready before it ended."""
+    while not is_ready():
+        if task.processes.is_stopped:
+            raise Stopped
+        if not _is_alive(folder):
+            return False
+        time.sleep(POLL_SECONDS)
+    return True
+
+
 def _has_run(task: Task, folder: str) -> bool:
     # A socket's own path may be too long.
-    place = os.open(folder, os.O_PATH)
+    door = f"/proc/self/fd/{os.open(folder, os.O_PATH)}/socket"
     with socket.socket(socket.AF_UNIX) as line:
-        while line.connect_ex(f"/proc/self/fd/{place}/socket"):
-            if task.processes.is_stopped:
-                raise Stopped
-            if not _is_alive(folder):
-                return False
-            time.sleep(POLL_SECONDS)
-        return line.recv(1) == b"+"
+        return _wait(task, folder, lambda: not line.connect_ex(door)) and line.recv(1) == b"+"
