@@ -30,7 +30,7 @@ FORKS.set_forkserver_preload(
     [
         *(f"{commands.__name__}.{name}" for name in _COMMANDS),
         *(f"buildkit.{name}" for name in _IMPORTED_LATE),
-        *("ninja", "structlog", "encodings.utf_8_sig", __name__),
+        *("ninja", "encodings.utf_8_sig", __name__),
     ]
 )
 

@@ -1,13 +1,12 @@
 """Writes a build to the store: its files, record, source patch and logs."""
 
 import contextlib
-import io
+import json
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
 
 from buildkit.base import files, secrets
 from buildkit.base.errors import BuildkitError
@@ -133,28 +132,24 @@ def logs(session: Session) -> Iterator[None]:
         if events.transcript and not store.added:
             with events.optional("the log was not kept"):
                 path = store.folder / _FAILED_LOG
-                files.write(path, _transcript(events))
+                files.write(path, _lines(events.transcript))
                 error.details["log"] = str(path)
         raise
     finally:
         for build in store.added:
             with events.optional(f"build {build} has no log"):
-                files.write(store.build_folder(build) / LOG, _transcript(events))
-                files.write(store.build_folder(build) / EVENTS, _event_log(events, build))
+                files.write(store.build_folder(build) / LOG, _lines(events.transcript))
+                files.write(store.build_folder(build) / EVENTS, _lines(_event_log(events, build)))
 
 
-def _transcript(events: Events) -> str:
-    return "".join(f"{line}\n" for line in events.transcript)
+def _lines(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
 
 
-def _event_log(events: Events, build: int) -> str:
-    import structlog
-
-    stream = io.StringIO()
-    processors: list[Any] = [structlog.processors.add_log_level, structlog.processors.JSONRenderer()]
-    log = structlog.wrap_logger(structlog.WriteLogger(stream), processors, build=build)
+def _event_log(events: Events, build: int) -> Iterator[str]:
     for event in events.history:
         timestamp = datetime.fromtimestamp(event.time, timezone.utc).isoformat()
-        write = log.warning if event.label == "warning" else log.info
-        write(event.label or "output", message=event.text, timestamp=timestamp, **event.fields)
-    return stream.getvalue()
+        kind = {"event": event.label or "output", "level": "warning" if event.label == "warning" else "info"}
+        yield json.dumps(
+            {"build": build, "message": event.text, "timestamp": timestamp, **event.fields, **kind}
+        )

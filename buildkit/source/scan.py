@@ -81,7 +81,7 @@ def scan(
             raise git.Unusable("git tracks no file here")
     except git.Unusable as reason:
         repository, no_git, tracked, sparse = None, str(reason), set(), set()
-    listings = _walk(project, digests, remote, git.folders(tracked))
+    listings = _walk(project, digests, remote, git.folders(tracked) | {""} if tracked else set())
     unreadable = [listing.folder for listing in listings if listing.unreadable]
     paths = (listing.folder + name for listing in listings for name in listing.files)
     try:
@@ -193,7 +193,10 @@ def _hash(root: str, signatures: dict[str, Signature], digests: Digests, remote:
 
 
 def _walk(project: Project, digests: Digests, remote: bool, tracked: set[str]) -> list[_Listing]:
-    """Lists every folder. One that is skipped is listed as empty; none that has `tracked` files is."""
+    """Lists every folder. One that is skipped is listed as empty; none that has `tracked` files is.
+
+    Without git, `tracked` is empty.
+    """
     is_excluded = _excluder(project.config.exclude)
     ours = {f"{path}/" for path in (project.state_dir, project.work.cache.parent)}
 

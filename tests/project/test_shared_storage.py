@@ -161,7 +161,7 @@ def test_an_idle_run_starts_no_process_and_imports_nothing_slow(cpu):
         from buildkit.cli import main
         main()"""
     started, modules = json.loads(cpu.run("rebuild", command=[sys.executable, "-c", spy]).stdout)
-    assert started == [] and not {"git", "structlog", "rich", "torch", "msgspec"} & set(modules)
+    assert started == [] and not {"git", "rich", "torch", "msgspec"} & set(modules)
 
 
 def test_weights_environments_and_build_trees_stay_out_of_the_overlay(cpu):

@@ -256,6 +256,9 @@ def test_secrets_reach_no_record_and_no_log(cpu):
     cpu.env |= {"VLLM_API_KEY": "hunter2-c", "https_proxy": "http://me:hunter2-d@127.0.0.1:1"}
     done = cpu.run("rebuild", "--json")
     assert "*** *** http://***@127.0.0.1:1" in (cpu.checkout / ".buildkit/builds/1/build.log").read_text()
+    events = map(json.loads, (cpu.checkout / ".buildkit/builds/1/events.jsonl").read_text().splitlines())
+    compiled = next(each for each in events if each["event"] in ("compile", "cached"))
+    assert compiled.keys() == {"build", "event", "level", "message", "timestamp", "source", "method"}
     cpu.append("CMakeLists.txt", 'message(FATAL_ERROR "$ENV{VLLM_API_KEY}")')
     failed = cpu.run("rebuild", "--json", code=1)
     assert "hunter2" not in done.stdout + done.stderr + failed.stdout + failed.stderr

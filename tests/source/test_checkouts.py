@@ -133,8 +133,11 @@ def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(cpu):
             in cpu.rebuild(command=as_ordinary_user(), code=2)["error"]["message"]
         )
     assert (cpu.installed / "layers/linear.py").exists()
-    for folder in ("results", "tiny/layers"):
-        (cpu.checkout / folder).chmod(0o755)
+    (cpu.checkout / "tiny/layers").chmod(0o755)
+
+    cpu.git("rm", "-r", "--cached", "--", "*/*")  # All that git tracks is now at the top.
+    assert "results/ cannot be listed" in str(cpu.rebuild(command=as_ordinary_user())["warnings"])
+    (cpu.checkout / "results").chmod(0o755)
 
 
 def test_a_tracked_link_and_its_file_are_both_installed_from_a_checkout_with_a_variable_in_its_name(cpu):
