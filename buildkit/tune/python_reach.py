@@ -10,6 +10,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from buildkit.tune import python_places
+from buildkit.tune.python_places import is_comment
+
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -21,6 +24,8 @@ class Usage(Struct, frozen=True):
     opened: list[str] = []
     # The Triton kernels that were launched: each a saved binary's path, its arch, and its shared memory.
     binaries: list[tuple[str, str, int]] = []
+    # The file and the number of each line that ran, or that went into a Triton kernel that was launched.
+    lines: list[tuple[str, int]] = []
 
     @classmethod
     def of(cls, answer: Mapping[str, object]) -> "Usage":
@@ -30,7 +35,19 @@ class Usage(Struct, frozen=True):
 class _Function(NamedTuple):
     lines: range
     text: str
-    names: frozenset[str]
+    node: ast.stmt
+
+
+class _Change(NamedTuple):
+    """A changed file, a name in it, or a place in one of its functions."""
+
+    path: str
+    name: str = ""
+    start: int = 0
+    stop: int = 0
+
+    def is_among(self, lines: Iterable[int]) -> bool:
+        return any(self.start <= line < self.stop for line in lines)
 
 
 class _Module:
@@ -56,13 +73,9 @@ class _Module:
     def _add(self, body: list[ast.stmt], owner: str, conditions: str) -> None:
         for node in body:
             if isinstance(node, _FUNCTIONS):
-                first = min(each.lineno for each in (node, *node.decorator_list))
-                node.body = [each for each in node.body if not _is_comment(each)]
-                function = _Function(
-                    range(first, (node.end_lineno or first) + 1),
-                    conditions + ast.dump(node),
-                    _names_in([node]),
-                )
+                lines = python_places.lines_of([node])
+                node.body = [each for each in node.body if not is_comment(each)]
+                function = _Function(lines, conditions + ast.dump(node), node)
                 self.functions.setdefault(owner + node.name, []).append(function)
             elif isinstance(node, ast.ClassDef):
                 self._bind([node.name], conditions, [*node.bases, *node.keywords, *node.decorator_list])
@@ -76,7 +89,7 @@ class _Module:
                     self._bind([name], f"{conditions} {getattr(node, 'module', '')}", [alias])
                     self.reads[name].add(alias.name)
                     self.imported.add(name)
-            elif not _is_comment(node):
+            elif not is_comment(node):
                 self._bind(_bound_by(node), conditions, [node])
 
     def _bind(self, names: Iterable[str], conditions: str, nodes: Sequence[ast.AST]) -> None:
@@ -85,8 +98,10 @@ class _Module:
             self.reads.setdefault(name, set()).update(_names_in(nodes))
 
 
-def _is_comment(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+def _places(old: list[_Function], new: list[_Function]) -> list[range]:
+    """Where the definitions of one name differ. If that is in no statement, it is anywhere in them."""
+    found = python_places.changed([each.node for each in old], [each.node for each in new])
+    return list(found) or [range(new[0].lines.start, new[-1].lines.stop)]
 
 
 def _names_in(nodes: Iterable[ast.AST]) -> frozenset[str]:
@@ -137,7 +152,10 @@ class PythonReach:
             self._names |= {(path, name) for name in both if old.bindings[name] != new.bindings[name]}
             self.is_everywhere |= old.bindings != new.bindings or texts[0].keys() != texts[1].keys()
         self.is_everywhere |= bool(self._files) or not self._functions
-        self._unused = {*self._functions, *self._names, *((path, "") for path in self._files)}
+        self._unused = {*map(_Change, self._files), *(_Change(*each) for each in self._names)}
+        for path, name in self._functions:
+            places = _places(*(self._modules(root, path).functions[name] for root in (a, b)))
+            self._unused |= {_Change(path, name, each.start, each.stop) for each in places}
         self._count = len(self._unused)
 
     def reaches(self, in_a: Usage) -> bool:
@@ -147,34 +165,42 @@ class PythonReach:
 
     def note_import(self, usage: Usage) -> None:
         """Notes the changed functions that B's import has run. They need no call, and may change any."""
-        ran = self._functions & self._ran(self.roots[1], usage, self._edited)
+        ran = self._functions & self._ran(self.roots[1], usage, self._edited).keys()
         self.is_everywhere |= bool(ran)
-        self._unused -= ran
+        self._unused -= {each for each in self._unused if each[:2] in ran}
 
     def note_judged(self, usage: Usage, opened_by_a: Collection[str]) -> None:
         # Any function may read a changed name.
         ran = self._ran(self.roots[1], usage, None if self._names else self._edited)
-        self._unused -= ran | {(path, "") for path in (*usage.opened, *opened_by_a)}
-        read = {
-            (path, name)
-            for path, function in ran
-            for each in self._modules(self.roots[1], path).functions[function]
-            for name in each.names
-        }
+        self._unused -= {each for each in self._unused if each.is_among(ran.get(each[:2], ()))}
+        self._unused -= set(map(_Change, (*usage.opened, *opened_by_a)))
+        read = set[tuple[str, str]]()
+        for (path, function), lines in ran.items():
+            nodes = [each.node for each in self._modules(self.roots[1], path).functions[function]]
+            read |= {(path, name) for name in _names_in(python_places.entered(nodes, lines))}
         edited = {path for path, _ in self._names if path in usage.opened}
-        self._unused -= self._with_origins(read, edited)
+        self._unused -= {_Change(*each) for each in self._with_origins(read, edited)}
 
     def why_unproven(self, *, is_chosen: bool) -> str:
         if not self._unused or (is_chosen and len(self._unused) < self._count):
             return ""
-        (path, name), *others = sorted(self._unused)
+        (path, name, line, _), *others = sorted(self._unused)
+        place = f"{f'{name} of ' if name else ''}{path}{f':{line}' if line else ''}"
         more = f" and {len(others)} more" if others else ""
-        return f"the edit changes {f'{name} of ' if name else ''}{path}{more}, which no judged call has used"
+        return f"the edit changes {place}{more}, which no judged call has used"
 
-    def _ran(self, root: Path, usage: Usage, only: Collection[str] | None) -> set[tuple[str, str]]:
-        places = ((path, line) for path, line in usage.places if only is None or path in only)
-        found = ((path, self._modules(root, path).function_at(line)) for path, line in places)
-        return {(path, name) for path, name in found if name}
+    def _ran(self, root: Path, usage: Usage, only: Collection[str] | None) -> dict[tuple[str, str], set[int]]:
+        """The lines that have run of each function. Where those are not known, as under torch.compile, all count."""
+        found: dict[tuple[str, str], set[int]] = {}
+        for places, are_lines in ((usage.lines, True), (usage.places, False)):
+            for path, line in (each for each in places if only is None or each[0] in only):
+                module = self._modules(root, path)
+                name = module.function_at(line)
+                if name and are_lines:
+                    found.setdefault((path, name), set()).add(line)
+                elif name and (path, name) not in found:
+                    found[path, name] = {number for each in module.functions[name] for number in each.lines}
+        return found
 
     def _with_origins(self, read: set[tuple[str, str]], edited: set[str]) -> set[tuple[str, str]]:
         """Names of files, with all that their values were made from. One from another module may be an edited one's."""

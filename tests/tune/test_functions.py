@@ -84,7 +84,7 @@ def test_a_wrong_edit_of_each_kind_is_refused_and_a_right_one_passes(workspace):
     assert results_of(w, RIGHT, code=0) == dict.fromkeys(everything, "same")
     assert "x + x" in (w.installed / "kernels.py").read_text()
     w.edit(LAYERS, "return 1", "return 2")
-    assert "changes never_called of functions/layers.py, which" in w.json("try", code=1)["replay"]["reason"]
+    assert "changes never_called of functions/layers.py:" in w.json("try", code=1)["replay"]["reason"]
 
 
 @pytest.fixture
@@ -125,11 +125,25 @@ def test_the_page_for_agents_does_what_it_says(pure):
     assert "editable" in w.run("rebuild", "--set=BLOCK_M=8", code=2).stderr
 
 
+RULED_OUT = """
+@triton.constexpr_function
+def limit():
+    return 64
+@triton.jit
+def backwards(at, count):
+    return count - 1 - at
+"""
+
+
 @pytest.mark.slow
 def test_a_compiled_triton_kernel_is_followed_into_its_helper_and_shows_its_registers(pure):
     w = pure
     w.write("functions/__init__.py", "from functions import card\n")
-    w.append(KERNELS, "\ndef caller(x):\n    return shift(x)\n")
+    w.append(KERNELS, "\ndef caller(x):\n    return shift(x)\n" + RULED_OUT)
+    w.edit(
+        KERNELS, "    tl.store(", "    if BLOCK > limit():\n        at = backwards(at, count)\n    tl.store("
+    )
+    w.edit(KERNELS, "def doubled(x)", "def doubled(x, unused: tl.constexpr = 0)")
     w.rebuild()
     program = "import torch, functions.kernels as k; k.caller(torch.randn(99))"
     recorded = json.loads(w.run("record", "--json", "--no-profile", "--", w.python, "-Pc", program).stdout)
@@ -142,6 +156,18 @@ def test_a_compiled_triton_kernel_is_followed_into_its_helper_and_shows_its_regi
     (kernel,) = w.json("try")["replay"]["calls"][0]["kernels"]
     assert (kernel["name"], kernel["arch"], kernel["changed"]) == ("shift_kernel", "gfx942", True)
     assert kernel["moved"].startswith("VGPRs") and kernel["spills"] == 0
+
+    w.edit(KERNELS, "return 64", "return 128")
+    w.edit(KERNELS, "count - 1 - at", "count - at")
+    w.edit(KERNELS, "backwards(at, count)\n", "backwards(at, 0)\n")
+    # The first time, Triton's cache does not have the kernel.
+    for _ in range(2):
+        reason = w.json("try", code=1)["replay"]["reason"]
+        assert re.match(r"the edit changes backwards of functions/kernels.py:\d+ and 1 more, which", reason)
+
+    w.edit(KERNELS, "tl.sin(x)", "tl.sin(x, mistyped)")
+    detail = w.json("try", code=1)["replay"]["calls"][0]["detail"]
+    assert "`return tl.sin(x, mistyped)`: NameError('mistyped is not defined')" in detail
 
 
 LIBRARY = """

@@ -1,6 +1,8 @@
 """Which edits of Python code count as run, and the values that a recording of a function can hold."""
 
+import functools
 import importlib
+import trace
 
 import pytest
 
@@ -30,7 +32,7 @@ class Layer:
         ("settings.py", "LATE = 1", "LATE = 2", ""),
         ("settings.py", "OTHER = 1", "OTHER = 3", "OTHER of settings.py"),
         ("settings.py", "OTHER = 1", "OTHER = 1\nTABLE[1] = 3", ""),
-        ("launch.py", "return 1", "return 2", "Layer.forward of launch.py"),
+        ("launch.py", "return 1", "return 2", "Layer.forward of launch.py:10"),
         ("launch.py", "return 1", "'A comment.'; return (1)  # And another.", ""),
     ],
 )
@@ -43,6 +45,58 @@ def test_a_change_must_be_used_by_a_function_that_ran(tmp_path, path, old, new, 
             )
     reach = PythonReach(tmp_path / "a", tmp_path / "b", [path])
     reach.note_judged(Usage([("launch.py", 4)], list(FILES)), [])
+    expected = unused and f"the edit changes {unused}, which no judged call has used"
+    assert reach.why_unproven(is_chosen=False) == expected
+
+
+BRANCHES = """
+FAST = 3
+def launch(size, tile=1):
+    if size < 0:
+        note = "negative"
+        raise ValueError(note)
+    if size > 100:
+        tile *= 8
+        tile += FAST
+    else:
+        tile = max(
+            tile, 2
+        )
+    try:
+        return tile
+    except KeyError:
+        return 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("edits", "unused"),
+    [
+        ({"tile, 2": "tile, 3"}, ""),
+        ({"tile=1": "tile=2"}, ""),
+        ({"size > 100": "size > 200"}, ""),
+        ({'"negative"': '"below zero"'}, ""),
+        ({"    try:": "    if size == 7:\n        raise KeyError\n    try:"}, ""),
+        ({"*= 8": "*= 4"}, "launch of launch.py:8"),
+        ({"*= 8": "*= 4", "tile, 2": "tile, 3", "tile=1": "tile=2"}, "launch of launch.py:8"),
+        ({"        tile += FAST\n": ""}, "launch of launch.py:8"),
+        ({"    try:": "    if size == 7:\n        tile = 7\n    try:"}, "launch of launch.py:15"),
+        ({"return 0": "return 1"}, "launch of launch.py:17"),
+        ({"FAST = 3": "FAST = 4"}, "FAST of launch.py"),
+    ],
+)
+def test_a_change_in_a_branch_must_have_been_entered(tmp_path, edits, unused):
+    edited = functools.reduce(lambda text, edit: text.replace(*edit), edits.items(), BRANCHES)
+    for side, text in zip("ab", (BRANCHES, edited), strict=True):
+        (tmp_path / side).mkdir()
+        (tmp_path / side / "launch.py").write_text(text)
+    scope = {"__file__": "launch.py"}
+    exec(compile(edited, "launch.py", "exec"), scope)
+    tracer = trace.Trace(count=True, trace=False)
+    tracer.runfunc(scope["launch"], 5)
+    lines = list(tracer.results().counts)
+    reach = PythonReach(tmp_path / "a", tmp_path / "b", ["launch.py"])
+    reach.note_judged(Usage([("launch.py", 3)], ["launch.py"], lines=lines), [])
     expected = unused and f"the edit changes {unused}, which no judged call has used"
     assert reach.why_unproven(is_chosen=False) == expected
 

@@ -7,6 +7,7 @@ import functools
 import gc
 import importlib
 import importlib.util
+import inspect
 import json
 import os
 import runpy
@@ -17,6 +18,7 @@ from typing import Any
 
 import function_values
 import ops_calls
+import triton_code
 
 # One that Python reserves for no debugger or profiler.
 _MONITORING_TOOL = 4
@@ -86,6 +88,7 @@ class View:
         os.chdir(folder)  # Whatever a function writes by a relative name ends with the worker.
         self._opened: set[str] = set()
         self._ran: set[Any] = set()
+        self._lines: set[triton_code.Line] = set()
         self._launched: dict[int, Any] = {}
         self._modules: dict[str, None] = {}
         self._has_compiled = False
@@ -169,22 +172,30 @@ class View:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Notes the Python functions that run in the block, and the Triton kernels that are launched."""
+        """Notes the Python functions and lines that run in the block, and the Triton kernels that are launched."""
 
         def on_event(frame: types.FrameType, event: str, result: Any) -> None:
             code = frame.f_code
             if event == "call":
                 self._note(code)
-            elif event == "return" and code.co_name == "run" and "/triton/runtime/" in code.co_filename:
-                self._ran |= _with_helpers(frame.f_locals.get("self"))
-                if hasattr(result, "asm"):
-                    self._launched[id(result)], self._has_compiled = result, True
+            elif event == "return" and _is_a_launch(code) and hasattr(result, "asm"):
+                lines, functions = triton_code.used_by(frame.f_locals.get("self"), result)
+                self._lines |= lines
+                self._ran |= functions
+                self._launched[id(result)], self._has_compiled = result, True
 
-        self._ran, self._launched = set(), {}
+        def on_line(frame: types.FrameType, event: str, _: Any) -> Any:
+            if event == "line":
+                self._lines.add((frame.f_code.co_filename, frame.f_lineno))
+            return on_line if event != "call" or self._has_its_lines(frame.f_code) else None
+
+        self._ran, self._lines, self._launched = set(), set(), {}
         sys.setprofile(on_event)
+        sys.settrace(on_line)
         try:
             yield
         finally:
+            sys.settrace(None)
             sys.setprofile(None)
 
     def used(self) -> dict[str, Any]:
@@ -195,9 +206,11 @@ class View:
             for code in own
             if code.co_name != "<module>"
         }
-        self._ran = set()
+        lines = (each for each in self._lines if each[0].startswith(self._root))
+        self._ran, self._lines = set(), set()
         return {
             "places": sorted(places),
+            "lines": [(file.removeprefix(self._root), line) for file, line in lines],
             "opened": sorted(self._opened),
             "binaries": list(map(self._saved, self._launched.values())),
         }
@@ -207,6 +220,12 @@ class View:
         with open(path, "wb") as stream:
             stream.write(kernel.kernel)
         return path, arch if isinstance(arch, str) else f"sm_{arch}", kernel.metadata.shared
+
+    def _has_its_lines(self, code: types.CodeType) -> bool:
+        """Whether it is a function of the package as written. torch.compile runs a rewritten one in its name."""
+        rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
+        is_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
+        return is_function and code.co_filename.startswith(self._root) and code not in rewritten
 
     def _note(self, code: types.CodeType) -> None:
         if code.co_filename.startswith(self._root):
@@ -257,17 +276,6 @@ def _file_of(module: Any) -> str:
     return str(object.__getattribute__(module, "__dict__").get("__file__")) if is_module else ""
 
 
-def _with_helpers(kernel: Any) -> set[Any]:
-    """The code of a Triton kernel and of all that it may call. On a card, Python runs none of it."""
-    found, waiting = set(), [kernel]
-    for each in waiting:
-        while type(each).__module__.startswith("triton.") and hasattr(each, "fn"):
-            each = each.fn
-        code = getattr(each, "__code__", None)
-        if code and code not in found:
-            found.add(code)
-            named = [each.__globals__.get(name) for name in code.co_names]
-            scopes = (vars(module) for module in list(named) if isinstance(module, types.ModuleType))
-            named += [scope.get(name) for scope in scopes for name in code.co_names]
-            waiting += [value for value in named if type(value).__module__.startswith("triton.")]
-    return found
+def _is_a_launch(code: types.CodeType) -> bool:
+    """Triton's `run` returns the compiled kernel, unless its interpreter has run that as Python."""
+    return code.co_name == "run" and "/triton/runtime/" in code.co_filename

@@ -23,6 +23,7 @@ import ops_calls  # noqa: E402
 import ops_case  # noqa: E402
 import ops_watch  # noqa: E402
 import torch  # noqa: E402
+import triton_code  # noqa: E402
 
 
 def tell(**facts: Any) -> None:
@@ -30,7 +31,12 @@ def tell(**facts: Any) -> None:
 
 
 def summary(error: BaseException) -> str:
-    first = str(error).strip().partition("\n")[0].partition(" This could be because")[0]
+    first = (
+        (triton_code.complaint(error) or str(error))
+        .strip()
+        .partition("\n")[0]
+        .partition(" This could be because")[0]
+    )
     return f"{type(error).__name__}: {first[:400]}"
 
 

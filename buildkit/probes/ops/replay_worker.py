@@ -28,6 +28,7 @@ import replay_check
 import replay_clock
 import replay_memory
 import torch
+import triton_code
 
 if TYPE_CHECKING:
     from buildkit.probes import load as probe
@@ -139,6 +140,8 @@ class Replayer:
         tell(step="import")
         with self._view.importing() if watch else contextlib.nullcontext():
             self._function = self._view.function(call, self._placed.arguments, trusted)
+        if watch and "triton" in sys.modules:
+            triton_code.follow_compiles()
         tell(flushes=not float(sys.float_info.min) / 2, **self._view.used())
 
     def place(self, call: dict[str, Any], folder: str, keep: bool) -> None:
