@@ -169,7 +169,8 @@ class Pair:
             except StoppedInB as stop:
                 return _result(call, result="crash", detail=f"it cannot be imported: {stop.detail}")
             except Stopped as stop:
-                return _unproven(call, f"{_NO_MEMORY}: {stop.detail}")
+                cause = _NO_MEMORY if stop.is_for_memory else "the check could not start"
+                return _unproven(call, f"{cause}: {stop.detail}")
             was_used, self._sides.b.is_used = self._sides.b.is_used, True
             try:
                 self._require_reached(call, in_a)
@@ -269,6 +270,8 @@ class Pair:
             detail = "loading it has the whole process flush denormals to zero: link it without -ffast-math"
             return _result(call, result="wrong", detail=detail)
         with self._sides.traced("b", ran):
+            # First, to see what runs only once.
+            usage = Usage.of(worker.ask("call", side=side)) if call.is_function else Usage()
             finding = worker.ask("judge", side=side, load_from=facts["file"], runs=_RUNS)["finding"]
         if (undeclared := facts["undeclared"]) and not call.is_function:
             self.edit.warn(
@@ -282,7 +285,6 @@ class Pair:
         if finding["result"] in _RIGHT:
             if not facts["is_telling"]:
                 raise LeftOut(_NOT_TELLING)
-            usage = Usage.of(worker.ask("call", side=side)) if call.is_function else Usage()
             old, new = (reach.compiled_at_run_time(each.binaries) for each in (self._usage_of_a, usage))
             finding |= self._measure(call, data, ran)
             finding["kernels"] = [*finding.get("kernels", []), *reach.as_launched(old, new)]

@@ -170,6 +170,29 @@ def test_a_compiled_triton_kernel_is_followed_into_its_helper_and_shows_its_regi
     assert "`return tl.sin(x, mistyped)`: NameError('mistyped is not defined')" in detail
 
 
+CACHED = """
+import functools
+@functools.cache
+def rows():
+    return 8
+def top(x):
+    return x[: rows()] * 2
+"""
+
+
+@pytest.mark.slow
+def test_an_edit_of_a_cached_function_reaches_every_call_that_has_its_result(pure):
+    w = pure
+    w.write("functions/cached.py", CACHED)
+    w.rebuild()
+    program = "import torch, functions.cached as c; c.top(torch.randn(4, 9)), c.top(torch.randn(16, 9))"
+    w.run("record", "--no-profile", "--op=functions.cached:top", "--", w.python, "-Pc", program)
+    w.edit("functions/cached.py", "return 8", "return 4")
+    assert [call["result"] for call in w.json("try", code=1)["replay"]["calls"]] == ["same", "wrong"]
+    w.edit("functions/cached.py", "return 4", "return 2 * 4")
+    assert [call["result"] for call in w.json("try")["replay"]["calls"]] == ["same", "same"]
+
+
 LIBRARY = """
 import os
 GAIN = float(os.environ["GAIN"])

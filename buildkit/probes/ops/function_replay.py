@@ -1,4 +1,4 @@
-"""Calls recorded functions in a view, and sees which of the package's Python code and files they use."""
+"""Calls recorded functions in a view, and sees which of the package's files they open."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import gc
 import importlib
 import importlib.util
-import inspect
 import json
 import os
 import runpy
@@ -16,12 +15,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import function_usage
 import function_values
 import ops_calls
-import triton_code
 
-# One that Python reserves for no debugger or profiler.
-_MONITORING_TOOL = 4
 # Stands for the view's folder in a variable.
 _ANY_VIEW = "<view>"
 
@@ -79,7 +76,7 @@ class View:
     def __init__(self, variables: dict[str, str], checkout: str, folder: str) -> None:
         os.environ.update(variables)
         described = json.loads(variables["BUILDKIT_VIEW"])
-        self._root, self._checkout, self._folder = described["root"] + "/", checkout, folder
+        self._root, self._checkout = described["root"] + "/", checkout
         runpy.run_path(os.path.join(os.path.dirname(os.path.dirname(__file__)), "view", "sitecustomize.py"))[
             "enter"
         ](described)
@@ -87,11 +84,8 @@ class View:
         sys.dont_write_bytecode = True  # A module may be the checkout's own.
         os.chdir(folder)  # Whatever a function writes by a relative name ends with the worker.
         self._opened: set[str] = set()
-        self._ran: set[Any] = set()
-        self._lines: set[triton_code.Line] = set()
-        self._launched: dict[int, Any] = {}
+        self.observer = function_usage.Observer(self._root, folder)
         self._modules: dict[str, None] = {}
-        self._has_compiled = False
         # The environment variables that the package has set: so far, by its last import, and in another version.
         self._variables: dict[str, str] = {}
         self._set_on_import: dict[str, str] = {}
@@ -106,7 +100,7 @@ class View:
                 name for name, file in files.items() if "-packages/" in file.removeprefix(self._root)
             ],
             "variables": self._set_on_import,
-            "uses_triton": self._has_compiled,
+            "uses_triton": self.observer.has_compiled,
             "modules": list(self._modules),
         }
 
@@ -128,31 +122,11 @@ class View:
         """Imports the package after `import_ahead`. It is an error if that has rested on anything now outdated."""
         was_read = not self._opened.isdisjoint(edited)
         importlib.invalidate_caches()
-        with self.importing():
+        with self.observer.importing():
             for name in modules:
                 _imported(name)
         if was_read or self._variables != self._expected:
             raise ops_calls.Unsupported("the libraries were imported for another version")
-
-    @contextlib.contextmanager
-    def importing(self) -> Iterator[None]:
-        """Notes the Python functions that run in the block, besides those that an earlier one has run."""
-        if sys.version_info < (3, 12):
-            sys.settrace(lambda frame, *_: self._note(frame.f_code))
-            stop = functools.partial(sys.settrace, None)
-        else:  # There, tracing slows every line.
-            watch, tool = sys.monitoring, _MONITORING_TOOL
-            if not watch.get_tool(tool):
-                watch.use_tool_id(tool, "buildkit")
-            watch.register_callback(
-                tool, watch.events.PY_START, lambda code, _: self._note(code) or watch.DISABLE
-            )
-            watch.set_events(tool, watch.events.PY_START)
-            stop = functools.partial(watch.set_events, tool, 0)
-        try:
-            yield
-        finally:
-            stop()
 
     def function(self, call: dict[str, Any], arguments: dict[str, Any], trusted: list[str]) -> Function:
         """Imports a call's function. A recording may name only the project's, unless the user `trusted` it."""
@@ -170,66 +144,9 @@ class View:
             importlib.import_module(name)
         return Function(found, call["positional"])
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Notes the Python functions and lines that run in the block, and the Triton kernels that are launched."""
-
-        def on_event(frame: types.FrameType, event: str, result: Any) -> None:
-            code = frame.f_code
-            if event == "call":
-                self._note(code)
-            elif event == "return" and _is_a_launch(code) and hasattr(result, "asm"):
-                lines, functions = triton_code.used_by(frame.f_locals.get("self"), result)
-                self._lines |= lines
-                self._ran |= functions
-                self._launched[id(result)], self._has_compiled = result, True
-
-        def on_line(frame: types.FrameType, event: str, _: Any) -> Any:
-            if event == "line":
-                self._lines.add((frame.f_code.co_filename, frame.f_lineno))
-            return on_line if event != "call" or self._has_its_lines(frame.f_code) else None
-
-        self._ran, self._lines, self._launched = set(), set(), {}
-        sys.setprofile(on_event)
-        sys.settrace(on_line)
-        try:
-            yield
-        finally:
-            sys.settrace(None)
-            sys.setprofile(None)
-
     def used(self) -> dict[str, Any]:
-        """What the last block ran and launched, and all files that were opened so far. Paths are the wheel's."""
-        own = (code for code in self._ran if code.co_filename.startswith(self._root))
-        places = {
-            (code.co_filename.removeprefix(self._root), code.co_firstlineno)
-            for code in own
-            if code.co_name != "<module>"
-        }
-        lines = (each for each in self._lines if each[0].startswith(self._root))
-        self._ran, self._lines = set(), set()
-        return {
-            "places": sorted(places),
-            "lines": [(file.removeprefix(self._root), line) for file, line in lines],
-            "opened": sorted(self._opened),
-            "binaries": list(map(self._saved, self._launched.values())),
-        }
-
-    def _saved(self, kernel: Any) -> tuple[str, str, int]:
-        path, arch = os.path.join(self._folder, f"{kernel.hash}.kernel"), kernel.metadata.target.arch
-        with open(path, "wb") as stream:
-            stream.write(kernel.kernel)
-        return path, arch if isinstance(arch, str) else f"sm_{arch}", kernel.metadata.shared
-
-    def _has_its_lines(self, code: types.CodeType) -> bool:
-        """Whether it is a function of the package as written. torch.compile runs a rewritten one in its name."""
-        rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
-        is_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
-        return is_function and code.co_filename.startswith(self._root) and code not in rewritten
-
-    def _note(self, code: types.CodeType) -> None:
-        if code.co_filename.startswith(self._root):
-            self._ran.add(code)
+        """What has run since the last time, and all files that were opened so far."""
+        return self.observer.take() | {"opened": sorted(self._opened)}
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "os.putenv" and self._is_called_by_the_package():
@@ -274,8 +191,3 @@ def _file_of(module: Any) -> str:
     """Asks no lazy module for an attribute, which would load it."""
     is_module = isinstance(module, types.ModuleType)
     return str(object.__getattribute__(module, "__dict__").get("__file__")) if is_module else ""
-
-
-def _is_a_launch(code: types.CodeType) -> bool:
-    """Triton's `run` returns the compiled kernel, unless its interpreter has run that as Python."""
-    return code.co_name == "run" and "/triton/runtime/" in code.co_filename

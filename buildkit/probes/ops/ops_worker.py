@@ -31,12 +31,8 @@ def tell(**facts: Any) -> None:
 
 
 def summary(error: BaseException) -> str:
-    first = (
-        (triton_code.complaint(error) or str(error))
-        .strip()
-        .partition("\n")[0]
-        .partition(" This could be because")[0]
-    )
+    text = triton_code.complaint(error) or str(error)
+    first = text.strip().partition("\n")[0].partition(" This could be because")[0]
     return f"{type(error).__name__}: {first[:400]}"
 
 

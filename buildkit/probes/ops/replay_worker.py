@@ -138,7 +138,7 @@ class Replayer:
     def import_function(self, call: dict[str, Any], trusted: list[str], watch: bool) -> None:
         """Imports the function of the call that is placed. With `watch`, it tells what has run for that."""
         tell(step="import")
-        with self._view.importing() if watch else contextlib.nullcontext():
+        with self._view.observer.importing() if watch else contextlib.nullcontext():
             self._function = self._view.function(call, self._placed.arguments, trusted)
         if watch and "triton" in sys.modules:
             triton_code.follow_compiles()
@@ -157,12 +157,12 @@ class Replayer:
 
     def call(self, side: str) -> None:
         tell(step="call")
-        if not self._view:
-            replay_check.run(self._op(side), self._placed, guarded=False)
-            return
-        with self._view.watching():
-            replay_check.run(self._op(side), self._placed, guarded=False)
-        tell(**self._view.used())
+        run = functools.partial(replay_check.run, self._op(side), self._placed, guarded=False)
+        if self._view:
+            self._view.observer.call(run)
+            tell(**self._view.used())
+        else:
+            run()
 
     def expect(self, side: str, check: dict[str, Any], may_poison: bool, save_to: str) -> None:
         tell(step="call")

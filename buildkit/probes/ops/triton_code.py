@@ -40,11 +40,9 @@ def follow_compiles() -> None:
         os.environ["TRITON_ALWAYS_COMPILE"] = "1"  # A kernel from its cache would show none.
 
 
-def used_by(kernel: Any, compiled: Any) -> tuple[set[Line], set[types.CodeType]]:
-    """The lines that went into a compiled kernel, and the functions of which that is not known."""
-    lines = getattr(compiled, "buildkit_lines", set())
-    # Python runs a constexpr function for the front end.
-    return lines, {code for code, kind in _with_helpers(kernel).items() if not lines or "Constexpr" in kind}
+def lines_in(compiled: Any) -> set[Line]:
+    """The lines that went into a compiled kernel. Empty if that is not known."""
+    return getattr(compiled, "buildkit_lines", set())
 
 
 def complaint(error: Any) -> str:
@@ -58,16 +56,15 @@ def complaint(error: Any) -> str:
     return ""
 
 
-def _with_helpers(kernel: Any) -> dict[types.CodeType, str]:
-    """The code of a kernel and of all that it may call, each with the name of the class that wraps it."""
-    found, waiting = {}, [kernel]
-    for wrapper in waiting:
-        each = wrapper
+def with_helpers(kernel: Any) -> set[types.CodeType]:
+    """The code of a kernel and of all that it may call."""
+    found, waiting = set(), [kernel]
+    for each in waiting:
         while type(each).__module__.startswith("triton.") and hasattr(each, "fn"):
             each = each.fn
         code = getattr(each, "__code__", None)
         if code and code not in found:
-            found[code] = type(wrapper).__name__
+            found.add(code)
             named = [each.__globals__.get(name) for name in code.co_names]
             scopes = (vars(module) for module in list(named) if isinstance(module, types.ModuleType))
             named += [scope.get(name) for scope in scopes for name in code.co_names]
