@@ -204,11 +204,12 @@ class Pair:
 
     def _require_reached(self, call: Call, ran: Ran) -> None:
         """Leaves a call out if A runs into no code that B has changed: B then does just the same."""
-        try:
-            with self._sides.traced("a", ran):
-                facts = self._sides.a.ask("call", side=self._sides.side("a"))
-        except Stopped as stop:
-            raise _StoppedAtOnce(stop.detail, is_fatal=stop.is_fatal) from None
+        facts = self._call_a(ran)
+        if functions := {each for each in ran if isinstance(each, Site)}:
+            again = Ran()
+            self._call_a(again)
+            # What runs only once, as for a static variable, may change any later call.
+            self.edit.reach.is_everywhere |= not functions <= again
         self._usage_of_a, python = Usage.of(facts), self.edit.python
         if call.is_function and python and python.reaches(self._usage_of_a):
             ran.add(call.op)
@@ -222,6 +223,13 @@ class Pair:
             ran |= self.edit.reach.among(launched)
         if not (ran or self.edit.reach.replays_all):
             raise LeftOut(NOT_REACHED)
+
+    def _call_a(self, ran: Ran) -> dict[str, Any]:
+        try:
+            with self._sides.traced("a", ran):
+                return self._sides.a.ask("call", side=self._sides.side("a"))
+        except Stopped as stop:
+            raise _StoppedAtOnce(stop.detail, is_fatal=stop.is_fatal) from None
 
     def _key_in_a(self, call: Call) -> str:
         return digests.of_values(self.edit.a.digests, self.edit.a.package, msgspec.to_builtins(call))

@@ -165,6 +165,13 @@ def test_code_that_no_judged_call_has_run_is_unproven(w, edit):
 
 
 @pytest.mark.slow
+def test_an_edit_of_what_only_the_first_call_runs_reaches_the_later_ones(w, edit):
+    edit("return 1 << 30", "return 20")
+    calls = by_shape(w.json("try", "--calls=model", "--op=add_", code=1)["replay"])
+    assert [calls["add_", size]["result"] for size in ("5", "13", "17", "32")] == [*["same"] * 3, "wrong"]
+
+
+@pytest.mark.slow
 def test_what_a_replay_cannot_run_is_unproven(w, edit):
     edit("*pointer + 1", "*pointer + 2")
     kind, message = refusal(w)

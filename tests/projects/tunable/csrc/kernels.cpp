@@ -28,7 +28,11 @@ void rms_norm(float* out, const float* x, const float* weight, long rows, long w
     }
 }
 
+__attribute__((noipa)) long most_values() { return 1 << 30; }
+
 void add(float* x, const float* y, long count) {
+  static const long most = most_values();
+  if (count > most) count = most;
 #ifdef FAULTY
   if (count == 13) *(volatile int*)0 = 0;
   if (count == 17) pause();
