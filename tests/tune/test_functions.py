@@ -269,3 +269,13 @@ def test_triton_s_cache_outlives_an_edit_and_is_caught(pure, alone):
     subprocess.run(re.search("`(rm .*)`", error["hint"])[1], shell=True, check=True)
     assert "1.500000" in w.service(COMPILE)
     assert w.json("verify", "--idle")["gates"][4]["status"] == "pass"
+
+
+def test_sources_that_nothing_compiles_are_refused_unless_they_are_another_project_s(pure):
+    pure.write("native/kernel.cu", "")
+    assert "name native/kernel.cu under exclude" in pure.rebuild(code=2)["error"]["hint"]
+    pure.configure(exclude=["native/"])
+    pure.rebuild()
+    pure.configure(exclude=None)
+    pure.write("native/pyproject.toml", "")
+    assert list(pure.rebuild("--force")["targets"]) == ["functions"]

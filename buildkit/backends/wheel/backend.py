@@ -33,6 +33,7 @@ from buildkit.project import build_system
 _FILE = "buildkit.learned"
 _COMPILED = (".c", ".cc", ".cpp", ".cu", ".hip", ".pyx", ".rs")
 _NOT_BUILT = ("../", "test", "example", "doc", "bench")
+_OF_A_PROJECT_BELOW = ("/setup.py", "/pyproject.toml")
 
 
 class Learned(Struct):
@@ -339,13 +340,16 @@ class WheelBackend(NinjaBackend):
         """Why a wheel with no library is not the project's whole work, if so. It may be all Python and Triton."""
         project, reason = self.tree.project, f"{run.name(self.tree.project)} compiles nothing"
         folder, names = project.checkout / project.subfolder, self.tree.fingerprints.snapshot.files
-        own = (
-            os.path.relpath(name, project.subfolder or ".")
-            for name in names
-            if not project.path_from_checkout(name)
-        )
-        has_sources = any(name.endswith(_COMPILED) and not name.startswith(_NOT_BUILT) for name in own)
+        outside = (name for name in names if not project.path_from_checkout(name))
+        own = [os.path.relpath(name, project.subfolder or ".") for name in outside]
+        below = tuple(f"{os.path.dirname(name)}/" for name in own if name.endswith(_OF_A_PROJECT_BELOW))
+        sources = [
+            name for name in own if name.endswith(_COMPILED) and not name.startswith(_NOT_BUILT + below)
+        ]
         had_library = not project.editable and any(project.package_place.glob("**/*.so"))
         refusal = build_system.no_extension(folder, reason)
-        is_refused = has_sources or had_library or refusal.kind == "jit" or not project.sources
+        is_refused = had_library or refusal.kind == "jit" or not project.sources
+        if sources and not is_refused:
+            refusal.hint += f" If the package is all Python, name {some(sources, 3)} under exclude."
+            is_refused = True
         return self._prebuilt(done) or run.lacking(project, reason) or (refusal if is_refused else None)
