@@ -165,14 +165,14 @@ class PythonReach:
 
     def note_import(self, usage: Usage) -> None:
         """Notes the changed functions that B's import has run. They need no call, and may change any."""
-        ran = self._functions & self._ran(self.roots[1], usage, self._edited).keys()
-        self.is_everywhere |= bool(ran)
-        self._unused -= {each for each in self._unused if each[:2] in ran}
+        ran = self._ran(self.roots[1], usage, self._edited)
+        self.is_everywhere |= not self._functions.isdisjoint(ran)
+        self._note_run(ran)
 
     def note_judged(self, usage: Usage, opened_by_a: Collection[str]) -> None:
         # Any function may read a changed name.
         ran = self._ran(self.roots[1], usage, None if self._names else self._edited)
-        self._unused -= {each for each in self._unused if each.is_among(ran.get(each[:2], ()))}
+        self._note_run(ran)
         self._unused -= set(map(_Change, (*usage.opened, *opened_by_a)))
         read = set[tuple[str, str]]()
         for (path, function), lines in ran.items():
@@ -188,6 +188,9 @@ class PythonReach:
         place = f"{f'{name} of ' if name else ''}{path}{f':{line}' if line else ''}"
         more = f" and {len(others)} more" if others else ""
         return f"the edit changes {place}{more}, which no judged call has used"
+
+    def _note_run(self, ran: Mapping[tuple[str, str], set[int]]) -> None:
+        self._unused -= {each for each in self._unused if each.is_among(ran.get(each[:2], ()))}
 
     def _ran(self, root: Path, usage: Usage, only: Collection[str] | None) -> dict[tuple[str, str], set[int]]:
         """The lines that have run of each function. Where those are not known, as under torch.compile, all count."""

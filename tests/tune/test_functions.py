@@ -193,6 +193,33 @@ def test_an_edit_of_a_cached_function_reaches_every_call_that_has_its_result(pur
     assert [call["result"] for call in w.json("try")["replay"]["calls"]] == ["same", "same"]
 
 
+DECORATED = """
+def tuned(configs):
+    return lambda function: function
+def tiles(has_card=False):
+    if has_card:
+        return [64]
+    return [8]
+@tuned([tile * 2 for tile in tiles()])
+def forward(x):
+    if x.requires_grad:
+        return x * 2
+    return x * 3
+"""
+
+
+@pytest.mark.slow
+def test_an_import_proves_only_the_lines_that_it_runs_and_a_call_keeps_its_need_of_gradients(pure):
+    w = pure
+    w.write(path := "functions/decorated.py", DECORATED)
+    w.rebuild()
+    program = "import torch, functions.decorated as d; d.forward(torch.randn(9, requires_grad=True))"
+    w.run("record", "--no-profile", "--op=functions.decorated:forward", "--", w.python, "-Pc", program)
+    for old, new in {"[64]": "[32]", "[8]": "[4]", "x * 2": "x + x", "x * 3": "x * 4"}.items():
+        w.edit(path, old, new)
+    assert f"changes forward of {path}:12 and 1 more, which" in w.json("try", code=1)["replay"]["reason"]
+
+
 LIBRARY = """
 import os
 GAIN = float(os.environ["GAIN"])

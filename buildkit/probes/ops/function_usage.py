@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import os
 import sys
@@ -19,6 +18,15 @@ _MONITORING_TOOL = 4
 Seen = set[tuple[str, str, int]]
 
 
+@contextlib.contextmanager
+def _traced(on_call: Any) -> Iterator[None]:
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+
+
 class Observer:
     def __init__(self, root: str, folder: str) -> None:
         """The package lies below `root`. Kernels' binaries are saved in `folder`."""
@@ -27,36 +35,31 @@ class Observer:
         # What any call has run; and what only a first call has, as its result is kept for all later ones.
         self._ever: Seen = set()
         self._once: Seen = set()
-        self._launched: dict[int, Any] = {}
+        # Each Triton kernel that the last run launched, with what it was compiled to.
+        self._launched: dict[int, tuple[Any, Any]] = {}
         self.has_compiled = False
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
-        """Notes the Python functions that run in the block, besides those that an earlier one has run."""
-        if sys.version_info < (3, 12):
-            sys.settrace(lambda frame, *_: self._note(frame.f_code))
-            stop = functools.partial(sys.settrace, None)
-        else:  # There, tracing slows every line.
-            watch, tool = sys.monitoring, _MONITORING_TOOL
-            if not watch.get_tool(tool):
-                watch.use_tool_id(tool, "buildkit")
-            watch.register_callback(
-                tool, watch.events.PY_START, lambda code, _: self._note(code) or watch.DISABLE
-            )
-            watch.set_events(tool, watch.events.PY_START)
-            stop = functools.partial(watch.set_events, tool, 0)
-        try:
+        """Notes the Python functions and lines that run in the block, besides those that an earlier one has run."""
+        # From Python 3.12 on, tracing slows every line.
+        with _traced(self._on_call) if sys.version_info < (3, 12) else self._monitored():
             yield
-        finally:
-            stop()
 
     def call(self, run: Callable[[], object]) -> None:
         """Notes what a call runs, and all that it may have from a cache, such as `functools.cache`."""
-        first = self._observed(run)
+        first = last = self._observed(run)
         if not first <= self._ever:
+            last = self._observed(run)
             self._ever |= first
-            self._once |= first - self._observed(run)
-        self._seen = first | self._once
+            self._once |= first - last
+        self._seen = last | self._once
+        # Of the last run alone, as an autotuner launches kernels in the first whose results nobody sees.
+        for kernel, compiled in self._launched.values():
+            lines = triton_code.lines_in(compiled)
+            self._seen |= {("lines", *each) for each in lines}
+            for code in () if lines else triton_code.with_helpers(kernel):
+                self._note(code)
 
     def take(self) -> dict[str, Any]:
         """What was noted since the last time. Paths are the wheel's."""
@@ -65,25 +68,45 @@ class Observer:
             if file.startswith(self._root):
                 found[kind].append((file.removeprefix(self._root), line))
         self._seen = set()
-        return found | {"binaries": list(map(self._saved, self._launched.values()))}
+        return found | {"binaries": [self._saved(compiled) for _, compiled in self._launched.values()]}
 
     def _observed(self, run: Callable[[], object]) -> Seen:
         self._seen, self._launched = set(), {}
-        sys.settrace(self._on_call)
-        try:
+        with _traced(self._on_call):
             run()
-        finally:
-            sys.settrace(None)
         return self._seen
+
+    @contextlib.contextmanager
+    def _monitored(self) -> Iterator[None]:
+        watch, tool = sys.monitoring, _MONITORING_TOOL  # type: ignore[attr-defined]
+
+        def on_start(code: types.CodeType, _: int) -> object:
+            if self._note(code):
+                watch.set_local_events(tool, code, watch.events.LINE)
+            return watch.DISABLE
+
+        def on_line(code: types.CodeType, line: int) -> object:
+            self._seen.add(("lines", code.co_filename, line))
+            return watch.DISABLE
+
+        if not watch.get_tool(tool):
+            watch.use_tool_id(tool, "buildkit")
+        watch.register_callback(tool, watch.events.PY_START, on_start)
+        watch.register_callback(tool, watch.events.LINE, on_line)
+        watch.set_events(tool, watch.events.PY_START)
+        try:
+            yield
+        finally:
+            watch.set_events(tool, 0)
+            watch.register_callback(tool, watch.events.LINE, None)
 
     def _on_call(self, frame: types.FrameType, *_: Any) -> Any:
         """Returns the function that traces this frame, if any."""
         code = frame.f_code
-        if code.co_filename.startswith(self._root):
-            self._note(code)
+        if self._note(code):
             # torch.compile runs a rewritten function in its name, whose lines mean nothing.
             rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
-            return self._on_line if code.co_flags & inspect.CO_OPTIMIZED and code not in rewritten else None
+            return None if code in rewritten else self._on_line
         return self._on_launch if code.co_name == "run" and "/triton/runtime/" in code.co_filename else None
 
     def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
@@ -94,16 +117,19 @@ class Observer:
     def _on_launch(self, frame: types.FrameType, event: str, result: Any) -> Any:
         """Triton's `run` returns the compiled kernel, unless its interpreter has run that as Python."""
         if event == "return" and hasattr(result, "asm"):
-            lines = triton_code.lines_in(result)
-            self._seen |= {("lines", *each) for each in lines}
-            for code in () if lines else triton_code.with_helpers(frame.f_locals.get("self")):
-                self._note(code)
-            self._launched[id(result)], self.has_compiled = result, True
+            self._launched.setdefault(id(result), (frame.f_locals.get("self"), result))
+            self.has_compiled = True
         return self._on_launch
 
-    def _note(self, code: types.CodeType) -> None:
-        if code.co_filename.startswith(self._root) and code.co_name != "<module>":
+    def _note(self, code: types.CodeType) -> bool:
+        """Notes a function of the package, and returns whether it is one."""
+        if not code.co_filename.startswith(self._root):
+            return False
+        # A lambda or a comprehension in a decorator lies in a function's lines, and runs without it.
+        is_function = bool(code.co_flags & inspect.CO_OPTIMIZED) and not code.co_name.startswith("<")
+        if is_function:
             self._seen.add(("places", code.co_filename, code.co_firstlineno))
+        return is_function
 
     def _saved(self, kernel: Any) -> tuple[str, str, int]:
         path, arch = os.path.join(self._folder, f"{kernel.hash}.kernel"), kernel.metadata.target.arch

@@ -96,6 +96,8 @@ def describe(schema: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "span": list(spans).index(key),
             "offset": tensor.storage_offset() * tensor.element_size() - spans[key].start,
+            # A launcher may choose its kernel by that. An op's kernel runs below autograd.
+            **({"requires_grad": True} if tensor.requires_grad and schema is None else {}),
         }
 
     return {name: _encoded(value, tensor_entry) for name, value in named.items()}, list(spans.values())

@@ -184,7 +184,14 @@ def _signature(value: Any, storages: dict[int, tuple[int, int]]) -> Any:
     storage, start = value.untyped_storage(), value.storage_offset() * value.element_size()
     number, first = storages.setdefault(storage._cdata, (len(storages), start))
     position = number, start - first, start % 16
-    return (tuple(value.shape), value.stride(), value.dtype, value.device.type, *position)
+    return (
+        tuple(value.shape),
+        value.stride(),
+        value.dtype,
+        value.device.type,
+        value.requires_grad,
+        *position,
+    )
 
 
 def _is_capturing(tensor: Any) -> bool:

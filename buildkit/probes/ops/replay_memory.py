@@ -134,7 +134,7 @@ class Placed:
         dtype = ops_calls.named(entry["dtype"])
         view = View(name, argument, entry["span"], offset, entry["shape"], entry["strides"], dtype)
         self.views.append(view)
-        return view.of(self.buffers)
+        return view.of(self.buffers).requires_grad_(entry.get("requires_grad", False))
 
 
 def _holds_several(value: Any) -> bool:
