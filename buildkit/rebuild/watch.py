@@ -101,7 +101,12 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
                     continue
                 self.saved = self.saves.wait()
                 # At once: on a slow disk, the scan that follows takes seconds.
-                if sources := self._saved_sources():
+                known = self.plan.snapshot.files if self.plan else {}
+                sources = self._saved_sources()
+                # Not the temporary file by which an editor saves.
+                if sources := [
+                    each for each in sources if each in known or (self.project.checkout / each).exists()
+                ]:
                     self.shown.fresh().say("saved", some(sources))
 
     def has_edit(self) -> bool:

@@ -26,6 +26,8 @@ class Usage(Struct, frozen=True):
     binaries: list[tuple[str, str, int]] = []
     # The file and the number of each line that ran, or that went into a Triton kernel that was launched.
     lines: list[tuple[str, int]] = []
+    # The same outside functions, for edited files.
+    outer_lines: list[tuple[str, int]] = []
 
     @classmethod
     def of(cls, answer: Mapping[str, object]) -> "Usage":
@@ -58,10 +60,12 @@ class _Module:
         # For each name: the statements that bind or change it, and the names that those read.
         self.bindings: dict[str, list[str]] = {}
         self.reads: dict[str, set[str]] = {}
-        self.imported: set[str] = set()
+        self.bound_at: dict[str, set[int]] = {}
+        self.body: list[ast.stmt] = []
         self.is_read = False
         with contextlib.suppress(OSError, SyntaxError, ValueError):
-            self._add(ast.parse(path.read_bytes()).body, "", "")
+            self.body = ast.parse(path.read_bytes()).body
+            self._add(self.body, "", "")
             self.is_read = True
 
     def function_at(self, line: int) -> str | None:
@@ -88,9 +92,10 @@ class _Module:
                     name = alias.asname or alias.name.partition(".")[0]
                     self._bind([name], f"{conditions} {getattr(node, 'module', '')}", [alias])
                     self.reads[name].add(alias.name)
-                    self.imported.add(name)
             elif not is_comment(node):
                 self._bind(_bound_by(node), conditions, [node])
+                for name in _bound_by(node):
+                    self.bound_at.setdefault(name, set()).update(python_places.lines_of([node]))
 
     def _bind(self, names: Iterable[str], conditions: str, nodes: Sequence[ast.AST]) -> None:
         for name in names:
@@ -127,7 +132,7 @@ class PythonReach:
 
     def __init__(self, a: Path, b: Path, edited: Collection[str]) -> None:
         self._modules = functools.cache(lambda root, path: _Module(root / path))
-        self.roots, self._edited = (a, b), set(edited)
+        self.roots, self.edited = (a, b), set(edited)
         # Each is a file with one of its functions, or with one of its names.
         self._functions: set[tuple[str, str]] = set()
         self._names: set[tuple[str, str]] = set()
@@ -152,34 +157,42 @@ class PythonReach:
             self._names |= {(path, name) for name in both if old.bindings[name] != new.bindings[name]}
             self.is_everywhere |= old.bindings != new.bindings or texts[0].keys() != texts[1].keys()
         self.is_everywhere |= bool(self._files) or not self._functions
-        self._unused = {*map(_Change, self._files), *(_Change(*each) for each in self._names)}
+        self._unused = set(map(_Change, self._files))
         for path, name in self._functions:
             places = _places(*(self._modules(root, path).functions[name] for root in (a, b)))
             self._unused |= {_Change(path, name, each.start, each.stop) for each in places}
+        for path in {path for path, _ in self._names}:
+            self._unused |= self._assignments(path)
+        # What B has run outside functions.
+        self._outer_lines: set[tuple[str, int]] = set()
         self._count = len(self._unused)
 
     def reaches(self, in_a: Usage) -> bool:
         return self.is_everywhere or not self._functions.isdisjoint(
-            self._ran(self.roots[0], in_a, self._edited)
+            self._ran(self.roots[0], in_a, self.edited)
         )
 
     def note_import(self, usage: Usage) -> None:
         """Notes the changed functions that B's import has run. They need no call, and may change any."""
-        ran = self._ran(self.roots[1], usage, self._edited)
+        ran = self._ran(self.roots[1], usage, self.edited)
         self.is_everywhere |= not self._functions.isdisjoint(ran)
-        self._note_run(ran)
+        self._note_run(ran, usage)
 
     def note_judged(self, usage: Usage, opened_by_a: Collection[str]) -> None:
         # Any function may read a changed name.
-        ran = self._ran(self.roots[1], usage, None if self._names else self._edited)
-        self._note_run(ran)
+        ran = self._ran(self.roots[1], usage, None if self._names else self.edited)
+        self._note_run(ran, usage)
         self._unused -= set(map(_Change, (*usage.opened, *opened_by_a)))
         read = set[tuple[str, str]]()
         for (path, function), lines in ran.items():
             nodes = [each.node for each in self._modules(self.roots[1], path).functions[function]]
             read |= {(path, name) for name in _names_in(python_places.entered(nodes, lines))}
         edited = {path for path, _ in self._names if path in usage.opened}
-        self._unused -= {_Change(*each) for each in self._with_origins(read, edited)}
+        names = self._names & self._with_origins(read, edited)
+        for change in [each for each in self._unused if each[:2] in names]:
+            assigned = (line for path, line in self._outer_lines if path == change.path)
+            if not change.start or change.is_among(assigned):
+                self._unused.remove(change)
 
     def why_unproven(self, *, is_chosen: bool) -> str:
         if not self._unused or (is_chosen and len(self._unused) < self._count):
@@ -189,7 +202,17 @@ class PythonReach:
         more = f" and {len(others)} more" if others else ""
         return f"the edit changes {place}{more}, which no judged call has used"
 
-    def _note_run(self, ran: Mapping[tuple[str, str], set[int]]) -> None:
+    def _assignments(self, path: str) -> set[_Change]:
+        """A file's changed names, each with any changed place that gives it its value. An `if` may skip that."""
+        old, new = (self._modules(root, path) for root in self.roots)
+        places, found = python_places.changed(old.body, new.body), set[_Change]()
+        for name in (name for file, name in self._names if file == path):
+            own = [place for place in places if place.start in new.bound_at.get(name, ())]
+            found |= {_Change(path, name, place.start, place.stop) for place in own} or {_Change(path, name)}
+        return found
+
+    def _note_run(self, ran: Mapping[tuple[str, str], set[int]], usage: Usage) -> None:
+        self._outer_lines.update(usage.outer_lines)
         self._unused -= {each for each in self._unused if each.is_among(ran.get(each[:2], ()))}
 
     def _ran(self, root: Path, usage: Usage, only: Collection[str] | None) -> dict[tuple[str, str], set[int]]:

@@ -218,10 +218,10 @@ class FunctionSides(Sides):
         return [subject.package, subject.package_digest]
 
     def _import(self, worker: ViewWorker, name: str, call: Call) -> Usage:
-        watch = name == "b" and bool(self._edit.python)
+        edited = sorted(self._edit.python.edited) if name == "b" and self._edit.python else []
         try:
             facts = worker.ask(
-                "import_function", call=msgspec.to_builtins(call), trusted=self._trusted, watch=watch
+                "import_function", call=msgspec.to_builtins(call), trusted=self._trusted, edited=edited
             )
         except Stopped as stop:
             raise (StoppedInB if name == "b" else NotInA)(stop.detail, is_fatal=stop.is_fatal) from None

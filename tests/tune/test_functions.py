@@ -203,8 +203,12 @@ def tiles(has_card=False):
 @tuned([tile * 2 for tile in tiles()])
 def forward(x):
     if x.requires_grad:
-        return x * 2
+        return x * 2 + BIAS
     return x * 3
+if tiles() == [64]:
+    BIAS = 5
+else:
+    BIAS = 6
 """
 
 
@@ -215,9 +219,17 @@ def test_an_import_proves_only_the_lines_that_it_runs_and_a_call_keeps_its_need_
     w.rebuild()
     program = "import torch, functions.decorated as d; d.forward(torch.randn(9, requires_grad=True))"
     w.run("record", "--no-profile", "--op=functions.decorated:forward", "--", w.python, "-Pc", program)
-    for old, new in {"[64]": "[32]", "[8]": "[4]", "x * 2": "x + x", "x * 3": "x * 4"}.items():
+    for old, new in {
+        "[64]": "[32]",
+        "[8]": "[4]",
+        "x * 2": "x + x",
+        "x * 3": "x * 4",
+        "= 6": "= 2 * 3",
+    }.items():
         w.edit(path, old, new)
     assert f"changes forward of {path}:12 and 1 more, which" in w.json("try", code=1)["replay"]["reason"]
+    w.edit(path, "BIAS = 5", "BIAS = 7")
+    assert f"changes BIAS of {path}:14 and 2 more, which" in w.json("try", code=1)["replay"]["reason"]
 
 
 LIBRARY = """

@@ -30,7 +30,7 @@ class Layer:
         ("settings.py", "BASE = 4", "BASE = 5", ""),
         ("settings.py", "WIDTH = 1", "WIDTH = 2", ""),
         ("settings.py", "LATE = 1", "LATE = 2", ""),
-        ("settings.py", "OTHER = 1", "OTHER = 3", "OTHER of settings.py"),
+        ("settings.py", "OTHER = 1", "OTHER = 3", "OTHER of settings.py:6"),
         ("settings.py", "OTHER = 1", "OTHER = 1\nTABLE[1] = 3", ""),
         ("launch.py", "return 1", "return 2", "Layer.forward of launch.py:10"),
         ("launch.py", "return 1", "'A comment.'; return (1)  # And another.", ""),
@@ -44,7 +44,7 @@ def test_a_change_must_be_used_by_a_function_that_ran(tmp_path, path, old, new, 
                 text.replace(old, new) if (side, name) == ("b", path) else text
             )
     reach = PythonReach(tmp_path / "a", tmp_path / "b", [path])
-    reach.note_judged(Usage([("launch.py", 4)], list(FILES)), [])
+    reach.note_judged(Usage([("launch.py", 4)], list(FILES), outer_lines=[(path, n) for n in range(9)]), [])
     expected = unused and f"the edit changes {unused}, which no judged call has used"
     assert reach.why_unproven(is_chosen=False) == expected
 
@@ -82,7 +82,7 @@ def launch(size, tile=1):
         ({"        tile += FAST\n": ""}, "launch of launch.py:8"),
         ({"    try:": "    if size == 7:\n        tile = 7\n    try:"}, "launch of launch.py:15"),
         ({"return 0": "return 1"}, "launch of launch.py:17"),
-        ({"FAST = 3": "FAST = 4"}, "FAST of launch.py"),
+        ({"FAST = 3": "FAST = 4"}, "FAST of launch.py:2"),
     ],
 )
 def test_a_change_in_a_branch_must_have_been_entered(tmp_path, edits, unused):
@@ -96,7 +96,9 @@ def test_a_change_in_a_branch_must_have_been_entered(tmp_path, edits, unused):
     tracer.runfunc(scope["launch"], 5)
     lines = list(tracer.results().counts)
     reach = PythonReach(tmp_path / "a", tmp_path / "b", ["launch.py"])
-    reach.note_judged(Usage([("launch.py", 3)], ["launch.py"], lines=lines), [])
+    reach.note_judged(
+        Usage([("launch.py", 3)], ["launch.py"], lines=lines, outer_lines=[("launch.py", 2)]), []
+    )
     expected = unused and f"the edit changes {unused}, which no judged call has used"
     assert reach.why_unproven(is_chosen=False) == expected
 

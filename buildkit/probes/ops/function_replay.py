@@ -122,6 +122,7 @@ class View:
         """Imports the package after `import_ahead`. It is an error if that has rested on anything now outdated."""
         was_read = not self._opened.isdisjoint(edited)
         importlib.invalidate_caches()
+        self.observer.edited = edited
         with self.observer.importing():
             for name in modules:
                 _imported(name)

@@ -7,14 +7,14 @@ import inspect
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import triton_code
 
 # One that Python reserves for no debugger or profiler.
 _MONITORING_TOOL = 4
-# Each is "lines" with a file and a line in it, or "places" with a function's file and first line.
+# Each is a key of `Observer.take`, a file, and a line in it.
 Seen = set[tuple[str, str, int]]
 
 
@@ -38,6 +38,8 @@ class Observer:
         # Each Triton kernel that the last run launched, with what it was compiled to.
         self._launched: dict[int, tuple[Any, Any]] = {}
         self.has_compiled = False
+        # The files, by their paths in the wheel, in which the lines outside functions are noted too.
+        self.edited: Collection[str] = ()
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
@@ -63,7 +65,7 @@ class Observer:
 
     def take(self) -> dict[str, Any]:
         """What was noted since the last time. Paths are the wheel's."""
-        found: dict[str, list[Any]] = {"places": [], "lines": []}
+        found: dict[str, list[Any]] = {"places": [], "lines": [], "outer_lines": []}
         for kind, file, line in self._seen:
             if file.startswith(self._root):
                 found[kind].append((file.removeprefix(self._root), line))
@@ -86,7 +88,7 @@ class Observer:
             return watch.DISABLE
 
         def on_line(code: types.CodeType, line: int) -> object:
-            self._seen.add(("lines", code.co_filename, line))
+            self._note_line(code, line)
             return watch.DISABLE
 
         if not watch.get_tool(tool):
@@ -111,7 +113,7 @@ class Observer:
 
     def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
         if event == "line":
-            self._seen.add(("lines", frame.f_code.co_filename, frame.f_lineno))
+            self._note_line(frame.f_code, frame.f_lineno)
         return self._on_line
 
     def _on_launch(self, frame: types.FrameType, event: str, result: Any) -> Any:
@@ -122,14 +124,20 @@ class Observer:
         return self._on_launch
 
     def _note(self, code: types.CodeType) -> bool:
-        """Notes a function of the package, and returns whether it is one."""
+        """Notes a function of the package. Returns whether the lines of this code are wanted."""
         if not code.co_filename.startswith(self._root):
             return False
+        if not code.co_flags & inspect.CO_OPTIMIZED:  # The body of a module or a class.
+            return code.co_filename.removeprefix(self._root) in self.edited
         # A lambda or a comprehension in a decorator lies in a function's lines, and runs without it.
-        is_function = bool(code.co_flags & inspect.CO_OPTIMIZED) and not code.co_name.startswith("<")
-        if is_function:
-            self._seen.add(("places", code.co_filename, code.co_firstlineno))
-        return is_function
+        if code.co_name.startswith("<"):
+            return False
+        self._seen.add(("places", code.co_filename, code.co_firstlineno))
+        return True
+
+    def _note_line(self, code: types.CodeType, line: int) -> None:
+        kind = "lines" if code.co_flags & inspect.CO_OPTIMIZED else "outer_lines"
+        self._seen.add((kind, code.co_filename, line))
 
     def _saved(self, kernel: Any) -> tuple[str, str, int]:
         path, arch = os.path.join(self._folder, f"{kernel.hash}.kernel"), kernel.metadata.target.arch

@@ -135,12 +135,13 @@ class Replayer:
         tell(step="import")
         self._view.import_edit(modules, edited)
 
-    def import_function(self, call: dict[str, Any], trusted: list[str], watch: bool) -> None:
-        """Imports the function of the call that is placed. With `watch`, it tells what has run for that."""
+    def import_function(self, call: dict[str, Any], trusted: list[str], edited: list[str]) -> None:
+        """Imports the function of the call that is placed. With `edited` files, it tells what has run for that."""
         tell(step="import")
-        with self._view.observer.importing() if watch else contextlib.nullcontext():
+        self._view.observer.edited = edited
+        with self._view.observer.importing() if edited else contextlib.nullcontext():
             self._function = self._view.function(call, self._placed.arguments, trusted)
-        if watch and "triton" in sys.modules:
+        if edited and "triton" in sys.modules:
             triton_code.follow_compiles()
         tell(flushes=not float(sys.float_info.min) / 2, **self._view.used())
 
