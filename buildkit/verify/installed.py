@@ -108,6 +108,8 @@ def install(
                 yield Finding("pass", f"{found} has the pinned sha256 {sha256[:12]}")
         if others := len(target.files) - len(target.libraries):
             yield Finding("pass", f"{name}: checked {plural(others, 'other file')}")
+    if not any(target.files for target in targets.values()):
+        yield Finding("unproven", f"{some(targets)} has no library to look for; gate 1 has checked its files")
 
 
 def _identify(site: Site, store: Store, path: str, found: str, sha256: str) -> str:

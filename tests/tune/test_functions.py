@@ -318,3 +318,8 @@ def test_sources_that_nothing_compiles_are_refused_unless_they_are_another_proje
     pure.configure(exclude=None)
     pure.write("native/pyproject.toml", "")
     assert list(pure.rebuild("--force")["targets"]) == ["functions"]
+
+
+def test_gate_3_says_why_it_cannot_judge_a_package_with_no_library(pure):
+    pure.rebuild()
+    assert "has no library to look for" in pure.json("verify", "--require=3", code=1)["error"]["message"]
