@@ -111,7 +111,7 @@ def test_gates_are_judged_on_every_node(cpu, far, cluster, alone):
     assert "node b: holds the files from before buildkit" in gate(3, code=1)[1]
     wait_for(lambda: not list(cluster.folder.glob("*/buildkit-node-*")))
     killed = cpu.start("status")
-    wait_for(lambda: list(cluster.folder.glob("*/buildkit-node-*/buildkit")))
+    wait_for(lambda: killed.poll() is not None or list(cluster.folder.glob("*/buildkit-node-*")))
     killed.kill()
     killed.communicate()
     wait_for(lambda: not list(cluster.folder.glob("*/buildkit-node-*")))

@@ -32,10 +32,11 @@ class Agent:
         self._program: subprocess.Popen[str] | None = None
         self._abi = abi
         sweep()
-        self._folder = tempfile.mkdtemp(prefix=PREFIX)
-        fcntl.flock(os.open(self._folder, os.O_RDONLY), fcntl.LOCK_EX)
+        self._folder = os.path.join(tempfile.gettempdir(), PREFIX + os.urandom(8).hex())
         watched, self._lifeline = os.pipe()
         subprocess.run(["sh", "-c", JANITOR, self._folder], stdin=watched, start_new_session=True, check=True)
+        os.mkdir(self._folder, 0o700)
+        fcntl.flock(os.open(self._folder, os.O_RDONLY), fcntl.LOCK_EX)
         interpreter = next(filter(self._fits, (sys.executable, python)), None)
         if not interpreter:
             return
