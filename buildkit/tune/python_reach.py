@@ -60,6 +60,7 @@ class _Module:
         # For each name: the statements that bind or change it, and the names that those read.
         self.bindings: dict[str, list[str]] = {}
         self.reads: dict[str, set[str]] = {}
+        # For each name, the lines of the statements that assign to it.
         self.bound_at: dict[str, set[int]] = {}
         self.body: list[ast.stmt] = []
         self.is_read = False

@@ -32,8 +32,7 @@ class Observer:
         """The package lies below `root`. Kernels' binaries are saved in `folder`."""
         self._root, self._folder = root, folder
         self._seen: Seen = set()
-        # What any call has run; and what only a first call has, as its result is kept for all later ones.
-        self._ever: Seen = set()
+        # What a call has run only the first time, as its result is kept for all later ones.
         self._once: Seen = set()
         # Each Triton kernel that the last run launched, with what it was compiled to.
         self._launched: dict[int, tuple[Any, Any]] = {}
@@ -50,11 +49,8 @@ class Observer:
 
     def call(self, run: Callable[[], object]) -> None:
         """Notes what a call runs, and all that it may have from a cache, such as `functools.cache`."""
-        first = last = self._observed(run)
-        if not first <= self._ever:
-            last = self._observed(run)
-            self._ever |= first
-            self._once |= first - last
+        first, last = self._observed(run), self._observed(run)
+        self._once |= first - last
         self._seen = last | self._once
         # Of the last run alone, as an autotuner launches kernels in the first whose results nobody sees.
         for kernel, compiled in self._launched.values():
