@@ -120,7 +120,11 @@ def test_the_page_for_agents_does_what_it_says(pure):
             subprocess.run([program, *words], cwd=w.checkout, check=True)
     _, _, wrong, swept, kept = reports
     assert (wrong["error"]["kind"], wrong["replay"]["result"]) == ("wrong", "wrong")
-    assert swept["edits"] == [[f"{KERNELS}:6", "BLOCK_M = 512"]]
+    points = [(each["values"]["BLOCK_M"], each["result"]) for each in swept["points"]]
+    assert points == [("512", "same"), ("16", "same")]
+    # A busy machine can widen the margin beyond any gain, and then nothing is advised.
+    advice = [] if swept["points"][0]["within_noise"] else [[f"{KERNELS}:6", "BLOCK_M = 512"]]
+    assert swept["edits"] == advice
     assert kept["replay"]["result"] == "same" and kept["replay"]["change"] < 0
     assert "editable" in w.run("rebuild", "--set=BLOCK_M=8", code=2).stderr
 
