@@ -84,7 +84,9 @@ def test_dry_run_and_a_compile_error_change_nothing_in_a_path_with_spaces(worksp
     failed = hip.rebuild(code=1)
     expected = f"{GEMM}:{line}:19: error: use of undeclared identifier 'typo'"
     assert failed["error"]["kind"] == "compile" and expected in failed["error"]["message"]
-    assert f"\n{expected}\n   {line} |   out[2] = TILE + typo;" in failed["stderr"]
+    # An error that is seen while its compiler still runs has a label.
+    lines = [each.removeprefix("failing   ") for each in failed["stderr"].splitlines()]
+    assert lines.index(expected) < lines.index(f"   {line} |   out[2] = TILE + typo;")
     assert "gemm.hip:" not in failed["stderr"]
     assert "gemm.hip:" in Path(failed["log"]).read_text()
     assert contents(hip.installed) == installed
