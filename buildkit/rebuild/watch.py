@@ -68,6 +68,8 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
         # The inputs of the last round, if that failed.
         self.failed: dict[str, str] | None = None
         self.saved: set[str] = set()
+        # Those of its inputs that were saved while it ran. It may have read them as they are now.
+        self._saved_meanwhile: set[str] = set()
         self._read_unrecorded: set[str] = set()
         self._cancellable = False
         self._choices: set[str] = set()
@@ -140,11 +142,12 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
         watched = {root + path: signatures[path] for path in signatures if self._is_read(path)}
         others = [*plan.scan.folders, str(self.project.config_file or f"{root}buildkit.toml")]
         self.saves.expect(watched | {path: session.digests.seen.signatures.get(path) for path in others})
-        # A failure is tried again for a save, but not for a swap file or a log that came or went.
+        # A failure is tried again for a later save, but not for a swap file or a log that came or went.
         if self.failed is None:
             is_repeat = self.is_done_already(idle=idle)
         else:
-            is_repeat = self.failed == self.input_digests() and not self._saved_sources()
+            is_asked_for = set(self._saved_sources()) - self._saved_meanwhile
+            is_repeat = self.failed == self.input_digests() and not is_asked_for
         if self.saved and is_repeat:
             raise _NothingNew
 
@@ -165,6 +168,7 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
             self._cancellable = False
 
     def _round(self, here: str) -> Report | BuildkitError | None:
+        last_plan = self.plan
         try:
             # The folder may have been replaced by another of its name.
             os.chdir(here)
@@ -176,6 +180,8 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
             return None
         except (BuildkitError, OSError) as error:
             self.failed = self.input_digests()
+            pending = self._names(self.saves.pending()) if self.plan is not last_plan else []
+            self._saved_meanwhile = self.failed.keys() & pending
             return from_os_error(error) if isinstance(error, OSError) else error
         self.failed = None
         return self.follow_up(report)

@@ -31,6 +31,8 @@ BUSY_PERCENT = 20
 _RUNS = 3
 # In a sweep, a call is timed no further once this many blocks show it slower than the best, by this many percent.
 _FIRST_BLOCKS, _CLEARLY = 2, 10
+# Otherwise the same holds against A, after the fewest blocks for which the margin is still a 95% interval.
+_ENOUGH_BLOCKS = 3
 
 
 class Workbench(NamedTuple):
@@ -80,6 +82,8 @@ class Pair:
         self._usage_of_a = Usage()
         # In a sweep, the best change so far of the call at hand.
         self.to_beat: float | None = None
+        # Those that have been rehearsed or judged.
+        self.function_calls: list[Call] = []
 
     @property
     def processes(self) -> int:
@@ -106,6 +110,7 @@ class Pair:
                 self._sides = self._for_functions if call.is_function else self._for_ops
                 if call.is_function:
                     self._for_functions.rehearse(call, data, keep=self._bench.keeps_calls)
+                    self.function_calls.append(call)
                 else:
                     self._place(call, data)
                 if not call.is_launcher and self._bench.kernels.of(self.edit.a):
@@ -149,10 +154,11 @@ class Pair:
             if left_out.ends_workers and call.is_function:
                 self._bench.fatal[key] = left_out.reason
             raise
-        if result.result not in _RIGHT and self._bench.keeps_calls:  # B may have written to any memory.
-            for worker in (each for each in (self._sides.a, self._sides.b) if each.loaded):
-                with contextlib.suppress(Stopped):
-                    worker.ask("forget_calls")
+        if call.is_function:
+            self.function_calls.append(call)
+        if result.result not in _RIGHT and self._sides.b.loaded:  # B may have written to any memory.
+            with contextlib.suppress(Stopped):
+                self._sides.b.ask("forget_results")
         return result
 
     def _replay(self, call: Call, data: Path, check: CheckConfig) -> CallResult:
@@ -341,29 +347,34 @@ class Pair:
 
     def _time(self, **how: bool) -> list[noise.Block]:
         sides = [self._sides.side(name) for name in noise.Block._fields]
-        workers = self._sides.a, self._sides.a, self._sides.b
         plan = self._sides.a.ask("warm_up", side=self._sides.side("a"), plan=None, **how)["plan"]
         try:
             self._sides.b.ask("warm_up", side=self._sides.side("b"), plan=plan, **how)
         except Stopped as stop:
             raise StoppedInB(stop.detail, is_fatal=stop.is_fatal) from None
+        blocks: list[noise.Block] = []
+        while len(blocks) < noise.BLOCKS and not self._has_lost(blocks):
+            blocks.append(noise.Block(*self._block(sides)))
+        return blocks
+
+    def _block(self, sides: list[str]) -> list[list[float]]:
+        """Each side's seconds in one block of turns."""
         if self._sides.is_shared:  # The worker takes the turns itself.
-            blocks: list[noise.Block] = []
-            while len(blocks) < noise.BLOCKS and not self._has_lost(blocks):
-                seconds = self._sides.a.ask("time", sides=sides)["seconds"]
-                blocks.append(noise.Block(*(seconds[side] for side in sides)))
-            return blocks
+            seconds = self._sides.a.ask("time", sides=sides)["seconds"]
+            return [seconds[side] for side in sides]
+        workers = self._sides.a, self._sides.a, self._sides.b
 
         def time(number: int) -> Any:
             return workers[number].ask("time", sides=[sides[number]])["seconds"][sides[number]]
 
-        return list(map(noise.Block, *turns.take(time, turns.shuffled(noise.BLOCKS, len(sides)))))
+        return [times for (times,) in turns.take(time, turns.shuffled(1, len(sides)))]
 
     def _has_lost(self, blocks: list[noise.Block]) -> bool:
-        if self.to_beat is None or len(blocks) < _FIRST_BLOCKS:
+        if len(blocks) < (_ENOUGH_BLOCKS if self.to_beat is None else _FIRST_BLOCKS):
             return False
         timing = noise.of_blocks(blocks, on_cpu=False, shared=True)
-        return (timing.change or 0) - (timing.margin or 0) > self.to_beat + _CLEARLY
+        allowed = self._bench.options.max_slowdown if self.to_beat is None else self.to_beat
+        return (timing.change or 0) - (timing.margin or 0) > (allowed or 0) + _CLEARLY
 
 
 def _timing(blocks: list[noise.Block], *, on_cpu: bool, shared: bool) -> dict[str, Any]:

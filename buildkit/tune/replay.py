@@ -32,6 +32,8 @@ from buildkit.workers.channel import WorkerSetup
 
 # A loaded build keeps its memory on the card for as long as the process lives.
 _MOST_BUILDS = 20
+# A save waits for the calls that B's process is placing ahead.
+_MOST_AHEAD = 4
 # By a call's op and arguments, the best change that a sweep has seen of it.
 Best = Mapping[tuple[str, str], float]
 
@@ -56,9 +58,12 @@ class Replayer:
         self._bench = Workbench(
             self.first, self.second, self.views, self.kernels, options, {}, keeps_calls, {}
         )
+        # The calls of functions that the next edit will probably reach, and their data.
+        self._likely: tuple[list[Call], Path] = [], Path()
 
     def warm_up(self, session: Session, source: object) -> None:
         """Starts the workers that calls from this source will need. They import torch while the caller compiles."""
+        self._end_the_last_b()
         recorded = recordings.load(session.store, source).calls if isinstance(source, str) else []
         if not recorded or not all(call.is_function for call in recorded):
             self.first.warm_up()
@@ -96,10 +101,12 @@ class Replayer:
 
     def expect_an_edit(self, session: Session, a: Record) -> None:
         """Has the next B's process import what it can ahead, if functions were replayed. It does not wait."""
+        self._end_the_last_b()
         of_a, of_b = self.views
         if of_a.loaded and not of_b.is_early:
             with contextlib.suppress(Stopped):
                 of_b.import_ahead(session, subject.of_build(session, a), of_a)
+                of_b.place_ahead(*self._likely)
 
     def replay(
         self,
@@ -124,6 +131,7 @@ class Replayer:
 
     @contextlib.contextmanager
     def _paired(self, session: Session, a: Record, b: Subject) -> Iterator[tuple[Pair, calls.CallSource]]:
+        self._end_the_last_b()
         if len(self.first.loaded) > _MOST_BUILDS:
             self.first.close()
         with tempfile.TemporaryDirectory(prefix="buildkit-trace-") as scratch:
@@ -136,8 +144,13 @@ class Replayer:
                 finally:
                     session.events.progress([])
                     self.second.close()
-                    if self.views[1].loaded:
-                        self.views[1].close()
+                    if pair.function_calls:
+                        self._likely = pair.function_calls[:_MOST_AHEAD], source.data
+
+    def _end_the_last_b(self) -> None:
+        """Its process takes half a second to end, for which its own verdict need not wait."""
+        if self.views[1].loaded:
+            self.views[1].close()
 
 
 @contextlib.contextmanager

@@ -219,9 +219,14 @@ class FunctionSides(Sides):
 
     def _import(self, worker: ViewWorker, name: str, call: Call) -> Usage:
         edited = sorted(self._edit.python.edited) if name == "b" and self._edit.python else []
+        log = str(self.a.folder / "compiles") if edited or name == "a" else ""
         try:
             facts = worker.ask(
-                "import_function", call=msgspec.to_builtins(call), trusted=self._trusted, edited=edited
+                "import_function",
+                call=msgspec.to_builtins(call),
+                trusted=self._trusted,
+                edited=edited,
+                log=log,
             )
         except Stopped as stop:
             raise (StoppedInB if name == "b" else NotInA)(stop.detail, is_fatal=stop.is_fatal) from None

@@ -6,10 +6,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from buildkit.base import files
 from buildkit.base.errors import Failure, UsageError
 from buildkit.install import bytecode, jit_caches, view
 from buildkit.model.project import Project
+from buildkit.model.replay import Call
 from buildkit.session import Session
 from buildkit.source import git
 from buildkit.tune.subject import Subject
@@ -63,6 +66,9 @@ class ViewWorker(ReplayWorker):
         self._supervisor.post(request)
         self._supervisor.post({"do": "import_ahead", **imports})
         self._early = a
+
+    def place_ahead(self, calls: list[Call], data: Path) -> None:
+        self._supervisor.post({"do": "place_ahead", "calls": msgspec.to_builtins(calls), "folder": str(data)})
 
     def _make_view(self, session: Session, subject: Subject, other: Subject) -> dict[str, Any]:
         """Starts the process and makes the view. Returns the request that joins them."""

@@ -76,7 +76,7 @@ class View:
     def __init__(self, variables: dict[str, str], checkout: str, folder: str) -> None:
         os.environ.update(variables)
         described = json.loads(variables["BUILDKIT_VIEW"])
-        self._root, self._checkout = described["root"] + "/", checkout
+        self._root, self._checkout, self.folder = described["root"] + "/", checkout, folder
         runpy.run_path(os.path.join(os.path.dirname(os.path.dirname(__file__)), "view", "sitecustomize.py"))[
             "enter"
         ](described)
@@ -106,17 +106,12 @@ class View:
 
     def import_ahead(self, libraries: list[str], variables: dict[str, str]) -> None:
         """Imports what the package will, with the `variables` that it will have set by then."""
-        self._expected, before = variables, dict(os.environ)
-        os.environ.update(
-            {name: each.replace(_ANY_VIEW, self._root.rstrip("/")) for name, each in variables.items()}
-        )
-        for name in libraries:
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
+        self._expected, root = variables, self._root.rstrip("/")
+        with ops_calls.variables(**{name: each.replace(_ANY_VIEW, root) for name, each in variables.items()}):
+            for name in libraries:
+                with contextlib.suppress(Exception):
+                    importlib.import_module(name)
         gc.freeze()  # Or the package's import would go through all of that again and again.
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update({name: before[name] for name in variables.keys() & before})
 
     def import_edit(self, modules: list[str], edited: list[str]) -> None:
         """Imports the package after `import_ahead`. It is an error if that has rested on anything now outdated."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -191,3 +193,16 @@ def bytes_of(tensor: Any) -> memoryview:
     """The memory of a flat tensor of bytes on the host, without needing numpy."""
     size = len(tensor)
     return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else bytearray())
+
+
+@contextlib.contextmanager
+def variables(**values: str) -> Iterator[None]:
+    """Sets environment variables for the block."""
+    before = {name: os.environ[name] for name in values.keys() & os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

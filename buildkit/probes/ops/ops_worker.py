@@ -18,6 +18,7 @@ from typing import Any
 # Kernels and vendor libraries print; only this copy of standard output carries the answers.
 _answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
+os.register_at_fork(after_in_child=_answers.close)  # Or a child would hide this process's death.
 
 import ops_calls  # noqa: E402
 import ops_case  # noqa: E402

@@ -65,6 +65,7 @@ class Placed:
         self.device, self._spans = device, call["spans"]
         self.start = [self._read(number, folder) for number in range(len(self._spans))]
         self.buffers = [each.clone() for each in self.start]
+        self._sums_at_first = self._sums()
         self.views: list[View] = []
         # What A gives for it, once that is known; and which A, under which config.
         self.expected: Any = None
@@ -77,6 +78,13 @@ class Placed:
     def reset(self) -> None:
         for number, buffer in enumerate(self.buffers):
             buffer.copy_(self.start[number])
+
+    def is_intact(self) -> bool:
+        """Whether the recorded bytes are as they were read. A kernel of another call may have strayed into them."""
+        return self._sums() == self._sums_at_first
+
+    def _sums(self) -> list[int]:
+        return [int(each[: len(each) // 8 * 8].view(torch.int64).sum()) for each in self.start]
 
     def put_back(self, views: list[View]) -> None:
         """Undoes what was written to these, so that any other change stands out."""
@@ -150,18 +158,28 @@ class KeptCalls:
 
     def placed(self, call: dict[str, Any], folder: str, device: Any, *, keep: bool) -> Placed:
         key = json.dumps(call)
-        if key in self._calls:
+        if key in self._calls and self._calls[key].is_intact():
             return self._calls[key]
-        # As recorded, as the op leaves them, and as A left them.
-        size = 3 * sum(span["size"] + 2 * GUARD for span in call["spans"])
-        if self._calls and 2 * size > _free_bytes(device):
+        if key in self._calls or 2 * _bytes_for(call) > _free_bytes(device):
             self._calls, self._bytes = {}, 0
         getattr(getattr(torch, device.type), "empty_cache", int)()
         placed = Placed(call, folder, device)
-        if keep and self._bytes + size <= min(_MOST_KEPT_BYTES, _free_bytes(device) // 4):
+        if keep and self.has_room(call, device):
             self._calls[key] = placed
-            self._bytes += size
+            self._bytes += _bytes_for(call)
         return placed
+
+    def has_room(self, call: dict[str, Any], device: Any) -> bool:
+        return self._bytes + _bytes_for(call) <= min(_MOST_KEPT_BYTES, _free_bytes(device) // 4)
+
+    def forget_results(self) -> None:
+        for placed in self._calls.values():
+            placed.study = placed.expected = None
+
+
+def _bytes_for(call: dict[str, Any]) -> int:
+    """Its tensors as recorded, as the op leaves them, and as A left them."""
+    return int(3 * sum(span["size"] + 2 * GUARD for span in call["spans"]))
 
 
 def _free_bytes(device: Any) -> int:

@@ -29,6 +29,7 @@ import replay_clock
 import replay_memory
 import torch
 import triton_code
+import triton_guesses
 
 if TYPE_CHECKING:
     from buildkit.probes import load as probe
@@ -135,14 +136,27 @@ class Replayer:
         tell(step="import")
         self._view.import_edit(modules, edited)
 
-    def import_function(self, call: dict[str, Any], trusted: list[str], edited: list[str]) -> None:
-        """Imports the function of the call that is placed. With `edited` files, it tells what has run for that."""
+    def place_ahead(self, calls: list[dict[str, Any]], folder: str) -> None:
+        """Makes these calls' tensors, and has the device load the kernels that judging them takes."""
+        with contextlib.suppress(Exception):  # The replay meets the same error.
+            for call in (each for each in calls if self._kept.has_room(each, torch.device(self.device))):
+                self.place(call, folder, keep=True)
+                replay_check.rehearse(self._placed)
+
+    def import_function(self, call: dict[str, Any], trusted: list[str], edited: list[str], log: str) -> None:
+        """Imports the function of the call that is placed. With `edited` files, it tells what has run for that.
+
+        A writes the `log` of its Triton compiles, and B reads it.
+        """
         tell(step="import")
         self._view.observer.edited = edited
         with self._view.observer.importing() if edited else contextlib.nullcontext():
             self._function = self._view.function(call, self._placed.arguments, trusted)
-        if edited and "triton" in sys.modules:
+        if "triton" in sys.modules and edited:
             triton_code.follow_compiles()
+            triton_guesses.guess_from(log, self._view.folder)
+        elif "triton" in sys.modules and log:
+            triton_guesses.note_compiles(log)
         tell(flushes=not float(sys.float_info.min) / 2, **self._view.used())
 
     def place(self, call: dict[str, Any], folder: str, keep: bool) -> None:
@@ -153,8 +167,8 @@ class Replayer:
         self._placed = self._expected = self._clock = None  # Frees the last call's memory.
         self._placed = self._kept.placed(call, folder, device, keep=keep)
 
-    def forget_calls(self) -> None:
-        self._kept = replay_memory.KeptCalls()
+    def forget_results(self) -> None:
+        self._kept.forget_results()
 
     def call(self, side: str) -> None:
         tell(step="call")
