@@ -118,9 +118,12 @@ class View:
         was_read = not self._opened.isdisjoint(edited)
         importlib.invalidate_caches()
         self.observer.edited = edited
-        with self.observer.importing():
+        gc.disable()  # An import leaves little garbage, and looking for it takes a fifth of its time.
+        with self.observer.watching():
             for name in modules:
                 _imported(name)
+        gc.freeze()
+        gc.enable()
         if was_read or self._variables != self._expected:
             raise ops_calls.Unsupported("the libraries were imported for another version")
 

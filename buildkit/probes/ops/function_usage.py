@@ -18,15 +18,6 @@ _MONITORING_TOOL = 4
 Seen = set[tuple[str, str, int]]
 
 
-@contextlib.contextmanager
-def _traced(on_call: Any) -> Iterator[None]:
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        sys.settrace(None)
-
-
 class Observer:
     def __init__(self, root: str, folder: str) -> None:
         """The package lies below `root`. Kernels' binaries are saved in `folder`."""
@@ -40,12 +31,10 @@ class Observer:
         # The files, by their paths in the wheel, in which the lines outside functions are noted too.
         self.edited: Collection[str] = ()
 
-    @contextlib.contextmanager
-    def importing(self) -> Iterator[None]:
-        """Notes the Python functions and lines that run in the block, besides those that an earlier one has run."""
-        # From Python 3.12 on, tracing slows every line.
-        with _traced(self._on_call) if sys.version_info < (3, 12) else self._monitored():
-            yield
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Notes the Python functions and lines that run in the block."""
+        # From Python 3.12 on, tracing slows every line, also those of Triton's compiler.
+        return self._traced() if sys.version_info < (3, 12) else self._monitored()
 
     def call(self, run: Callable[[], object]) -> None:
         """Notes what a call runs, and all that it may have from a cache, such as `functools.cache`."""
@@ -70,54 +59,71 @@ class Observer:
 
     def _observed(self, run: Callable[[], object]) -> Seen:
         self._seen, self._launched = set(), {}
-        with _traced(self._on_call):
+        with self.watching():
             run()
         return self._seen
 
     @contextlib.contextmanager
     def _monitored(self) -> Iterator[None]:
         watch, tool = sys.monitoring, _MONITORING_TOOL  # type: ignore[attr-defined]
+        followed: list[types.CodeType] = []
 
         def on_start(code: types.CodeType, _: int) -> object:
-            if self._note(code):
-                watch.set_local_events(tool, code, watch.events.LINE)
+            wanted = watch.events.LINE if self._note(code) else watch.events.PY_RETURN * _is_launch(code)
+            if wanted:
+                watch.set_local_events(tool, code, wanted)
+                followed.append(code)
             return watch.DISABLE
 
         def on_line(code: types.CodeType, line: int) -> object:
             self._note_line(code, line)
             return watch.DISABLE
 
+        def on_return(_: types.CodeType, __: int, result: object) -> None:
+            self._note_launch(sys._getframe(1), result)
+
         if not watch.get_tool(tool):
             watch.use_tool_id(tool, "buildkit")
-        watch.register_callback(tool, watch.events.PY_START, on_start)
+        # A generator may have started before the block.
+        for event in (watch.events.PY_START, watch.events.PY_RESUME):
+            watch.register_callback(tool, event, on_start)
         watch.register_callback(tool, watch.events.LINE, on_line)
-        watch.set_events(tool, watch.events.PY_START)
+        watch.register_callback(tool, watch.events.PY_RETURN, on_return)
+        watch.restart_events()
+        watch.set_events(tool, watch.events.PY_START | watch.events.PY_RESUME)
         try:
             yield
         finally:
             watch.set_events(tool, 0)
-            watch.register_callback(tool, watch.events.LINE, None)
+            for code in followed:
+                watch.set_local_events(tool, code, 0)
 
-    def _on_call(self, frame: types.FrameType, *_: Any) -> Any:
-        """Returns the function that traces this frame, if any."""
-        code = frame.f_code
-        if self._note(code):
-            # torch.compile runs a rewritten function in its name, whose lines mean nothing.
-            rewritten = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
-            return None if code in rewritten else self._on_line
-        return self._on_launch if code.co_name == "run" and "/triton/runtime/" in code.co_filename else None
+    @contextlib.contextmanager
+    def _traced(self) -> Iterator[None]:
+        def on_call(frame: types.FrameType, *_: Any) -> Any:
+            return on_line if self._note(frame.f_code) else on_return if _is_launch(frame.f_code) else None
 
-    def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        if event == "line":
-            self._note_line(frame.f_code, frame.f_lineno)
-        return self._on_line
+        def on_line(frame: types.FrameType, event: str, _: Any) -> Any:
+            if event == "line":
+                self._note_line(frame.f_code, frame.f_lineno)
+            return on_line
 
-    def _on_launch(self, frame: types.FrameType, event: str, result: Any) -> Any:
+        def on_return(frame: types.FrameType, event: str, result: Any) -> Any:
+            if event == "return":
+                self._note_launch(frame, result)
+            return on_return
+
+        sys.settrace(on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(None)
+
+    def _note_launch(self, frame: types.FrameType, result: Any) -> None:
         """Triton's `run` returns the compiled kernel, unless its interpreter has run that as Python."""
-        if event == "return" and hasattr(result, "asm"):
+        if hasattr(result, "asm"):
             self._launched.setdefault(id(result), (frame.f_locals.get("self"), result))
             self.has_compiled = True
-        return self._on_launch
 
     def _note(self, code: types.CodeType) -> bool:
         """Notes a function of the package. Returns whether the lines of this code are wanted."""
@@ -129,7 +135,8 @@ class Observer:
         if code.co_name.startswith("<"):
             return False
         self._seen.add(("places", code.co_filename, code.co_firstlineno))
-        return True
+        # torch.compile runs a rewritten function in its name, whose lines mean nothing.
+        return code not in getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
 
     def _note_line(self, code: types.CodeType, line: int) -> None:
         kind = "lines" if code.co_flags & inspect.CO_OPTIMIZED else "outer_lines"
@@ -140,3 +147,7 @@ class Observer:
         with open(path, "wb") as stream:
             stream.write(kernel.kernel)
         return path, arch if isinstance(arch, str) else f"sm_{arch}", kernel.metadata.shared
+
+
+def _is_launch(code: types.CodeType) -> bool:
+    return code.co_name == "run" and "/triton/runtime/" in code.co_filename

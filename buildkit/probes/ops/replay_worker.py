@@ -150,7 +150,7 @@ class Replayer:
         """
         tell(step="import")
         self._view.observer.edited = edited
-        with self._view.observer.importing() if edited else contextlib.nullcontext():
+        with self._view.observer.watching() if edited else contextlib.nullcontext():
             self._function = self._view.function(call, self._placed.arguments, trusted)
         if "triton" in sys.modules and edited:
             triton_code.follow_compiles()
