@@ -57,6 +57,9 @@ class Steps:
     def run_front_end(self, given: "FrontEnd") -> bytes:
         return given.step.run_unless_known(self.task, given.reads, given.writes)
 
+    def expect_host(self, compiler: "Step", source: str) -> None:
+        """Is told, before any step has run, how the host's source will be compiled."""
+
     def host_digest(self, compiler: "Step", source: str, frame: bytes) -> str:
         """What the host's code is kept by: its preprocessed text, which lacks the kernels' bodies."""
         path = self.task.new_temporary()
@@ -78,10 +81,9 @@ def compile_with(task: Task, steps: Steps) -> Compiled:
     if (packer.kind, last.kind, len(makers)) != ("fatbinary", "host", 1):
         raise Declined(UNKNOWN)
     _require_known_host_step(task, last)
-    device = _DeviceHalf(task, early, steps)
-    device.front_ends(makers[0])
     (embedded,) = (word.partition("=")[2] for word in packer.argv if word.startswith("--embedded-fatbin="))
-    host = _HostHalf(task, last, embedded, steps)
+    device, host = _DeviceHalf(task, early, steps), _HostHalf(task, last, embedded, steps)
+    device.front_ends(makers[0])
     task.processes.together([*device.assemblers(), host.start_early if has_host else bool])
     if device.done.keys() != set(range(len(early))):
         raise Declined(UNKNOWN)
@@ -285,6 +287,7 @@ class _HostHalf:
         self._compiler = step._replace(argv=options)
         self._key = digests.of_values("frame", task.toolchain.digest(), task.command.flags)
         self._compiled: dict[bytes, tuple[bytes, bytes]] = {}
+        how.expect_host(self._compiler, self._source)
 
     def start_early(self) -> None:
         """Compiles on the frame of the last compile, while the device code is still being assembled."""

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from buildkit.base import digests
 from buildkit.binary import names
 from buildkit.binary.host import HostCode
-from buildkit.binary.pieces import Piece
 
 # Whether a number in the first build and one in the second could be the same line, moved by an edit above it.
 MovedLine = Callable[[int, int], bool]
+# Pieces as plain values: the name, the content and the links of each.
+_Closure = tuple[tuple[str, bytes, tuple[object, ...]], ...]
 _NUMBER = re.compile(rb"(\d+)")
 _AROUND_A_LAMBDA = re.compile(r"([\w:]+)(?:<[^()]*>)?\((?:[^()]|\([^()]*\))*\)(?: const)?::(?:\{lambda|\$_)")
 
@@ -32,11 +32,10 @@ class HostChanges(NamedTuple):
 
 def between(a: HostCode, b: HostCode, is_moved: MovedLine) -> HostChanges:
     old, new = ({start: _with_data(code, start) for start in code.functions} for code in (a, b))
-    was, now = ({start: digests.of_bytes(repr(each)) for start, each in side.items()} for side in (old, new))
-    common = set(was.values()) & set(now.values())
-    before = [Function(start, a.pieces[start].name) for start in was if was[start] not in common]
-    after = [Function(start, b.pieces[start].name) for start in now if now[start] not in common]
-    by_name: dict[str, list[list[Piece]]] = {}
+    common = set(old.values()) & set(new.values())
+    before = [Function(start, a.pieces[start].name) for start in old if old[start] not in common]
+    after = [Function(start, b.pieces[start].name) for start in new if new[start] not in common]
+    by_name: dict[str, list[_Closure]] = {}
     for address, name in before:
         by_name.setdefault(name, []).append(old[address])
 
@@ -56,29 +55,29 @@ def families(functions: list[Function]) -> list[str]:
     return found
 
 
-def _with_data(code: HostCode, start: int) -> list[Piece]:
+def _with_data(code: HostCode, start: int) -> _Closure:
     """A function and all data that it reaches, with no addresses. Other functions count only by their names."""
     order, queue, pieces = {start: 0}, [start], []
     for address in queue:
         piece, links = code.pieces[address], []
-        for link in piece.links:
-            target = link.target
+        for position, target, offset in piece.links:
             if isinstance(target, int) and target in code.functions and target != start:
-                links.append(link._replace(target=code.pieces[target].name, offset=0))
-                continue
-            if isinstance(target, int) and target not in order:
-                order[target] = len(order)
-                queue.append(target)
-            links.append(link._replace(target=order[target] if isinstance(target, int) else target))
-        pieces.append(piece._replace(links=links))
-    return pieces
+                target, offset = code.pieces[target].name, 0
+            elif isinstance(target, int):
+                if target not in order:
+                    order[target] = len(order)
+                    queue.append(target)
+                target = order[target]
+            links.append((position, target, offset))
+        pieces.append((piece.name, piece.content, tuple(links)))
+    return tuple(pieces)
 
 
-def _only_lines_moved(old: list[Piece], new: list[Piece], is_moved: MovedLine) -> bool:
+def _only_lines_moved(old: _Closure, new: _Closure, is_moved: MovedLine) -> bool:
     """Whether pieces differ only in `__LINE__`, which each check has as a number or in a message."""
-    if [piece.links for piece in old] != [piece.links for piece in new]:
+    if [links for *_, links in old] != [links for *_, links in new]:
         return False
-    pairs = ((a.content, b.content) for a, b in zip(old, new, strict=True))
+    pairs = ((a, b) for (_, a, _), (_, b, _) in zip(old, new, strict=True))
     return all(_numbers_moved(a, b, is_moved) or _text_moved(a, b, is_moved) for a, b in pairs)
 
 

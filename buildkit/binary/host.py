@@ -1,7 +1,6 @@
 """The host code and data of an x86-64 library, as pieces that hold no addresses."""
 
 import bisect
-import operator
 import os
 import re
 import subprocess
@@ -23,7 +22,7 @@ _EXCEPTIONS = ".gcc_except_table"
 _DERIVED = (".dyn", ".rel", ".hash", ".gnu.", ".eh_frame", ".plt", ".got.plt", ".sframe", "__nv_module_id")
 # The calls by which host code tells the GPU's runtime of a file's kernels and variables.
 _REGISTERS = re.compile(r"__(hip|cuda|mc)Register(Function|Var|ManagedVar|Surface|Texture)\b")
-_LINE = re.compile(r" *([0-9a-f]+):\t([0-9a-f ]+?) *\t(.*)")
+_LINE = re.compile(r" *([0-9a-f]+):\t([0-9a-f ]+)\t(.*)")
 _PADDING = re.compile(r"(data16 |cs )*(nop[lw]?|int3|xchg +%ax,%ax)( |$)")
 _BRANCH = re.compile(r"(?:[\w.]+ +)*?(?:callq?|j\w+|loop\w*) +([0-9a-f]+) <(.*)>$")
 _RIP = re.compile(r"(-?0x[0-9a-f]+)\(%rip\).*# ([0-9a-f]+)")
@@ -43,11 +42,8 @@ class HostCode(NamedTuple):
     registered: list[str]
 
 
-class _Instruction(NamedTuple):
-    address: int
-    # With zeros for the address that it holds. `target` is that address, or `name@plt`.
-    code: bytes
-    target: int | str | None
+# An address; the code, with zeros for the address that it holds; and that address, or `name@plt`.
+_Instruction = tuple[int, bytes, int | str | None]
 
 
 class _Listing(NamedTuple):
@@ -81,13 +77,13 @@ def read(path: Path, *, as_stripped: bool = False) -> HostCode:
             text = without_unit_id(piece.content.decode("latin-1"))
             pieces[start] = piece._replace(content=text.encode("latin-1"))
     pieces = _closed(pieces, layout)
-    registered, address_of = [], operator.attrgetter("address")
+    registered = []
     for start in functions:
         if names := _registered_names(pieces[start], pieces):
             registered += names
             span = start, start + layout.size(start)
-            first, end = (bisect.bisect_left(listing.instructions, at, key=address_of) for at in span)
-            instructions = (each.code for each in listing.instructions[first:end])
+            first, end = (bisect.bisect_left(listing.instructions, (at,)) for at in span)
+            instructions = (code for _, code, _ in listing.instructions[first:end])
             pieces[start] = _unordered(pieces[start], instructions, pieces)
     return HostCode(pieces, functions, registered)
 
@@ -124,17 +120,17 @@ def _disassemble(path: Path) -> _Listing:
             code = code.replace(distance, bytes(4), 1)
             if lea := _LEA.match(text):
                 held[lea[1]] = target
-        elif len(code) > 4 and (branch := _BRANCH.match(text)):
+        elif len(code) > 4 and text.endswith(">") and (branch := _BRANCH.match(text)):
             target = branch[2] if branch[2].endswith("@plt") else int(branch[1], 16)
             code = code[:-4] + bytes(4)
         elif _INDIRECT_JUMP.match(text):
             found.jumps.append(address)
-        elif text.startswith(("add", "lea")):
+        elif text.startswith(("add", "lea")) and "movslq" in "".join(recent):
             for entry in filter(None, map(_TABLE_LOAD.match, recent)):
                 if entry[1] in held and entry[1] in text and entry[2] in text:
                     found.tables.add(held[entry[1]])
         recent.append(text)
-        found.instructions.append(_Instruction(address, code, target))
+        found.instructions.append((address, code, target))
     return found
 
 
@@ -197,10 +193,10 @@ def _cut(elf: Elf, symbols: list[Symbol], listing: _Listing, frames: list[Frame]
     handlers = (frame.handlers for frame in frames if frame.handlers)
     bounds |= {table + unwind.handlers(outline.rest(table)).size for table in handlers}
     # Code that nothing describes starts after the padding of the function before it.
-    firsts = {outline.start_of(each.address): each.address for each in reversed(listing.instructions)}
-    bounds.update(firsts.values())
+    firsts = (bisect.bisect_left(listing.instructions, (start,)) for start in outline.starts)
+    bounds.update(listing.instructions[first][0] for first in firsts if first < len(listing.instructions))
     # Only data is cut where it is referred to: a jump into a function does not start another.
-    targets = {each.target for each in listing.instructions if isinstance(each.target, int)}
+    targets = {target for _, _, target in listing.instructions if isinstance(target, int)}
     bounds |= {target for target in targets if not _is_code(outline, target)}
     rough = Layout(elf, symbols, bounds)
     starts = (listing.tables | set(_jump_tables(outline, listing))) & set(rough.starts)
@@ -213,7 +209,7 @@ def _functions(layout: Layout, listing: _Listing) -> Iterator[tuple[int, Piece]]
     found: dict[int, tuple[bytearray, list[Link]]] = {}
     for address, code, target in listing.instructions:
         start = layout.start_of(address)
-        content, links = found.setdefault(start, (bytearray(), []))
+        content, links = found.get(start) or found.setdefault(start, (bytearray(), []))
         content += code
         if isinstance(target, str):
             links.append(Link(address - start, target, 0))

@@ -55,8 +55,6 @@ def precompile(task: Task) -> None:
         steps = _DraftSteps(dataclasses.replace(task, command=elsewhere), is_ahead=True)
         with contextlib.suppress(Failed):
             nvcc.compile_with(steps.task, steps)
-            if steps.host_source:
-                steps.host_source.precompile()
 
 
 class _DraftSteps(nvcc.Steps):
@@ -70,7 +68,6 @@ class _DraftSteps(nvcc.Steps):
         self.texts: dict[str, Text] = {}
         self.outcomes: list[instances.Outcome] = []
         self.line_lags: list[int] = []
-        self.host_source: HostSource | None = None
         # By arch, what cicc has written for the host to include.
         self._stubs: dict[str, bytes] = {}
 
@@ -82,19 +79,24 @@ class _DraftSteps(nvcc.Steps):
 
     def run_front_end(self, given: nvcc.FrontEnd) -> bytes:
         text = self.texts[given.reads[0]]
-        return (
-            self._generate_wanted(given, text) if given.step.kind == "cicc" else self._split_host(given, text)
-        )
+        if given.step.kind == "cicc":
+            return self._generate_wanted(given, text)
+        self._split_host(given, text)
+        if self._is_ahead:  # Now, while cicc runs: a save ends this work, and keeps only what is done.
+            self._host_source.precompile()
+        return b""
+
+    def expect_host(self, compiler: nvcc.Step, source: str) -> None:
+        self._host_source = HostSource(self.task, compiler, source)
 
     def host_digest(self, compiler: nvcc.Step, source: str, frame: bytes) -> str:
-        self.host_source = HostSource(self.task, compiler, source)
         stubs = [nvcc.renumbered(nvcc.FOLDER.sub(b"", self._stubs[arch])) for arch in sorted(self._stubs)]
         return digests.of_values(digests.of_file(source), digests.of_bytes(b"".join([*stubs, frame])))
 
     def compile_host(self, compiler: nvcc.Step, source: str, assembly: str) -> bytes:
-        return HostSource(self.task, compiler, source).compile(assembly)
+        return self._host_source.compile(assembly)
 
-    def _split_host(self, cudafe: nvcc.FrontEnd, text: Text) -> bytes:
+    def _split_host(self, cudafe: nvcc.FrontEnd, text: Text) -> None:
         """Runs cudafe++, unless only code for the device has changed, and with it the numbers of lines."""
         # Much is unused without the kernels' bodies. cicc has the warnings.
         quiet = cudafe._replace(
@@ -111,7 +113,6 @@ class _DraftSteps(nvcc.Steps):
 
         then = json.loads(self._unless_known(quiet, [opening, digests.of_bytes(lines or rest)], run))
         self.line_lags = sorted({old - new for old, new in zip(then, numbers, strict=True)})
-        return b""
 
     def _generate_wanted(self, cicc: nvcc.FrontEnd, text: Text) -> bytes:
         """Runs cicc on the text with its kernels' bodies guarded, and returns its messages."""
