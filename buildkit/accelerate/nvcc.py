@@ -58,19 +58,20 @@ class Steps:
         return given.step.run_unless_known(self.task, given.reads, given.writes)
 
     def expect_host(self, compiler: "Step", source: str) -> None:
-        """Is told, before any step has run, how the host's source will be compiled."""
+        """Is told, before any step has run, how the host's source is to be compiled."""
+        self._host_compiler, self._host_path = compiler, source
 
-    def host_digest(self, compiler: "Step", source: str, frame: bytes) -> str:
-        """What the host's code is kept by: its preprocessed text, which lacks the kernels' bodies."""
-        path = self.task.new_temporary()
-        compiler.run(self.task, "-E", "-w", source, "-o", path)
+    def host_assembly(self, frame: bytes) -> tuple[bytes, bytes]:
+        """The host's assembly and messages. Its key is its preprocessed text, which lacks kernels' bodies."""
+        task, compiler, source = self.task, self._host_compiler, self._host_path
+        path = task.new_temporary()
+        compiler.run(task, "-E", "-w", source, "-o", path)
         text = _without_folder(files.read(path))
         found = STUB_START.search(text)
         start = found.start() if found else len(text)
-        return digests.of_bytes(text[:start] + renumbered(text[start:]))
-
-    def compile_host(self, compiler: "Step", source: str, assembly: str) -> bytes:
-        return compiler.run(self.task, "-S", source, "-o", assembly)
+        digest = digests.of_bytes(text[:start] + renumbered(text[start:]))
+        compile_to = functools.partial(compiler.run, task, "-S", source, "-o")
+        return assembly_unless_known(task, compiler, digest, compile_to)
 
 
 def compile_with(task: Task, steps: Steps) -> Compiled:
@@ -282,12 +283,12 @@ class _HostHalf:
 
     def __init__(self, task: Task, step: Step, fat_binary: str, how: Steps) -> None:
         self._task, self._fat_binary, self._how = task, fat_binary, how
-        *options, self._source, _, self._output = step.argv
+        *options, source, _, self._output = step.argv
         options.remove("-c")
         self._compiler = step._replace(argv=options)
         self._key = digests.of_values("frame", task.toolchain.digest(), task.command.flags)
         self._compiled: dict[bytes, tuple[bytes, bytes]] = {}
-        how.expect_host(self._compiler, self._source)
+        how.expect_host(self._compiler, source)
 
     def start_early(self) -> None:
         """Compiles on the frame of the last compile, while the device code is still being assembled."""
@@ -315,18 +316,19 @@ class _HostHalf:
     def _compile(self, frame: bytes) -> tuple[bytes, bytes]:
         if frame not in self._compiled:
             files.write(self._fat_binary, frame)
-            self._compiled[frame] = _assembly(self._how, self._compiler, self._source, frame)
+            self._compiled[frame] = self._how.host_assembly(frame)
         return self._compiled[frame]
 
 
-def _assembly(how: Steps, compiler: Step, source: str, frame: bytes) -> tuple[bytes, bytes]:
-    """The host's assembly and messages."""
-    task, digest = how.task, how.host_digest(compiler, source, frame)
+def assembly_unless_known(
+    task: Task, compiler: Step, digest: str, compile_to: Callable[[str], bytes]
+) -> tuple[bytes, bytes]:
+    """The assembly and the messages of the host's source with this digest."""
     path = task.new_temporary()
     key = digests.of_values(task.toolchain.digest(), task.command.cwd, compiler.argv[1:], digest)
     if known := task.cache.get("objects", key):
         return known, b""
-    stderr = how.compile_host(compiler, source, path)
+    stderr = compile_to(path)
     assembly = files.read(path)
     if not stderr:  # Messages quote the source.
         task.cache.put("objects", key, assembly)

@@ -1,6 +1,7 @@
 """Drafts under nvcc: each edit redoes only what it can reach, and gives the plain compiler's code."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -38,7 +39,8 @@ WANTED = "_Z6kernelILi1EEvPi"
 def code_of(work):
     content = work.object.read_bytes()
     (kernel,) = (each for each in device.read(work.object).kernels if each.name == WANTED)
-    return kernel, object_files.section(content, ".text"), b"/gain.h\0" in content
+    stubs = sorted(set(re.findall(rb"__device_stub__\w+", content)))
+    return kernel, object_files.section(content, ".text"), stubs, b"/gain.h\0" in content
 
 
 @pytest.mark.slow
@@ -50,7 +52,7 @@ def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work,
     work.configure(**drafting)
     work.compile(*COMMAND)
     # A watch gets ready, though the cache has every step.
-    work.configure(**drafting, parking=str(parking), owner=os.getpid())
+    work.configure(**drafting, parking=str(parking), owner=os.getpid(), jobs=8)
     work.precompile(*COMMAND)
     assert len(list(parking.glob("*/socket"))) == 2
 
@@ -72,6 +74,8 @@ def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work,
     assert not steps_after("k.cu", "+ 1; }", "+ 2; }")
     assert not steps_after("k.cu", "+ 100", "\n+ 200", has_old_lines=True)
     assert steps_after("k.cu", "return 64", "return 32") == {"-S", "on a header"}
+    # The host is first compiled on the last stubs, which are now another kernel's.
+    assert steps_after("k.cu", "kernel<2>", "kernel<3>") == {"-S", "on a header"}
     assert steps_after("gain.h", "kFirst = ", "kFirst = 9 + ") == {"-S"}
     assert not steps_after("gain.h", "GAIN 3", "GAIN 5")
     assert "cicc" in steps_after("k.cu", "const char* launch", '#include "gain.h"\nconst char* launch')

@@ -92,7 +92,7 @@ def get(task: Task, text: bytes, recipe: Recipe) -> Header:
 
 def _key(task: Task, text: bytes, recipe: Recipe) -> str:
     tools = version.draft_digest(), task.toolchain.digest()
-    return digests.of_values("header", *tools, task.command.cwd, recipe.precompile, text.hex())
+    return digests.of_values("header", *tools, task.command.cwd, recipe.precompile, digests.of_bytes(text))
 
 
 def _last_made(task: Task, key: str) -> Header | None:

@@ -68,8 +68,9 @@ class _DraftSteps(nvcc.Steps):
         self.texts: dict[str, Text] = {}
         self.outcomes: list[instances.Outcome] = []
         self.line_lags: list[int] = []
-        # By arch, what cicc has written for the host to include.
+        # By their names, the files that cicc has written for the host to include; and that of the fat binary's.
         self._stubs: dict[str, bytes] = {}
+        self._fat_binary_name = ""
 
     def preprocess(self, step: nvcc.Step, reader: nvcc.Step) -> tuple[bytes, list[str]]:
         text = self.texts[step.argv[-1]] = preprocessing.run(
@@ -84,17 +85,15 @@ class _DraftSteps(nvcc.Steps):
         self._split_host(given, text)
         if self._is_ahead:  # Now, while cicc runs: a save ends this work, and keeps only what is done.
             self._host_source.precompile()
+        elif self.has_host and self.task.settings.parking:
+            self._host_source.compile_on_a_guess()
         return b""
 
     def expect_host(self, compiler: nvcc.Step, source: str) -> None:
         self._host_source = HostSource(self.task, compiler, source)
 
-    def host_digest(self, compiler: nvcc.Step, source: str, frame: bytes) -> str:
-        stubs = [nvcc.renumbered(nvcc.FOLDER.sub(b"", self._stubs[arch])) for arch in sorted(self._stubs)]
-        return digests.of_values(digests.of_file(source), digests.of_bytes(b"".join([*stubs, frame])))
-
-    def compile_host(self, compiler: nvcc.Step, source: str, assembly: str) -> bytes:
-        return self._host_source.compile(assembly)
+    def host_assembly(self, frame: bytes) -> tuple[bytes, bytes]:
+        return self._host_source.assembly(self._stubs | {self._fat_binary_name: frame})
 
     def _split_host(self, cudafe: nvcc.FrontEnd, text: Text) -> None:
         """Runs cudafe++, unless only code for the device has changed, and with it the numbers of lines."""
@@ -126,9 +125,9 @@ class _DraftSteps(nvcc.Steps):
 
         wanted = set(self.task.settings.instances or ())
         self.outcomes.append(instances.compile_wanted(self.task, cicc.step.value("-arch"), wanted, front_end))
-        self._stubs[cicc.step.value("-arch")] = _MARKER.sub(
-            b"", files.read(cicc.step.value("--stub_file_name"))
-        )
+        stub = cicc.step.value("--stub_file_name")
+        self._stubs[os.path.basename(stub)] = files.read(stub)
+        self._fat_binary_name = cicc.step.value("--include_file_name")
         return instances.unguarded(messages[-1])
 
     def _unless_known(self, given: nvcc.FrontEnd, read: list[str], run: parts.Make) -> bytes:

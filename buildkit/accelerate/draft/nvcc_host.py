@@ -1,41 +1,67 @@
 """Compiles the host's half of a CUDA draft on a precompiled header of what cudafe++ wrote for its includes."""
 
 import contextlib
+import functools
 import os
 import re
 
-from buildkit.accelerate import nvcc
+from buildkit.accelerate import nvcc, parts
 from buildkit.accelerate.draft import headers
-from buildkit.base import files
-from buildkit.shim.task import Declined, Task
+from buildkit.base import digests, files
+from buildkit.shim.task import Declined, Failed, Task
+
+# By their names, the files that the source includes from its own folder: cicc's stubs, and the fat binary's frame.
+Included = dict[str, bytes]
+
+_MARKER = re.compile(rb"^#(?:line)? \d+.*\n?", re.MULTILINE)
 
 
 class HostSource:
-    """The C++ that cudafe++ has written at `path`, cut where the source's own code starts."""
+    """The C++ that cudafe++ writes at `path`."""
 
     def __init__(self, task: Task, compiler: nvcc.Step, path: str) -> None:
         # A header forgets the pragmas that silence warnings about generated code. cicc has the user's.
         self._compiler = compiler._replace(argv=[*compiler.argv, "-w"])
         self._task, self._path = task, path
+        self._last_included = digests.of_values("included", task.command.source, compiler.argv)
 
     def precompile(self) -> None:
         with contextlib.suppress(Declined):
             headers.get(self._task, self._cut()[0], self._recipe())
 
-    def compile(self, assembly: str) -> bytes:
-        """Uses the header if it is ready, and returns the messages."""
-        opening, rest = self._cut()
-        header = headers.find(self._task, opening, self._recipe())
-        if not header:
-            return self._compiler.run(self._task, "-S", self._path, "-o", assembly)
-        # In its place: it includes files beside it, and GCC names a function after it.
-        files.write(self._path, rest)
-        try:
-            return self._compiler.run(self._task, "-include", header.path, "-S", self._path, "-o", assembly)
-        finally:
-            files.write(self._path, opening + rest)
+    def compile_on_a_guess(self) -> None:
+        """Does not wait for cicc, whose stubs seldom change. If they have, the result is kept by another digest."""
+        if last := self._task.cache.get("facts", self._last_included):
+            entries = parts.unpack(last)
+            with contextlib.suppress(Failed):
+                self._assembly(dict(zip(map(os.fsdecode, entries[::2]), entries[1::2], strict=True)))
+
+    def assembly(self, included: Included) -> tuple[bytes, bytes]:
+        """The assembly and the messages."""
+        entries = [each for name, content in included.items() for each in (os.fsencode(name), content)]
+        self._task.cache.put("facts", self._last_included, parts.pack(entries))
+        return self._assembly(included)
+
+    def _assembly(self, included: Included) -> tuple[bytes, bytes]:
+        texts = (nvcc.FOLDER.sub(b"", _MARKER.sub(b"", included[name])) for name in sorted(included))
+        contents = [digests.of_bytes(nvcc.renumbered(text)) for text in texts]
+        digest = digests.of_values(digests.of_file(self._path), contents)
+        compile_to = functools.partial(self._compile, included)
+        return nvcc.assembly_unless_known(self._task, self._compiler, digest, compile_to)
+
+    def _compile(self, included: Included, output: str) -> bytes:
+        """Uses the header if it is ready. It works in a folder of its own, as cicc may still write its stubs."""
+        task, (opening, rest) = self._task, self._cut()
+        header = headers.find(task, opening, self._recipe())
+        # GCC names a function after the source.
+        folder, name = task.new_temporary(), os.path.basename(self._path)
+        for each, content in (included | {name: rest if header else opening + rest}).items():
+            files.write(f"{folder}/{each}", content)
+        first = ["-include", header.path] if header else []
+        return self._compiler.run(task, *first, "-S", f"{folder}/{name}", "-o", output)
 
     def _cut(self) -> tuple[bytes, bytes]:
+        """Its text, before and from where the source's own code starts."""
         text = files.read(self._path)
         own_line = rb'\n(?=# \d+ "%s"\n)' % re.escape(os.fsencode(self._task.command.source))
         found = re.search(own_line, text)

@@ -17,8 +17,8 @@ from buildkit.base import digests, files
 from buildkit.shim.processes import POLL_SECONDS, Stopped
 from buildkit.shim.task import Task
 
-# Each holds about half a gigabyte.
-_MOST_PARKED = 8
+# Each holds over half a gigabyte, and twice that on a machine that has the memory for so many jobs.
+_MOST_PARKED, _JOBS_FOR_A_COPY = 8, 8
 
 
 def run(
@@ -79,6 +79,7 @@ def _start(task: Task, given: FrontEnd, folder: str, opening: bytes) -> None:
         "BUILDKIT_PARKED_IN": folder,
         "BUILDKIT_REST": f"{folder}/rest.ii",
         "BUILDKIT_OWNER": str(task.settings.owner),
+        "BUILDKIT_COPIES": str(int(task.settings.jobs >= _JOBS_FOR_A_COPY)),
     }
     with open(f"{folder}/alive", "w") as alive, open(f"{folder}/opening's messages", "w") as messages:
         fcntl.flock(alive, fcntl.LOCK_EX)

@@ -17,6 +17,8 @@ import torch
 BATCH_S = 0.0005
 BLOCK_S = 0.01  # For each build.
 MOST_CALLS, MOST_ROUNDS = 250, 15
+# One graph's times vary less than those of two graphs, so blocks count for more than rounds.
+_MOST_ROUNDS_OF_A_GRAPH = 9
 # Keeps the card busy while the host queues a batch that is no graph.
 _HEAD_START_CYCLES = 1_000_000
 _MOST_IDLE_BYTES = 256 << 20
@@ -63,7 +65,8 @@ class Clock:
             seconds = self._read(self._start(self._batch(call, count), call)) / count
         if not self._is_cold:
             self.calls = _calls_in_a_batch(seconds)
-        self.rounds = max(1, min(MOST_ROUNDS, round(BLOCK_S / max(seconds * self.calls, BATCH_S))))
+        most = _MOST_ROUNDS_OF_A_GRAPH if self.has_graphs else MOST_ROUNDS
+        self.rounds = max(1, min(most, round(BLOCK_S / max(seconds * self.calls, BATCH_S))))
         if given:
             if self.has_graphs != given[2]:
                 raise RuntimeError("only one of the builds can be captured in a graph")
