@@ -39,6 +39,9 @@ def compile(task: Task) -> Compiled:
             raise
         # The source's own text decides whose error that is.
         raise Declined("it does not compile without them") from None
+    finally:
+        if steps.host_source:
+            steps.host_source.finish_the_guess()
     part = instances.part_of(steps.outcomes, has_host=steps.has_host)._replace(line_lags=steps.line_lags)
     for text in steps.texts.values():
         scanned = text.opening.scanned() if text.opening else compiled.scanned
@@ -68,6 +71,7 @@ class _DraftSteps(nvcc.Steps):
         self.texts: dict[str, Text] = {}
         self.outcomes: list[instances.Outcome] = []
         self.line_lags: list[int] = []
+        self.host_source: HostSource | None = None
         # By their names, the files that cicc has written for the host to include; and that of the fat binary's.
         self._stubs: dict[str, bytes] = {}
         self._fat_binary_name = ""
@@ -83,17 +87,19 @@ class _DraftSteps(nvcc.Steps):
         if given.step.kind == "cicc":
             return self._generate_wanted(given, text)
         self._split_host(given, text)
+        assert self.host_source
         if self._is_ahead:  # Now, while cicc runs: a save ends this work, and keeps only what is done.
-            self._host_source.precompile()
+            self.host_source.precompile()
         elif self.has_host and self.task.settings.parking:
-            self._host_source.compile_on_a_guess()
+            self.host_source.start_on_a_guess()
         return b""
 
     def expect_host(self, compiler: nvcc.Step, source: str) -> None:
-        self._host_source = HostSource(self.task, compiler, source)
+        self.host_source = HostSource(self.task, compiler, source)
 
     def host_assembly(self, frame: bytes) -> tuple[bytes, bytes]:
-        return self._host_source.assembly(self._stubs | {self._fat_binary_name: frame})
+        assert self.host_source
+        return self.host_source.assembly(self._stubs | {self._fat_binary_name: frame})
 
     def _split_host(self, cudafe: nvcc.FrontEnd, text: Text) -> None:
         """Runs cudafe++, unless only code for the device has changed, and with it the numbers of lines."""

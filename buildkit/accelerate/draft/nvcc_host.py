@@ -4,10 +4,12 @@ import contextlib
 import functools
 import os
 import re
+import threading
 
 from buildkit.accelerate import nvcc, parts
 from buildkit.accelerate.draft import headers
 from buildkit.base import digests, files
+from buildkit.shim.processes import Stopped
 from buildkit.shim.task import Declined, Failed, Task
 
 # By their names, the files that the source includes from its own folder: cicc's stubs, and the fat binary's frame.
@@ -24,20 +26,30 @@ class HostSource:
         self._compiler = compiler._replace(argv=[*compiler.argv, "-w"])
         self._task, self._path = task, path
         self._last_included = digests.of_values("included", task.command.source, compiler.argv)
+        self._guess: threading.Thread | None = None
 
     def precompile(self) -> None:
         with contextlib.suppress(Declined):
             headers.get(self._task, self._cut()[0], self._recipe())
 
-    def compile_on_a_guess(self) -> None:
+    def start_on_a_guess(self) -> None:
         """Does not wait for cicc, whose stubs seldom change. If they have, the result is kept by another digest."""
-        if last := self._task.cache.get("facts", self._last_included):
-            entries = parts.unpack(last)
-            with contextlib.suppress(Failed):
+
+        def compile(entries: list[bytes]) -> None:
+            with contextlib.suppress(Failed, Stopped, OSError):
                 self._assembly(dict(zip(map(os.fsdecode, entries[::2]), entries[1::2], strict=True)))
+
+        if last := self._task.cache.get("facts", self._last_included):
+            self._guess = threading.Thread(target=compile, args=[parts.unpack(last)])
+            self._guess.start()
+
+    def finish_the_guess(self) -> None:
+        if self._guess:
+            self._guess.join()
 
     def assembly(self, included: Included) -> tuple[bytes, bytes]:
         """The assembly and the messages."""
+        self.finish_the_guess()
         entries = [each for name, content in included.items() for each in (os.fsencode(name), content)]
         self._task.cache.put("facts", self._last_included, parts.pack(entries))
         return self._assembly(included)
