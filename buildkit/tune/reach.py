@@ -5,6 +5,7 @@ import itertools
 import re
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -225,7 +226,10 @@ def find(
             f"the edit changes {listed}, which no recorded op runs: record a function that uses it"
         )
     differing = [path for path in b.libraries if a.digests.get(path) != b.digests[path]]
-    places = edited_places(session, a, b) if differing else []
+    with ThreadPoolExecutor(1) as pool:
+        for path in set(differing) & set(a.libraries):  # While git works. An error comes up again below.
+            pool.submit(index.host_code, b.files[path])
+        places = edited_places(session, a, b) if differing else []
     reach.is_one_place = len(places) == 1 and places[0].is_in_one_function() and not edited
 
     left_out, changed = sorted(b.left_out), set[str]()

@@ -7,9 +7,10 @@ import subprocess
 import pytest
 
 from buildkit.accelerate.draft import instances
+from buildkit.base import process
 from buildkit.base.lock import is_locked
 from buildkit.binary import device
-from buildkit.shim import object_files, receipt
+from buildkit.shim import object_files, receipt, settings
 from tests.accelerate.checks import jobs_of
 from tests.accelerate.conftest import NVCC
 from tests.workspace import wait_for
@@ -43,6 +44,10 @@ def code_of(work):
     return kernel, object_files.section(content, ".text"), stubs, b"/gain.h\0" in content
 
 
+def precompiled(work):
+    return {path for path in work.cache.glob("headers/*.gch") if os.path.getsize(path)}
+
+
 @pytest.mark.slow
 def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work, tmp_path):
     work = new_work("work")
@@ -53,6 +58,11 @@ def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work,
     work.compile(*COMMAND)
     # A watch gets ready, though the cache has every step.
     work.configure(**drafting, parking=str(parking), owner=os.getpid(), jobs=8)
+    before, idle = precompiled(work), work.environment | {settings.ONLY_HEADERS: "1"}
+    # A save ends that work, but not the making of the host's header.
+    with process.started(work.command(*COMMAND), cwd=work.build, env=idle):
+        wait_for(lambda: list(parking.glob("apart-*")))
+    wait_for(lambda: precompiled(work) - before)
     work.precompile(*COMMAND)
     assert len(list(parking.glob("*/socket"))) == 2
 

@@ -88,7 +88,7 @@ class _DraftSteps(nvcc.Steps):
             return self._generate_wanted(given, text)
         self._split_host(given, text)
         assert self.host_source
-        if self._is_ahead:  # Now, while cicc runs: a save ends this work, and keeps only what is done.
+        if self._is_ahead:  # Now, while cicc runs.
             self.host_source.precompile()
         elif self.has_host and self.task.settings.parking:
             self.host_source.start_on_a_guess()

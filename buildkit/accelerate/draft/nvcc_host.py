@@ -7,7 +7,7 @@ import re
 import threading
 
 from buildkit.accelerate import nvcc, parts
-from buildkit.accelerate.draft import headers
+from buildkit.accelerate.draft import headers, parking
 from buildkit.base import digests, files
 from buildkit.shim.processes import Stopped
 from buildkit.shim.task import Declined, Failed, Task
@@ -29,8 +29,13 @@ class HostSource:
         self._guess: threading.Thread | None = None
 
     def precompile(self) -> None:
-        with contextlib.suppress(Declined):
-            headers.get(self._task, self._cut()[0], self._recipe())
+        opening, _ = self._cut()
+
+        def make(task: Task) -> None:
+            with contextlib.suppress(Declined):
+                headers.get(task, opening, self._recipe())
+
+        parking.outlasting_a_save(self._task, make)
 
     def start_on_a_guess(self) -> None:
         """Does not wait for cicc, whose stubs seldom change. If they have, the result is kept by another digest."""
