@@ -148,6 +148,7 @@ class Watcher(Hooks, abc.ABC, Generic[Report]):
         else:
             is_asked_for = set(self._saved_sources()) - self._saved_meanwhile
             is_repeat = self.failed == self.input_digests() and not is_asked_for
+            self._saved_meanwhile = set()
         if self.saved and is_repeat:
             raise _NothingNew
 

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +29,8 @@ class Usage(Struct, frozen=True):
     lines: list[tuple[str, int]] = []
     # The same outside functions, for edited files.
     outer_lines: list[tuple[str, int]] = []
+    # For each edited JSON file that was seen to be parsed, the keys that lead to each value that was read.
+    table_keys: dict[str, list[tuple[str, ...]]] = {}
 
     @classmethod
     def of(cls, answer: Mapping[str, object]) -> "Usage":
@@ -128,6 +131,21 @@ def _bound_by(statement: ast.stmt) -> Iterator[str]:
             yield node.name
 
 
+def _values_in(table: Path) -> dict[tuple[str, ...], str]:
+    """A JSON file's values that are no objects, by the keys that lead to them."""
+
+    def below(keys: tuple[str, ...], value: object) -> Iterator[tuple[tuple[str, ...], str]]:
+        if isinstance(value, dict) and value:
+            for key, each in value.items():
+                yield from below((*keys, key), each)
+        elif keys:
+            yield keys, repr(value)
+
+    with contextlib.suppress(OSError, ValueError):
+        return dict(below((), json.loads(table.read_bytes())))
+    return {}
+
+
 class PythonReach:
     """The differences between two views in some files, which go by their names in the wheel."""
 
@@ -183,7 +201,8 @@ class PythonReach:
         # Any function may read a changed name.
         ran = self._ran(self.roots[1], usage, None if self._names else self.edited)
         self._note_run(ran, usage)
-        self._unused -= set(map(_Change, (*usage.opened, *opened_by_a)))
+        for path in {each.path for each in self._unused} & self._files & {*usage.opened, *opened_by_a}:
+            self._note_opened(path, usage.table_keys.get(path))
         read = set[tuple[str, str]]()
         for (path, function), lines in ran.items():
             nodes = [each.node for each in self._modules(self.roots[1], path).functions[function]]
@@ -202,6 +221,16 @@ class PythonReach:
         place = f"{f'{name} of ' if name else ''}{path}{f':{line}' if line else ''}"
         more = f" and {len(others)} more" if others else ""
         return f"the edit changes {place}{more}, which no judged call has used"
+
+    def _note_opened(self, path: str, read: Collection[tuple[str, ...]] | None) -> None:
+        """A table counts as used once any of its changed values is read, as a template does with any instance."""
+        self._unused = {each for each in self._unused if each.path != path}
+        if read is not None:
+            old, new = (_values_in(root / path) for root in self.roots)
+            changed = [keys for keys in new if keys not in old or old[keys] != new[keys]]
+            # What was removed cannot be read, and its lack may count in any call.
+            if changed and old.keys() <= new.keys() and set(changed).isdisjoint(read):
+                self._unused.add(_Change(path, f"the entry {json.dumps(changed[0][0])}"))
 
     def _assignments(self, path: str) -> set[_Change]:
         """A file's changed names, each with any changed place that gives it its value. An `if` may skip that."""

@@ -7,6 +7,7 @@ import queue
 import shutil
 import signal
 import threading
+import time
 
 import psutil
 import pytest
@@ -130,6 +131,24 @@ def test_the_fix_of_a_file_that_only_a_failed_configure_has_read(cpu, how):
         assert watch.next()["error"]["kind"] == "configure"
         cpu.write("data/tile.txt", "64")
         assert watch.next()["ok"]
+
+
+def test_a_failure_is_tried_again_for_a_later_save_and_not_for_one_that_it_has_read(cpu):
+    runs, go = cpu.root / "runs", cpu.root / "go"
+    text = (cpu.checkout / NORM).read_text()
+    waiting = f"echo >> {runs}; until [ -e {go} ]; do sleep 0.02; done"
+    cpu.cmake(f"execute_process(COMMAND sh -c [[{waiting}]])\nmessage(FATAL_ERROR no)")
+    with watching(cpu) as watch:
+        wait_for(runs.exists)
+        save_by_rename(cpu, NORM, text)
+        time.sleep(0.2)
+        go.touch()
+        assert watch.next()["error"]["kind"] == "configure"
+        wait_for(lambda: watch.has_said("saved"))
+        time.sleep(1)
+        assert runs.read_text() == "\n"
+        save_by_rename(cpu, NORM, text)
+        assert watch.next()["error"]["kind"] == "configure"
 
 
 def test_the_json_has_the_exit_code_of_the_command_and_the_checkout_can_be_replaced(cpu):

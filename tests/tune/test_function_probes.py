@@ -1,5 +1,6 @@
 """What a replay of functions does inside the service's Python: it watches calls, and compiles kernels ahead."""
 
+import copy
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 
+from buildkit.probes.ops import table_usage
 from tests.workspace import PROJECTS, ROOT
 
 PROBES = ROOT / "buildkit/probes/ops"
@@ -55,7 +57,7 @@ found.append(observer.take())
 for x in (1, 0, 1):
     observer.call(lambda: (watched.choose(x), jit.run(f"kernel{x}")))
     found.append(observer.take())
-print(json.dumps([{key: sorted(each[1] for each in seen[key]) for key in seen} for seen in found]))
+print(json.dumps([{key: sorted(each[1] for each in seen[key]) for key in seen if seen[key]} for seen in found]))
 """
 
 
@@ -71,10 +73,36 @@ def test_each_python_s_way_of_watching_sees_the_same_lines(python, tmp_path):
         (tmp_path / name).write_text(text)
     path = [tmp_path / "package", tmp_path / "triton"]
     on_import, *calls = run(python, tmp_path / "watcher.py", tmp_path, path=path)
-    assert on_import == {"places": [5], "lines": [6], "outer_lines": [1, 2, 3, 5, 11, 15, 16], "binaries": []}
+    assert on_import == {"places": [5], "lines": [6], "outer_lines": [1, 2, 3, 5, 11, 15, 16]}
     # What has run only once counts for all later calls.
     assert [each["lines"] for each in calls] == [[4, 12, 13], [4, 7, 8, 12, 14], [4, 7, 12, 13]]
     assert [each["binaries"] for each in calls] == [["sm_90"]] * 3
+
+
+READS = {
+    't["a"]["x"]': {"a.x"},
+    't.get("a").get("z"), "x" in t["b"], list(t), len(t["b"])': set(),
+    'dict(**t["a"])': {"a.x", "a.y"},
+    't["b"].copy()': {"b.x"},
+    't["b"] | {}': {"b.x"},
+    "{key: entry for key, entry in t.items()}": {"n"},
+    'copy.deepcopy(t["a"])': {"a.x", "a.y"},
+    "json.dumps(t)": {"a.x", "a.y", "b.x", "n"},
+    't.pop("n")': {"n"},
+}
+
+
+@pytest.mark.parametrize("code", READS)
+def test_each_way_to_read_a_table_is_seen_and_gives_what_a_dict_does(code, tmp_path):
+    text = '{"a": {"x": 1, "y": [2]}, "b": {"x": 3}, "n": 4}'
+    (tmp_path / "t.json").write_text(text)
+    tables, decode = table_usage.Tables(str(tmp_path)), json.JSONDecoder.decode
+    with tables.watching(["t.json"]):
+        table = json.loads(text)
+        found = eval(code, {"t": table, "copy": copy, "json": json})
+    assert found == eval(code, {"t": json.loads(text), "copy": copy, "json": json})
+    assert table["b"]["x"] == 3 and json.JSONDecoder.decode is decode
+    assert set(map(".".join, tables.read()["t.json"])) & {"a.x", "a.y", "b.x", "n"} == READS[code]
 
 
 LAUNCHES = """

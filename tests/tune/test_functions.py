@@ -40,7 +40,7 @@ RIGHT = [
     (KERNELS, "x * 2", "x + x"),
     (SETTINGS, "(1.0)", "(2 / 2)"),
     (LAYERS, 'x[:rows] * options.weights["top"]', 'options.weights["top"] * x[:rows]'),
-    (TABLE, "8}", '8, "other": 1}'),
+    (TABLE, ": 8", ":8"),
 ]
 
 
@@ -172,6 +172,34 @@ def test_a_compiled_triton_kernel_is_followed_into_its_helper_and_shows_its_regi
     w.edit(KERNELS, "tl.sin(x)", "tl.sin(x, mistyped)")
     detail = w.json("try", code=1)["replay"]["calls"][0]["detail"]
     assert "`return tl.sin(x, mistyped)`: NameError('mistyped is not defined')" in detail
+
+
+TUNED = """
+import functools, json, pathlib
+@functools.cache
+def table():
+    with open(pathlib.Path(__file__).with_name("table.json")) as stream:
+        return {int(key): entry for key, entry in json.load(stream).items()}
+def summed(x, step):
+    return sum(x[at : at + step].sum() for at in range(0, len(x), step))
+def total(x):
+    return summed(x, **table()[min(table(), key=lambda size: abs(size - len(x)))])
+"""
+
+
+@pytest.mark.slow
+def test_an_edit_of_a_table_is_unproven_until_a_call_reads_a_changed_entry(pure):
+    w = pure
+    w.write("functions/tuned.py", TUNED)
+    w.write(TABLE, '{"16": {"step": 4},\r\n"512": {"step": 64}}')
+    w.rebuild()
+    program = "import torch, functions.tuned as t; t.total(torch.arange(20))"
+    w.run("record", "--op=functions.tuned:total", "--no-profile", "--", w.python, "-Pc", program)
+    w.edit(TABLE, "64", "0")
+    reason = w.json("try", code=1)["replay"]["reason"]
+    assert reason == 'the edit changes the entry "512" of functions/table.json, which no judged call has used'
+    w.edit(TABLE, '{"16"', '{"20": {"step": 5}, "16"')
+    assert w.json("try")["replay"]["result"] == "same"
 
 
 CACHED = """

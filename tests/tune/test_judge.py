@@ -1,7 +1,9 @@
 """What the recorder keeps, and what the judge makes of it, on ops that are Python functions."""
 
+import importlib
 import random
 
+import msgspec
 import pytest
 
 from tests.tune.conftest import Op
@@ -178,3 +180,18 @@ def test_a_replay_holds_about_three_times_a_calls_bytes(bench, torch, monkeypatc
     a, b, found = (lambda x: x.div_(3)), (lambda x: x.mul_(1 / 3)), []
     held = profiled(lambda: found.append(service.verdict(op, a, b)), int, x.device)["held"]
     assert found[0].result == "close" and 3 < held / x.nbytes < 3.5
+
+
+def test_a_kept_call_is_read_again_once_a_kernel_has_strayed_into_it(bench, torch):
+    service, x = bench(), torch.randn(8, 64)
+    service.call(Op(SCHEMA), torch.zeros(8, 64), x)
+    (call,) = msgspec.to_builtins(service.calls())
+    kept = importlib.import_module("replay_memory").KeptCalls()
+
+    def placed():
+        return kept.placed(call, service.folder / "data", torch.device("cpu"), keep=True)
+
+    first = placed()
+    assert placed() is first
+    first.views[1].of(first.start)[3, 5] += 1
+    assert torch.equal(placed().views[1].of(placed().start), x)

@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import table_usage
 import triton_code
 
 # One that Python reserves for no debugger or profiler.
@@ -28,13 +29,17 @@ class Observer:
         # Each Triton kernel that the last run launched, with what it was compiled to.
         self._launched: dict[int, tuple[Any, Any]] = {}
         self.has_compiled = False
+        self._tables = table_usage.Tables(root)
         # The files, by their paths in the wheel, in which the lines outside functions are noted too.
         self.edited: Collection[str] = ()
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        """Notes the Python functions and lines that run in the block."""
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Notes the Python functions and lines that run in the block, and what is read of edited tables."""
         # From Python 3.12 on, tracing slows every line, also those of Triton's compiler.
-        return self._traced() if sys.version_info < (3, 12) else self._monitored()
+        code = self._traced() if sys.version_info < (3, 12) else self._monitored()
+        with self._tables.watching(self.edited), code:
+            yield
 
     def call(self, run: Callable[[], object]) -> None:
         """Notes what a call runs, and all that it may have from a cache, such as `functools.cache`."""
@@ -55,7 +60,8 @@ class Observer:
             if file.startswith(self._root):
                 found[kind].append((file.removeprefix(self._root), line))
         self._seen = set()
-        return found | {"binaries": [self._saved(compiled) for _, compiled in self._launched.values()]}
+        binaries = [self._saved(compiled) for _, compiled in self._launched.values()]
+        return {**found, "binaries": binaries, "table_keys": self._tables.read()}
 
     def _observed(self, run: Callable[[], object]) -> Seen:
         self._seen, self._launched = set(), {}
