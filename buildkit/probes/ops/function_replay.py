@@ -107,23 +107,20 @@ class View:
     def import_ahead(self, libraries: list[str], variables: dict[str, str]) -> None:
         """Imports what the package will, with the `variables` that it will have set by then."""
         self._expected, root = variables, self._root.rstrip("/")
-        with ops_calls.variables(**{name: each.replace(_ANY_VIEW, root) for name, each in variables.items()}):
+        values = {name: each.replace(_ANY_VIEW, root) for name, each in variables.items()}
+        with _keeping_all(), ops_calls.variables(**values):
             for name in libraries:
                 with contextlib.suppress(Exception):
                     importlib.import_module(name)
-        gc.freeze()  # Or the package's import would go through all of that again and again.
 
     def import_edit(self, modules: list[str], edited: list[str]) -> None:
         """Imports the package after `import_ahead`. It is an error if that has rested on anything now outdated."""
         was_read = not self._opened.isdisjoint(edited)
         importlib.invalidate_caches()
         self.observer.edited = edited
-        gc.disable()  # An import leaves little garbage, and looking for it takes a fifth of its time.
-        with self.observer.watching():
+        with _keeping_all(), self.observer.watching():
             for name in modules:
                 _imported(name)
-        gc.freeze()
-        gc.enable()
         if was_read or self._variables != self._expected:
             raise ops_calls.Unsupported("the libraries were imported for another version")
 
@@ -132,7 +129,8 @@ class View:
         module, _, path = call["op"].partition(":")
         if call["op"] not in trusted and not self._is_the_project_s(module):
             raise ops_calls.Unsupported(f"{module} is not the project's: to run it, give --op {call['op']}")
-        found = functools.reduce(getattr, path.split("."), _imported(module))
+        with _keeping_all() if module not in self._modules else contextlib.nullcontext():
+            found = functools.reduce(getattr, path.split("."), _imported(module))
         if module not in self._modules:
             self._modules[module], self._set_on_import = None, dict(self._variables)
         if call["op"] not in trusted and not self._is_the_project_s(
@@ -173,6 +171,17 @@ class View:
         places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
         own = (each for each in places if "/site-packages/" not in each.removeprefix(self._root))
         return any(each.startswith((self._root, f"{self._checkout}/")) for each in own)
+
+
+@contextlib.contextmanager
+def _keeping_all() -> Iterator[None]:
+    """Spares an import the collector, which would take a third of its time and find next to nothing."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _imported(module: str) -> Any:

@@ -19,12 +19,16 @@ from typing import Any
 _answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 os.register_at_fork(after_in_child=_answers.close)  # Or a child would hide this process's death.
+gc.disable()  # It would take a fifth of the time that importing torch does.
 
 import ops_calls  # noqa: E402
 import ops_case  # noqa: E402
 import ops_watch  # noqa: E402
 import torch  # noqa: E402
 import triton_code  # noqa: E402
+
+gc.freeze()
+gc.enable()
 
 
 def tell(**facts: Any) -> None:
