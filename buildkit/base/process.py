@@ -47,13 +47,24 @@ def quote(command: Command) -> str:
     return shlex.join(map(str, command))
 
 
+# Reads `+ID` and `-ID` lines, and has the sessions ended that are open when the pipe closes. Python starts only then.
+_WATCHER = """open=" "
+while read -r line; do
+  case $line in
+    +*) open="$open${line#+} " ;;
+    *) case $open in *" ${line#-} "*) open="${open%% ${line#-} *} ${open#* ${line#-} }" ;; esac ;;
+  esac
+done
+[ "$open" = " " ] || exec "$@" $open"""
+
+
 @contextlib.contextmanager
 def supervised(*locks: int) -> Iterator[None]:
     """If buildkit is killed in this block, the processes that it started in it are killed too.
 
     The reaper inherits `locks`, so the next run waits until the last compiler is gone.
     """
-    command = [sys.executable, "-I", "-S", reaper.__file__]
+    command = ["/bin/sh", "-c", _WATCHER, "reaper", sys.executable, "-I", "-S", reaper.__file__]
     watcher = subprocess.Popen(
         command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, bufsize=0, pass_fds=locks, start_new_session=True
     )

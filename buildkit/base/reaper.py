@@ -1,8 +1,7 @@
 """Ends what buildkit started, even when buildkit itself is killed.
 
 Every child leads a session of its own. Ninja gives each compiler a new process group, but no new
-session, so the session finds them all. Run as a script, this reads `+ID` and `-ID` lines from
-buildkit, and kills the sessions that are still open when the pipe closes.
+session, so the session finds them all. Run as a script, this ends the sessions that it is given.
 """
 
 import contextlib
@@ -41,13 +40,6 @@ def end_session(session: int, grace: float = 0.5) -> None:
         time.sleep(0.01)
 
 
-def main() -> None:
-    sessions: set[int] = set()
-    for line in sys.stdin:
-        (sessions.add if line[0] == "+" else sessions.discard)(int(line[1:]))
-    for session in sessions:
-        end_session(session)
-
-
 if __name__ == "__main__":
-    main()
+    for each in sys.argv[1:]:
+        end_session(int(each))
