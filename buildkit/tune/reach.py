@@ -1,10 +1,11 @@
 """The code that an edit has changed, and whether it has run in a call that was judged."""
 
 import contextlib
+import functools
 import itertools
 import re
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -59,7 +60,7 @@ class Reach:
         # Changes that cannot be followed into a call, in words; and whether any call may depend on one.
         self.unfollowed: list[str] = []
         self.is_everywhere = False
-        self.is_one_place = False
+        self.is_one_place: Callable[[], bool] = lambda: False
         # The symbols of the instances that B has left out, by their keys.
         self.left_out: dict[str, set[str]] = {}
 
@@ -114,7 +115,7 @@ class Reach:
         """What the judged calls leave open. If the ops are chosen by the user, the verdict is about those alone."""
         if self.unfollowed and not is_chosen:
             return self.unfollowed[0]
-        if self._unrun and not (self._has_run and (self.is_one_place or is_chosen)):
+        if self._unrun and not (self._has_run and (is_chosen or self.is_one_place())):
             return f"the edit changes {some(sorted(self._unrun), 3)}, which no judged call has run"
         return ""
 
@@ -226,11 +227,14 @@ def find(
             f"the edit changes {listed}, which no recorded op runs: record a function that uses it"
         )
     differing = [path for path in b.libraries if a.digests.get(path) != b.digests[path]]
-    with ThreadPoolExecutor(1) as pool:
-        for path in set(differing) & set(a.libraries):  # While git works. An error comes up again below.
+    # Asking git takes a fifth of a second, and most edits of a kernel need no answer.
+    places = functools.cache(lambda: edited_places(session, a, b) if differing else [])
+    reach.is_one_place = lambda: not edited and len(places()) == 1 and places()[0].is_in_one_function()
+    # Each library is read while git works. An error comes up again below.
+    with contextlib.suppress(BuildkitError), ThreadPoolExecutor(1) as pool:
+        for path in (each for each in differing if host.digest(b.files[each]) not in index.hosts):
             pool.submit(index.host_code, b.files[path])
-        places = edited_places(session, a, b) if differing else []
-    reach.is_one_place = len(places) == 1 and places[0].is_in_one_function() and not edited
+            places()
 
     left_out, changed = sorted(b.left_out), set[str]()
     for symbol, key in zip(left_out, names.keys(left_out), strict=True):
@@ -239,7 +243,7 @@ def find(
     lags = {0, *(lag for part in b.parts for lag in part.line_lags)}
 
     def is_moved(before: int, after: int) -> bool:
-        shifts = [0, *(place.shift for place in places if place.line <= before)]
+        shifts = [0, *(place.shift for place in places() if place.line <= before)]
         return before < _MOST_LINES and any(after - before - shift in lags for shift in shifts)
 
     for path in differing:
@@ -262,7 +266,7 @@ def find(
             reach.cannot_follow(f"which functions of {path} have changed is not known: {error.message}")
     # Leaving instances out can move the constants that a source's kernels share, and so change them all.
     if any(part.left_out and part.compiled and changed.issuperset(part.compiled) for part in b.parts):
-        reach.is_one_place = False
+        reach.is_one_place = lambda: False
     return reach
 
 
