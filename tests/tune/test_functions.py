@@ -183,7 +183,8 @@ def table():
 def summed(x, step):
     return sum(x[at : at + step].sum() for at in range(0, len(x), step))
 def total(x):
-    return summed(x, **table()[min(table(), key=lambda size: abs(size - len(x)))])
+    entry = table()[min(table(), key=lambda size: abs(size - len(x)))]
+    return summed(x, **entry), table()[16]
 """
 
 

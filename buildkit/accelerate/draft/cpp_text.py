@@ -1,7 +1,11 @@
 """Patterns for the parts of a C++ source that hold no code."""
 
+import re
+
 COMMENT = rb"//(?:\\\r?\n|[^\r\n])*|/\*(?s:.*?)\*/"
 # A quote after a digit is a separator, as in 1'000.
 LITERAL = (
     rb"""R"(?P<raw>\w*)\((?s:.*?)\)(?P=raw)"|"(?:\\(?s:.)|[^"\\\n])*"|(?<![\da-fA-F])'(?:\\.|[^'\\\n])+'"""
 )
+# A preprocessor's line marker, with its number.
+MARKER = re.compile(rb"^#(?:line)? (\d+).*\n?", re.MULTILINE)

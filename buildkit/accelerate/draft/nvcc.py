@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 
 from buildkit.accelerate import nvcc, parts
-from buildkit.accelerate.draft import instances, parking, preprocessing
+from buildkit.accelerate.draft import cpp_text, instances, parking, preprocessing
 from buildkit.accelerate.draft.nvcc_host import HostSource
 from buildkit.accelerate.draft.preprocessing import Text
 from buildkit.base import digests, files
@@ -19,7 +19,6 @@ from buildkit.shim.task import Compiled, Declined, Failed, Task
 _ENTRY = re.compile(rb"(\.entry ([\w$]+)\([^{;]*\n\{\n)(.*?\n)(?=\}\n)", re.DOTALL)
 _ARRAY = re.compile(rb"^\.global \.align 1 \.b8 ([\w$]+)\[\d+\] = \{([\d, ]+)\};\n", re.MULTILINE)
 _ADDRESS = re.compile(rb"mov\.[bu]64\s+%rd\d+, ([\w$]+);")
-_MARKER = re.compile(rb"^#(?:line)? (\d+).*\n?", re.MULTILINE)
 # While the fat binary stays within such a step, the host's code keeps its addresses and need not be read again.
 _FAT_BINARY_STEP = 128 << 10
 
@@ -166,7 +165,7 @@ def _lines_of(preprocessed: bytes) -> tuple[list[int], bytes]:
     """The lines that are not blank: the number of each in its source, and all of their text."""
     numbers, lines, number = [], [], 1
     for line in preprocessed.split(b"\n"):
-        if marker := _MARKER.match(line):
+        if marker := cpp_text.MARKER.match(line):
             number = int(marker[1])
             continue
         if line.strip():

@@ -7,15 +7,13 @@ import re
 import threading
 
 from buildkit.accelerate import nvcc, parts
-from buildkit.accelerate.draft import headers, parking
+from buildkit.accelerate.draft import cpp_text, headers, idle_work
 from buildkit.base import digests, files
 from buildkit.shim.processes import Stopped
 from buildkit.shim.task import Declined, Failed, Task
 
 # By their names, the files that the source includes from its own folder: cicc's stubs, and the fat binary's frame.
 Included = dict[str, bytes]
-
-_MARKER = re.compile(rb"^#(?:line)? \d+.*\n?", re.MULTILINE)
 
 
 class HostSource:
@@ -35,7 +33,7 @@ class HostSource:
             with contextlib.suppress(Declined):
                 headers.get(task, opening, self._recipe())
 
-        parking.outlasting_a_save(self._task, make)
+        idle_work.outlasting_a_save(self._task, make)
 
     def start_on_a_guess(self) -> None:
         """Does not wait for cicc, whose stubs seldom change. If they have, the result is kept by another digest."""
@@ -60,7 +58,7 @@ class HostSource:
         return self._assembly(included)
 
     def _assembly(self, included: Included) -> tuple[bytes, bytes]:
-        texts = (nvcc.FOLDER.sub(b"", _MARKER.sub(b"", included[name])) for name in sorted(included))
+        texts = (nvcc.FOLDER.sub(b"", cpp_text.MARKER.sub(b"", included[name])) for name in sorted(included))
         contents = [digests.of_bytes(nvcc.renumbered(text)) for text in texts]
         digest = digests.of_values(digests.of_file(self._path), contents)
         compile_to = functools.partial(self._compile, included)

@@ -4,27 +4,20 @@ They cannot load a precompiled header, and spend most of their time on those. `p
 """
 
 import contextlib
-import dataclasses
 import fcntl
 import os
-import signal
 import socket
 import subprocess
-import tempfile
-import threading
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from buildkit.accelerate.draft import idle_work
 from buildkit.accelerate.nvcc import FrontEnd
-from buildkit.base import digests, files, priority
-from buildkit.shim.processes import POLL_SECONDS, Processes, Stopped
+from buildkit.base import digests, files
 from buildkit.shim.task import Task
 
 # Each holds over half a gigabyte, and twice that where there is memory to spare.
 _MOST_PARKED = 8
-# A machine with the cores and the memory for so many jobs has some to spare.
-_JOBS_TO_SPARE = 8
 
 
 def run(
@@ -48,38 +41,6 @@ def prepare(task: Task, given: FrontEnd, identity: str, opening: Callable[[], by
     """Has the front end parked for a later `run`."""
     with contextlib.suppress(OSError), _parked(task, given, identity, opening) as folder:
         _wait(task, folder, lambda: os.path.exists(f"{folder}/socket"))
-
-
-def outlasting_a_save(task: Task, work: Callable[[Task], None]) -> None:
-    """Does work of idle time in a process that only the end of the watch stops, if there are cores to spare.
-
-    Work that takes longer than the pause between two saves would otherwise never be done.
-    """
-    if task.settings.jobs < _JOBS_TO_SPARE:
-        work(task)
-    elif child := os.fork():
-        while not os.waitpid(child, os.WNOHANG)[0]:
-            _pause(task)
-    else:
-        try:
-            _work_apart(task, work)
-        finally:
-            os._exit(0)
-
-
-def _work_apart(task: Task, work: Callable[[Task], None]) -> None:
-    os.setsid()
-    priority.extend_to_session()
-    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)  # Other threads' locks.
-    folder = tempfile.mkdtemp(prefix="apart-", dir=task.settings.parking)
-    threading.Thread(target=_end_with_the_watch, args=[task.settings.owner, folder]).start()
-    work(dataclasses.replace(task, processes=Processes(task.processes.folder, task.settings.jobs, folder)))
-
-
-def _end_with_the_watch(owner: int, folder: str) -> None:
-    while os.path.exists(f"/proc/{owner}") and os.path.exists(folder):
-        time.sleep(POLL_SECONDS)
-    os.killpg(0, signal.SIGTERM)
 
 
 @contextlib.contextmanager
@@ -117,7 +78,7 @@ def _start(task: Task, given: FrontEnd, folder: str, opening: bytes) -> None:
         "BUILDKIT_PARKED_IN": folder,
         "BUILDKIT_REST": f"{folder}/rest.ii",
         "BUILDKIT_OWNER": str(task.settings.owner),
-        "BUILDKIT_COPIES": str(int(task.settings.jobs >= _JOBS_TO_SPARE)),
+        "BUILDKIT_COPIES": str(int(idle_work.has_room(task))),
     }
     with open(f"{folder}/alive", "w") as alive, open(f"{folder}/opening's messages", "w") as messages:
         fcntl.flock(alive, fcntl.LOCK_EX)
@@ -147,14 +108,8 @@ def _wait(task: Task, folder: str, is_ready: Callable[[], bool]) -> bool:
     while not is_ready():
         if not _is_alive(folder):
             return False
-        _pause(task)
+        idle_work.pause(task)
     return True
-
-
-def _pause(task: Task) -> None:
-    if task.processes.is_stopped:
-        raise Stopped
-    time.sleep(POLL_SECONDS)
 
 
 def _has_run(task: Task, folder: str) -> bool:

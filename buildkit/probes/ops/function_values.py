@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ops_calls
+import table_usage
 import torch
 from ops_calls import Box, Unsupported
 
@@ -43,7 +44,7 @@ class Boxer:
             return self._all(value)
         if kind in (tuple, torch.Size):
             return Box(kind.__name__, self._all(value))
-        if kind is dict:
+        if kind in (dict, table_usage.Table):
             return Box("dict", self._all(part for pair in value.items() for part in pair))
         if kind in (bytes, bytearray):
             content = (

@@ -267,15 +267,11 @@ def judge(op: Any, placed: memory.Placed, expected: Expected, runs: int = RUNS) 
 
 def rehearse(placed: memory.Placed) -> None:
     """Judges a stand-in that only copies the arguments. A device loads each of torch's kernels on its first use."""
-    copying = Function(lambda **_: [torch.empty_like(each).copy_(each) for each in floats], 0)
     tensors = (view.of(placed.buffers) for view in placed.views)
     floats = sorted((each for each in tensors if each.is_floating_point()), key=torch.numel)[:3]
-    judge(
-        copying,
-        placed,
-        expect(copying, set(), placed, {"scratch": [], "tolerance": None}, may_poison=True),
-        1,
-    )
+    copying = Function(lambda **_: [torch.empty_like(each).copy_(each) for each in floats], 0)
+    expected = expect(copying, set(), placed, {"scratch": [], "tolerance": None}, may_poison=True)
+    judge(copying, placed, expected, runs=1)
 
 
 def _kept_result(op: Any, placed: memory.Placed, expected: Expected) -> Finding | None:

@@ -12,7 +12,7 @@ from typing import Any
 Keys = tuple[str, ...]
 
 
-class _Table(dict[str, Any]):
+class Table(dict[str, Any]):
     """A plain dict, but while it is watched."""
 
     keys_to_it: Keys
@@ -20,7 +20,7 @@ class _Table(dict[str, Any]):
 
 
 def _noting(name: str, *, reads_all: bool) -> Any:
-    def method(table: _Table, *arguments: Any) -> Any:
+    def method(table: Table, *arguments: Any) -> Any:
         table.read.update(
             (*table.keys_to_it, key) for key in (dict.keys(table) if reads_all else arguments[:1])
         )
@@ -68,14 +68,14 @@ class Tables:
                 json.JSONDecoder.decode = watched  # type: ignore[method-assign, assignment]
                 undo.callback(setattr, json.JSONDecoder, "decode", decode)
                 for name, method in _WATCHED_METHODS.items():
-                    setattr(_Table, name, method)
-                    undo.callback(delattr, _Table, name)
+                    setattr(Table, name, method)
+                    undo.callback(delattr, Table, name)
             yield
 
 
 def _as_table(value: Any, keys: Keys, read: set[Keys]) -> Any:
     if type(value) is not dict:
         return value
-    table = _Table({key: _as_table(each, (*keys, key), read) for key, each in value.items()})
+    table = Table({key: _as_table(each, (*keys, key), read) for key, each in value.items()})
     table.keys_to_it, table.read = keys, read
     return table
