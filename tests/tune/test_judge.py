@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import weakref
 
 import msgspec
 import pytest
@@ -195,3 +196,17 @@ def test_a_kept_call_is_read_again_once_a_kernel_has_strayed_into_it(bench, torc
     assert placed() is first
     first.views[1].of(first.start)[3, 5] += 1
     assert torch.equal(placed().views[1].of(placed().start), x)
+
+
+def test_an_array_that_a_function_returns_lives_as_long_as_its_result(bench, torch):
+    numpy, made = importlib.import_module("numpy"), []
+
+    def counting():
+        array = numpy.arange(4096)
+        made.append(weakref.ref(array))
+        return array[1:]
+
+    results = importlib.import_module("function_replay").Function(counting, 0)()
+    assert made[0]() is not None and torch.equal(results["the result"], torch.arange(1, 4096))
+    del results
+    assert made[0]() is None

@@ -28,7 +28,7 @@ class Boxer:
 
     def __init__(self, *, may_name_files: bool = False) -> None:
         self._may_name_files = may_name_files
-        self._storages: dict[int, tuple[Any, Any]] = {}
+        self._storages: dict[int, Any] = {}
         self._count = 0
 
     def boxed(self, value: Any) -> Any:
@@ -90,10 +90,15 @@ class Boxer:
             raise Unsupported("is an array that is reversed or not aligned")
         if id(root) not in self._storages:
             length = ops_calls.extent(list(root.shape), list(root.strides), 1) + root.itemsize - 1
-            memory = (ctypes.c_char * length).from_address(root.ctypes.data) if root.size else bytearray(1)
-            self._storages[id(root)] = root, torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+            memory: Any = (
+                (ctypes.c_char * length).from_address(root.ctypes.data)
+                if root.size
+                else ctypes.create_string_buffer(1)
+            )
+            memory.owner = root  # An address alone would not keep the array alive.
+            self._storages[id(root)] = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         strides = [each // size for each in array.strides]
-        return ops_calls.tensor_at(self._storages[id(root)][1], offset, list(array.shape), strides, dtype)
+        return ops_calls.tensor_at(self._storages[id(root)], offset, list(array.shape), strides, dtype)
 
 
 def _text(value: str) -> str:
