@@ -90,11 +90,8 @@ class Boxer:
             raise Unsupported("is an array that is reversed or not aligned")
         if id(root) not in self._storages:
             length = ops_calls.extent(list(root.shape), list(root.strides), 1) + root.itemsize - 1
-            memory: Any = (
-                (ctypes.c_char * length).from_address(root.ctypes.data)
-                if root.size
-                else ctypes.create_string_buffer(1)
-            )
+            bytes_of_root = (ctypes.c_char * length).from_address(root.ctypes.data) if root.size else None
+            memory: Any = bytes_of_root or ctypes.create_string_buffer(1)
             memory.owner = root  # An address alone would not keep the array alive.
             self._storages[id(root)] = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         strides = [each // size for each in array.strides]
