@@ -1,18 +1,15 @@
 """The host code and data of an x86-64 library, as pieces that hold no addresses."""
 
-import bisect
-import os
 import re
-import subprocess
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from buildkit.base import digests, process
+from buildkit.base import digests
 from buildkit.base.elf import EXECUTE, NOTE, SYMTAB, Elf, Section, Symbol, fields, load, rows
 from buildkit.base.errors import UsageError
-from buildkit.binary import device, unwind
+from buildkit.binary import device, disassembly, unwind
+from buildkit.binary.disassembly import Listing
 from buildkit.binary.pieces import Layout, Link, Piece, without_unit_id
 from buildkit.binary.unwind import Frame
 
@@ -22,15 +19,6 @@ _EXCEPTIONS = ".gcc_except_table"
 _DERIVED = (".dyn", ".rel", ".hash", ".gnu.", ".eh_frame", ".plt", ".got.plt", ".sframe", "__nv_module_id")
 # The calls by which host code tells the GPU's runtime of a file's kernels and variables.
 _REGISTERS = re.compile(r"__(hip|cuda|mc)Register(Function|Var|ManagedVar|Surface|Texture)\b")
-_LINE = re.compile(r" *([0-9a-f]+):\t([0-9a-f ]+)\t(.*)")
-_PADDING = re.compile(r"(data16 |cs )*(nop[lw]?|int3|xchg +%ax,%ax)( |$)")
-_BRANCH = re.compile(r"(?:[\w.]+ +)*?(?:callq?|j\w+|loop\w*) +([0-9a-f]+) <(.*)>$")
-_RIP = re.compile(r"(-?0x[0-9a-f]+)\(%rip\).*# ([0-9a-f]+)")
-_LEA = re.compile(r"leaq? .*\(%rip\),(%\w+)")
-_TABLE_LOAD = re.compile(r"movslq +(?:0x0)?\((%\w+),%\w+,4\),(%\w+)")
-_INDIRECT_JUMP = re.compile(r"(notrack )?jmpq? +\*%")
-# How many instructions may stand between loading a table's entry and adding the table's address to it.
-_TABLE_WINDOW = 6
 # By a table's address, the position and the target of each of its offsets.
 _Tables = dict[int, list[tuple[int, int]]]
 
@@ -42,24 +30,14 @@ class HostCode(NamedTuple):
     registered: list[str]
 
 
-# An address; the code, with zeros for the address that it holds; and that address, or `name@plt`.
-_Instruction = tuple[int, bytes, int | str | None]
-
-
-class _Listing(NamedTuple):
-    instructions: list[_Instruction]
-    # Tables of offsets from their own start, as a switch compiles to, and the jumps through a register.
-    tables: set[int]
-    jumps: list[int]
-
-
 def read(path: Path, *, as_stripped: bool = False) -> HostCode:
     """Cuts a library into pieces. `as_stripped` ignores the symbols that `strip` would remove."""
     elf = load(path)
     if elf.machine != _X86_64:
         raise UsageError("machine", "only x86-64 code can be compared apart from its addresses")
     symbols = elf.symbols(exported=as_stripped or not elf.of_type(SYMTAB))
-    listing, frames = _disassemble(path), list(unwind.frames(elf))
+    frames = list(unwind.frames(elf))
+    listing = disassembly.read(path, [frame.start for frame in frames])
     layout, tables = _cut(elf, symbols, listing, frames)
     handlers = {frame.start: frame.handlers for frame in frames if frame.handlers}
     pieces = dict(_functions(layout, listing))
@@ -81,10 +59,7 @@ def read(path: Path, *, as_stripped: bool = False) -> HostCode:
     for start in functions:
         if names := _registered_names(pieces[start], pieces):
             registered += names
-            span = start, start + layout.size(start)
-            first, end = (bisect.bisect_left(listing.instructions, (at,)) for at in span)
-            instructions = (code for _, code, _ in listing.instructions[first:end])
-            pieces[start] = _unordered(pieces[start], instructions, pieces)
+            pieces[start] = _unordered(pieces[start], pieces)
     return HostCode(pieces, functions, registered)
 
 
@@ -95,52 +70,13 @@ def digest(path: Path) -> str:
     return digests.of_values([(each.address, digests.of_bytes(bytes(elf.content(each)))) for each in others])
 
 
-def _objdump(path: Path) -> Iterator[str]:
-    """objdump's output, line by line: the whole is many times the size of the code."""
-    command = ["objdump", "--disassemble", "--disassemble-zeroes", "--insn-width=15", str(path.absolute())]
-    with process.started(command, env={**os.environ, "LC_ALL": "C"}, stderr=subprocess.DEVNULL) as child:
-        yield from child.stdout or ()
-        if code := child.wait():
-            raise UsageError("disassemble", f"`{process.quote(command)}` {process.describe_exit(code)}")
-
-
-def _disassemble(path: Path) -> _Listing:
-    """Finds the addresses in the code, and leaves out the padding between functions."""
-    found = _Listing([], set(), [])
-    held: dict[str, int] = {}
-    recent: deque[str] = deque(maxlen=_TABLE_WINDOW)
-    for line in filter(None, map(_LINE.match, _objdump(path))):
-        address, code, text = int(line[1], 16), bytes.fromhex(line[2]), line[3]
-        if _PADDING.match(text):
-            continue
-        target: int | str | None = None
-        if "%rip" in text and (rip := _RIP.search(text)):
-            target = int(rip[2], 16)
-            distance = (int(rip[1], 16) & 0xFFFFFFFF).to_bytes(4, "little")
-            code = code.replace(distance, bytes(4), 1)
-            if lea := _LEA.match(text):
-                held[lea[1]] = target
-        elif len(code) > 4 and text.endswith(">") and (branch := _BRANCH.match(text)):
-            target = branch[2] if branch[2].endswith("@plt") else int(branch[1], 16)
-            code = code[:-4] + bytes(4)
-        elif _INDIRECT_JUMP.match(text):
-            found.jumps.append(address)
-        elif text.startswith(("add", "lea")) and "movslq" in "".join(recent):
-            for entry in filter(None, map(_TABLE_LOAD.match, recent)):
-                if entry[1] in held and entry[1] in text and entry[2] in text:
-                    found.tables.add(held[entry[1]])
-        recent.append(text)
-        found.instructions.append((address, code, target))
-    return found
-
-
 def _registered_names(function: Piece, pieces: Mapping[int, Piece]) -> list[str]:
     """The device names that a function registers. The compiler wrote it, so it has no other strings."""
     registers = any(_REGISTERS.match(_import(link, pieces)) for link in function.links)
     return _strings(function.links, pieces) if registers else []
 
 
-def _unordered(function: Piece, instructions: Iterable[bytes], pieces: Mapping[int, Piece]) -> Piece:
+def _unordered(function: Piece, pieces: Mapping[int, Piece]) -> Piece:
     """A registering function without its order, which is that in which templates were instantiated."""
     others: list[Link] = []
     calls: list[list[Link]] = []
@@ -157,7 +93,7 @@ def _unordered(function: Piece, instructions: Iterable[bytes], pieces: Mapping[i
     calls.sort(key=lambda call: _strings(call, pieces))
     links = [*others, *arguments, *(link for call in calls for link in call)]
     renumbered = [link._replace(position=number) for number, link in enumerate(links)]
-    return Piece(function.name, b"".join(sorted(instructions)), renumbered)
+    return Piece(function.name, bytes(sorted(function.content)), renumbered)
 
 
 def _import(link: Link, pieces: Mapping[int, Piece]) -> str:
@@ -186,17 +122,16 @@ def _is_code(layout: Layout, address: int) -> bool:
     return bool(section and section.flags & EXECUTE)
 
 
-def _cut(elf: Elf, symbols: list[Symbol], listing: _Listing, frames: list[Frame]) -> tuple[Layout, _Tables]:
+def _cut(elf: Elf, symbols: list[Symbol], listing: Listing, frames: list[Frame]) -> tuple[Layout, _Tables]:
     """The pieces, and the entries of those that are tables of offsets."""
     bounds = {address for frame in frames for address in frame}
     outline = Layout(elf, symbols, bounds)
     handlers = (frame.handlers for frame in frames if frame.handlers)
     bounds |= {table + unwind.handlers(outline.rest(table)).size for table in handlers}
     # Code that nothing describes starts after the padding of the function before it.
-    firsts = (bisect.bisect_left(listing.instructions, (start,)) for start in outline.starts)
-    bounds.update(listing.instructions[first][0] for first in firsts if first < len(listing.instructions))
+    bounds.update(map(listing.after_padding, outline.starts))
     # Only data is cut where it is referred to: a jump into a function does not start another.
-    targets = {target for _, _, target in listing.instructions if isinstance(target, int)}
+    targets = {each.target for each in listing.instructions if isinstance(each.target, int)}
     bounds |= {target for target in targets if not _is_code(outline, target)}
     rough = Layout(elf, symbols, bounds)
     starts = (listing.tables | set(_jump_tables(outline, listing))) & set(rough.starts)
@@ -205,22 +140,25 @@ def _cut(elf: Elf, symbols: list[Symbol], listing: _Listing, frames: list[Frame]
     return Layout(elf, symbols, bounds), tables
 
 
-def _functions(layout: Layout, listing: _Listing) -> Iterator[tuple[int, Piece]]:
-    found: dict[int, tuple[bytearray, list[Link]]] = {}
-    for address, code, target in listing.instructions:
-        start = layout.start_of(address)
-        content, links = found.get(start) or found.setdefault(start, (bytearray(), []))
-        content += code
-        if isinstance(target, str):
-            links.append(Link(address - start, target, 0))
-        elif target is not None:
-            links.append(layout.link(address - start, target))
-    for start, (content, links) in found.items():
+def _functions(layout: Layout, listing: Listing) -> Iterator[tuple[int, Piece]]:
+    for start in layout.starts:
         section = layout.section_at(start)
-        if section and _is_compared(section):
-            # The C runtime's stubs point at an empty table, and so at whatever follows it.
-            slots = (layout.pointers.get(link.target) for link in links if isinstance(link.target, int))
-            is_stub = any(slot and slot.symbol.name.endswith("registerTMCloneTable") for slot in slots)
+        if not (section and section.flags & EXECUTE and _is_compared(section)):
+            continue
+        code, content, links, done = layout.rest(start)[: layout.size(start)], bytearray(), [], 0
+        for address, size, kept, target in listing.within(start, start + len(code)):
+            position = address - start
+            content += bytes(code[done:position]) + kept
+            done = position + size
+            if isinstance(target, str):
+                links.append(Link(position, target, 0))
+            elif target is not None:
+                links.append(layout.link(position, target))
+        content += code[done:]
+        # The C runtime's stubs point at an empty table, and so at whatever follows it.
+        slots = (layout.pointers.get(link.target) for link in links if isinstance(link.target, int))
+        is_stub = any(slot and slot.symbol.name.endswith("registerTMCloneTable") for slot in slots)
+        if content:
             yield start, Piece(layout.name(start), bytes(content), [] if is_stub else links)
 
 
@@ -237,14 +175,14 @@ def _closed(pieces: dict[int, Piece], layout: Layout) -> dict[int, Piece]:
     return {start: piece for start, piece in pieces.items() if any(piece) or start in used}
 
 
-def _jump_tables(layout: Layout, listing: _Listing) -> Iterator[int]:
+def _jump_tables(layout: Layout, listing: Listing) -> Iterator[int]:
     """Data whose first word leads back into the function that uses it, which jumps through a register."""
-    jumping = {layout.start_of(address) for address in listing.jumps}
-    for address, _, target in listing.instructions:
-        if isinstance(target, int) and layout.start_of(address) in jumping and not _is_code(layout, target):
-            first = target + int.from_bytes(layout.rest(target)[:4], "little", signed=True)
-            if _is_code(layout, first) and layout.start_of(first) == layout.start_of(address):
-                yield target
+    for start in {layout.start_of(address) for address in listing.jumps}:
+        for *_, target in listing.within(start, start + layout.size(start)):
+            if isinstance(target, int) and not _is_code(layout, target):
+                first = target + int.from_bytes(layout.rest(target)[:4], "little", signed=True)
+                if _is_code(layout, first) and layout.start_of(first) == start:
+                    yield target
 
 
 def _table_entries(layout: Layout, start: int) -> Iterator[tuple[int, int]]:
