@@ -17,7 +17,7 @@ Kind = Literal["preprocess", "cudafe++", "cicc", "ptxas", "fatbinary", "host"]
 
 UNKNOWN = "nvcc runs steps that buildkit does not know"
 # The folder of one compile's steps. Its name reaches only line markers and debug info.
-FOLDER = re.compile(rb'[^"\s=]*/nvcc-[0-9a-f]{12}')
+_FOLDER = re.compile(rb'[^"\s=]*/nvcc-[0-9a-f]{12}')
 
 # In the C file that holds the fat binary, and in the host's source that includes it.
 DATA = re.compile(rb'(?:^"\.quad [0-9a-fx, ]+\\n"\n)+', re.MULTILINE)
@@ -66,7 +66,7 @@ class Steps:
         task, compiler, source = self.task, self._host_compiler, self._host_path
         path = task.new_temporary()
         compiler.run(task, "-E", "-w", source, "-o", path)
-        text = _without_folder(files.read(path))
+        text = without_folder(files.read(path))
         found = STUB_START.search(text)
         start = found.start() if found else len(text)
         digest = digests.of_bytes(text[:start] + renumbered(text[start:]))
@@ -117,12 +117,12 @@ class Step(NamedTuple):
 
     def run_unless_known(self, task: Task, reads: list[str], writes: list[str]) -> bytes:
         """Runs the step or restores what it `writes`. It must have no other inputs than its arguments and `reads`."""
-        contents = [digests.of_bytes(_without_folder(files.read(path))) for path in reads]
+        contents = [digests.of_bytes(without_folder(files.read(path))) for path in reads]
         return self.unless_known(task, contents, writes, lambda: self.run(task))
 
     def unless_known(self, task: Task, read: list[str], writes: list[str], run: parts.Make) -> bytes:
         """Gives what `run` has returned and written for the same arguments, and the same digests of what is `read`."""
-        argv = _without_folder(os.fsencode(repr(self.argv[1:])))
+        argv = without_folder(os.fsencode(repr(self.argv[1:])))
         key = digests.of_values(task.toolchain.digest(), self.kind, digests.of_bytes(argv), read)
         entry = parts.get(task, key, lambda: parts.pack([run(), *map(files.read, writes)]))
         stderr, *outputs = parts.unpack(entry)
@@ -139,10 +139,10 @@ class FrontEnd(NamedTuple):
     writes: list[str]
 
 
-def _without_folder(text: bytes) -> bytes:
+def without_folder(text: bytes) -> bytes:
     if b"/nvcc-" not in text:
         return text
-    return b"\n".join(FOLDER.sub(b"", line) if b"/nvcc-" in line else line for line in text.split(b"\n"))
+    return b"\n".join(_FOLDER.sub(b"", line) if b"/nvcc-" in line else line for line in text.split(b"\n"))
 
 
 def _listed_steps(task: Task) -> tuple[list[Step], bytes]:

@@ -99,6 +99,11 @@ class WorkDir(Struct, frozen=True):
         return self.path / "script"
 
     @property
+    def linked(self) -> Path:
+        """The objects and libraries of earlier links, by their digests."""
+        return self.path / "linked"
+
+    @property
     def staging(self) -> Path:
         return self.path / "staging"
 

@@ -135,12 +135,12 @@ def _draft(order: Order, folder: Path, events: Events) -> Subject:
         if order.steps.is_for_a_command:
             check.require_values_installable(session, draft.plan)
         b = subject.of_draft(session, draft, order.baseline, folder)
+        a = subject.of_build(session, order.baseline)
         # Now, as the next point changes the overlay.
-        places = reach.edited_places(session, subject.of_build(session, order.baseline), b)
+        places = reach.edited_places(session, a, b)
     hosts = {}
-    for path in (path for checked in draft.built.values() for path in checked.libraries):
-        with contextlib.suppress(BuildkitError):  # The replay meets it again.
-            hosts[host.digest(b.files[path])] = host.read(b.files[path])
+    with contextlib.suppress(BuildkitError):  # The replay meets it again.
+        hosts = {digest: host.read(file) for digest, file in reach.new_host_code(a, b).items()}
     return b._replace(places=places, sources=subject.no_sources, hosts=hosts)
 
 

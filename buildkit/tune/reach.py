@@ -147,6 +147,8 @@ class KernelIndex:
     def host_changes(self, a: Path, b: Path, is_moved: changes.MovedLine) -> changes.HostChanges:
         """Reading a host's code takes a second, and an edit of a kernel mostly leaves it as it was."""
         pair = host.digest(a), host.digest(b)
+        if pair[0] == pair[1]:
+            return changes.HostChanges([], [], [])
         found = self._alike.get(pair) or changes.between(self.host_code(a), self.host_code(b), is_moved)
         if not any(found):
             self._alike[pair] = found
@@ -207,6 +209,13 @@ def edited_files(a: Subject, b: Subject) -> set[str]:
     return (differing - sources) | others
 
 
+def new_host_code(a: Subject, b: Subject) -> dict[str, Path]:
+    """B's libraries that differ from A's in more than device code, by `host.digest`."""
+    changed = [path for path in b.libraries if path in a.libraries and a.digests[path] != b.digests[path]]
+    found = {host.digest(b.files[path]): path for path in changed}
+    return {digest: b.files[path] for digest, path in found.items() if digest != host.digest(a.files[path])}
+
+
 def find(
     session: Session, a: Subject, b: Subject, index: KernelIndex, card: str, *, follows_files: bool
 ) -> Reach:
@@ -232,9 +241,10 @@ def find(
     reach.is_one_place = lambda: not edited and len(places()) == 1 and places()[0].is_in_one_function()
     # Each library is read while git works. An error comes up again below.
     with contextlib.suppress(BuildkitError), ThreadPoolExecutor(1) as pool:
-        for path in (each for each in differing if host.digest(b.files[each]) not in index.hosts):
-            pool.submit(index.host_code, b.files[path])
-            places()
+        for digest, file in new_host_code(a, b).items():
+            if digest not in index.hosts:
+                pool.submit(index.host_code, file)
+                places()
 
     left_out, changed = sorted(b.left_out), set[str]()
     for symbol, key in zip(left_out, names.keys(left_out), strict=True):

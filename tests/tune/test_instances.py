@@ -91,6 +91,29 @@ def test_each_kind_of_edit_gets_the_verdict_of_a_build(w):
 
 
 @pytest.mark.slow
+def test_an_edit_of_device_code_alone_is_not_linked_for_a_draft_but_is_for_a_build(w):
+    record(w)
+
+    def links():
+        return [line for line in next(w.root.rglob(".ninja_log")).read_text().splitlines() if ".so\t" in line]
+
+    def tried(*edits):
+        """The verdict, and whether the linker ran."""
+        save(w, *edits)
+        before = links()
+        return w.json("try", code=None)["replay"]["result"], links() != before
+
+    assert tried(("8 * PASSES", "7 * PASSES"))[0] == "same"
+    for kept in w.root.rglob("linked/*"):
+        kept.write_bytes(kept.read_bytes().replace(b"AMDGPU", b"damage"))
+    assert tried(("8 * PASSES", "5 * PASSES")) == ("same", True)
+    assert tried(("MULTIPLIES(2", "MULTIPLIES(3")) == ("wrong", False)
+    before = links()
+    w.rebuild()
+    assert links() != before and not list(w.root.rglob("linked/*"))
+
+
+@pytest.mark.slow
 def test_a_sweep_drafts_its_points_and_builds_only_the_winner(w):
     record(w)
     report = w.json("sweep", "--set=PASSES=30,1,x", "-j4")

@@ -19,7 +19,7 @@ from buildkit.shim.task import Compiled, Declined, Failed, Task
 _ENTRY = re.compile(rb"(\.entry ([\w$]+)\([^{;]*\n\{\n)(.*?\n)(?=\}\n)", re.DOTALL)
 _ARRAY = re.compile(rb"^\.global \.align 1 \.b8 ([\w$]+)\[\d+\] = \{([\d, ]+)\};\n", re.MULTILINE)
 _ADDRESS = re.compile(rb"mov\.[bu]64\s+%rd\d+, ([\w$]+);")
-# While the fat binary stays within such a step, the host's code keeps its addresses and need not be read again.
+# Room to grow: a later fat binary that fits in this one's place needs no link.
 _FAT_BINARY_STEP = 128 << 10
 
 

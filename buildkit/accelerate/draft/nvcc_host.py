@@ -58,7 +58,7 @@ class HostSource:
         return self._assembly(included)
 
     def _assembly(self, included: Included) -> tuple[bytes, bytes]:
-        texts = (nvcc.FOLDER.sub(b"", cpp_text.MARKER.sub(b"", included[name])) for name in sorted(included))
+        texts = (nvcc.without_folder(cpp_text.MARKER.sub(b"", included[name])) for name in sorted(included))
         contents = [digests.of_bytes(nvcc.renumbered(text)) for text in texts]
         digest = digests.of_values(digests.of_file(self._path), contents)
         compile_to = functools.partial(self._compile, included)

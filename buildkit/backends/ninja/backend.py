@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from buildkit.backends.api import Attempt, Backend, BuildContext, Built, Forecast, PlainObject
-from buildkit.backends.ninja import commands, compiles, hipify, objects, runner
+from buildkit.backends.ninja import commands, compiles, earlier_links, hipify, objects, runner
 from buildkit.backends.ninja.graph import Edge, Graph, read_log
 from buildkit.backends.ninja.scheduler import Scheduler, Subgraph
 from buildkit.backends.ninja.tree import Tree
@@ -77,6 +77,7 @@ class NinjaBackend(Backend):
         reason = self.why_configure() or self.translate_again()
         tree.require_nothing_left_out()
         if reason:
+            earlier_links.forget(tree)
             self.write_graph(reason)
             tree.require_nothing_left_out()
         self._derive_graph()
@@ -111,13 +112,16 @@ class NinjaBackend(Backend):
         assert tree.state.configured
         by_commands = Subgraph(self.graph, edges, receipts).inputs(tree)
         everything = tree.state.configured | installing | tree.fingerprints.settings | by_commands.digests
+        ran = self._scheduler.ran.keys() | self._scheduler.spliced
+        if not tree.is_for_a_draft:  # Drafts are now held against this build.
+            earlier_links.forget(tree)
         built = Built(
             files=files,
             inputs=Inputs(everything, by_commands.readers),
             compiles=list(map(self._evidence, units)),
             hipified=sorted(tree.name(path) for path in self._hipified if path in read),
             hipify_untouched=sorted(self._untouched_by_hipify(units)),
-            linked=any(edge.is_link and edge.name in self._scheduler.ran for edge in edges),
+            linked=any(edge.is_link and edge.name in ran for edge in edges),
             parts=self._parts(units),
         )
         tree.require_nothing_left_out()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.accelerate import diagnostics
-from buildkit.backends.ninja import commands, configure, hipify, objects, runner
+from buildkit.backends.ninja import commands, configure, earlier_links, hipify, objects, runner
 from buildkit.backends.ninja.graph import Edge, Graph, LogEntry, read_log
 from buildkit.backends.ninja.tree import Listing, Tree
 from buildkit.base import units
@@ -34,6 +34,8 @@ class Scheduler:
         self._has_shown_error = False
         self._errors = runner.ShownErrors()
         self.ran: dict[str, LogEntry] = {}
+        # The links that did not have to run, as device code was put into an earlier result.
+        self.spliced: set[str] = set()
         self.receipts: dict[str, Receipt] = {}
 
     def source_of(self, edge: Edge) -> str:
@@ -57,6 +59,7 @@ class Scheduler:
         self._units = {edge.name: edge for edge in edges if edge.is_compile}
         others = [edge for edge in edges if not edge.is_compile]
         commands.drop_stale(tree, self._graph, others)
+        self._keep_links(others)
         current = objects.drop_stale(tree, self._graph, self._units.values(), self.ran)
         if any(edge.is_generator for edge in others):
             result = self._generate(others, keep_going)
@@ -67,8 +70,7 @@ class Scheduler:
         for name in current.keys() & log.keys():
             objects.backdate(tree, current[name].reads, log[name])
         for _ in range(_MOST_ROUNDS):
-            result = self._ninja(targets, keep_going)
-            commands.note(tree, self._graph, [edge for edge in others if not edge.is_custom], result)
+            result = self._compile_and_link(targets, others, keep_going)
             if not result.failures:
                 # A build looks at all its objects again, in case a header changed while others compiled.
                 kept = current.keys() - self.ran.keys() if tree.is_for_a_draft else set()
@@ -76,12 +78,29 @@ class Scheduler:
                 self.receipts = {name: current[name] for name in kept}
                 self.receipts |= objects.drop_stale(tree, self._graph, doubtful, self.ran)
                 if len(self.receipts) == len(self._units):
+                    self._keep_links(others)
                     return None
             elif not all(receipt.was_unsettled(tree.folder / failed.outputs) for failed in result.failures):
                 return result
         stale = [self.source_of(edge) for output, edge in self._units.items() if output not in self.receipts]
         hint = "Wait until whatever writes to its headers or its compiler has finished, and run again."
         raise Failure("unsettled", f"what {', '.join(stale)} reads kept changing during the build", hint)
+
+    def _compile_and_link(self, targets: list[str], others: list[Edge], keep_going: bool) -> runner.NinjaRun:
+        tree, graph = self._tree, self._graph
+        if tree.instances and earlier_links.may_serve(tree, graph, others):
+            result = self._ninja(list(self._units), keep_going)
+            spliced = [] if result.failures else earlier_links.serve(tree, graph, others)
+            self.spliced.update(spliced)
+            if result.failures or spliced:
+                return result
+        result = self._ninja(targets, keep_going)
+        commands.note(tree, graph, [edge for edge in others if not edge.is_custom], result)
+        return result
+
+    def _keep_links(self, others: list[Edge]) -> None:
+        if self._tree.instances:
+            earlier_links.keep(self._tree, self._graph, others)
 
     def _generate(self, others: list[Edge], keep_going: bool) -> runner.NinjaRun:
         """Runs the generators in a call of their own, so that their files are there before Ninja looks."""

@@ -85,6 +85,8 @@ class TreeState(Struct):
     translations: dict[str, Translation] = {}
     # By its first output.
     made: dict[str, LastRun] = {}
+    # Those whose files are kept for drafts.
+    earlier_links: dict[str, list[LastRun]] = {}
 
 
 class Artifacts:
