@@ -5,8 +5,9 @@ from pathlib import Path
 
 from buildkit.base import elf
 from buildkit.base.elf import Elf, Section
-from buildkit.binary.device import is_device_section
 
+# Finished code, which a linker only copies. Relocatable code has other sections, and a link makes more of it.
+_COPIED = (".nv_fatbin", ".hip_fatbin")
 # The bytes to write into a library, by their offsets.
 Patches = dict[int, bytes]
 
@@ -35,12 +36,12 @@ def _places_of(code: bytes, library: Elf) -> Iterator[int]:
 
 
 def _device_sections(image: Elf) -> list[Section]:
-    return [section for section in image.sections if is_device_section(section.name)]
+    return [section for section in image.sections if section.name in _COPIED]
 
 
 def _host_side(image: Elf) -> object:
     """All that a linker takes from an object, but for the device code's bytes and their number."""
-    of_device = {number for number, each in enumerate(image.sections) if is_device_section(each.name)}
+    of_device = {number for number, each in enumerate(image.sections) if each.name in _COPIED}
     sections = [
         (each._replace(offset=0, size=0), b"")
         if number in of_device
