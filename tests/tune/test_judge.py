@@ -210,3 +210,22 @@ def test_an_array_that_a_function_returns_lives_as_long_as_its_result(bench, tor
     assert made[0]() is not None and torch.equal(results["the result"], torch.arange(1, 4096))
     del results
     assert made[0]() is None
+
+
+def verdict_on_functions(bench, a, b, x):
+    function = importlib.import_module("function_replay").Function
+    service, op = bench(), Op("toy::g(Tensor x) -> Tensor")
+    service.call(op, x)
+    return service.verdict(op, function(a, 1), function(b, 1)).result
+
+
+@pytest.mark.parametrize("beside", ["32", "'mode'", "0.125", "x.abs().max().clamp(min=1e-5)"])
+def test_a_single_value_beside_an_array_does_not_make_a_warm_up_a_proof(bench, torch, beside):
+    twice, thrice = (eval(f"lambda x: ({factor} * x, {beside})") for factor in (2, 3))
+    assert verdict_on_functions(bench, twice, thrice, torch.zeros(8, 64)) == "unproven"
+    assert verdict_on_functions(bench, twice, twice, torch.randn(8, 64)) == "same"
+
+
+def test_a_plain_value_beside_a_result_that_is_all_nan_shows_nothing(bench, torch):
+    root, doubled = (lambda x: (x.sqrt(), 32)), (lambda x: (x.sqrt() * 2, 32))
+    assert verdict_on_functions(bench, root, doubled, -1 - torch.rand(64)) == "unproven"

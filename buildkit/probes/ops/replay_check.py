@@ -155,11 +155,14 @@ def _study_the_data(
     # A function of plain values has no others. An op's may be the addresses of its real data.
     is_telling &= any(each.numel() > 1 for each in inputs) or (is_function and not placed.views)
     outputs = _wanted(placed, expected)
+    tensors = {name: each for name, each in outputs.items() if torch.is_tensor(each)}
+    # A single value beside an array, such as a size or a scale, is not zero in a warm-up either.
+    witnesses = [name for name, each in tensors.items() if each.numel() > 1] or tensors or outputs
     for name, output in outputs.items():
         count, is_varied = _what_is_written(output, starts.get(name))
         expected.leeway[name] = tuple(Leeway(tolerance, quantised=count * takes_floats))
-        is_telling |= is_varied
-    expected.is_telling = is_telling and not all(map(_is_all_nan, outputs.values()))
+        is_telling |= is_varied and name in witnesses
+    expected.is_telling = is_telling and not all(map(_is_all_nan, (tensors or outputs).values()))
 
 
 def _is_all_nan(output: Any) -> bool:
@@ -171,7 +174,7 @@ def _is_all_nan(output: Any) -> bool:
 def _what_is_written(output: Any, start: Any) -> tuple[int, bool]:
     """How many values an op writes, and whether they vary. Of a cache, only the few that change count."""
     if not torch.is_tensor(output):
-        return 1, bool(output)
+        return 1, bool(output) and not isinstance(output, str)
     parts = [] if start is None else judging.differing_parts(output, start)
     count, values = 0, set[int]()
     for part in parts:
