@@ -356,3 +356,21 @@ def test_sources_that_nothing_compiles_are_refused_unless_they_are_another_proje
 def test_gate_3_says_why_it_cannot_judge_a_package_with_no_library(pure):
     pure.rebuild()
     assert "has no library to look for" in pure.json("verify", "--require=3", code=1)["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_reference_gets_a_function_s_own_arguments_and_a_watch_sees_its_edits(pure):
+    w = pure
+    source = "def scaled(x, by):\n    return {'out': x * by['factor'] * 2}\n"
+    w.write(path := "functions/scaling.py", source)
+    w.write("truth.py", source)
+    w.rebuild()
+    w.append("buildkit.toml", '[check.scaled]\nreference = "truth:scaled"\n')
+    program = "import numpy, functions.scaling as s; s.scaled(numpy.random.rand(99), {'factor': 3})"
+    w.run("record", "--no-profile", "--op=functions.scaling:scaled", "--", w.python, "-Pc", program)
+    w.edit(path, "* 2", "* 2.0")
+    with watching(w, words=("try", "--watch")) as watch:
+        assert watch.next()["replay"]["result"] == "same"
+        w.edit("truth.py", "* 2", "* 4")
+        w.edit(path, "* 2.0", "* (1 + 1)")
+        assert watch.next()["replay"]["result"] == "wrong"

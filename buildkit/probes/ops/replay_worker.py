@@ -27,6 +27,7 @@ import recorded_data
 import replay_check
 import replay_clock
 import replay_memory
+import replay_reference
 import torch
 import triton_code
 import triton_guesses
@@ -183,12 +184,13 @@ class Replayer:
         tell(step="call")
         op = self._op(side)
         declared = ops_calls.written_by(op)
-        standard = _reference(check["reference"], check["folder"]) if check["reference"] else op
+        if reference := check["reference"]:
+            op = replay_reference.standing_for(op, reference, check["folder"], len(self._placed.arguments))
         self._expected, study = None, json.dumps([side, check, may_poison])
-        if self._placed.study != study or check["reference"]:
+        if self._placed.study != study or reference:
             self._placed.study = self._placed.expected = None
             self._placed.expected = replay_check.expect(
-                standard, declared, self._placed, check, may_poison=may_poison
+                op, declared, self._placed, check, may_poison=may_poison
             )
             self._placed.study = study
         self._expected = found = self._placed.expected
@@ -258,15 +260,6 @@ class Replayer:
 def _processor() -> str:
     with open("/proc/cpuinfo") as stream:
         return next((line.partition(":")[2].strip() for line in stream if line.startswith("model name")), "")
-
-
-def _reference(name: str, folder: str) -> Any:
-    """The user's function, which takes the op's arguments in their order."""
-    if folder not in sys.path:
-        sys.path.append(folder)
-    module, _, function = name.partition(":")
-    found = getattr(importlib.import_module(module), function)
-    return lambda **arguments: found(*arguments.values())
 
 
 def _points_into(folder: str, other: str) -> bool:
