@@ -229,3 +229,11 @@ def test_a_single_value_beside_an_array_does_not_make_a_warm_up_a_proof(bench, t
 def test_a_plain_value_beside_a_result_that_is_all_nan_shows_nothing(bench, torch):
     root, doubled = (lambda x: (x.sqrt(), 32)), (lambda x: (x.sqrt() * 2, 32))
     assert verdict_on_functions(bench, root, doubled, -1 - torch.rand(64)) == "unproven"
+
+
+def test_a_none_among_a_function_s_results_must_stay(bench, torch):
+    x = torch.randn(8, 64)
+    assert verdict_on_functions(bench, lambda x: (2 * x, None), lambda x: (x + x, None), x) == "same"
+    assert verdict_on_functions(bench, lambda x: (2 * x, None), lambda x: (x + x,), x) == "wrong"
+    assert verdict_on_functions(bench, lambda x: {"out": x, "lse": None}, lambda x: {"out": x}, x) == "wrong"
+    assert verdict_on_functions(bench, lambda x: None, lambda x: None, x) == "unproven"

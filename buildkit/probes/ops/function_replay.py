@@ -37,7 +37,8 @@ class Function:
     def __call__(self, /, **arguments: Any) -> dict[str, Any]:
         """What it returns, and what it has changed in a container that it was given. Each part has a name."""
         call = self.bound(arguments)
-        results = dict(_leaves("the result", call()))
+        returned = call()
+        results = {} if returned is None else dict(_leaves("the result", returned))
         given = [*call.args, *call.keywords.values()]
         for number, (name, before) in enumerate(arguments.items()):
             if _is_mutable(before) and _plain(name, given[number]) != _plain(

@@ -171,5 +171,5 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, (Box, list)):
         for number, item in enumerate(value.items if isinstance(value, Box) else value):
             yield from leaves(f"{name}[{number}]", item)
-    elif value is not None:
+    else:
         yield name, value if isinstance(value, (torch.Tensor, bool, int, float, str)) else repr(value)

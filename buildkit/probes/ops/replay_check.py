@@ -316,8 +316,10 @@ def _wanted(placed: memory.Placed, expected: Expected) -> dict[str, Any]:
 
 def _compare(done: Run, placed: memory.Placed, expected: Expected) -> dict[str, Finding]:
     outputs, wanted = _outputs(done, placed, expected), _wanted(placed, expected)
-    if outputs.keys() != wanted.keys():
+    if len(outputs) != len(wanted):
         return {"": Finding("wrong", math.inf, f"it gives {len(outputs)} outputs, not {len(wanted)}")}
+    if missing := wanted.keys() - outputs.keys():
+        return {"": Finding("wrong", math.inf, f"it does not give {min(missing)}")}
     leeways = {name: Leeway(*expected.leeway[name]) for name in wanted}
     return {name: judging.compare(name, outputs[name], wanted[name], leeways[name]) for name in wanted}
 
