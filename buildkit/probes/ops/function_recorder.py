@@ -1,4 +1,4 @@
-"""Has the calls of functions noted: an extension module's, those that launch Triton kernels, and named ones."""
+"""Puts spies on functions: an extension module's, those that launch Triton kernels, and those that the user names."""
 
 from __future__ import annotations
 
@@ -9,17 +9,12 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import function_values
 import ops_calls
 import ops_recorder
 import torch
-
-if TYPE_CHECKING:
-    from buildkit.probes.ops import op_names
-else:
-    import op_names
 
 _NO_RESULT = "it takes no array and returns nothing, so it has no result to judge"
 _RELAY = """def outer({cells}):
@@ -40,7 +35,10 @@ _running = _Running()
 
 
 class Spy:
-    """Stands for a function, and notes its calls. To the recorder it is an op."""
+    """Stands for a function, and hands its calls to the recorder.
+
+    It `is_indirect` if the function only calls a launcher. Then calls with no array to keep are passed over.
+    """
 
     def __init__(
         self,
@@ -49,11 +47,10 @@ class Spy:
         wanted: dict[str, Any],
         *,
         is_launcher: bool = False,
-        is_optional: bool = False,
+        is_indirect: bool = False,
     ) -> None:
-        """If it `is_optional`, nothing is said of a call that cannot be kept."""
-        self._is_optional = is_optional
-        self._name, self.__wrapped__, self._wanted, self._is_launcher = name, function, wanted, is_launcher
+        self._name, self.__wrapped__, self._wanted = name, function, wanted
+        self._is_launcher, self._is_indirect = is_launcher, is_indirect
         self._parameters, self._was_called = _positional_names(function), False
         self.__doc__, self.__module__ = function.__doc__, name.partition(":")[0]
 
@@ -68,17 +65,16 @@ class Spy:
             return self.__wrapped__(*args, **kwargs)
         named, lacks = self._boxed(args, kwargs)
         has_arrays = any(True for _ in ops_calls.tensors_in(list(named.values())))
-        if self._is_optional and not has_arrays:
+        if self._is_indirect and not has_arrays:
             return self.__wrapped__(*args, **kwargs)
         if lacks or has_arrays:
             forget = self._note(len(args), named, lacks)
             try:
-                # Time that no replay of this can judge may be its caller's.
+                # A call that cannot be kept leaves its time to its caller, whose replay may judge it.
                 return self.__wrapped__(*args, **kwargs) if lacks else self._run(args, kwargs)
             except Exception:  # It has no result, as when a test gives it bad input.
-                with contextlib.suppress(OSError):
-                    if forget:
-                        forget()
+                if forget:
+                    forget()
                 raise
         result = self._run(args, kwargs)
         self._note(len(args), named, "" if result is not None and named else _NO_RESULT)
@@ -96,12 +92,11 @@ class Spy:
             _running.outermost = outer
 
     def _boxed(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], str]:
-        names = [
-            *self._parameters[: len(args)],
-            *(f"arg{n}" for n in range(len(self._parameters), len(args))),
-        ]
+        """A call's arguments as data, by name; or none, and why they cannot be kept."""
+        unnamed = (f"arg{number}" for number in range(len(self._parameters), len(args)))
+        positional = zip([*self._parameters, *unnamed], args)  # noqa: B905
         boxer, named = function_values.Boxer(), {}
-        for name, value in [*((name, args[number]) for number, name in enumerate(names)), *kwargs.items()]:
+        for name, value in [*positional, *kwargs.items()]:
             try:
                 named[name] = boxer.boxed(value)
             except (ops_calls.Unsupported, RecursionError) as reason:
@@ -110,10 +105,7 @@ class Spy:
 
     def _note(self, positional: int, named: dict[str, Any], lacks: str) -> Callable[[], None] | None:
         op = ops_calls.Schemaless(self._name, positional, lacks, self._is_launcher, _running.outermost)
-        # The program must run as it would have, even on a full disk.
-        with contextlib.suppress(OSError):
-            return ops_recorder.recorder_for(self._wanted).note(op, (), named)
-        return None
+        return ops_recorder.recorder_for(self._wanted).note(op, (), named)
 
 
 def _positional_names(function: Any) -> list[str]:
@@ -131,7 +123,7 @@ def spy_on_extension(module: Any, wanted: dict[str, Any]) -> list[str]:
             found += [] if getattr(value, "__spec__", None) else spy_on_extension(value, wanted)
         elif _is_function_of(module, value) and not name.startswith("__"):
             found.append(f"{module.__name__}:{name}")
-            if _is_wanted(found[-1], wanted):
+            if ops_recorder.is_wanted(found[-1], wanted):
                 setattr(module, name, Spy(found[-1], value, wanted))
     return found
 
@@ -157,27 +149,30 @@ def spy_on_launchers(module: Any, wanted: dict[str, Any]) -> None:
 
     One that imports its kernel is found by its first launch.
     """
-    kernel = _kernel_type(wanted)
-    ops_recorder.recorder_for(wanted)
+    kernel = sys.modules["triton.runtime.jit"].KernelInterface
+    if kernel.__getitem__.__module__ != __name__:
+        _watch_launches(kernel, wanted)
+    ops_recorder.recorder_for(wanted)  # Now, so that it sees every graph that is captured.
     scopes = [vars(each) for each in [module, *vars(module).values()] if _is_ours(each, wanted)]
     kernels = {
         name for scope in scopes for name, value in list(scope.items()) if issubclass(type(value), kernel)
     }
     functions = dict(_functions_in(module)) if kernels else {}
-    is_direct = True
+    is_indirect = False
     while found := [path for path, each in functions.items() if kernels.intersection(_names_in(each))]:
         for path in found:
-            _spy_on_launcher(f"{module.__name__}:{path}", functions.pop(path), wanted, is_direct=is_direct)
-        kernels, is_direct = set(found), False
+            name = f"{module.__name__}:{path}"
+            _spy_on_launcher(name, functions.pop(path), wanted, is_indirect=is_indirect)
+        kernels, is_indirect = set(found), True
 
 
 def _names_in(function: Any) -> tuple[str, ...]:
     return tuple(inspect.unwrap(function).__code__.co_names)
 
 
-def _spy_on_launcher(name: str, function: Any, wanted: dict[str, Any], *, is_direct: bool = True) -> None:
-    if _is_wanted(name, wanted):
-        _spy_in_place(name, function, wanted, is_launcher=True, is_optional=not is_direct)
+def _spy_on_launcher(name: str, function: Any, wanted: dict[str, Any], *, is_indirect: bool = False) -> None:
+    if ops_recorder.is_wanted(name, wanted):
+        _spy_in_place(name, function, wanted, is_launcher=True, is_indirect=is_indirect)
 
 
 def _is_ours(module: Any, wanted: dict[str, Any]) -> bool:
@@ -194,9 +189,8 @@ def _functions_in(module: Any) -> Iterator[tuple[str, Any]]:
                 yield path, function
 
 
-def _kernel_type(wanted: dict[str, Any]) -> Any:
-    """The class of all that can be launched. From the first call on, each launch has its caller watched."""
-    kernel = sys.modules["triton.runtime.jit"].KernelInterface
+def _watch_launches(kernel: Any, wanted: dict[str, Any]) -> None:
+    """Has `kernel[grid]`, for any kernel of this class, put a spy on the function that it stands in."""
     index = kernel.__getitem__
     seen: set[Any] = set()
 
@@ -214,20 +208,15 @@ def _kernel_type(wanted: dict[str, Any]) -> Any:
                     _spy_on_launcher(f"{caller.f_globals['__name__']}:{path}", function, wanted)
         return index(self, grid)
 
-    if index.__module__ != __name__:
-        kernel.__getitem__ = index_and_look
-    return kernel
-
-
-def _is_wanted(name: str, wanted: dict[str, Any]) -> bool:
-    return name in wanted["functions"] or op_names.matches(name, wanted["ops"] or ["*"])
+    kernel.__getitem__ = index_and_look
 
 
 def _spy_in_place(name: str, function: Any, wanted: dict[str, Any], **kind: bool) -> None:
     """Gives a Python function other code, so that its calls are seen under every name that it has."""
     code = function.__code__
     is_lazy = inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function)
-    if is_lazy or code.co_filename == __name__:
+    is_relay = code.co_filename == __name__
+    if is_lazy or is_relay:
         return
     original = types.FunctionType(
         code, function.__globals__, None, function.__defaults__, function.__closure__

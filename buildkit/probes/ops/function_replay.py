@@ -21,6 +21,7 @@ import ops_calls
 
 # Stands for the view's folder in a variable.
 _ANY_VIEW = "<view>"
+_VIEW_PROBE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "view", "sitecustomize.py")
 
 
 class Function:
@@ -35,16 +36,14 @@ class Function:
         return functools.partial(self._function, *args, **values)
 
     def __call__(self, /, **arguments: Any) -> dict[str, Any]:
-        """What it returns, and what it has changed in a container that it was given. Each part has a name."""
+        """Calls it. Returns, part by part, its result and each container that it was given and has changed."""
         call = self.bound(arguments)
         returned = call()
         results = {} if returned is None else dict(_leaves("the result", returned))
         given = [*call.args, *call.keywords.values()]
-        for number, (name, before) in enumerate(arguments.items()):
-            if _is_mutable(before) and _plain(name, given[number]) != _plain(
-                name, function_values.unboxed(before)
-            ):
-                results.update(_leaves(f"what is left in {name}", given[number]))
+        for (name, before), after in zip(arguments.items(), given):  # noqa: B905
+            if _is_mutable(before) and _plain(name, after) != _plain(name, function_values.unboxed(before)):
+                results.update(_leaves(f"what is left in {name}", after))
         return results
 
 
@@ -56,9 +55,9 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_mutable(value: Any) -> bool:
-    return isinstance(value, list) or (
-        isinstance(value, ops_calls.Box) and value.kind not in ("ndarray", "bytes")
-    )
+    if isinstance(value, ops_calls.Box):
+        return value.kind not in ("ndarray", "bytes")
+    return isinstance(value, list)
 
 
 def _plain(name: str, value: Any) -> object:
@@ -78,15 +77,13 @@ class View:
         os.environ.update(variables)
         described = json.loads(variables["BUILDKIT_VIEW"])
         self._root, self._checkout, self.folder = described["root"] + "/", checkout, folder
-        runpy.run_path(os.path.join(os.path.dirname(os.path.dirname(__file__)), "view", "sitecustomize.py"))[
-            "enter"
-        ](described)
+        runpy.run_path(_VIEW_PROBE)["enter"](described)
         sys.path.append(checkout)
         sys.dont_write_bytecode = True  # A module may be the checkout's own.
         os.chdir(folder)  # Whatever a function writes by a relative name ends with the worker.
         self._opened: set[str] = set()
         self.observer = function_usage.Observer(self._root, folder)
-        self._modules: dict[str, None] = {}
+        self._modules: list[str] = []
         # The environment variables that the package has set: so far, by its last import, and in another version.
         self._variables: dict[str, str] = {}
         self._set_on_import: dict[str, str] = {}
@@ -102,7 +99,7 @@ class View:
             ],
             "variables": self._set_on_import,
             "uses_triton": self.observer.has_compiled,
-            "modules": list(self._modules),
+            "modules": self._modules,
         }
 
     def import_ahead(self, libraries: list[str], variables: dict[str, str]) -> None:
@@ -115,7 +112,7 @@ class View:
                     importlib.import_module(name)
 
     def import_edit(self, modules: list[str], edited: list[str]) -> None:
-        """Imports the package after `import_ahead`. It is an error if that has rested on anything now outdated."""
+        """Imports the package after `import_ahead`. It fails if that read an edited file, or had other variables."""
         was_read = not self._opened.isdisjoint(edited)
         importlib.invalidate_caches()
         self.observer.edited = edited
@@ -128,16 +125,18 @@ class View:
     def function(self, call: dict[str, Any], arguments: dict[str, Any], trusted: list[str]) -> Function:
         """Imports a call's function. A recording may name only the project's, unless the user `trusted` it."""
         module, _, path = call["op"].partition(":")
-        if call["op"] not in trusted and not self._is_the_project_s(module):
-            raise ops_calls.Unsupported(f"{module} is not the project's: to run it, give --op {call['op']}")
+
+        def require_own(name: str, home: str) -> None:
+            if call["op"] not in trusted and not self._is_the_project_s(home):
+                raise ops_calls.Unsupported(f"{name} is not the project's: to run it, give --op {call['op']}")
+
+        require_own(module, module)
         with _keeping_all() if module not in self._modules else contextlib.nullcontext():
             found = functools.reduce(getattr, path.split("."), _imported(module))
         if module not in self._modules:
-            self._modules[module], self._set_on_import = None, dict(self._variables)
-        if call["op"] not in trusted and not self._is_the_project_s(
-            getattr(found, "__module__", None) or module
-        ):
-            raise ops_calls.Unsupported(f"{path} is not the project's: to run it, give --op {call['op']}")
+            self._modules.append(module)
+            self._set_on_import = dict(self._variables)
+        require_own(path, getattr(found, "__module__", None) or module)
         for name in filter(self._is_the_project_s, set(function_values.classes_in(list(arguments.values())))):
             importlib.import_module(name)
         return Function(found, call["positional"])
@@ -160,7 +159,7 @@ class View:
             self._opened.add(path.removeprefix(self._root))
 
     def _is_called_by_the_package(self) -> bool:
-        """For an event of `os.environ`, whose own functions lie between."""
+        """Whether the package has caused this audit event, through any functions of `os.environ`."""
         frame: Any = sys._getframe(2)
         while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
             frame = frame.f_back
@@ -197,6 +196,6 @@ def _imported(module: str) -> Any:
 
 
 def _file_of(module: Any) -> str:
-    """Asks no lazy module for an attribute, which would load it."""
+    """A module's file. It is read from the module's dict, as asking a lazy module would load it."""
     is_module = isinstance(module, types.ModuleType)
     return str(object.__getattribute__(module, "__dict__").get("__file__")) if is_module else ""

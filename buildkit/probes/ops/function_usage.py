@@ -20,8 +20,9 @@ Seen = set[tuple[str, str, int]]
 
 
 class Observer:
+    """Notes what runs of the package below `root`, and saves the binaries of its kernels in `folder`."""
+
     def __init__(self, root: str, folder: str) -> None:
-        """The package lies below `root`. Kernels' binaries are saved in `folder`."""
         self._root, self._folder = root, folder
         self._seen: Seen = set()
         # What a call has run only the first time, as its result is kept for all later ones.
@@ -126,7 +127,7 @@ class Observer:
             sys.settrace(None)
 
     def _note_launch(self, frame: types.FrameType, result: Any) -> None:
-        """Triton's `run` returns the compiled kernel, unless its interpreter has run that as Python."""
+        """Notes the compiled kernel that Triton's `run` has returned. Its interpreter returns none."""
         if hasattr(result, "asm"):
             self._launched.setdefault(id(result), (frame.f_locals.get("self"), result))
             self.has_compiled = True

@@ -10,7 +10,7 @@ import dataclasses
 import enum
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import ops_calls
@@ -20,7 +20,6 @@ from ops_calls import Box, Unsupported
 
 _MOST_ITEMS, _MOST_CHARACTERS = 10_000, 1 << 16
 _KEPT_AS_THEY_ARE = (torch.Tensor, torch.dtype, torch.layout, torch.memory_format, torch.device)
-_CONTAINERS: dict[str, Callable[[list[Any]], Any]] = {"tuple": tuple, "Size": torch.Size}
 
 
 class Boxer:
@@ -76,6 +75,7 @@ class Boxer:
         return [self.boxed(each) for each in values]
 
     def _tensor_of(self, array: Any) -> Any:
+        """A tensor on a NumPy array's memory. Views of one array get one storage."""
         dtype, size = getattr(torch, array.dtype.name, None), array.itemsize
         if not (isinstance(dtype, torch.dtype) and array.dtype.isnative):
             raise Unsupported(f"is an array of {array.dtype}, which cannot be kept as data")
@@ -83,10 +83,8 @@ class Boxer:
         while isinstance(root.base, type(array)):
             root = root.base
         offset = array.ctypes.data - root.ctypes.data
-        if (
-            any(each < 0 or each % size for each in (offset, *array.strides))
-            or min(root.strides, default=0) < 0
-        ):
+        is_reversed = min(offset, *array.strides, *root.strides, 0) < 0
+        if is_reversed or any(each % size for each in (offset, *array.strides)):
             raise Unsupported("is an array that is reversed or not aligned")
         if id(root) not in self._storages:
             length = ops_calls.extent(list(root.shape), list(root.strides), 1) + root.itemsize - 1
@@ -111,8 +109,8 @@ def unboxed(value: Any) -> Any:
     if not isinstance(value, Box):
         return [unboxed(each) for each in value] if isinstance(value, list) else value
     kind, items = value.kind, unboxed(value.items)
-    if kind in _CONTAINERS:
-        return _CONTAINERS[kind](items)
+    if kind in ("tuple", "Size"):
+        return tuple(items) if kind == "tuple" else torch.Size(items)
     if kind == "dict":
         return {items[at]: items[at + 1] for at in range(0, len(items), 2)}
     if kind in ("bytes", "bytearray"):

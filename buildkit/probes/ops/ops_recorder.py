@@ -34,7 +34,7 @@ MOST_EXACT, MOST_IN_GRAPHS, MOST_ROUNDED = 32, 256, 64
 # that it does not keep step with a model's layers.
 _NOTED_IN_FULL, _ONE_IN = 500, 17
 _MOST_SHAPES = 10_000
-IN_CAPTURE = "it was seen only in a graph that was never replayed"
+_IN_CAPTURE = "it was seen only in a graph that was never replayed"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BACKEND_SELECT = torch._C.DispatchKey.BackendSelect
 # A registration lasts as long as its library object.
@@ -86,24 +86,32 @@ class Recorder:
         storages: dict[int, tuple[int, int]] = {}
         signature = (_signature(args, storages), _signature(tuple(kwargs.items()), storages))
         in_capture = any(map(_is_capturing, tensors))
-        with self._lock:
-            place = self._place_for(op, signature, in_capture=in_capture)
-            is_due = not in_capture and self._count(place, weight)
-        # With no lock held: a copy to the host may wait for another rank, or for another thread.
-        if in_capture and self.graphs.is_first(place):
-            call = recorded_data.described(op, args, kwargs)
-            self._data.keep_lacking(place.name, call, IN_CAPTURE)
-            self.graphs.hold(place, call)
-        elif is_due:
-            restore, before = self._data.undoing(place.name), (place.score, place.count_at_last_look)
-            self._look_at(place, recorded_data.described(op, args, kwargs))
+        # The program must run as it would have, even on a full disk.
+        with contextlib.suppress(OSError):
+            with self._lock:
+                place = self._place_for(op, signature, in_capture=in_capture)
+                is_due = not in_capture and self._count(place, weight)
+            # With no lock held: a copy to the host may wait for another rank, or for another thread.
+            if in_capture and self.graphs.is_first(place):
+                call = recorded_data.described(op, args, kwargs)
+                self._data.keep_lacking(place.name, call, _IN_CAPTURE)
+                self.graphs.hold(place, call)
+            elif is_due:
+                forget = self._forgetting(place)
+                self._look_at(place, recorded_data.described(op, args, kwargs))
+                return forget
+        return None
 
-            def forget() -> None:
-                place.score, place.count_at_last_look = before
+    def _forgetting(self, place: Place) -> Callable[[], None]:
+        """A function that puts a place and its kept call back as they are now."""
+        restore, before = self._data.undoing(place.name), (place.score, place.count_at_last_look)
+
+        def forget() -> None:
+            place.score, place.count_at_last_look = before
+            with contextlib.suppress(OSError):
                 restore()
 
-            return forget
-        return None
+        return forget
 
     def _after_replay(self, place: Place, count: int, call: recorded_data.Call) -> None:
         with contextlib.suppress(OSError):
@@ -121,9 +129,9 @@ class Recorder:
             if self._taken[op, kind] < most:
                 self._taken[op, kind] += 1
                 self.times.watch_next()
-                name = hashlib.sha256(
-                    repr((op.name(), getattr(op, "inside", ""), key[1:])).encode()
-                ).hexdigest()[:16]
+                # Every process must come to the same name.
+                text = repr((op.name(), getattr(op, "inside", ""), key[1:]))
+                name = hashlib.sha256(text.encode()).hexdigest()[:16]
                 self._places[key] = Place(name, len(self._places), self._of_op.setdefault(op, []))
                 self._of_op[op].append(self._places[key])
                 break
@@ -143,14 +151,15 @@ class Recorder:
         with self.times.span(recorded_times.RECORDING):
             score = self._data.keep_if_better(place.name, call)
         with self._lock:
-            if any(other.score and score[:1] > other.score[:1] for other in place.siblings):
+            duller = [other for other in place.siblings if other.score and score[:1] > other.score[:1]]
+            if duller:
                 self.times.end_warm_up()
             if place.score and score[:2] > place.score[:2]:
                 place.dummies = place.count_at_last_look
                 self._count(place, 0)
             # A warm-up may have sizes that real traffic never has.
-            for other in place.siblings:
-                if other.score and score[:1] > other.score[:1] and not other.dummies:
+            for other in duller:
+                if not other.dummies:
                     other.dummies = other.count - (other is place)
                     self._count(other, 0)
             place.score, place.count_at_last_look = max(score, place.score or score), place.count
@@ -199,6 +208,7 @@ def _is_capturing(tensor: Any) -> bool:
 
 
 def _spy_on(name: str, recorder: Recorder) -> None:
+    """Registers a kernel in front of an op's own, which notes each call and passes it on."""
     namespace, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
     op = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
@@ -221,9 +231,7 @@ def _spy_on(name: str, recorder: Recorder) -> None:
                 weight = _ONE_IN
             elif len(counts) > _MOST_SHAPES:
                 counts.clear()
-        # The program must run as it would have, even on a full disk.
-        with contextlib.suppress(OSError):
-            recorder.note(op, args, kwargs, weight)
+        recorder.note(op, args, kwargs, weight)
 
     def before_the_kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         note(args, kwargs)
@@ -245,8 +253,13 @@ def _spy_on(name: str, recorder: Recorder) -> None:
 
 
 def recorder_for(wanted: dict[str, Any]) -> Recorder:
+    """This process's one recorder."""
     _recorders[:] = _recorders or [Recorder(wanted)]
     return _recorders[0]
+
+
+def is_wanted(name: str, wanted: dict[str, Any]) -> bool:
+    return name in wanted["functions"] or op_names.matches(name, wanted["ops"] or ["*"])
 
 
 def note_loaded(path: str, names: list[str], wanted: dict[str, Any]) -> None:
@@ -263,5 +276,5 @@ def spying_on_new_ops(path: str, wanted: dict[str, Any]) -> Iterator[None]:
     new = sorted(set(torch._C._dispatch_get_all_op_names()) - before)
     note_loaded(path, new, wanted)
     for name in new:
-        if op_names.matches(name, wanted["ops"] or ["*"]):
+        if is_wanted(name, wanted):
             _spy_on(name, recorder)

@@ -29,6 +29,9 @@ import triton_code  # noqa: E402
 
 gc.freeze()
 gc.enable()
+# A kernel that crashes leaves its Python traceback, and no core file.
+faulthandler.enable()
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def tell(**facts: Any) -> None:
@@ -161,8 +164,6 @@ def healthy(device: Any) -> bool:
 
 
 def main() -> None:
-    faulthandler.enable()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     start = json.loads(sys.stdin.readline())
     rank, ranks = start["rank"], start["ranks"]
     try:

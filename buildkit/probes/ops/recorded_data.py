@@ -25,6 +25,8 @@ _Entry = dict[str, Any]
 
 
 class Call(NamedTuple):
+    """A call as `ops_calls.describe` gives it. Its data is still in the program's memory."""
+
     op: str
     arguments: dict[str, Any]
     spans: list[ops_calls.Span]
@@ -56,18 +58,19 @@ def described(op: Any, args: Any, kwargs: Any) -> Call:
 
 
 class Keeper:
-    """Writes calls to a folder that processes share. None waits for a device while another waits for it."""
+    """Writes calls to a folder that processes share. It holds no lock while it waits for a device."""
 
     def __init__(self, folder: str, limit: float) -> None:
         self._folder, self._limit = folder, int(limit)
 
     def keep_lacking(self, name: str, call: Call, reason: str) -> None:
+        """Keeps a call without its data, unless one of that name is kept already."""
         if not self._kept(name):
             self._write(name, call, list(map(ops_calls.span_entry, call.spans)), call.lacks or reason, [])
 
     def undoing(self, name: str) -> Callable[[], None]:
         """A function that puts back the call that is kept now, or none."""
-        path, kept = f"{self._folder}/calls/{name}.json", self._kept(name)
+        path, kept = self._path(name), self._kept(name)
         return lambda: _replace(path, json.dumps(kept).encode()) if kept else os.unlink(path)
 
     def keep_if_better(self, name: str, call: Call) -> list[int]:
@@ -135,8 +138,11 @@ class Keeper:
             stream.write(str(used + size))
         return True
 
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/calls/{name}.json"
+
     def _kept(self, name: str) -> dict[str, Any]:
-        with contextlib.suppress(FileNotFoundError), open(f"{self._folder}/calls/{name}.json") as stream:
+        with contextlib.suppress(FileNotFoundError), open(self._path(name)) as stream:
             return dict(json.load(stream))
         return {}
 
@@ -146,7 +152,7 @@ class Keeper:
             fields |= {"positional": call.function.positional, "is_launcher": call.function.is_launcher}
             fields["inside"] = call.function.inside
         fields["time"] = self._kept(name).get("time", time.time())
-        _replace(f"{self._folder}/calls/{name}.json", json.dumps(fields).encode())
+        _replace(self._path(name), json.dumps(fields).encode())
 
 
 def _sampled(content: Any, tensor: Any, most: int) -> Any:

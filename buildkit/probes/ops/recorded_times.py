@@ -38,7 +38,7 @@ class Span(NamedTuple):
 
 
 class _HostWindow:
-    """With no card, the device is this thread, and a call's kernel is the call."""
+    """A window on this thread's own time, for a program with no card. A call counts as its own kernel."""
 
     clock = staticmethod(time.thread_time_ns)
 
@@ -106,6 +106,8 @@ def _card_in_use() -> str | None:
 
 
 class Times:
+    """Opens and closes the windows between the program's calls, and writes what each has seen to a file."""
+
     def __init__(self, folder: str, *, is_wanted: bool) -> None:
         self._folder, self._is_wanted = folder, is_wanted
         self._is_switching = self.is_capturing = False

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ _TRIAL_POISONS = (0x7B, 0xFB, memory.POISON)
 
 class Run(NamedTuple):
     returned: dict[str, Any]
+    # How it wrote outside a tensor that it allocated, if it did.
     overrun: str
 
 
@@ -58,21 +60,18 @@ class Expected:
 
 
 def run(op: Any, placed: memory.Placed, *, guarded: bool, before: Callable[[], None] = lambda: None) -> Run:
+    """Calls the op once on the recorded bytes, which `before` may change. What it allocates may be `guarded`."""
     placed.reset()
     before()
     torch.default_generator.manual_seed(0)
     module = getattr(torch, placed.device.type, None)
     getattr(module, "manual_seed", int)(0)
-    allocations = memory.GuardedAllocations()
-    if guarded and not hasattr(op, "redispatch"):
-        with allocations:
-            value = op(**placed.arguments)
-    elif guarded:
+    if guarded and hasattr(op, "redispatch"):
         # Straight to the kernel, so that the mode sees what the op does, and not the op.
         key = torch._C._parse_dispatch_key(torch._C._dispatch_key_for_device(placed.device.type))
-        with allocations:
-            value = op.redispatch(torch._C.DispatchKeySet(key), **placed.arguments)
-    else:
+        op = functools.partial(op.redispatch, torch._C.DispatchKeySet(key))
+    allocations = memory.GuardedAllocations()
+    with allocations if guarded else contextlib.nullcontext():
         value = op(**placed.arguments)
     getattr(module, "synchronize", int)()
     return Run({name: placed.apart(each) for name, each in _flat("the result", value)}, allocations.overrun())
@@ -121,7 +120,8 @@ def expect(
     _study_the_data(placed, expected, check["tolerance"], is_function=is_function)
     _study_the_noise(op, placed, expected)
     if may_poison and not expected.unproven:
-        with contextlib.suppress(*[Exception] * is_function):  # It may check that its inputs add up.
+        # A function may check that its inputs add up.
+        with contextlib.suppress(Exception) if is_function else contextlib.nullcontext():
             findings = _with_altered_inputs(op, placed, expected)
             expected.responsive = [
                 name for name, found in findings.items() if name and found.error > _PLAINLY
@@ -148,6 +148,7 @@ def _rewritten(op: Any, placed: memory.Placed, expected: Expected) -> list[str]:
 def _study_the_data(
     placed: memory.Placed, expected: Expected, tolerance: float | None, *, is_function: bool
 ) -> None:
+    """Gives each output its leeway, and decides whether the call's data could show a kernel wrong."""
     starts = {view.name: view.of(placed.start) for view in placed.views}
     inputs = [each for name, each in starts.items() if name not in (*expected.written, *expected.scratch)]
     takes_floats = any(view.dtype.is_floating_point for view in placed.views)
@@ -191,6 +192,7 @@ def _what_is_written(output: Any, start: Any) -> tuple[int, bool]:
 
 
 def _study_the_noise(op: Any, placed: memory.Placed, expected: Expected) -> None:
+    """Runs A again, and widens each output's leeway to what A differs from itself."""
     for _ in range(RUNS - 1):
         again = _outputs(run(op, placed, guarded=expected.guarded), placed, expected)
         for name, want in _wanted(placed, expected).items():
@@ -251,7 +253,7 @@ def _run_poisoned(
 
 
 def judge(op: Any, placed: memory.Placed, expected: Expected, runs: int = RUNS) -> Finding:
-    """The worst of several runs, since a race need not show in each."""
+    """Holds B against what A did. It returns the worst of several runs, since a race need not show in each."""
     worst = Finding("unproven", detail=expected.unproven) if expected.unproven else Finding()
     for _ in range(runs):
         done = _run_poisoned(op, placed, expected)

@@ -69,7 +69,8 @@ def differing_parts(first: Any, second: Any) -> list[tuple[Any, ...]]:
     return [index for index, differs in zip(indices, torch.stack(flags).tolist()) if differs]  # noqa: B905
 
 
-def first_index(flags: Any, part: tuple[Any, ...] = ()) -> list[int]:
+def first_index(flags: Any, part: tuple[Any, ...]) -> list[int]:
+    """Where the first flag that is set lies in a whole tensor, of which the flags are for one part."""
     position = int(flags.flatten().byte().argmax())
     index: list[int] = []
     for size in reversed(flags.shape):

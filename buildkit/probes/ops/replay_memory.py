@@ -62,8 +62,8 @@ class Placed:
     """A recorded call's arguments on the device. `start` holds each buffer's bytes from before a call."""
 
     def __init__(self, call: dict[str, Any], folder: str, device: Any) -> None:
-        self.device, self._spans = device, call["spans"]
-        self.start = [self._read(number, folder) for number in range(len(self._spans))]
+        self.device, self.spans = device, call["spans"]
+        self.start = [self._read(number, folder) for number in range(len(self.spans))]
         self.buffers = [each.clone() for each in self.start]
         self._sums_at_first = self._sums()
         self.views: list[View] = []
@@ -112,7 +112,8 @@ class Placed:
         return value.as_strided([size], [1]).clone().as_strided(value.shape, value.stride())
 
     def _read(self, number: int, folder: str) -> Any:
-        span = self._spans[number]
+        """A span's recorded bytes on its device, between two guard bands."""
+        span = self.spans[number]
         lead, size, path = GUARD + span["alignment"], span["size"], os.path.join(folder, span["file"])
         kept = torch.empty(span["period"] or size, dtype=torch.uint8)
         content = ops_calls.bytes_of(kept)
@@ -138,7 +139,7 @@ class Placed:
     def _tensor(self, argument: str, is_listed: bool, entry: dict[str, Any]) -> Any:
         index = sum(view.argument == argument for view in self.views)
         name = f"{argument}[{index}]" if is_listed else argument
-        offset = GUARD + self._spans[entry["span"]]["alignment"] + entry["offset"]
+        offset = GUARD + self.spans[entry["span"]]["alignment"] + entry["offset"]
         dtype = ops_calls.named(entry["dtype"])
         view = View(name, argument, entry["span"], offset, entry["shape"], entry["strides"], dtype)
         self.views.append(view)
@@ -154,32 +155,31 @@ class KeptCalls:
 
     def __init__(self) -> None:
         self._calls: dict[str, Placed] = {}
-        self._bytes = 0
 
     def placed(self, call: dict[str, Any], folder: str, device: Any, *, keep: bool) -> Placed:
         key = json.dumps(call)
         if key in self._calls and self._calls[key].is_intact():
             return self._calls[key]
-        if key in self._calls or 2 * _bytes_for(call) > _free_bytes(device):
-            self._calls, self._bytes = {}, 0
+        if key in self._calls or 2 * _bytes_for(call["spans"]) > _free_bytes(device):
+            self._calls = {}
         getattr(getattr(torch, device.type), "empty_cache", int)()
         placed = Placed(call, folder, device)
         if keep and self.has_room(call, device):
             self._calls[key] = placed
-            self._bytes += _bytes_for(call)
         return placed
 
     def has_room(self, call: dict[str, Any], device: Any) -> bool:
-        return self._bytes + _bytes_for(call) <= min(_MOST_KEPT_BYTES, _free_bytes(device) // 4)
+        kept = [span for placed in self._calls.values() for span in placed.spans]
+        return _bytes_for([*kept, *call["spans"]]) <= min(_MOST_KEPT_BYTES, _free_bytes(device) // 4)
 
     def forget_results(self) -> None:
         for placed in self._calls.values():
             placed.study = placed.expected = None
 
 
-def _bytes_for(call: dict[str, Any]) -> int:
-    """Its tensors as recorded, as the op leaves them, and as A left them."""
-    return int(3 * sum(span["size"] + 2 * GUARD for span in call["spans"]))
+def _bytes_for(spans: list[dict[str, Any]]) -> int:
+    """The memory that judging takes for these: as recorded, as the op leaves them, and as A left them."""
+    return int(3 * sum(span["size"] + 2 * GUARD for span in spans))
 
 
 def _free_bytes(device: Any) -> int:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
 import functools
 import importlib
 import json
 import math
 import os
 import re
-import resource
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -49,12 +47,13 @@ class Replayer:
 
     def __init__(self) -> None:
         self.device = "cpu"
+        # For each side: what its ops' namespaces end in, and whether it has denormals flushed to zero.
         self._suffixes: dict[str, str] = {}
-        self._folders: list[str] = []
         self._flushes: dict[str, bool] = {}
+        self._folders: list[str] = []
         self._tracer: Any = None
+        self._name = ""
         self._placed: Any = None
-        self._expected: Any = None
         self._clock: Any = None
         self._kept = replay_memory.KeptCalls()
         self._view: Any = None
@@ -72,16 +71,14 @@ class Replayer:
             tell(utilization=getattr(torch, torch.device(self.device).type).utilization())
 
     def list_free_cards(self, busy: int) -> None:
-        """Without a vendor's package to tell a card's load, none counts as idle."""
+        """Tells which cards of this model are idle. Without a vendor's package to tell their load, none is."""
         kind = torch.device(self.device).type
         module = getattr(torch, kind)
         name = getattr(module, "get_device_name", lambda *_: _processor())
         tell(model=name(), is_idle=kind == "cpu", others=[])
         with contextlib.suppress(Exception):
-            own, alike = (
-                module.current_device(),
-                [n for n in range(module.device_count()) if name(n) == name()],
-            )
+            own = module.current_device()
+            alike = [number for number in range(module.device_count()) if name(number) == name()]
             idle = [number for number in alike if module.utilization(number) < busy]
             tell(is_idle=own in idle, others=[f"{kind}:{number}" for number in idle if number != own])
 
@@ -114,8 +111,7 @@ class Replayer:
         torch.set_flush_denormal(False)
         for path, module in libraries:
             ctypes.CDLL(path, mode=os.RTLD_NOW) if shim else probe.load(path, module)
-        # A library that was linked with -ffast-math switches that on as it is loaded.
-        self._flushes[side] = not float(sys.float_info.min) / 2
+        self._flushes[side] = _flushes_denormals()
         tell(flushes=self._flushes[side])
         self._suffixes[side] = suffix
         new = probe.registered_ops() - before
@@ -158,14 +154,15 @@ class Replayer:
             triton_guesses.guess_from(log, self._view.folder)
         elif "triton" in sys.modules and log:
             triton_guesses.note_compiles(log)
-        tell(flushes=not float(sys.float_info.min) / 2, **self._view.used())
+        tell(flushes=_flushes_denormals(), **self._view.used())
 
     def place(self, call: dict[str, Any], folder: str, keep: bool) -> None:
+        """Makes the tensors of a call, which the next requests are about."""
         tell(step="recipe")
         kind = next((span["device"] for span in call["spans"] if span["device"] != "cpu"), "cpu")
         device = ops_case.open_device(self.device if self.device.partition(":")[0] == kind else kind)
         self._name = call["op"]
-        self._placed = self._expected = self._clock = None  # Frees the last call's memory.
+        self._placed = self._clock = None  # Frees the last call's memory.
         self._placed = self._kept.placed(call, folder, device, keep=keep)
 
     def forget_results(self) -> None:
@@ -181,19 +178,18 @@ class Replayer:
             run()
 
     def expect(self, side: str, check: dict[str, Any], may_poison: bool, save_to: str) -> None:
+        """Learns what A does in the call, unless that is kept. A B in another process reads it from `save_to`."""
         tell(step="call")
         op = self._op(side)
         declared = ops_calls.written_by(op)
         if reference := check["reference"]:
             op = replay_reference.standing_for(op, reference, check["folder"], len(self._placed.arguments))
-        self._expected, study = None, json.dumps([side, check, may_poison])
-        if self._placed.study != study or reference:
-            self._placed.study = self._placed.expected = None
-            self._placed.expected = replay_check.expect(
-                op, declared, self._placed, check, may_poison=may_poison
-            )
-            self._placed.study = study
-        self._expected = found = self._placed.expected
+        placed, study = self._placed, json.dumps([side, check, may_poison])
+        if placed.study != study or reference:
+            placed.study = placed.expected = None  # Frees the old results first.
+            placed.expected = replay_check.expect(op, declared, placed, check, may_poison=may_poison)
+            placed.study = study
+        found = placed.expected
         tell(deterministic=found.is_deterministic, is_telling=found.is_telling, undeclared=found.undeclared)
         tell(strays=found.strays)
         if save_to:
@@ -202,8 +198,8 @@ class Replayer:
     def judge(self, side: str, load_from: str, runs: int) -> None:
         tell(step="call")
         if load_from:
-            self._expected = replay_check.Expected(**torch.load(load_from, weights_only=True))
-        found = replay_check.judge(self._op(side), self._placed, self._expected, runs)
+            self._placed.expected = replay_check.Expected(**torch.load(load_from, weights_only=True))
+        found = replay_check.judge(self._op(side), self._placed, self._placed.expected, runs)
         tell(finding=found._replace(error=found.error if math.isfinite(found.error) else -1)._asdict())
 
     def warm_up(self, side: str, cold: bool, may_capture: bool, plan: list[Any] | None) -> None:
@@ -257,6 +253,11 @@ class Replayer:
         return functools.partial(self._op(side), **self._placed.arguments)
 
 
+def _flushes_denormals() -> bool:
+    """Whether denormals count as zero. A library that was linked with -ffast-math switches that on as it loads."""
+    return not float(sys.float_info.min) / 2
+
+
 def _processor() -> str:
     with open("/proc/cpuinfo") as stream:
         return next((line.partition(":")[2].strip() for line in stream if line.startswith("model name")), "")
@@ -281,8 +282,6 @@ def _points_into(folder: str, other: str) -> bool:
 
 
 def main() -> None:
-    faulthandler.enable()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     torch.set_grad_enabled(False)
     replayer = Replayer()
     for line in sys.stdin:

@@ -13,7 +13,7 @@ Keys = tuple[str, ...]
 
 
 class Table(dict[str, Any]):
-    """A plain dict, but while it is watched."""
+    """An object of a JSON file. It is a plain dict, except in `Tables.watching`, where it notes what is read."""
 
     keys_to_it: Keys
     read: set[Keys]
@@ -38,6 +38,8 @@ _WATCHED_METHODS = {
 
 
 class Tables:
+    """The edited JSON files below `root`, and what has been read of each."""
+
     def __init__(self, root: str) -> None:
         self._root = root
         # For each file that the json module has parsed, by its path in the wheel.
@@ -48,7 +50,7 @@ class Tables:
 
     @contextlib.contextmanager
     def watching(self, edited: Collection[str]) -> Iterator[None]:
-        """Outside the block nothing is slowed, as B is then timed."""
+        """Notes what the block reads of the edited tables. Outside it nothing is slowed, as B is then timed."""
         files = {path: Path(self._root, path) for path in edited if path.endswith(".json")}
         words = {
             path: file.read_text("utf-8-sig", "replace").split()

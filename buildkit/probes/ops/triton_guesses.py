@@ -38,7 +38,7 @@ class _IsCompiled(BaseException):
 
 @functools.cache
 def note_compiles(log: str) -> None:
-    """In A: adds each specialization that is asked for to a file."""
+    """Has this process, which is A's, add each specialization that it compiles to the file `log`."""
 
     def noting(compile: Any, source: Any, **how: Any) -> Any:
         if asked := _specialization(source, how):
@@ -51,7 +51,7 @@ def note_compiles(log: str) -> None:
 
 @functools.cache
 def guess_from(log: str, folder: str) -> None:
-    """In B: follows the file that A writes."""
+    """Has this process, which is B's, compile ahead in `folder` what A's `log` suggests."""
     _wrap_compile(_Guesser(log, folder).compile)
 
 
@@ -62,8 +62,8 @@ def _wrap_compile(wrapper: Callable[..., Any]) -> None:
         plain = module.compile
 
         def compile(*given: Any, **how: Any) -> Any:
-            is_a_launch_s = len(given) == 1 and threading.current_thread() is threading.main_thread()
-            return wrapper(plain, *given, **how) if is_a_launch_s else plain(*given, **how)
+            is_from_a_launch = len(given) == 1 and threading.current_thread() is threading.main_thread()
+            return wrapper(plain, *given, **how) if is_from_a_launch else plain(*given, **how)
 
         module.compile = compile
 
@@ -99,7 +99,7 @@ class _Guesser:
             self._longest_s = max(self._longest_s, 0 if cache else time.monotonic() - start)
 
     def _coming(self, kernel: str, asked: Specialization) -> list[Specialization]:
-        """A's other specializations of the kernel, changed as this one differs from its like among them."""
+        """Guesses B's next specializations: A's other ones, changed as `asked` differs from the nearest of A's."""
         with open(self._log) as stream:
             logged = enumerate(map(json.loads, stream))
             left = {
@@ -167,7 +167,7 @@ def _fork(work: Callable[..., None], *arguments: Any) -> int:
 
 
 def _specialization(source: Any, how: dict[str, Any]) -> Specialization:
-    """Empty if it cannot be handed to another process, as when a constant is a function."""
+    """What a compile is given. Empty if that cannot be pickled, as when a constant is a function."""
 
     def leaves(path: tuple[Any, ...], value: Any) -> Iterator[tuple[str, str]]:
         if type(value) is dict and value:

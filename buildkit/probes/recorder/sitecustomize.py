@@ -16,7 +16,7 @@ _HERE = os.path.dirname(__file__)
 
 
 def _is_ours(path: str, wanted: dict[str, Any]) -> bool:
-    """Whether a library is the project's. By its folder too: torch has a `_C` of its own."""
+    """Whether a library is the project's, by its name and its folder: torch has a `_C` of its own."""
     if wanted["libraries"]:
         return os.path.abspath(path).endswith(tuple(wanted["libraries"])) and "/torch/_C." not in path
     return os.path.realpath(path).startswith(wanted["package"])
@@ -54,9 +54,8 @@ def _watch_modules(loader: Any, wanted: dict[str, Any]) -> None:
             for path in paths:
                 functions.spy_on_named(module, path, wanted)
             if is_extension:
-                _probe("ops_recorder").note_loaded(
-                    self.path, functions.spy_on_extension(module, wanted), wanted
-                )
+                names = functions.spy_on_extension(module, wanted)
+                _probe("ops_recorder").note_loaded(self.path, names, wanted)
             elif may_launch:
                 functions.spy_on_launchers(module, wanted)
 
