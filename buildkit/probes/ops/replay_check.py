@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ _TRIAL_POISONS = (0x7B, 0xFB, memory.POISON)
 
 class Run(NamedTuple):
     returned: dict[str, Any]
+    # How it wrote outside a tensor that it allocated, if it did.
     overrun: str
 
 
@@ -58,21 +60,18 @@ class Expected:
 
 
 def run(op: Any, placed: memory.Placed, *, guarded: bool, before: Callable[[], None] = lambda: None) -> Run:
+    """Calls the op once on the recorded bytes, which `before` may change. What it allocates may be `guarded`."""
     placed.reset()
     before()
     torch.default_generator.manual_seed(0)
     module = getattr(torch, placed.device.type, None)
     getattr(module, "manual_seed", int)(0)
-    allocations = memory.GuardedAllocations()
-    if guarded and not hasattr(op, "redispatch"):
-        with allocations:
-            value = op(**placed.arguments)
-    elif guarded:
+    if guarded and hasattr(op, "redispatch"):
         # Straight to the kernel, so that the mode sees what the op does, and not the op.
         key = torch._C._parse_dispatch_key(torch._C._dispatch_key_for_device(placed.device.type))
-        with allocations:
-            value = op.redispatch(torch._C.DispatchKeySet(key), **placed.arguments)
-    else:
+        op = functools.partial(op.redispatch, torch._C.DispatchKeySet(key))
+    allocations = memory.GuardedAllocations()
+    with allocations if guarded else contextlib.nullcontext():
         value = op(**placed.arguments)
     getattr(module, "synchronize", int)()
     return Run({name: placed.apart(each) for name, each in _flat("the result", value)}, allocations.overrun())
@@ -121,7 +120,8 @@ def expect(
     _study_the_data(placed, expected, check["tolerance"], is_function=is_function)
     _study_the_noise(op, placed, expected)
     if may_poison and not expected.unproven:
-        with contextlib.suppress(*[Exception] * is_function):  # It may check that its inputs add up.
+        # A function may check that its inputs add up.
+        with contextlib.suppress(Exception) if is_function else contextlib.nullcontext():
             findings = _with_altered_inputs(op, placed, expected)
             expected.responsive = [
                 name for name, found in findings.items() if name and found.error > _PLAINLY
@@ -148,6 +148,7 @@ def _rewritten(op: Any, placed: memory.Placed, expected: Expected) -> list[str]:
 def _study_the_data(
     placed: memory.Placed, expected: Expected, tolerance: float | None, *, is_function: bool
 ) -> None:
+    """Gives each output its leeway, and decides whether the call's data could show a kernel wrong."""
     starts = {view.name: view.of(placed.start) for view in placed.views}
     inputs = [each for name, each in starts.items() if name not in (*expected.written, *expected.scratch)]
     takes_floats = any(view.dtype.is_floating_point for view in placed.views)
@@ -155,11 +156,14 @@ def _study_the_data(
     # A function of plain values has no others. An op's may be the addresses of its real data.
     is_telling &= any(each.numel() > 1 for each in inputs) or (is_function and not placed.views)
     outputs = _wanted(placed, expected)
+    tensors = {name: each for name, each in outputs.items() if torch.is_tensor(each)}
+    # A single value beside an array, such as a size or a scale, is not zero in a warm-up either.
+    witnesses = [name for name, each in tensors.items() if each.numel() > 1] or tensors or outputs
     for name, output in outputs.items():
         count, is_varied = _what_is_written(output, starts.get(name))
         expected.leeway[name] = tuple(Leeway(tolerance, quantised=count * takes_floats))
-        is_telling |= is_varied
-    expected.is_telling = is_telling and not all(map(_is_all_nan, outputs.values()))
+        is_telling |= is_varied and name in witnesses
+    expected.is_telling = is_telling and not all(map(_is_all_nan, (tensors or outputs).values()))
 
 
 def _is_all_nan(output: Any) -> bool:
@@ -171,7 +175,7 @@ def _is_all_nan(output: Any) -> bool:
 def _what_is_written(output: Any, start: Any) -> tuple[int, bool]:
     """How many values an op writes, and whether they vary. Of a cache, only the few that change count."""
     if not torch.is_tensor(output):
-        return 1, bool(output)
+        return 1, bool(output) and not isinstance(output, str)
     parts = [] if start is None else judging.differing_parts(output, start)
     count, values = 0, set[int]()
     for part in parts:
@@ -188,6 +192,7 @@ def _what_is_written(output: Any, start: Any) -> tuple[int, bool]:
 
 
 def _study_the_noise(op: Any, placed: memory.Placed, expected: Expected) -> None:
+    """Runs A again, and widens each output's leeway to what A differs from itself."""
     for _ in range(RUNS - 1):
         again = _outputs(run(op, placed, guarded=expected.guarded), placed, expected)
         for name, want in _wanted(placed, expected).items():
@@ -248,7 +253,7 @@ def _run_poisoned(
 
 
 def judge(op: Any, placed: memory.Placed, expected: Expected, runs: int = RUNS) -> Finding:
-    """The worst of several runs, since a race need not show in each."""
+    """Holds B against what A did. It returns the worst of several runs, since a race need not show in each."""
     worst = Finding("unproven", detail=expected.unproven) if expected.unproven else Finding()
     for _ in range(runs):
         done = _run_poisoned(op, placed, expected)
@@ -313,8 +318,10 @@ def _wanted(placed: memory.Placed, expected: Expected) -> dict[str, Any]:
 
 def _compare(done: Run, placed: memory.Placed, expected: Expected) -> dict[str, Finding]:
     outputs, wanted = _outputs(done, placed, expected), _wanted(placed, expected)
-    if outputs.keys() != wanted.keys():
+    if len(outputs) != len(wanted):
         return {"": Finding("wrong", math.inf, f"it gives {len(outputs)} outputs, not {len(wanted)}")}
+    if missing := wanted.keys() - outputs.keys():
+        return {"": Finding("wrong", math.inf, f"it does not give {min(missing)}")}
     leeways = {name: Leeway(*expected.leeway[name]) for name in wanted}
     return {name: judging.compare(name, outputs[name], wanted[name], leeways[name]) for name in wanted}
 
