@@ -363,7 +363,8 @@ def test_a_reference_gets_a_function_s_own_arguments_and_a_watch_sees_its_edits(
     w = pure
     source = "def scaled(x, by):\n    return {'out': x * by['factor'] * 2}\n"
     w.write(path := "functions/scaling.py", source)
-    w.write("truth.py", source)
+    w.write("truth.py", "def scaled(x, by):\n    import formula\n    return formula.scaled(x, by)\n")
+    w.write("formula.py", source)
     w.rebuild()
     w.append("buildkit.toml", '[check.scaled]\nreference = "truth:scaled"\n')
     program = "import numpy, functions.scaling as s; s.scaled(numpy.random.rand(99), {'factor': 3})"
@@ -371,6 +372,6 @@ def test_a_reference_gets_a_function_s_own_arguments_and_a_watch_sees_its_edits(
     w.edit(path, "* 2", "* 2.0")
     with watching(w, words=("try", "--watch")) as watch:
         assert watch.next()["replay"]["result"] == "same"
-        w.edit("truth.py", "* 2", "* 4")
+        w.edit("formula.py", "* 2", "* 4")
         w.edit(path, "* 2.0", "* (1 + 1)")
         assert watch.next()["replay"]["result"] == "wrong"

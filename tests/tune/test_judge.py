@@ -237,3 +237,15 @@ def test_a_none_among_a_function_s_results_must_stay(bench, torch):
     assert verdict_on_functions(bench, lambda x: (2 * x, None), lambda x: (x + x,), x) == "wrong"
     assert verdict_on_functions(bench, lambda x: {"out": x, "lse": None}, lambda x: {"out": x}, x) == "wrong"
     assert verdict_on_functions(bench, lambda x: None, lambda x: None, x) == "unproven"
+
+
+def test_a_result_must_be_new_memory_if_a_s_is(bench, torch):
+    x, workspace = torch.randn(8, 64), torch.empty(8, 64)
+
+    def in_workspace(x):
+        return workspace.copy_(x)
+
+    for reusing in (in_workspace, lambda x: x):
+        assert verdict_on_functions(bench, lambda x: x.clone(), reusing, x) == "wrong"
+        assert verdict_on_functions(bench, reusing, reusing, x) == "same"
+        assert verdict_on_functions(bench, reusing, lambda x: x.clone(), x) == "same"

@@ -54,6 +54,8 @@ class Expected:
     poisoned: list[str] = dataclasses.field(default_factory=list)
     # The outputs that change with the inputs' values.
     responsive: list[str] = dataclasses.field(default_factory=list)
+    # The results that are not new memory in each call.
+    reused: list[str] = dataclasses.field(default_factory=list)
     # Whether the data could show a kernel wrong; and why A's results can be no standard, if so.
     is_telling: bool = True
     unproven: str = ""
@@ -115,6 +117,7 @@ def expect(
     )
     expected.strays = bool(first.overrun) or not all(map(judging.are_equal, placed.buffers, placed.start))
 
+    expected.reused = reused_results(op, placed) if first.returned else []
     if is_function and may_poison:
         expected.written += _rewritten(op, placed, expected)
     _study_the_data(placed, expected, check["tolerance"], is_function=is_function)
@@ -129,6 +132,19 @@ def expect(
         for view in _views(placed, expected.written):
             _try_poison(op, placed, view, expected)
     return expected
+
+
+def reused_results(op: Any, placed: memory.Placed) -> list[str]:
+    """The results that two calls give in the same memory, such as an argument or a buffer that the op keeps."""
+
+    def results() -> dict[str, Any]:
+        placed.reset()
+        flat = _flat("the result", op(**placed.arguments))
+        tensors = {name: each for name, each in flat if torch.is_tensor(each)}
+        return {name: each for name, each in tensors.items() if each.layout == torch.strided and each.numel()}
+
+    first, second = results(), results()
+    return [name for name in first if name in second and first[name].data_ptr() == second[name].data_ptr()]
 
 
 def _rewritten(op: Any, placed: memory.Placed, expected: Expected) -> list[str]:
@@ -267,7 +283,7 @@ def judge(op: Any, placed: memory.Placed, expected: Expected, runs: int = RUNS) 
         if not worst.is_right:
             return worst
         del done
-    return _kept_result(op, placed, expected) or worst
+    return _kept_result(op, placed, expected) or _reused_result(op, placed, expected) or worst
 
 
 def rehearse(placed: memory.Placed) -> None:
@@ -285,6 +301,15 @@ def _kept_result(op: Any, placed: memory.Placed, expected: Expected) -> Finding 
     for name, found in findings.items():
         if name in expected.responsive and found.is_right:
             return Finding("wrong", math.inf, f"{name} stays as it was when the inputs change in place")
+    return None
+
+
+def _reused_result(op: Any, placed: memory.Placed, expected: Expected) -> Finding | None:
+    """Catches a B that saves an allocation or a copy on which its callers may rely."""
+    for name in reused_results(op, placed) if expected.returned else ():
+        if name not in expected.reused:
+            detail = f"{name} lies in an argument or in memory that the next call uses again; A's is new"
+            return Finding("wrong", math.inf, detail)
     return None
 
 

@@ -181,14 +181,20 @@ class Replayer:
         """Learns what A does in the call, unless that is kept. A B in another process reads it from `save_to`."""
         tell(step="call")
         op = self._op(side)
-        declared = ops_calls.written_by(op)
-        if reference := check["reference"]:
-            op = replay_reference.standing_for(op, reference, check["folder"], len(self._placed.arguments))
+        declared, reference = ops_calls.written_by(op), check["reference"]
         placed, study = self._placed, json.dumps([side, check, may_poison])
-        if placed.study != study or reference:
+        learn = functools.partial(replay_check.expect, declared=declared, placed=placed, check=check)
+        if reference:
             placed.study = placed.expected = None  # Frees the old results first.
-            placed.expected = replay_check.expect(op, declared, placed, check, may_poison=may_poison)
-            placed.study = study
+            with replay_reference.standing_for(
+                op, reference, check["folder"], len(placed.arguments)
+            ) as truth:
+                placed.expected = learn(truth, may_poison=may_poison)
+            # A reference gives the values. Where they lie is A's to say.
+            placed.expected.reused = replay_check.reused_results(op, placed)
+        elif placed.study != study:
+            placed.study = placed.expected = None
+            placed.expected, placed.study = learn(op, may_poison=may_poison), study
         found = placed.expected
         tell(deterministic=found.is_deterministic, is_telling=found.is_telling, undeclared=found.undeclared)
         tell(strays=found.strays)
