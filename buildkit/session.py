@@ -45,13 +45,20 @@ class Session:
     def open(cls, request: Request, events: Events, *, need_toolchain: bool = True) -> "Session":
         project, known = resolve(request, need_toolchain=need_toolchain)
         temporary.keep_in(project.work.cache.parent)
-        if project.recalled:
-            events.once("using", f"{' '.join(project.recalled)}, as the last rebuild did")
         store, site = Store(project.state_dir, known, events), Site(project, known, events)
         site.reload()
         cluster = Link(project, events) if project.config.cluster.ray else None
         confirmations = Confirmations(store)
-        return cls(request, events, need_toolchain, project, known, store, confirmations, site, cluster)
+        session = cls(request, events, need_toolchain, project, known, store, confirmations, site, cluster)
+        if project.recalled and request.with_last_values and (project.defined or project.constants):
+            pinned = session.pinned()
+            if pinned and not pinned.values:  # `use` or `rollback` has since pinned a build without them.
+                return cls.open(
+                    request._replace(with_last_values=False), events, need_toolchain=need_toolchain
+                )
+        if project.recalled:
+            events.once("using", f"{' '.join(project.recalled)}, as the last rebuild did")
+        return session
 
     def renewed(self) -> "Session":
         """A new look at everything, which takes this one's place in memory."""

@@ -117,6 +117,7 @@ def plan(site: Site, store: Store, snapshot: Snapshot, baseline: Baseline | None
         if name not in snapshot.not_checked_out and not os.path.isfile(project.checkout / name):
             changes[path] = (None, original(path))
     warning = f"the installed {project.package} is not {baseline.name}: it differs in {some(sorted(unlike))}"
+    warning += ". If it was made from another commit, set `baseline` in buildkit.toml to that"
     return PackagePlan(dict(sorted(changes.items())), whole, baseline.commit, [], [warning] if unlike else [])
 
 

@@ -95,7 +95,7 @@ def resolve(request: Request, *, need_toolchain: bool = True) -> tuple[Project, 
     named = Choice("preset", settings.preset) if settings.preset else None
     chosen = named or sdk.detect_preset(settings.sdk_root, python, facts)
     preset = request.of_node or presets.load(chosen.value, known)
-    if need_toolchain and not named and _needs_no_sdk(folder, preset, settings, python, facts):
+    if found and not named and _needs_no_sdk(folder, preset, settings, python, facts):
         chosen = Choice("preset", "cpu", "no card was found, and the project has no device code")
         preset = presets.load(chosen.value, known)
     system = build_system.detect(folder, settings, preset, known)

@@ -23,3 +23,11 @@ def test_diff_shows_both_values_of_a_variable_and_what_is_no_secret_stays_as_it_
     assert '+const char* mode = "disabled";' in (cpu.checkout / ".buildkit/builds/1/source.patch").read_text()
     cpu.rebuild("--set", "PER_TOKEN=true", CXXFLAGS="-O2")
     assert cpu.json("diff", 1, 2)["settings"] == [{"name": "$CXXFLAGS", "a": "-O1", "b": "-O2"}]
+
+
+def test_a_rebuild_s_values_count_only_while_the_pinned_build_has_values(cpu):
+    cpu.rebuild()
+    cpu.rebuild("--set", "EXTRA=MARK(5)")
+    for command in (["use", 1], ["rollback"]):
+        cpu.run(*command)
+        assert ("EXTRA" in cpu.run("status").stdout) == (command == ["rollback"])

@@ -251,6 +251,7 @@ def test_a_project_with_no_device_code_needs_no_card(project):
     del p.env["BUILDKIT_PRESET"]
     p.env["CUDA_HOME"] = str(p.root / "cuda")
     assert p.rebuild()["choices"]["preset"] == "cpu"
+    p.run("verify", "--require=2")
     p.write("csrc/kernel.cu", "")
     assert p.json("rebuild", code=2)["error"]["kind"] == "arch"
 
