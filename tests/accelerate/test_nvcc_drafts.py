@@ -101,6 +101,8 @@ def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work,
     "text",
     [
         b"__attribute__((host)) __attribute__((device)) int both() { return 1; }",
+        b"__attribute__((host)) __attribute__((device)) int both(Options given = {}) { return 1; }",
+        b"struct S { constexpr __attribute__((device)) S() : size(Size{2}) { size += 1; } };",
         b"constexpr __attribute__((device)) int size() { return 1; }",
         b"__attribute__((device)) auto typed() { return 1; }",
         b"void launch() { run([=] __attribute__((device)) (int at) { return 1; }); }",

@@ -101,8 +101,8 @@ def _only_lines(body: bytes) -> bytes:
     return b"\n".join(line if re.match(rb"# \d", line) else b"" for line in body.split(b"\n"))
 
 
-def _is_hidden_from_host(before: bytes) -> bool:
-    heading = re.sub(rb"(?m)^#.*", b"", re.split(rb"[;{}]", before)[-1])
+def _is_hidden_from_host(heading: bytes) -> bool:
+    heading = re.sub(rb"(?m)^#.*", b"", heading)
     return bool(_ENDS_AS_FUNCTION.search(heading)) and not _SEEN_BY_HOST.search(heading)
 
 
@@ -112,13 +112,17 @@ def _with_bodies(
     pattern: re.Pattern[bytes],
     takes: Callable[[bytes], bool] = bool,
 ) -> bytes:
-    """Changes the body after each keyword, if `takes` takes the text in front of it."""
+    """Changes the body after each keyword, if `takes` takes the function's heading."""
     keywords = pattern.finditer(text)
     parts, position = [], 0
     for keyword in (each for each in keywords if each["keyword"]):
         body = _body(text, keyword.end()) if keyword.start() >= position else None
-        if body and takes(text[position : body[0] - 1]):
-            start, end = body
+        if not body:
+            continue
+        start, end = body
+        # After the keyword, a brace may be a default argument's or an initialiser's.
+        heading_start = max(text.rfind(mark, position, keyword.start()) for mark in (b";", b"{", b"}")) + 1
+        if takes(text[heading_start : start - 1]):
             parts += [text[position:start], change(text[start:end])]
             position = end
     return b"".join([*parts, text[position:]])
