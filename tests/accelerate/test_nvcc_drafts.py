@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from buildkit.accelerate.draft import instances
+from buildkit.accelerate.draft import instances, nvcc
 from buildkit.base import process
 from buildkit.base.lock import is_locked
 from buildkit.binary import device
@@ -111,3 +111,10 @@ def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work,
 )
 def test_what_the_host_may_learn_of_stays_in_its_key(text):
     assert instances.without_device_code(text) == text
+
+
+def test_a_blank_line_is_in_the_host_s_key_only_inside_a_raw_string():
+    text = b'auto help =\nR"(one\ntwo)";'
+    key = nvcc.lines_of(text)[1]
+    assert nvcc.lines_of(text.replace(b"=", b"=\n"))[1] == key
+    assert nvcc.lines_of(text.replace(b"one", b"one\n"))[1] != key

@@ -3,9 +3,8 @@
 import re
 
 COMMENT = rb"//(?:\\\r?\n|[^\r\n])*|/\*(?s:.*?)\*/"
+RAW_STRING = rb'R"(?P<raw>\w*)\((?s:.*?)\)(?P=raw)"'
 # A quote after a digit is a separator, as in 1'000.
-LITERAL = (
-    rb"""R"(?P<raw>\w*)\((?s:.*?)\)(?P=raw)"|"(?:\\(?s:.)|[^"\\\n])*"|(?<![\da-fA-F])'(?:\\.|[^'\\\n])+'"""
-)
+LITERAL = RAW_STRING + rb"""|"(?:\\(?s:.)|[^"\\\n])*"|(?<![\da-fA-F])'(?:\\.|[^'\\\n])+'"""
 # A preprocessor's line marker, with its number.
 MARKER = re.compile(rb"^#(?:line)? (\d+).*\n?", re.MULTILINE)

@@ -107,7 +107,7 @@ class _DraftSteps(nvcc.Steps):
             step=cudafe.step._replace(argv=[cudafe.step.argv[0], "-w", *cudafe.step.argv[1:]])
         )
         rest, opening = instances.without_bodies(text.rest), text.identity(device=False)
-        numbers, lines = _lines_of(instances.without_device_code(text.unnumbered))
+        numbers, lines = lines_of(instances.without_device_code(text.unnumbered))
 
         front_end = self._front_end(quiet, text, b"")
 
@@ -161,7 +161,7 @@ class _DraftSteps(nvcc.Steps):
         return run
 
 
-def _lines_of(preprocessed: bytes) -> tuple[list[int], bytes]:
+def lines_of(preprocessed: bytes) -> tuple[list[int], bytes]:
     """The lines that are not blank: the number of each in its source, and all of their text."""
     numbers, lines, number = [], [], 1
     for line in preprocessed.split(b"\n"):
@@ -172,7 +172,9 @@ def _lines_of(preprocessed: bytes) -> tuple[list[int], bytes]:
             numbers.append(number)
             lines.append(line)
         number += 1
-    return numbers, b"\n".join(lines)
+    # In these, a blank line is data.
+    raw_strings = (found[0] for found in re.finditer(cpp_text.RAW_STRING, preprocessed))
+    return numbers, b"\n".join([*lines, *raw_strings])
 
 
 def _emptied(path: str) -> instances.Outcome:
