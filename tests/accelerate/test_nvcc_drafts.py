@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from buildkit.accelerate.draft import instances, nvcc
+from buildkit.accelerate.draft import instances, nvcc, preprocessing
 from buildkit.base import process
 from buildkit.base.lock import is_locked
 from buildkit.binary import device
@@ -118,3 +118,17 @@ def test_a_blank_line_is_in_the_host_s_key_only_inside_a_raw_string():
     key = nvcc.lines_of(text)[1]
     assert nvcc.lines_of(text.replace(b"=", b"=\n"))[1] == key
     assert nvcc.lines_of(text.replace(b"one", b"one\n"))[1] != key
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b'#if __has_include("tuned.h") && __has_include(<cuda_fp8.h>)\n#include "tuned.h"\n#endif\n',
+        b"#include TUNED  // For sizes < 64.\n",
+        b'int code;\n/* Late. */ #include "tuned.h"\n',
+    ],
+)
+def test_an_include_that_cannot_be_moved_has_the_source_preprocessed_whole(text):
+    library = b"#if __has_include(<vector>)\n#include <vector>\n#endif"
+    assert preprocessing.opening_of(library + b"\nint code;", "k.cu") == (library, len(library))
+    assert preprocessing.opening_of(library + b"\n" + text, "k.cu") is None

@@ -12,7 +12,10 @@ from buildkit.shim.task import Task
 
 _DIRECTIVE = rb"#[ \t]*(?P<word>\w*)(?P<text>(?:\\\r?\n|/\*(?s:.*?)\*/|.)*)"
 _NO_CODE = re.compile(rb"\s+|%s|%s" % (cpp_text.COMMENT, _DIRECTIVE))
-_READS_A_FILE = re.compile(rb"^[ \t]*#[ \t]*(include|import|embed)|has_include", re.MULTILINE | re.IGNORECASE)
+_INCLUDE = rb"(?:^|\*/)[ \t]*#[ \t]*(?:include|import|embed)"
+_READS_A_FILE = re.compile(_INCLUDE + rb"|has_include", re.MULTILINE | re.IGNORECASE)
+# Any name but one in angle brackets may be looked for beside the source.
+_LOOKS_BESIDE = re.compile(rb"(?:%s\w*\b|has_include\w*\s*\()\s*[^<\s]" % _INCLUDE, re.IGNORECASE)
 _QUOTED = re.compile(rb'\s*"([^"\n]+)"')
 _COUNT = re.compile(rb"^buildkit_count\s+(\d+)$", re.MULTILINE)
 # Beside an opening: its macros, and its text as the device's front end and the host's are to read it.
@@ -42,12 +45,12 @@ class Text(NamedTuple):
 def run(task: Task, step: Step, *, is_for_host: bool) -> Text:
     source, (*command, _, _, output) = task.command.source, step.argv
     content = files.read(source).removeprefix(b"\xef\xbb\xbf")
-    opening, end = _opening(content, source)
-    if _READS_A_FILE.search(content, end):  # Which headers are to be read only once is no macro.
+    if not (found := opening_of(content, source)):
         listing = task.new_temporary(".d")
         step.run(task, "-MD", "-MF", listing)
         return Text(None, files.read(output), depfile.read(listing))
 
+    opening, end = found
     # The opening names the headers beside the source by their absolute paths, and a build does not.
     as_given = os.path.join(os.path.dirname(source), "")
     absolute = os.path.abspath(as_given) + "/"
@@ -85,13 +88,16 @@ def run(task: Task, step: Step, *, is_for_host: bool) -> Text:
     return Text(header, numbered, header.listed, *unnumbered)
 
 
-def _opening(content: bytes, source: str) -> tuple[bytes, int]:
-    """A source's directives up to its last opening include, to be read from any folder; and their end."""
+def opening_of(content: bytes, source: str) -> tuple[bytes, int] | None:
+    """A source's directives up to its last include, to be read from any folder; and their end.
+
+    None if the rest includes a file too: the opening's macros do not say which are to be read only once.
+    """
     pieces, whole, end, position, depth, has_include = list[bytes](), 0, 0, 0, 0, False
     while piece := _NO_CODE.match(content, position):
         word, text, position = piece["word"] or b"", piece["text"] or b"", piece.end()
         quoted = _QUOTED.match(text) if word == b"include" else None
-        if _READS_A_FILE.search(piece[0]) and b"<" not in text and not quoted:
+        if _LOOKS_BESIDE.search(piece[0]) and not quoted:
             break
         folder = os.path.abspath(os.path.dirname(source))
         absolute = os.path.join(folder, os.fsdecode(quoted[1])) if quoted else ""
@@ -101,7 +107,7 @@ def _opening(content: bytes, source: str) -> tuple[bytes, int]:
         has_include |= word == b"include"
         if has_include and not depth:
             whole, end, has_include = len(pieces), position, False
-    return b"".join(pieces[:whole]), end
+    return None if _READS_A_FILE.search(content, end) else (b"".join(pieces[:whole]), end)
 
 
 def _at_line(number: int, source: str) -> bytes:
