@@ -1,4 +1,4 @@
-"""A lock that dies with its holder."""
+"""Locks that die with their holders, and so tell what is in use from what a killed process has left."""
 
 import contextlib
 import errno
@@ -37,10 +37,35 @@ def locked(
             os.close(descriptor)
 
 
-def is_locked(path: Path) -> bool:
+def is_locked(path: Path | str, *, exclusively: bool = False) -> bool:
+    """Whether someone holds a lock on a file or a folder. With `exclusively`, a shared one does not count."""
     try:
-        with path.open("rb") as stream:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.close(_open_locked(path, (fcntl.LOCK_SH if exclusively else fcntl.LOCK_EX) | fcntl.LOCK_NB))
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def new_folder(parent: str, remove: Callable[[str], None]) -> tuple[str, int]:
+    """Makes a folder, and returns it with the descriptor that locks it. `remove` gets each unlocked one beside it."""
+    os.makedirs(parent, exist_ok=True)
+    guard = _open_locked(parent, fcntl.LOCK_EX)  # So that nobody removes a folder that is not locked yet.
+    try:
+        for other in os.scandir(parent):
+            if not is_locked(other.path, exclusively=True):
+                remove(other.path)
+        path = os.path.join(parent, os.urandom(4).hex())
+        os.mkdir(path, 0o700)
+        return path, _open_locked(path, fcntl.LOCK_EX)
+    finally:
+        os.close(guard)
+
+
+def _open_locked(path: Path | str, mode: int) -> int:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor

@@ -5,14 +5,13 @@ It is locked for as long as its process lives, which is how a leftover is told f
 
 import atexit
 import contextlib
-import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from buildkit.base import files
+from buildkit.base import files, lock
 
 _FOLDER = "temporary"
 # Links to the command's temporary folders in other places.
@@ -31,15 +30,9 @@ def keep_in(root: Path) -> None:
     global _is_wanted
     if not _is_wanted:
         return
-    _is_wanted, parent = False, root / _FOLDER
-    parent.mkdir(exist_ok=True)
-    with _locked(parent, fcntl.LOCK_EX):  # So that nobody removes a folder that is not locked yet.
-        for other in parent.iterdir():
-            with contextlib.suppress(OSError), _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                _remove(other)
-        own = Path(tempfile.mkdtemp(prefix="", dir=parent))
-        fcntl.flock(os.open(own, os.O_RDONLY), fcntl.LOCK_EX)
-    tempfile.tempdir, pid = str(own), os.getpid()
+    _is_wanted = False
+    own, _ = lock.new_folder(str(root / _FOLDER), _remove)
+    tempfile.tempdir, pid = own, os.getpid()
     atexit.register(lambda: _remove(own) if os.getpid() == pid else None)
 
 
@@ -59,17 +52,8 @@ def beside(path: Path) -> Iterator[Path]:
         link.unlink()
 
 
-def _remove(folder: Path) -> None:
-    for link in folder.glob(f"{_ELSEWHERE}*"):
-        shutil.rmtree(os.readlink(link), ignore_errors=True)
+def _remove(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        for link in Path(folder).glob(f"{_ELSEWHERE}*"):
+            shutil.rmtree(os.readlink(link), ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _locked(path: Path, how: int) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)

@@ -1,7 +1,7 @@
 """What the shim tells the backend: a receipt beside each object, and the compiles in progress."""
 
 import contextlib
-import fcntl
+import functools
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from buildkit.base import cachefile, files
+from buildkit.base import cachefile, files, lock
 
 RUNNING = "running"
 LABEL = "object"
@@ -78,20 +78,14 @@ def was_unsettled(object_path: Path) -> bool:
 @contextlib.contextmanager
 def scratch_folder(folder: str, object_path: str) -> Iterator[str]:
     """A folder for a running compile. Its lock dies with the shim, so leftovers are recognised."""
-    parent = os.path.join(folder, RUNNING)
-    os.makedirs(parent, exist_ok=True)
-    path = os.path.join(parent, os.urandom(6).hex())
-    with contextlib.ExitStack() as stack:
-        # Locking the parent keeps others from sweeping a folder that is not locked yet.
-        with _locked(parent, fcntl.LOCK_EX):
-            for other in _folders(folder):
-                if not _is_held(other):
-                    shutil.rmtree(other, ignore_errors=True)
-            os.mkdir(path)
-            stack.enter_context(_locked(path, fcntl.LOCK_EX))
-        stack.callback(shutil.rmtree, path, ignore_errors=True)
+    remove = functools.partial(shutil.rmtree, ignore_errors=True)
+    path, descriptor = lock.new_folder(os.path.join(folder, RUNNING), remove)
+    try:
         files.write(os.path.join(path, LABEL), os.fsencode(object_path))
         yield path
+    finally:
+        remove(path)
+        os.close(descriptor)
 
 
 def started_ns(path: str) -> int:
@@ -102,7 +96,7 @@ def started_ns(path: str) -> int:
 def running(folder: Path) -> list[tuple[str, float]]:
     """The object and the start (as `time.time()` counts) of each compile, oldest first."""
     found = []
-    for path in filter(_is_held, _folders(os.fspath(folder))):
+    for path in _folders_in_use(folder):
         with contextlib.suppress(FileNotFoundError):
             found.append((os.fsdecode(files.read(os.path.join(path, LABEL))), started_ns(path) / 1e9))
     return sorted(found, key=lambda compile: compile[1])
@@ -111,33 +105,16 @@ def running(folder: Path) -> list[tuple[str, float]]:
 def messages(folder: str) -> list[bytes]:
     """What the compilers of the users' own sources have said so far."""
     found = []
-    for path in filter(_is_held, _folders(folder)):
+    for path in _folders_in_use(folder):
         with contextlib.suppress(FileNotFoundError):
             logs = sorted(name for name in os.listdir(path) if name.startswith(PUBLIC_LOG))
             found += [files.read(os.path.join(path, name)) for name in logs]
     return found
 
 
-def _folders(folder: str) -> list[str]:
+def _folders_in_use(folder: Path | str) -> list[str]:
     try:
-        return [entry.path for entry in os.scandir(os.path.join(folder, RUNNING))]
+        paths = [entry.path for entry in os.scandir(os.path.join(folder, RUNNING))]
     except FileNotFoundError:
         return []
-
-
-@contextlib.contextmanager
-def _locked(path: str, how: int) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _is_held(path: str) -> bool:
-    try:
-        with _locked(path, fcntl.LOCK_SH | fcntl.LOCK_NB):
-            return False
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    return [path for path in paths if lock.is_locked(path, exclusively=True)]

@@ -12,7 +12,7 @@ from buildkit.base import digests
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _DRAFT = f"{_PACKAGE}/accelerate/draft"
 # All of base/ that the shim and the accelerator import, directly or not. A test holds it against the imports.
-_BASE = "__init__ cachefile digests elf errors files mounts offload_bundle priority reaper stats"
+_BASE = "__init__ cachefile digests elf errors files lock mounts offload_bundle priority reaper stats"
 
 
 def sources(*rooms: str) -> list[str]:

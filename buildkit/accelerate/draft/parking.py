@@ -13,7 +13,7 @@ from pathlib import Path
 
 from buildkit.accelerate.draft import idle_work
 from buildkit.accelerate.nvcc import FrontEnd
-from buildkit.base import digests, files
+from buildkit.base import digests, files, lock
 from buildkit.shim.task import Task
 
 # Each holds over half a gigabyte, and twice that where there is memory to spare.
@@ -95,12 +95,7 @@ def _start(task: Task, given: FrontEnd, folder: str, opening: bytes) -> None:
 
 def _is_alive(folder: str) -> bool:
     """Whether a process still holds the lock that it was started with."""
-    with contextlib.suppress(FileNotFoundError), open(f"{folder}/alive") as alive:
-        try:
-            fcntl.flock(alive, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    return lock.is_locked(f"{folder}/alive", exclusively=True)
 
 
 def _wait(task: Task, folder: str, is_ready: Callable[[], bool]) -> bool:
