@@ -27,7 +27,6 @@ UNOPTIMISED = ("-emit-llvm-bc", "-disable-llvm-passes", "-emit-llvm-uselists")
 class HipJobs(NamedTuple):
     """The jobs that the driver lists for a HIP source, under the old offload driver and the new."""
 
-    devices: list[Job]
     packing: list[Job]  # From the device passes' outputs to the file that the host embeds.
     host: Job
     finishing: list[Job]  # Clang 21's new driver generates the device code only now.
@@ -70,9 +69,7 @@ def compile_hip(steps: Sequence[Pass], compile_device: Callable[[Pass], list[str
         _host_code(host, plan)
         host.read_ahead()
 
-    def device_side() -> bool:
-        return make_fat_binary(devices, plan, compile_device)
-
+    device_side = functools.partial(make_fat_binary, devices, plan, compile_device)
     is_split = any(task.processes.together([device_side, host_side]))
     _embed(host.output, plan)
     for job in plan.finishing:
@@ -110,17 +107,14 @@ def result_of(steps: Sequence[Pass], method: MethodName) -> Compiled:
         [path for step in steps for path in step.listed],
         [step.job for step in steps],
         [note for step in steps for note in step.notes][:1],
-        inputs.Reads(
-            {path: digest for step in steps for path, digest in step.scanned.reads.items()},
-            {path for step in steps for path in step.scanned.absent},
-        ),
+        inputs.joined(step.scanned for step in steps),
     )
 
 
 def plan_jobs(task: Task) -> HipJobs:
     jobs, (*devices, host) = task.toolchain.jobs, task.toolchain.passes
     at = jobs.index(host)
-    found = HipJobs(devices, [job for job in jobs[:at] if job not in devices], host, jobs[at + 1 :])
+    found = HipJobs([job for job in jobs[:at] if job not in devices], host, jobs[at + 1 :])
     if not (
         devices
         and all(is_replayable(job) and "-fcuda-is-device" in job for job in devices)

@@ -107,15 +107,13 @@ def cached(task: Task, identity: object, run: Callable[[str], JobResult]) -> Gen
     """The object of this identity. If it is new, `run` is given a path, and writes it to that path plus `.o`."""
     key = digests.of_values(task.toolchain.digest(), identity)
 
-    def make() -> bytes:
+    def make() -> list[bytes]:
         stem = task.new_temporary()
         done = run(stem)
-        return b"" if done.code else done.stderr.replace(b"\0", b"") + b"\0" + files.read(stem + ".o")
+        return [] if done.code else [files.read(stem + ".o"), done.stderr]
 
-    if not (entry := parts.get(task, key, make)):
-        return None
-    stderr, _, code = entry.partition(b"\0")
-    return Generated(code, stderr)
+    outputs = parts.get(task, key, make)
+    return Generated(*outputs) if outputs else None
 
 
 def _commands(options: Job, path: str, output: str) -> list[Job]:

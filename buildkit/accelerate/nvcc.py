@@ -27,6 +27,7 @@ STUB_START = re.compile(rb'^# 1 "[^"\n]*\.cudafe1\.stub\.c"', re.MULTILINE)
 TEMPORARY_NAME = re.compile(rb"\b__T\d+\b")
 
 MODULE_ID, MAKES_MODULE_ID = "--module_id_file_name", "--gen_module_id_file"
+EMBEDDED = "--embedded-fatbin="
 
 
 def takes(task: Task) -> bool:
@@ -35,35 +36,31 @@ def takes(task: Task) -> bool:
 
 
 def compile(task: Task) -> Compiled:
-    return compile_with(task, Steps(task))
+    return compile_with(Steps(task, plan_steps(task)))
 
 
 class Steps:
-    """How the steps that read the source are run. A draft has ways of its own."""
+    """Runs the steps that read the source. A draft overrides how."""
 
     # Without the host's code, the output is a bare fat binary.
     has_host = True
     # The fat binary is padded to a multiple of so many bytes.
     fat_binary_step = 1
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, task: Task, plan: "Plan") -> None:
+        self.task, self.plan = task, plan
 
     def preprocess(self, step: "Step", reader: "Step") -> tuple[bytes, list[str]]:
-        """Returns the messages, and the files that it has read."""
+        """Preprocesses the source for the front end `reader`. Returns the messages, and the files that were read."""
         listing = self.task.new_temporary(".d")
         return step.run(self.task, "-MD", "-MF", listing), depfile.read(listing)
 
     def run_front_end(self, given: "FrontEnd") -> bytes:
         return given.step.run_unless_known(self.task, given.reads, given.writes)
 
-    def expect_host(self, compiler: "Step", source: str) -> None:
-        """Is told, before any step has run, how the host's source is to be compiled."""
-        self._host_compiler, self._host_path = compiler, source
-
     def host_assembly(self, frame: bytes) -> tuple[bytes, bytes]:
         """The host's assembly and messages. Its key is its preprocessed text, which lacks kernels' bodies."""
-        task, compiler, source = self.task, self._host_compiler, self._host_path
+        task, compiler, source = self.task, self.plan.host_compiler, self.plan.host_source
         path = task.new_temporary()
         compiler.run(task, "-E", "-w", source, "-o", path)
         text = without_folder(files.read(path))
@@ -74,26 +71,18 @@ class Steps:
         return assembly_unless_known(task, compiler, digest, compile_to)
 
 
-def compile_with(task: Task, steps: Steps) -> Compiled:
-    has_host = steps.has_host
-    found, remarks = _listed_steps(task)
-    *early, packer, last = found
-    makers = [step for step in early if MAKES_MODULE_ID in step.argv]
-    if (packer.kind, last.kind, len(makers)) != ("fatbinary", "host", 1):
-        raise Declined(UNKNOWN)
-    _require_known_host_step(task, last)
-    (embedded,) = (word.partition("=")[2] for word in packer.argv if word.startswith("--embedded-fatbin="))
-    device, host = _DeviceHalf(task, early, steps), _HostHalf(task, last, embedded, steps)
-    device.front_ends(makers[0])
-    task.processes.together([*device.assemblers(), host.start_early if has_host else bool])
-    if device.done.keys() != set(range(len(early))):
-        raise Declined(UNKNOWN)
-    stderr = remarks + b"".join(device.done[number] for number in range(len(early)))
-    if has_host:
-        stderr += packer.run(task) + host.finish()
+def compile_with(steps: Steps) -> Compiled:
+    task, plan = steps.task, steps.plan
+    device, host = _DeviceHalf(steps), _HostHalf(steps)
+    device.front_ends()
+    beside = [host.start_early] if steps.has_host else []
+    task.processes.together([*device.assemblers(), *beside])
+    stderr = plan.remarks + device.messages()
+    if steps.has_host:
+        stderr += plan.packer.run(task) + host.finish()
     else:
-        words = [word for word in packer.argv if not word.startswith(("--create=", "--embedded-fatbin="))]
-        stderr += packer._replace(argv=words).run(task, f"--create={task.command.output}")
+        words = [word for word in plan.packer.argv if not word.startswith(("--create=", EMBEDDED))]
+        stderr += plan.packer._replace(argv=words).run(task, f"--create={task.command.output}")
     return Compiled("exact", stderr, device.listed, [])
 
 
@@ -108,24 +97,23 @@ class Step(NamedTuple):
     def value(self, option: str) -> str:
         return value(self.argv, option)
 
-    def replacing(self, old: str, new: str) -> "Step":
-        return self._replace(argv=[new if word == old else word for word in self.argv])
+    def command(self, *more: str) -> list[str]:
+        return ["env", *self.variables, *self.argv, *more]
 
     def run(self, task: Task, *more: str) -> bytes:
         """Runs the step, and returns its messages."""
-        return task.run(["env", *self.variables, *self.argv, *more])
+        return task.run(self.command(*more))
 
     def run_unless_known(self, task: Task, reads: list[str], writes: list[str]) -> bytes:
         """Runs the step or restores what it `writes`. It must have no other inputs than its arguments and `reads`."""
         contents = [digests.of_bytes(without_folder(files.read(path))) for path in reads]
         return self.unless_known(task, contents, writes, lambda: self.run(task))
 
-    def unless_known(self, task: Task, read: list[str], writes: list[str], run: parts.Make) -> bytes:
+    def unless_known(self, task: Task, read: list[str], writes: list[str], run: Callable[[], bytes]) -> bytes:
         """Gives what `run` has returned and written for the same arguments, and the same digests of what is `read`."""
         argv = without_folder(os.fsencode(repr(self.argv[1:])))
         key = digests.of_values(task.toolchain.digest(), self.kind, digests.of_bytes(argv), read)
-        entry = parts.get(task, key, lambda: parts.pack([run(), *map(files.read, writes)]))
-        stderr, *outputs = parts.unpack(entry)
+        stderr, *outputs = parts.get(task, key, lambda: [run(), *map(files.read, writes)])
         for path, content in zip(writes, outputs, strict=True):
             files.write(path, content)
         return stderr
@@ -139,7 +127,32 @@ class FrontEnd(NamedTuple):
     writes: list[str]
 
 
+class Plan(NamedTuple):
+    """The steps that nvcc lists for a source, by their parts in the compile."""
+
+    early: list[Step]  # All that come before the fat binary is packed.
+    packer: Step
+    fat_binary: str  # The C file that the packer writes.
+    host_compiler: Step  # Without its action and its files.
+    host_source: str
+    remarks: bytes  # What nvcc itself has to say.
+
+
+def plan_steps(task: Task) -> Plan:
+    (*early, packer, host), remarks = _listed_steps(task)
+    makers = [step for step in early if MAKES_MODULE_ID in step.argv]
+    if (packer.kind, host.kind, len(makers)) != ("fatbinary", "host", 1):
+        raise Declined(UNKNOWN)
+    if not any(os.path.basename(path) == "cc1plus" for path in task.toolchain.reads):
+        raise Declined("nvcc's host compiler is not GCC")
+    *options, source, _, _ = (word for word in host.argv if word != "-c")
+    flags.require_only_known(options[1:])
+    (fat_binary,) = (word.removeprefix(EMBEDDED) for word in packer.argv if word.startswith(EMBEDDED))
+    return Plan(early, packer, fat_binary, host._replace(argv=options), source, remarks)
+
+
 def without_folder(text: bytes) -> bytes:
+    """The text without the folder of this compile's steps, which has another name each time."""
     if b"/nvcc-" not in text:
         return text
     return b"\n".join(_FOLDER.sub(b"", line) if b"/nvcc-" in line else line for line in text.split(b"\n"))
@@ -192,14 +205,15 @@ def _kind(argv: list[str]) -> Kind:
 class _DeviceHalf:
     """Runs the steps that come before the fat binary is packed."""
 
-    def __init__(self, task: Task, listed: list[Step], how: Steps) -> None:
-        self._task, self._steps, self._how = task, listed, how
+    def __init__(self, how: Steps) -> None:
+        self._task, self._steps, self._how = how.task, how.plan.early, how
         # The messages of each step that has run, by its number.
-        self.done: dict[int, bytes] = {}
+        self._done: dict[int, bytes] = {}
         self.listed: list[str] = []
 
-    def front_ends(self, maker: Step) -> None:
-        """Runs all front ends. The others need the module id that `maker` writes, so they start on the last one."""
+    def front_ends(self) -> None:
+        """Runs all front ends. One writes the module id that the others need, so they start on the last compile's."""
+        (maker,) = (step for step in self._steps if MAKES_MODULE_ID in step.argv)
         task, path = self._task, maker.value(MODULE_ID)
         others = [step for step in self._steps if step.kind in ("cudafe++", "cicc") and step != maker]
         key = digests.of_values("module id", task.command.cwd, task.command.source)
@@ -213,19 +227,11 @@ class _DeviceHalf:
         # A source with no external symbol gets a new id every time.
         is_guessing = bool(guess and was_right)
         early = on(guess) if is_guessing else [functools.partial(self._preprocess, step) for step in others]
-        failures: dict[int, Failed] = {}
-
-        def deferring(number: int) -> None:
-            try:
-                early[number]()
-            except Failed as failure:
-                failures[number] = failure
-
         # nvcc reports the failure of its earliest step, whichever ends first here.
-        deferred = [functools.partial(deferring, number) for number in range(len(early))]
-        task.processes.together([first, *deferred])
-        if failures:
-            raise failures[min(failures)]
+        deferred = [functools.partial(_failure_of, each) for each in early]
+        failures: list[Failed | None] = task.processes.together([first, *deferred])
+        if failure := next(filter(None, failures), None):
+            raise failure
         module_id = files.read_text(path)
         task.cache.set_fact(key, [module_id, guess in ("", module_id)])
         if not (is_guessing and module_id == guess):
@@ -236,8 +242,8 @@ class _DeviceHalf:
         preprocessors = (each for each in self._steps if each.kind == "preprocess")
         (step,) = (each for each in preprocessors if each.argv[-1] in front_end.argv)
         number = self._steps.index(step)
-        if number not in self.done:
-            self.done[number], listed = self._how.preprocess(step, front_end)
+        if number not in self._done:
+            self._done[number], listed = self._how.preprocess(step, front_end)
             self.listed += listed
         return step.argv[-1]
 
@@ -249,8 +255,9 @@ class _DeviceHalf:
             writes += [step.value("--stub_file_name"), step.value("-o")]
         else:
             writes += [step.value("--gen_c_file_name")]
-        given = FrontEnd(step.replacing(step.value(MODULE_ID), module_id), reads, writes)
-        self.done[self._steps.index(step)] = self._how.run_front_end(given)
+        argv = [module_id if word == step.value(MODULE_ID) else word for word in step.argv]
+        given = FrontEnd(step._replace(argv=argv), reads, writes)
+        self._done[self._steps.index(step)] = self._how.run_front_end(given)
 
     def assemblers(self) -> list[Callable[[], None]]:
         outputs = [step.value("-o") for step in self._steps if step.kind == "cicc"]
@@ -266,13 +273,21 @@ class _DeviceHalf:
             stderr = step.run(self._task)
         else:
             stderr = step.run_unless_known(self._task, [ptx], [step.value("-o")])
-        self.done[self._steps.index(step)] = stderr
+        self._done[self._steps.index(step)] = stderr
+
+    def messages(self) -> bytes:
+        """What the steps have said, in nvcc's order. Declines if one of them was not run."""
+        if len(self._done) != len(self._steps):
+            raise Declined(UNKNOWN)
+        return b"".join(self._done[number] for number in sorted(self._done))
 
 
-def _require_known_host_step(task: Task, step: Step) -> None:
-    if not any(os.path.basename(path) == "cc1plus" for path in task.toolchain.reads):
-        raise Declined("nvcc's host compiler is not GCC")
-    flags.require_only_known([word for word in step.argv[1:-3] if word != "-c"])
+def _failure_of(run: Callable[[], object]) -> Failed | None:
+    try:
+        run()
+    except Failed as failure:
+        return failure
+    return None
 
 
 class _HostHalf:
@@ -281,14 +296,10 @@ class _HostHalf:
     It includes the fat binary as a C file, which is data in a frame. The frame seldom changes.
     """
 
-    def __init__(self, task: Task, step: Step, fat_binary: str, how: Steps) -> None:
-        self._task, self._fat_binary, self._how = task, fat_binary, how
-        *options, source, _, self._output = step.argv
-        options.remove("-c")
-        self._compiler = step._replace(argv=options)
-        self._key = digests.of_values("frame", task.toolchain.digest(), task.command.flags)
+    def __init__(self, how: Steps) -> None:
+        self._task, self._fat_binary, self._how = how.task, how.plan.fat_binary, how
+        self._key = digests.of_values("frame", how.task.toolchain.digest(), how.task.command.flags)
         self._compiled: dict[bytes, tuple[bytes, bytes]] = {}
-        how.expect_host(self._compiler, source)
 
     def start_early(self) -> None:
         """Compiles on the frame of the last compile, while the device code is still being assembled."""
@@ -311,7 +322,8 @@ class _HostHalf:
             data += b".zero %d\n" % padding
         path = task.new_temporary(".s")
         files.write(path, assembly.replace(PLACEHOLDER, data))
-        return stderr + self._compiler.run(task, "-c", "-x", "assembler", path, "-o", self._output)
+        compiler = self._how.plan.host_compiler
+        return stderr + compiler.run(task, "-c", "-x", "assembler", path, "-o", task.command.output)
 
     def _compile(self, frame: bytes) -> tuple[bytes, bytes]:
         if frame not in self._compiled:

@@ -6,30 +6,29 @@ from buildkit.shim import ccache
 from buildkit.shim.task import Task
 
 _LENGTH_BYTES = 8
-Make = Callable[[], bytes]
 
 
-def get(task: Task, key: str, make: Make) -> bytes:
-    """The entry from this cache, from the team's, or from `make`, which gives b"" for what must not be kept."""
+def get(task: Task, key: str, make: Callable[[], list[bytes]]) -> list[bytes]:
+    """A job's outputs from this cache, from the team's, or from `make`, which gives none for a job that failed."""
     # Each lock is a file, so keys share a limited number of them.
     with task.processes.alone(f"part-{key[:3]}"):
         if entry := task.cache.get("objects", key):
-            return entry
+            return _unpack(entry)
         entry = ccache.fetch_shared(task, key)
         if not entry:
-            entry = make()
+            entry = _pack(make())
             if not entry:
-                return b""
+                return []
             ccache.share(task, key, entry)
         task.cache.put("objects", key, entry)
-        return entry
+        return _unpack(entry)
 
 
-def pack(parts: list[bytes]) -> bytes:
+def _pack(parts: list[bytes]) -> bytes:
     return b"".join(len(part).to_bytes(_LENGTH_BYTES, "little") + part for part in parts)
 
 
-def unpack(entry: bytes) -> list[bytes]:
+def _unpack(entry: bytes) -> list[bytes]:
     parts, end = [], 0
     while end < len(entry):
         start = end + _LENGTH_BYTES

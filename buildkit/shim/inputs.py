@@ -37,6 +37,14 @@ class Reads:
     present: set[str] = field(default_factory=set)  # Candidates that exist but were not read.
 
 
+def joined(parts: Iterable[Reads]) -> Reads:
+    whole = Reads()
+    for part in parts:
+        whole.reads |= part.reads
+        whole.absent |= part.absent
+    return whole
+
+
 class _Search:
     """Looks names up as the preprocessor would, and remembers every answer."""
 

@@ -45,7 +45,7 @@ def code_of(work):
 
 
 def precompiled(work):
-    return {path for path in work.cache.glob("headers/*.gch") if os.path.getsize(path)}
+    return {path for path in work.cache.glob("headers/*.gch") if path.read_bytes().startswith(b"gpch")}
 
 
 @pytest.mark.slow

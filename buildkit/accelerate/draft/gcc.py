@@ -105,8 +105,7 @@ def _compile_on(task: Task, header: Header) -> Compiled:
 
 
 def _recipe(task: Task) -> headers.Recipe:
-    argv = [*_compiler(task), "-c", "-x", "c++-header"]
-    return headers.Recipe(argv, lambda listing: ["-MD", "-MF", listing])
+    return headers.Recipe([*_compiler(task), "-c", "-x", "c++-header"])
 
 
 def _compiler(task: Task) -> Job:

@@ -41,13 +41,18 @@ class Header(NamedTuple):
         return inputs.Reads() if self.may_embed else inputs.Reads(self.reads, set(self.absent))
 
 
+def _gcc_listing_to(path: str) -> Job:
+    return ["-MD", "-MF", path]
+
+
 class Recipe(NamedTuple):
     """How one compiler makes a header."""
 
     precompile: Job  # The command, without its input and its output.
-    listing: Callable[[str], Job]  # The options that have it list the files that it reads, at that path.
+    # The options that have it list the files that it reads, at that path.
+    listing: Callable[[str], Job] = _gcc_listing_to
     # Given the header's path once it is compiled. Returns whether it can be used.
-    finish: Callable[[str], bool] = bool
+    finish: Callable[[str], bool] = lambda path: True
     suffixes: tuple[str, ...] = ()  # Of what `finish` leaves beside the header.
 
 

@@ -14,8 +14,7 @@ from buildkit.base import digests
 from buildkit.shim.receipt import Part
 from buildkit.shim.task import Declined, Task
 
-_DIRECTIVE = rb"^[ \t]*#[ \t]*(?P<word>\w*)(?:\\\r?\n|/\*(?s:.*?)\*/|.)*"
-_NO_CODE = b"|".join([cpp_text.COMMENT, cpp_text.LITERAL, _DIRECTIVE])
+_NO_CODE = b"|".join([cpp_text.COMMENT, cpp_text.LITERAL, rb"^[ \t]*" + cpp_text.DIRECTIVE])
 _KEYWORD = re.compile(_NO_CODE + rb"|(?P<keyword>\b__global__\b)", re.MULTILINE)
 _PUNCTUATION = re.compile(_NO_CODE + rb"|[(){};]", re.MULTILINE)
 _PREPROCESSED_KEYWORD = re.compile(rb"(?P<keyword>__attribute__\(\(global\)\))")
@@ -40,7 +39,7 @@ __attribute__((host, device)) constexpr bool buildkit_wants(const char* name, in
 
 
 class Outcome(NamedTuple):
-    """The symbols of a pass's kernels. Each that was left out has the name by which its body would know it."""
+    """The symbols of a pass's kernels. Each that was left out comes with its `__PRETTY_FUNCTION__`."""
 
     compiled: list[str]
     left_out: dict[str, str]
@@ -88,12 +87,12 @@ def guarded_for_nvcc(preprocessed: bytes) -> bytes:
 
 
 def without_bodies(preprocessed: bytes) -> bytes:
-    """The text as it is after any edit inside a kernel that moves no line. The host needs no more."""
+    """The text with blank lines for the kernels' bodies, which the host does not need."""
     return _with_bodies(preprocessed, _only_lines, _PREPROCESSED_KEYWORD)
 
 
 def without_device_code(preprocessed: bytes) -> bytes:
-    """The same, and without the bodies of the device's other functions of which the host can learn nothing."""
+    """The text with blank lines for the bodies of kernels, and of device functions that the host cannot use."""
     return _with_bodies(without_bodies(preprocessed), _only_lines, _DEVICE_KEYWORD, _is_hidden_from_host)
 
 
@@ -110,7 +109,7 @@ def _with_bodies(
     text: bytes,
     change: Callable[[bytes], bytes],
     pattern: re.Pattern[bytes],
-    takes: Callable[[bytes], bool] = bool,
+    takes: Callable[[bytes], bool] = lambda heading: True,
 ) -> bytes:
     """Changes the body after each keyword, if `takes` takes the function's heading."""
     keywords = pattern.finditer(text)
@@ -142,7 +141,7 @@ def _body(text: bytes, position: int) -> tuple[int, int] | None:
 
 
 def _body_by(tokens: Iterator[re.Match[bytes]], takes_first: bool) -> tuple[int, int] | None:
-    """The same, if the preprocessor takes the first branch of every `#if`, or else only each `#else`."""
+    """The inside of the next function's braces, if every `#if` takes its first branch, or else its `#else`."""
     start, depth = 0, 0
     is_taken: list[bool] = []
     for token in tokens:

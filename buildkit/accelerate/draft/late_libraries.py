@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from buildkit.accelerate.draft import opening
+from buildkit.accelerate.draft import cpp_text, opening
 from buildkit.accelerate.draft.opening import Opening, Place, Step
 from buildkit.base import digests, files
 from buildkit.shim import inputs
@@ -60,7 +60,7 @@ class LateLibraries:
 
     def _includes(self, path: str, outer: tuple[Place, ...], *, is_certain: bool) -> Iterator[Step]:
         """The libraries that this file and the project's headers below it include under no condition."""
-        content = files.read(path).removeprefix(opening.BOM)
+        content = files.read(path).removeprefix(cpp_text.BOM)
         directives = self._directives[self._task.command.absolute(path)] = list(DIRECTIVE.finditer(content))
         if b"__global__" in content and ";" not in path:
             self.with_kernels.append(path)

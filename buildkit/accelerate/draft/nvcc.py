@@ -2,17 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import re
 from collections.abc import Callable
 
-from buildkit.accelerate import nvcc, parts
+from buildkit.accelerate import nvcc
 from buildkit.accelerate.draft import cpp_text, instances, parking, preprocessing
 from buildkit.accelerate.draft.nvcc_host import HostSource
 from buildkit.accelerate.draft.preprocessing import Text
 from buildkit.base import digests, files
-from buildkit.shim import version
+from buildkit.shim import inputs, version
 from buildkit.shim.processes import KILLED
 from buildkit.shim.task import Compiled, Declined, Failed, Task
 
@@ -30,23 +31,19 @@ def takes(task: Task) -> bool:
 def compile(task: Task) -> Compiled:
     if task.is_sample:
         return nvcc.compile(task)
-    steps = _DraftSteps(task)
+    steps = _DraftSteps(task, nvcc.plan_steps(task))
     try:
-        compiled = nvcc.compile_with(task, steps)
+        compiled = nvcc.compile_with(steps)
     except Failed as failure:
         if failure.code == KILLED:
             raise
         # The source's own text decides whose error that is.
         raise Declined("it does not compile without them") from None
     finally:
-        if steps.host_source:
-            steps.host_source.finish_the_guess()
+        steps.host_source.finish_the_guess()
     part = instances.part_of(steps.outcomes, has_host=steps.has_host)._replace(line_lags=steps.line_lags)
-    for text in steps.texts.values():
-        scanned = text.opening.scanned() if text.opening else compiled.scanned
-        compiled.scanned.reads |= scanned.reads
-        compiled.scanned.absent |= scanned.absent
-    return dataclasses.replace(compiled, method="draft", part=part)
+    scanned = inputs.joined(text.header.scanned() for text in steps.texts.values() if text.header)
+    return dataclasses.replace(compiled, method="draft", part=part, scanned=scanned)
 
 
 def precompile(task: Task) -> None:
@@ -54,111 +51,81 @@ def precompile(task: Task) -> None:
     built = files.read(task.command.output)
     if any(os.fsencode(symbol) in built for symbol in task.settings.launched):
         elsewhere = dataclasses.replace(task.command, output=task.temporary("ahead.o"))
-        steps = _DraftSteps(dataclasses.replace(task, command=elsewhere), is_ahead=True)
+        ahead = dataclasses.replace(task, command=elsewhere)
         with contextlib.suppress(Failed):
-            nvcc.compile_with(steps.task, steps)
+            nvcc.compile_with(_DraftSteps(ahead, nvcc.plan_steps(ahead), is_ahead=True))
 
 
 class _DraftSteps(nvcc.Steps):
     fat_binary_step = _FAT_BINARY_STEP
 
-    def __init__(self, task: Task, *, is_ahead: bool = False) -> None:
-        super().__init__(task)
-        self._is_ahead = is_ahead
+    def __init__(self, task: Task, plan: nvcc.Plan, *, is_ahead: bool = False) -> None:
+        super().__init__(task, plan)
+        self._is_ahead = is_ahead  # Whether this only gets ready for the next save.
         self.has_host = task.settings.needs_host
         # By the path at which nvcc would have it.
         self.texts: dict[str, Text] = {}
         self.outcomes: list[instances.Outcome] = []
         self.line_lags: list[int] = []
-        self.host_source: HostSource | None = None
-        # By their names, the files that cicc has written for the host to include; and that of the fat binary's.
+        self.host_source = HostSource(task, plan.host_compiler, plan.host_source)
+        # By their names, the files that cicc has written for the host to include.
         self._stubs: dict[str, bytes] = {}
-        self._fat_binary_name = ""
 
     def preprocess(self, step: nvcc.Step, reader: nvcc.Step) -> tuple[bytes, list[str]]:
-        text = self.texts[step.argv[-1]] = preprocessing.run(
-            self.task, step, is_for_host=reader.kind != "cicc"
-        )
-        return os.fsencode(text.opening.stderr if text.opening else ""), text.listed
+        text = preprocessing.run(self.task, step, is_for_host=reader.kind != "cicc")
+        self.texts[step.argv[-1]] = text
+        return os.fsencode(text.header.stderr if text.header else ""), text.listed
 
     def run_front_end(self, given: nvcc.FrontEnd) -> bytes:
         text = self.texts[given.reads[0]]
         if given.step.kind == "cicc":
             return self._generate_wanted(given, text)
         self._split_host(given, text)
-        assert self.host_source
         if self._is_ahead:  # Now, while cicc runs.
             self.host_source.precompile()
         elif self.has_host and self.task.settings.parking:
             self.host_source.start_on_a_guess()
         return b""
 
-    def expect_host(self, compiler: nvcc.Step, source: str) -> None:
-        self.host_source = HostSource(self.task, compiler, source)
-
     def host_assembly(self, frame: bytes) -> tuple[bytes, bytes]:
-        assert self.host_source
-        return self.host_source.assembly(self._stubs | {self._fat_binary_name: frame})
+        return self.host_source.assembly(self._stubs | {os.path.basename(self.plan.fat_binary): frame})
 
     def _split_host(self, cudafe: nvcc.FrontEnd, text: Text) -> None:
         """Runs cudafe++, unless only code for the device has changed, and with it the numbers of lines."""
         # Much is unused without the kernels' bodies. cicc has the warnings.
-        quiet = cudafe._replace(
-            step=cudafe.step._replace(argv=[cudafe.step.argv[0], "-w", *cudafe.step.argv[1:]])
-        )
-        rest, opening = instances.without_bodies(text.rest), text.identity(device=False)
+        program, *words = cudafe.step.argv
+        quiet = cudafe._replace(step=cudafe.step._replace(argv=[program, "-w", *words]))
         numbers, lines = lines_of(instances.without_device_code(text.unnumbered))
 
-        front_end = self._front_end(quiet, text, b"")
-
         def run() -> bytes:
-            front_end(rest)
+            parking.run(self.task, quiet, text)
             return json.dumps(numbers).encode()
 
-        then = json.loads(self._unless_known(quiet, [opening, digests.of_bytes(lines or rest)], run))
+        then = json.loads(self._unless_known(quiet, text, lines or text.rest, run))
         self.line_lags = sorted({old - new for old, new in zip(then, numbers, strict=True)})
 
     def _generate_wanted(self, cicc: nvcc.FrontEnd, text: Text) -> bytes:
-        """Runs cicc on the text with its kernels' bodies guarded, and returns its messages."""
-        rest, messages = instances.guarded_for_nvcc(text.rest), list[bytes]()
+        """Runs cicc for the wanted instances, and returns its messages."""
+        messages = []
 
         def front_end(declarations: bytes) -> instances.Outcome:
-            read = [text.identity(device=True), digests.of_bytes(declarations + rest)]
-            run = self._front_end(cicc, text, declarations)
-            messages.append(self._unless_known(cicc, read, lambda: run(rest)))
+            declared = text._replace(declarations=declarations)
+            run = functools.partial(parking.run, self.task, cicc, declared)
+            messages.append(self._unless_known(cicc, declared, text.rest, run))
             return _emptied(cicc.step.value("-o"))
 
         wanted = set(self.task.settings.instances or ())
         self.outcomes.append(instances.compile_wanted(self.task, cicc.step.value("-arch"), wanted, front_end))
         stub = cicc.step.value("--stub_file_name")
         self._stubs[os.path.basename(stub)] = files.read(stub)
-        self._fat_binary_name = cicc.step.value("--include_file_name")
         return instances.unguarded(messages[-1])
 
-    def _unless_known(self, given: nvcc.FrontEnd, read: list[str], run: parts.Make) -> bytes:
-        others = list(map(digests.of_file, given.reads[1:]))
-        return given.step.unless_known(self.task, [version.draft_digest(), *read, *others], given.writes, run)
-
-    def _front_end(self, given: nvcc.FrontEnd, text: Text, declarations: bytes) -> Callable[[bytes], bytes]:
-        """The function that runs a front end on what follows the opening, and returns its messages."""
-        task, is_device = self.task, given.step.kind == "cicc"
-        identity = digests.of_values(text.identity(device=is_device), declarations.hex())
-        may_park = text.opening and task.settings.parking
-
-        def opening() -> bytes:
-            name = b'# 1 "%s"\n' % os.fsencode(task.command.source)
-            return name + declarations + text.opening_for(device=is_device)
-
-        def run(rest: bytes) -> bytes:
-            messages = parking.run(task, given, identity, opening, rest) if may_park else None
-            if messages is None:
-                files.write(given.reads[0], opening() + b"\n" + rest)
-                return given.step.run(task)
-            return messages
-
-        if may_park and self._is_ahead:  # Its result may be in the cache, and the next edit's is not.
-            parking.prepare(task, given, identity, opening)
-        return run
+    def _unless_known(self, given: nvcc.FrontEnd, text: Text, rest: bytes, run: Callable[[], bytes]) -> bytes:
+        """Calls `run`, unless it has been called for the text's opening and this much of its `rest` before."""
+        if self._is_ahead:  # Its result may be in the cache, and the next edit's is not.
+            parking.prepare(self.task, given, text)
+        read = [text.opening_digest(), digests.of_bytes(rest), *map(digests.of_file, given.reads[1:])]
+        return given.step.unless_known(self.task, [version.draft_digest(), *read], given.writes, run)
 
 
 def lines_of(preprocessed: bytes) -> tuple[list[int], bytes]:

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import marshal
 import os
 import re
 import threading
 
-from buildkit.accelerate import nvcc, parts
+from buildkit.accelerate import nvcc
 from buildkit.accelerate.draft import cpp_text, headers, idle_work
 from buildkit.base import digests, files
 from buildkit.shim.processes import Stopped
@@ -17,7 +18,7 @@ Included = dict[str, bytes]
 
 
 class HostSource:
-    """The C++ that cudafe++ writes at `path`."""
+    """Compiles to assembly the C++ that cudafe++ writes at `path`."""
 
     def __init__(self, task: Task, compiler: nvcc.Step, path: str) -> None:
         # A header forgets the pragmas that silence warnings about generated code. cicc has the user's.
@@ -27,6 +28,7 @@ class HostSource:
         self._guess: threading.Thread | None = None
 
     def precompile(self) -> None:
+        """Makes the header for a later draft."""
         opening, _ = self._cut()
 
         def make(task: Task) -> None:
@@ -36,14 +38,17 @@ class HostSource:
         idle_work.outlasting_a_save(self._task, make)
 
     def start_on_a_guess(self) -> None:
-        """Does not wait for cicc, whose stubs seldom change. If they have, the result is kept by another digest."""
+        """Starts to compile with the last draft's included files, which seldom change, and does not wait for cicc.
 
-        def compile(entries: list[bytes]) -> None:
+        If they have changed, the result has another key, and is not used.
+        """
+
+        def compile(included: Included) -> None:
             with contextlib.suppress(Failed, Stopped, OSError):
-                self._assembly(dict(zip(map(os.fsdecode, entries[::2]), entries[1::2], strict=True)))
+                self._assembly(included)
 
         if last := self._task.cache.get("facts", self._last_included):
-            self._guess = threading.Thread(target=compile, args=[parts.unpack(last)])
+            self._guess = threading.Thread(target=compile, args=[marshal.loads(last)])
             self._guess.start()
 
     def finish_the_guess(self) -> None:
@@ -51,10 +56,9 @@ class HostSource:
             self._guess.join()
 
     def assembly(self, included: Included) -> tuple[bytes, bytes]:
-        """The assembly and the messages."""
+        """Compiles with the files that are really included, and returns the assembly and the messages."""
         self.finish_the_guess()
-        entries = [each for name, content in included.items() for each in (os.fsencode(name), content)]
-        self._task.cache.put("facts", self._last_included, parts.pack(entries))
+        self._task.cache.put("facts", self._last_included, marshal.dumps(included))
         return self._assembly(included)
 
     def _assembly(self, included: Included) -> tuple[bytes, bytes]:
@@ -65,7 +69,7 @@ class HostSource:
         return nvcc.assembly_unless_known(self._task, self._compiler, digest, compile_to)
 
     def _compile(self, included: Included, output: str) -> bytes:
-        """Uses the header if it is ready. It works in a folder of its own, as cicc may still write its stubs."""
+        """Compiles, on the header if that is ready, in a folder of its own: cicc may still write its stubs."""
         task, (opening, rest) = self._task, self._cut()
         header = headers.find(task, opening, self._recipe())
         # GCC names a function after the source.
@@ -76,7 +80,7 @@ class HostSource:
         return self._compiler.run(task, *first, "-S", f"{folder}/{name}", "-o", output)
 
     def _cut(self) -> tuple[bytes, bytes]:
-        """Its text, before and from where the source's own code starts."""
+        """Cuts the text in two where the includes end and the source's own code starts."""
         text = files.read(self._path)
         own_line = rb'\n(?=# \d+ "%s"\n)' % re.escape(os.fsencode(self._task.command.source))
         found = re.search(own_line, text)
@@ -84,5 +88,4 @@ class HostSource:
         return text[:start], text[start:]
 
     def _recipe(self) -> headers.Recipe:
-        command = ["env", *self._compiler.variables, *self._compiler.argv, "-c", "-x", "c++-header"]
-        return headers.Recipe(command, lambda listing: ["-MD", "-MF", listing])
+        return headers.Recipe(self._compiler.command("-c", "-x", "c++-header"))

@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from buildkit.accelerate.draft.cpp_text import BOM
 from buildkit.base import files
 from buildkit.shim.command import is_inside
 from buildkit.shim.task import Task
 
-BOM = b"\xef\xbb\xbf"
 _CONTINUED = rb"\\[ \t]*\r?\n"
 _COMMENT = rb"//(?:" + _CONTINUED + rb"|[^\n])*|/\*(?s:.*?)\*/"
 _LITERAL = rb""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from buildkit.accelerate.draft import idle_work
+from buildkit.accelerate.draft.preprocessing import Text
 from buildkit.accelerate.nvcc import FrontEnd
 from buildkit.base import digests, files, lock
 from buildkit.shim.task import Task
@@ -20,41 +21,41 @@ from buildkit.shim.task import Task
 _MOST_PARKED = 8
 
 
-def run(
-    task: Task, given: FrontEnd, identity: str, opening: Callable[[], bytes], rest: bytes
-) -> bytes | None:
-    """Runs the front end on `opening` and `rest`, and returns its messages. With None, it is to be run plainly.
-
-    `identity` stands for the content of the opening.
-    """
-    own = os.path.dirname(given.reads[0])
-    with contextlib.suppress(OSError), _parked(task, given, identity, opening) as folder:
-        files.write(f"{folder}/rest.ii", rest)
-        if _has_run(task, folder):
-            for path in given.writes:
-                files.write(path, files.read(path.replace(own, folder)))
-            return files.read(f"{folder}/opening's messages") + files.read(f"{folder}/messages")
-    return None
+def run(task: Task, given: FrontEnd, text: Text) -> bytes:
+    """Runs the front end on the text, and returns its messages. If no parked one succeeds, it is run plainly."""
+    if text.header and task.settings.parking:
+        own = os.path.dirname(given.reads[0])
+        with contextlib.suppress(OSError), _parked(task, given, text) as folder:
+            files.write(f"{folder}/rest.ii", text.rest)
+            if _has_run(task, folder):
+                for path in given.writes:
+                    files.write(path, files.read(path.replace(own, folder)))
+                return files.read(f"{folder}/opening's messages") + files.read(f"{folder}/messages")
+    files.write(given.reads[0], text.opening(task.command.source) + text.rest)
+    return given.step.run(task)
 
 
-def prepare(task: Task, given: FrontEnd, identity: str, opening: Callable[[], bytes]) -> None:
+def prepare(task: Task, given: FrontEnd, text: Text) -> None:
     """Has the front end parked for a later `run`."""
-    with contextlib.suppress(OSError), _parked(task, given, identity, opening) as folder:
-        _wait(task, folder, lambda: os.path.exists(f"{folder}/socket"))
+    if text.header and task.settings.parking:
+        with contextlib.suppress(OSError), _parked(task, given, text) as folder:
+            _wait(task, folder, lambda: os.path.exists(f"{folder}/socket"))
 
 
 @contextlib.contextmanager
-def _parked(task: Task, given: FrontEnd, identity: str, opening: Callable[[], bytes]) -> Iterator[str]:
+def _parked(task: Task, given: FrontEnd, text: Text) -> Iterator[str]:
     """The folder of a front end that has been started on this opening, for nobody else to use in the block."""
     source, *others = given.reads
     words = [word.replace(os.path.dirname(source), "") for word in given.step.argv]
     given_too = [files.read_text(path) for path in others]
-    key = digests.of_values(task.toolchain.digest(), identity, words, given_too, task.command.cwd)
+    key = digests.of_values(
+        task.toolchain.digest(), text.opening_digest(), words, given_too, task.command.cwd
+    )
     # Named as a compile's own folder is, which keys leave out.
     folder = f"{task.settings.parking}/nvcc-{key[:12]}"
     with task.processes.alone(f"parked-{key[:3]}"), task.processes.core():
         if not _is_alive(folder):
-            _start(task, given, folder, opening())
+            _start(task, given, folder, text.opening(task.command.source))
         os.utime(folder)
         yield folder
 
@@ -70,7 +71,7 @@ def _start(task: Task, given: FrontEnd, folder: str, opening: bytes) -> None:
             task.processes.ask(["cc", "-shared", "-fPIC", text, "-ldl", "-o", str(library)])
     library.stat()  # Without a C compiler, nothing is parked.
     files.remove_tree(folder)
-    files.write(source.replace(own, folder), opening + b'\n#include "%s/rest.ii"\n' % os.fsencode(folder))
+    files.write(source.replace(own, folder), opening + b'#include "%s/rest.ii"\n' % os.fsencode(folder))
     for path in others:
         files.write(path.replace(own, folder), files.read(path))
     variables = dict(each.split("=", 1) for each in given.step.variables) | {
@@ -108,6 +109,7 @@ def _wait(task: Task, folder: str, is_ready: Callable[[], bool]) -> bool:
 
 
 def _has_run(task: Task, folder: str) -> bool:
+    """Has the parked front end compile `rest.ii`, and returns whether that succeeded."""
     # A socket's own path may be too long.
     door = f"/proc/self/fd/{os.open(folder, os.O_PATH)}/socket"
     with socket.socket(socket.AF_UNIX) as line:

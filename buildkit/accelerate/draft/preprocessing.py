@@ -2,79 +2,66 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from buildkit.accelerate.draft import cpp_text, headers, instances
 from buildkit.accelerate.nvcc import Step
-from buildkit.base import files
+from buildkit.base import digests, files
 from buildkit.shim import depfile
 from buildkit.shim.task import Task
+from buildkit.shim.toolchain import without
 
-_DIRECTIVE = rb"#[ \t]*(?P<word>\w*)(?P<text>(?:\\\r?\n|/\*(?s:.*?)\*/|.)*)"
-_NO_CODE = re.compile(rb"\s+|%s|%s" % (cpp_text.COMMENT, _DIRECTIVE))
+_NO_CODE = re.compile(rb"\s+|%s|%s" % (cpp_text.COMMENT, cpp_text.DIRECTIVE))
 _INCLUDE = rb"(?:^|\*/)[ \t]*#[ \t]*(?:include|import|embed)"
 _READS_A_FILE = re.compile(_INCLUDE + rb"|has_include", re.MULTILINE | re.IGNORECASE)
 # Any name but one in angle brackets may be looked for beside the source.
 _LOOKS_BESIDE = re.compile(rb"(?:%s\w*\b|has_include\w*\s*\()\s*[^<\s]" % _INCLUDE, re.IGNORECASE)
 _QUOTED = re.compile(rb'\s*"([^"\n]+)"')
 _COUNT = re.compile(rb"^buildkit_count\s+(\d+)$", re.MULTILINE)
-# Beside an opening: its macros, and its text as the device's front end and the host's are to read it.
-_MACROS, _FOR_DEVICE, _FOR_HOST = ".macros", ".device", ".host"
+# The header's compiled form is the preprocessed opening. Beside it lie the macros that hold at its end.
+_MACROS = ".macros"
+_DEFINING = dict.fromkeys(["-D", "-U", "-include", "-imacros"], 1)
 
 
 class Text(NamedTuple):
-    """A preprocessed source. With no `opening`, all of it is in `rest`."""
+    """A preprocessed source, as one front end is to read it. With no `header`, all of it is in `rest`."""
 
-    opening: headers.Header | None
+    header: headers.Header | None
     rest: bytes
     listed: list[str]
     # The rest with every __LINE__ as 0, which is the same wherever its lines move to. Only the host needs it.
     unnumbered: bytes = b""
+    # What says which instances are wanted. Only the device needs it.
+    declarations: bytes = b""
 
-    def opening_for(self, *, device: bool) -> bytes:
-        return files.read(self._path(device)) if self.opening else b""
+    def opening(self, source: str) -> bytes:
+        """All that comes before the rest."""
+        kept = files.read(self.header.path + headers.SUFFIX) if self.header else b""
+        return b'# 1 "%s"\n%s%s\n' % (os.fsencode(source), self.declarations, kept)
 
-    def identity(self, *, device: bool) -> str:
-        return self.opening.digests[self._path(device)] if self.opening else ""
-
-    def _path(self, device: bool) -> str:
-        assert self.opening
-        return self.opening.path + (_FOR_DEVICE if device else _FOR_HOST)
+    def opening_digest(self) -> str:
+        kept = self.header.digests[self.header.path + headers.SUFFIX] if self.header else ""
+        return digests.of_values(self.declarations.hex(), kept)
 
 
 def run(task: Task, step: Step, *, is_for_host: bool) -> Text:
+    """Preprocesses the source. The host gets no kernel's body, and the device gets them guarded."""
     source, (*command, _, _, output) = task.command.source, step.argv
-    content = files.read(source).removeprefix(b"\xef\xbb\xbf")
+    edited = instances.without_bodies if is_for_host else instances.guarded_for_nvcc
+    content = files.read(source).removeprefix(cpp_text.BOM)
     if not (found := opening_of(content, source)):
         listing = task.new_temporary(".d")
         step.run(task, "-MD", "-MF", listing)
-        return Text(None, files.read(output), depfile.read(listing))
+        return Text(None, edited(files.read(output)), depfile.read(listing))
 
     opening, end = found
-    # The opening names the headers beside the source by their absolute paths, and a build does not.
-    as_given = os.path.join(os.path.dirname(source), "")
-    absolute = os.path.abspath(as_given) + "/"
-
-    def finish(path: str) -> bool:
-        step._replace(argv=command).run(task, "-dM", "-w", path, "-o", path + _MACROS)
-        text = files.read(path + headers.SUFFIX).replace(os.fsencode(path), os.fsencode(source))
-        text = text.replace(b'"%s' % os.fsencode(absolute), b'"%s' % os.fsencode(as_given))
-        counted = b"#if __COUNTER__\n#endif\n" * int(_COUNT.findall(text)[-1])
-        files.write(path + _MACROS, b"#pragma GCC system_header\n" + files.read(path + _MACROS) + counted)
-        files.write(path + headers.SUFFIX, b"")
-        text = _COUNT.sub(b"", text)
-        files.write(path + _FOR_HOST, instances.without_bodies(text) if is_for_host else b"")
-        files.write(path + _FOR_DEVICE, b"" if is_for_host else instances.guarded_for_nvcc(text))
-        return True
-
-    precompile = ["env", *step.variables, *command, f"-ffile-prefix-map={absolute}={as_given}"]
-    recipe = headers.Recipe(
-        precompile, lambda path: ["-MD", "-MF", path], finish, (_MACROS, _FOR_DEVICE, _FOR_HOST)
-    )
-    header = headers.get(task, _at_line(1, source) + opening + b"\nbuildkit_count __COUNTER__\n", recipe)
+    header = _header(task, step._replace(argv=command), opening, edited)
     path = task.new_temporary(".cu")
     files.write(path, _at_line(content.count(b"\n", 0, end) + 1, source) + content[end:])
-    bare = step._replace(argv=[*_without_macros(command), "-undef", "-w", "-imacros", header.path + _MACROS])
+    # The opening's macros stand for those of the command.
+    words = [word for word in without(command, _DEFINING) if not word.startswith(("-D", "-U"))]
+    bare = step._replace(argv=[*words, "-undef", "-w", "-imacros", header.path + _MACROS])
 
     def rest(*options: str) -> bytes:
         made = task.new_temporary(".ii")
@@ -85,7 +72,30 @@ def run(task: Task, step: Step, *, is_for_host: bool) -> Text:
 
     variants = [rest, lambda: rest("-D__LINE__=0")] if is_for_host else [rest]
     numbered, *unnumbered = task.processes.together(variants)
-    return Text(header, numbered, header.listed, *unnumbered)
+    return Text(header, edited(numbered), header.listed, *unnumbered)
+
+
+def _header(
+    task: Task, preprocessor: Step, opening: bytes, edited: Callable[[bytes], bytes]
+) -> headers.Header:
+    """Preprocesses the opening, unless that is kept."""
+    source = task.command.source
+    # The opening names the headers beside the source by their absolute paths, and a build does not.
+    as_given = os.path.join(os.path.dirname(source), "")
+    absolute = os.path.abspath(as_given) + "/"
+
+    def finish(path: str) -> bool:
+        preprocessor.run(task, "-dM", "-w", path, "-o", path + _MACROS)
+        text = files.read(path + headers.SUFFIX).replace(os.fsencode(path), os.fsencode(source))
+        text = text.replace(b'"%s' % os.fsencode(absolute), b'"%s' % os.fsencode(as_given))
+        counted = b"#if __COUNTER__\n#endif\n" * int(_COUNT.findall(text)[-1])
+        files.write(path + _MACROS, b"#pragma GCC system_header\n" + files.read(path + _MACROS) + counted)
+        files.write(path + headers.SUFFIX, edited(_COUNT.sub(b"", text)))
+        return True
+
+    command = preprocessor.command(f"-ffile-prefix-map={absolute}={as_given}")
+    recipe = headers.Recipe(command, finish=finish, suffixes=(_MACROS,))
+    return headers.get(task, _at_line(1, source) + opening + b"\nbuildkit_count __COUNTER__\n", recipe)
 
 
 def opening_of(content: bytes, source: str) -> tuple[bytes, int] | None:
@@ -112,14 +122,3 @@ def opening_of(content: bytes, source: str) -> tuple[bytes, int] | None:
 
 def _at_line(number: int, source: str) -> bytes:
     return b'#line %d "%s"\n' % (number, re.sub(rb'["\\]', rb"\\\g<0>", os.fsencode(source)))
-
-
-def _without_macros(command: list[str]) -> list[str]:
-    """The preprocessor's command without what the opening's macros stand for."""
-    kept, words = [], iter(command)
-    for word in words:
-        if word in ("-D", "-U", "-include", "-imacros"):
-            next(words)
-        elif not word.startswith(("-D", "-U")):
-            kept.append(word)
-    return kept
