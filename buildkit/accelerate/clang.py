@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildkit.accelerate import clang_passes, diagnostics, remote
-from buildkit.accelerate.clang_passes import Pass
+from buildkit.accelerate.clang_passes import OFFLOAD_OBJECT, Pass
 from buildkit.base import digests, elf, files
 from buildkit.shim import inputs, object_files
 from buildkit.shim.receipt import MethodName
@@ -16,7 +16,7 @@ from buildkit.shim.task import Compiled, Declined, Failed, Task
 from buildkit.shim.toolchain import Job, value
 
 TOOLS = re.compile(r"lld|offload-(bundler|packager|binary)|linker-wrapper")
-FAT_BINARY, OFFLOAD_OBJECT = "-fcuda-include-gpubinary", "-fembed-offload-object="
+FAT_BINARY = "-fcuda-include-gpubinary"
 UNKNOWN = "the compiler runs jobs that buildkit does not know"
 NOT_AS_IT_IS = "the compiler does not embed the fat binary as it is"
 

@@ -21,6 +21,7 @@ NOT_IN_IR = re.compile(
 FRONT_END = dict.fromkeys(["-D", "-U", "-I", "-isystem", "-iquote", "-idirafter", "-include"], 1)
 FRONT_END |= {"-internal-isystem": 1, "-internal-externc-isystem": 1, "-main-file-name": 1}
 LOCATED = ("-cuid=", "-fdebug-compilation-dir", "-fdebug-prefix-map", "-fcoverage-", "-fmacro-prefix-map=")
+OFFLOAD_OBJECT = "-fembed-offload-object="
 # The IR holds this bound already, and clang would warn that it has no use for it.
 APPLIED = "--gpu-max-threads-per-block="
 # The back end must say all that it has to: a pragma in the source may undo a -Wno-, though not a -w.
@@ -36,8 +37,9 @@ class Pass:
         self.task, self.job = task, job
         self.action = [word for word in job if word in ("-emit-obj", "-emit-llvm-bc", "-emit-llvm-uselists")]
         self.output = value(job, "-o")
-        embedding = "-fembed-offload-object="
-        self.options = [word for word in without(job[:-3], PASS_OUTPUTS) if not word.startswith(embedding)]
+        self.options = [
+            word for word in without(job[:-3], PASS_OUTPUTS) if not word.startswith(OFFLOAD_OBJECT)
+        ]
         self.stderr = b""
         self.listed: list[str] = []
         self.scanned = inputs.Reads()

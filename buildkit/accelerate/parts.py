@@ -1,4 +1,4 @@
-"""A part of a compile is made once: for all sources that need it at the same time, and for the whole team."""
+"""Caches the parts of compiles, so that each is made once: for all sources that need it, and for the whole team."""
 
 from collections.abc import Callable
 

@@ -38,7 +38,7 @@ def keep_in(root: Path) -> None:
 
 @contextlib.contextmanager
 def beside(path: Path) -> Iterator[Path]:
-    """A place to write that file first, from which it is moved when the block ends well."""
+    """Gives a temporary path beside `path`. Its file becomes `path` when the block ends well."""
     name = os.urandom(6).hex()
     folder = path.absolute().with_name(f".{name}{files.TEMPORARY_SUFFIX}")
     link = Path(tempfile.gettempdir(), _ELSEWHERE + name)

@@ -56,7 +56,7 @@ def _is_usable(parent: str) -> bool:
 
 
 def _is_the_hosts(owner: int) -> bool:
-    """Whether it is the user as whom a rootless container shows the host's others, root among them."""
+    """Whether this owner stands for one of the host's users, such as root, in a rootless container."""
     if owner != _UNMAPPED_USER:
         return False
     with open("/proc/self/uid_map") as mapped:

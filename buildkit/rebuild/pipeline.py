@@ -86,7 +86,7 @@ def _rebuild_steps(run: Rebuilding, scan: Scan) -> RebuildReport:
             installer.check(package_files, by_content=not plan.package.baseline)
 
         # Build and check. With no target named yet, a configure tells which there are.
-        if plan.to_build() or not plan.asked:
+        if plan.needs_backend():
             plan, checked = _build(run, plan)
             report.say_kernels(session, plan, checked)
             built = {name: storage.target(session, each) for name, each in checked.items()}
@@ -144,7 +144,7 @@ def _draft_steps(run: Rebuilding, scan: Scan, folder: Path) -> Draft:
     session, project = run.session, run.session.project
     plan, is_pinned = _plan_draft(run, scan)
     built: dict[str, Checked] = {}
-    if plan.to_build() or not plan.asked:
+    if plan.needs_backend():
         compiles.start(session, will_install=run.options.install)
         plan, built = _build(run, plan)
         compiles.say_where(session)
@@ -173,7 +173,7 @@ def device_draft(run: Rebuilding, is_wanted: Callable[[list[Path]], bool]) -> De
 
 def _device_steps(run: Rebuilding, scan: Scan, is_wanted: Callable[[list[Path]], bool]) -> DeviceDraft:
     plan, draft = _plan_draft(run, scan)[0], DeviceDraft({}, {}, [])
-    if plan.to_build() or not plan.asked:
+    if plan.needs_backend():
         with _configured(run, plan) as (plan, context, backend):
             edited = plan.changed(run.session.project)
             for name in plan.to_build():
@@ -224,7 +224,7 @@ def _plan(run: Rebuilding, scan: Scan, only: Sequence[str] = ()) -> Plan:
     """Plans the targets that were asked for, or `only` these if they are all that the project has."""
     names = only or run.options.targets
     plan = plan_rebuild(run.session, names, scan, forced=run.options.forced, only=bool(only))
-    if plan.asked and not plan.to_build():
+    if not plan.needs_backend():
         check.require_values_read(run.session, plan)
     return plan
 

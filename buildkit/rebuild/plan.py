@@ -117,6 +117,10 @@ class Plan(NamedTuple):
     def to_build(self) -> list[str]:
         return [target.name for target in self.asked if not target.reuse]
 
+    def needs_backend(self) -> bool:
+        """Whether a target has to be built; or none is named yet, so that a configure must tell which there are."""
+        return bool(self.to_build()) or not self.asked
+
     def stored_targets(self) -> dict[str, Target]:
         return self.carried | {target.name: target.reuse[1] for target in self.asked if target.reuse}
 
@@ -209,7 +213,7 @@ def stored_build(session: Session, plan: Plan, targets: dict[str, Target]) -> Re
 
 def whole_stored_build(session: Session, plan: Plan) -> Record | None:
     """The build of the checkout as it is, if it is stored with all its files."""
-    if not plan.asked or plan.to_build():
+    if plan.needs_backend():
         return None
     record = stored_build(session, plan, plan.stored_targets())
     changed = [change.file for change in record.package_changes.values() if change.file] if record else []

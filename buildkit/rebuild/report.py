@@ -93,7 +93,7 @@ def say_plan(session: Session, plan: Plan) -> None:
             events.once("reuse", f"{target.name} of build {target.reuse[0]}, which had the same inputs")
     for note in plan.package.notes:
         events.once("note", note)
-    if (plan.to_build() or not plan.asked) and not session.project.toolchain.ccache:
+    if plan.needs_backend() and not session.project.toolchain.ccache:
         warning = "ccache is not installed: --clean, a new container and older sources will all compile again"
         events.warn(warning)
 

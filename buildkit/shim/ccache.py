@@ -20,6 +20,7 @@ from buildkit.shim.task import Task
 
 MARKER = b"\nbuildkit-inputs: "
 ATTEMPTS = 4
+OBJECT_LOG, ENTRIES_LOG = "ccache.stats", "team.stats"
 REMOTE_ERROR = re.compile(rb"^(remote|secondary)_storage_(error|timeout)$", re.MULTILINE)
 TEMPORARY_NAME = re.compile(r"tmpxft_[0-9a-f_]+-\d+")
 VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "SOURCE_DATE_EPOCH")  # GCC lists none in a job.
@@ -46,12 +47,11 @@ COPY = ["-MD", "-MF", "entry.d", "-c", "entry.c", "-o", "entry.o"]
 
 def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Recorded:
     """Takes the object from ccache, or else from `make`. `folder` holds the prefix script."""
-    key, log = _key(task), task.temporary("ccache.stats")
-    recache = task.settings.recache
+    key, recache = _key(task), task.settings.recache
     for attempt in range(ATTEMPTS):
         recorded, code, stderr = _call(task, folder, key, recache, make)
         if recorded:
-            return recorded._replace(remote_error=_remote_failed(log))
+            return recorded
         diagnostics, marked, marker = stderr.rpartition(MARKER)
         if code or not marked:
             break
@@ -59,8 +59,7 @@ def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Recorded:
         found = inputs.Reads(_reads(task), set(map(task.command.absolute, stored["absent"])))
         appeared = [path for path in stored["absent"] if os.path.exists(path)]
         if not appeared and stored["digest"] == _digest(task, found):
-            recorded = Recorded(stored["method"], diagnostics, found, stored["notes"], cached=True)
-            return recorded._replace(remote_error=_remote_failed(log))
+            return Recorded(stored["method"], diagnostics, found, stored["notes"], cached=True)
         if appeared and attempt < ATTEMPTS - 2:
             # Another key, so that trees with and without the new header do not evict each other.
             key = digests.of_values(key, appeared)
@@ -69,7 +68,13 @@ def compile(task: Task, folder: str, make: Callable[[], Recorded]) -> Recorded:
     recorded = make()
     reason = re.sub(r"://\S*@", "://", stderr.decode(errors="replace").strip().partition("\n")[0])
     recorded.notes.append(f"ccache was not used: {reason or f'it exited with {code}'}")
-    return recorded._replace(remote_error=_remote_failed(log))
+    return recorded
+
+
+def remote_failed(task: Task, log: str = OBJECT_LOG) -> bool:
+    """Whether ccache has logged an error of its remote storage in this compile."""
+    path = task.temporary(log)
+    return os.path.exists(path) and bool(REMOTE_ERROR.search(files.read(path)))
 
 
 def fetch_shared(task: Task, key: str) -> bytes | None:
@@ -123,7 +128,7 @@ def _call(
 ) -> tuple[Recorded | None, int, bytes]:
     """Runs ccache once. Returns the compile that it asked for, if any; its exit code; and its stderr."""
     command = task.command
-    variables = _environment(key, task.temporary("ccache.stats"), recache=recache)
+    variables = _environment(key, task.temporary(OBJECT_LOG), recache=recache)
     variables["CCACHE_PATH"] = os.path.relpath(folder)  # CCACHE_PREFIX cannot hold a space.
     variables["BUILDKIT_LAUNCHER_STDERR"] = task.temporary("compiler.stderr")
     argv = [str(task.settings.ccache), *command.argv([], command.depfile)]
@@ -165,23 +170,19 @@ def _environment(key: str, log: str, *, recache: bool) -> dict[str, str]:
     return variables
 
 
-def _remote_failed(log: str) -> bool:
-    return os.path.exists(log) and bool(REMOTE_ERROR.search(files.read(log)))
-
-
 def _copy_through_ccache(task: Task, key: str, entry: bytes | None) -> bytes | None:
     """Stores the entry, or fetches it. After one error of the storage, the rest of this compile does without.
 
     ccache stores only what a compiler made. So a script that copies the entry "compiles" an empty source,
     under a compiler check that is the entry's key.
     """
-    log = task.temporary("team.stats")
-    if task.is_sample or not _has_remote(task.settings.ccache) or _remote_failed(log):
+    if task.is_sample or not _has_remote(task.settings.ccache) or remote_failed(task, ENTRIES_LOG):
         return None
     folder = task.new_temporary()
     # With no header, ccache would give the result and its manifest one name.
     for name in ("entry.c", "entry.h"):
         files.write(f"{folder}/{name}", b"\n")
+    log = task.temporary(ENTRIES_LOG)
     variables = _environment(f"{version.accelerator_digest()}-{key}", log, recache=entry is not None)
     variables |= {"CCACHE_PREFIX": "", "CCACHE_REMOTE_ONLY": "1", "CCACHE_NOSTATS": "1"}
     if entry is not None:

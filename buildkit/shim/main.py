@@ -100,7 +100,7 @@ def _build(folder: str, chosen: settings.Settings, command: Command, accelerator
                 absent=sorted(recorded.inputs.absent.union(tools.absent)),
                 seconds=round(time.monotonic() - began, 3),
                 peak_bytes=resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024,
-                remote_error=recorded.remote_error,
+                remote_error=ccache.remote_failed(task),
                 notes=recorded.notes,
                 incomplete=recorded.incomplete,
                 part=recorded.part,

@@ -39,11 +39,11 @@ def exclude(image: bytes, name: str) -> bytes:
     return bytes(result)
 
 
-def symbols(image: bytes, kind: int | None = None) -> dict[bytes, bytes]:
-    """The content of each symbol that has any, or of those of one kind."""
+def symbols(image: bytes) -> dict[bytes, bytes]:
+    """The content of each symbol that has any."""
     parsed, found = Elf(memoryview(image)), {}
     for symbol in parsed.symbols():
-        if symbol.size and 0 < symbol.section < len(parsed.sections) and kind in (None, symbol.type):
+        if symbol.size and 0 < symbol.section < len(parsed.sections):
             home = parsed.at(symbol.section)
             start = symbol.address - home.address
             found[symbol.name.encode()] = bytes(parsed.content(home)[start : start + symbol.size])

@@ -120,9 +120,10 @@ class Processes:
         return self._lock_one_of([name])
 
     @contextlib.contextmanager
-    def core(self, unless: Callable[[], bool] = bool) -> Iterator[bool]:
-        """Waits for one of the budget's cores, for all that this thread runs in the block. False if `unless` comes.
+    def core(self, unless: Callable[[], bool] = lambda: False) -> Iterator[bool]:
+        """Waits for one of the budget's cores, for all that this thread runs in the block.
 
+        Gives False, and no core, if `unless` is true while none is free.
         Whoever has a core must wait for nothing but its process, so that waiting cannot deadlock.
         """
         thread = threading.get_ident()
@@ -137,6 +138,7 @@ class Processes:
                 self._threads_with_a_core.discard(thread)
 
     def resume(self) -> None:
+        """Lets processes start again, after a failure has stopped them all."""
         self.is_stopped = False
 
     def _stop(self) -> None:
@@ -151,7 +153,7 @@ class Processes:
                     os.kill(helper, signal.SIGTERM)
 
     @contextlib.contextmanager
-    def _lock_one_of(self, names: list[str], unless: Callable[[], bool] = bool) -> Iterator[bool]:
+    def _lock_one_of(self, names: list[str], unless: Callable[[], bool] = lambda: False) -> Iterator[bool]:
         os.makedirs(self._slots, exist_ok=True)
         while not self.is_stopped:
             for name in names:

@@ -32,7 +32,6 @@ class Recorded(NamedTuple):
     # Whether it read files past the preprocessor, which the accelerator's caches know nothing of.
     has_hidden_inputs: bool = False
     cached: bool = False
-    remote_error: bool = False
     part: Part | None = None
 
 

@@ -191,7 +191,7 @@ def value(job: Job, option: str) -> str:
 
 
 def listing_to(path: str) -> list[str]:
-    """Has one of clang's passes list all that it reads. From clang 21 on, the driver asks only the host's to."""
+    """The options that have a clang pass list all that it reads. From clang 21 on, only the host's is given them."""
     return ["-dependency-file", path, "-MT", "pass", "-sys-header-deps"]
 
 

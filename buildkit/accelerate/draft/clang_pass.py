@@ -19,9 +19,9 @@ from buildkit.shim.toolchain import Job, listing_to, without
 
 # Shared memory, indented as in a function. There it is static anyway, but the attribute needs that spelled out.
 DECLARATION = re.compile(rb"^([ \t]+)__shared__\b", re.MULTILINE)
-# As long as the word that it stands for, so that every column stays.
+# Stands for `__shared__`, and has its length, so that every column stays.
 MARKED = b"__SHARED__"
-# Clang refuses it for some types, and names it when it does.
+# Says that a variable has no initial value. Clang refuses it for some types, and names it when it does.
 ATTRIBUTE = b"loader_uninitialized"
 OPTIONS = ["-D", f"{MARKED.decode()}=static __shared__ __attribute__(({ATTRIBUTE.decode()}))"]
 
@@ -146,7 +146,7 @@ class DraftPass(Pass):
         return True
 
     def _own_files(self, listed: list[str], header: Header, rest: Remainder) -> set[str]:
-        """The files that the pass read beyond the header. They must show that it took up where the header ends."""
+        """The files that the pass read beyond the header. Declines unless they show that it went on from its end."""
         absolute = self.task.command.absolute
         beyond = set(listed).difference(header.listed)
         own = set(map(absolute, beyond)).difference(header.listed, header.digests)

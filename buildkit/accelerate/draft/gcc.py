@@ -31,7 +31,7 @@ WAITED_SHARE = 0.1  # Of a compile's time: how much longer a source's first draf
 
 
 class _TooLate(Exception):
-    """Ends the making of a header."""
+    """Raised to stop making a header that the draft will not wait for."""
 
 
 def takes(task: Task) -> bool:
@@ -57,7 +57,7 @@ def precompile(task: Task) -> Header:
 def _compile_beside_the_header(task: Task) -> Compiled:
     """Compiles plainly, and makes the header on an idle core: that may take GCC twice as long as the compile.
 
-    One edit is not worth waiting for it. A source that is drafted again on the same day is.
+    A source's first draft of the day gives the header up if it is late. A later one waits for it.
     """
     key = digests.of_values("went without", task.command.absolute(task.command.source), time.time() // 86400)
     is_worth_waiting = task.cache.fact(key)

@@ -37,7 +37,7 @@ class Header(NamedTuple):
     may_embed: bool
 
     def scanned(self) -> inputs.Reads:
-        """What a compile on this header need not look at again."""
+        """The header's inputs, which a compile on it need not scan again. Empty if one may embed another file."""
         return inputs.Reads() if self.may_embed else inputs.Reads(self.reads, set(self.absent))
 
 
@@ -57,7 +57,7 @@ class Recipe(NamedTuple):
 
 
 def is_worthwhile(task: Task, text: bytes, least_bytes: int) -> bool:
-    """Whether the text includes that much. This only steers, so a yes is kept whatever the files become."""
+    """Whether the text includes `least_bytes` of files. This only steers, so a yes is kept whatever they become."""
     if task.is_sample:
         return bool(text)
     cwd, folders = task.command.cwd, task.toolchain.folders

@@ -21,6 +21,7 @@ def has_room(task: Task) -> bool:
 
 
 def pause(task: Task) -> None:
+    """Sleeps between two polls, and raises if the compile has been stopped."""
     if task.processes.is_stopped:
         raise Stopped
     time.sleep(POLL_SECONDS)

@@ -49,6 +49,7 @@ def _compile_wanted(task: Task) -> Compiled:
 
 
 def _wanted_module(outcomes: dict[str, instances.Outcome], step: Pass) -> Module:
+    """Runs a device pass's front end for the wanted instances, and adds what it left out to `outcomes`."""
     modules: list[Module] = []
 
     def front_end(declarations: bytes) -> instances.Outcome:

@@ -26,11 +26,13 @@ FILE_MARKER = re.compile(rb'^# \d+ "(.*)".*\n', re.MULTILINE)
 
 
 class LateLibraries:
+    """The large libraries that a source includes after its opening."""
+
     def __init__(self, task: Task, start: Opening) -> None:
         self._task, self._start = task, start
-        # Of each file of the project that the source may include.
+        # The directives of each file of the project that the source may include.
         self._directives: dict[str, list[re.Match[bytes]]] = {}
-        # Those that name a kernel, as the compiler spells their paths.
+        # The files among those that name a kernel, as the compiler spells their paths.
         self.with_kernels: list[str] = []
         self._is_understood = True
         known = {step.text for step in start.steps}
