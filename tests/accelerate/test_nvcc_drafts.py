@@ -97,6 +97,17 @@ def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work,
     wait_for(lambda: not any(map(is_locked, alive)))
 
 
+@pytest.mark.slow
+def test_a_device_function_that_was_declared_for_the_host_too_is_not_stale(new_work):
+    work = new_work("work")
+    work.write("gain.h", HEADER + "struct Named { __host__ __device__ const char* name(); };\n")
+    work.configure(ccache=False, draft=True, instances=[WANTED])
+    for name in ("first name", "second name"):
+        work.write("k.cu", SOURCE + f'__device__ const char* Named::name() {{ return "{name}"; }}\n')
+        work.compile(*COMMAND)
+        assert name.encode() in work.object.read_bytes()
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -24,6 +24,7 @@ _ENDS_AS_FUNCTION = re.compile(rb"\)\s*(const\s*)?(noexcept\s*)?\Z")
 _SEEN_BY_HOST = re.compile(rb"\b(host|constexpr|consteval|auto)\b|\]\s*(\(|__attribute__)")
 # What is left of an instance that is not wanted. It brings its name into the PTX, as an array of bytes.
 _LEFT_OUT_BY_NVCC = b'asm volatile("// buildkit left out %0" :: "l"(__PRETTY_FUNCTION__));'
+_TRAP = b'__asm__(".error");'
 _DEPTH = {b"(": 1, b"{": 1, b")": -1, b"}": -1}
 
 _OPEN = b" if constexpr (::buildkit_wants(__PRETTY_FUNCTION__, sizeof(__PRETTY_FUNCTION__))) {"
@@ -94,6 +95,14 @@ def without_bodies(preprocessed: bytes) -> bytes:
 def without_device_code(preprocessed: bytes) -> bytes:
     """The text with blank lines for the bodies of kernels, and of device functions that the host cannot use."""
     return _with_bodies(without_bodies(preprocessed), _only_lines, _DEVICE_KEYWORD, _is_hidden_from_host)
+
+
+def with_device_code_trapped(preprocessed: bytes) -> bytes:
+    """The text with an assembler's error in each function that `without_device_code` takes for the device's alone.
+
+    cudafe++ drops such a body. If it keeps one, as after a declaration with `__host__`, the draft fails to compile.
+    """
+    return _with_bodies(preprocessed, lambda body: _TRAP + body, _DEVICE_KEYWORD, _is_hidden_from_host)
 
 
 def _only_lines(body: bytes) -> bytes:

@@ -98,7 +98,9 @@ class _DraftSteps(nvcc.Steps):
         numbers, lines = lines_of(instances.without_device_code(text.unnumbered))
 
         def run() -> bytes:
-            parking.run(self.task, quiet, text)
+            # What the key leaves out must not reach the host's code.
+            rest = instances.with_device_code_trapped(text.rest) if lines else text.rest
+            parking.run(self.task, quiet, text._replace(rest=rest))
             return json.dumps(numbers).encode()
 
         then = json.loads(self._unless_known(quiet, text, lines or text.rest, run))
