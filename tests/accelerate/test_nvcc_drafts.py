@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from buildkit.accelerate.draft import instances
+from buildkit.accelerate.draft import instances, nvcc, preprocessing
 from buildkit.base import process
 from buildkit.base.lock import is_locked
 from buildkit.binary import device
@@ -45,7 +45,7 @@ def code_of(work):
 
 
 def precompiled(work):
-    return {path for path in work.cache.glob("headers/*.gch") if os.path.getsize(path)}
+    return {path for path in work.cache.glob("headers/*.gch") if path.read_bytes().startswith(b"gpch")}
 
 
 @pytest.mark.slow
@@ -97,10 +97,23 @@ def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work,
     wait_for(lambda: not any(map(is_locked, alive)))
 
 
+@pytest.mark.slow
+def test_a_device_function_that_was_declared_for_the_host_too_is_not_stale(new_work):
+    work = new_work("work")
+    work.write("gain.h", HEADER + "struct Named { __host__ __device__ const char* name(); };\n")
+    work.configure(ccache=False, draft=True, instances=[WANTED])
+    for name in ("first name", "second name"):
+        work.write("k.cu", SOURCE + f'__device__ const char* Named::name() {{ return "{name}"; }}\n')
+        work.compile(*COMMAND)
+        assert name.encode() in work.object.read_bytes()
+
+
 @pytest.mark.parametrize(
     "text",
     [
         b"__attribute__((host)) __attribute__((device)) int both() { return 1; }",
+        b"__attribute__((host)) __attribute__((device)) int both(Options given = {}) { return 1; }",
+        b"struct S { constexpr __attribute__((device)) S() : size(Size{2}) { size += 1; } };",
         b"constexpr __attribute__((device)) int size() { return 1; }",
         b"__attribute__((device)) auto typed() { return 1; }",
         b"void launch() { run([=] __attribute__((device)) (int at) { return 1; }); }",
@@ -109,3 +122,24 @@ def test_each_edit_is_in_the_draft_and_only_a_host_s_compiles_the_host(new_work,
 )
 def test_what_the_host_may_learn_of_stays_in_its_key(text):
     assert instances.without_device_code(text) == text
+
+
+def test_a_blank_line_is_in_the_host_s_key_only_inside_a_raw_string():
+    text = b'auto help =\nR"(one\ntwo)";'
+    key = nvcc.lines_of(text)[1]
+    assert nvcc.lines_of(text.replace(b"=", b"=\n"))[1] == key
+    assert nvcc.lines_of(text.replace(b"one", b"one\n"))[1] != key
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b'#if __has_include("tuned.h") && __has_include(<cuda_fp8.h>)\n#include "tuned.h"\n#endif\n',
+        b"#include TUNED  // For sizes < 64.\n",
+        b'int code;\n/* Late. */ #include "tuned.h"\n',
+    ],
+)
+def test_an_include_that_cannot_be_moved_has_the_source_preprocessed_whole(text):
+    library = b"#if __has_include(<vector>)\n#include <vector>\n#endif"
+    assert preprocessing.opening_of(library + b"\nint code;", "k.cu") == (library, len(library))
+    assert preprocessing.opening_of(library + b"\n" + text, "k.cu") is None

@@ -37,22 +37,27 @@ class Header(NamedTuple):
     may_embed: bool
 
     def scanned(self) -> inputs.Reads:
-        """What a compile on this header need not look at again."""
+        """The header's inputs, which a compile on it need not scan again. Empty if one may embed another file."""
         return inputs.Reads() if self.may_embed else inputs.Reads(self.reads, set(self.absent))
+
+
+def _gcc_listing_to(path: str) -> Job:
+    return ["-MD", "-MF", path]
 
 
 class Recipe(NamedTuple):
     """How one compiler makes a header."""
 
     precompile: Job  # The command, without its input and its output.
-    listing: Callable[[str], Job]  # The options that have it list the files that it reads, at that path.
+    # The options that have it list the files that it reads, at that path.
+    listing: Callable[[str], Job] = _gcc_listing_to
     # Given the header's path once it is compiled. Returns whether it can be used.
-    finish: Callable[[str], bool] = bool
+    finish: Callable[[str], bool] = lambda path: True
     suffixes: tuple[str, ...] = ()  # Of what `finish` leaves beside the header.
 
 
 def is_worthwhile(task: Task, text: bytes, least_bytes: int) -> bool:
-    """Whether the text includes that much. This only steers, so a yes is kept whatever the files become."""
+    """Whether the text includes `least_bytes` of files. This only steers, so a yes is kept whatever they become."""
     if task.is_sample:
         return bool(text)
     cwd, folders = task.command.cwd, task.toolchain.folders

@@ -14,8 +14,7 @@ from buildkit.base import digests
 from buildkit.shim.receipt import Part
 from buildkit.shim.task import Declined, Task
 
-_DIRECTIVE = rb"^[ \t]*#[ \t]*(?P<word>\w*)(?:\\\r?\n|/\*(?s:.*?)\*/|.)*"
-_NO_CODE = b"|".join([cpp_text.COMMENT, cpp_text.LITERAL, _DIRECTIVE])
+_NO_CODE = b"|".join([cpp_text.COMMENT, cpp_text.LITERAL, rb"^[ \t]*" + cpp_text.DIRECTIVE])
 _KEYWORD = re.compile(_NO_CODE + rb"|(?P<keyword>\b__global__\b)", re.MULTILINE)
 _PUNCTUATION = re.compile(_NO_CODE + rb"|[(){};]", re.MULTILINE)
 _PREPROCESSED_KEYWORD = re.compile(rb"(?P<keyword>__attribute__\(\(global\)\))")
@@ -25,6 +24,7 @@ _ENDS_AS_FUNCTION = re.compile(rb"\)\s*(const\s*)?(noexcept\s*)?\Z")
 _SEEN_BY_HOST = re.compile(rb"\b(host|constexpr|consteval|auto)\b|\]\s*(\(|__attribute__)")
 # What is left of an instance that is not wanted. It brings its name into the PTX, as an array of bytes.
 _LEFT_OUT_BY_NVCC = b'asm volatile("// buildkit left out %0" :: "l"(__PRETTY_FUNCTION__));'
+_TRAP = b'__asm__(".error");'
 _DEPTH = {b"(": 1, b"{": 1, b")": -1, b"}": -1}
 
 _OPEN = b" if constexpr (::buildkit_wants(__PRETTY_FUNCTION__, sizeof(__PRETTY_FUNCTION__))) {"
@@ -40,7 +40,7 @@ __attribute__((host, device)) constexpr bool buildkit_wants(const char* name, in
 
 
 class Outcome(NamedTuple):
-    """The symbols of a pass's kernels. Each that was left out has the name by which its body would know it."""
+    """The symbols of a pass's kernels. Each that was left out comes with its `__PRETTY_FUNCTION__`."""
 
     compiled: list[str]
     left_out: dict[str, str]
@@ -88,21 +88,29 @@ def guarded_for_nvcc(preprocessed: bytes) -> bytes:
 
 
 def without_bodies(preprocessed: bytes) -> bytes:
-    """The text as it is after any edit inside a kernel that moves no line. The host needs no more."""
+    """The text with blank lines for the kernels' bodies, which the host does not need."""
     return _with_bodies(preprocessed, _only_lines, _PREPROCESSED_KEYWORD)
 
 
 def without_device_code(preprocessed: bytes) -> bytes:
-    """The same, and without the bodies of the device's other functions of which the host can learn nothing."""
+    """The text with blank lines for the bodies of kernels, and of device functions that the host cannot use."""
     return _with_bodies(without_bodies(preprocessed), _only_lines, _DEVICE_KEYWORD, _is_hidden_from_host)
+
+
+def with_device_code_trapped(preprocessed: bytes) -> bytes:
+    """The text with an assembler's error in each function that `without_device_code` takes for the device's alone.
+
+    cudafe++ drops such a body. If it keeps one, as after a declaration with `__host__`, the draft fails to compile.
+    """
+    return _with_bodies(preprocessed, lambda body: _TRAP + body, _DEVICE_KEYWORD, _is_hidden_from_host)
 
 
 def _only_lines(body: bytes) -> bytes:
     return b"\n".join(line if re.match(rb"# \d", line) else b"" for line in body.split(b"\n"))
 
 
-def _is_hidden_from_host(before: bytes) -> bool:
-    heading = re.sub(rb"(?m)^#.*", b"", re.split(rb"[;{}]", before)[-1])
+def _is_hidden_from_host(heading: bytes) -> bool:
+    heading = re.sub(rb"(?m)^#.*", b"", heading)
     return bool(_ENDS_AS_FUNCTION.search(heading)) and not _SEEN_BY_HOST.search(heading)
 
 
@@ -110,15 +118,19 @@ def _with_bodies(
     text: bytes,
     change: Callable[[bytes], bytes],
     pattern: re.Pattern[bytes],
-    takes: Callable[[bytes], bool] = bool,
+    takes: Callable[[bytes], bool] = lambda heading: True,
 ) -> bytes:
-    """Changes the body after each keyword, if `takes` takes the text in front of it."""
+    """Changes the body after each keyword, if `takes` takes the function's heading."""
     keywords = pattern.finditer(text)
     parts, position = [], 0
     for keyword in (each for each in keywords if each["keyword"]):
         body = _body(text, keyword.end()) if keyword.start() >= position else None
-        if body and takes(text[position : body[0] - 1]):
-            start, end = body
+        if not body:
+            continue
+        start, end = body
+        # After the keyword, a brace may be a default argument's or an initialiser's.
+        heading_start = max(text.rfind(mark, position, keyword.start()) for mark in (b";", b"{", b"}")) + 1
+        if takes(text[heading_start : start - 1]):
             parts += [text[position:start], change(text[start:end])]
             position = end
     return b"".join([*parts, text[position:]])
@@ -138,7 +150,7 @@ def _body(text: bytes, position: int) -> tuple[int, int] | None:
 
 
 def _body_by(tokens: Iterator[re.Match[bytes]], takes_first: bool) -> tuple[int, int] | None:
-    """The same, if the preprocessor takes the first branch of every `#if`, or else only each `#else`."""
+    """The inside of the next function's braces, if every `#if` takes its first branch, or else its `#else`."""
     start, depth = 0, 0
     is_taken: list[bool] = []
     for token in tokens:

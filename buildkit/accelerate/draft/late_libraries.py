@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from buildkit.accelerate.draft import opening
+from buildkit.accelerate.draft import cpp_text, opening
 from buildkit.accelerate.draft.opening import Opening, Place, Step
 from buildkit.base import digests, files
 from buildkit.shim import inputs
@@ -26,11 +26,13 @@ FILE_MARKER = re.compile(rb'^# \d+ "(.*)".*\n', re.MULTILINE)
 
 
 class LateLibraries:
+    """The large libraries that a source includes after its opening."""
+
     def __init__(self, task: Task, start: Opening) -> None:
         self._task, self._start = task, start
-        # Of each file of the project that the source may include.
+        # The directives of each file of the project that the source may include.
         self._directives: dict[str, list[re.Match[bytes]]] = {}
-        # Those that name a kernel, as the compiler spells their paths.
+        # The files among those that name a kernel, as the compiler spells their paths.
         self.with_kernels: list[str] = []
         self._is_understood = True
         known = {step.text for step in start.steps}
@@ -60,7 +62,7 @@ class LateLibraries:
 
     def _includes(self, path: str, outer: tuple[Place, ...], *, is_certain: bool) -> Iterator[Step]:
         """The libraries that this file and the project's headers below it include under no condition."""
-        content = files.read(path).removeprefix(opening.BOM)
+        content = files.read(path).removeprefix(cpp_text.BOM)
         directives = self._directives[self._task.command.absolute(path)] = list(DIRECTIVE.finditer(content))
         if b"__global__" in content and ";" not in path:
             self.with_kernels.append(path)
