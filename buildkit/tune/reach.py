@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from buildkit.base.digests import ABSENT
 from buildkit.base.errors import BuildkitError, some
 from buildkit.binary import changes, device, host, kernels, names
 from buildkit.binary.fatbin import Image
@@ -198,15 +199,19 @@ def compiled_at_run_time(binaries: Iterable[tuple[str, str, int]]) -> list[Kerne
 
 def edited_files(a: Subject, b: Subject) -> set[str]:
     """The package's files that differ, but for libraries and what they are compiled from."""
-    compiled = inputs.checkout_files(b.read)
     differing = {path for path, _ in a.package.items() ^ b.package.items()}
-    sources = {
-        path
-        for path in differing
-        if path.endswith(SOURCE_SUFFIXES) and any(each.endswith(path) for each in compiled)
-    }
+    sources = {path for path in differing if _is_compiled(b if path in b.package else a, path)}
     others = {path for path, _ in a.digests.items() ^ b.digests.items()} - {*a.libraries, *b.libraries}
     return (differing - sources) | others
+
+
+def _is_compiled(subject: Subject, path: str) -> bool:
+    """Whether the libraries are compiled from a changed file of the package, and not just from one of its name."""
+    if not path.endswith(SOURCE_SUFFIXES):
+        return False
+    digest = subject.package[path] or ABSENT
+    alike = inputs.checkout_files(each for each, found in subject.read.items() if found == digest)
+    return any(each.endswith(path) for each in alike)
 
 
 def new_host_code(a: Subject, b: Subject) -> dict[str, Path]:

@@ -182,6 +182,14 @@ def test_what_a_replay_cannot_run_is_unproven(w, edit):
 
 
 @pytest.mark.slow
+def test_a_package_file_is_not_taken_for_a_compiled_source_of_the_same_name(w):
+    w.write("tunable/kernels.h", "// For a kernel that is compiled at run time.\n")
+    report = w.json("try", "--calls=model", code=None)
+    (w.checkout / "tunable/kernels.h").unlink()
+    assert "kernels.h, which no recorded op runs" in report["replay"]["reason"]
+
+
+@pytest.mark.slow
 def test_a_library_that_flushes_denormals_is_wrong_and_a_slow_one_can_be_refused(w, edit):
     assert "-ffast-math" in refusal(w, "-D", "CMAKE_MODULE_LINKER_FLAGS=-ffast-math", "--op=rms_norm")[1]
     assert refusal(w, "--set=PASSES=64", "--op=rms_norm", "--max-slowdown=20")[0] == "slower"
