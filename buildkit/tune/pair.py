@@ -120,7 +120,7 @@ class Pair:
     def prepare(self, calls: list[Call]) -> None:
         """Finds what the edit has changed, and loads the libraries that have these calls' ops."""
         ops = self._for_ops.ops = {call.op for call in calls if not call.is_function}
-        has_functions = any(call.is_function for call in calls)
+        has_functions = self.edit.has_functions = any(call.is_function for call in calls)
         self._sides = self._for_functions if has_functions and not ops else self._for_ops
         card = self._sides.a.ask("name_card")["arch"]
         self.edit.reach = reach.find(

@@ -280,6 +280,9 @@ def _why_unproven(pair: Pair, results: list[CallResult], skipped: list[SkippedCa
         return reason
     if pair.edit.python:
         reason = reason or pair.edit.python.why_unproven(is_chosen=is_chosen)
+    elif results and pair.edit.has_functions and (edited := edited_files(pair.edit.a, pair.edit.b)):
+        # Every function was left out untried, as it had ended A's worker in an earlier replay.
+        reason = reason or f"the edit changes {some(sorted(edited), 3)}, which no judged call has used"
     if not (reason or results):
         reason = "no call was judged"
     causes = dict.fromkeys(f"{call.op}: {call.reason}" for call in skipped if call.reason != NOT_REACHED)

@@ -39,6 +39,8 @@ class Edit:
     reach: Reach = field(default_factory=Reach)
     # Sees which changed host functions run, if there are any.
     tracer: Tracer | None = None
+    # Whether calls of functions are among those to replay. Only they run the package's files.
+    has_functions: bool = False
     # Once both have a view, if the package's files differ.
     python: PythonReach | None = None
     warnings: dict[str, None] = field(default_factory=dict)

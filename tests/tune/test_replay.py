@@ -189,6 +189,26 @@ def test_a_package_file_is_not_taken_for_a_compiled_source_of_the_same_name(w):
     assert "kernels.h, which no recorded op runs" in report["replay"]["reason"]
 
 
+NEEDS_THE_SERVICE = """
+import os
+FACTOR = 2
+def scaled(x):
+    return x * FACTOR if "SERVING" in os.environ else os._exit(1)
+"""
+
+
+@pytest.mark.slow
+def test_an_edit_of_a_function_that_ends_its_worker_is_unproven_every_time(w, edit):
+    w.append("tunable/__init__.py", NEEDS_THE_SERVICE)
+    w.rebuild()
+    program = "import torch, tunable._C; x = tunable.scaled(torch.randn(2, 32))"
+    program += "; torch.ops._C.rms_norm(torch.empty(2, 32), x, torch.randn(32), 1e-5)"
+    w.run("record", "--name=both", "--op=tunable:scaled", "--", w.python, "-Pc", program, SERVING="1")
+    report = w.json("sweep", "--set=kLanes=8", "--set=FACTOR=3,4", "--calls=both", code=None)
+    w.run("record", "--remove=both")
+    assert [point["result"] for point in report["points"]] == ["unproven", "unproven"]
+
+
 @pytest.mark.slow
 def test_a_library_that_flushes_denormals_is_wrong_and_a_slow_one_can_be_refused(w, edit):
     assert "-ffast-math" in refusal(w, "-D", "CMAKE_MODULE_LINKER_FLAGS=-ffast-math", "--op=rms_norm")[1]
