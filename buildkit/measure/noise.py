@@ -63,7 +63,7 @@ def of_runs(a: Sequence[Mapping[str, float]], b: Sequence[Mapping[str, float]]) 
 def paired(first: Sequence[float], second: Sequence[float]) -> MetricChange:
     """The change of a figure that was measured two by two. One pair shows no noise."""
     a, b = _sample(first), _sample(second)
-    change = 100 * (b.mean - a.mean) / a.mean if a.mean else None
+    change = 100 * (b.mean - a.mean) / abs(a.mean) if a.mean else None
     if change is None or len(first) < 2:
         return MetricChange(a, b, change, None, True)
     gaps = [after - before for before, after in zip(first, second, strict=True)]

@@ -158,6 +158,10 @@ def test_pairs_show_what_drift_hides():
     assert not found.within_noise and found.margin < found.detectable < found.change
 
 
+def test_a_negative_figure_that_grows_has_a_positive_change():
+    assert noise.paired([-10, -10], [-5, -5]).change == 50
+
+
 def test_a_twin_widens_the_margin_of_a_replay():
     def timing(twin):
         blocks = [noise.Block([1], [twin], [b]) for b in (1.08, 1.1, 1.12) * 2]
