@@ -72,6 +72,7 @@ def ray_session(process: Process) -> str:
 
 
 def place(project: Project) -> str:
+    """A name that two share if they see the same processes and the same environment."""
     return f"{stats.boot()} {os.readlink('/proc/self/ns/pid')} {project.installed}"
 
 

@@ -92,7 +92,7 @@ class Answer(Struct, frozen=True):
     warnings: list[str] = []
     # By the gate's number.
     findings: dict[int, list[Finding]] = {}
-    # The same for two that see the same processes and the same environment.
+    # As `gates.place` gives it.
     place: str = ""
     ray_session: str = ""
     # What a `Call` has returned.

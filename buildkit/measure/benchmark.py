@@ -24,8 +24,9 @@ _LEAST_PAIRS, _MOST_PAIRS, _PATIENCE_S = 5, 20, 30
 
 
 class Version(NamedTuple):
-    """A build, or with no id a draft."""
+    """A build or a draft that a command can run on."""
 
+    # None for a draft.
     build: int | None
     # Each library's digest, by its path.
     libraries: dict[str, str]

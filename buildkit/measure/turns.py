@@ -1,6 +1,5 @@
 """The A/B loop: builds take turns, so that the machine's drift falls on all of them alike."""
 
-import random
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -19,7 +18,3 @@ def take(measure: Callable[[int], _T], rounds: Iterable[Sequence[int]]) -> list[
 def alternating(pairs: int) -> list[tuple[int, int]]:
     """Rounds of A, B and then B, A, so that neither always runs first."""
     return [(1, 0) if number % 2 else (0, 1) for number in range(pairs)]
-
-
-def shuffled(rounds: int, sides: int) -> list[list[int]]:
-    return [random.sample(range(sides), sides) for _ in range(rounds)]

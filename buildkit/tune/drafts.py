@@ -13,9 +13,8 @@ from buildkit.rebuild.options import Rebuilding
 from buildkit.rebuild.pipeline import Draft
 from buildkit.session import Session
 from buildkit.shim.cache import Cache
-from buildkit.store import recordings
 from buildkit.tune import calls, subject
-from buildkit.tune.pair import Incomplete
+from buildkit.tune.judge import Incomplete
 from buildkit.tune.replay import Replayer
 
 # Each draft compiles what the last one lacked. Symbols that change with every compile would never let that end.
@@ -28,8 +27,8 @@ class Drafter:
     def __init__(self, session: Session, baseline: Record, replayer: Replayer, parking: str = "") -> None:
         self._parking = parking
         self._cache, options = Cache(str(session.project.work.cache)), replayer.options
-        source = calls.require(session, baseline, options.calls)
-        recorded = recordings.load(session.store, source).created if isinstance(source, str) else None
+        recording = calls.require(session, baseline, options.calls).recording
+        recorded = recording.created if recording else None
         a = subject.of_build(session, baseline)
         self._key = digests.of_values(
             "launched", a.digests, recorded, options.calls, options.ops, options.device

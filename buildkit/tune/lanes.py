@@ -21,7 +21,7 @@ from buildkit.project.resolve import Request
 from buildkit.rebuild import check, pipeline, storage
 from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
 from buildkit.session import Session, exclusive
-from buildkit.tune import reach, subject
+from buildkit.tune import differences, subject
 from buildkit.tune.drafts import Drafter
 from buildkit.tune.subject import Subject
 
@@ -40,14 +40,14 @@ class Order(NamedTuple):
     unchanged: Request
     steps: RebuildOptions
     baseline: Record
-    # None if it must be whole.
+    # None if the draft must hold every instance.
     drafter: Drafter | None
 
 
 class Outcome(NamedTuple):
     draft: Subject | BuildkitError
     said: list[Event]
-    # With what it has learnt.
+    # The order's, which may have learnt of more instances to compile.
     drafter: Drafter | None
 
 
@@ -68,7 +68,7 @@ class Lane:
         self._child = self._stack.enter_context(starting)
 
     def outcome(self) -> Outcome | None:
-        """None while it is still at work."""
+        """What the draft has come to, or None while it is still being made."""
         code = self._child.poll()
         if code is None:
             return None
@@ -88,7 +88,7 @@ class Lane:
 
 
 def open_lanes(session: Session, baseline: Record, most: int) -> list[Lane]:
-    """As many as the cores and the memory allow. The first is the usual work dir; others start from ccache."""
+    """The lanes that the cores and the memory allow. The first is the usual work dir; others start from ccache."""
     project = session.project
     peak = costs.learn(session.store.records, list(baseline.targets)).peak_bytes
     machine = jobs.capacity()
@@ -137,10 +137,10 @@ def _draft(order: Order, folder: Path, events: Events) -> Subject:
         b = subject.of_draft(session, draft, order.baseline, folder)
         a = subject.of_build(session, order.baseline)
         # Now, as the next point changes the overlay.
-        places = reach.edited_places(session, a, b)
+        places = differences.edited_places(session, a, b)
     hosts = {}
     with contextlib.suppress(BuildkitError):  # The replay meets it again.
-        hosts = {digest: host.read(file) for digest, file in reach.new_host_code(a, b).items()}
+        hosts = {digest: host.read(file) for digest, file in differences.new_host_code(a, b).items()}
     return b._replace(places=places, sources=subject.no_sources, hosts=hosts)
 
 

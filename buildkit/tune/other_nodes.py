@@ -25,9 +25,10 @@ from buildkit.session import Session
 from buildkit.store import recordings
 from buildkit.store.builds import Store
 from buildkit.tune import calls, replay, subject
-from buildkit.tune.pair import Incomplete
-from buildkit.tune.replay import Best, FreeCards, Replayer
+from buildkit.tune.judge import Incomplete
+from buildkit.tune.replay import FreeCards, Replayer
 from buildkit.tune.subject import Subject
+from buildkit.tune.verdict import Best
 
 # Each takes a process here, and a copy of the recording there.
 _MOST_CARDS = 8
@@ -38,8 +39,13 @@ _MOST_BYTES_AT_ONCE = 256 << 20
 class Unfit(Exception):
     """Why a node's card times no more points."""
 
+    def __init__(self, card: str, why: str) -> None:
+        super().__init__(f"{card} times no more points: {why}")
+
 
 class RemoteCard:
+    """A card of another node, which replays as a `Replayer` does."""
+
     def __init__(self, session: Session, node: str, options: ReplayOptions, local: Replayer) -> None:
         self.name, self._node, self._options = f"{node} {options.device}".strip(), node, options
         self._kernels, self._has_store = local.kernels, False
@@ -68,7 +74,7 @@ class RemoteCard:
         if isinstance(found, Incomplete):
             raise found
         if found.result == "unproven":  # It may lack memory, or a reference from the checkout.
-            raise Unfit(f"{self.name} times no more points: {found.reason}")
+            raise Unfit(self.name, found.reason)
         assert isinstance(found, Replay)
         return found
 
@@ -76,11 +82,12 @@ class RemoteCard:
         try:
             answers = _call(session, functools.partial(function, list(sent)), [self._node], sent.values())
         except BuildkitError as error:
-            raise Unfit(f"{self.name} times no more points: {error.message}") from None
+            raise Unfit(self.name, error.message) from None
         answer = answers.get(self._node)
-        if not answer or answer.problem:
-            why = answer.problem.message if answer and answer.problem else "it has left"
-            raise Unfit(f"{self.name} times no more points: {why}")
+        if not answer:
+            raise Unfit(self.name, "it has left")
+        if answer.problem:
+            raise Unfit(self.name, answer.problem.message)
         return pickle.loads(answer.pickled)
 
 
@@ -89,9 +96,9 @@ def free_cards(
 ) -> list[RemoteCard]:
     """The other nodes' idle cards of this one's model. They go with the `stack`."""
     source = calls.require(session, a, local.options.calls)
-    if not (session.cluster and most > 0 and isinstance(source, str)) or local.options.device:
+    if not (session.cluster and most > 0 and source.recording) or local.options.device:
         return []
-    options, found = local.options._replace(calls=source), []
+    options, found = local.options._replace(calls=source.name), []
     with session.events.optional("the points are timed on this machine alone"), session.leaving_the_cluster():
         answers = _call(session, functools.partial(_list_cards, options), None, [])
         model, places = local.free_cards().model, {gates.place(session.project)}
@@ -125,7 +132,7 @@ def _stored_files(session: Session, a: Record, recording: str | None) -> dict[st
 
 
 def _name_of(path: str) -> str:
-    """A path in the package may lead out of it."""
+    """The name under which a draft's file is sent. Its path would not do, as that may lead out of the package."""
     return f"draft/{digests.of_bytes(path)}"
 
 

@@ -72,6 +72,9 @@ class _Module:
             self._add(self.body, "", "")
             self.is_read = True
 
+    def texts_of(self, function: str) -> list[str]:
+        return [each.text for each in self.functions[function]]
+
     def function_at(self, line: int) -> str | None:
         return next(
             (name for name, found in self.functions.items() if any(line in each.lines for each in found)),
@@ -159,22 +162,7 @@ class PythonReach:
         # Whether a call may depend on the edit without entering a changed function.
         self.is_everywhere = False
         for path in edited:
-            old, new = (
-                (self._modules(root, path) for root in (a, b)) if path.endswith(".py") else (None, None)
-            )
-            if not (old and new and old.is_read and new.is_read):
-                self._files.add(path)
-                continue
-            texts = [
-                {name: [each.text for each in found] for name, found in side.functions.items()}
-                for side in (old, new)
-            ]
-            self._functions |= {
-                (path, name) for name in texts[0].keys() & texts[1] if texts[0][name] != texts[1][name]
-            }
-            both = old.bindings.keys() & new.bindings
-            self._names |= {(path, name) for name in both if old.bindings[name] != new.bindings[name]}
-            self.is_everywhere |= old.bindings != new.bindings or texts[0].keys() != texts[1].keys()
+            self._compare(path)
         self.is_everywhere |= bool(self._files) or not self._functions
         self._unused = set(map(_Change, self._files))
         for path, name in self._functions:
@@ -221,6 +209,19 @@ class PythonReach:
         place = f"{f'{name} of ' if name else ''}{path}{f':{line}' if line else ''}"
         more = f" and {len(others)} more" if others else ""
         return f"the edit changes {place}{more}, which no judged call has used"
+
+    def _compare(self, path: str) -> None:
+        """Notes the functions and names that differ in a module; or any other file as a whole."""
+        versions = [self._modules(root, path) for root in self.roots if path.endswith(".py")]
+        if not (versions and all(each.is_read for each in versions)):
+            self._files.add(path)
+            return
+        old, new = versions
+        functions = old.functions.keys() & new.functions
+        self._functions |= {(path, name) for name in functions if old.texts_of(name) != new.texts_of(name)}
+        names = old.bindings.keys() & new.bindings
+        self._names |= {(path, name) for name in names if old.bindings[name] != new.bindings[name]}
+        self.is_everywhere |= old.bindings != new.bindings or old.functions.keys() != new.functions.keys()
 
     def _note_opened(self, path: str, read: Collection[tuple[str, ...]] | None) -> None:
         """A table counts as used once any of its changed values is read, as a template does with any instance."""

@@ -88,7 +88,7 @@ def _by_op(processes: list[list[_Note]]) -> _Seconds:
 
 
 def _judged(seconds: _Seconds, calls: list[Call]) -> _Seconds:
-    """Takes from each op the time of its calls that have no data."""
+    """The same times, with the part of each op's calls that have no data moved to no op."""
     counts, kept = Counter[str](), Counter[str]()
     for call in calls:
         counts[call.op] += call.count

@@ -89,17 +89,21 @@ def of_build(session: Session, record: Record) -> Subject:
             raise history.lost_failure(record, path)
     commit, patch = record.baseline or record.head, session.store.build_folder(record.id) / PATCH
     return Subject(
-        record.id,
-        record.targets,
-        {path: objects.path(file.sha256) for path, file in outputs.items()},
-        {path: file.digest for path, file in outputs.items()},
-        {path: each.file.digest if each.file else None for path, each in record.package_changes.items()},
-        _inputs(session, record.targets),
-        lambda _: (commit, patch) if commit and os.access(patch, os.R_OK) else None,
-        {name: target.evidence.ops for name, target in record.targets.items()},
-        {path: objects.path(file.sha256) if file else None for path, file in record.installs().items()},
-        record.baseline,
-        record.package_digest,
+        build=record.id,
+        targets=record.targets,
+        files={path: objects.path(file.sha256) for path, file in outputs.items()},
+        digests={path: file.digest for path, file in outputs.items()},
+        package={
+            path: each.file.digest if each.file else None for path, each in record.package_changes.items()
+        },
+        read=_inputs(session, record.targets),
+        sources=lambda _: (commit, patch) if commit and os.access(patch, os.R_OK) else None,
+        registered={name: target.evidence.ops for name, target in record.targets.items()},
+        installs={
+            path: objects.path(file.sha256) if file else None for path, file in record.installs().items()
+        },
+        baseline=record.baseline,
+        package_digest=record.package_digest,
     )
 
 
@@ -118,21 +122,28 @@ def of_draft(session: Session, draft: Draft, baseline: Record, folder: Path) -> 
                 return plan.baseline.commit, folder / PATCH
         return None
 
-    outputs = {path: digests.of_file(file) for path, file in draft.outputs.items()}
-    package = {path: digest for path, (digest, _) in plan.package.changes.items()}
     targets = draft.targets()
-    registered = {name: baseline.targets.get(name, each).evidence.ops for name, each in targets.items()}
     installs: dict[str, Path | None] = dict(draft.outputs)
     for number, (path, file) in enumerate(draft.package_files.items()):
         installs[path] = Path(shutil.copy(file, folder / f"edited-{number}")) if file else None
-    version = installs, plan.package.baseline, plan.package.digest
     return Subject(
-        None, targets, draft.outputs, outputs, package, read, sources, registered, *version, draft.parts()
+        build=None,
+        targets=targets,
+        files=draft.outputs,
+        digests={path: digests.of_file(file) for path, file in draft.outputs.items()},
+        package={path: digest for path, (digest, _) in plan.package.changes.items()},
+        read=read,
+        sources=sources,
+        registered={name: baseline.targets.get(name, each).evidence.ops for name, each in targets.items()},
+        installs=installs,
+        baseline=plan.package.baseline,
+        package_digest=plan.package.digest,
+        parts=draft.parts(),
     )
 
 
 def no_sources(_: Path) -> None:
-    return None
+    """The `sources` of a draft that is sent to another process, as a closure cannot be."""
 
 
 def _inputs(session: Session, targets: Mapping[str, Target]) -> Digested:

@@ -28,6 +28,7 @@ from buildkit.source import constants
 from buildkit.store import recordings
 from buildkit.tune import calls
 from buildkit.tune.points import Combination, Measurer, Point, Shape, with_values
+from buildkit.tune.schedule import Schedule
 from buildkit.tune.subject import Subject
 
 _MOST_POINTS = 256
@@ -89,11 +90,10 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
     first = rebuild(plain, RebuildOptions(options.targets, install=False), events.fresh()).build
     session = Session.open(plain, events)
     baseline = session.store.find(str(first))
-    progress = _progress(session, baseline, axes, options)
-    metric, done = figures.Metric.parse(progress.metric), dict(progress.points)
     is_checked = not options.command or bool(options.replaying.calls or recordings.latest(session.store))
-    if is_checked:
-        calls.require(session, baseline, options.replaying.calls)
+    recording = calls.require(session, baseline, options.replaying.calls).recording if is_checked else None
+    progress = _progress(session, baseline, axes, options, recording.created if recording else None)
+    metric, done = figures.Metric.parse(progress.metric), dict(progress.points)
 
     def loss(number: int) -> float:
         point = done[number]
@@ -112,12 +112,12 @@ def sweep(request: Request, events: Events, options: SweepOptions) -> SweepRepor
         measurer = Measurer(
             stack, session, baseline, options.targets, replaying, under_command if options.command else None
         )
-        waiting = {number: each for number, each in enumerate(combinations) if number not in done}
         if options.command and options.has_service:  # Only a build may be installed.
-            for number, values in waiting.items():
-                note(number, measurer.of_build(values, f"{number + 1} of {len(combinations)}"))
+            for number, values in enumerate(combinations):
+                if number not in done:
+                    note(number, measurer.of_build(values, f"{number + 1} of {len(combinations)}"))
         else:
-            measurer.of_drafts(waiting, len(combinations), done.values(), note, compiles=compiles)
+            Schedule(measurer, combinations, done, note).run(compiles=compiles)
         ranked = sorted(sorted(done), key=loss)
         # A draft only advises. The first whose build bears it out is the winner.
         while is_a_gain(ranked[0]) and done[ranked[0]].build is None:
@@ -142,14 +142,14 @@ def _best_shapes(points: list[Point]) -> list[BestShape]:
     best: dict[tuple[str, str], BestShape] = {}
     for point in (each for each in points if each.is_good):
         for shape in point.shapes:
-            known = best.get((shape.op, shape.arguments))
-            if not known or (shape.change or 0) + (shape.margin or 0) < (known.change or 0) - (
-                known.margin or 0
-            ):
-                best[shape.op, shape.arguments] = BestShape(
-                    **msgspec.structs.asdict(shape), values=point.values
-                )
+            key = shape.op, shape.arguments
+            if key not in best or _is_clearly_faster(shape, best[key]):
+                best[key] = BestShape(**msgspec.structs.asdict(shape), values=point.values)
     return list(best.values())
+
+
+def _is_clearly_faster(one: Timing, other: Timing) -> bool:
+    return (one.change or 0) + (one.margin or 0) < (other.change or 0) - (other.margin or 0)
 
 
 def _combinations(axes: dict[str, dict[str, str]]) -> list[Combination]:
@@ -167,15 +167,14 @@ def _combinations(axes: dict[str, dict[str, str]]) -> list[Combination]:
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
-def _progress(session: Session, baseline: Record, axes: object, options: SweepOptions) -> _Progress:
+def _progress(
+    session: Session, baseline: Record, axes: object, options: SweepOptions, recorded: float | None
+) -> _Progress:
     """What an interrupted sweep has left, if it asked the same of the same recording; or else a new start."""
-    store = session.store
-    name = options.replaying.calls or recordings.latest(store)
-    recorded = recordings.load(store, name).created if name and name in recordings.names(store) else None
     asked = options.targets, options.replaying, options.command, options.metric, options.runs
     identity = digests.of_values(baseline.id, baseline.digest, axes, asked, recorded)
     with contextlib.suppress(documents.Damaged):
-        found = documents.load(store.folder / _PROGRESS, _Progress)
+        found = documents.load(session.store.folder / _PROGRESS, _Progress)
         if found and found.sweep == identity:
             session.events.say("sweep", f"resuming after {len(found.points)} of its points")
             return found
@@ -225,8 +224,8 @@ def _benchmarked(
             a = benchmark.Version.of_build(session, baseline)
             changes = benchmark.alternate(session, a, draft, options.command, (), options.runs)[1]
     except Failure as error:
-        return replace(point, result="failed", detail=secrets.redact(error.message), shapes=[]).timed(
-            Timing()
+        return Point(
+            values=point.values, build=point.build, result="failed", detail=secrets.redact(error.message)
         )
     _require_among(metric, changes)
     return replace(point, shapes=[]).timed(changes[metric])

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import asdict, replace
 
@@ -19,13 +19,12 @@ from buildkit.model.draft import DraftedTarget, Instances, TrialReport
 from buildkit.model.record import Record
 from buildkit.model.replay import Replay, ReplayOptions
 from buildkit.project.resolve import Request
-from buildkit.rebuild import pipeline, storage, watch
+from buildkit.rebuild import pipeline, storage
 from buildkit.rebuild.options import Hooks, Rebuilding, RebuildOptions
 from buildkit.rebuild.pipeline import Draft
 from buildkit.rebuild.report import say_instances, say_kernels
 from buildkit.rebuild.stamp import nothing_to_try
-from buildkit.rebuild.watch import Watcher
-from buildkit.session import Session, exclusive, taken_over
+from buildkit.session import Session, taken_over
 from buildkit.store import recordings
 from buildkit.tune import foreground
 
@@ -58,6 +57,7 @@ class Trials:
         self._stack = contextlib.ExitStack()
         self._replayer: Replayer | None = None
         self._has_replayed = False
+        # Under --watch, a folder for the compilers that stay alive between drafts.
         self._parking = (
             self._stack.enter_context(tempfile.TemporaryDirectory()) if options.is_watching else ""
         )
@@ -69,34 +69,34 @@ class Trials:
         self, events: Events, hooks: Hooks | None = None, is_obsolete: Callable[[], bool] | None = None
     ) -> TrialReport:
         """Tries one draft, and raises if the replay finds it wrong. A command is interrupted once it `is_obsolete`."""
+        report = self._try(events, hooks or Hooks(), is_obsolete)
+        return replace(report, warnings=events.texts("warning"))
+
+    def _try(self, events: Events, hooks: Hooks, is_obsolete: Callable[[], bool] | None) -> TrialReport:
         options, timeline = self.options, Timeline()
         session = Session.open(self.request, events)
         baseline = self._baseline(session)
-        why_no_replay = self._prepare_replay(session, baseline)
+        replays = self._prepare_replay(session, baseline)
         steps = RebuildOptions(options.targets, install=False, draft=True, load=bool(options.command))
         with tempfile.TemporaryDirectory() as folder:
             with taken_over(session) as session, storage.logs(session):
-                run = Rebuilding(session, steps, hooks or Hooks(), timeline, None)
+                run = Rebuilding(session, steps, hooks, timeline, None)
                 if options.kernels:
                     from buildkit.tune.chosen_kernels import try_kernels
 
-                    report = try_kernels(run, baseline, options.kernels, asm=options.asm)
-                    return replace(report, warnings=events.texts("warning"))
-                if baseline and not why_no_replay:
+                    return try_kernels(run, baseline, options.kernels, asm=options.asm)
+                if baseline and replays:
                     return self._replayed(run, baseline, Path(folder))
                 draft = pipeline.draft(run, Path(folder))
                 report = self._report(run, draft, baseline)
-                if options.command:
-                    given = {**draft.package_files, **draft.outputs}
-                    private = view.make(session.site, given, draft.libraries(), Path(folder))
-                elif self._has_nothing_to_try(draft):
+                if not options.command:
+                    if not self._has_nothing_to_try(draft):
+                        events.say("note", f"its results and its speed were not checked: {_NO_RECORDING}")
                     return report
+                given = {**draft.package_files, **draft.outputs}
+                private = view.make(session.site, given, draft.libraries(), Path(folder))
             # With no lock held, as a server may run for hours.
-            if options.command:
-                report = replace(report, **self._run_command(session, private, is_obsolete))
-            elif why_no_replay:
-                events.say("note", f"its results and its speed were not checked: {why_no_replay}")
-        return replace(report, warnings=events.texts("warning"))
+            return self._run_command(session, report, private, is_obsolete)
 
     def get_ready(self, give_up: Callable[[], None]) -> Instances | None:
         """Does what the next replay would wait for, such as a first run of A. Returns what its draft will hold."""
@@ -119,25 +119,23 @@ class Trials:
     def _baseline(self, session: Session) -> Record | None:
         return session.store.find(self.options.against) if self.options.against else session.pinned()
 
-    def _prepare_replay(self, session: Session, baseline: Record | None) -> str:
-        """Starts the worker, which imports torch during the compile. Returns why nothing is replayed, if so."""
+    def _prepare_replay(self, session: Session, baseline: Record | None) -> bool:
+        """Starts the workers, which import torch during the compile. Returns whether there is a replay."""
         replaying = self.options.replaying
-        if self.options.command or self.options.kernels:
-            return "something else was asked for"
-        if not (replaying.calls or recordings.latest(session.store)):
-            return _NO_RECORDING
+        is_asked_for = not (self.options.command or self.options.kernels)
+        if not (is_asked_for and (replaying.calls or recordings.latest(session.store))):
+            return False
         if not baseline:
             hint = "Run `buildkit rebuild` before the edit, or name a build with --against."
             raise UsageError("unknown-build", "no build is pinned to replay the calls against", hint)
-        from buildkit.tune import calls, replay
+        from buildkit.tune import replay
 
-        source = calls.require(session, baseline, replaying.calls)
         if not self._replayer:
             self._replayer = self._stack.enter_context(
                 replay.replayer(session.project, replaying, keeps_calls=self.options.is_watching)
             )
-        self._replayer.warm_up(session, source)
-        return ""
+        self._replayer.warm_up(session, baseline)
+        return True
 
     def _has_nothing_to_try(self, draft: Draft) -> bool:
         options = self.options
@@ -148,7 +146,7 @@ class Trials:
         if self._has_nothing_to_try(draft):
             assert plan.pinned
             session.events.say("", nothing_to_try(plan.pinned.id))
-            return TrialReport(plan.pinned.id, up_to_date=True, warnings=session.events.texts("warning"))
+            return TrialReport(plan.pinned.id, up_to_date=True)
         compiles = {name: checked.evidence.compiles for name, checked in draft.built.items()}
         count = say_instances(session, draft.parts())
         changes = say_kernels(session, plan, draft.targets(), baseline)
@@ -164,7 +162,7 @@ class Trials:
 
     def _replayed(self, run: Rebuilding, baseline: Record, folder: Path) -> TrialReport:
         """Drafts and replays, until the draft holds every instance that the verdict needs."""
-        from buildkit.tune import drafts, pair, replay, subject
+        from buildkit.tune import drafts, judge, subject, verdict
 
         assert self._replayer
         session, is_whole, found = run.session, False, None
@@ -177,20 +175,24 @@ class Trials:
             try:
                 b = subject.of_draft(session, draft, baseline, folder)
                 found = self._replayer.replay(session, baseline, b, run.hooks.give_up_if_obsolete)
-            except pair.Incomplete as lack:
+            except judge.Incomplete as lack:
                 is_whole = drafter.learn(session, lack)
         self._has_replayed = True
         self._show(found)
         report = replace(report, replay=found, warnings=session.events.texts("warning"))
-        if failure := replay.failure(found, self.options.replaying):
+        if failure := verdict.failure(found, self.options.replaying):
             failure.details |= asdict(report)
             raise failure
         return report
 
     def _run_command(
-        self, session: Session, private: view.View, is_obsolete: Callable[[], bool] | None
-    ) -> dict[str, Any]:
-        """Runs the command in the draft's view, and returns the fields that this adds to the report."""
+        self,
+        session: Session,
+        report: TrialReport,
+        private: view.View,
+        is_obsolete: Callable[[], bool] | None,
+    ) -> TrialReport:
+        """Runs the command in the draft's view, and adds how it ended to the report."""
         events, command = session.events, self.options.command
         events.say("run", process.quote(command))
         stdout = sys.stderr.fileno() if self.options.keeps_stdout else None
@@ -209,67 +211,4 @@ class Trials:
             )
         # As a shell reports a signal.
         code = ended.code if ended.code >= 0 else 128 - ended.code
-        return {"exit_code": code, "other_copies": imports.other_copies}
-
-
-def compile_ahead(request: Request, targets: Sequence[str], events: Events) -> None:
-    """Makes a build's own objects, so that the next `rebuild` has little to do. It gives way to any command."""
-    with exclusive(request, Events(), patient=True) as session:
-        pipeline.compile_ahead(
-            Rebuilding(session, RebuildOptions(targets, install=False), Hooks(), Timeline(), None)
-        )
-    events.say("watch", "the objects for a rebuild are ready")
-
-
-class _Saved(Exception):
-    """Ends work in idle time."""
-
-
-class TrialWatcher(Watcher[TrialReport]):
-    """`try --watch`: a draft for every save. Between them: workers and headers for the next, and the real objects."""
-
-    def __init__(self, trials: Trials, events: Events) -> None:
-        super().__init__(trials.request, events)
-        self._trials = trials
-        # What the last draft that went well was made from.
-        self._last_tried: object = None
-        # The sources whose headers are known to be ready.
-        self._prepared: set[str] = set()
-        self._has_objects_to_make = False
-
-    def work(self, events: Events) -> TrialReport:
-        self._has_objects_to_make = False
-        try:
-            report = self._trials.run(events, self, self.has_edit)
-        finally:
-            # An edit may have given a source other libraries.
-            self._prepared -= {event.fields.get("source") for event in events.history}
-        self._last_tried = self._inputs()
-        self._has_objects_to_make = any(target.shortcuts for target in report.targets.values())
-        return report
-
-    def is_done_already(self, *, idle: bool) -> bool:
-        if self._last_tried != self._inputs():
-            self._last_tried = None  # This round may be cancelled.
-        return self._last_tried is not None
-
-    def use_idle_time(self) -> bool:
-        try:
-            needed = self._trials.get_ready(self._give_way)
-        except _Saved:
-            return False
-        if self.plan and self.project.config.accelerate != "off":
-            names, events, saved = self.plan.names(), self.shown.fresh(), self.saves.pending
-            self._prepared |= watch.precompile_while_idle(
-                self.request, names, self._prepared, needed, events, saved
-            )
-            if self._has_objects_to_make and self.run_while_idle("try"):
-                self._has_objects_to_make = False
-        return False
-
-    def _give_way(self) -> None:
-        if self.saves.pending():
-            raise _Saved
-
-    def _inputs(self) -> object:
-        return self.input_digests(), self.project.config
+        return replace(report, exit_code=code, other_copies=imports.other_copies)

@@ -20,7 +20,7 @@ from buildkit.tune.worker import ReplayWorker, Stopped
 
 
 class ViewWorker(ReplayWorker):
-    """Python cannot unload a module, so each version takes a new process."""
+    """A worker for one version of the package. Python cannot unload a module, so the next takes a new process."""
 
     # The view's folder, which stands for site-packages.
     root: Path
@@ -54,7 +54,8 @@ class ViewWorker(ReplayWorker):
         if request:
             before()
             self.ask(**request)
-        self.loaded[side], self.flushes[side], self._early = [], False, None
+        self.loaded.add(side)
+        self._early = None
 
     def import_ahead(self, session: Session, a: Subject, like: "ViewWorker") -> None:
         """Makes A's view, and starts to import the libraries that another worker has needed. It does not wait."""

@@ -1,8 +1,4 @@
-"""One process of the service's Python that replays calls, and the builds that it has loaded.
-
-torch refuses a second library for one namespace. So that several builds can be loaded into one process,
-a small shim stands in front of the functions that open one, and adds a suffix to the name.
-"""
+"""One process of the service's Python that replays calls, and the builds that it has loaded."""
 
 import os
 import re
@@ -11,39 +7,21 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from buildkit.base import elf, process
-from buildkit.base.errors import BuildkitError, Failure, UsageError
+import msgspec
+
+from buildkit.base import elf
+from buildkit.base.errors import Failure, UsageError
 from buildkit.install import probe
 from buildkit.model.project import Project
-from buildkit.session import Session
+from buildkit.model.replay import Call
+from buildkit.tune.renaming import Unshareable, compile_shim, library_openers
 from buildkit.tune.subject import Subject
 from buildkit.workers.channel import WorkerSetup
 from buildkit.workers.supervisor import Facts
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|bad_alloc")
-_CONSTRUCTOR, _STABLE = "_ZN5torch7LibraryC", "aoti_torch_library_init_"
 _GNU_UNIQUE, _WEAK = 10, 2
 _SYMBOL_SIZE, _INFO_OFFSET = 24, 4
-# All of these take at most six arguments, each in a register.
-_SHIM = """#include <string>
-char buildkit_suffix[32];
-static std::string renamed(std::string name) { return name == "_" ? name : name + buildkit_suffix; }
-using Word = const void*;
-using Function = int (*)(Word, Word, Word, Word, Word, Word);
-"""
-_STAND_IN = """Function buildkit_real_{number};
-extern "C" int {symbol}(Word a, Word b, Word c, Word d, Word e, Word f) {{
-  {body}
-}}
-"""
-_FOR_CONSTRUCTOR = (
-    "std::string name = renamed(*(const std::string*)c);\n  return buildkit_real_{}(a, b, &name, d, e, f);"
-)
-_FOR_STABLE = "return buildkit_real_{}(renamed((const char*)a).c_str(), b, c, d, e, f);"
-
-
-class Unshareable(Exception):
-    """Why two builds need a process each."""
 
 
 class Stopped(Exception):
@@ -63,12 +41,14 @@ class DamagedData(Exception):
 
 
 class ReplayWorker:
-    def __init__(self, service: WorkerSetup) -> None:
+    def __init__(self, service: WorkerSetup, *, keeps_calls: bool) -> None:
         greeting = {"do": "start", "modules": service.modules, "device": service.device}
         self._service, self._supervisor = service, service.supervisor("replay_worker.py", lambda *_: greeting)
         self._shim: tuple[list[str], str] | None = None
-        # Each build's ops, by the name of its side.
-        self.loaded: dict[str, list[str]] = {}
+        # Whether it keeps calls' data, and A's results, for the next replay.
+        self.keeps_calls = keeps_calls
+        # The sides that it holds.
+        self.loaded: set[str] = set()
         # The private copies of each one's libraries, and whether loading it has denormals flushed to zero.
         self.copies: dict[str, dict[str, Path]] = {}
         self.flushes: dict[str, bool] = {}
@@ -85,7 +65,7 @@ class ReplayWorker:
 
     def close(self) -> None:
         self._supervisor.close()
-        self.loaded, self._shim, self.is_used = {}, None, False
+        self.loaded, self._shim, self.is_used = set(), None, False
 
     def ask(self, do: str, **arguments: object) -> Facts:
         try:
@@ -110,15 +90,26 @@ class ReplayWorker:
             raise Stopped(facts["error"], is_fatal=not facts["healthy"])
         return facts
 
+    def place(self, call: Call, data: Path) -> None:
+        """Has the process make the call's tensors."""
+        try:
+            self.ask("place", call=msgspec.to_builtins(call), folder=str(data), keep=self.keeps_calls)
+        except Stopped as stop:
+            if stop.is_for_memory:
+                raise
+            message = f"the tensors of a call of {call.op} cannot be made here: {stop.detail}"
+            hint = "Replay it on the kind of device that it was recorded on."
+            raise UsageError("no-device", message, hint) from None
+
     def load(
         self,
-        session: Session,
+        project: Project,
         side: str,
         subject: Subject,
         ops: set[str],
         *,
         shared: bool,
-        before: Callable[[], None] = lambda: None,
+        before: Callable[[], None] | None,
     ) -> None:
         """Loads the targets that have any of these ops. A build that is not `shared` has the process to itself.
 
@@ -130,14 +121,15 @@ class ReplayWorker:
             self.close()
         self.warm_up()
         self.is_shared, folder = shared, Path(tempfile.mkdtemp(dir=self.folder.resolve()))
-        view = _private_copy(session.project, subject, folder)
+        view = _private_copy(project, subject, folder)
         targets = subject.targets_with(ops)
         paths = [path for name in targets for path in subject.targets[name].libraries]
         copies = {path: view / path for path in subject.libraries}
-        symbols, shim = self._shim_for(session.project, list(copies.values())) if shared else ([], "")
-        libraries = [[str(view / path), session.project.module_at(path)] for path in paths]
+        symbols, shim = self._shim_for(project, list(copies.values())) if shared else ([], "")
+        libraries = [[str(view / path), project.module_at(path)] for path in paths]
         self.copies[side] = copies
-        before()
+        if before:
+            before()
         try:
             facts = self.ask(
                 "load", side=side, libraries=libraries, folder=str(folder), shim=shim, symbols=symbols
@@ -147,7 +139,8 @@ class ReplayWorker:
             if shared:
                 raise Unshareable("one does not load beside another") from None
             raise probe.load_failure(subject.name, stop.detail.replace(f"{view}/", "")) from None
-        self.loaded[side], self.flushes[side] = facts["ops"], facts["flushes"]
+        self.loaded.add(side)
+        self.flushes[side] = facts["flushes"]
         registered = {op for name in targets for op in subject.registered[name]}
         if shared and not (registered & ops).issubset(facts["ops"]):
             raise Unshareable("not all of their ops can be renamed")
@@ -160,8 +153,8 @@ class ReplayWorker:
 
     def _shim_for(self, project: Project, libraries: list[Path]) -> tuple[list[str], str]:
         """The functions that this process's shim stands in for, and its path."""
-        needed = _library_openers(libraries)
-        self._shim = self._shim or (needed, _renaming_shim(needed, self.folder, project.build_env))
+        needed = library_openers(libraries)
+        self._shim = self._shim or (needed, compile_shim(needed, self.folder, project.build_env))
         if not set(self._shim[0]).issuperset(needed):
             raise Unshareable("they register their ops in different ways")
         return self._shim
@@ -187,31 +180,3 @@ def _weaken(library: Path) -> None:
                 if info >> 4 == _GNU_UNIQUE:
                     place = table.offset + number * _SYMBOL_SIZE + _INFO_OFFSET
                     os.pwrite(stream.fileno(), bytes([_WEAK << 4 | info & 0xF]), place)
-
-
-def _library_openers(libraries: list[Path]) -> list[str]:
-    """The functions by which these open torch libraries."""
-    parsed = list(map(elf.load, libraries))
-    stems = {path.name.partition(".so")[0] for path in libraries}
-    if helpers := [name for each in parsed for name in each.needed() if name.partition(".so")[0] in stems]:
-        raise Unshareable(f"both need a {helpers[0]} of their own")
-    names = {symbol.name for each in parsed for symbol in each.symbols(exported=True) if not symbol.section}
-    if found := sorted(name for name in names if name.startswith((_CONSTRUCTOR, _STABLE))):
-        return found
-    raise Unshareable("they register their ops in a way that buildkit does not know")
-
-
-def _renaming_shim(symbols: list[str], folder: Path, env: dict[str, str]) -> str:
-    text = _SHIM
-    for number, symbol in enumerate(symbols):
-        body = (_FOR_STABLE if symbol.startswith(_STABLE) else _FOR_CONSTRUCTOR).format(number)
-        text += _STAND_IN.format(number=number, symbol=symbol, body=body)
-    is_old_abi = any(symbol.startswith(_CONSTRUCTOR) and "cxx11" not in symbol for symbol in symbols)
-    path = str(folder / "shim.so")
-    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(not is_old_abi)}"
-    command = ["c++", abi, "-shared", "-fPIC", "-xc++", "-", "-o", path]
-    try:
-        process.run(command, env=env, input=text).check("compile")
-    except BuildkitError:
-        raise Unshareable("that takes a C++ compiler, and `c++` does not work here") from None
-    return path

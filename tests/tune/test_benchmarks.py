@@ -174,4 +174,3 @@ def test_a_twin_widens_the_margin_of_a_replay():
 def test_each_side_gets_its_own_results_whatever_the_order():
     clock = iter(range(4))
     assert turns.take(lambda _: next(clock), turns.alternating(2)) == [[0, 3], [1, 2]]
-    assert turns.take(str, turns.shuffled(2, 3)) == [["0", "0"], ["1", "1"], ["2", "2"]]

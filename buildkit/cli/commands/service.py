@@ -204,16 +204,15 @@ def compare_command(
 
 
 def _replay(invocation: Invocation, a: str, b: str, replaying: ReplayOptions) -> None:
-    from buildkit.tune import calls, replay, subject
+    from buildkit.tune import replay, subject, verdict
 
     session = invocation.session()
     first, second = session.store.find(a), session.store.find(b)
-    calls.require(session, first, replaying.calls)
     with replay.replayer(session.project, replaying) as replayer:
         found = replayer.replay(session, first, subject.of_build(session, second))
     if not invocation.as_json:
         replay_view.show(found)
-    invocation.finish(found, failure=replay.failure(found, replaying))
+    invocation.finish(found, failure=verdict.failure(found, replaying))
 
 
 def _mean(sample: Sample) -> str:

@@ -19,7 +19,8 @@ from buildkit.cli.invocation import (
 )
 from buildkit.model.draft import TrialReport
 from buildkit.model.replay import ReplayOptions
-from buildkit.tune.trial import TrialOptions, Trials, TrialWatcher, compile_ahead
+from buildkit.tune.trial import TrialOptions, Trials
+from buildkit.tune.trial_watcher import TrialWatcher, compile_ahead
 
 
 class EndsWithCommand(click.Command):
