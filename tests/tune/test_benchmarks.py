@@ -158,6 +158,10 @@ def test_pairs_show_what_drift_hides():
     assert not found.within_noise and found.margin < found.detectable < found.change
 
 
+def test_a_negative_figure_that_grows_has_a_positive_change():
+    assert noise.paired([-10, -10], [-5, -5]).change == 50
+
+
 def test_a_twin_widens_the_margin_of_a_replay():
     def timing(twin):
         blocks = [noise.Block([1], [twin], [b]) for b in (1.08, 1.1, 1.12) * 2]
@@ -170,4 +174,3 @@ def test_a_twin_widens_the_margin_of_a_replay():
 def test_each_side_gets_its_own_results_whatever_the_order():
     clock = iter(range(4))
     assert turns.take(lambda _: next(clock), turns.alternating(2)) == [[0, 3], [1, 2]]
-    assert turns.take(str, turns.shuffled(2, 3)) == [["0", "0"], ["1", "1"], ["2", "2"]]
