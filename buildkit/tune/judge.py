@@ -167,7 +167,8 @@ class Judge:
         sides, project = self.sides, self.sides.edit.session.project
         table = msgspec.structs.asdict(self.check) | {"folder": str(project.checkout / project.subfolder)}
         file = "" if sides.is_shared else str(sides.a.folder / "expected")
-        return sides.ask("a", "expect", check=table, may_poison=may_poison, save_to=file) | {"file": file}
+        facts = sides.ask("a", "expect", check=table, may_poison=may_poison, save_to=file)
+        return facts | {"file": file, "may_poison": may_poison}
 
     def _judge(self, facts: Facts, usage_of_a: Usage) -> CallResult:
         sides, call, edit, ran = self.sides, self.call, self.sides.edit, Ran()
@@ -190,18 +191,18 @@ class Judge:
             if not facts["is_telling"]:
                 raise LeftOut(_NOT_TELLING)
             old, new = (compiled_at_run_time(each.binaries) for each in (usage_of_a, usage))
-            finding |= self._measure(ran)
+            finding |= self._measure(ran, may_poison=facts["may_poison"])
             finding["kernels"] = [*finding.get("kernels", []), *as_launched(old, new)]
             edit.reach.note_judged(ran)
             if call.is_function and edit.python:
                 edit.python.note_judged(usage, usage_of_a.opened)
         return self._result(**finding, deterministic=facts["deterministic"])
 
-    def _measure(self, ran: Ran) -> dict[str, Any]:
+    def _measure(self, ran: Ran, *, may_poison: bool) -> dict[str, Any]:
         """The fields that timing and profiling add to a result. The changed kernels that B launches join `ran`."""
         sides, call, edit, kernels = self.sides, self.call, self.sides.edit, self.sides.bench.kernels
         on_cpu, cold = all(span.device == "cpu" for span in call.spans), sides.bench.options.cache == "cold"
-        can_capture, has_expectation = not (on_cpu or cold), True
+        can_capture, expected_in = not (on_cpu or cold), ""
         blocks: list[noise.Block] = []
         for may_capture in (True, False) if can_capture else (False,):
             try:
@@ -217,12 +218,13 @@ class Judge:
                 else:
                     edit.warn(f"{call.op} could not be timed: {stop.detail}")
                 sides.place(call, self.data)
-                has_expectation = False
+                if may_capture:  # The new workers do not know A's results.
+                    expected_in = self._expect(may_poison=may_poison)["file"]
         fields = timing.fields_of(blocks, on_cpu=on_cpu, shared=sides.is_shared) if blocks else {}
         if blocks and can_capture and noise.is_unsteady(blocks):
             edit.warn(_UNSTEADY)
-        if has_expectation:  # A kernel that keeps state may go wrong only after many calls.
-            later = sides.ask("b", "judge", load_from="", runs=1)["finding"]
+        if blocks:  # A kernel that keeps state may go wrong only after many calls.
+            later = sides.ask("b", "judge", load_from=expected_in, runs=1)["finding"]
             if later["result"] not in _RIGHT:
                 self._require_compiled(is_host_changed=False)
                 return {**later, "detail": f"after many calls, {later['detail']}"}

@@ -172,7 +172,8 @@ def _progress(
 ) -> _Progress:
     """What an interrupted sweep has left, if it asked the same of the same recording; or else a new start."""
     asked = options.targets, options.replaying, options.command, options.metric, options.runs
-    identity = digests.of_values(baseline.id, baseline.digest, axes, asked, recorded)
+    checks = msgspec.to_builtins(session.project.config.check)
+    identity = digests.of_values(baseline.id, baseline.digest, axes, asked, recorded, checks)
     with contextlib.suppress(documents.Damaged):
         found = documents.load(session.store.folder / _PROGRESS, _Progress)
         if found and found.sweep == identity:

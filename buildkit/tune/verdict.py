@@ -131,8 +131,10 @@ def failure(replay: Replay, options: ReplayOptions, consequence: str = "") -> Fa
         hint = "Record a program that calls that code with real data. Or with --op, ask only about some ops."
         return Failure("unproven", f"{name} is unproven{consequence}: {replay.reason}", hint)
     if replay.is_right and most is not None:
-        if replay.change is None or replay.margin is None:
-            return Failure("unproven", f"{name} could not be timed{consequence}", "Leave out --max-slowdown.")
+        untimed = dict.fromkeys(call.op for call in replay.calls if call.change is None)
+        if untimed or replay.change is None or replay.margin is None:
+            message = f"{name} could not be timed{consequence}: {some(untimed, 3)}"
+            return Failure("unproven", message, "Leave out --max-slowdown, or choose other ops with --op.")
         if replay.change - replay.margin > most:
             message = f"{name} is too slow{consequence}: {replay.in_words} against build {replay.a}"
             return Failure("slower", message, f"--max-slowdown allows {most:g}%.")

@@ -375,3 +375,26 @@ def test_a_reference_gets_a_function_s_own_arguments_and_a_watch_sees_its_edits(
         w.edit("formula.py", "* 2", "* 4")
         w.edit(path, "* 2.0", "* (1 + 1)")
         assert watch.next()["replay"]["result"] == "wrong"
+
+
+TIRING = """calls = []
+def tiring(x):
+    calls.append(1)
+    assert len(calls) < 60
+    return x * 2
+def steady(x):
+    return x * 2
+"""
+
+
+@pytest.mark.slow
+def test_a_limit_on_the_slowdown_is_not_met_by_the_calls_that_could_be_timed(pure):
+    w = pure
+    w.write(path := "functions/pair.py", TIRING)
+    w.rebuild()
+    program = "import torch, functions.pair as p; p.tiring(p.steady(torch.randn(99)))"
+    ops = "--op=functions.pair:tiring", "--op=functions.pair:steady"
+    w.run("record", "--no-profile", *ops, "--", w.python, "-Pc", program)
+    w.write(path, TIRING.replace("x * 2", "x + x"))
+    error = w.json("try", "--max-slowdown=900", code=1)["error"]
+    assert error["kind"] == "unproven" and "timed: functions.pair:tiring" in error["message"]
