@@ -249,3 +249,9 @@ def test_a_result_must_be_new_memory_if_a_s_is(bench, torch):
         assert verdict_on_functions(bench, lambda x: x.clone(), reusing, x) == "wrong"
         assert verdict_on_functions(bench, reusing, reusing, x) == "same"
         assert verdict_on_functions(bench, reusing, lambda x: x.clone(), x) == "same"
+
+
+def test_a_wrong_number_is_named_without_an_index(bench, torch):
+    judging = importlib.import_module("replay_judge")
+    found = judging.compare("the cost", torch.tensor(2.0), torch.tensor(1.0), judging.Leeway(None))
+    assert found.detail == "the cost is 2, not 1"

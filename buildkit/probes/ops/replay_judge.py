@@ -153,5 +153,7 @@ def _bias(errors: Any, values: Any, tolerance: float) -> str:
 
 def _wrong(name: str, got: Any, want: Any, index: list[int], count: int, error: float) -> Finding:
     ours, theirs = (float(each[tuple(index)]) for each in (got, want))
-    detail = f"{name}{index} is {ours:.6g}, not {theirs:.6g}; {count} of {want.numel()} values differ"
-    return Finding("wrong", error, detail)
+    values = f"is {ours:.6g}, not {theirs:.6g}"
+    if want.numel() == 1:  # It may be a plain number, which takes no index.
+        return Finding("wrong", error, f"{name} {values}")
+    return Finding("wrong", error, f"{name}{index} {values}; {count} of {want.numel()} values differ")
